@@ -1,0 +1,1 @@
+"""Pitstop trains language models with reinforcement learning."""

@@ -1,0 +1,129 @@
+"""Reads a config from a TOML file and `key=value` overrides."""
+
+import difflib
+import os
+import tomllib
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from pitstop.config import Config, Section
+from pitstop.errors import InputError
+
+MAX_BYTES = 1 << 20
+
+
+def _keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from _keys(field.annotation, f"{name}.")
+        else:
+            yield prefix + name, field.annotation
+
+
+KEYS = dict(_keys(Config))
+_SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """Paths in the file are relative to the file, and those in overrides to the current folder."""
+    values = {key: _anchored(key, value, path.parent) for key, value in _flattened(_read(path))}
+    for override in overrides:
+        key, equals, text = (part.strip() for part in override.partition("="))
+        if not equals:
+            raise InputError(f"{override!r} is not an override; write key=value, as in trainer.lr=1e-5")
+        if key.startswith("engine.args."):
+            if not isinstance(args := values.get("engine.args", {}), dict):
+                raise InputError(f"cannot set {key}, because engine.args is not a table")
+            values["engine.args"] = args | {key.removeprefix("engine.args."): _parsed(key, text)}
+        else:
+            values[key] = _anchored(key, _parsed(key, text), Path.cwd())
+    values.setdefault("out", str(Path.cwd() / "runs" / path.stem))
+
+    if unknown := [key for key in values if key not in KEYS]:
+        raise InputError("\n".join(map(_unknown, unknown)))
+    tables: dict[str, Any] = {section: {} for section in _SECTIONS}
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (tables[section] if section else tables)[name] = value
+    try:
+        return Config.model_validate(tables)
+    except ValidationError as error:
+        raise InputError(describe(error)) from None
+
+
+def describe(error: ValidationError, prefix: str = "") -> str:
+    lines: dict[str, str] = {}
+    for problem in error.errors():
+        key = prefix + ".".join(map(str, problem["loc"][:2]))
+        if problem["type"] == "missing":
+            lines[key] = f"{key} is required"
+        elif problem["type"] == "extra_forbidden":
+            lines[key] = f"unknown key {key}"
+        else:
+            lines[key] = f"{key} = {problem['input']!r:.80}: {problem['msg'].removeprefix('Input ')}"
+    return "\n".join(lines.values())
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB, so it is not a config")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read the config {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def _flattened(tables: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in tables.items():
+        if isinstance(value, dict) and name not in KEYS:
+            yield from ((f"{name}.{key}", inner) for key, inner in value.items())
+        else:
+            yield name, value
+
+
+def _parsed(key: str, text: str) -> Any:
+    """An override's value: TOML, except that text needs no quotes and a list of names needs no brackets."""
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        value = text
+    kind = KEYS.get(key)
+    if typing.get_origin(kind) is list and isinstance(value, str):
+        return [item for part in value.strip("[]").split(",") if (item := _parsed("", part.strip())) != ""]
+    is_text = kind is str or any(str in (option, *typing.get_args(option)[:1]) for option in typing.get_args(kind))
+    return text if is_text and key != "engine.args" and not isinstance(value, str) else value
+
+
+def _anchored(key: str, value: Any, base: Path) -> Any:
+    def absolute(path: str) -> str:  # not resolve(): an environment's python is a link, and must stay one
+        return os.path.abspath(base / os.path.expanduser(path))  # noqa: PTH100, PTH111
+
+    if key == "reward.functions" and isinstance(value, list):
+        return [_anchored("reward", item, base) for item in value]
+    if not (isinstance(value, str) and value):
+        return value
+    if key == "reward" and ".py:" in value:
+        file, _, function = value.rpartition(":")
+        return f"{absolute(file)}:{function}"
+    is_path = (
+        key in ("out", "data.train", "data.eval")
+        or (key.endswith(".python") and "/" in value)
+        or (key == "model" and (value.startswith((".", "~")) or os.path.isdir(absolute(value))))  # noqa: PTH112
+    )
+    return absolute(value) if is_path else value
+
+
+def _unknown(key: str) -> str:
+    if key in _SECTIONS:
+        return f"{key} is a section; its keys are " + ", ".join(name for name in KEYS if name.startswith(f"{key}."))
+    same_name = [name for name in KEYS if name.rpartition(".")[2] == key.lower().rpartition(".")[2]]
+    nearest = difflib.get_close_matches(key.lower(), same_name or KEYS, n=1, cutoff=0 if same_name else 0.6)
+    return f"unknown key {key}" + (f"; did you mean {nearest[0]}?" if nearest else "; docs/config.md lists them all")

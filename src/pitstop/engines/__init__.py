@@ -1,0 +1,1 @@
+"""Inference servers. Each folder has an adapter for the controller and the code that runs in the server."""

@@ -1,0 +1,119 @@
+"""Continuous batching: between any two tokens, finished sequences leave and waiting ones join."""
+
+import random
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from pitstop.engines.builtin.adapter import Args
+from pitstop.engines.builtin.batch import Batch, Runner
+from pitstop.engines.builtin.sampling import sample
+from pitstop.errors import InputError
+from pitstop.models import context_of
+from pitstop.protocols import NO_VERSION, GenerateRequest, Sample
+
+
+@dataclass(eq=False)
+class Sequence:
+    request: GenerateRequest
+    draws: random.Random
+    sample: Sample = field(default_factory=Sample)
+    cancelled: bool = False
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt) + len(self.sample.tokens)
+
+    @property
+    def left(self) -> int:
+        return 0 if self.sample.stopped or self.cancelled else self.request.max_tokens - len(self.sample.tokens)
+
+
+class Scheduler:
+    """`add` may be called from any thread; everything else belongs to the engine's thread."""
+
+    def __init__(self, model: Any, args: Args) -> None:
+        self._runner, self._args = Runner(model), args
+        self._vocabulary = model.get_input_embeddings().weight.shape[0]
+        self._context = context_of(model.config)
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[tuple[list[Sequence], Batch]] = []
+        self.version = NO_VERSION
+        with torch.inference_mode():
+            token_bytes = max(1, Batch(self._runner, [[0]]).cache_bytes)
+        room = torch.cuda.get_device_properties(model.device).total_memory // 5 if model.device.type == "cuda" else 2**31
+        self._cache_tokens = (args.cache_mb << 20 if args.cache_mb else room) // token_bytes
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def add(self, request: GenerateRequest) -> list[Sequence]:
+        if max(request.prompt) >= self._vocabulary:
+            raise InputError(f"token {max(request.prompt)} is outside the model's {self._vocabulary} tokens")
+        if self._context and (length := len(request.prompt) + request.max_tokens) > self._context:
+            raise InputError(f"the prompt and max_tokens come to {length} tokens; the model takes {self._context}")
+        sequences = [Sequence(request, random.Random(seed)) for seed in request.seeds]
+        self._waiting.extend(sequences)
+        return sequences
+
+    @torch.inference_mode()
+    def step(self) -> list[Sequence]:
+        """Gives every running sequence one more token. Returns those that have ended."""
+        for sequences, batch in self._running:
+            batch.advance([sequence.sample.tokens[-1] for sequence in sequences])
+        if joining := self._admit():
+            batch = Batch(self._runner, [sequence.request.prompt + sequence.sample.tokens for sequence in joining])
+            if self._running and self._runner.plain_cache:
+                self._running[0][0].extend(joining)
+                self._running[0][1].absorb(batch)
+            else:
+                self._running.append((joining, batch))
+
+        ended, running = [], []
+        for sequences, batch in self._running:
+            self._extend(sequences, batch.logits)
+            left = [sequence.left for sequence in sequences]  # read once: another thread may cancel
+            ended += [sequence for sequence, more in zip(sequences, left, strict=True) if not more]
+            if rows := [row for row, more in enumerate(left) if more]:
+                batch.keep(rows)
+                running.append(([sequences[row] for row in rows], batch))
+        self._running = running
+        return ended
+
+    def retract(self) -> None:
+        """Drops every cache. Running sequences go back to the head of the queue with the tokens they have."""
+        self._waiting.extendleft(reversed([sequence for sequences, _ in self._running for sequence in sequences]))
+        self._running = []
+
+    def _admit(self) -> list[Sequence]:
+        running = [sequence for sequences, _ in self._running for sequence in sequences]
+        longest = max((sequence.length for sequence in running), default=0)
+        most_left = max((sequence.left for sequence in running), default=0)
+        joining: list[Sequence] = []
+        contexts = widest = 0
+        while self._waiting:
+            sequence = self._waiting[0]
+            if sequence.cancelled:
+                self._waiting.popleft()
+                continue
+            shares_prompt = joining and joining[-1].request is sequence.request and not sequence.sample.tokens
+            contexts += not shares_prompt
+            rows, widest = len(running) + len(joining) + 1, max(widest, sequence.length)
+            most_left = max(most_left, sequence.left)
+            fits = rows <= self._args.max_running and rows * (max(longest, widest) + most_left) <= self._cache_tokens
+            if (rows > 1 and not fits) or (contexts > 1 and contexts * widest > self._args.max_prefill_tokens):
+                break
+            joining.append(self._waiting.popleft())
+        return joining
+
+    def _extend(self, sequences: list[Sequence], logits: torch.Tensor) -> None:
+        temperatures = [sequence.request.temperature for sequence in sequences]
+        tokens, logprobs = sample(logits, temperatures, [sequence.draws.random() for sequence in sequences])
+        for sequence, token, logprob in zip(sequences, tokens, logprobs, strict=True):
+            sequence.sample.tokens.append(token)
+            sequence.sample.logprobs.append(logprob)
+            sequence.sample.versions.append(self.version)
+            sequence.sample.stopped = token in sequence.request.stop_tokens

@@ -1,0 +1,128 @@
+"""The controller's client of an SGLang server."""
+
+from contextlib import suppress
+from typing import Any, ClassVar
+
+import msgspec
+
+from pitstop.config import EngineConfig
+from pitstop.engines.sglang.flags import OURS, flag_name, flags_of
+from pitstop.errors import InputError, WorkerError
+from pitstop.protocols import NO_VERSION, EngineInfo, GenerateRequest, Sample
+from pitstop.rpc import Client, Empty
+
+HANDLER = "pitstop"
+
+
+class _ServerInfo(msgspec.Struct):
+    tp_size: int
+    dtype: str
+    dp_size: int = 1
+    pp_size: int = 1
+
+
+class _Finish(msgspec.Struct):
+    type: str
+    message: str | None = None
+
+
+class _Span(msgspec.Struct):
+    version: str
+    start: int
+    end: int
+
+
+class _Meta(msgspec.Struct):
+    finish_reason: _Finish
+    output_token_logprobs: list[tuple[float, int, Any]] = []
+    weight_versions: list[_Span] = []
+
+
+class _Output(msgspec.Struct):
+    meta_info: _Meta
+
+
+class SGLang:
+    module = "pitstop.engines.sglang.server"
+    requires: ClassVar[dict[str, str]] = {"sglang": "sglang==1.0.1"}
+
+    @staticmethod
+    def check(config: EngineConfig, model_config: Any) -> None:
+        for flag in map(flag_name, flags_of(config.args)):
+            if flag in OURS:
+                raise InputError(f"engine.args cannot set {flag}; {OURS[flag]}")
+        heads = getattr(model_config, "num_attention_heads", config.tp)
+        kv_heads = getattr(model_config, "num_key_value_heads", None) or heads
+        if heads % config.tp or (kv_heads % config.tp and config.tp % kv_heads):
+            raise InputError(f"engine.tp = {config.tp} does not divide {heads} heads and {kv_heads} key-value heads")
+
+    def __init__(self, client: Client, timeout_s: float) -> None:
+        self._client, self._timeout_s = client, timeout_s
+
+    async def info(self) -> EngineInfo:
+        info = await self._client.call("/server_info", None, _ServerInfo, self._timeout_s, method="GET")
+        if info.dp_size != 1 or info.pp_size != 1:
+            raise InputError(f"{self._client.name} uses data or pipeline parallelism; run several TP servers instead")
+        return EngineInfo(info.tp_size, info.dtype)
+
+    async def generate(self, request: GenerateRequest) -> list[Sample]:
+        """SGLang is not given the seeds: a seeded request takes its slow sampler, and needs a GPU."""
+        sampling = {
+            "max_new_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "stop_token_ids": request.stop_tokens,
+            # Spelt out, so that a server's preferred settings cannot truncate the distribution.
+            "top_p": 1.0,
+            "top_k": -1,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+        }
+        body = {"input_ids": [request.prompt] * len(request.seeds), "sampling_params": sampling, "return_logprob": True}
+        outputs = await self._client.call("/generate", body, list[_Output], self._timeout_s)
+        return [self._sample(output.meta_info) for output in outputs]
+
+    async def attach(self, address: str, replica: str, timeout_s: float) -> None:
+        with suppress(WorkerError):  # a run that was killed may have left its session open
+            await self._client.call("/end_weight_update", Empty(), Empty, timeout_s)
+        payload = {"type": "Attach", "address": address, "replica": replica, "timeout_s": timeout_s}
+        try:
+            await self._call_plugin({"payload": payload, "flush_cache": False}, 2 * timeout_s)
+        except WorkerError as error:
+            if "no weight-update handler" in str(error):
+                raise WorkerError(f"{self._client.name} lacks Pitstop's plugin; install pitstop-rl beside it") from None
+            raise
+
+    async def pause(self, timeout_s: float) -> None:
+        await self._client.call("/pause_generation", {"mode": "retract"}, Empty, timeout_s)
+
+    async def commit(self, version: int, timeout_s: float) -> None:
+        body = {"payload": {"type": "Commit", "version": version}, "weight_version": str(version), "flush_cache": True}
+        await self._call_plugin(body, timeout_s)
+
+    async def resume(self, timeout_s: float) -> None:
+        await self._client.call("/continue_generation", {"torch_empty_cache": False}, Empty, timeout_s)
+
+    async def _call_plugin(self, body: dict[str, Any], timeout_s: float) -> None:
+        await self._client.call("/begin_weight_update", Empty(), Empty, timeout_s)
+        try:
+            await self._client.call("/plugin_weight_update", {"handler": HANDLER, **body}, Empty, timeout_s)
+        except BaseException:
+            with suppress(WorkerError):
+                await self._client.call("/end_weight_update", Empty(), Empty, 2)
+            raise
+        await self._client.call("/end_weight_update", Empty(), Empty, timeout_s)
+
+    def _sample(self, meta: _Meta) -> Sample:
+        if meta.finish_reason.type not in ("stop", "length"):
+            raise WorkerError(f"{self._client.name} gave up on a request: {meta.finish_reason.message}")
+        versions = []
+        for span in meta.weight_versions:
+            versions += [int(span.version) if span.version.isdecimal() else NO_VERSION] * (span.end - span.start)
+        if len(versions) != len(meta.output_token_logprobs):
+            raise WorkerError(f"{self._client.name} did not say which weights sampled each token; use SGLang 1.0.1")
+        return Sample(
+            tokens=[token for _, token, _ in meta.output_token_logprobs],
+            logprobs=[logprob for logprob, _, _ in meta.output_token_logprobs],
+            versions=versions,
+            stopped=meta.finish_reason.type == "stop",
+        )

@@ -1,0 +1,56 @@
+"""Runs inside each of SGLang's TP workers, which find it through the entry point group `sglang.srt.plugins`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import torch
+
+from pitstop.engines.sglang.adapter import HANDLER
+from pitstop.refit.follower import Follower
+
+
+class Attach(msgspec.Struct, tag=True):
+    address: str
+    replica: str
+    timeout_s: float
+
+
+class Commit(msgspec.Struct, tag=True):
+    version: int
+
+
+def register() -> None:
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    handlers = "sglang.srt.platforms.interface.SRTPlatform.get_weight_update_handlers"
+    HookRegistry.register(handlers, lambda known, *_: {**known, HANDLER: handle}, HookType.AFTER)
+    HookRegistry.register("sglang.srt.managers.scheduler.Scheduler.continue_generation", _unless_torn, HookType.AROUND)
+
+
+def handle(*, context: Any, payload: dict[str, Any]) -> list[Any]:
+    """Called by `/plugin_weight_update` on the scheduler's thread. It writes the weights itself, so it returns none."""
+    if HANDLER not in context.state:
+        context.state[HANDLER] = Follower(context.tp_rank, _on_all_ranks if context.tp_size > 1 else bool)
+    follower: Follower = context.state[HANDLER]
+    match msgspec.convert(payload, Attach | Commit):
+        case Attach(address, replica, timeout_s):
+            model = dict(context.runners)["target"].model
+            follower.attach(model, model.load_weights, address, replica, timeout_s)
+        case Commit(version):
+            follower.commit(version)
+    return []
+
+
+def _on_all_ranks(here: bool) -> bool:
+    from sglang.srt.runtime_context import get_parallel
+
+    failures = torch.tensor([int(not here)], device="cpu")
+    torch.distributed.all_reduce(failures, group=get_parallel().tp_group.cpu_group)
+    return not failures.item()
+
+
+def _unless_torn(resume: Callable[[Any, Any], None], scheduler: Any, request: Any) -> None:
+    follower = scheduler.weight_updater._plugin_state.get(HANDLER)
+    if not (follower and follower.torn):
+        resume(scheduler, request)

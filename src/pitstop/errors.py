@@ -1,0 +1,21 @@
+"""Errors that are shown to the user as a message, without a traceback."""
+
+
+class PitstopError(Exception):
+    """Says what happened, where, and what to try."""
+
+
+class InputError(PitstopError):
+    """The config, the data or the model is wrong."""
+
+
+class RewardError(PitstopError):
+    """A reward function could not be loaded, raised, or did not return a number."""
+
+
+class WorkerError(PitstopError):
+    """A trainer rank or an engine replica failed, or did not answer in time."""
+
+
+class LogprobGapError(PitstopError):
+    """The engine samples from other weights than the trainer's."""

@@ -1,0 +1,1 @@
+"""The controller. It sees engines and trainers only through their protocols."""

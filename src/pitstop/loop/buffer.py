@@ -1,0 +1,52 @@
+"""The bounded buffer between generation and training."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, Generic, Self, TypeVar
+
+from pitstop.rpc import together
+from pitstop.tasks.dataset import Task
+
+T = TypeVar("T")
+
+
+class Buffer(Generic[T]):
+    """Groups in flight or waiting to be trained on, in the order of their prompts.
+
+    The bound is kept when a prompt is admitted, so nothing is ever thrown away for being stale: the batch that
+    version v trains on starts only once the engines serve version v - max_staleness. At 0, generation and training
+    take turns.
+    """
+
+    def __init__(
+        self,
+        tasks: Iterator[Task],
+        sample: Callable[[Task, int], Coroutine[Any, Any, T]],
+        *,
+        prompts: int,
+        steps: int,
+        max_staleness: int,
+    ) -> None:
+        self._tasks, self._sample = tasks, sample
+        self._prompts, self._steps, self._max_staleness = prompts, steps, max_staleness
+        self._groups: deque[asyncio.Task[T]] = deque()
+        self._admitted = 0
+
+    def admit(self, served: int) -> None:
+        """Starts every prompt that may be sampled now that all engines serve version `served`."""
+        while self._admitted < min(served + self._max_staleness + 1, self._steps) * self._prompts:
+            self._groups.append(asyncio.create_task(self._sample(next(self._tasks), self._admitted)))
+            self._admitted += 1
+
+    async def take(self) -> list[T]:
+        """Waits for the next batch. The engines unblock it."""
+        return await together([self._groups.popleft() for _ in range(self._prompts)])
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for group in self._groups:
+            group.cancel()
+        await asyncio.gather(*self._groups, return_exceptions=True)

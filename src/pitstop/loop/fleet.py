@@ -1,0 +1,86 @@
+"""The engine replicas of a run: where requests go, and the one sequence that refits them."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+from pitstop.errors import WorkerError
+from pitstop.protocols import Engine, EngineInfo, GenerateRequest, Sample
+from pitstop.refit.switchboard import stage_replica
+from pitstop.rpc import together
+
+MAX_REQUESTS = 128  # in flight on one replica; a request is a whole group
+
+
+@dataclass
+class Replica:
+    name: str
+    engine: Engine
+    info: EngineInfo
+    load: int = 0  # samples in flight
+
+
+@dataclass(frozen=True)
+class Refit:
+    stall_s: float  # the longest that a replica was paused
+    stage_s: float
+    bytes: int  # to all replicas
+    transport: str
+
+
+class Fleet:
+    def __init__(self, replicas: Sequence[Replica], timeout_s: float) -> None:
+        self.replicas = replicas
+        self._timeout_s = timeout_s
+        self._room = asyncio.Semaphore(MAX_REQUESTS * len(replicas))
+        self._address = ""
+
+    async def generate(self, request: GenerateRequest) -> list[Sample]:
+        """A group stays on one replica, which then computes its prompt once."""
+        async with self._room:
+            replica = min(self.replicas, key=lambda replica: replica.load)
+            replica.load += len(request.seeds)
+            try:
+                return await replica.engine.generate(request)
+            finally:
+                replica.load -= len(request.seeds)
+
+    async def attach(self, address: str) -> None:
+        async def attach(replica: Replica) -> None:
+            async with self._paused(replica):
+                await replica.engine.attach(address, replica.name, self._timeout_s)
+
+        self._address = address
+        await together(map(attach, self.replicas))
+
+    async def refit(self, version: int) -> Refit:
+        """Each replica stages while it generates, and switches as soon as all its ranks are ready."""
+        refits = await together(self._refit(replica, version) for replica in self.replicas)
+        return Refit(
+            stall_s=max(refit.stall_s for refit in refits),
+            stage_s=max(refit.stage_s for refit in refits),
+            bytes=sum(refit.bytes for refit in refits),
+            transport=refits[0].transport,
+        )
+
+    async def _refit(self, replica: Replica, version: int) -> Refit:
+        began = time.perf_counter()
+        staged = await stage_replica(self._address, replica.name, replica.info.ranks, version, self._timeout_s)
+        ready = time.perf_counter()
+        async with self._paused(replica):
+            await replica.engine.commit(version, self._timeout_s)
+        return Refit(time.perf_counter() - ready, ready - began, staged.bytes, staged.transport)
+
+    @asynccontextmanager
+    async def _paused(self, replica: Replica) -> AsyncIterator[None]:
+        """Resumes after a failure too, for servers that outlive the run. One that is torn refuses by itself."""
+        try:
+            await replica.engine.pause(self._timeout_s)
+            yield
+        except BaseException:
+            with suppress(WorkerError):
+                await replica.engine.resume(2)
+            raise
+        await replica.engine.resume(self._timeout_s)

@@ -1,0 +1,90 @@
+"""Opens Hugging Face models, from a folder or the hub."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pitstop.errors import InputError
+
+_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """All of a model but its weights."""
+
+    config: Any  # of its text decoder
+    tokenizer: Any
+    stop_tokens: list[int]
+
+    @property
+    def context(self) -> int | None:
+        return context_of(self.config)
+
+
+def context_of(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def inspect_model(name: str) -> ModelInfo:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    folder = Path(name)
+    if folder.is_absolute() and not (folder / "config.json").is_file():
+        raise InputError(f"the model folder {name} " + ("has no config.json" if folder.is_dir() else "does not exist"))
+    if folder.is_absolute() and not (any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))):
+        raise InputError(f"the model folder {name} has no weights (*.safetensors)")
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        what = "cannot be read" if folder.is_absolute() else "is not a folder here, and the hub did not give it"
+        raise InputError(f"the model {name} {what}: {_gist(error)}") from None
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_encoder_decoder", False):
+        raise InputError(f"the model {name} ({config.model_type}) is not a causal language model")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise InputError(f"the model {name} has no usable tokenizer: {_gist(error)}") from None
+    try:
+        generation = transformers.GenerationConfig.from_pretrained(name)
+    except OSError:
+        generation = None
+
+    stop_tokens = set()
+    for source in (tokenizer, config.get_text_config(), generation):
+        ids = getattr(source, "eos_token_id", None)
+        stop_tokens |= set(ids if isinstance(ids, list) else [ids]) - {None}
+    return ModelInfo(config.get_text_config(), tokenizer, sorted(stop_tokens))
+
+
+def download_model(name: str) -> str:
+    """A local folder with the model's files, so that workers do not each ask the hub."""
+    if Path(name).is_dir():
+        return name
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"])
+    except Exception as error:
+        raise InputError(f"cannot download the model {name}: {_gist(error)}") from None
+    if not any(Path(folder).glob("*.safetensors")):
+        raise InputError(f"the model {name} has no safetensors weights; save it to a folder and name that")
+    return folder
+
+
+def load_model(folder: str, dtype: str) -> Any:
+    """The model in host memory and in eval mode: dropout would make it differ from the policy that was sampled."""
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
+    )
+    if missing := sorted(loading["missing_keys"]):  # transformers would carry on with random values
+        raise InputError(f"the weights in {folder} lack {len(missing)} tensors, among them {', '.join(missing[:5])}")
+    return model.eval()
+
+
+def _gist(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]

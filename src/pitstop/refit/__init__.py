@@ -1,0 +1,7 @@
+"""The checkpoint engine: moves weights from a trainer's ranks into an engine's ranks. Usable alone."""
+
+from pitstop.refit.errors import RefitError, TornError
+from pitstop.refit.publisher import Publisher
+from pitstop.refit.receiver import Receiver, Report
+
+__all__ = ["Publisher", "Receiver", "RefitError", "Report", "TornError"]

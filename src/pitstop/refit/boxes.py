@@ -1,0 +1,75 @@
+"""Boxes: rectangular slices of checkpoint tensors, the one vocabulary that trainers and engines share."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+
+class Box(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """The elements with `start[d] <= index[d] < stop[d]` in every dimension d."""
+
+    start: tuple[int, ...]
+    stop: tuple[int, ...]
+
+    @staticmethod
+    def whole(shape: Sequence[int]) -> Box:
+        return Box((0,) * len(shape), tuple(shape))
+
+    @staticmethod
+    def at(start: Sequence[int], shape: Sequence[int]) -> Box:
+        return Box(tuple(start), tuple(map(operator.add, start, shape)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(operator.sub, self.stop, self.start))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(map(operator.sub, self.stop, self.start))
+
+    def __and__(self, other: Box) -> Box | None:
+        """The elements in both boxes, or None if there are none."""
+        start, stop = tuple(map(max, self.start, other.start)), tuple(map(min, self.stop, other.stop))
+        return Box(start, stop) if all(map(operator.lt, start, stop)) else None
+
+    def along(self, dim: int, start: int, stop: int) -> Box:
+        """This box with another range in one dimension."""
+        return Box((*self.start[:dim], start, *self.start[dim + 1 :]), (*self.stop[:dim], stop, *self.stop[dim + 1 :]))
+
+    def without(self, inner: Box) -> Iterator[Box]:
+        """Disjoint boxes that cover what is left when `inner`, which lies in this box, is taken out."""
+        rest = self
+        for dim, (start, stop) in enumerate(zip(inner.start, inner.stop, strict=True)):
+            if rest.start[dim] < start:
+                yield rest.along(dim, rest.start[dim], start)
+            if stop < rest.stop[dim]:
+                yield rest.along(dim, stop, rest.stop[dim])
+            rest = rest.along(dim, start, stop)
+
+    def within(self, outer: Box) -> tuple[slice, ...]:
+        """The index that picks this box out of a tensor that holds `outer`."""
+        return tuple(slice(a - o, b - o) for a, b, o in zip(self.start, self.stop, outer.start, strict=True))
+
+    def __str__(self) -> str:
+        return "[" + ", ".join(f"{a}:{b}" for a, b in zip(self.start, self.stop, strict=True)) + "]"
+
+
+class Part(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A box of a named tensor."""
+
+    name: str
+    box: Box
+
+
+class Held(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A box that a trainer rank publishes, with the shape and dtype of the tensor it is cut from."""
+
+    name: str
+    box: Box
+    shape: tuple[int, ...]
+    dtype: str
+    itemsize: int

@@ -1,0 +1,90 @@
+"""The layout of a snapshot: one rank's boxes, cut where receivers cut them and packed into buckets.
+
+Each bucket has one audience, so a receiver fetches whole buckets, checks each against one digest, and gets
+nothing it did not ask for. A column slice for a tensor-parallel rank is as contiguous as any other piece.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from pitstop.refit.boxes import Box, Held, Part
+
+ALIGNMENT = 16  # enough for every dtype, and for a GPU's widest load
+
+
+class Piece(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A box stored row-major at `offset` bytes into its bucket."""
+
+    name: str
+    box: Box
+    dtype: str
+    offset: int
+
+
+class Bucket(msgspec.Struct, array_like=True):
+    offset: int
+    nbytes: int
+    pieces: list[Piece]
+
+
+@dataclass
+class Layout:
+    nbytes: int
+    buckets: list[Bucket] = field(default_factory=list)
+    audiences: list[frozenset[int]] = field(default_factory=list)  # per bucket: the indices of the wants it serves
+
+
+def lay_out(held: Sequence[Held], wants: Sequence[Sequence[Part]], bucket_bytes: int, start: int = 0) -> Layout:
+    """Places every held element once, from byte `start` on. `wants` has an entry for each kind of receiver."""
+    asked: dict[str, list[tuple[int, Box]]] = defaultdict(list)
+    for index, parts in enumerate(wants):
+        for part in parts:
+            asked[part.name].append((index, part.box))
+
+    by_audience: dict[frozenset[int], list[tuple[Held, Box]]] = defaultdict(list)
+    for entry in held:
+        inside = [(index, both) for index, box in asked[entry.name] if (both := box & entry.box)]
+        for cell in _cells(entry.box, [box for _, box in inside]):
+            audience = frozenset(index for index, box in inside if box == cell or box & cell)
+            by_audience[audience].append((entry, cell))
+
+    capacity = max(ALIGNMENT, bucket_bytes // ALIGNMENT * ALIGNMENT)
+    layout = Layout(nbytes=start)
+    for audience, cells in by_audience.items():
+        bucket = None
+        for entry, cell in cells:
+            for box in _split(cell, capacity // entry.itemsize):
+                nbytes = -(-box.numel * entry.itemsize // ALIGNMENT) * ALIGNMENT
+                if bucket is None or bucket.nbytes + nbytes > capacity:
+                    bucket = Bucket(layout.nbytes, 0, [])
+                    layout.buckets.append(bucket)
+                    layout.audiences.append(audience)
+                bucket.pieces.append(Piece(entry.name, box, entry.dtype, bucket.nbytes))
+                bucket.nbytes += nbytes
+                layout.nbytes += nbytes
+    return layout
+
+
+def _cells(box: Box, inner: Sequence[Box]) -> list[Box]:
+    """The grid that the edges of the `inner` boxes cut `box` into."""
+    if all(other == box for other in inner):
+        return [box] if box.numel else []
+    edges = [
+        sorted({edge for other in (box, *inner) for edge in (other.start[dim], other.stop[dim])})
+        for dim in range(len(box.start))
+    ]
+    return [Box(*zip(*ranges, strict=True)) for ranges in itertools.product(*map(itertools.pairwise, edges))]
+
+
+def _split(box: Box, most: int, dim: int = 0) -> Iterator[Box]:
+    """Cuts `box` into runs of whole rows of at most `most` elements; a row that is longer is cut in turn."""
+    if box.numel <= most:
+        yield box
+        return
+    rows = max(1, most // (box.numel // box.shape[dim]))
+    for first in range(box.start[dim], box.stop[dim], rows):
+        yield from _split(box.along(dim, first, min(first + rows, box.stop[dim])), most, dim + 1)

@@ -1,0 +1,97 @@
+"""What an engine runs in each of its ranks: a receiver that stages in the background when the controller says so."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from pitstop.refit import wire
+from pitstop.refit.errors import RefitError, TornError
+from pitstop.refit.receiver import Receiver, Staging
+from pitstop.refit.trace import Loader
+from pitstop.refit.wire import Channel, Deadline
+
+log = logging.getLogger("pitstop.refit")
+T = TypeVar("T")
+
+
+class Follower:
+    """Call `attach` and `commit` on the engine's own thread, with generation paused, on every rank of the replica.
+
+    `on_all_ranks` is a collective that says whether its argument is true on every rank.
+    """
+
+    def __init__(self, rank: int = 0, on_all_ranks: Callable[[bool], bool] = bool) -> None:
+        self._rank, self._on_all_ranks = rank, on_all_ranks
+        self._busy = threading.Lock()  # held while staging and while committing
+        self._receiver: Receiver | None = None
+        self._channel: Channel | None = None
+        self.torn = False  # the engine must not generate while this is set
+
+    def attach(self, model: nn.Module, loader: Loader | None, address: str, replica: str, timeout_s: float) -> None:
+        """Follows this publisher from now on, in place of any earlier one."""
+        if self._channel:
+            self._channel.close()
+        self._receiver = self._channel = None
+        with ExitStack() as stack:
+            receiver = stack.enter_context(Receiver(model, address, timeout_s, loader=loader, partial=True))
+            deadline = Deadline(timeout_s)
+            channel = wire.Address.decode(address).dial(0, deadline)
+            stack.callback(channel.close)
+            channel.call(wire.Follow(replica, self._rank), wire.Done, deadline)
+            stack.pop_all()
+        self._receiver, self._channel = receiver, channel
+        threading.Thread(target=self._follow, args=[receiver, channel], name="pitstop-stage", daemon=True).start()
+
+    def commit(self, version: int) -> float:
+        """Writes `version` on every rank, or on none if any has not staged it. Returns the seconds the write took."""
+        with ExitStack() as stack:
+            receiver, staging = self._together(lambda: self._ready(version, stack), RefitError)
+            self.torn = True
+            report = self._together(lambda: receiver.write(staging), TornError)
+            self.torn = False
+        return report.commit_s
+
+    def _ready(self, version: int, stack: ExitStack) -> tuple[Receiver, Staging]:
+        if not self._busy.acquire(timeout=1):
+            raise RefitError(f"version {version} is still being staged")
+        stack.callback(self._busy.release)
+        receiver = self._receiver
+        if receiver is None or receiver.staging is None or receiver.staging.version != version:
+            raise RefitError(f"version {version} is not staged")
+        return receiver, receiver.check()
+
+    def _together(self, step: Callable[[], T], failure: type[RefitError]) -> T:
+        try:
+            result = step()
+        except Exception:
+            self._on_all_ranks(False)
+            raise
+        if not self._on_all_ranks(True):
+            raise failure("another rank of this replica failed")
+        return result
+
+    def _follow(self, receiver: Receiver, channel: Channel) -> None:
+        if receiver.device.type == "cuda":  # verify beside the engine's kernels, not behind them
+            torch.cuda.set_stream(torch.cuda.Stream(receiver.device))
+        with suppress(RefitError):  # the publisher has gone, or another has taken its place
+            while True:
+                order = channel.receive(wire.Order, None)
+                channel.send(self._stage(receiver, order), Deadline(30))
+        channel.close()
+        with self._busy:
+            receiver.close()
+
+    def _stage(self, receiver: Receiver, order: wire.Order) -> wire.Staged:
+        with self._busy:
+            try:
+                receiver.stage(order.version)
+            except Exception as error:
+                log.exception("could not stage version %d", order.version)
+                return wire.Staged(order.id, str(error))
+            assert receiver.staging is not None
+            return wire.Staged(order.id, None, receiver.transport, receiver.staging.bytes, receiver.unused)

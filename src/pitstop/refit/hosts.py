@@ -1,0 +1,21 @@
+"""Tells whether two processes share a host."""
+
+import functools
+import ipaddress
+from pathlib import Path
+
+LOOPBACK = "127.0.0.1"
+
+
+@functools.cache
+def host_id() -> str:
+    """Equal for processes that can open each other's memory: one kernel, one set of process ids, one loopback."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return " ".join([boot, *(str(Path("/proc/self/ns", kind).readlink()) for kind in ("pid", "net"))])
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

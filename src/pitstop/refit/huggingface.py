@@ -1,0 +1,63 @@
+"""Relates a transformers model's tensors to those of its checkpoint, which are the names engines load.
+
+The two differ where transformers converts on load: it stacks a mixture's experts into one parameter, for example.
+"""
+
+import sys
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from pitstop.refit.views import Location, locate
+
+
+class Stored(NamedTuple):
+    """A checkpoint tensor, and where it lies in the model's tensor."""
+
+    name: str
+    shape: tuple[int, ...]
+    location: Location
+
+
+def checkpoint_tensors(model: nn.Module) -> dict[str, list[Stored]]:
+    """For each tensor that is saved under other names, the checkpoint tensors it consists of.
+
+    A tensor whose conversion is more than slicing is left out, and so keeps the model's name for it.
+    """
+    if "transformers" not in sys.modules or not hasattr(model, "save_pretrained"):
+        return {}
+    from transformers.core_model_loading import revert_weight_conversion
+
+    placeholders = {
+        key: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        for key, tensor in model.state_dict().items()
+        if isinstance(tensor, torch.Tensor)
+    }
+    keys = {tensor.untyped_storage()._cdata: key for key, tensor in placeholders.items()}
+    with _KeepViews():
+        saved = revert_weight_conversion(model, dict(placeholders))
+
+    stored: dict[str, list[Stored]] = defaultdict(list)
+    for name, view in saved.items():
+        key = keys.get(view.untyped_storage()._cdata)
+        if key is None or (key == name and view is placeholders[key]):
+            continue
+        if location := locate(view, placeholders[key].shape):
+            stored[key].append(Stored(name, tuple(view.shape), location))
+    return {
+        key: parts
+        for key, parts in stored.items()
+        if sum(part.location.box.numel for part in parts) == placeholders[key].numel()
+    }
+
+
+class _KeepViews(TorchDispatchMode):
+    """Makes `contiguous` a no-op, so that each result still shows which elements it came from."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.ops.aten.clone.default, torch.ops.aten.contiguous.default):
+            return torch.ops.aten.alias(args[0])
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,32 @@
+"""The reader of transports that map a region instead of copying it."""
+
+from collections.abc import Callable, Sequence, Set
+
+import torch
+
+from pitstop.refit.errors import RefitError
+from pitstop.refit.transports import Read
+from pitstop.refit.wire import Deadline
+
+
+class MappingReader:
+    """`open_region` gives a region's bytes, which stay mapped for as long as any view of them lives."""
+
+    shared = True
+
+    def __init__(self, open_region: Callable[[bytes], torch.Tensor]) -> None:
+        self._open_region = open_region
+        self._mapped: dict[bytes, torch.Tensor] = {}
+
+    def fetch(self, reads: Sequence[Read], live: Set[bytes], deadline: Deadline) -> list[list[torch.Tensor]]:
+        self._mapped = {handle: data for handle, data in self._mapped.items() if handle in live}
+        for read in reads:
+            if read.handle not in self._mapped:
+                try:
+                    self._mapped[read.handle] = self._open_region(read.handle)
+                except (OSError, RefitError) as error:
+                    raise RefitError(f"cannot map the snapshot of {read.peer}: {error}") from error
+        return [[self._mapped[read.handle].narrow(0, *span) for span in read.spans] for read in reads]
+
+    def close(self) -> None:
+        self._mapped.clear()

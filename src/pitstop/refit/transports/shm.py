@@ -1,0 +1,68 @@
+"""Shared memory on one host.
+
+A region is an anonymous file that receivers open through /proc. It has no name to leave behind when a process is
+killed, and it does not count against the small /dev/shm of a container.
+"""
+
+import mmap
+import os
+import secrets
+from pathlib import Path
+from typing import ClassVar
+
+import msgspec
+import torch
+
+from pitstop.refit.errors import RefitError
+from pitstop.refit.hosts import host_id
+from pitstop.refit.transports.mapping import MappingReader
+
+
+class _Handle(msgspec.Struct, array_like=True):
+    host: str
+    path: str
+    label: str
+
+
+class _Region:
+    def __init__(self, nbytes: int) -> None:
+        label = f"pitstop-{secrets.token_hex(8)}"
+        self._file = os.fdopen(os.memfd_create(label), "r+b")
+        # Without this, running out of memory would be a SIGBUS in the middle of a copy.
+        os.posix_fallocate(self._file.fileno(), 0, nbytes)
+        self.data = _map(self._file.fileno())
+        self.handle = msgspec.msgpack.encode(_Handle(host_id(), f"/proc/{os.getpid()}/fd/{self._file.fileno()}", label))
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _map(descriptor: int) -> torch.Tensor:
+    return torch.frombuffer(mmap.mmap(descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE), dtype=torch.uint8)
+
+
+def _open(encoded: bytes) -> torch.Tensor:
+    handle = msgspec.msgpack.decode(encoded, type=_Handle)
+    if handle.host != host_id():
+        raise RefitError("it is on another host or in another container; use the nixl transport")
+    with Path(handle.path).open("r+b") as file:
+        if handle.label not in str(Path(f"/proc/self/fd/{file.fileno()}").readlink()):
+            raise RefitError("it has been closed")
+        return _map(file.fileno())
+
+
+class Shm:
+    needs_gpu = False
+    crosses_hosts = False
+    requires: ClassVar[dict[str, str]] = {}
+
+    def __init__(self, host: str) -> None: ...
+
+    def allocate(self, nbytes: int, device: torch.device) -> _Region:
+        try:
+            return _Region(nbytes)
+        except OSError as error:
+            raise RefitError(f"no room for a snapshot of {nbytes / 1e9:.2f} GB in shared memory: {error}") from error
+
+    def reader(self, device: torch.device) -> MappingReader:
+        return MappingReader(_open)

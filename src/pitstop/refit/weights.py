@@ -1,0 +1,88 @@
+"""Finds the shards in what users hand over: a module, or a mapping from names to tensors."""
+
+import functools
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from pitstop.refit.boxes import Box
+from pitstop.refit.errors import RefitError
+from pitstop.refit.huggingface import checkpoint_tensors
+from pitstop.refit.shards import Shard, identity
+
+Weights = nn.Module | Mapping[str, torch.Tensor]
+
+
+@dataclass
+class Inventory:
+    """What one rank has of a model, under the names of its checkpoint."""
+
+    shards: list[Shard] = field(default_factory=list)
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of whole tensors, held here or not
+    aliases: dict[str, str] = field(default_factory=dict)  # a tied tensor's later names -> its first
+    buffers: set[str] = field(default_factory=set)  # a module's tensors that are not parameters
+
+
+class Inspector:
+    """Looks at the weights afresh on every call, because offloading and FSDP both move parameters."""
+
+    def __init__(self, weights: Weights) -> None:
+        if not isinstance(weights, nn.Module | Mapping):
+            raise RefitError(f"expected a module or a mapping from names to tensors, got {type(weights).__name__}")
+        self._weights = weights
+
+    @functools.cached_property
+    def _stored_as(self) -> Mapping[str, list]:
+        return checkpoint_tensors(self._weights) if isinstance(self._weights, nn.Module) else {}
+
+    def _tensors(self) -> Mapping[str, torch.Tensor]:
+        if not isinstance(self._weights, nn.Module):
+            return self._weights
+        state = self._weights.state_dict(keep_vars=True)
+        return {name: tensor for name, tensor in state.items() if isinstance(tensor, torch.Tensor)}
+
+    def inventory(self) -> Inventory:
+        found = Inventory()
+        first: dict[Hashable, str] = {}
+        for key, tensor in self._tensors().items():
+            if not isinstance(tensor, torch.Tensor) or tensor.is_meta:
+                raise RefitError(f"{key} is not a tensor with data: {tensor!r:.80}")
+            for name, shape, shard in self._checkpoint_shards(_local(key, tensor), tuple(tensor.shape)):
+                if shard and (earlier := first.setdefault(identity(shard.data), name)) != name:
+                    found.aliases[name] = earlier
+                    continue
+                found.shapes[name] = shape
+                if shard:
+                    found.shards.append(shard)
+                if isinstance(self._weights, nn.Module) and not isinstance(tensor, nn.Parameter):
+                    found.buffers.add(name)
+        return found
+
+    def _checkpoint_shards(self, local: Shard, shape: tuple[int, ...]) -> list[tuple[str, tuple, Shard | None]]:
+        """Each checkpoint tensor that a tensor is stored as: its name, its shape, and what `local` holds of it."""
+        if local.name not in self._stored_as:
+            return [(local.name, shape, local if local.box.numel else None)]
+        found = []
+        for name, stored_shape, location in self._stored_as[local.name]:
+            shard = None
+            if both := location.box & local.box:
+                data, box = location.as_view(local.cut(both), both)
+                shard = Shard(name, box, data)
+            found.append((name, stored_shape, shard))
+        return found
+
+
+def _local(name: str, tensor: torch.Tensor) -> Shard:
+    """This rank's part of a tensor: all of a plain one, the local shard of a DTensor."""
+    if not hasattr(tensor, "placements"):
+        return Shard(name, Box.whole(tensor.shape), tensor.detach())
+    from torch.distributed.tensor import DTensor, Replicate, Shard as Sharded
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    assert isinstance(tensor, DTensor)
+    if not all(type(placement) in (Replicate, Sharded) for placement in tensor.placements):
+        raise RefitError(f"{name} is placed as {tensor.placements}, which does not leave one box on each rank")
+    shape, start = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
+    return Shard(name, Box.at(start, shape), tensor._local_tensor.detach())

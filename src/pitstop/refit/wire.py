@@ -1,0 +1,218 @@
+"""The control messages between a publisher and its peers, and the socket that carries them.
+
+A frame is a 4-byte length and one MessagePack struct. Nothing is unpickled, and no weights travel here.
+"""
+
+from __future__ import annotations
+
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import msgspec
+
+from pitstop.refit.boxes import Held, Part
+from pitstop.refit.buckets import Bucket
+from pitstop.refit.digest import Method
+from pitstop.refit.errors import RefitError
+
+PROTOCOL = 1
+MAX_HELLO_BYTES = 1 << 10
+MAX_MESSAGE_BYTES = 1 << 28
+
+
+class Message(msgspec.Struct, tag=True): ...
+
+
+class Hello(Message):
+    protocol: int
+    token: str
+
+
+class Done(Message): ...
+
+
+class Refused(Message):
+    reason: str
+
+
+class Describe(Message): ...
+
+
+class Offer(Message):
+    transport: str
+    held: list[Held]
+    aliases: dict[str, str]
+
+
+class Subscribe(Message):
+    parts: list[Part]
+
+
+class Lease(Message):
+    """Asks for the newest snapshot, once its version is `at_least`."""
+
+    at_least: int
+    wait_s: float
+    lease_s: float
+    known_layout: int
+
+
+class Grant(Message):
+    version: int
+    stamp: int
+    region: bytes
+    live_regions: list[bytes]
+    layout: int
+    buckets: list[Bucket] | None  # None when the receiver knows this layout
+    method: Method
+    digests: list[int]
+
+
+class Renew(Message):
+    lease_s: float
+
+
+class Release(Message):
+    """Has no reply, so that a commit does not wait for the publisher."""
+
+
+class Follow(Message):
+    """Turns the connection round: from here on the publisher sends `Order`s and the engine rank answers."""
+
+    replica: str
+    rank: int
+
+
+class Order(Message):
+    id: int
+    version: int
+
+
+class Staged(Message):
+    order: int
+    error: str | None = None
+    transport: str = ""
+    bytes: int = 0
+    unused: list[str] = []
+
+
+class StageReplica(Message):
+    replica: str
+    ranks: int
+    version: int
+    wait_s: float
+
+
+_DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
+    Hello | Done | Refused | Describe | Offer | Subscribe | Lease | Grant | Renew | Release
+    | Follow | Order | Staged | StageReplica
+)  # fmt: skip
+M = TypeVar("M", bound=Message)
+
+
+class Deadline:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._end = time.monotonic() + seconds
+
+    @property
+    def left(self) -> float:
+        return max(0.0, self._end - time.monotonic())
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where a publisher's ranks listen, and the token they ask for."""
+
+    token: str = field(repr=False)
+    endpoints: tuple[tuple[str, int], ...]
+
+    def encode(self) -> str:
+        return f"pitstop://{self.token}@" + ",".join(f"{host}:{port}" for host, port in self.endpoints)
+
+    @staticmethod
+    def decode(text: str) -> Address:
+        token, _, ranks = str(text).strip().removeprefix("pitstop://").rpartition("@")
+        pairs = [rank.rpartition(":") for rank in ranks.split(",")]
+        if not (token and all(host and port.isdecimal() and int(port) < 65536 for host, _, port in pairs)):
+            raise RefitError("that is not a publisher's address; pass `publisher.address` as it is")
+        return Address(token, tuple((host, int(port)) for host, _, port in pairs))
+
+    def peer(self, rank: int) -> str:
+        return "publisher rank {} at {}:{}".format(rank, *self.endpoints[rank])
+
+    def dial(self, rank: int, deadline: Deadline) -> Channel:
+        peer = self.peer(rank)
+        try:
+            channel = Channel(socket.create_connection(self.endpoints[rank], max(deadline.left, 1e-3)), peer)
+        except OSError as error:
+            raise RefitError(f"cannot reach {peer}: {error}") from error
+        try:
+            channel.call(Hello(PROTOCOL, self.token), Done, deadline)
+        except BaseException:
+            channel.close()
+            raise
+        return channel
+
+
+class Channel:
+    """One connection. Every failure is a RefitError that names the peer."""
+
+    def __init__(self, connection: socket.socket, peer: str) -> None:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self._socket = connection
+        self._received = bytearray()  # outlives a timeout, so that a late reply is still a whole frame
+        self.peer = peer
+        self.local_host: str = connection.getsockname()[0]
+
+    def send(self, message: Message, deadline: Deadline) -> None:
+        body = msgspec.msgpack.encode(message)
+        try:
+            self._socket.settimeout(max(deadline.left, 1e-3))
+            self._socket.sendall(len(body).to_bytes(4) + body)
+        except OSError as error:
+            raise RefitError(f"lost {self.peer}: {error}") from error
+
+    def receive(self, expected: type[M], deadline: Deadline | None, limit: int = MAX_MESSAGE_BYTES) -> M:
+        """Without a deadline it idles until the peer speaks or the connection closes."""
+        self._fill(4, deadline)
+        size = int.from_bytes(self._received[:4])
+        if size > limit:
+            raise RefitError(f"{self.peer} sent a message of {size} bytes; the limit is {limit}")
+        self._fill(4 + size, deadline)
+        body, self._received = self._received[4 : 4 + size], self._received[4 + size :]
+        try:
+            message = _DECODER.decode(body)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise RefitError(f"{self.peer} sent a malformed message: {error}") from error
+        if isinstance(message, Refused):
+            raise RefitError(f"{self.peer}: {message.reason}")
+        if not isinstance(message, expected):
+            raise RefitError(f"{self.peer} sent {type(message).__name__} in place of {expected.__name__}")
+        return message
+
+    def call(self, message: Message, expected: type[M], deadline: Deadline) -> M:
+        self.send(message, deadline)
+        return self.receive(expected, deadline)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # wakes a thread that is receiving
+        self._socket.close()
+
+    def _fill(self, size: int, deadline: Deadline | None) -> None:
+        while len(self._received) < size:
+            try:
+                self._socket.settimeout(max(deadline.left, 1e-3) if deadline else None)
+                chunk = self._socket.recv(1 << 16)
+            except OSError as error:
+                if deadline and isinstance(error, TimeoutError):
+                    raise RefitError(f"{self.peer} did not answer within {deadline.seconds:g} s") from None
+                raise RefitError(f"lost {self.peer}: {error}") from error
+            if not chunk:
+                raise RefitError(f"lost {self.peer}: the connection closed")
+            self._received += chunk

@@ -1,0 +1,104 @@
+"""Wiring: where each published box goes in a receiver's memory."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import nn
+
+from pitstop.refit.boxes import Box, Part
+from pitstop.refit.errors import RefitError, listing
+from pitstop.refit.shards import Shard
+from pitstop.refit.weights import Inspector, Weights
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """The tensors that a publisher's ranks have between them. A tied tensor is in `shapes` under its first name."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    dtypes: Mapping[str, torch.dtype]
+    aliases: Mapping[str, str]
+
+
+@dataclass
+class Wiring:
+    copies: list[Shard] = field(default_factory=list)  # each box, and the view it is copied into
+    fills: list[tuple[torch.Tensor, float]] = field(default_factory=list)  # padding, set before the copies
+    native: list[str] = field(default_factory=list)  # tensors that go whole through the engine's loader
+
+    def needs(self, catalog: Catalog) -> list[Part]:
+        whole = [Part(name, Box.whole(catalog.shapes[name])) for name in self.native]
+        return [Part(shard.name, shard.box) for shard in self.copies] + whole
+
+    def unused(self, catalog: Catalog) -> list[str]:
+        used = {shard.name for shard in self.copies}.union(self.native)
+        return [name for name, shape in catalog.shapes.items() if name not in used and 0 not in shape]
+
+
+class Destination(Protocol):
+    def wire(self, catalog: Catalog) -> Wiring:
+        """Raises RefitError unless every parameter is written exactly once. Changes no weight."""
+
+    def addresses(self) -> list[int]:
+        """Cheap, and different once a tensor has been replaced, which leaves a wiring pointing at the old one."""
+
+    def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Takes the wiring's native tensors."""
+
+
+class SameNames:
+    """A destination whose tensors go by the publisher's names, so that no loader is needed."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self._inspector = Inspector(weights)
+
+    def wire(self, catalog: Catalog) -> Wiring:
+        own = self._inspector.inventory()
+        names = {name: [name] for name in own.shapes}
+        for alias, name in own.aliases.items():
+            names[name].append(alias)
+
+        source_of, missing, untied, misshapen = {}, [], [], []
+        for name, shape in own.shapes.items():
+            sources = {catalog.aliases.get(tied, tied) for tied in names[name]} & catalog.shapes.keys()
+            if not sources:
+                missing.append(name)
+            elif len(sources) > 1:
+                untied.append(" and ".join(sorted(sources)))
+            else:
+                source_of[name] = source = sources.pop()
+                if catalog.shapes[source] != shape:
+                    misshapen.append(f"{name} ({list(catalog.shapes[source])} there, {list(shape)} here)")
+        if missing:
+            raise RefitError(f"the publisher has no {listing(missing)}")
+        if untied:
+            raise RefitError(f"{listing(untied)} are tied here but separate tensors at the publisher")
+        if misshapen:
+            raise RefitError(f"the publisher has another shape for {listing(misshapen)}")
+        return Wiring([shard._replace(name=source_of[shard.name]) for shard in own.shards])
+
+    def addresses(self) -> list[int]:
+        if isinstance(self._weights, nn.Module):
+            return addresses_of(self._weights, buffers=True)
+        return [tensor.data_ptr() for tensor in self._weights.values()]
+
+    def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        raise AssertionError("this wiring has no native tensors")
+
+
+def addresses_of(module: nn.Module, buffers: bool = False) -> list[int]:
+    """Where a module's tensors lie. It runs while generation is paused, so it builds no names."""
+    found, pending = [], [module]
+    seen = {id(module)}
+    while pending:
+        module = pending.pop()
+        tensors = (*module._parameters.values(), *module._buffers.values()) if buffers else module._parameters.values()
+        found += [getattr(tensor, "_local_tensor", tensor).data_ptr() for tensor in tensors if tensor is not None]
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                pending.append(child)
+    return found

@@ -1,0 +1,79 @@
+"""Shows a run as it goes: a line for each step and, on a terminal, a live panel beneath."""
+
+import time
+from collections import Counter
+from datetime import timedelta
+from typing import Any, Self
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+_PHASES = {"rollout": "cyan", "train": "magenta", "refit": "yellow"}
+_SPARKS = "▁▂▃▄▅▆▇█"
+_WIDTH = 40
+_TIED_STEPS = 3
+
+
+class Progress:
+    def __init__(self, steps: int, console: Console) -> None:
+        self._steps, self._console = steps, console
+        self._rewards: list[float] = []
+        self._spent: Counter[str] = Counter()
+        self._tied = 0
+        self._phase, self._since = "start", time.monotonic()
+        self._live = Live(get_renderable=self._panel, console=console, transient=True, refresh_per_second=2)
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def say(self, line: str, style: str = "") -> None:
+        self._console.print(Text(line, style), soft_wrap=True)
+
+    def doing(self, phase: str) -> None:
+        self._phase, self._since = phase, time.monotonic()
+
+    def evaluated(self, row: dict[str, Any]) -> None:
+        when = "after" if row["step"] else "before"
+        self.say(f"held-out {when} training, {row['tasks']} tasks: {_rewards(row)}", "bold")
+
+    def stepped(self, row: dict[str, Any]) -> None:
+        self._rewards.append(row["reward/mean"])
+        self._spent.update({phase: row[f"time/{phase}"] for phase in _PHASES})
+        phases = ", ".join(f"{phase} {row[f'time/{phase}']:.1f}" for phase in _PHASES)
+        self.say(
+            f"step {row['step']:>{len(str(self._steps))}}/{self._steps}  {_rewards(row)}  "
+            f"gap {row['logprob_gap/max']:.0e}  {row['time/step']:.1f} s ({phases})  "
+            f"stall {row['refit/stall_s'] * 1e3:.0f} ms"
+        )
+        self._tied = self._tied + 1 if row["groups/tied"] == 1 else 0
+        if self._tied == min(_TIED_STEPS, self._steps):
+            self.say("warning: in each group all samples get the same reward, so nothing is being learned", "yellow")
+
+    def _panel(self) -> RenderableType:
+        done, total = len(self._rewards), sum(self._spent.values())
+        left = f", about {timedelta(seconds=round(total / done * (self._steps - done)))} left" if done else ""
+        grid = Table.grid(padding=(0, 2))
+        status = f"{done}/{self._steps}  {self._phase} {time.monotonic() - self._since:.0f} s{left}"
+        grid.add_row("steps", ProgressBar(self._steps, done, width=_WIDTH), status)
+        if done and total:
+            recent = self._rewards[-_WIDTH:]
+            low, span = min(recent), (max(recent) - min(recent)) or 1
+            sparks = "".join(_SPARKS[round((reward - low) / span * (len(_SPARKS) - 1))] for reward in recent)
+            grid.add_row("reward", Text(sparks, "green"), f"{recent[-1]:.3f}")
+            shares = [(phase, self._spent[phase] / total, colour) for phase, colour in _PHASES.items()]
+            bar = Text.assemble(*(("█" * round(share * _WIDTH), colour) for _, share, colour in shares))
+            grid.add_row("time", bar, Text.assemble(*((f"{p} {share:.0%}  ", colour) for p, share, colour in shares)))
+        return Group("", grid)
+
+
+def _rewards(row: dict[str, Any]) -> str:
+    parts = [f"{key.removeprefix('rewards/')} {value:.2f}" for key, value in row.items() if key.startswith("rewards/")]
+    return f"reward {row['reward/mean']:.3f} ({', '.join(parts)})"

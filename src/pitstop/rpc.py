@@ -1,0 +1,127 @@
+"""JSON over HTTP between the controller and its workers: always with the run's token, a deadline, and no proxy."""
+
+import asyncio
+import hmac
+import logging
+import os
+import socket
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, TypeVar, get_type_hints
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from pitstop.errors import PitstopError, WorkerError
+
+PROTOCOL = "1"
+TOKEN_VARIABLE = "PITSTOP_TOKEN"
+ANNOUNCEMENT = "pitstop worker listening at "
+MAX_REQUEST_BYTES = 1 << 30
+
+log = logging.getLogger("pitstop")
+T = TypeVar("T")
+Handler = Callable[[Any], Awaitable[Any]]
+
+
+class Empty(msgspec.Struct): ...
+
+
+class _Failure(msgspec.Struct):
+    message: str
+
+
+def session() -> aiohttp.ClientSession:
+    # Idle connections are dropped sooner than SGLang's server drops them, so none is reused as it closes.
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2), trust_env=False)
+
+
+class Client:
+    def __init__(self, session: aiohttp.ClientSession, name: str, url: str, token: str) -> None:
+        self._session, self.name, self.url = session, name, url.rstrip("/")
+        self._headers = {
+            "Authorization": f"Bearer {token}",
+            "Content-Type": "application/json",
+            "Pitstop-Protocol": PROTOCOL,
+        }
+
+    async def call(self, route: str, body: Any, reply: type[T], timeout_s: float, method: str = "POST") -> T:
+        where = f"{self.name} ({self.url}{route})"
+        data = None if body is None else msgspec.json.encode(body)
+        try:
+            async with (
+                asyncio.timeout(timeout_s),
+                self._session.request(
+                    method, self.url + route, data=data, headers=self._headers, timeout=aiohttp.ClientTimeout()
+                ) as response,
+            ):
+                content = await response.read()
+        except TimeoutError:
+            raise WorkerError(f"{where} did not answer within {timeout_s:g} s") from None
+        except aiohttp.ClientError as error:
+            raise WorkerError(f"cannot reach {where}: {error}") from None
+        if response.status in (401, 403):
+            raise WorkerError(f"{where} refused the token; set {TOKEN_VARIABLE} to the key it was started with")
+        try:
+            if response.ok:
+                return msgspec.json.decode(content, type=reply)
+            problem = msgspec.json.decode(content, type=_Failure).message
+        except msgspec.DecodeError as error:
+            problem = f"unexpected reply ({error})" if response.ok else f"{response.status} {content[:500]!r}"
+        raise WorkerError(f"{where}: {problem}")
+
+
+async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
+    """Awaits all at once. The first error cancels the rest and is raised as it is."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def announce(host: str, port: int) -> None:
+    """Tells the launcher, through the log, which port the OS gave this worker."""
+    print(f"\n{ANNOUNCEMENT}http://{host}:{port}", flush=True)
+
+
+async def serve(routes: Mapping[str, Handler], host: str = "127.0.0.1") -> None:
+    """Answers until the process is ended. A handler's `request` annotation says what its body must be."""
+    expected = f"Bearer {os.environ[TOKEN_VARIABLE]}".encode()
+
+    def endpoint(handler: Handler) -> Callable[[web.Request], Awaitable[web.Response]]:
+        decoder = msgspec.json.Decoder(get_type_hints(handler)["request"])
+
+        async def answer(request: web.Request) -> web.Response:
+            if not hmac.compare_digest(request.headers.get("Authorization", "").encode(errors="replace"), expected):
+                return _reply(_Failure("wrong or missing token"), 401)
+            if request.headers.get("Pitstop-Protocol", PROTOCOL) != PROTOCOL:
+                return _reply(_Failure(f"it speaks protocol {PROTOCOL}; install one version of Pitstop"), 400)
+            try:
+                body = decoder.decode(await request.read())
+            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+                return _reply(_Failure(f"malformed request: {error}"), 400)
+            try:
+                return _reply(await handler(body))
+            except PitstopError as error:
+                return _reply(_Failure(str(error)), 400)
+            except Exception as error:
+                log.exception("%s failed", request.path)
+                return _reply(_Failure(f"{type(error).__name__}: {error}"), 500)
+
+        return answer
+
+    app = web.Application(client_max_size=MAX_REQUEST_BYTES)
+    app.add_routes([web.post(route, endpoint(handler)) for route, handler in routes.items()])
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
+    await runner.setup()
+    listener = socket.create_server((host, 0))
+    await web.SockSite(runner, listener, backlog=4096).start()
+    announce(host, listener.getsockname()[1])
+    await asyncio.Event().wait()
+
+
+def _reply(body: Any, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")

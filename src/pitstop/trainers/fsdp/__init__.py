@@ -1,0 +1,1 @@
+"""The FSDP2 trainer, for any transformers causal language model."""

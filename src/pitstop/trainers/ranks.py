@@ -1,0 +1,43 @@
+"""The controller's client of all ranks of a trainer."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pitstop.algorithms.packing import pack
+from pitstop.config import TrainerConfig
+from pitstop.protocols import Example, Gap
+from pitstop.rpc import Client, Empty, together
+from pitstop.trainers.messages import Accumulate, Publish, Save, Update
+
+T = TypeVar("T")
+
+
+class Ranks:
+    def __init__(self, clients: Sequence[Client], config: TrainerConfig) -> None:
+        self._clients, self._config = clients, config
+
+    async def address(self) -> str:
+        return await self._clients[0].call("/address", Empty(), str, self._config.timeout_s)
+
+    async def accumulate(self, examples: Sequence[Example], version: int) -> Gap:
+        lengths = [len(example.trajectory.tokens) for example in examples]
+        batch_tokens = sum(sum(example.trajectory.sampled) for example in examples)
+        requests = [
+            Accumulate([[examples[index] for index in indices] for indices in share], batch_tokens, version)
+            for share in pack(lengths, len(self._clients), self._config.micro_batch_tokens)
+        ]
+        return sum(await self._each("/accumulate", requests, Gap), Gap())
+
+    async def update(self, lr: float) -> float:
+        return (await self._each("/update", [Update(lr)] * len(self._clients), float))[0]
+
+    async def publish(self, version: int) -> None:
+        await self._each("/publish", [Publish(version)] * len(self._clients), Empty)
+
+    async def save(self, folder: Path) -> None:
+        await self._each("/save", [Save(str(folder))] * len(self._clients), Empty)
+
+    async def _each(self, route: str, bodies: Sequence[Any], reply: type[T]) -> list[T]:
+        pairs = zip(self._clients, bodies, strict=True)
+        return await together(client.call(route, body, reply, self._config.timeout_s) for client, body in pairs)
