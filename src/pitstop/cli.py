@@ -65,12 +65,7 @@ def _reported() -> Iterator[None]:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         raise typer.Exit(130) from None
-    except Exception as error:
-        if not isinstance(error, PitstopError | OSError):
-            from pitstop.refit import RefitError
-
-            if not isinstance(error, RefitError):
-                raise
+    except (PitstopError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise typer.Exit(1) from None
 

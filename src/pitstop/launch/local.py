@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,13 +13,12 @@ from pathlib import Path
 from typing import NoReturn, Self
 
 from pitstop.errors import WorkerError
+from pitstop.launch import keeper
 from pitstop.launch.logs import excerpt
 from pitstop.protocols import Command
 from pitstop.rpc import ANNOUNCEMENT
 
-# The leader of each command's process group. When the pipe on its input closes, as it does however the controller
-# ends, it removes the command's temporary files and kills the group: the command and whatever that has started.
-_KEEPER = 'trap "" HUP INT TERM; read _; rm -rf "$0"; kill -KILL 0'
+_ANNOUNCED = re.compile(rf"^{ANNOUNCEMENT}(\S+)\n", re.MULTILINE)
 _POLL_S = 0.05
 
 
@@ -27,12 +27,16 @@ class _Running:
     name: str
     log: Path
     keeper: subprocess.Popen[bytes]
-    process: subprocess.Popen[bytes]
 
     def check(self) -> None:
-        if (code := self.process.poll()) is not None:
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-            raise WorkerError(f"{self.name} {how}.\n{excerpt(self.log)}")
+        if (code := self.keeper.poll()) is None:
+            return
+        how = f"exited with code {code}"
+        if code - 128 in set(signal.Signals):
+            how = f"was killed by {signal.Signals(code - 128).name}"
+        if code - 128 == signal.SIGKILL:
+            how += ", perhaps for lack of memory"
+        raise WorkerError(f"{self.name} {how}.\n{excerpt(self.log)}")
 
 
 class LocalLauncher:
@@ -45,53 +49,36 @@ class LocalLauncher:
 
     async def __aexit__(self, *_: object) -> None:
         for running in self._running:
-            _end(running.keeper)
+            running.keeper.terminate()  # its pipe may also be open in a process that a reward has forked
         for running in self._running:
             with suppress(subprocess.TimeoutExpired):  # stuck in the kernel; nothing more can be done
-                running.process.wait(30)
+                running.keeper.communicate(timeout=30)
 
     async def start(self, command: Command, timeout_s: float) -> str:
-        running = self._spawn(command)
-        self._running.append(running)
+        log = self._logs / f"{command.name}.log"
+        # torch would keep its compile cache in the command's own TMPDIR, and so compile again in every run.
+        cache = {"TORCHINDUCTOR_CACHE_DIR": f"{tempfile.gettempdir()}/pitstop-inductor-{os.getuid()}"}
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                [sys.executable, "-I", "-S", keeper.__file__, *command.argv],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env={**cache, **os.environ, **command.env, "PYTHONUNBUFFERED": "1"},
+                start_new_session=True,  # Ctrl-C is for the controller, which then ends the workers
+            )
+        self._running.append(running := _Running(command.name, log, process))
         try:
             async with asyncio.timeout(timeout_s):
-                while not (found := re.search(rf"^{ANNOUNCEMENT}(\S+)\n", running.log.read_text(errors="replace"), re.M)):
+                while not (announced := _ANNOUNCED.search(log.read_text(errors="replace"))):
                     running.check()
                     await asyncio.sleep(_POLL_S)
         except TimeoutError:
-            raise WorkerError(f"{command.name} did not start within {timeout_s:g} s.\n{excerpt(running.log)}") from None
-        return found[1]
+            raise WorkerError(f"{command.name} did not start within {timeout_s:g} s.\n{excerpt(log)}") from None
+        return announced[1]
 
     async def failure(self) -> NoReturn:
         while True:
             for running in self._running:
                 running.check()
             await asyncio.sleep(_POLL_S)
-
-    def _spawn(self, command: Command) -> _Running:
-        log = self._logs / f"{command.name}.log"
-        scratch = tempfile.mkdtemp(prefix="pitstop-")
-        quiet = subprocess.DEVNULL
-        keeper = subprocess.Popen(
-            ["sh", "-c", _KEEPER, scratch], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
-        )
-        env = {**os.environ, **command.env, "TMPDIR": scratch, "PYTHONUNBUFFERED": "1"}
-        # torch would put its compile cache in TMPDIR, and compile again in every run.
-        env.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/pitstop-inductor-{os.getuid()}")
-        try:
-            with log.open("wb") as output:
-                process = subprocess.Popen(
-                    command.argv, stdin=quiet, stdout=output, stderr=output, env=env, process_group=keeper.pid
-                )
-        except OSError as error:
-            _end(keeper)
-            raise WorkerError(f"cannot start {command.name}: {error}") from None
-        return _Running(command.name, log, keeper, process)
-
-
-def _end(keeper: subprocess.Popen[bytes]) -> None:
-    with suppress(subprocess.TimeoutExpired):
-        keeper.communicate(timeout=5)
-        return
-    os.killpg(keeper.pid, signal.SIGKILL)
-    keeper.wait()

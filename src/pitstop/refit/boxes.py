@@ -33,6 +33,8 @@ class Box(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     def __and__(self, other: Box) -> Box | None:
         """The elements in both boxes, or None if there are none."""
+        if self == other:
+            return self if self.numel else None
         start, stop = tuple(map(max, self.start, other.start)), tuple(map(min, self.stop, other.stop))
         return Box(start, stop) if all(map(operator.lt, start, stop)) else None
 
@@ -40,8 +42,11 @@ class Box(msgspec.Struct, frozen=True, array_like=True, gc=False):
         """This box with another range in one dimension."""
         return Box((*self.start[:dim], start, *self.start[dim + 1 :]), (*self.stop[:dim], stop, *self.stop[dim + 1 :]))
 
-    def without(self, inner: Box) -> Iterator[Box]:
-        """Disjoint boxes that cover what is left when `inner`, which lies in this box, is taken out."""
+    def without(self, other: Box) -> Iterator[Box]:
+        """Disjoint boxes that cover the elements that are not in `other`."""
+        if (inner := self & other) is None:
+            yield self
+            return
         rest = self
         for dim, (start, stop) in enumerate(zip(inner.start, inner.stop, strict=True)):
             if rest.start[dim] < start:

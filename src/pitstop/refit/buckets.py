@@ -49,7 +49,7 @@ def lay_out(held: Sequence[Held], wants: Sequence[Sequence[Part]], bucket_bytes:
     for entry in held:
         inside = [(index, both) for index, box in asked[entry.name] if (both := box & entry.box)]
         for cell in _cells(entry.box, [box for _, box in inside]):
-            audience = frozenset(index for index, box in inside if box == cell or box & cell)
+            audience = frozenset(index for index, box in inside if box & cell)
             by_audience[audience].append((entry, cell))
 
     capacity = max(ALIGNMENT, bucket_bytes // ALIGNMENT * ALIGNMENT)

@@ -16,7 +16,7 @@ class Copies:
         self._batches: dict[Hashable, tuple[list[torch.Tensor], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
         for destination in destinations:
             for source in sources.get(destination.name, ()):
-                if box := (source.box if source.box == destination.box else source.box & destination.box):
+                if box := source.box & destination.box:
                     to, of = destination.cut(box), source.cut(box)
                     kind = to.dtype, of.dtype, to.device, of.device, to.is_contiguous() and of.is_contiguous()
                     self._batches[kind][0].append(to)

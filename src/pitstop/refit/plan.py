@@ -24,15 +24,11 @@ def plan(held: Sequence[Sequence[Held]], needed: Iterable[Part]) -> list[list[Pa
         for part in parts:
             left = [part.box]
             for sender, entry in sorted(holders[name], key=lambda holder: load[holder[0]]):
-                still = []
                 for box in left:
                     if common := box & entry.box:
                         wanted[sender].append(Part(name, common))
                         load[sender] += common.numel * entry.itemsize
-                        still.extend(box.without(common))
-                    else:
-                        still.append(box)
-                if not (left := still):
+                if not (left := [rest for box in left for rest in box.without(entry.box)]):
                     break
             gaps += [f"{name}{box}" for box in left]
     if gaps:
@@ -46,6 +42,6 @@ def _disjoint(parts: Iterable[Part]) -> dict[str, list[Part]]:
     for part in parts:
         boxes = [part.box] if part.box.numel else []
         for other in kept[part.name]:
-            boxes = [rest for box in boxes for rest in (box.without(both) if (both := box & other.box) else [box])]
+            boxes = [rest for box in boxes for rest in box.without(other.box)]
         kept[part.name] += [Part(part.name, box) for box in boxes]
     return kept

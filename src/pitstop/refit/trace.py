@@ -41,7 +41,7 @@ class Traced:
     def wire(self, catalog: Catalog) -> Wiring:
         recorder = _Recorder(self._module, catalog)
         try:
-            with torch.inference_mode(False), torch.no_grad(), recorder:
+            with torch.no_grad(), recorder:
                 self._loader(recorder.placeholders())
         except Exception as error:
             name = recorder.current
@@ -111,10 +111,11 @@ class _Recorder(TorchDispatchMode):
         own = {_storage(tensor) for tensor in tensors} & self.writes.keys()
         if not (names or own):
             return func(*args, **kwargs)
-        if func.is_view:
-            result = func(*args, **kwargs)
-            if all(_storage(view) == _storage(args[0]) for view in tree_leaves(result)):
+        with self:  # in inference mode, operators such as `to` and `reshape` arrive whole and may or may not copy
+            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
+        if func.is_view:
+            return func(*args, **kwargs)
         handling = names or frozenset([self.current] if self.current else [])
 
         if own and own == {_storage(tensors[0])} and func in (aten.copy_.default, aten.fill_.Scalar, aten.zero_.default):
@@ -160,7 +161,7 @@ class _Recorder(TorchDispatchMode):
 
     def _pretend(self, func: Any, args: Any, kwargs: dict[str, Any], names: frozenset[str]) -> Any:
         """Gives the loader a result of the right shape, so that it goes on to show which parameters it fills."""
-        if func in (aten._local_scalar_dense.default, aten.item.default):
+        if func is aten._local_scalar_dense.default:
             return 1
         if func._schema.is_mutable and (written := _written(func, args, kwargs)):
             results = written[0] if len(written) == 1 else tuple(written)

@@ -12,7 +12,7 @@ from pitstop.config import Config
 from pitstop.errors import InputError, RewardError
 from pitstop.models import ModelInfo, inspect_model
 from pitstop.protocols import Engine, Launcher, TrainerBackend
-from pitstop.refit import transports
+from pitstop.refit import RefitError, transports
 from pitstop.refit.hosts import is_loopback
 from pitstop.rpc import TOKEN_VARIABLE
 from pitstop.run.interpreters import check_interpreter
@@ -82,7 +82,10 @@ def make_plan(asked: Config) -> Plan:
 def _resolved(config: Config, one_host: bool) -> Config:
     device = config.device if config.device != "auto" else "cuda" if torch.cuda.device_count() else "cpu"
     dtype = config.dtype if config.dtype != "auto" else "bfloat16" if device == "cuda" else "float32"
-    transport = transports.choose(config.refit.transport, on_gpu=device == "cuda", one_host=one_host)
+    try:
+        transport = transports.choose(config.refit.transport, on_gpu=device == "cuda", one_host=one_host)
+    except RefitError as error:
+        raise InputError(str(error)) from None
     refit = config.refit.model_copy(update={"transport": transport})
     return config.model_copy(update={"device": device, "dtype": dtype, "refit": refit})
 

@@ -56,7 +56,7 @@ async def _supervised(work: Coroutine[Any, Any, None], launcher: Launcher, folde
         await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
         if working.done() and isinstance(error := working.exception(), WorkerError | RefitError):
             if not (await asyncio.wait([watching], timeout=3))[0]:
-                raise type(error)(f"{error}\nThe workers' logs are in {folder.logs}.")
+                raise WorkerError(f"{error}\nThe workers' logs are in {folder.logs}.")
         await (watching if watching.done() else working)
     finally:
         working.cancel()

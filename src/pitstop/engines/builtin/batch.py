@@ -17,7 +17,7 @@ class Runner:
     def __init__(self, model: Any) -> None:
         self.model = model
         self._arguments = inspect.signature(model.forward).parameters.keys()
-        if "past_key_values" not in self._arguments:
+        if not self._arguments & {"cache", "past_key_values"}:  # its name in newer and in older transformers
             raise InputError(f"the built-in engine cannot run {type(model).__name__}, which has no key-value cache")
         layers = DynamicCache(config=model.config).layers
         # Keys and values can be padded and joined; a recurrent state cannot, so such rows keep to their own batch.
@@ -28,9 +28,9 @@ class Runner:
 
     def last_logits(self, tokens: torch.Tensor, mask: torch.Tensor, cache: Any) -> torch.Tensor:
         positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        optional = {"position_ids": positions, "logits_to_keep": 1}
+        optional = {"cache": cache, "past_key_values": cache, "position_ids": positions, "logits_to_keep": 1}
         extra = {name: value for name, value in optional.items() if name in self._arguments}
-        return self.model(tokens, attention_mask=mask, past_key_values=cache, use_cache=True, **extra).logits[:, -1]
+        return self.model(tokens, attention_mask=mask, use_cache=True, **extra).logits[:, -1]
 
 
 class Batch:

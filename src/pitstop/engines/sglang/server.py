@@ -32,7 +32,8 @@ def _flags(spec: EngineSpec, port: int) -> list[str]:
         if spec.gpu_share < 1:
             ours["mem_fraction_static"] = round(0.7 * spec.gpu_share, 3)
     else:
-        ours |= {"device": "cpu", "sleep_on_idle": True}  # an idle scheduler would spin on the trainer's cores
+        ours |= {"device": "cpu", "disable_decode_cuda_graph": True, "disable_prefill_cuda_graph": True}
+        ours["sleep_on_idle"] = True  # an idle scheduler would spin on the trainer's cores
     return [*flags_of(ours), *flags_of(spec.args), f"--api-key={token}", f"--admin-api-key={token}"]
 
 
@@ -54,6 +55,7 @@ def main() -> None:
     # By default its ranks meet on a port that was probed and released, and that listens on every interface.
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tempfile.mkdtemp()}/rendezvous"
     os.environ.setdefault("SGLANG_HOST_IP", _HOST)
+    os.environ.setdefault("SGLANG_LOAD_SNAPSHOT_USE_ZMQ", "1")  # its other way leaves a file in /dev/shm
 
     from sglang.launch_server import run_server
     from sglang.srt.plugins import load_plugins

@@ -1,7 +1,6 @@
 """NIXL: receivers READ from the publisher's memory, over whatever UCX finds between them (RDMA, TCP, shared memory).
 
-Each buffer has an agent of its own, which is destroyed before the buffer is freed. Releasing a READ does not cancel
-it, so nothing less makes a buffer safe to give up.
+Each buffer has an agent of its own, which is destroyed before the buffer is freed, so no transfer outlives its memory.
 """
 
 import os
@@ -23,6 +22,10 @@ from pitstop.refit.transports import Read
 from pitstop.refit.wire import Deadline
 
 _environment = threading.Lock()
+
+# Buffers with READs that timed out, kept until those end. Releasing a READ does not cancel it, and over TCP, UCX aborts
+# a publisher that comes to a READ whose agent has gone.
+_stranded: dict["_Region", list[int]] = {}
 
 
 class _Handle(msgspec.Struct, array_like=True):
@@ -64,7 +67,7 @@ def _descriptors(kind: Any, spans: Sequence[tuple[int, int]], base: int, gpu: in
 class _Region:
     def __init__(self, nbytes: int, device: torch.device, host: str) -> None:
         nixl = _bindings()
-        self.agent: Any = None  # first, so that it also goes first if this object is collected
+        self.agent: Any = None
         self.data = torch.zeros(nbytes, dtype=torch.uint8, device=device)
         self.gpu = self.data.device.index if self.data.is_cuda else None
         if self.data.is_cuda:
@@ -83,6 +86,8 @@ class _Region:
 
     def close(self) -> None:
         self.agent = None
+
+    __del__ = close
 
 
 class _Reader:
@@ -117,9 +122,7 @@ class _Reader:
         return [[self._buffer.data.narrow(0, *span) for span in spans] for spans in landing]
 
     def close(self) -> None:
-        if self._buffer:
-            self._buffer.close()
-        self._buffer = None
+        self._buffer = None  # with the last reference goes the agent, and then the memory
         self._remotes.clear()
 
     def _read(self, buffer: _Region, jobs: list[tuple[Read, _Handle, list]], deadline: Deadline) -> None:
@@ -146,9 +149,23 @@ class _Reader:
         except Exception as error:
             raise RefitError(f"the NIXL read from {peer} failed: {error}") from None
         finally:
-            for _, request in requests:
-                with suppress(Exception):
-                    buffer.agent.releaseXferReq(request)
+            _stranded[buffer] = [request for _, request in requests]
+            _release_finished()
+
+
+def _release_finished() -> None:
+    nixl = _bindings()
+    for buffer in list(_stranded):
+        pending = []
+        for request in _stranded.pop(buffer, []):
+            with suppress(Exception):  # a READ that failed has ended too
+                if buffer.agent.getXferStatus(request) == nixl.NIXL_IN_PROG:
+                    pending.append(request)
+                    continue
+            with suppress(Exception):
+                buffer.agent.releaseXferReq(request)
+        if pending:
+            _stranded[buffer] = pending
 
 
 class Nixl:

@@ -66,9 +66,9 @@ class FsdpLearner:
             if id(tensor) not in gathered:
                 whole = tensor.detach().to(self._dtype).full_tensor() if isinstance(tensor, DTensor) else tensor
                 gathered[id(tensor)] = whole.cpu() if dist.get_rank() == 0 else torch.empty(0)
-        self._model.save_pretrained(folder, state_dict={name: gathered[id(tensor)] for name, tensor in state.items()})
-        if dist.get_rank() == 0:  # transformers has recorded the master weights' dtype
-            self._model.config.dtype = self._dtype
+        if dist.get_rank() == 0:
+            self._model.save_pretrained(folder, state_dict={key: gathered[id(tensor)] for key, tensor in state.items()})
+            self._model.config.dtype = self._dtype  # transformers has recorded that of the master weights
             self._model.config.save_pretrained(folder)
 
 

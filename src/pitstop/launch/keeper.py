@@ -1,0 +1,59 @@
+"""Runs one command, and ends it with all its descendants when it exits or when standard input closes.
+
+The controller holds the other end of that pipe, so this works however the controller ends. It runs as a script, on
+the standard library alone. Its exit code is the command's, or 128 plus the signal that killed it.
+"""
+
+import ctypes
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_GRACE_S = 1.5
+
+
+def _end_group(group: int, how: signal.Signals, patience_s: float) -> bool:
+    """Signals the group, and says whether it emptied in time."""
+    deadline = time.monotonic() + patience_s
+    with suppress(ProcessLookupError):
+        os.killpg(group, how)
+        while time.monotonic() < deadline:
+            with suppress(ChildProcessError):
+                while os.waitpid(-1, os.WNOHANG)[0]:
+                    pass
+            os.killpg(group, 0)
+            time.sleep(0.01)
+        return False
+    return True
+
+
+def main(argv: list[str]) -> int:
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans come here to be reaped, even in a container without an init
+    with tempfile.TemporaryDirectory(prefix="pitstop-", ignore_cleanup_errors=True) as scratch:
+        command = subprocess.Popen(
+            argv,
+            stdin=subprocess.DEVNULL,
+            env={**os.environ, "TMPDIR": scratch},
+            process_group=0,
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        )
+        signal.signal(signal.SIGTERM, lambda *_: command.kill())
+        while command.poll() is None and not select.select([sys.stdin], [], [], 0.05)[0]:
+            pass
+        command.kill()
+        code = command.wait()
+        # Python's resource tracker ignores SIGTERM, and removes the group's shared memory once the others have gone.
+        if not _end_group(command.pid, signal.SIGTERM, _GRACE_S):
+            _end_group(command.pid, signal.SIGKILL, 20)
+    return code if code >= 0 else 128 - code
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

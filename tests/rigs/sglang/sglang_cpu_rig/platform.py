@@ -1,0 +1,17 @@
+from sglang.srt.platforms.cpu import CpuDeviceMixin
+from sglang.srt.platforms.device_mixin import PlatformEnum
+from sglang.srt.platforms.interface import SRTPlatform
+
+
+class TorchOnly(CpuDeviceMixin, SRTPlatform):
+    # SGLang's own CPU platform needs kernels built for AMX. As an out-of-tree one, this gets the plain torch paths.
+    _enum = PlatformEnum.OOT
+
+    def get_default_attention_backend(self):
+        return "torch_native"
+
+    def apply_server_args_defaults(self, server_args):
+        server_args.attention_backend = "torch_native"
+        server_args.grammar_backend = "none"
+        server_args.disable_overlap_schedule = True
+        server_args.max_total_tokens = server_args.max_total_tokens or 16384
