@@ -106,7 +106,10 @@ def test_two_trainer_ranks_refit_the_engine_from_scrambled_weights(rig, tmp_path
             assert gap(trained, sample).max() < 1e-3
         assert earlier is None or max(gap(earlier, sample).max() for sample in samples) > 0.05
         model_bytes = sum(parameter.nbytes for parameter in trained.parameters())
-        assert refit.transport == rig.transport and model_bytes <= refit.bytes < 1.03 * model_bytes
+        assert refit.transport == rig.transport and refit.bytes >= model_bytes
+        # Unless the loader must have whole tensors, the ranks of a replica take the model once between them.
+        native = "go whole through" in (rig.cluster.logs / f"{rig.replica.name}.log").read_text()
+        assert native == (rig.family == "qwen2") == (refit.bytes > 1.03 * model_bytes)
 
         if rig.backend == "sglang":
             refitted = sglang_checksums(rig)
@@ -136,10 +139,11 @@ def served(rig):
 def test_temperature_zero_is_greedy_and_a_stop_token_ends_the_sample(rig, served):
     [greedy] = rig.run(rig.generate(samples=1, temperature=0))
     expected = served.generate(torch.tensor([PROMPT]), max_new_tokens=12, do_sample=False)[0, len(PROMPT) :].tolist()
-    assert greedy.tokens == expected and not greedy.stopped
+    assert greedy.tokens == expected and greedy.stopped == (expected[-1] == EOS)
 
-    [stopped] = rig.run(rig.generate(samples=1, temperature=0, stop_tokens=[expected[5]]))
-    assert stopped.stopped and stopped.tokens == expected[: expected.index(expected[5]) + 1]
+    stop = expected[len(expected) // 2 - 1]
+    [stopped] = rig.run(rig.generate(samples=1, temperature=0, stop_tokens=[stop]))
+    assert stopped.stopped and stopped.tokens == expected[: expected.index(stop) + 1]
 
 
 def test_requests_in_flight_go_on_under_the_new_weights_and_label_each_token(rig, served):

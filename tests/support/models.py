@@ -15,7 +15,7 @@ TEMPLATE = (
 _SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
-    "intermediate_size": 96,
+    "intermediate_size": 128,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
@@ -30,7 +30,7 @@ _SIZES = {
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
-    "qwen2": {},
+    "qwen2": {"intermediate_size": 96},  # SGLang pads this at TP 2 on a CPU, with more than copies
     "qwen3": {},
     "qwen3_moe": _EXPERTS,
     "mixtral": {"num_local_experts": 4},

@@ -5,6 +5,7 @@ Placeholders hold no data, so a recorded copy cannot depend on values: replaying
 A tensor to which anything else happens goes whole through the loader at every commit.
 """
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from pitstop.refit.wiring import Catalog, Wiring, addresses_of
 
 Loader = Callable[[Iterable[tuple[str, torch.Tensor]]], object]
 aten = torch.ops.aten
+log = logging.getLogger("pitstop.refit")
 
 
 class Traced:
@@ -55,6 +57,8 @@ class Traced:
             wiring.copies += [write.copy for write in writes if write.copy and write.copy.name not in native]
             wiring.fills += [(write.view, write.fill) for write in writes if write.fill is not None and write.replayed]
         _check_coverage(self._module, recorder.writes)
+        if wiring.native:
+            log.warning("these go whole through the engine's loader, which is slower: %s", listing(wiring.native))
         return wiring
 
 

@@ -58,11 +58,10 @@ def main() -> None:
     os.environ.setdefault("SGLANG_LOAD_SNAPSHOT_USE_ZMQ", "1")  # its other way leaves a file in /dev/shm
 
     from sglang.launch_server import run_server
-    from sglang.srt.plugins import load_plugins
-    from sglang.srt.server_args import prepare_server_args
+    from sglang.srt import plugins, server_args
 
-    load_plugins()
-    arguments = prepare_server_args(_flags(spec, port))
+    plugins.load_plugins()
+    arguments = server_args.prepare_server_args(_flags(spec, port))
     threading.Thread(target=_announce_when_listening, args=[port], daemon=True).start()
     run_server(arguments)
 

@@ -1,0 +1,102 @@
+import collections
+import random
+
+import pytest
+import torch
+
+from pitstop.engines.builtin.adapter import Args
+from pitstop.engines.builtin.sampling import sample
+from pitstop.engines.builtin.scheduler import Scheduler
+from pitstop.errors import InputError
+from pitstop.protocols import GenerateRequest
+from tests.support.models import FAMILIES, logprobs_of, random_model
+
+
+def request(length=5, seeds=(1, 2, 3), max_tokens=8, temperature=0.6, **more):
+    return GenerateRequest(list(range(length, 2 * length)), list(seeds), max_tokens, temperature, **more)
+
+
+def drain(scheduler):
+    while scheduler.busy:
+        scheduler.step()
+
+
+def watch_inputs(model):
+    shapes = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
+    return shapes
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sequences_that_join_and_leave_a_running_batch_get_the_models_logprobs(family):
+    model = random_model(family)
+    scheduler, sequences = Scheduler(model, Args()), []
+    for length, max_tokens in [(9, 4), (3, 14), (17, 5), (1, 9), (6, 1)]:
+        sequences += scheduler.add(request(length, max_tokens=max_tokens))
+        scheduler.step()
+        scheduler.step()
+        if length == 17:
+            scheduler.retract()
+    drain(scheduler)
+    for sequence in sequences:
+        assert len(sequence.sample.tokens) == sequence.request.max_tokens
+        expected = logprobs_of(model, sequence.request.prompt, sequence.sample.tokens, 0.6)
+        torch.testing.assert_close(torch.tensor(sequence.sample.logprobs), expected, atol=1e-4, rtol=0)
+
+
+def test_a_prompt_is_computed_once_and_a_late_request_joins_the_running_batch():
+    scheduler = Scheduler(model := random_model(), Args())
+    shapes = watch_inputs(model)
+    scheduler.add(request(7, seeds=range(8)))
+    scheduler.step()
+    scheduler.add(request(4, seeds=range(2)))
+    scheduler.step()
+    scheduler.step()
+    assert shapes == [(1, 7), (8, 1), (1, 4), (10, 1)]
+
+
+def test_a_seed_gives_the_same_tokens_whatever_else_is_running():
+    model = random_model()
+    alone, crowded = Scheduler(model, Args()), Scheduler(model, Args())
+    [expected] = alone.add(request(seeds=[2]))
+    drain(alone)
+    crowded.add(request(11))
+    crowded.step()
+    others = crowded.add(request(seeds=[1, 2]))
+    crowded.step()
+    crowded.retract()
+    drain(crowded)
+    assert others[1].sample.tokens == expected.sample.tokens != others[0].sample.tokens
+
+
+@pytest.mark.parametrize(("args", "most"), [(Args(max_running=3), 3), (Args(cache_mb=1), 4)])
+def test_a_group_too_large_for_the_batch_is_served_in_turns(args, most):
+    scheduler = Scheduler(model := random_model(), args)  # 512 bytes of cache a token
+    shapes = watch_inputs(model)
+    sequences = scheduler.add(GenerateRequest([1] * 500, list(range(10)), 3, 1.0))
+    drain(scheduler)
+    assert max(rows for rows, _ in shapes) == most and all(len(s.sample.tokens) == 3 for s in sequences)
+
+
+def test_a_cancelled_sequence_stops_using_the_model():
+    scheduler = Scheduler(random_model(), Args())
+    cancelled, kept = scheduler.add(request(seeds=[1, 2]))
+    scheduler.step()
+    cancelled.cancelled = True
+    drain(scheduler)
+    assert len(cancelled.sample.tokens) <= 2 and len(kept.sample.tokens) == 8
+
+
+@pytest.mark.parametrize(("bad", "message"), [(request(200), "outside the model's"), (request(max_tokens=2044), "2048")])
+def test_a_request_that_the_model_cannot_take_is_refused(bad, message):
+    with pytest.raises(InputError, match=message):
+        Scheduler(random_model(), Args()).add(bad)
+
+
+def test_tokens_follow_the_tempered_distribution():
+    draws, rows = random.Random(0), 20_000
+    logits = torch.tensor([-torch.inf, 1.0, 0.0, 2.0, -torch.inf])
+    tokens, _ = sample(logits.expand(rows, -1), [2.0] * rows, [0.0, 1 - 2**-53, *(draws.random() for _ in range(rows - 2))])
+    counts = collections.Counter(tokens)
+    assert set(counts) == {1, 2, 3}
+    assert [counts[token] / rows for token in range(5)] == pytest.approx((logits / 2).softmax(0).tolist(), abs=0.01)

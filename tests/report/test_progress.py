@@ -1,0 +1,34 @@
+import io
+
+import pytest
+from rich.console import Console
+
+from pitstop.report.progress import Progress
+
+ROW = {
+    "reward/mean": 0.5,
+    "rewards/[red]mine": 0.5,
+    "logprob_gap/max": 2e-5,
+    "groups/tied": 1,
+    "time/step": 10,
+    "time/rollout": 3,
+    "time/train": 6,
+    "time/refit": 1,
+    "refit/stall_s": 0.05,
+}
+
+
+def shown(terminal):
+    console = Console(file=io.StringIO(), force_terminal=terminal, width=120)
+    with Progress(5, console) as progress:
+        for step in (1, 2, 3):
+            progress.stepped(ROW | {"step": step})
+    return console.file.getvalue()
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_each_step_shows_its_reward_and_where_the_time_went(terminal):
+    line = "step 2/5  reward 0.500 ([red]mine 0.50)  gap 2e-05  10.0 s (rollout 3.0, train 6.0, refit 1.0)  stall 50 ms"
+    text = shown(terminal)
+    assert line in text and text.count("nothing is being learned") == 1
+    assert ("\x1b" in text) == ("train 60%" in text) == terminal

@@ -1,0 +1,29 @@
+import pytest
+
+from pitstop.errors import InputError
+from pitstop.run.placement import place
+from tests.support.cluster import config_for
+
+
+def placed(gpus, ranks, replicas, tp):
+    return place(config_for("m", device="cuda", trainer={"ranks": ranks}, engine={"replicas": replicas, "tp": tp}), gpus)
+
+
+def test_processes_get_their_own_gpus_while_there_are_enough():
+    placement = placed(8, ranks=4, replicas=2, tp=2)
+    assert (placement.ranks, placement.replicas) == ([[0], [1], [2], [3]], [[4, 5], [6, 7]])
+    assert placement.share([4, 5]) == 1
+
+
+@pytest.mark.parametrize(
+    ("gpus", "ranks", "replicas", "tp", "expected", "share"),
+    [(1, 1, 1, 1, [[0]], 1 / 2), (1, 1, 2, 1, [[0], [0]], 1 / 3), (4, 3, 2, 2, [[0, 1], [2, 3]], 1 / 2)],
+)
+def test_replicas_share_gpus_when_there_are_too_few(gpus, ranks, replicas, tp, expected, share):
+    placement = placed(gpus, ranks, replicas, tp)
+    assert placement.replicas == expected and placement.share(expected[0]) == share
+
+
+def test_two_trainer_ranks_never_share_a_gpu():
+    with pytest.raises(InputError, match="needs 2 GPUs, and 1 can be seen"):
+        placed(1, ranks=2, replicas=1, tp=1)

@@ -1,0 +1,53 @@
+"""Runs the `pitstop` command on a tiny model and a task that it can learn in a few steps."""
+
+import json
+import subprocess
+import sys
+
+PITSTOP = [sys.executable, "-m", "pitstop"]
+REWARDS = """
+def letters(completion):
+    return sum(character.isascii() and character.isalpha() for character in completion) / 8
+
+calls = 0
+
+def sours(completion):
+    global calls
+    calls += 1
+    return float("nan") if calls > 40 else 0.0
+"""
+CONFIG = """
+model = "{model}"
+out = "out"
+steps = 8
+data = {{ train = "tasks.jsonl", eval = "tasks.jsonl" }}
+reward = {{ functions = ["rewards.py:letters"] }}
+rollout = {{ prompts = 4, samples = 8, max_tokens = 8, temperature = 0.7 }}
+trainer = {{ lr = 5e-3, micro_batch_tokens = 200 }}
+"""
+
+
+def write_project(folder, model):
+    (folder / "run.toml").write_text(CONFIG.format(model=model))
+    (folder / "rewards.py").write_text(REWARDS)
+    (folder / "tasks.jsonl").write_text("".join(json.dumps({"question": "Say " + "x" * n}) + "\n" for n in range(3)))
+    return folder
+
+
+def train(project, *overrides, command=PITSTOP, **options):
+    arguments = [*command, "train", "run.toml", *overrides]
+    return subprocess.run(arguments, cwd=project, capture_output=True, text=True, timeout=500, **options)
+
+
+def rows(project, name):
+    return [json.loads(line) for line in (project / "out" / f"{name}.jsonl").read_text().splitlines()]
+
+
+def assert_learned(project, result, transport, gap=1e-3):
+    assert result.returncode == 0, result.stderr
+    metrics = rows(project, "metrics")
+    assert [row["step"] for row in metrics] == list(range(1, 9))
+    assert metrics[-1]["reward/mean"] > metrics[0]["reward/mean"] + 0.3
+    for row in metrics:
+        assert row["logprob_gap/max"] < gap and row["staleness/max"] == 0 and row["refit/transport"] == transport
+        assert row["time/step"] > row["refit/stall_s"] > 0 and row["refit/bytes"] > 0

@@ -1,0 +1,143 @@
+"""`pitstop train`, end to end."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import transformers
+
+from pitstop.config_file import load_config
+from tests.support.cluster import ROOT, SGLANG_PYTHON, Cluster
+from tests.support.models import load, save_model
+from tests.support.runs import PITSTOP, assert_learned, rows, train, write_project
+
+pytestmark = pytest.mark.slow
+GSM8K = ROOT.parent / "shared/data/gsm8k/train.jsonl"
+SGLANG = ["engine.backend=sglang", f"engine.python={SGLANG_PYTHON}"]
+ENGINE = "pitstop.engines.builtin.server"
+
+
+@pytest.fixture
+def project(tmp_path, model_folder):
+    return write_project(tmp_path, model_folder())
+
+
+def assert_failed(result, *phrases):
+    assert result.returncode == 1 and result.stderr.startswith("error: ") and result.stderr.count("\n") < 20
+    assert all(phrase in result.stderr for phrase in phrases), result.stderr
+
+
+def test_a_run_on_two_ranks_and_two_replicas_learns_and_leaves_its_folder(project, model_folder):
+    result = train(project, "device=cpu", "trainer.ranks=2", "engine.replicas=2", "checkpoint_every=5")
+    assert_learned(project, result, "shm")
+    assert "\x1b" not in result.stdout and "step 8/8" in result.stdout and "shm (chosen by auto)" in result.stdout
+
+    rollouts = rows(project, "rollouts")
+    assert len(rollouts) == 8 * 4 * 8 and {row["task_id"] for row in rollouts} == {0, 1, 2}
+    assert all(set(row["versions"]) == {row["step"] - 1} and row["prompt"].startswith("Say") for row in rollouts)
+    assert sum(row["advantage"] for row in rollouts[:8]) == pytest.approx(0, abs=1e-6)
+    before, after = rows(project, "eval")
+    assert (before["step"], after["step"]) == (0, 8) and after["reward/mean"] > before["reward/mean"]
+    assert load_config(project / "out/config.toml").trainer.ranks == 2
+
+    saved = project / "out/model"
+    model, tokenizer = load(saved), transformers.AutoTokenizer.from_pretrained(saved)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    scores = []
+    for length in range(3):
+        prompt = tokenizer.apply_chat_template(
+            [{"role": "user", "content": "Say " + "x" * length}], add_generation_prompt=True, return_tensors="pt"
+        )["input_ids"]
+        text = tokenizer.decode(model.generate(prompt, max_new_tokens=8)[0, prompt.shape[1] :], skip_special_tokens=True)
+        scores.append(sum(character.isascii() and character.isalpha() for character in text) / 8)
+    assert sum(scores) / 3 == pytest.approx(after["reward/mean"])
+    halfway = load(project / "out/checkpoints/step-000005/model").lm_head.weight
+    assert not torch.equal(halfway, model.lm_head.weight) and not torch.equal(halfway, load(model_folder()).lm_head.weight)
+
+    assert_failed(train(project), "already holds a run")
+    assert rows(project, "rollouts") == rollouts
+
+
+def test_a_run_learns_on_sglang_over_nixl_and_leaves_no_shared_memory(project):
+    before = set(Path("/dev/shm").iterdir())
+    assert_learned(project, train(project, "device=cpu", *SGLANG, "refit.transport=nixl"), "nixl")
+    assert set(Path("/dev/shm").iterdir()) <= before
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["builtin", "sglang"])
+def test_a_run_learns_on_a_gpu(project, backend):
+    result = train(project, f"engine.backend={backend}", "trainer.gradient_checkpointing=true")
+    assert_learned(project, result, "cuda_ipc", gap=1)
+
+
+def test_a_run_attaches_to_a_running_server_and_stops_if_that_computes_another_model(project, tmp_path):
+    other = save_model(tmp_path / "other", rms_norm_eps=0.05)
+    with Cluster(tmp_path) as cluster:
+        url = cluster.clients[cluster.run(cluster.replica("builtin", other)).name].url
+        attach = {"env": os.environ | {"PITSTOP_TOKEN": cluster.token}}
+        assert_failed(train(project, "device=cpu", f"engine.urls={url}", **attach), "step 1", "logprobs differ")
+        assert_learned(project, train(project, "device=cpu", f"engine.urls={url}", f"model={other}", **attach), "shm")
+
+
+@pytest.mark.skipif(not GSM8K.exists(), reason="needs GSM8K in ../shared")
+def test_gsm8k_trains_as_it_is(project):
+    result = train(project, f"data.train={GSM8K}", "data.eval=", "reward.functions=math", "steps=3", "rollout.samples=2")
+    assert result.returncode == 0, result.stderr
+    assert "7,473, with 7,473 distinct" in result.stdout and len(rows(project, "metrics")) == 3
+
+
+def test_a_reward_that_turns_nan_stops_the_run_and_keeps_the_steps_done(project):
+    assert_failed(train(project, "reward.functions=rewards.py:sours"), "rewards.py:sours returned nan", "tasks.jsonl, line")
+    assert len(rows(project, "metrics")) == 1
+
+
+def test_an_engine_that_fails_to_start_is_reported_with_its_log(project):
+    result = train(project, "device=cpu", *SGLANG, "engine.args.no_such_flag=true")
+    assert_failed(result, "engine-0 exited", "engine-0.log", "--no-such-flag")
+
+
+def test_check_prints_the_plan_and_creates_nothing(project):
+    result = subprocess.run([*PITSTOP, "check", "run.toml"], cwd=project, capture_output=True, text=True)
+    assert result.returncode == 0 and "3, with 3 distinct prompts" in result.stdout
+    assert not (project / "out").exists()
+    assert_failed(train(project, "rollout.sample=2"), "did you mean rollout.samples")
+
+
+@pytest.mark.parametrize("victim", ["ctrl-c", "controller", "engine"])
+def test_however_a_run_ends_it_leaves_no_process(project, victim):
+    arguments = [*PITSTOP, "train", "run.toml", "steps=100000"]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    with psutil.Popen(arguments, cwd=project, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **options) as run:
+        try:
+            next(line for line in run.stdout if line.startswith("step ") and "/" in line)
+            workers = run.children(recursive=True)
+            if victim == "ctrl-c":
+                os.killpg(run.pid, signal.SIGINT)
+            elif victim == "controller":
+                run.kill()
+            else:
+                next(w for w in workers if w.cmdline()[:4] == [sys.executable, "-P", "-m", ENGINE]).kill()
+            _, errors = run.communicate(timeout=60)
+        finally:
+            if run.poll() is None:
+                run.kill()
+    deadline = time.monotonic() + (10 if victim == "controller" else 0)
+    while (alive := [w for w in workers if is_alive(w)]) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert len(workers) >= 4 and not alive and run.returncode != 0
+    expected = {"ctrl-c": "interrupted\n", "controller": "", "engine": "error: engine-0 was killed by SIGKILL"}
+    assert errors.startswith(expected[victim]) and "Traceback" not in errors
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
