@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import transformers
+from sglang.srt.plugins import load_plugins
 
 from pitstop.loop.fleet import Fleet
 from pitstop.protocols import GenerateRequest
@@ -141,6 +142,7 @@ def main():
     parser.add_argument("--shapes", choices=SHAPES, default="qwen3-8b")
     parser.add_argument("--repeats", type=int, default=7)
     options = parser.parse_args()
+    load_plugins()
     dtype = "bfloat16" if GPU else "float32"
     config = transformers.Qwen3Config(architectures=["Qwen3ForCausalLM"], eos_token_id=2, **SHAPES[options.shapes])
 

@@ -3,12 +3,12 @@
 import difflib
 import os
 import tomllib
-import typing
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from pitstop.config import Config, Section
 from pitstop.errors import InputError
@@ -83,23 +83,24 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _flattened(tables: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in tables.items():
-        if isinstance(value, dict) and name not in KEYS:
+        if isinstance(value, dict) and name not in KEYS and (value or name in _SECTIONS):
             yield from ((f"{name}.{key}", inner) for key, inner in value.items())
         else:
             yield name, value
 
 
 def _parsed(key: str, text: str) -> Any:
-    """An override's value: TOML, except that text needs no quotes and a list of names needs no brackets."""
+    """An override's value: TOML, except that text needs no quotes and a list needs no brackets."""
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError):
         value = text
-    kind = KEYS.get(key)
-    if typing.get_origin(kind) is list and isinstance(value, str):
-        return [item for part in value.strip("[]").split(",") if (item := _parsed("", part.strip())) != ""]
-    is_text = kind is str or any(str in (option, *typing.get_args(option)[:1]) for option in typing.get_args(kind))
-    return text if is_text and key != "engine.args" and not isinstance(value, str) else value
+    if key in KEYS:
+        items = [item for part in text.strip("[]").split(",") if (item := part.strip(" '\""))]
+        for reading, strict in ((value, True), (text, False), (items, False)):
+            with suppress(ValidationError):
+                return TypeAdapter(KEYS[key]).validate_python(reading, strict=strict)
+    return value
 
 
 def _anchored(key: str, value: Any, base: Path) -> Any:
