@@ -18,7 +18,17 @@ def run(*arguments):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_pitstop_trains(source, tmp_path, model_folder):
-    wheel = ["-m", "pip", "wheel", "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--wheel-dir", tmp_path]
+    wheel = [
+        "-m",
+        "pip",
+        "wheel",
+        "--quiet",
+        "--no-deps",
+        "--no-index",
+        "--no-build-isolation",
+        "--wheel-dir",
+        tmp_path,
+    ]
     if source == "git" and not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
     run(sys.executable, *wheel, f"git+file://{ROOT}" if source == "git" else ROOT)

@@ -54,11 +54,15 @@ def test_a_run_on_two_ranks_and_two_replicas_learns_and_leaves_its_folder(projec
         prompt = tokenizer.apply_chat_template(
             [{"role": "user", "content": "Say " + "x" * length}], add_generation_prompt=True, return_tensors="pt"
         )["input_ids"]
-        text = tokenizer.decode(model.generate(prompt, max_new_tokens=8)[0, prompt.shape[1] :], skip_special_tokens=True)
+        text = tokenizer.decode(
+            model.generate(prompt, max_new_tokens=8)[0, prompt.shape[1] :], skip_special_tokens=True
+        )
         scores.append(sum(character.isascii() and character.isalpha() for character in text) / 8)
     assert sum(scores) / 3 == pytest.approx(after["reward/mean"])
     halfway = load(project / "out/checkpoints/step-000005/model").lm_head.weight
-    assert not torch.equal(halfway, model.lm_head.weight) and not torch.equal(halfway, load(model_folder()).lm_head.weight)
+    assert not torch.equal(halfway, model.lm_head.weight) and not torch.equal(
+        halfway, load(model_folder()).lm_head.weight
+    )
 
     assert_failed(train(project), "already holds a run")
     assert rows(project, "rollouts") == rollouts
@@ -88,13 +92,17 @@ def test_a_run_attaches_to_a_running_server_and_stops_if_that_computes_another_m
 
 @pytest.mark.skipif(not GSM8K.exists(), reason="needs GSM8K in ../shared")
 def test_gsm8k_trains_as_it_is(project):
-    result = train(project, f"data.train={GSM8K}", "data.eval=", "reward.functions=math", "steps=3", "rollout.samples=2")
+    result = train(
+        project, f"data.train={GSM8K}", "data.eval=", "reward.functions=math", "steps=3", "rollout.samples=2"
+    )
     assert result.returncode == 0, result.stderr
     assert "7,473, with 7,473 distinct" in result.stdout and len(rows(project, "metrics")) == 3
 
 
 def test_a_reward_that_turns_nan_stops_the_run_and_keeps_the_steps_done(project):
-    assert_failed(train(project, "reward.functions=rewards.py:sours"), "rewards.py:sours returned nan", "tasks.jsonl, line")
+    assert_failed(
+        train(project, "reward.functions=rewards.py:sours"), "rewards.py:sours returned nan", "tasks.jsonl, line"
+    )
     assert len(rows(project, "metrics")) == 1
 
 
@@ -114,7 +122,9 @@ def test_check_prints_the_plan_and_creates_nothing(project):
 def test_however_a_run_ends_it_leaves_no_process(project, victim):
     arguments = [*PITSTOP, "train", "run.toml", "steps=100000"]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
-    with psutil.Popen(arguments, cwd=project, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **options) as run:
+    with psutil.Popen(
+        arguments, cwd=project, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **options
+    ) as run:
         try:
             next(line for line in run.stdout if line.startswith("step ") and "/" in line)
             workers = run.children(recursive=True)

@@ -51,7 +51,7 @@ def inspect_model(name: str) -> ModelInfo:
     except OSError:
         generation = None
 
-    stop_tokens = set()
+    stop_tokens: set[Any] = set()
     for source in (tokenizer, config.get_text_config(), generation):
         ids = getattr(source, "eos_token_id", None)
         stop_tokens |= set(ids if isinstance(ids, list) else [ids]) - {None}

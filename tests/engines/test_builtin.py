@@ -87,7 +87,9 @@ def test_a_cancelled_sequence_stops_using_the_model():
     assert len(cancelled.sample.tokens) <= 2 and len(kept.sample.tokens) == 8
 
 
-@pytest.mark.parametrize(("bad", "message"), [(request(200), "outside the model's"), (request(max_tokens=2044), "2048")])
+@pytest.mark.parametrize(
+    ("bad", "message"), [(request(200), "outside the model's"), (request(max_tokens=2044), "2048")]
+)
 def test_a_request_that_the_model_cannot_take_is_refused(bad, message):
     with pytest.raises(InputError, match=message):
         Scheduler(random_model(), Args()).add(bad)
@@ -96,7 +98,9 @@ def test_a_request_that_the_model_cannot_take_is_refused(bad, message):
 def test_tokens_follow_the_tempered_distribution():
     draws, rows = random.Random(0), 20_000
     logits = torch.tensor([-torch.inf, 1.0, 0.0, 2.0, -torch.inf])
-    tokens, _ = sample(logits.expand(rows, -1), [2.0] * rows, [0.0, 1 - 2**-53, *(draws.random() for _ in range(rows - 2))])
+    tokens, _ = sample(
+        logits.expand(rows, -1), [2.0] * rows, [0.0, 1 - 2**-53, *(draws.random() for _ in range(rows - 2))]
+    )
     counts = collections.Counter(tokens)
     assert set(counts) == {1, 2, 3}
     assert [counts[token] / rows for token in range(5)] == pytest.approx((logits / 2).softmax(0).tolist(), abs=0.01)

@@ -185,11 +185,12 @@ def test_missing_and_surplus_tensors_are_refused_by_name(rig, served):
             rig.run(rig.fleet.refit(publisher.publish()))
 
     del tensors["model.layers.1.self_attn.k_proj.weight"]
-    with Publisher(tensors, rig.transport) as publisher, pytest.raises(WorkerError, match=r"layers\.1\.self_attn\.q?kv?_proj"):
+    with (
+        Publisher(tensors, rig.transport) as publisher,
+        pytest.raises(WorkerError, match=r"layers\.1\.self_attn\.q?kv?_proj"),
+    ):
         rig.follow(publisher.address)
     assert max(gap(served, sample).max() for sample in rig.run(rig.generate())) < 1e-3
-
-
 
 
 def test_a_rank_that_is_not_attached_is_named(rig, served):
@@ -198,7 +199,9 @@ def test_a_rank_that_is_not_attached_is_named(rig, served):
 
 
 def test_calls_need_the_token_and_ignore_proxies(rig, served, monkeypatch):
-    stranger = type(rig.engine)(rpc.Client(rig.cluster.session, "engine", rig.cluster.clients[rig.replica.name].url, "guess"), 30)
+    stranger = type(rig.engine)(
+        rpc.Client(rig.cluster.session, "engine", rig.cluster.clients[rig.replica.name].url, "guess"), 30
+    )
     for call in (stranger.pause(30), stranger.generate(GenerateRequest(PROMPT, [0], 1, 1.0))):
         with pytest.raises(WorkerError, match="refused the token"):
             rig.run(call)

@@ -32,7 +32,9 @@ def models(draw):
 
 
 def parts_of(model):
-    return st.lists(st.sampled_from(sorted(model)).flatmap(lambda name: st.builds(Part, st.just(name), boxes_in(model[name]))))
+    return st.lists(
+        st.sampled_from(sorted(model)).flatmap(lambda name: st.builds(Part, st.just(name), boxes_in(model[name])))
+    )
 
 
 def counts(model, parts):
@@ -88,4 +90,6 @@ def test_buckets_hold_each_element_once_and_give_each_receiver_only_its_own(data
         assert end <= bucket.offset + bucket.nbytes <= layout.nbytes
     for index, parts in enumerate(wants):
         mine = [bucket for bucket, audience in zip(layout.buckets, layout.audiences, strict=True) if index in audience]
-        assert (counts(model, [piece for bucket in mine for piece in bucket.pieces]) == (counts(model, parts) > 0)).all()
+        assert (
+            counts(model, [piece for bucket in mine for piece in bucket.pieces]) == (counts(model, parts) > 0)
+        ).all()

@@ -55,7 +55,9 @@ def test_mixed_dtypes_and_odd_shapes_arrive_exactly(route, bucket_mb):
             (torch.float8_e4m3fn, (5,)),
             (torch.float16, (1,)),
         ]
-        tensors = {f"t{i}": torch.empty(shape, dtype=dtype, device=route.device) for i, (dtype, shape) in enumerate(kinds)}
+        tensors = {
+            f"t{i}": torch.empty(shape, dtype=dtype, device=route.device) for i, (dtype, shape) in enumerate(kinds)
+        }
         return scramble(tensors | {"transposed": torch.empty(3, 5, device=route.device).T})
 
     assert_three_refits(odd(), dict(reversed(odd().items())), route.transport, bucket_mb=bucket_mb)
@@ -64,7 +66,10 @@ def test_mixed_dtypes_and_odd_shapes_arrive_exactly(route, bucket_mb):
 def test_parameters_are_cast_on_publish_and_buffers_are_not(route):
     source, target = nn.BatchNorm1d(64).to(route.device), nn.BatchNorm1d(64).to(route.device)
     scramble(source.state_dict())
-    with Publisher(source, route.transport, dtype=torch.bfloat16) as publisher, Receiver(target, publisher.address) as receiver:
+    with (
+        Publisher(source, route.transport, dtype=torch.bfloat16) as publisher,
+        Receiver(target, publisher.address) as receiver,
+    ):
         assert refit(publisher, receiver).bytes == 2 * 64 * 2 + 2 * 64 * 4 + 16
     assert torch.equal(target.weight, source.weight.bfloat16().float())
     assert torch.equal(target.running_mean, source.running_mean)
@@ -87,7 +92,10 @@ def test_a_tied_tensor_fills_both_places_in_an_untied_model():
 
 def test_untied_tensors_are_refused_by_a_tied_model():
     source, target = random_model("llama", tie_word_embeddings=False), random_model("llama")
-    with Publisher(source) as publisher, pytest.raises(RefitError, match=r"lm_head\.weight and model\.embed.* are tied"):
+    with (
+        Publisher(source) as publisher,
+        pytest.raises(RefitError, match=r"lm_head\.weight and model\.embed.* are tied"),
+    ):
         Receiver(target, publisher.address)
 
 
@@ -185,7 +193,10 @@ def test_stage_waits_for_a_version_and_gives_up_at_its_deadline(route):
 def test_a_damaged_snapshot_is_refused_and_the_next_version_is_taken(route):
     source, target = weights(route.device), weights(route.device)
     before = copy_of(target)
-    with Publisher(source, route.transport, bucket_mb=1e-3) as publisher, Receiver(target, publisher.address) as receiver:
+    with (
+        Publisher(source, route.transport, bucket_mb=1e-3) as publisher,
+        Receiver(target, publisher.address) as receiver,
+    ):
         publisher.publish()
         publisher._snapshots._newest.region.data[-20] ^= 1
         if route.device == "cuda":

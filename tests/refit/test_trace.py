@@ -159,7 +159,9 @@ def test_a_parameter_not_covered_exactly_once_is_named_at_attach(handlers, messa
 def test_a_tensor_that_the_loader_skips_without_a_word_is_named():
     engine = Engine()
     with Publisher(checkpoint() | {"extra": torch.ones(2)}) as publisher, pytest.raises(RefitError, match="extra"):
-        Receiver(engine, publisher.address, loader=lambda pairs: engine.load_weights(p for p in pairs if p[0] != "extra"))
+        Receiver(
+            engine, publisher.address, loader=lambda pairs: engine.load_weights(p for p in pairs if p[0] != "extra")
+        )
 
 
 def test_a_loader_that_fails_in_a_commit_leaves_the_receiver_without_a_version():
@@ -169,7 +171,10 @@ def test_a_loader_that_fails_in_a_commit_leaves_the_receiver_without_a_version()
             raise MemoryError("no room")
 
     engine = Engine(o=fails_on_data)
-    with Publisher(checkpoint()) as publisher, Receiver(engine, publisher.address, loader=engine.load_weights) as receiver:
+    with (
+        Publisher(checkpoint()) as publisher,
+        Receiver(engine, publisher.address, loader=engine.load_weights) as receiver,
+    ):
         publisher.publish()
         receiver.stage()
         with pytest.raises(TornError, match="no room"):

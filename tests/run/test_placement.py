@@ -6,7 +6,9 @@ from tests.support.cluster import config_for
 
 
 def placed(gpus, ranks, replicas, tp):
-    return place(config_for("m", device="cuda", trainer={"ranks": ranks}, engine={"replicas": replicas, "tp": tp}), gpus)
+    return place(
+        config_for("m", device="cuda", trainer={"ranks": ranks}, engine={"replicas": replicas, "tp": tp}), gpus
+    )
 
 
 def test_processes_get_their_own_gpus_while_there_are_enough():

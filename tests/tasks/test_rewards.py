@@ -39,7 +39,10 @@ def test_a_reward_gets_the_arguments_it_declares(score, source, expected):
         ("def f(completion): return float('nan')", "mine.py:f returned nan"),
         ("def f(completion): pass", "mine.py:f returned None"),
         ("def f(completion): return '1'", "returned '1'"),
-        ("def f(completion):\n    return int(completion)", r"(?s)mine.py:f raised ValueError.*line 2: return int.*'seven'"),
+        (
+            "def f(completion):\n    return int(completion)",
+            r"(?s)mine.py:f raised ValueError.*line 2: return int.*'seven'",
+        ),
         ("def f(completions): return 1", "takes completions, which .* a reward can take completion, prompt"),
         ("def g(completion): return 1", "has no function 'f'; it has g"),
         ("import no_such_module", "raised ModuleNotFoundError"),

@@ -37,7 +37,9 @@ def reference_backward(model):
 
 
 def learner_for(folder, dtype="float32", **trainer):
-    config = config_for(folder, dtype=dtype, rollout={"temperature": 0.7}, trainer={"max_grad_norm": MAX_NORM} | trainer)
+    config = config_for(
+        folder, dtype=dtype, rollout={"temperature": 0.7}, trainer={"max_grad_norm": MAX_NORM} | trainer
+    )
     return FsdpLearner(TrainerSpec(config=config, model=folder, rank=0, gpu=None, rendezvous="", host=""), CPU)
 
 
@@ -65,7 +67,7 @@ def steps_are_clipped_adamw_and_are_saved_and_published(folder, out):
     with Publisher(learner.weights) as publisher, Receiver(served, publisher.address) as receiver:
         for step in range(3):
             for parameter, gradient in zip(reference.parameters(), backward(learner, 40).values(), strict=True):
-                parameter.grad = gradient
+                parameter.grad = gradient.clone()
             norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), MAX_NORM)
             optimizer.step()
             assert learner.update(LR) == pytest.approx(norm.item(), rel=1e-4) and norm > MAX_NORM

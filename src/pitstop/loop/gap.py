@@ -32,7 +32,9 @@ def check_gap(gap: Gap, tolerance: float, step: int) -> None:
             "tensors), or it changes the distribution it samples (penalties, top-p, logprobs before temperature)"
         )
     else:
-        cause = "it kept something from older weights, such as a cache or a repacked copy, or something else wrote to it"
+        cause = (
+            "it kept something from older weights, such as a cache or a repacked copy, or something else wrote to it"
+        )
     raise LogprobGapError(
         f"step {step}: the engine's logprobs differ from the trainer's by {gap.mean:.3g} on average "
         f"(at most {gap.max:.3g}, over {gap.tokens} tokens), past the tolerance of {tolerance:.3g}.\n"

@@ -1,9 +1,10 @@
 """What an engine runs in each of its ranks: a receiver that stages in the background when the controller says so."""
 
 import logging
+import sys
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
 import torch
@@ -87,7 +88,7 @@ class Follower:
             receiver.close()
 
     def _stage(self, receiver: Receiver, order: wire.Order) -> wire.Staged:
-        with self._busy:
+        with self._busy, _prompt_turns():
             try:
                 receiver.stage(order.version)
             except Exception as error:
@@ -95,3 +96,15 @@ class Follower:
                 return wire.Staged(order.id, str(error))
             assert receiver.staging is not None
             return wire.Staged(order.id, None, receiver.transport, receiver.staging.bytes, receiver.unused)
+
+
+@contextmanager
+def _prompt_turns() -> Iterator[None]:
+    """Every torch call gives up the interpreter lock, and beside an engine's busy loop it takes a whole switch interval
+    to get it back. At Python's 5 ms, verifying 16 GB takes over a second."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, 2e-5))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)

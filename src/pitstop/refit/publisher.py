@@ -74,8 +74,12 @@ class Publisher:
             self.transport = transports.choose(transport, on_gpu=any(on_gpu), one_host=is_loopback(host))
             if transport == "auto":
                 log.info("transport 'auto' chose %s", self.transport)
-            self._snapshots = Snapshots(transports.load(self.transport, host), self._held, device, int(bucket_mb * 2**20))
-            service = Service(listener, tokens[0], wire.Offer(self.transport, self._held, self._aliases), self._snapshots)
+            self._snapshots = Snapshots(
+                transports.load(self.transport, host), self._held, device, int(bucket_mb * 2**20)
+            )
+            service = Service(
+                listener, tokens[0], wire.Offer(self.transport, self._held, self._aliases), self._snapshots
+            )
             stack.callback(service.close)
             stack.callback(self._snapshots.close)  # first, to wake the connections that wait for a version
             self.address = wire.Address(tokens[0], endpoints).encode()

@@ -82,7 +82,7 @@ class Receiver:
         self._timeout_s = timeout_s
         self._links = Links(wire.Address.decode(address), timeout_s)
         self._prepared: dict[Hashable, _Prepared] = {}
-        self._live: Hashable = None
+        self._live: object = None
         self._closed = False
         self.staging: Staging | None = None
         self.version: int | None = None  # None before the first commit, and after a torn one

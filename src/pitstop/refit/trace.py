@@ -122,7 +122,11 @@ class _Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         handling = names or frozenset([self.current] if self.current else [])
 
-        if own and own == {_storage(tensors[0])} and func in (aten.copy_.default, aten.fill_.Scalar, aten.zero_.default):
+        if (
+            own
+            and own == {_storage(tensors[0])}
+            and func in (aten.copy_.default, aten.fill_.Scalar, aten.zero_.default)
+        ):
             self._record(func, args, handling)
             return args[0]
         self._entangled |= own

@@ -78,7 +78,8 @@ def _local(name: str, tensor: torch.Tensor) -> Shard:
     """This rank's part of a tensor: all of a plain one, the local shard of a DTensor."""
     if not hasattr(tensor, "placements"):
         return Shard(name, Box.whole(tensor.shape), tensor.detach())
-    from torch.distributed.tensor import DTensor, Replicate, Shard as Sharded
+    from torch.distributed.tensor import DTensor, Replicate
+    from torch.distributed.tensor import Shard as Sharded
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     assert isinstance(tensor, DTensor)

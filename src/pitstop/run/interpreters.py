@@ -21,4 +21,6 @@ def check_interpreter(python: str | None, key: str, requires: Mapping[str, str])
         raise InputError(f"{key} = {python} exited with code {probe.returncode}; is it Python 3.11 or later?{said}")
     if missing := [requires[module] for module in probe.stdout.split() if module in requires]:
         it = "them" if missing[1:] else "it"
-        raise InputError(f"{python} lacks {' and '.join(missing)}; install {it}, or set {key} to a Python that has {it}")
+        raise InputError(
+            f"{python} lacks {' and '.join(missing)}; install {it}, or set {key} to a Python that has {it}"
+        )

@@ -32,7 +32,9 @@ def place(config: Config, gpus: int) -> Placement:
         return Placement([[] for _ in range(ranks)], [[] for _ in range(replicas)])
     for key, wanted in (("trainer.ranks", ranks), ("engine.tp", tp if replicas else 0)):
         if wanted > gpus:
-            raise InputError(f"{key} = {wanted} needs {wanted} GPUs, and {gpus} can be seen; lower it or set device=cpu")
+            raise InputError(
+                f"{key} = {wanted} needs {wanted} GPUs, and {gpus} can be seen; lower it or set device=cpu"
+            )
     firsts = [*range(ranks, gpus - tp + 1, tp), *range(0, min(ranks, gpus - tp + 1), tp)]
     starts = [firsts[replica % len(firsts)] for replica in range(replicas)]
     return Placement([[rank] for rank in range(ranks)], [list(range(start, start + tp)) for start in starts])

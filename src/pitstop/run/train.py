@@ -55,7 +55,8 @@ async def _supervised(work: Coroutine[Any, Any, None], launcher: Launcher, folde
     try:
         await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
         if working.done() and isinstance(error := working.exception(), WorkerError | RefitError):
-            if not (await asyncio.wait([watching], timeout=3))[0]:
+            await asyncio.wait([watching], timeout=3)
+            if not watching.done():
                 raise WorkerError(f"{error}\nThe workers' logs are in {folder.logs}.")
         await (watching if watching.done() else working)
     finally:

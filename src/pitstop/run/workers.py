@@ -41,9 +41,15 @@ class Workers:
 
         async def start(rank: int) -> Client:
             gpu = ranks[rank][0] if ranks[rank] else None
-            spec = TrainerSpec(config=config, model=self.model, rank=rank, gpu=gpu, rendezvous=rendezvous, host=self.plan.host)
-            to_run = command(f"trainer-{rank}", config.trainer.python, self.plan.trainer.module, spec, self.token, len(ranks))
-            return Client(self.session, to_run.name, await self.launcher.start(to_run, config.trainer.timeout_s), self.token)
+            spec = TrainerSpec(
+                config=config, model=self.model, rank=rank, gpu=gpu, rendezvous=rendezvous, host=self.plan.host
+            )
+            to_run = command(
+                f"trainer-{rank}", config.trainer.python, self.plan.trainer.module, spec, self.token, len(ranks)
+            )
+            return Client(
+                self.session, to_run.name, await self.launcher.start(to_run, config.trainer.timeout_s), self.token
+            )
 
         return Ranks(await together(map(start, range(len(ranks)))), config.trainer)
 

@@ -39,7 +39,7 @@ def read_tasks(path: Path, config: DataConfig) -> list[Task]:
 
     tasks = []
     for index, (where, row) in enumerate(rows):
-        prompt = row.get(prompt_column)
+        prompt: Any = row.get(prompt_column)
         if not ((isinstance(prompt, str) and prompt.strip()) or _is_chat(prompt)):
             found = f"is {prompt!r:.60}" if prompt_column in row else "is missing"
             raise InputError(f"{where}: {prompt_column!r} {found}; it must be text, or messages with role and content")

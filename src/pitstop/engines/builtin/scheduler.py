@@ -43,7 +43,9 @@ class Scheduler:
         self.version = NO_VERSION
         with torch.inference_mode():
             token_bytes = max(1, Batch(self._runner, [[0]]).cache_bytes)
-        room = torch.cuda.get_device_properties(model.device).total_memory // 5 if model.device.type == "cuda" else 2**31
+        room = (
+            torch.cuda.get_device_properties(model.device).total_memory // 5 if model.device.type == "cuda" else 2**31
+        )
         self._cache_tokens = (args.cache_mb << 20 if args.cache_mb else room) // token_bytes
 
     @property

@@ -51,7 +51,9 @@ class Server:
                 del self._replies[sequence]
 
     async def attach(self, request: Attach) -> Empty:
-        await self._on_thread(self._follower.attach, self._model, None, request.address, request.replica, request.timeout_s)
+        await self._on_thread(
+            self._follower.attach, self._model, None, request.address, request.replica, request.timeout_s
+        )
         return Empty()
 
     async def pause(self, request: Empty) -> Empty:

@@ -109,7 +109,9 @@ def _open(encoded: bytes) -> torch.Tensor:
         raise RefitError(f"this process cannot see its GPU, {handle.gpu}; use the shm or nixl transport")
     pointer = ctypes.c_uint64()
     with _context(gpu):
-        _call("cuIpcOpenMemHandle_v2", ctypes.byref(pointer), _IpcHandle.from_buffer_copy(handle.ipc), _LAZY_PEER_ACCESS)
+        _call(
+            "cuIpcOpenMemHandle_v2", ctypes.byref(pointer), _IpcHandle.from_buffer_copy(handle.ipc), _LAZY_PEER_ACCESS
+        )
         return torch.as_tensor(_Memory(pointer, handle.nbytes, gpu, "cuIpcCloseMemHandle"))
 
 

@@ -35,7 +35,7 @@ class FsdpLearner:
         precision = MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for block in _blocks(self._model):
             if config.trainer.gradient_checkpointing:  # transformers' own switch needs train mode, and so dropout
-                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)  # type: ignore[method-assign]
+                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
             fully_shard(block.float(), mesh=mesh, mp_policy=precision)
         fully_shard(self._policy.float(), mesh=mesh, mp_policy=precision)
         self._optimizer = torch.optim.AdamW(
@@ -56,7 +56,7 @@ class FsdpLearner:
             group["lr"] = lr
         self._optimizer.step()
         self._optimizer.zero_grad()
-        return (norm.full_tensor() if isinstance(norm, DTensor) else norm).item()
+        return _whole(norm).item()
 
     def save(self, folder: str) -> None:
         """Saves in the run's dtype: the weights that were served."""
@@ -64,12 +64,16 @@ class FsdpLearner:
         state = self._model.state_dict(keep_vars=True)
         for tensor in state.values():
             if id(tensor) not in gathered:
-                whole = tensor.detach().to(self._dtype).full_tensor() if isinstance(tensor, DTensor) else tensor
+                whole = _whole(tensor.detach().to(self._dtype) if isinstance(tensor, nn.Parameter) else tensor)
                 gathered[id(tensor)] = whole.cpu() if dist.get_rank() == 0 else torch.empty(0)
         if dist.get_rank() == 0:
             self._model.save_pretrained(folder, state_dict={key: gathered[id(tensor)] for key, tensor in state.items()})
             self._model.config.dtype = self._dtype  # transformers has recorded that of the master weights
             self._model.config.save_pretrained(folder)
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _blocks(model: Any) -> list[nn.Module]:
