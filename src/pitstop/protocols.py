@@ -85,6 +85,7 @@ class EngineSpec(BaseModel):
     tp: int = 1
     gpus: list[int] = []  # consecutive; none means the CPU
     gpu_share: float = 1.0  # the part of each GPU that is this replica's to use
+    colocated: bool = False  # whether it will be asked to release its memory
     seed: int = 0
     args: dict[str, Any] | list[str] = {}
 
@@ -126,7 +127,13 @@ class Engine(Protocol):
         """While paused: writes the staged version and drops the prefix cache."""
 
     async def resume(self, timeout_s: float) -> None:
-        """Generates again, unless the last commit was torn."""
+        """Generates again, unless the weights are not whole: a commit was torn, or none has followed a release."""
+
+    async def release(self, timeout_s: float) -> None:
+        """While paused: gives up the memory of the weights and the cache, for a trainer on the same GPUs."""
+
+    async def restore(self, timeout_s: float) -> None:
+        """While paused: takes that memory back. The weights hold nothing until the next commit."""
 
 
 class TrainerBackend(Protocol):

@@ -8,12 +8,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
 import torch
-from torch import nn
 
 from pitstop.refit import wire
 from pitstop.refit.errors import RefitError, TornError
 from pitstop.refit.receiver import Receiver, Staging
 from pitstop.refit.trace import Loader
+from pitstop.refit.weights import Weights
 from pitstop.refit.wire import Channel, Deadline
 
 log = logging.getLogger("pitstop.refit")
@@ -33,7 +33,7 @@ class Follower:
         self._channel: Channel | None = None
         self.torn = False  # the engine must not generate while this is set
 
-    def attach(self, model: nn.Module, loader: Loader | None, address: str, replica: str, timeout_s: float) -> None:
+    def attach(self, model: Weights, loader: Loader | None, address: str, replica: str, timeout_s: float) -> None:
         """Follows this publisher from now on, in place of any earlier one."""
         if self._channel:
             self._channel.close()
@@ -47,6 +47,10 @@ class Follower:
             stack.pop_all()
         self._receiver, self._channel = receiver, channel
         threading.Thread(target=self._follow, args=[receiver, channel], name="pitstop-stage", daemon=True).start()
+
+    def discard(self) -> None:
+        """Says that the engine has given up its weights' memory. It must not generate until a commit succeeds."""
+        self.torn = True
 
     def commit(self, version: int) -> float:
         """Writes `version` on every rank, or on none if any has not staged it. Returns the seconds the write took."""

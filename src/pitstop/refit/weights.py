@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import nn
@@ -11,8 +12,6 @@ from pitstop.refit.boxes import Box
 from pitstop.refit.errors import RefitError
 from pitstop.refit.huggingface import checkpoint_tensors
 from pitstop.refit.shards import Shard, identity
-
-Weights = nn.Module | Mapping[str, torch.Tensor]
 
 
 @dataclass
@@ -25,11 +24,25 @@ class Inventory:
     buffers: set[str] = field(default_factory=set)  # a module's tensors that are not parameters
 
 
+@runtime_checkable
+class Sharded(Protocol):
+    """Weights that know their own boxes, for layouts that names and DTensors cannot describe."""
+
+    def inventory(self) -> Inventory:
+        """Views of the tensors as they lie now. A name may have several shards. Padding is in none."""
+
+    def addresses(self) -> list[int]:
+        """Cheap, and different once a tensor has been replaced."""
+
+
+Weights = nn.Module | Mapping[str, torch.Tensor] | Sharded
+
+
 class Inspector:
     """Looks at the weights afresh on every call, because offloading and FSDP both move parameters."""
 
     def __init__(self, weights: Weights) -> None:
-        if not isinstance(weights, nn.Module | Mapping):
+        if not isinstance(weights, nn.Module | Mapping | Sharded):
             raise RefitError(f"expected a module or a mapping from names to tensors, got {type(weights).__name__}")
         self._weights = weights
 
@@ -38,12 +51,15 @@ class Inspector:
         return checkpoint_tensors(self._weights) if isinstance(self._weights, nn.Module) else {}
 
     def _tensors(self) -> Mapping[str, torch.Tensor]:
-        if not isinstance(self._weights, nn.Module):
+        if isinstance(self._weights, Mapping):
             return self._weights
+        assert isinstance(self._weights, nn.Module)
         state = self._weights.state_dict(keep_vars=True)
         return {name: tensor for name, tensor in state.items() if isinstance(tensor, torch.Tensor)}
 
     def inventory(self) -> Inventory:
+        if isinstance(self._weights, Sharded):
+            return self._weights.inventory()
         found = Inventory()
         first: dict[Hashable, str] = {}
         for key, tensor in self._tensors().items():

@@ -10,7 +10,7 @@ from torch import nn
 from pitstop.refit.boxes import Box, Part
 from pitstop.refit.errors import RefitError, listing
 from pitstop.refit.shards import Shard
-from pitstop.refit.weights import Inspector, Weights
+from pitstop.refit.weights import Inspector, Sharded, Weights
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,8 @@ class SameNames:
         return Wiring([shard._replace(name=source_of[shard.name]) for shard in own.shards])
 
     def addresses(self) -> list[int]:
+        if isinstance(self._weights, Sharded):
+            return self._weights.addresses()
         if isinstance(self._weights, nn.Module):
             return addresses_of(self._weights, buffers=True)
         return [tensor.data_ptr() for tensor in self._weights.values()]
