@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-RIGS := sglang
+RIGS := sglang megatron
 
 # An installed library that is never compiled to bytecode is compiled again by every process.
 unexport PYTHONDONTWRITEBYTECODE
@@ -36,4 +36,12 @@ lint: setup
 .engines/%/ready: pyproject.toml tests/rigs/%/pyproject.toml tests/rigs/%/requirements.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-deps --requirement tests/rigs/$*/requirements.txt --editable tests/rigs/$* --editable .
+	touch $@
+
+# Megatron-Core is published for Python 3.12 only. Its one compiled module serves its data sets, which are not used.
+.engines/megatron/ready: .engines/megatron/core
+.engines/megatron/core:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-deps --upgrade --ignore-requires-python --python-version 3.12 --only-binary :all: \
+		megatron-core==0.19.2 --target "$$($(@D)/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')"
 	touch $@

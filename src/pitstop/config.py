@@ -1,8 +1,18 @@
 """Every setting of a run. docs/config.md describes them."""
 
+import math
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 Seconds = Annotated[float, Field(gt=0, le=1e6)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -41,6 +51,9 @@ class AlgorithmConfig(Section):
 class TrainerConfig(Section):
     backend: Name = "fsdp"
     ranks: PositiveInt = 1
+    tp: PositiveInt = 1
+    pp: PositiveInt = 1
+    ep: PositiveInt = 1
     python: Name | None = None
     lr: NonNegativeFloat = 1e-6
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -51,6 +64,14 @@ class TrainerConfig(Section):
     micro_batch_tokens: PositiveInt = 4096
     gradient_checkpointing: bool = False
     timeout_s: Seconds = 1800.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _least_ranks_by_default(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        ways = [given.get(key) for key in ("tp", "pp", "ep")]
+        return {"ranks": math.prod(way for way in ways if isinstance(way, int) and way > 0)} | given
 
 
 class EngineConfig(Section):

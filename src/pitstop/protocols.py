@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, NoReturn, Protocol, Self
 import msgspec
 from pydantic import BaseModel
 
-from pitstop.config import Config, EngineConfig
+from pitstop.config import Config, EngineConfig, TrainerConfig
 from pitstop.rpc import Client
 
 Token = Annotated[int, msgspec.Meta(ge=0)]
@@ -139,6 +139,10 @@ class Engine(Protocol):
 class TrainerBackend(Protocol):
     module: ClassVar[str]  # run with `python -m` for each rank, given a TrainerSpec
     requires: ClassVar[dict[str, str]]
+
+    @staticmethod
+    def check(config: TrainerConfig, model_config: Any) -> None:
+        """Raises InputError for a model or a layout that this trainer cannot run."""
 
 
 class Trainer(Protocol):

@@ -4,10 +4,11 @@ import random
 import pytest
 import torch
 
-from pitstop.engines.builtin.adapter import Args
-from pitstop.engines.builtin.sampling import sample
-from pitstop.engines.builtin.scheduler import Scheduler
+from pitstop.engines.builtin.batch import Runner
 from pitstop.errors import InputError
+from pitstop.front.args import Args
+from pitstop.front.sampling import sample
+from pitstop.front.scheduler import Scheduler
 from pitstop.protocols import GenerateRequest
 from tests.support.models import FAMILIES, logprobs_of, random_model
 
@@ -30,7 +31,7 @@ def watch_inputs(model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_sequences_that_join_and_leave_a_running_batch_get_the_models_logprobs(family):
     model = random_model(family)
-    scheduler, sequences = Scheduler(model, Args()), []
+    scheduler, sequences = Scheduler(Runner(model), Args()), []
     for length, max_tokens in [(9, 4), (3, 14), (17, 5), (1, 9), (6, 1)]:
         sequences += scheduler.add(request(length, max_tokens=max_tokens))
         scheduler.step()
@@ -45,7 +46,7 @@ def test_sequences_that_join_and_leave_a_running_batch_get_the_models_logprobs(f
 
 
 def test_a_prompt_is_computed_once_and_a_late_request_joins_the_running_batch():
-    scheduler = Scheduler(model := random_model(), Args())
+    scheduler = Scheduler(Runner(model := random_model()), Args())
     shapes = watch_inputs(model)
     scheduler.add(request(7, seeds=range(8)))
     scheduler.step()
@@ -57,7 +58,7 @@ def test_a_prompt_is_computed_once_and_a_late_request_joins_the_running_batch():
 
 def test_a_seed_gives_the_same_tokens_whatever_else_is_running():
     model = random_model()
-    alone, crowded = Scheduler(model, Args()), Scheduler(model, Args())
+    alone, crowded = Scheduler(Runner(model), Args()), Scheduler(Runner(model), Args())
     [expected] = alone.add(request(seeds=[2]))
     drain(alone)
     crowded.add(request(11))
@@ -71,7 +72,7 @@ def test_a_seed_gives_the_same_tokens_whatever_else_is_running():
 
 @pytest.mark.parametrize(("args", "most"), [(Args(max_running=3), 3), (Args(cache_mb=1), 4)])
 def test_a_group_too_large_for_the_batch_is_served_in_turns(args, most):
-    scheduler = Scheduler(model := random_model(), args)  # 512 bytes of cache a token
+    scheduler = Scheduler(Runner(model := random_model()), args)  # 512 bytes of cache a token
     shapes = watch_inputs(model)
     sequences = scheduler.add(GenerateRequest([1] * 500, list(range(10)), 3, 1.0))
     drain(scheduler)
@@ -79,7 +80,7 @@ def test_a_group_too_large_for_the_batch_is_served_in_turns(args, most):
 
 
 def test_a_cancelled_sequence_stops_using_the_model():
-    scheduler = Scheduler(random_model(), Args())
+    scheduler = Scheduler(Runner(random_model()), Args())
     cancelled, kept = scheduler.add(request(seeds=[1, 2]))
     scheduler.step()
     cancelled.cancelled = True
@@ -92,7 +93,7 @@ def test_a_cancelled_sequence_stops_using_the_model():
 )
 def test_a_request_that_the_model_cannot_take_is_refused(bad, message):
     with pytest.raises(InputError, match=message):
-        Scheduler(random_model(), Args()).add(bad)
+        Scheduler(Runner(random_model()), Args()).add(bad)
 
 
 def test_tokens_follow_the_tempered_distribution():

@@ -17,7 +17,7 @@ from pitstop.loop.fleet import Fleet
 from pitstop.protocols import Example, GenerateRequest, Trajectory
 from pitstop.refit import Publisher, RefitError
 from pitstop.refit.switchboard import stage_replica
-from tests.support.cluster import SGLANG_PYTHON, Cluster, config_for
+from tests.support.cluster import MEGATRON_PYTHON, SGLANG_PYTHON, Cluster, config_for
 from tests.support.models import EOS, VOCABULARY, load, logprobs_of, random_model
 
 pytestmark = pytest.mark.slow
@@ -26,6 +26,8 @@ PROMPT = list(range(40, 110))  # long enough to be worth a place in a prefix cac
 SETUPS = [
     ("builtin", 1, "llama", "shm"),
     ("builtin", 1, "qwen3_moe", "nixl"),
+    ("megatron", 1, "llama", "shm"),
+    ("megatron", 2, "qwen3_moe", "nixl"),
     ("sglang", 1, "llama", "nixl"),
     ("sglang", 2, "qwen2", "nixl"),
     ("sglang", 2, "qwen3_moe", "shm"),
@@ -65,7 +67,7 @@ class Rig:
 @pytest.fixture(scope="module", params=SETUPS, ids=lambda setup: "{}-tp{}-{}-{}".format(*setup))
 def rig(request, model_folder, tmp_path_factory):
     backend, tp, family, transport = request.param
-    python = SGLANG_PYTHON if backend == "sglang" else None
+    python = {"megatron": MEGATRON_PYTHON, "sglang": SGLANG_PYTHON}.get(backend)
     assert python is None or shutil.which(python), "run `make engines` first"
     config = config_for(
         model_folder(family),

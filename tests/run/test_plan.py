@@ -28,7 +28,7 @@ def test_the_plan_counts_distinct_prompts_and_says_what_auto_chose(plan, tmp_pat
         (["data.train=/no/tasks.jsonl"], "cannot read the tasks in /no/tasks.jsonl"),
         (["model=/no/model"], "the model folder /no/model does not exist"),
         (["model=nobody/nothing"], "the model nobody/nothing is not a folder here, and the hub did not give it"),
-        (["engine.backend=sglnag"], "unknown engine 'sglnag'; choose from builtin, sglang"),
+        (["engine.backend=sglnag"], "unknown engine 'sglnag'; choose from builtin, megatron, sglang"),
         (["trainer.backend=no_such:Trainer"], "cannot load the trainer no_such:Trainer"),
         (["engine.backend=sglang", "engine.python=/no/python"], "engine.python = /no/python cannot be run"),
         (["engine.tp=2"], "no tensor parallelism"),

@@ -16,6 +16,7 @@ from pitstop.trainers.ranks import Ranks
 
 ROOT = Path(__file__).parents[2]
 SGLANG_PYTHON = str(ROOT / ".engines/sglang/bin/python")
+MEGATRON_PYTHON = str(ROOT / ".engines/megatron/bin/python")
 START_S = 500
 
 
@@ -60,7 +61,8 @@ class Cluster:
             TrainerSpec(config=config, model=config.model, rank=rank, gpu=None, **meeting)
             for rank in range(config.trainer.ranks)
         ]
-        return Ranks(await rpc.together(self._start("trainer", None, module, spec) for spec in specs), config.trainer)
+        starting = (self._start("trainer", config.trainer.python, module, spec) for spec in specs)
+        return Ranks(await rpc.together(starting), config.trainer)
 
     async def _start(self, role, python, module, spec):
         name = f"{role}-{secrets.token_hex(2)}"

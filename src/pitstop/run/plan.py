@@ -60,6 +60,7 @@ def make_plan(asked: Config) -> Plan:
         check_interpreter(config.engine.python, "engine.python", engine.requires | transport.requires)
 
     model = inspect_model(config.model)
+    trainer.check(config.trainer, model.config)
     engine.check(config.engine, model.config)
     chat = Chat(model, config.data.system)
     rollout = config.rollout
@@ -70,7 +71,9 @@ def make_plan(asked: Config) -> Plan:
         "rewards": " + ".join(reward.name for reward in rewards),
         "steps": f"{config.steps} of {config.algorithm.name}, each {rollout.prompts} prompts x {rollout.samples} "
         f"samples x up to {rollout.max_tokens} tokens",
-        "trainer": f"{config.trainer.backend}, {_processes(placement.ranks, 'rank')}, lr {config.trainer.lr:g}",
+        "trainer": f"{config.trainer.backend}, {_processes(placement.ranks, 'rank')}, "
+        + "".join(f"{key} {ways}, " for key in ("tp", "pp", "ep") if (ways := getattr(config.trainer, key)) > 1)
+        + f"lr {config.trainer.lr:g}",
         "engine": f"{config.engine.backend}, "
         + (", ".join(config.engine.urls) or f"{_processes(placement.replicas, 'replica')}, tp {config.engine.tp}"),
         "refit": config.refit.transport + (" (chosen by auto)" if asked.refit.transport == "auto" else ""),

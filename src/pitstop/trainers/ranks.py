@@ -13,6 +13,15 @@ from pitstop.trainers.messages import Accumulate, Publish, Save, Update
 T = TypeVar("T")
 
 
+def data_ranks(config: TrainerConfig) -> list[int]:
+    """For each rank, which share of a batch it works on.
+
+    Ranks count through a tensor-parallel group, then through the shares, then through the pipeline's stages.
+    """
+    shares = config.ranks // (config.tp * config.pp)
+    return [rank // config.tp % shares for rank in range(config.ranks)]
+
+
 class Ranks:
     def __init__(self, clients: Sequence[Client], config: TrainerConfig) -> None:
         self._clients, self._config = clients, config
@@ -23,11 +32,14 @@ class Ranks:
     async def accumulate(self, examples: Sequence[Example], version: int) -> Gap:
         lengths = [len(example.trajectory.tokens) for example in examples]
         batch_tokens = sum(sum(example.trajectory.sampled) for example in examples)
-        requests = [
+        whose = data_ranks(self._config)
+        shares = [
             Accumulate([[examples[index] for index in indices] for indices in share], batch_tokens, version)
-            for share in pack(lengths, len(self._clients), self._config.micro_batch_tokens)
+            for share in pack(lengths, max(whose) + 1, self._config.micro_batch_tokens)
         ]
-        return sum(await self._each("/accumulate", requests, Gap), Gap())
+        gaps = await self._each("/accumulate", [shares[index] for index in whose], Gap)
+        # Only a pipeline's last stage has logprobs, and all its tensor-parallel ranks have the same ones.
+        return sum(gaps[:: self._config.tp], Gap())
 
     async def update(self, lr: float) -> float:
         return (await self._each("/update", [Update(lr)] * len(self._clients), float))[0]

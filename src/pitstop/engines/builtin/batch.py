@@ -9,22 +9,29 @@ import torch.nn.functional as F
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from pitstop.errors import InputError
+from pitstop.models import context_of
 
 
 class Runner:
     """Calls a model the way its class expects."""
 
     def __init__(self, model: Any) -> None:
-        self.model = model
+        self.model, self.device = model, model.device
+        self.vocabulary, self.context = model.get_input_embeddings().weight.shape[0], context_of(model.config)
         self._arguments = inspect.signature(model.forward).parameters.keys()
         if not self._arguments & {"cache", "past_key_values"}:  # its name in newer and in older transformers
             raise InputError(f"the built-in engine cannot run {type(model).__name__}, which has no key-value cache")
         layers = DynamicCache(config=model.config).layers
         # Keys and values can be padded and joined; a recurrent state cannot, so such rows keep to their own batch.
-        self.plain_cache = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+        self.can_absorb = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+        with torch.inference_mode():
+            self.token_bytes = max(1, self.prefill([[0]]).cache_bytes)
+
+    def prefill(self, contexts: Sequence[Sequence[int]]) -> "Batch":
+        return Batch(self, contexts)
 
     def new_cache(self) -> Any:
-        return DynamicCache() if self.plain_cache else DynamicCache(config=self.model.config)
+        return DynamicCache() if self.can_absorb else DynamicCache(config=self.model.config)
 
     def last_logits(self, tokens: torch.Tensor, mask: torch.Tensor, cache: Any) -> torch.Tensor:
         positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
@@ -39,7 +46,7 @@ class Batch:
     def __init__(self, runner: Runner, contexts: Sequence[Sequence[int]]) -> None:
         """Computes each distinct context once, however many rows have it."""
         distinct = {context: index for index, context in enumerate(dict.fromkeys(map(tuple, contexts)))}
-        width, device = max(map(len, distinct)), runner.model.device
+        width, device = max(map(len, distinct)), runner.device
         tokens = torch.tensor([(0,) * (width - len(context)) + context for context in distinct], device=device)
         self._runner, self._cache = runner, runner.new_cache()
         self._lengths = [len(context) for context in distinct]
@@ -58,17 +65,17 @@ class Batch:
         self.logits = self._runner.last_logits(column, self._mask, self._cache)
 
     def keep(self, rows: Sequence[int]) -> None:
-        if list(rows) == list(range(len(self._lengths))):
+        if not rows or list(rows) == list(range(len(self._lengths))):
             return
         index = torch.tensor(rows, device=self._mask.device)
         self._cache.reorder_cache(index)
         self._mask, self.logits = self._mask[index], self.logits[index]
         self._lengths = [self._lengths[row] for row in rows]
-        if self._runner.plain_cache:
+        if self._runner.can_absorb:
             self._resize(max(self._lengths))
 
     def absorb(self, other: Self) -> None:
-        """Appends the rows of `other`. Needs a plain cache."""
+        """Appends the rows of `other`. The runner must say that it can."""
         self._lengths += other._lengths
         for batch in (self, other):
             batch._resize(max(self._lengths))

@@ -1,8 +1,20 @@
 """What the controller knows of the FSDP2 trainer."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
+
+from pitstop.config import TrainerConfig
+from pitstop.errors import InputError
 
 
 class Fsdp:
     module = "pitstop.trainers.fsdp.learner"
     requires: ClassVar[dict[str, str]] = {}
+
+    @staticmethod
+    def check(config: TrainerConfig, model_config: Any) -> None:
+        for key, ways in (("tp", config.tp), ("pp", config.pp), ("ep", config.ep)):
+            if ways > 1:
+                raise InputError(
+                    f"trainer.{key} = {ways}, but the FSDP2 trainer has data parallelism only; "
+                    "use trainer.ranks, or trainer.backend = megatron"
+                )

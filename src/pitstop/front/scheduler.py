@@ -3,15 +3,13 @@
 import random
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
-from pitstop.engines.builtin.adapter import Args
-from pitstop.engines.builtin.batch import Batch, Runner
-from pitstop.engines.builtin.sampling import sample
 from pitstop.errors import InputError
-from pitstop.models import context_of
+from pitstop.front.args import Args
+from pitstop.front.model import Batch, Runner
+from pitstop.front.sampling import sample
 from pitstop.protocols import NO_VERSION, GenerateRequest, Sample
 
 
@@ -34,19 +32,15 @@ class Sequence:
 class Scheduler:
     """`add` may be called from any thread; everything else belongs to the engine's thread."""
 
-    def __init__(self, model: Any, args: Args) -> None:
-        self._runner, self._args = Runner(model), args
-        self._vocabulary = model.get_input_embeddings().weight.shape[0]
-        self._context = context_of(model.config)
+    def __init__(self, runner: Runner, args: Args) -> None:
+        self._runner, self._args = runner, args
+        self._vocabulary, self._context = runner.vocabulary, runner.context
         self._waiting: deque[Sequence] = deque()
         self._running: list[tuple[list[Sequence], Batch]] = []
         self.version = NO_VERSION
-        with torch.inference_mode():
-            token_bytes = max(1, Batch(self._runner, [[0]]).cache_bytes)
-        room = (
-            torch.cuda.get_device_properties(model.device).total_memory // 5 if model.device.type == "cuda" else 2**31
-        )
-        self._cache_tokens = (args.cache_mb << 20 if args.cache_mb else room) // token_bytes
+        device = runner.device
+        room = torch.cuda.get_device_properties(device).total_memory // 5 if device.type == "cuda" else 2**31
+        self._cache_tokens = (args.cache_mb << 20 if args.cache_mb else room) // runner.token_bytes
 
     @property
     def busy(self) -> bool:
@@ -67,8 +61,8 @@ class Scheduler:
         for sequences, batch in self._running:
             batch.advance([sequence.sample.tokens[-1] for sequence in sequences])
         if joining := self._admit():
-            batch = Batch(self._runner, [sequence.request.prompt + sequence.sample.tokens for sequence in joining])
-            if self._running and self._runner.plain_cache:
+            batch = self._runner.prefill([sequence.request.prompt + sequence.sample.tokens for sequence in joining])
+            if self._running and self._runner.can_absorb:
                 self._running[0][0].extend(joining)
                 self._running[0][1].absorb(batch)
             else:
@@ -79,8 +73,8 @@ class Scheduler:
             self._extend(sequences, batch.logits)
             left = [sequence.left for sequence in sequences]  # read once: another thread may cancel
             ended += [sequence for sequence, more in zip(sequences, left, strict=True) if not more]
-            if rows := [row for row, more in enumerate(left) if more]:
-                batch.keep(rows)
+            batch.keep(rows := [row for row, more in enumerate(left) if more])
+            if rows:
                 running.append(([sequences[row] for row in rows], batch))
         self._running = running
         return ended
@@ -88,6 +82,8 @@ class Scheduler:
     def retract(self) -> None:
         """Drops every cache. Running sequences go back to the head of the queue with the tokens they have."""
         self._waiting.extendleft(reversed([sequence for sequences, _ in self._running for sequence in sequences]))
+        for _, batch in self._running:
+            batch.keep([])
         self._running = []
 
     def _admit(self) -> list[Sequence]:

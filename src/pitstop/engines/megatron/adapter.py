@@ -1,0 +1,18 @@
+"""What the controller knows of the Megatron engine."""
+
+from typing import Any, ClassVar
+
+from pitstop.config import EngineConfig
+from pitstop.front.args import check_args
+from pitstop.front.client import FrontClient
+from pitstop.megatron.architecture import Architecture
+
+
+class Megatron(FrontClient):
+    module = "pitstop.engines.megatron.server"
+    requires: ClassVar[dict[str, str]] = {"megatron": "megatron-core", "triton": "triton"}
+
+    @staticmethod
+    def check(config: EngineConfig, model_config: Any) -> None:
+        Architecture.of(model_config).check_layout("engine", config.tp)
+        check_args(config.args, "the Megatron engine")

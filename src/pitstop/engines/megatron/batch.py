@@ -1,0 +1,73 @@
+"""Contexts that advance together through one rank of a Megatron model, one row each, padded on the left."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from megatron.core.inference.contexts import StaticInferenceContext
+from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper import GPTInferenceWrapper
+from megatron.core.inference.utils import InferenceMode
+
+_ROOM = 64  # tokens by which the cache grows
+
+
+class StaticBatch:
+    """The static context has one position for all rows. Rows of any length can still share it and move within it:
+    it stores keys before they are rotated, and attention depends only on the distance between two positions."""
+
+    def __init__(self, model: Any, contexts: Sequence[Sequence[int]], device: torch.device) -> None:
+        """Computes each distinct context once, however many rows have it."""
+        distinct = {context: index for index, context in enumerate(dict.fromkeys(map(tuple, contexts)))}
+        self._device, self._lengths = device, [len(context) for context in distinct]
+        width = max(self._lengths)
+        self._context = StaticInferenceContext(len(distinct), width)
+        self._wrapper = GPTInferenceWrapper(model, self._context)
+        self._run([(0,) * (width - len(context)) + context for context in distinct])
+        self._context.enable_decode_mode()
+        self.keep([distinct[tuple(context)] for context in contexts])
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        if self._context.sequence_len_offset == self._context.max_sequence_length:
+            self._lay_out(max(self._lengths))
+        self._lengths = [length + 1 for length in self._lengths]
+        self._run([[token] for token in tokens])
+
+    def keep(self, rows: Sequence[int]) -> None:
+        if list(rows) != list(range(len(self._lengths))):
+            self._lengths = [self._lengths[row] for row in rows]
+            index = torch.tensor(rows, device=self._device)
+            self.logits: torch.Tensor = self.logits[index]
+            self._lay_out(max(self._lengths), index)
+
+    def absorb(self, other: Self) -> None:
+        self._lengths += other._lengths
+        for batch in (self, other):
+            batch._lay_out(max(self._lengths))
+        ours = self._context.key_value_memory_dict
+        for layer, theirs in other._context.key_value_memory_dict.items():
+            ours[layer] = tuple(torch.cat(parts, dim=1) for parts in zip(ours[layer], theirs, strict=True))
+        self._context.max_batch_size = len(self._lengths)
+        self.logits = torch.cat([self.logits, other.logits])
+
+    def _run(self, tokens: Sequence[Sequence[int]]) -> None:
+        start, hidden = self._context.sequence_len_offset, None
+        width = start + len(tokens[0])
+        if min(self._lengths) < width:
+            keys = torch.arange(width, device=self._device)
+            queries, padding = keys[start:, None], width - torch.tensor(self._lengths, device=self._device)
+            # Padding sees itself: a position that sees nothing would put NaN in the cache.
+            hidden = (keys > queries) | ((keys < padding[:, None, None, None]) & (keys != queries))
+        inputs = {"tokens": torch.tensor(tokens, device=self._device), "position_ids": None, "attention_mask": hidden}
+        with InferenceMode.active():
+            self.logits = self._wrapper.run_one_forward_step(inputs)[:, -1]
+
+    def _lay_out(self, width: int, rows: torch.Tensor | slice = slice(None)) -> None:
+        """Makes the cache that of `rows`, pads or trims it on the left to `width`, and leaves room on the right."""
+        context, capacity = self._context, (width // _ROOM + 1) * _ROOM
+        filled, cache = context.sequence_len_offset, context.key_value_memory_dict
+        padding = (0, 0, 0, 0, 0, 0, width - filled, capacity - width)
+        for layer, parts in cache.items():  # keys and values, each [positions, rows, heads, head size]
+            cache[layer] = tuple(F.pad(part[:filled, rows], padding) for part in parts)
+        context.sequence_len_offset, context.max_sequence_length = width, capacity
+        context.max_batch_size = len(self._lengths)

@@ -1,0 +1,42 @@
+"""What rank 0 tells every rank of its replica to do. Batches go by number."""
+
+import msgspec
+
+
+class Prefill(msgspec.Struct, tag=True):
+    batch: int
+    contexts: list[list[int]]
+
+
+class Advance(msgspec.Struct, tag=True):
+    batch: int
+    tokens: list[int]
+
+
+class Keep(msgspec.Struct, tag=True):
+    batch: int
+    rows: list[int]
+
+
+class Absorb(msgspec.Struct, tag=True):
+    batch: int
+    other: int
+
+
+class Attach(msgspec.Struct, tag=True):
+    address: str
+    replica: str
+    timeout_s: float
+
+
+class Commit(msgspec.Struct, tag=True):
+    version: int
+
+
+class Release(msgspec.Struct, tag=True): ...
+
+
+class Restore(msgspec.Struct, tag=True): ...
+
+
+Order = Prefill | Advance | Keep | Absorb | Attach | Commit | Release | Restore

@@ -1,0 +1,102 @@
+"""One tensor-parallel rank. Run as a module, it is one of the later ranks and takes orders on standard input."""
+
+import logging
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+
+import msgspec
+import torch
+import torch.distributed as dist
+import transformers
+
+from pitstop.engines.megatron import orders
+from pitstop.engines.megatron.batch import StaticBatch
+from pitstop.errors import WorkerError
+from pitstop.front.device import use_device
+from pitstop.front.rank_weights import RankWeights
+from pitstop.megatron.architecture import Architecture
+from pitstop.megatron.model import load_gpt, start_megatron
+from pitstop.megatron.weights import MegatronWeights
+from pitstop.protocols import EngineSpec
+from pitstop.refit.follower import Follower
+
+log = logging.getLogger("pitstop")
+_TIMEOUT = timedelta(minutes=30)  # of a collective; an idle rank waits on its pipe instead
+
+
+class Rank:
+    def __init__(self, spec: EngineSpec, index: int, rendezvous: str) -> None:
+        self.device, self.dtype = use_device(spec, index), getattr(torch, spec.dtype)
+        self.architecture = Architecture.of(
+            transformers.AutoConfig.from_pretrained(spec.model, trust_remote_code=False)
+        )
+        self.architecture.check_layout("engine", spec.tp)
+        dist.init_process_group("nccl" if spec.gpus else "gloo", rendezvous, _TIMEOUT, spec.tp, index)
+        self._hosts = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+        start_megatron(spec.tp, seed=spec.seed, timeout_s=_TIMEOUT.total_seconds())
+        # The local layers even where Transformer Engine is installed, because rows need masks of their own.
+        self._model = load_gpt(spec.model, self.architecture, self.dtype, self.device).eval().requires_grad_(False)
+        boxes, follower = MegatronWeights(self._model, self.architecture), Follower(index, self._on_all_ranks)
+        self.weights = RankWeights(boxes, self._model.parameters(), follower)
+        self.batches: dict[int, StaticBatch] = {}
+        self._on_all_ranks(True)  # the replica is ready when its slowest rank is
+
+    def obey(self, order: orders.Order) -> None:
+        """A collective. An order about the weights that fails on any rank raises on all."""
+        match order:
+            case orders.Prefill(batch, contexts):
+                self.batches[batch] = StaticBatch(self._model, contexts, self.device)
+            case orders.Advance(batch, tokens):
+                self.batches[batch].advance(tokens)
+            case orders.Keep(batch, []):
+                del self.batches[batch]
+            case orders.Keep(batch, rows):
+                self.batches[batch].keep(rows)
+            case orders.Absorb(batch, other):
+                self.batches[batch].absorb(self.batches.pop(other))
+            case orders.Attach(address, replica, timeout_s):
+                self._together(lambda: self.weights.attach(address, replica, timeout_s))
+            case orders.Commit(version):
+                self.weights.commit(version)
+            case orders.Release():
+                self._together(self.weights.release)
+            case orders.Restore():
+                try:
+                    self._together(self.weights.restore)
+                except Exception:  # ranks must agree on whether they have their memory, or a commit would hang
+                    self.weights.release()
+                    raise
+
+    def _together(self, step: Callable[[], None]) -> None:
+        try:
+            step()
+        except Exception:
+            self._on_all_ranks(False)
+            raise
+        if not self._on_all_ranks(True):
+            raise WorkerError("another rank of this replica failed; its log says why")
+
+    def _on_all_ranks(self, here: bool) -> bool:
+        failures = torch.tensor([int(not here)])
+        dist.all_reduce(failures, group=self._hosts)
+        return not failures.item()
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.INFO)
+    spec, index, rendezvous = EngineSpec.model_validate_json(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+    rank, decoder = Rank(spec, index, rendezvous), msgspec.json.Decoder(orders.Order)
+    for order in map(decoder.decode, sys.stdin.buffer):
+        if isinstance(order, orders.Attach | orders.Commit | orders.Release | orders.Restore):
+            try:
+                rank.obey(order)
+            except Exception:  # rank 0 has raised too, and tells the controller
+                log.exception("%s failed on rank %d", type(order).__name__, index)
+        else:
+            with torch.inference_mode():
+                rank.obey(order)
+
+
+if __name__ == "__main__":
+    main()

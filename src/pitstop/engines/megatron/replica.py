@@ -1,0 +1,73 @@
+"""All ranks of a replica as the front sees them: one model, which rank 0 drives and samples from."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import IO, Self
+
+import msgspec
+import torch
+
+from pitstop.engines.megatron import orders
+from pitstop.engines.megatron.rank import Rank
+
+
+class Replica:
+    can_absorb = True
+
+    def __init__(self, first: Rank, others: Sequence[IO[bytes]]) -> None:
+        self._first, self._others, self._numbers = first, others, itertools.count()
+        model = first.architecture
+        self.device, self.vocabulary = first.device, model.vocabulary
+        self.context: int | None = model.context
+        kv_heads = max(1, model.kv_heads // (1 + len(others)))
+        self.token_bytes = 2 * model.layers * kv_heads * model.head_size * first.dtype.itemsize
+
+    @property
+    def whole(self) -> bool:
+        return self._first.weights.whole
+
+    def prefill(self, contexts: Sequence[Sequence[int]]) -> "_Batch":
+        self.order(orders.Prefill(number := next(self._numbers), [list(context) for context in contexts]))
+        return _Batch(self, number)
+
+    def logits(self, batch: int) -> torch.Tensor:
+        return self._first.batches[batch].logits[:, : self.vocabulary]  # the rest is padding
+
+    def attach(self, address: str, replica: str, timeout_s: float) -> None:
+        self.order(orders.Attach(address, replica, timeout_s))
+
+    def commit(self, version: int) -> None:
+        self.order(orders.Commit(version))
+
+    def release(self) -> None:
+        self.order(orders.Release())
+
+    def restore(self) -> None:
+        self.order(orders.Restore())
+
+    def order(self, order: orders.Order) -> None:
+        line = msgspec.json.encode(order) + b"\n"
+        for pipe in self._others:
+            pipe.write(line)
+            pipe.flush()
+        self._first.obey(order)
+
+
+@dataclass(frozen=True)
+class _Batch:
+    replica: Replica
+    number: int
+
+    @property
+    def logits(self) -> torch.Tensor:
+        return self.replica.logits(self.number)
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        self.replica.order(orders.Advance(self.number, list(tokens)))
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self.replica.order(orders.Keep(self.number, list(rows)))
+
+    def absorb(self, other: Self) -> None:
+        self.replica.order(orders.Absorb(self.number, other.number))

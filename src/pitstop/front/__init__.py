@@ -1,0 +1,1 @@
+"""All of an engine but the model: HTTP, continuous batching, sampling and refits, for engines that have no server."""

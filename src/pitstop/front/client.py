@@ -1,0 +1,47 @@
+"""The controller's client of the front's server."""
+
+import msgspec
+
+from pitstop.protocols import EngineInfo, GenerateRequest, Sample
+from pitstop.rpc import Client, Empty
+
+
+class Attach(msgspec.Struct):
+    address: str
+    replica: str
+    timeout_s: float
+
+
+class Commit(msgspec.Struct):
+    version: int
+
+
+class FrontClient:
+    """An engine's adapter adds how its server starts and what it can do."""
+
+    def __init__(self, client: Client, timeout_s: float) -> None:
+        self._client, self._timeout_s = client, timeout_s
+
+    async def info(self) -> EngineInfo:
+        return await self._client.call("/info", Empty(), EngineInfo, self._timeout_s)
+
+    async def generate(self, request: GenerateRequest) -> list[Sample]:
+        return await self._client.call("/generate", request, list[Sample], self._timeout_s)
+
+    async def attach(self, address: str, replica: str, timeout_s: float) -> None:
+        await self._client.call("/attach", Attach(address, replica, timeout_s), Empty, 2 * timeout_s)
+
+    async def pause(self, timeout_s: float) -> None:
+        await self._client.call("/pause", Empty(), Empty, timeout_s)
+
+    async def commit(self, version: int, timeout_s: float) -> None:
+        await self._client.call("/commit", Commit(version), Empty, timeout_s)
+
+    async def resume(self, timeout_s: float) -> None:
+        await self._client.call("/resume", Empty(), Empty, timeout_s)
+
+    async def release(self, timeout_s: float) -> None:
+        await self._client.call("/release", Empty(), Empty, timeout_s)
+
+    async def restore(self, timeout_s: float) -> None:
+        await self._client.call("/restore", Empty(), Empty, timeout_s)

@@ -1,0 +1,1 @@
+"""The Megatron-Core trainer, with tensor, pipeline, data and expert parallelism."""

@@ -1,0 +1,18 @@
+"""What the controller knows of the Megatron trainer."""
+
+from typing import Any, ClassVar
+
+from pitstop.config import TrainerConfig
+from pitstop.errors import InputError
+from pitstop.megatron.architecture import Architecture
+
+
+class Megatron:
+    module = "pitstop.trainers.megatron.learner"
+    requires: ClassVar[dict[str, str]] = {"megatron": "megatron-core", "triton": "triton"}
+
+    @staticmethod
+    def check(config: TrainerConfig, model_config: Any) -> None:
+        Architecture.of(model_config).check_layout("trainer", config.tp, config.pp, config.ep)
+        if config.ranks % (least := config.tp * config.pp * config.ep):
+            raise InputError(f"trainer.ranks = {config.ranks} is not a multiple of tp x pp x ep = {least}")

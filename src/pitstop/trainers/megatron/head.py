@@ -1,0 +1,43 @@
+"""Logprobs from a head whose vocabulary is divided between ranks, without the logits of a whole micro-batch."""
+
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from torch.utils.checkpoint import checkpoint
+
+from pitstop.trainers.micro_batch import MicroBatch
+
+CHUNK_LOGITS = 1 << 27  # 512 MiB in float32
+
+
+class Head:
+    """GPTModel's `output_processor`: runs the head only on positions that predict a sampled token."""
+
+    def __init__(self, vocabulary: int, temperature: float, chunk_logits: int = CHUNK_LOGITS) -> None:
+        self._vocabulary, self._temperature, self._chunk_logits = vocabulary, temperature, chunk_logits
+
+    def __call__(
+        self,
+        *,
+        hidden_states: torch.Tensor,  # [width, rows, hidden]
+        output_layer: Any,
+        output_weight: torch.Tensor | None,
+        context: MicroBatch,
+        **_: Any,
+    ) -> torch.Tensor:
+        """The logprob, after temperature, of each of the micro-batch's targets."""
+        width = output_layer.output_size_per_partition
+        first = parallel_state.get_tensor_model_parallel_rank() * width
+        padding = torch.arange(first, first + width, device=hidden_states.device) >= self._vocabulary
+
+        def logprobs(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+            logits, _ = output_layer(hidden[:, None], weight=output_weight)
+            tempered = (logits.float() / self._temperature).masked_fill_(padding, -torch.inf)
+            return -tensor_parallel.vocab_parallel_cross_entropy(tempered, targets[:, None])[:, 0]
+
+        hidden, chunk = hidden_states.transpose(0, 1)[context.predicts], max(1, self._chunk_logits // width)
+        if len(hidden) <= chunk:
+            return logprobs(hidden, context.targets)
+        chunks = zip(hidden.split(chunk), context.targets.split(chunk), strict=True)
+        return torch.cat([checkpoint(logprobs, *parts, use_reentrant=False) for parts in chunks])
