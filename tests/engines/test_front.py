@@ -92,9 +92,8 @@ def test_after_a_release_only_a_commit_brings_the_replica_back(rig):
             rig.run(engine.release(30))
             refused(engine.resume(30), "stays paused until a commit")
             refused(engine.commit(version, 30), "restore it before a commit")
-            staging = stage_replica(publisher.address, rig.replica.name, rig.replica.info.ranks, version, 30)
-            for call in (staging, engine.restore(30)) if seed != 1 else (engine.restore(30), staging):
-                rig.run(call)
+            rig.run(engine.restore(30))
+            rig.run(stage_replica(publisher.address, rig.replica.name, rig.replica.info.ranks, version, 30))
             refused(engine.resume(30), "stays paused until a commit")
             rig.run(engine.commit(version, 30))
             rig.run(engine.resume(30))

@@ -1,5 +1,6 @@
 """Runs a module's checks on real ranks under another interpreter, which need not have pytest."""
 
+import gc
 import json
 import os
 import signal
@@ -52,17 +53,19 @@ def _on_rank(rank, check, job):
     device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
-    dist.init_process_group(
-        "nccl" if on_gpu else "gloo", f"file://{out}/meeting", timedelta(seconds=120), job["ranks"], rank
-    )
+    backend = "nccl" if on_gpu else "gloo"
     for name, case in job["cases"].items():
-        (out / name).mkdir(exist_ok=True)
+        (folder := out / name).mkdir(exist_ok=True)
+        # Each case has its own groups: a gloo group's thread polls, and hundreds of them would take up the machine.
+        dist.init_process_group(backend, f"file://{folder}/meeting", timedelta(seconds=120), job["ranks"], rank)
         try:
-            check(out / name, device, **case)
+            check(folder, device, **case)
         except Exception:
             print(f"{name} failed on rank {rank}:\n{traceback.format_exc()}", flush=True)
             if job["ranks"] > 1:
                 os._exit(1)
         else:
-            (out / name / f"passed-{rank}").touch()
-    dist.destroy_process_group()
+            (folder / f"passed-{rank}").touch()
+            dist.barrier()
+        dist.destroy_process_group()
+        gc.collect()

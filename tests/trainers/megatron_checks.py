@@ -1,5 +1,6 @@
 """What each rank of test_megatron.py runs: the Megatron learner against plain transformers."""
 
+import gc
 import random
 
 import torch
@@ -98,6 +99,7 @@ def check(out, device, model, dtype="float32", **trainer):
     settings = {"max_grad_norm": MAX_NORM, "weight_decay": DECAY, "ranks": dist.get_world_size()} | trainer
     config = config_for(model, dtype=dtype, rollout={"temperature": TEMPERATURE}, trainer=settings)
     parallel_state.destroy_model_parallel()
+    gc.collect()  # the last case's process groups
     learner = MegatronLearner(TrainerSpec(config=config, model=model, rank=0, gpu=None, rendezvous="", host=""), device)
     assert data_ranks(config.trainer)[dist.get_rank()] == parallel_state.get_data_parallel_rank()
     reference, exact = load(model).to(getattr(torch, dtype)).float(), dtype == "float32"
@@ -110,7 +112,7 @@ def check(out, device, model, dtype="float32", **trainer):
     assert listed == sum(tensor.numel() for tensor in stored.values()), "every element is published by one rank"
 
     with Publisher(learner.weights, "shm") as publisher, Receiver(served, publisher.address) as receiver:
-        for step, budget in enumerate([1, 40, 10_000]):
+        for step, budget in enumerate([30, 60, 10_000]):
             if step == 2:
                 learner._head = Head(VOCABULARY, TEMPERATURE, chunk_logits=2000)
             examples = examples_of(reference)

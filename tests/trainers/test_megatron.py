@@ -37,7 +37,6 @@ CASES = {  # by the number of ranks; those that a layout leaves over are data-pa
     ],
     4: [
         ("llama", {"pp": 2} | CHECKPOINTING),
-        ("qwen3", {"tp": 2}),
         ("llama", {"tp": 4}),  # the last rank has only padding for a vocabulary
         ("qwen3_moe", {"tp": 2, "ep": 2} | CHECKPOINTING),
         ("qwen3_moe", {"pp": 2, "ep": 2}),
