@@ -72,6 +72,8 @@ def test_a_file_saved_on_windows_reads_the_same(load):
         (MINIMAL + "[trainr]", "seed=0", "unknown key trainr; did you mean trainer"),
         (MINIMAL, "lr=1", "did you mean trainer.lr"),
         (MINIMAL, "engine=sglang", "engine is a section; its keys are engine.backend"),
+        (MINIMAL, "rollout.mode=sync", "no in-process rollout mode"),
+        (MINIMAL, "engine.backend=in-process", "no in-process rollout mode"),
         (MINIMAL, "steps", "write key=value"),
         (MINIMAL, "steps=many", "steps = 'many': should be a valid integer"),
         (MINIMAL, "trainer.lr=nan", "trainer.lr = nan"),

@@ -50,6 +50,7 @@ class TrainerConfig(Section):
     max_grad_norm: PositiveFloat = 1.0
     micro_batch_tokens: PositiveInt = 4096
     gradient_checkpointing: bool = False
+    offload: bool = False
     timeout_s: Seconds = 1800.0
 
 
@@ -65,14 +66,17 @@ class EngineConfig(Section):
 
 class RefitConfig(Section):
     transport: Name = "auto"
-    mode: Literal["auto", "staged"] = "auto"
+    mode: Literal["auto", "staged", "streamed"] = "auto"
     delta: Literal["auto", "off"] = "auto"
     bucket_mb: PositiveFloat = 256.0
+    folder: Name | None = None
+    keep: PositiveInt = 2
     timeout_s: Seconds = 300.0
 
 
 class ClusterConfig(Section):
     launcher: Name = "local"
+    colocate: bool = False
 
 
 class Config(Section):

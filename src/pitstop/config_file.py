@@ -43,6 +43,11 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
             values[key] = _anchored(key, _parsed(key, text), Path.cwd())
     values.setdefault("out", str(Path.cwd() / "runs" / path.stem))
 
+    if asked := next((f"{key} = {value!r}" for key, value in values.items() if _is_in_process(key, value)), None):
+        raise InputError(
+            f"{asked}: Pitstop has no in-process rollout mode; engines are always HTTP servers. "
+            "Set cluster.colocate = true to share GPUs with the trainer."
+        )
     if unknown := [key for key in values if key not in KEYS]:
         raise InputError("\n".join(map(_unknown, unknown)))
     tables: dict[str, Any] = {section: {} for section in _SECTIONS}
@@ -115,11 +120,19 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
         file, _, function = value.rpartition(":")
         return f"{absolute(file)}:{function}"
     is_path = (
-        key in ("out", "data.train", "data.eval")
+        key in ("out", "data.train", "data.eval", "refit.folder")
         or (key.endswith(".python") and "/" in value)
         or (key == "model" and (value.startswith((".", "~")) or os.path.isdir(absolute(value))))  # noqa: PTH112
     )
     return absolute(value) if is_path else value
+
+
+def _is_in_process(key: str, value: Any) -> bool:
+    """Whether a setting asks for generation inside the trainer, as other frameworks spell it."""
+    names = ("sync", "spmd", "inprocess", "inproc", "colocate", "offline", "hf")
+    if key in ("rollout.mode", "engine.mode", "engine.backend"):
+        return str(value).lower().replace("-", "").replace("_", "") in names
+    return key.rpartition(".")[2] in ("in_process", "hybrid_engine", "spmd") and key not in KEYS
 
 
 def _unknown(key: str) -> str:

@@ -12,6 +12,9 @@ class Route(NamedTuple):
     params=[
         Route("shm", "cpu"),
         Route("nixl", "cpu"),
+        Route("collective", "cpu"),
+        Route("disk", "cpu"),
+        pytest.param(Route("disk", "cuda"), marks=pytest.mark.gpu),
         pytest.param(Route("cuda_ipc", "cuda"), marks=pytest.mark.gpu),
         pytest.param(Route("shm", "cuda"), marks=pytest.mark.gpu),
         pytest.param(Route("nixl", "cuda"), marks=pytest.mark.gpu),

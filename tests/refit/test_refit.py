@@ -1,15 +1,17 @@
 """The contract of Publisher and Receiver, over every transport."""
 
 import logging
+import os
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 from pitstop.refit import Publisher, Receiver, RefitError, TornError
-from pitstop.refit.replay import Replay
+from pitstop.refit.target import Target
 from tests.support.models import FAMILIES, random_model
 from tests.support.tensors import assert_same_bits, copy_of, scramble
 
@@ -190,6 +192,16 @@ def test_stage_waits_for_a_version_and_gives_up_at_its_deadline(route):
                 receiver.stage(7)
 
 
+def damage(region):
+    region.data[-20] ^= 1
+    if region.data.is_cuda:
+        torch.cuda.synchronize()
+    if region.handle.endswith(b".safetensors"):
+        with Path(os.fsdecode(region.handle)).open("r+b") as file:
+            file.seek(-20, os.SEEK_END)
+            file.write(region.data[-20:].numpy())
+
+
 def test_a_damaged_snapshot_is_refused_and_the_next_version_is_taken(route):
     source, target = weights(route.device), weights(route.device)
     before = copy_of(target)
@@ -198,9 +210,7 @@ def test_a_damaged_snapshot_is_refused_and_the_next_version_is_taken(route):
         Receiver(target, publisher.address) as receiver,
     ):
         publisher.publish()
-        publisher._snapshots._newest.region.data[-20] ^= 1
-        if route.device == "cuda":
-            torch.cuda.synchronize()
+        damage(publisher._shelf._newest.region)
         with pytest.raises(RefitError, match=r"wrong digest.* b$"):
             receiver.stage()
         with pytest.raises(RefitError, match="nothing is staged"):
@@ -219,7 +229,7 @@ def test_an_expired_lease_is_overwritten_and_its_commit_refused():
         time.sleep(0.6)
         scramble(source)
         publisher.publish()
-        with pytest.raises(RefitError, match="lease on version 1 ran out"):
+        with pytest.raises(RefitError, match="lease ran out"):
             receiver.commit()
         assert_same_bits(target, before)
 
@@ -228,7 +238,7 @@ def test_a_snapshot_overwritten_during_the_write_is_reported_as_torn(monkeypatch
     source, target = weights("cpu"), weights("cpu")
     with Publisher(source, "shm") as publisher, Receiver(target, publisher.address, timeout_s=0.5) as receiver:
         with monkeypatch.context() as patch:
-            patch.setattr(Replay, "run", lambda _: (time.sleep(0.6), publisher.publish()))
+            patch.setattr(Target, "write", lambda *_: (time.sleep(0.6), publisher.publish()))
             with pytest.raises(TornError):
                 refit(publisher, receiver)
         assert receiver.version is None
@@ -260,7 +270,7 @@ def test_snapshots_and_descriptors_do_not_pile_up(route):
             publisher.publish()
             receiver.commit()
             opened.append(psutil.Process().num_fds())
-        assert len(publisher._snapshots._snapshots) <= 3
+        assert len(publisher._shelf._snapshots.all) <= 3
     assert opened[-1] <= opened[29] + 4
 
 
@@ -277,7 +287,9 @@ def test_auto_says_what_it_chose(device, chosen, caplog):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"transport": "pigeon"}, "choose from auto, cuda_ipc, nixl, shm"),
+        ({"transport": "pigeon"}, "choose from auto, collective, cuda_ipc, disk, nixl, shm"),
+        ({"transport": "os:getcwd"}, "not a subclass"),
+        ({"transport": "disk", "mode": "streamed"}, "cannot stream; use shm"),
         ({"transport": "cuda_ipc"}, "needs the weights on a GPU; use shm"),
         ({"bucket_mb": 0}, "bucket_mb"),
         ({"delta": "on"}, "dense"),

@@ -26,6 +26,12 @@ def test_replicas_share_gpus_when_there_are_too_few(gpus, ranks, replicas, tp, e
     assert placement.replicas == expected and placement.share(expected[0]) == share
 
 
+def test_colocated_replicas_start_on_the_trainers_gpus_and_get_most_of_each_if_it_offloads():
+    settings = {"trainer": {"ranks": 4, "offload": True}, "engine": {"replicas": 2, "tp": 2}}
+    placement = place(config_for("m", device="cuda", cluster={"colocate": True}, **settings), 8)
+    assert placement.replicas == [[0, 1], [2, 3]] and 0.8 < placement.share([0, 1]) < 1
+
+
 def test_two_trainer_ranks_never_share_a_gpu():
     with pytest.raises(InputError, match="needs 2 GPUs, and 1 can be seen"):
         placed(1, ranks=2, replicas=1, tp=1)

@@ -34,6 +34,7 @@ def test_the_plan_counts_distinct_prompts_and_says_what_auto_chose(plan, tmp_pat
         (["engine.tp=2"], "no tensor parallelism"),
         (["engine.args.speed=11"], "unknown key engine.args.speed"),
         (["refit.transport=cuda_ipc"], "needs the weights on a GPU; use shm"),
+        (["refit.transport=disk", "refit.mode=streamed"], "cannot stream"),
         (["rollout.max_tokens=2040"], "80 prompts leave no room .*train.jsonl, line 1"),
         (["engine.urls=http://127.0.0.1:1"], "PITSTOP_TOKEN"),
         (["engine.urls=127.0.0.1:1"], "write it as http://host:port"),
@@ -52,6 +53,13 @@ def test_sglangs_own_limits_are_checked(plan, override, message, monkeypatch):
     monkeypatch.setenv("PITSTOP_TOKEN", "key")
     with pytest.raises(PitstopError, match=message):
         plan("engine.backend=sglang", "engine.urls=http://127.0.0.1:1", override)
+
+
+def test_nccl_is_refused_where_an_engine_shares_the_trainers_gpu(plan, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.delenv("NCCL_HOSTID", raising=False)
+    with pytest.raises(PitstopError, match="cannot join two processes on one GPU.* use cuda_ipc"):
+        plan("device=cuda", "refit.transport=collective")
 
 
 def test_an_interpreter_without_the_engine_is_named(plan):

@@ -11,6 +11,7 @@ from pitstop.algorithms.losses import policy_loss
 from pitstop.algorithms.packing import pack
 from pitstop.protocols import Example, Sample, TrainerSpec, Trajectory
 from pitstop.refit import Publisher, Receiver
+from pitstop.refit.weights import local_tensor
 from pitstop.trainers.fsdp.learner import FsdpLearner
 from pitstop.trainers.micro_batch import MicroBatch
 from tests.support.cluster import config_for
@@ -49,7 +50,7 @@ def backward(learner, budget):
     tokens = sum(len(tokens) for _, tokens, _ in episodes())
     batches = [MicroBatch.of([examples[index] for index in indices], CPU) for indices in share]
     learner.accumulate(batches, lambda batch, logprobs: policy_loss(logprobs, batch.advantages, tokens))
-    return {name: parameter.grad.full_tensor() for name, parameter in learner.weights.named_parameters()}
+    return {name: parameter.grad.full_tensor() for name, parameter in learner._model.named_parameters()}
 
 
 def gradients_match_for_any_cut(folder, _):
@@ -60,7 +61,7 @@ def gradients_match_for_any_cut(folder, _):
         torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
 
 
-def steps_are_clipped_adamw_and_are_saved_and_published(folder, out):
+def steps_are_clipped_adamw_and_are_saved_and_published_while_offloaded(folder, out):
     learner, reference = learner_for(folder, weight_decay=0.1), load(folder)
     optimizer = torch.optim.AdamW(reference.parameters(), lr=LR, weight_decay=0.1)
     served = scramble(copy_of(load_file(f"{folder}/model.safetensors")))
@@ -72,7 +73,10 @@ def steps_are_clipped_adamw_and_are_saved_and_published(folder, out):
             optimizer.step()
             assert learner.update(LR) == pytest.approx(norm.item(), rel=1e-4) and norm > MAX_NORM
             learner.save(saved := f"{out}/{step}")
+            learner.offload()
+            assert not any(local_tensor(p).untyped_storage().nbytes() for p in learner._model.parameters())
             receiver.stage(publisher.publish())
+            learner.onload()
             assert receiver.commit().bytes < 1.01 * sum(tensor.nbytes for tensor in served.values())
             dist.barrier()
             assert_same_bits(served, load_file(f"{saved}/model.safetensors"))
@@ -87,7 +91,7 @@ def half_precision_keeps_float32_masters(folder, out):
     reference_backward(reference := load(folder))
     expected = torch.cat([parameter.grad.flatten() for parameter in reference.parameters()])
     error = (torch.cat([gradient.flatten() for gradient in gradients.values()]) - expected).norm() / expected.norm()
-    assert 1e-4 < error < 0.3 and {p.dtype for p in learner.weights.parameters()} == {torch.float32}
+    assert 1e-4 < error < 0.3 and {p.dtype for p in learner._model.parameters()} == {torch.float32}
     learner.save(f"{out}/half")
     dist.barrier()
     assert {tensor.dtype for tensor in load_file(f"{out}/half/model.safetensors").values()} == {torch.bfloat16}
@@ -99,7 +103,7 @@ def on_each_rank(rank, ranks, folders, out):
     for family, folder in folders.items():
         for check in (
             gradients_match_for_any_cut,
-            steps_are_clipped_adamw_and_are_saved_and_published,
+            steps_are_clipped_adamw_and_are_saved_and_published_while_offloaded,
             half_precision_keeps_float32_masters,
         ):
             check(folder, f"{out}/{family}")

@@ -49,13 +49,13 @@ class Controller:
                         groups = await buffer.take()
                     advantages = [group_advantages([rollout.reward for rollout in group]) for group in groups]
                     with self._timed("train"):
+                        if config.cluster.colocate:
+                            await self.fleet.release()
                         learned = await self._learn(step, groups, advantages)
+                    await self._save(step)  # while the trainer has the GPUs
                     with self._timed("refit"):
                         refitted = await self._refit(step)
                 self._record(step, groups, advantages, learned | refitted)
-                if config.checkpoint_every and step % config.checkpoint_every == 0:
-                    await self._save(f"checkpoints/step-{step:06}/model")
-        await self._save("model")
         await self._evaluate(held_out, config.steps)
 
     async def _learn(self, step: int, groups: list[Group], advantages: list[list[float]]) -> dict[str, Any]:
@@ -84,10 +84,13 @@ class Controller:
             self.folder.append("eval", [row])
             self.progress.evaluated(row)
 
-    async def _save(self, name: str) -> None:
-        self.progress.doing("save")
-        with self.folder.model(name) as path:
-            await self.trainer.save(path)
+    async def _save(self, step: int) -> None:
+        every = self.config.checkpoint_every
+        due = {f"checkpoints/step-{step:06}/model": every and step % every == 0, "model": step == self.config.steps}
+        for name in filter(due.get, due):
+            self.progress.doing("save")
+            with self.folder.model(name) as path:
+                await self.trainer.save(path)
 
     def _record(self, step: int, groups: list[Group], advantages: list[list[float]], metrics: dict[str, Any]) -> None:
         pairs = _paired(groups, advantages)

@@ -20,6 +20,7 @@ class Replica:
     engine: Engine
     info: EngineInfo
     load: int = 0  # samples in flight
+    released: bool = False
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Refit:
     stage_s: float
     bytes: int  # to all replicas
     transport: str
+    mode: str
 
 
 class Fleet:
@@ -55,6 +57,16 @@ class Fleet:
         self._address = address
         await together(map(attach, self.replicas))
 
+    async def release(self) -> None:
+        """Frees the engines' memory for a trainer on the same GPUs. They stay paused until the next refit."""
+
+        async def release(replica: Replica) -> None:
+            await replica.engine.pause(self._timeout_s)
+            await replica.engine.release(self._timeout_s)
+            replica.released = True
+
+        await together(map(release, self.replicas))
+
     async def refit(self, version: int) -> Refit:
         """Each replica stages while it generates, and switches as soon as all its ranks are ready."""
         refits = await together(self._refit(replica, version) for replica in self.replicas)
@@ -63,15 +75,19 @@ class Fleet:
             stage_s=max(refit.stage_s for refit in refits),
             bytes=sum(refit.bytes for refit in refits),
             transport=refits[0].transport,
+            mode="streamed" if any(refit.mode == "streamed" for refit in refits) else "staged",
         )
 
     async def _refit(self, replica: Replica, version: int) -> Refit:
         began = time.perf_counter()
+        if replica.released:
+            await replica.engine.restore(self._timeout_s)
+            replica.released = False
         staged = await stage_replica(self._address, replica.name, replica.info.ranks, version, self._timeout_s)
         ready = time.perf_counter()
         async with self._paused(replica):
             await replica.engine.commit(version, self._timeout_s)
-        return Refit(time.perf_counter() - ready, ready - began, staged.bytes, staged.transport)
+        return Refit(time.perf_counter() - ready, ready - began, staged.bytes, staged.transport, staged.mode)
 
     @asynccontextmanager
     async def _paused(self, replica: Replica) -> AsyncIterator[None]:

@@ -1,7 +1,8 @@
 """The checkpoint engine: moves weights from a trainer's ranks into an engine's ranks. Usable alone."""
 
+from pitstop.refit.archive import load_published
 from pitstop.refit.errors import RefitError, TornError
 from pitstop.refit.publisher import Publisher
 from pitstop.refit.receiver import Receiver, Report
 
-__all__ = ["Publisher", "Receiver", "RefitError", "Report", "TornError"]
+__all__ = ["Publisher", "Receiver", "RefitError", "Report", "TornError", "load_published"]

@@ -38,6 +38,10 @@ class Layout:
     audiences: list[frozenset[int]] = field(default_factory=list)  # per bucket: the indices of the wants it serves
 
 
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
 def lay_out(held: Sequence[Held], wants: Sequence[Sequence[Part]], bucket_bytes: int, start: int = 0) -> Layout:
     """Places every held element once, from byte `start` on. `wants` has an entry for each kind of receiver."""
     asked: dict[str, list[tuple[int, Box]]] = defaultdict(list)
@@ -58,7 +62,7 @@ def lay_out(held: Sequence[Held], wants: Sequence[Sequence[Part]], bucket_bytes:
         bucket = None
         for entry, cell in cells:
             for box in _split(cell, capacity // entry.itemsize):
-                nbytes = -(-box.numel * entry.itemsize // ALIGNMENT) * ALIGNMENT
+                nbytes = aligned(box.numel * entry.itemsize)
                 if bucket is None or bucket.nbytes + nbytes > capacity:
                     bucket = Bucket(layout.nbytes, 0, [])
                     layout.buckets.append(bucket)

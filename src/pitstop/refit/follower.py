@@ -11,7 +11,7 @@ import torch
 
 from pitstop.refit import wire
 from pitstop.refit.errors import RefitError, TornError
-from pitstop.refit.receiver import Receiver, Staging
+from pitstop.refit.receiver import Receiver, Report
 from pitstop.refit.trace import Loader
 from pitstop.refit.weights import Weights
 from pitstop.refit.wire import Channel, Deadline
@@ -55,18 +55,18 @@ class Follower:
     def commit(self, version: int) -> float:
         """Writes `version` on every rank, or on none if any has not staged it. Returns the seconds the write took."""
         with ExitStack() as stack:
-            receiver, staging = self._together(lambda: self._ready(version, stack), RefitError)
+            receiver, staged = self._together(lambda: self._ready(version, stack), RefitError)
             self.torn = True
-            report = self._together(lambda: receiver.write(staging), TornError)
+            report = self._together(lambda: receiver.write(staged), TornError)
             self.torn = False
         return report.commit_s
 
-    def _ready(self, version: int, stack: ExitStack) -> tuple[Receiver, Staging]:
+    def _ready(self, version: int, stack: ExitStack) -> tuple[Receiver, Report]:
         if not self._busy.acquire(timeout=1):
             raise RefitError(f"version {version} is still being staged")
         stack.callback(self._busy.release)
         receiver = self._receiver
-        if receiver is None or receiver.staging is None or receiver.staging.version != version:
+        if receiver is None or receiver.staged is None or receiver.staged.version != version:
             raise RefitError(f"version {version} is not staged")
         return receiver, receiver.check()
 
@@ -94,12 +94,13 @@ class Follower:
     def _stage(self, receiver: Receiver, order: wire.Order) -> wire.Staged:
         with self._busy, _prompt_turns():
             try:
-                receiver.stage(order.version)
+                receiver.stage(order.version, engine_busy=True)
             except Exception as error:
                 log.exception("could not stage version %d", order.version)
                 return wire.Staged(order.id, str(error))
-            assert receiver.staging is not None
-            return wire.Staged(order.id, None, receiver.transport, receiver.staging.bytes, receiver.unused)
+            staged = receiver.staged
+            assert staged is not None
+            return wire.Staged(order.id, None, staged.transport, staged.mode, staged.bytes, receiver.unused)
 
 
 @contextmanager

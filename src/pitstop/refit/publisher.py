@@ -1,6 +1,7 @@
 """The trainer's side of a refit."""
 
 import logging
+import os
 import secrets
 import socket
 from contextlib import ExitStack
@@ -9,13 +10,14 @@ from typing import Self
 import torch
 import torch.distributed as dist
 
-from pitstop.refit import transports, wire
+from pitstop.refit import memory, transports, wire
 from pitstop.refit.boxes import Box, Held
+from pitstop.refit.buckets import ALIGNMENT, aligned
 from pitstop.refit.errors import RefitError, listing
 from pitstop.refit.hosts import LOOPBACK, host_id, is_loopback
 from pitstop.refit.service import Service
 from pitstop.refit.shards import dtype_name
-from pitstop.refit.snapshots import Snapshots
+from pitstop.refit.shelf import Shelf
 from pitstop.refit.weights import Inspector, Inventory, Weights
 
 log = logging.getLogger("pitstop.refit")
@@ -28,11 +30,15 @@ class Publisher:
 
     Args:
         model: A module, or a mapping from names to tensors. DTensors count as their local shards.
-        transport: `shm`, `cuda_ipc`, `nixl`, or `auto`. The `transport` attribute says which is in use.
+        transport: `shm`, `cuda_ipc`, `nixl`, `collective`, `disk`, `module:Class` or `auto`.
+        mode: `staged` takes snapshots. `streamed` takes none, and the model must not change until the receivers
+            have committed. `auto` streams where there is no room. Attributes of these two names say what is in use.
         dtype: What floating-point tensors are cast to, except a module's buffers. By default nothing is cast.
         bucket_mb: The size in MiB of the units that are fetched and verified.
         delta: `auto` or `off`. Both send dense weights.
         host: This machine's address, for receivers on other hosts.
+        folder: Where `disk` stores versions; by default, a temporary folder.
+        keep: How many versions `disk` keeps, besides those in use.
         group: The ranks that publish together; by default, all.
     """
 
@@ -41,53 +47,54 @@ class Publisher:
         model: Weights,
         transport: str = "auto",
         *,
+        mode: str = "staged",
         dtype: torch.dtype | None = None,
         bucket_mb: float = 256,
         delta: str = "auto",
         host: str = LOOPBACK,
+        folder: str | os.PathLike[str] | None = None,
+        keep: int = 2,
         group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        if not 0 < bucket_mb < float("inf"):
-            raise RefitError(f"bucket_mb must be a positive number, not {bucket_mb}")
-        if delta not in ("auto", "off"):
-            raise RefitError(f"delta must be 'auto' or 'off', not {delta!r}: weights are always sent dense")
-        self._inspector = Inspector(model)
-        self._dtype = dtype
+        _check_options(mode, bucket_mb, delta, keep)
+        self._inspector, self._dtype = Inspector(model), dtype
         inventory = self._inspector.inventory()
         if not inventory.shapes:
             raise RefitError("the model has no tensors to publish")
         self._held, self._aliases = self._describe(inventory), inventory.aliases
         device = next((shard.data.device for shard in inventory.shards if shard.data.is_cuda), torch.device("cpu"))
-        self.version = 0
-        self._published = False
+        self.version, self._published = 0, False
 
         with ExitStack() as stack:
             try:
                 listener = stack.enter_context(socket.create_server((host, 0), backlog=1024))
             except OSError as error:
                 raise RefitError(f"cannot listen on {host}: {error}") from error
-            mine = (host, listener.getsockname()[1]), secrets.token_hex(16), host_id(), device.type == "cuda"
-            endpoints, tokens, hosts, on_gpu = zip(*_gather(mine, group), strict=True)
-            if len(set(hosts)) > 1 and any(is_loopback(name) for name, _ in endpoints):
-                raise RefitError("the ranks are on several hosts; give each its own address with host=")
+            rank, address, on_gpu = _meet((host, listener.getsockname()[1]), device.type == "cuda", group)
+            self.address = address.encode()
+            self.transport = transports.choose(transport, on_gpu=on_gpu, one_host=is_loopback(host), mode=mode)
+            settings = transports.Settings(host, os.fspath(folder) if folder else None, keep)
+            mover = transports.find(self.transport)(settings)
+            stack.callback(mover.close)
 
-            self.transport = transports.choose(transport, on_gpu=any(on_gpu), one_host=is_loopback(host))
-            if transport == "auto":
-                log.info("transport 'auto' chose %s", self.transport)
-            self._snapshots = Snapshots(
-                transports.load(self.transport, host), self._held, device, int(bucket_mb * 2**20)
-            )
-            service = Service(
-                listener, tokens[0], wire.Offer(self.transport, self._held, self._aliases), self._snapshots
-            )
-            stack.callback(service.close)
-            stack.callback(self._snapshots.close)  # first, to wake the connections that wait for a version
-            self.address = wire.Address(tokens[0], endpoints).encode()
+            nbytes = sum(aligned(entry.box.numel * entry.itemsize) for entry in self._held)
+            may_stream = mode != "staged" and mover.streams
+            streams = may_stream and (mode == "streamed" or not _has_room(nbytes, inventory, device, mover))
+            self.mode = "streamed" if streams else "staged"
+            if "auto" in (transport, mode):
+                log.info("chose transport %s and mode %s", self.transport, self.mode)
+
+            bucket_bytes = max(ALIGNMENT, min(int(bucket_mb * 2**20), nbytes))
+            ranks = len(address.endpoints)
+            offer = wire.Offer(rank, ranks, self.transport, may_stream, bucket_bytes, self._held, self._aliases)
+            self._shelf = Shelf(mover, offer, device, lambda: self._inspector.inventory().shards)
+            stack.callback(Service(listener, address.token, offer, self._shelf).close)
+            stack.callback(self._shelf.close)  # first, to wake the connections that wait for a version
             self._resources = stack.pop_all()
 
     def publish(self, version: int | None = None) -> int:
         """Takes a snapshot and returns its version, by default the last one plus 1. It waits for no receiver,
-        and the model may change as soon as it returns."""
+        and unless the mode is `streamed` the model may change as soon as it returns."""
         if version is None:
             version = self.version + 1
         if version < self.version + self._published:
@@ -99,7 +106,7 @@ class Publisher:
             changed |= {name for name, _ in inventory.aliases.items() ^ self._aliases.items()}
             if changed:
                 raise RefitError(f"the name, shape, dtype or tying of {listing(sorted(changed))} has changed")
-        self._snapshots.write(version, inventory.shards)
+        self._shelf.put(version, inventory.shards if self.mode == "staged" else None)
         self.version, self._published = version, True
         return version
 
@@ -122,9 +129,31 @@ class Publisher:
         return held + [Held(name, Box.whole(shape), shape, "float32", 4) for name, shape in empty]
 
 
-def _gather(mine: tuple, group: "dist.ProcessGroup | None") -> list[tuple]:
-    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size(group) == 1:
-        return [mine]
-    everyone = [mine] * dist.get_world_size(group)
-    dist.all_gather_object(everyone, mine, group)
-    return everyone
+def _check_options(mode: str, bucket_mb: float, delta: str, keep: int) -> None:
+    if mode not in ("auto", "staged", "streamed"):
+        raise RefitError(f"mode must be 'auto', 'staged' or 'streamed', not {mode!r}")
+    if not 0 < bucket_mb < float("inf"):
+        raise RefitError(f"bucket_mb must be a positive number, not {bucket_mb}")
+    if delta not in ("auto", "off"):
+        raise RefitError(f"delta must be 'auto' or 'off', not {delta!r}: weights are always sent dense")
+    if keep < 1:
+        raise RefitError(f"keep must be at least 1, not {keep}")
+
+
+def _meet(endpoint: tuple[str, int], on_gpu: bool, group: "dist.ProcessGroup | None") -> tuple[int, wire.Address, bool]:
+    """This rank, the address of all ranks, and whether any has weights on a GPU."""
+    rank, everyone = 0, [(endpoint, secrets.token_hex(16), host_id(), on_gpu)]
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1:
+        rank, everyone = dist.get_rank(group), everyone * dist.get_world_size(group)
+        dist.all_gather_object(everyone, everyone[0], group)
+    endpoints, tokens, hosts, gpus = zip(*everyone, strict=True)
+    if len(set(hosts)) > 1 and any(is_loopback(host) for host, _ in endpoints):
+        raise RefitError("the ranks are on several hosts; give each its own address with host=")
+    return rank, wire.Address(tokens[0], endpoints), any(gpus)
+
+
+def _has_room(nbytes: int, inventory: Inventory, device: torch.device, transport: transports.Transport) -> bool:
+    """Whether a snapshot fits beside the gradients and two Adam moments, which a trainer allocates later."""
+    home = torch.device("cpu") if transport.in_host_memory else device
+    to_come = 3 * sum(shard.data.nbytes for shard in inventory.shards) if home == device else 0
+    return memory.fits(nbytes + to_come, home)

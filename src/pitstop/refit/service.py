@@ -5,10 +5,11 @@ import logging
 import socket
 import threading
 from contextlib import suppress
+from typing import Any
 
 from pitstop.refit import wire
 from pitstop.refit.errors import RefitError
-from pitstop.refit.snapshots import Snapshots
+from pitstop.refit.shelf import Shelf
 from pitstop.refit.switchboard import Switchboard
 from pitstop.refit.wire import Channel, Deadline
 
@@ -17,8 +18,8 @@ _PATIENCE_S = 30  # for a peer to say hello, or to take a reply
 
 
 class Service:
-    def __init__(self, listener: socket.socket, token: str, offer: wire.Offer, snapshots: Snapshots) -> None:
-        self._listener, self._token, self._offer, self._snapshots = listener, token, offer, snapshots
+    def __init__(self, listener: socket.socket, token: str, offer: wire.Offer, shelf: Shelf) -> None:
+        self._listener, self._token, self._offer, self._shelf = listener, token, offer, shelf
         self._switchboard = Switchboard()
         self._connections: dict[Channel, threading.Thread] = {}
         self._acceptor = threading.Thread(target=self._accept, name="pitstop-publisher", daemon=True)
@@ -47,17 +48,18 @@ class Service:
             thread.start()
 
     def _serve(self, channel: Channel) -> None:
+        session: dict[str, Any] = {}  # the transport's
         try:
             self._greet(channel)
             while not isinstance(request := channel.receive(wire.Message, None), wire.Follow):
-                if reply := self._answer(channel, request):
+                if reply := self._answer(channel, request, session):
                     channel.send(reply, Deadline(_PATIENCE_S))
             self._switchboard.join(request, channel)
         except RefitError as error:
             log.debug("%s", error)
             channel.close()
         finally:
-            self._snapshots.forget(channel)
+            self._shelf.forget(channel)
             del self._connections[channel]
 
     def _greet(self, channel: Channel) -> None:
@@ -73,19 +75,26 @@ class Service:
         channel.send(wire.Refused(reason), deadline)
         raise RefitError(f"refused {channel.peer}: {reason}")
 
-    def _answer(self, channel: Channel, request: wire.Message) -> wire.Message | None:
+    def _answer(self, channel: Channel, request: wire.Message, session: dict[str, Any]) -> wire.Message | None:
         try:
             match request:
                 case wire.Describe():
                     return self._offer
                 case wire.Subscribe(parts):
-                    self._snapshots.subscribe(channel, parts)
+                    self._shelf.subscribe(channel, parts)
                 case wire.Lease():
-                    return self._snapshots.lease(channel, request)
+                    return self._shelf.lease(channel, request)
                 case wire.Renew(seconds):
-                    self._snapshots.renew(channel, seconds)
+                    self._shelf.renew(channel, seconds)
+                case wire.Fill():
+                    return self._shelf.fill(channel, request)
+                case wire.Ask(payload):
+                    self._shelf.region(channel).answer(payload, session)
+                case wire.Vacate():
+                    self._shelf.vacate(channel)
+                    return None
                 case wire.Release():
-                    self._snapshots.release(channel)
+                    self._shelf.release(channel)
                     return None
                 case wire.StageReplica():
                     return self._switchboard.stage(request)

@@ -51,7 +51,8 @@ class Switchboard:
         # One rank may skip another's experts, but a tensor that every rank skips is being left out.
         if unused := set.intersection(*(set(report.unused) for report in reports)):
             return wire.Staged(order.id, f"{request.replica} has no place for the trainer's {listing(sorted(unused))}")
-        return wire.Staged(order.id, None, reports[0].transport, sum(report.bytes for report in reports))
+        mode = "streamed" if any(report.mode == "streamed" for report in reports) else "staged"
+        return wire.Staged(order.id, None, reports[0].transport, mode, sum(report.bytes for report in reports))
 
     def close(self) -> None:
         for channel in list(self._followers.values()):

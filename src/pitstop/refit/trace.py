@@ -19,7 +19,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from pitstop.refit.errors import RefitError, listing
 from pitstop.refit.shards import Shard, identity
 from pitstop.refit.views import locate, runs
-from pitstop.refit.wiring import Catalog, Wiring, addresses_of
+from pitstop.refit.weights import addresses_of
+from pitstop.refit.wiring import Catalog, Wiring
 
 Loader = Callable[[Iterable[tuple[str, torch.Tensor]]], object]
 aten = torch.ops.aten

@@ -42,7 +42,11 @@ class Describe(Message): ...
 
 
 class Offer(Message):
+    rank: int
+    ranks: int
     transport: str
+    may_stream: bool
+    bucket_bytes: int
     held: list[Held]
     aliases: dict[str, str]
 
@@ -60,15 +64,41 @@ class Lease(Message):
     known_layout: int
 
 
-class Grant(Message):
-    version: int
-    stamp: int
+class Filled(Message):
+    """A region that has been written, and the digests of the receiver's buckets in it."""
+
     region: bytes
+    stamp: int
     live_regions: list[bytes]
-    layout: int
-    buckets: list[Bucket] | None  # None when the receiver knows this layout
     method: Method
     digests: list[int]
+
+
+class SnapshotView(Filled):
+    layout: int
+    buckets: list[Bucket] | None  # None when the receiver knows this layout
+
+
+class Grant(Message):
+    version: int
+    snapshot: SnapshotView | None  # None when the version can only be streamed
+
+
+class Fill(Message):
+    """Asks for a bucket of the leased version, in a window."""
+
+    bucket: Bucket
+    wait_s: float
+
+
+class Vacate(Message):
+    """Gives the window back. Has no reply."""
+
+
+class Ask(Message):
+    """A transport's own request to the region that is being read."""
+
+    payload: bytes
 
 
 class Renew(Message):
@@ -95,6 +125,7 @@ class Staged(Message):
     order: int
     error: str | None = None
     transport: str = ""
+    mode: str = ""
     bytes: int = 0
     unused: list[str] = []
 
@@ -108,7 +139,7 @@ class StageReplica(Message):
 
 _DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     Hello | Done | Refused | Describe | Offer | Subscribe | Lease | Grant | Renew | Release
-    | Follow | Order | Staged | StageReplica
+    | Fill | Filled | Vacate | Ask | Follow | Order | Staged | StageReplica
 )  # fmt: skip
 M = TypeVar("M", bound=Message)
 

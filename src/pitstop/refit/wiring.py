@@ -1,16 +1,16 @@
 """Wiring: where each published box goes in a receiver's memory."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, Self
 
 import torch
-from torch import nn
 
 from pitstop.refit.boxes import Box, Part
 from pitstop.refit.errors import RefitError, listing
-from pitstop.refit.shards import Shard
-from pitstop.refit.weights import Inspector, Sharded, Weights
+from pitstop.refit.shards import Shard, dtype_named
+from pitstop.refit.weights import Inspector, Weights
+from pitstop.refit.wire import Offer
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,18 @@ class Catalog:
     shapes: Mapping[str, tuple[int, ...]]
     dtypes: Mapping[str, torch.dtype]
     aliases: Mapping[str, str]
+
+    @classmethod
+    def of(cls, offers: Sequence[Offer]) -> Self:
+        tensors: dict[str, tuple[tuple[int, ...], str]] = {}
+        for entry in (entry for offer in offers for entry in offer.held):
+            if (known := tensors.setdefault(entry.name, (entry.shape, entry.dtype))) != (entry.shape, entry.dtype):
+                raise RefitError(f"the publisher's ranks disagree on {entry.name}: {known}, {entry.shape, entry.dtype}")
+        return cls(
+            shapes={name: shape for name, (shape, _) in tensors.items()},
+            dtypes={name: dtype_named(dtype) for name, (_, dtype) in tensors.items()},
+            aliases={alias: name for offer in offers for alias, name in offer.aliases.items()},
+        )
 
 
 @dataclass
@@ -52,7 +64,6 @@ class SameNames:
     """A destination whose tensors go by the publisher's names, so that no loader is needed."""
 
     def __init__(self, weights: Weights) -> None:
-        self._weights = weights
         self._inspector = Inspector(weights)
 
     def wire(self, catalog: Catalog) -> Wiring:
@@ -81,26 +92,7 @@ class SameNames:
         return Wiring([shard._replace(name=source_of[shard.name]) for shard in own.shards])
 
     def addresses(self) -> list[int]:
-        if isinstance(self._weights, Sharded):
-            return self._weights.addresses()
-        if isinstance(self._weights, nn.Module):
-            return addresses_of(self._weights, buffers=True)
-        return [tensor.data_ptr() for tensor in self._weights.values()]
+        return self._inspector.addresses()
 
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         raise AssertionError("this wiring has no native tensors")
-
-
-def addresses_of(module: nn.Module, buffers: bool = False) -> list[int]:
-    """Where a module's tensors lie. It runs while generation is paused, so it builds no names."""
-    found, pending = [], [module]
-    seen = {id(module)}
-    while pending:
-        module = pending.pop()
-        tensors = (*module._parameters.values(), *module._buffers.values()) if buffers else module._parameters.values()
-        found += [getattr(tensor, "_local_tensor", tensor).data_ptr() for tensor in tensors if tensor is not None]
-        for child in module._modules.values():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                pending.append(child)
-    return found

@@ -1,5 +1,6 @@
 """Decides where each process runs."""
 
+import itertools
 import os
 import socket
 from collections import Counter
@@ -10,6 +11,8 @@ from pitstop.config import Config
 from pitstop.errors import InputError
 from pitstop.refit.hosts import LOOPBACK, is_loopback
 
+_OFFLOADED_TRAINER = 0.2  # of a replica's share, for its CUDA context and its snapshot
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -17,15 +20,23 @@ class Placement:
 
     ranks: list[list[int]]  # each trainer rank's GPU
     replicas: list[list[int]]  # the GPUs of each replica that Pitstop starts
+    take_turns: bool = False  # the trainer is off the GPUs whenever the engines are on them
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether an engine is on one of the trainer's GPUs."""
+        return bool(set(itertools.chain(*self.ranks)) & set(itertools.chain(*self.replicas)))
 
     def share(self, gpus: list[int]) -> float:
-        """The part of those GPUs that one process may use."""
-        users = Counter(gpu for process in self.ranks + self.replicas for gpu in process)
+        """The part of those GPUs that one replica may use."""
+        users: dict[int, float] = dict(Counter(itertools.chain(*self.replicas)))
+        for gpu in itertools.chain(*self.ranks):
+            users[gpu] = users.get(gpu, 0) + (_OFFLOADED_TRAINER if self.take_turns else 1)
         return 1 / max((users[gpu] for gpu in gpus), default=1)
 
 
 def place(config: Config, gpus: int) -> Placement:
-    """Gives each process its own GPUs while there are enough. After that, replicas share with others."""
+    """Gives each process its own GPUs while there are enough. After that, or if colocated, replicas share."""
     ranks, tp = config.trainer.ranks, config.engine.tp
     replicas = 0 if config.engine.urls else config.engine.replicas
     if config.device == "cpu":
@@ -36,8 +47,11 @@ def place(config: Config, gpus: int) -> Placement:
                 f"{key} = {wanted} needs {wanted} GPUs, and {gpus} can be seen; lower it or set device=cpu"
             )
     firsts = [*range(ranks, gpus - tp + 1, tp), *range(0, min(ranks, gpus - tp + 1), tp)]
+    if config.cluster.colocate:
+        firsts = [*range(0, gpus - tp + 1, tp)]
     starts = [firsts[replica % len(firsts)] for replica in range(replicas)]
-    return Placement([[rank] for rank in range(ranks)], [list(range(start, start + tp)) for start in starts])
+    take_turns = config.cluster.colocate and config.trainer.offload
+    return Placement([[rank] for rank in range(ranks)], [[*range(start, start + tp)] for start in starts], take_turns)
 
 
 def threads_for(processes: int) -> str:

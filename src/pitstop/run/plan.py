@@ -53,6 +53,12 @@ def make_plan(asked: Config) -> Plan:
     config = _resolved(asked, one_host=is_loopback(host))
     placement = place(config, torch.cuda.device_count())
     transport = transports.find(config.refit.transport)
+    # NCCL_HOSTID makes NCCL take processes for separate hosts, and so lets them share a GPU.
+    if transport.needs_own_gpus and placement.overlaps and "NCCL_HOSTID" not in os.environ:
+        raise InputError(
+            f"transport {config.refit.transport} cannot join two processes on one GPU, and here an engine shares one "
+            "with the trainer; use cuda_ipc"
+        )
     check_interpreter(config.trainer.python, "trainer.python", trainer.requires | transport.requires)
     if config.engine.urls:
         _check_attachment(config)
@@ -70,9 +76,11 @@ def make_plan(asked: Config) -> Plan:
         "rewards": " + ".join(reward.name for reward in rewards),
         "steps": f"{config.steps} of {config.algorithm.name}, each {rollout.prompts} prompts x {rollout.samples} "
         f"samples x up to {rollout.max_tokens} tokens",
-        "trainer": f"{config.trainer.backend}, {_processes(placement.ranks, 'rank')}, lr {config.trainer.lr:g}",
+        "trainer": f"{config.trainer.backend}, {_processes(placement.ranks, 'rank')}, lr {config.trainer.lr:g}"
+        + ", offloaded between steps" * config.trainer.offload,
         "engine": f"{config.engine.backend}, "
-        + (", ".join(config.engine.urls) or f"{_processes(placement.replicas, 'replica')}, tp {config.engine.tp}"),
+        + (", ".join(config.engine.urls) or f"{_processes(placement.replicas, 'replica')}, tp {config.engine.tp}")
+        + ", memory released during training" * config.cluster.colocate,
         "refit": config.refit.transport + (" (chosen by auto)" if asked.refit.transport == "auto" else ""),
         "out": config.out,
     }
@@ -83,14 +91,19 @@ def _resolved(config: Config, one_host: bool) -> Config:
     device = config.device if config.device != "auto" else "cuda" if torch.cuda.device_count() else "cpu"
     dtype = config.dtype if config.dtype != "auto" else "bfloat16" if device == "cuda" else "float32"
     try:
-        transport = transports.choose(config.refit.transport, on_gpu=device == "cuda", one_host=one_host)
+        transport = transports.choose(
+            config.refit.transport, on_gpu=device == "cuda", one_host=one_host, mode=config.refit.mode
+        )
     except RefitError as error:
         raise InputError(str(error)) from None
-    refit = config.refit.model_copy(update={"transport": transport})
+    folder = config.refit.folder or str(Path(config.out, "published"))
+    refit = config.refit.model_copy(update={"transport": transport, "folder": folder})
     return config.model_copy(update={"device": device, "dtype": dtype, "refit": refit})
 
 
 def _check_attachment(config: Config) -> None:
+    if config.cluster.colocate:
+        raise InputError("cluster.colocate is for engines that Pitstop starts; remove it, or engine.urls")
     if not os.environ.get(TOKEN_VARIABLE):
         raise InputError(f"engine.urls needs the servers' admin key in the environment variable {TOKEN_VARIABLE}")
     urls = {url.rstrip("/") for url in config.engine.urls}

@@ -41,8 +41,7 @@ async def _control(plan: Plan, workers: Workers, folder: RunFolder, progress: Pr
     rendezvous = folder.logs / "rendezvous"
     rendezvous.unlink(missing_ok=True)
     try:
-        started: list[Any] = await rpc.together([workers.trainer(f"file://{rendezvous}"), workers.fleet()])
-        trainer, fleet = started
+        trainer, fleet = await workers.start(f"file://{rendezvous}")
         sampler = Sampler(fleet, plan.chat, plan.rewards, config.rollout, config.seed)
         await Controller(config, trainer, fleet, sampler, folder, progress).run(plan.tasks, plan.held_out)
     finally:

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 import aiohttp
 from pydantic import BaseModel
@@ -36,7 +37,13 @@ class Workers:
     session: aiohttp.ClientSession
     token: str
 
-    async def trainer(self, rendezvous: str) -> Trainer:
+    async def start(self, rendezvous: str) -> tuple[Trainer, Fleet]:
+        if self.plan.placement.take_turns:  # engines size themselves by the memory that an offloaded trainer leaves
+            return await self._trainer(rendezvous), await self._fleet()
+        both: list[Any] = await together([self._trainer(rendezvous), self._fleet()])
+        return both[0], both[1]
+
+    async def _trainer(self, rendezvous: str) -> Trainer:
         config, ranks = self.plan.config, self.plan.placement.ranks
 
         async def start(rank: int) -> Client:
@@ -53,7 +60,7 @@ class Workers:
 
         return Ranks(await together(map(start, range(len(ranks)))), config.trainer)
 
-    async def fleet(self) -> Fleet:
+    async def _fleet(self) -> Fleet:
         config = self.plan.config
         count = len(config.engine.urls) or config.engine.replicas
         return Fleet(await together(map(self._replica, range(count))), config.refit.timeout_s)
@@ -72,6 +79,7 @@ class Workers:
             tp=config.engine.tp,
             gpus=gpus,
             gpu_share=self.plan.placement.share(gpus),
+            colocated=config.cluster.colocate,
             seed=config.seed + index,
             args=config.engine.args,
         )

@@ -40,18 +40,26 @@ class Learner(Protocol):
 
     def save(self, folder: str) -> None: ...
 
+    def offload(self) -> None:
+        """Moves parameters and optimizer state to host memory. `weights` must still give their values."""
+
+    def onload(self) -> None: ...
+
 
 class Worker:
     def __init__(self, learner: type[Learner], spec: TrainerSpec) -> None:
         self._device = torch.device("cpu") if spec.gpu is None else torch.device("cuda", spec.gpu)
         # The work runs on one thread beside the server's, which stays free to answer.
         self._thread = ThreadPoolExecutor(1)
+        self._config, self._offloaded = spec.config, False
         self._learner, self._publisher = self._thread.submit(self._build, learner, spec).result()
+        self._thread.submit(self._make_room).result()
 
     async def address(self, request: Empty) -> str:
         return self._publisher.address
 
     async def accumulate(self, request: Accumulate) -> Gap:
+        await self._on_thread(self._onload)
         return await self._on_thread(self._accumulate, request)
 
     async def update(self, request: Update) -> float:
@@ -62,9 +70,11 @@ class Worker:
 
     async def publish(self, request: Publish) -> Empty:
         await self._on_thread(self._publisher.publish, request.version)
+        await self._on_thread(self._make_room)
         return Empty()
 
     async def save(self, request: Save) -> Empty:
+        await self._on_thread(self._onload)
         await self._on_thread(self._learner.save, request.folder)
         return Empty()
 
@@ -82,10 +92,21 @@ class Worker:
             timeout=timedelta(seconds=config.trainer.timeout_s),
         )
         built = learner(spec, self._device)
-        dtype, refit = getattr(torch, config.dtype), config.refit
-        return built, Publisher(
-            built.weights, refit.transport, dtype=dtype, bucket_mb=refit.bucket_mb, delta=refit.delta, host=spec.host
-        )
+        options = config.refit.model_dump(exclude={"timeout_s"})
+        return built, Publisher(built.weights, dtype=getattr(torch, config.dtype), host=spec.host, **options)
+
+    def _make_room(self) -> None:
+        """Until the next batch, the GPU is for whichever engines share it."""
+        if self._config.trainer.offload and not self._offloaded:
+            self._learner.offload()
+            self._offloaded = True
+        if self._config.trainer.offload or self._config.cluster.colocate:
+            torch.cuda.empty_cache()
+
+    def _onload(self) -> None:
+        if self._offloaded:
+            self._learner.onload()
+            self._offloaded = False
 
     def _accumulate(self, request: Accumulate) -> Gap:
         differences = [torch.zeros(0, device=self._device)]

@@ -102,6 +102,13 @@ class SGLang:
     async def resume(self, timeout_s: float) -> None:
         await self._client.call("/continue_generation", {"torch_empty_cache": False}, Empty, timeout_s)
 
+    async def release(self, timeout_s: float) -> None:
+        await self._call_plugin({"payload": {"type": "Discard"}, "flush_cache": False}, timeout_s)
+        await self._client.call("/release_memory_occupation", Empty(), object, timeout_s)
+
+    async def restore(self, timeout_s: float) -> None:
+        await self._client.call("/resume_memory_occupation", Empty(), object, timeout_s)
+
     async def _call_plugin(self, body: dict[str, Any], timeout_s: float) -> None:
         await self._client.call("/begin_weight_update", Empty(), Empty, timeout_s)
         try:

@@ -20,6 +20,9 @@ class Commit(msgspec.Struct, tag=True):
     version: int
 
 
+class Discard(msgspec.Struct, tag=True): ...
+
+
 def register() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
@@ -33,12 +36,14 @@ def handle(*, context: Any, payload: dict[str, Any]) -> list[Any]:
     if HANDLER not in context.state:
         context.state[HANDLER] = Follower(context.tp_rank, _on_all_ranks if context.tp_size > 1 else bool)
     follower: Follower = context.state[HANDLER]
-    match msgspec.convert(payload, Attach | Commit):
+    match msgspec.convert(payload, Attach | Commit | Discard):
         case Attach(address, replica, timeout_s):
             model = dict(context.runners)["target"].model
             follower.attach(model, model.load_weights, address, replica, timeout_s)
         case Commit(version):
             follower.commit(version)
+        case Discard():
+            follower.discard()
     return []
 
 

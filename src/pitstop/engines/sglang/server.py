@@ -29,6 +29,7 @@ def _flags(spec: EngineSpec, port: int) -> list[str]:
     }
     if spec.gpus:
         ours["base_gpu_id"] = spec.gpus[0]
+        ours["enable_memory_saver"] = spec.colocated  # without it, releasing memory frees none
         if spec.gpu_share < 1:
             ours["mem_fraction_static"] = round(0.7 * spec.gpu_share, 3)
     else:

@@ -1,66 +1,110 @@
-"""Transports move byte ranges from a publisher's memory to a receiver. They know nothing of tensors or engines."""
+"""Transports move byte ranges from a publisher's memory to a receiver. They know nothing of models or engines.
 
-from collections.abc import Sequence, Set
+To add one, subclass `Transport`, `Region` and `Reader`. docs/transports.md has an example.
+"""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass
 from importlib.metadata import entry_points
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar
 
 import torch
 
+from pitstop.refit.archive import Manifest
 from pitstop.refit.errors import RefitError
 from pitstop.refit.wire import Deadline
 
+__all__ = ["Deadline", "Read", "Reader", "Region", "Settings", "Transport"]
 
-class Region(Protocol):
+
+@dataclass(frozen=True)
+class Settings:
+    host: str  # this process's address on the way to its peers
+    folder: str | None = None  # for a transport that stores versions: where, and how many
+    keep: int = 2
+
+
+class Region(ABC):
     """Memory that receivers can reach."""
 
     data: torch.Tensor  # bytes
-    handle: bytes  # what a reader needs to find it; never the same for two regions
+    handle: bytes  # what a reader needs to find them; never the same for two regions
 
-    def close(self) -> None: ...
+    def seal(self, manifest: Callable[[], Manifest]) -> None:  # noqa: B027
+        """Called when a whole version has been written. A transport that stores versions may set a new `handle`."""
+
+    def answer(self, payload: bytes, session: dict[str, Any]) -> None:
+        """The publisher's half of `Read.ask`, for a transport in which both sides take part. It must not block."""
+        raise RefitError("this transport takes no requests")
+
+    def close(self) -> None:  # noqa: B027
+        """No receiver will be sent this handle again. Views of `data` must stay valid."""
 
 
-class Read(NamedTuple):
+@dataclass(frozen=True)
+class Read:
     peer: str  # for error messages
     handle: bytes
     spans: Sequence[tuple[int, int]]  # offset and length
+    ask: Callable[[bytes], None]  # calls `answer` on the region
+    session: dict[str, Any]  # lasts as long as the connection to this peer; `answer` has one of its own
 
 
-class Reader(Protocol):
-    shared: bool  # whether `fetch` gives views of the region itself, so that the lease must last until the commit
+class Reader(ABC):
+    shared: bool = False  # `fetch` gives views of the region itself, so the lease must last until the commit
+    exclusive: bool = False  # `fetch` must not run while the engine computes
 
+    @abstractmethod
     def fetch(self, reads: Sequence[Read], live: Set[bytes], deadline: Deadline) -> list[list[torch.Tensor]]:
-        """The bytes of each span of each read, good until the next call. Regions not in `live` are gone."""
+        """The bytes of each span of each read, 16-byte aligned and good until the next call.
 
-    def close(self) -> None: ...
+        Regions not in `live` are gone. Raises RefitError, naming the peer, by the deadline at the latest.
+        """
+
+    def close(self) -> None:  # noqa: B027
+        """Gives up buffers and mappings."""
 
 
-class Transport(Protocol):
-    needs_gpu: ClassVar[bool]
-    crosses_hosts: ClassVar[bool]
-    requires: ClassVar[dict[str, str]]  # module to import -> what to install
+class Transport(ABC):
+    needs_gpu: ClassVar[bool] = False
+    needs_own_gpus: ClassVar[bool] = False  # a sender and a receiver cannot be on one GPU
+    in_host_memory: ClassVar[bool] = False  # regions are in host memory wherever the weights are
+    crosses_hosts: ClassVar[bool] = True
+    streams: ClassVar[bool] = True  # a region can be filled and read without being sealed
+    requires: ClassVar[Mapping[str, str]] = {}  # module to import -> what to install
 
-    def __init__(self, host: str) -> None:
-        """`host` is this process's address on the way to its peers."""
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
 
+    @abstractmethod
     def allocate(self, nbytes: int, device: torch.device) -> Region:
-        """`device` is where the weights are. A transport may keep the region in host memory instead."""
+        """On a publisher. `device` is where the weights are."""
 
+    @abstractmethod
     def reader(self, device: torch.device) -> Reader:
-        """`device` is where the weights are going."""
+        """On a receiver. `device` is where the weights are going."""
+
+    def close(self) -> None:  # noqa: B027
+        """On a publisher, after its regions are closed."""
 
 
 def find(name: str) -> type[Transport]:
     known = entry_points(group="pitstop.transports")
-    if name not in known.names:
-        raise RefitError(f"unknown transport {name!r}; choose from auto, {', '.join(sorted(known.names))}")
-    return known[name].load()
+    if name not in known.names and ":" not in name:
+        names = ", ".join(sorted(known.names))
+        raise RefitError(f"unknown transport {name!r}; choose from auto, {names}, or give module:Class")
+    try:
+        found = known[name].load() if name in known.names else pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise RefitError(f"cannot load the transport {name}: {error}") from error
+    if not (isinstance(found, type) and issubclass(found, Transport)):
+        raise RefitError(f"{name} is not a subclass of pitstop.refit.transports.Transport")
+    return found
 
 
-def load(name: str, host: str) -> Transport:
-    return find(name)(host)
-
-
-def choose(name: str, *, on_gpu: bool, one_host: bool) -> str:
+def choose(name: str, *, on_gpu: bool, one_host: bool, mode: str = "staged") -> str:
     """Resolves `auto`, and refuses a transport that cannot work."""
     # On one host a mapping beats NIXL, which copies, and which fell back to TCP between processes on one GPU.
     best = "nixl" if not one_host else "cuda_ipc" if on_gpu else "shm"
@@ -71,4 +115,6 @@ def choose(name: str, *, on_gpu: bool, one_host: bool) -> str:
         raise RefitError(f"transport {name} needs the weights on a GPU; use {best}")
     if not (one_host or transport.crosses_hosts):
         raise RefitError(f"transport {name} cannot reach another host; use {best}")
+    if mode == "streamed" and not transport.streams:
+        raise RefitError(f"transport {name} moves whole versions and cannot stream; use {best}, or the staged mode")
     return name

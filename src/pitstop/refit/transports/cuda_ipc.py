@@ -11,13 +11,13 @@ import secrets
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import ClassVar
 
 import msgspec
 import torch
 
 from pitstop.refit.errors import RefitError
 from pitstop.refit.hosts import host_id
+from pitstop.refit.transports import Region, Transport
 from pitstop.refit.transports.mapping import MappingReader
 
 _LAZY_PEER_ACCESS = 1
@@ -79,7 +79,7 @@ def _uuid(gpu: int) -> str:
     return str(torch.cuda.get_device_properties(gpu).uuid)
 
 
-class _Region:
+class _Region(Region):
     def __init__(self, nbytes: int, gpu: int) -> None:
         pointer, ipc = ctypes.c_uint64(), _IpcHandle()
         with _context(gpu):
@@ -115,12 +115,9 @@ def _open(encoded: bytes) -> torch.Tensor:
         return torch.as_tensor(_Memory(pointer, handle.nbytes, gpu, "cuIpcCloseMemHandle"))
 
 
-class CudaIpc:
+class CudaIpc(Transport):
     needs_gpu = True
     crosses_hosts = False
-    requires: ClassVar[dict[str, str]] = {}
-
-    def __init__(self, host: str) -> None: ...
 
     def allocate(self, nbytes: int, device: torch.device) -> _Region:
         try:

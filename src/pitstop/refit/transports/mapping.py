@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence, Set
 import torch
 
 from pitstop.refit.errors import RefitError
-from pitstop.refit.transports import Read
-from pitstop.refit.wire import Deadline
+from pitstop.refit.transports import Deadline, Read, Reader
 
 
-class MappingReader:
+class MappingReader(Reader):
     """`open_region` gives a region's bytes, which stay mapped for as long as any view of them lives."""
 
     shared = True
@@ -20,13 +19,15 @@ class MappingReader:
 
     def fetch(self, reads: Sequence[Read], live: Set[bytes], deadline: Deadline) -> list[list[torch.Tensor]]:
         self._mapped = {handle: data for handle, data in self._mapped.items() if handle in live}
-        for read in reads:
+        return [self._spans(read) for read in reads]
+
+    def _spans(self, read: Read) -> list[torch.Tensor]:
+        try:
             if read.handle not in self._mapped:
-                try:
-                    self._mapped[read.handle] = self._open_region(read.handle)
-                except (OSError, RefitError) as error:
-                    raise RefitError(f"cannot map the snapshot of {read.peer}: {error}") from error
-        return [[self._mapped[read.handle].narrow(0, *span) for span in read.spans] for read in reads]
+                self._mapped[read.handle] = self._open_region(read.handle)
+            return [self._mapped[read.handle].narrow(0, *span) for span in read.spans]
+        except (OSError, RuntimeError, IndexError, RefitError) as error:
+            raise RefitError(f"cannot map the snapshot of {read.peer}: {error}") from error
 
     def close(self) -> None:
         self._mapped.clear()

@@ -5,23 +5,20 @@ Each buffer has an agent of its own, which is destroyed before the buffer is fre
 
 import os
 import secrets
-import threading
 import time
-from collections.abc import Iterator, Sequence, Set
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence, Set
+from contextlib import nullcontext, suppress
 from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
 import torch
 
-from pitstop.refit.buckets import ALIGNMENT
 from pitstop.refit.errors import RefitError
 from pitstop.refit.hosts import is_loopback
-from pitstop.refit.transports import Read
-from pitstop.refit.wire import Deadline
-
-_environment = threading.Lock()
+from pitstop.refit.transports import Deadline, Read, Reader, Region, Settings, Transport
+from pitstop.refit.transports.environment import defaults
+from pitstop.refit.transports.landing import landing_spans
 
 # Buffers with READs that timed out, kept until those end. Releasing a READ does not cancel it, and over TCP, UCX aborts
 # a publisher that comes to a READ whose agent has gone.
@@ -44,27 +41,13 @@ def _bindings() -> Any:
     return _bindings
 
 
-@contextmanager
-def _confined(host: str) -> Iterator[None]:
-    """UCX listens on every interface unless its environment says otherwise."""
-    with _environment:
-        confine = is_loopback(host) and "UCX_NET_DEVICES" not in os.environ
-        if confine:
-            os.environ["UCX_NET_DEVICES"] = "lo"
-        try:
-            yield
-        finally:
-            if confine:
-                del os.environ["UCX_NET_DEVICES"]
-
-
 def _descriptors(kind: Any, spans: Sequence[tuple[int, int]], base: int, gpu: int | None) -> Any:
     nixl = _bindings()
     rows = np.array([(base + offset, nbytes, gpu or 0) for offset, nbytes in spans], dtype=np.uint64)
     return kind(nixl.DRAM_SEG if gpu is None else nixl.VRAM_SEG, rows)
 
 
-class _Region:
+class _Region(Region):
     def __init__(self, nbytes: int, device: torch.device, host: str) -> None:
         nixl = _bindings()
         self.agent: Any = None
@@ -76,7 +59,8 @@ class _Region:
         config.useProgThread, config.pthrDelay = True, 100_000
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
         try:
-            with _confined(host):
+            # UCX listens on every interface unless its environment says otherwise.
+            with defaults(UCX_NET_DEVICES="lo") if is_loopback(host) else nullcontext():
                 self.agent = nixl.nixlAgent(f"pitstop-{secrets.token_hex(8)}", config)
                 self.agent.createBackend("UCX", {})
             self.agent.registerMem(_descriptors(nixl.nixlRegDList, [(0, nbytes)], self.data.data_ptr(), self.gpu))
@@ -90,9 +74,7 @@ class _Region:
     __del__ = close
 
 
-class _Reader:
-    shared = False
-
+class _Reader(Reader):
     def __init__(self, device: torch.device, host: str) -> None:
         self._device, self._host = device, host
         self._buffer: _Region | None = None
@@ -100,13 +82,8 @@ class _Reader:
 
     def fetch(self, reads: Sequence[Read], live: Set[bytes], deadline: Deadline) -> list[list[torch.Tensor]]:
         handles = [msgspec.msgpack.decode(read.handle, type=_Handle) for read in reads]
-        size = 0
-        landing: list[list[tuple[int, int]]] = [[] for _ in reads]
-        for read, spans in zip(reads, landing, strict=True):
-            for _, nbytes in read.spans:
-                spans.append((size, nbytes))
-                size += -(-nbytes // ALIGNMENT) * ALIGNMENT
-        if self._buffer is None or len(self._buffer.data) != size:
+        landing, size = landing_spans(reads)
+        if self._buffer is None or len(self._buffer.data) < size:
             self.close()
             # Bytes from host memory stay in host memory, where their digests are computed.
             on_gpu = all(handle.gpu is not None for handle in handles)
@@ -168,17 +145,15 @@ def _release_finished() -> None:
             _stranded[buffer] = pending
 
 
-class Nixl:
-    needs_gpu = False
-    crosses_hosts = True
-    requires: ClassVar[dict[str, str]] = {"nixl": "nixl"}
+class Nixl(Transport):
+    requires: ClassVar[Mapping[str, str]] = {"nixl": "nixl"}
 
-    def __init__(self, host: str) -> None:
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
         _bindings()
-        self._host = host
 
-    def allocate(self, nbytes: int, device: torch.device) -> _Region:
-        return _Region(nbytes, device, self._host)
+    def allocate(self, nbytes: int, device: torch.device) -> Region:
+        return _Region(nbytes, device, self.settings.host)
 
-    def reader(self, device: torch.device) -> _Reader:
-        return _Reader(device, self._host)
+    def reader(self, device: torch.device) -> Reader:
+        return _Reader(device, self.settings.host)

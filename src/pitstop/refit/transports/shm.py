@@ -8,13 +8,13 @@ import mmap
 import os
 import secrets
 from pathlib import Path
-from typing import ClassVar
 
 import msgspec
 import torch
 
 from pitstop.refit.errors import RefitError
 from pitstop.refit.hosts import host_id
+from pitstop.refit.transports import Region, Transport
 from pitstop.refit.transports.mapping import MappingReader
 
 
@@ -24,7 +24,7 @@ class _Handle(msgspec.Struct, array_like=True):
     label: str
 
 
-class _Region:
+class _Region(Region):
     def __init__(self, nbytes: int) -> None:
         label = f"pitstop-{secrets.token_hex(8)}"
         self._file = os.fdopen(os.memfd_create(label), "r+b")
@@ -51,12 +51,9 @@ def _open(encoded: bytes) -> torch.Tensor:
         return _map(file.fileno())
 
 
-class Shm:
-    needs_gpu = False
+class Shm(Transport):
+    in_host_memory = True
     crosses_hosts = False
-    requires: ClassVar[dict[str, str]] = {}
-
-    def __init__(self, host: str) -> None: ...
 
     def allocate(self, nbytes: int, device: torch.device) -> _Region:
         try:

@@ -14,10 +14,11 @@ from torch.utils.checkpoint import checkpoint
 
 from pitstop.models import load_model
 from pitstop.protocols import TrainerSpec
-from pitstop.refit.weights import Weights
+from pitstop.refit.weights import Inspector, Weights, local_tensor
 from pitstop.trainers import worker
 from pitstop.trainers.fsdp.policy import Policy
 from pitstop.trainers.micro_batch import MicroBatch
+from pitstop.trainers.offload import HostCopies
 
 
 class FsdpLearner:
@@ -28,7 +29,8 @@ class FsdpLearner:
         # In its stored dtype a checkpoint is mapped, not copied, so ranks share it until each has cut its shards.
         self._model = load_model(spec.model, "float32" if config.dtype == "float32" else "auto")
         self._policy = Policy(self._model, config.rollout.temperature)
-        self.weights: Weights = self._model
+        self._host = HostCopies()
+        self.weights: Weights = Inspector(self._model, self._host.readable)
 
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         # Inputs are left alone: rotary tables and the like come in the dtype the model wants.
@@ -57,6 +59,13 @@ class FsdpLearner:
         self._optimizer.step()
         self._optimizer.zero_grad()
         return _whole(norm).item()
+
+    def offload(self) -> None:
+        moments = [value for state in self._optimizer.state.values() for value in state.values() if value.ndim]
+        self._host.offload(map(local_tensor, [*self._policy.parameters(), *moments]))
+
+    def onload(self) -> None:
+        self._host.restore()
 
     def save(self, folder: str) -> None:
         """Saves in the run's dtype: the weights that were served."""

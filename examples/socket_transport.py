@@ -1,0 +1,67 @@
+"""A transport of your own: on request, the publisher connects to the receiver and sends the bytes over TCP.
+
+PYTHONPATH=examples python -m pitstop.refit.conformance socket_transport:Sockets
+"""
+
+import json
+import secrets
+import socket
+import threading
+
+import torch
+
+from pitstop.refit import RefitError
+from pitstop.refit.transports import Reader, Region, Transport
+
+
+class SocketRegion(Region):
+    def __init__(self, nbytes):
+        self.data = torch.zeros(nbytes, dtype=torch.uint8)
+        self.handle = secrets.token_bytes(8)
+
+    def answer(self, payload, session):
+        threading.Thread(target=self._send, args=json.loads(payload), daemon=True).start()
+
+    def _send(self, host, port, spans):
+        try:
+            with socket.create_connection((host, port), timeout=60) as connection:
+                for offset, nbytes in spans:
+                    connection.sendall(self.data[offset : offset + nbytes].numpy())
+        except OSError:
+            pass  # the receiver has gone, or will time out and say so
+
+
+class SocketReader(Reader):
+    def __init__(self, host):
+        self._host = host
+
+    def fetch(self, reads, live, deadline):
+        return [self._fetch(read, deadline) for read in reads]
+
+    def _fetch(self, read, deadline):
+        spans = [torch.empty(nbytes, dtype=torch.uint8) for _, nbytes in read.spans]
+        try:
+            with socket.create_server((self._host, 0)) as listener:
+                read.ask(json.dumps([*listener.getsockname(), read.spans]).encode())
+                listener.settimeout(deadline.left)
+                with listener.accept()[0] as connection:
+                    for span in spans:
+                        rest = memoryview(span.numpy())
+                        while rest:
+                            connection.settimeout(deadline.left)
+                            if not (received := connection.recv_into(rest)):
+                                raise ConnectionError("it closed the connection")
+                            rest = rest[received:]
+        except OSError as error:
+            raise RefitError(f"cannot read from {read.peer}: {error}") from error
+        return spans
+
+
+class Sockets(Transport):
+    in_host_memory = True
+
+    def allocate(self, nbytes, device):
+        return SocketRegion(nbytes)
+
+    def reader(self, device):
+        return SocketReader(self.settings.host)

@@ -1,0 +1,175 @@
+"""What one publisher rank has on offer, and the leases that keep it from being overwritten."""
+
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from pitstop.refit import wire
+from pitstop.refit.archive import Manifest
+from pitstop.refit.boxes import Part
+from pitstop.refit.digest import method_for
+from pitstop.refit.errors import RefitError
+from pitstop.refit.shards import Shard, by_name
+from pitstop.refit.snapshots import Snapshot, Snapshots
+from pitstop.refit.subscriptions import Subscriptions
+from pitstop.refit.transports import Region, Transport
+from pitstop.refit.windows import Windows
+from pitstop.refit.wire import Deadline
+
+
+@dataclass
+class _Lease:
+    version: int
+    snapshot: Snapshot | None  # None where the version is the model's own memory
+    expiry: Deadline
+    shards: Mapping[str, list[Shard]] | None = None  # looked up when streaming begins
+
+
+class Shelf:
+    """Called by the trainer's thread and by one thread for each receiver.
+
+    `model` gives the shards as they lie at that moment. None is kept longer than a lease, so offloading frees them.
+    """
+
+    def __init__(
+        self, transport: Transport, offer: wire.Offer, device: torch.device, model: Callable[[], Sequence[Shard]]
+    ) -> None:
+        self._offer, self._model = offer, model
+        self._subscriptions = Subscriptions(offer.held, offer.bucket_bytes)
+        self._snapshots = Snapshots(transport, device)
+        self._windows = Windows(transport, device, offer.bucket_bytes)
+        self._changed = threading.Condition()
+        self._closed = False
+        self._version: int | None = None
+        self._newest: Snapshot | None = None
+        self._leases: dict[Hashable, _Lease] = {}
+
+    def put(self, version: int, shards: Sequence[Shard] | None) -> None:
+        """Offers a snapshot of `shards` or, without them, the model itself."""
+        with self._changed:
+            if self._closed:
+                raise RefitError("the publisher is closed")
+            self._version = self._newest = None  # free to be overwritten, unless it is leased
+            if shards is not None:
+                self._take(version, shards)
+            self._version = version
+            self._changed.notify_all()
+
+    def subscribe(self, holder: Hashable, parts: Sequence[Part]) -> None:
+        with self._changed:
+            self._subscriptions.add(holder, parts)
+
+    def lease(self, holder: Hashable, request: wire.Lease) -> wire.Grant:
+        def ready() -> bool:
+            return self._closed or (self._version is not None and self._version >= request.at_least)
+
+        with self._changed:
+            self.release(holder)
+            if not self._changed.wait_for(ready, request.wait_s):
+                what = f"version {request.at_least} was not" if request.at_least else "nothing was"
+                raise RefitError(f"{what} published within {request.wait_s:.3g} s")
+            if self._version is None:
+                raise RefitError("the publisher is closed")
+            grant = wire.Grant(self._version, self._describe(holder, self._version, request.known_layout))
+            self._leases[holder] = _Lease(self._version, self._newest, Deadline(request.lease_s))
+            return grant
+
+    def renew(self, holder: Hashable, seconds: float) -> None:
+        with self._changed:
+            self._lease_of(holder).expiry = Deadline(seconds)
+
+    def fill(self, holder: Hashable, request: wire.Fill) -> wire.Filled:
+        with self._changed:
+            self.vacate(holder)
+            deadline = Deadline(request.wait_s)
+            while not self._windows.vacant:
+                if not deadline.left:
+                    raise RefitError(f"other receivers held its windows for {request.wait_s:.3g} s")
+                self._changed.wait(min(deadline.left, 0.1))
+                self._expire()
+            lease = self._lease_of(holder)
+            lease.shards = lease.shards or by_name(lease.snapshot.shards if lease.snapshot else self._model())
+            return self._windows.fill(holder, request.bucket, lease.shards)
+
+    def vacate(self, holder: Hashable) -> None:
+        with self._changed:
+            self._windows.lent.pop(holder, None)
+            self._changed.notify_all()
+
+    def region(self, holder: Hashable) -> Region:
+        """The one that this receiver may read now."""
+        with self._changed:
+            snapshot = self._lease_of(holder).snapshot
+            if region := self._windows.lent.get(holder, snapshot.region if snapshot else None):
+                return region
+        raise RefitError("there is nothing to read yet")
+
+    def release(self, holder: Hashable) -> None:
+        with self._changed:
+            self._leases.pop(holder, None)
+            self.vacate(holder)
+
+    def forget(self, holder: Hashable) -> None:
+        with self._changed:
+            self.release(holder)
+            self._subscriptions.remove(holder)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed, self._version, self._newest = True, None, None
+            self._leases.clear()
+            self._snapshots.keep([])
+            self._windows.close()
+            self._changed.notify_all()
+
+    def _lease_of(self, holder: Hashable) -> _Lease:
+        lease = self._leases.get(holder)
+        if lease is None or not (lease.snapshot or lease.version == self._version):
+            raise RefitError("the lease has run out, or a later version has replaced the model that was being streamed")
+        return lease
+
+    def _expire(self) -> None:
+        for holder in [holder for holder, lease in self._leases.items() if not lease.expiry.left]:
+            self.release(holder)
+
+    def _busy(self) -> list[Snapshot | None]:
+        self._expire()
+        return [self._newest, *(lease.snapshot for lease in self._leases.values())]
+
+    def _take(self, version: int, shards: Sequence[Shard]) -> None:
+        layout, offer = self._subscriptions.layout(), self._offer
+        snapshot = self._snapshots.take(shards, layout, self._subscriptions.layout_id, self._busy())
+        snapshot.region.seal(
+            lambda: Manifest(
+                version=version,
+                rank=offer.rank,
+                ranks=offer.ranks,
+                tensors={entry.name: (entry.shape, entry.dtype) for entry in offer.held},
+                aliases=offer.aliases,
+                buckets=layout.buckets,
+                method=method_for(snapshot.region.data.device),
+                digests=snapshot.digests,
+            )
+        )
+        self._newest = snapshot
+
+    def _describe(self, holder: Hashable, version: int, known_layout: int) -> wire.SnapshotView | None:
+        if self._newest is None:
+            return None
+        mine, layout_id = self._subscriptions.buckets_of(holder), self._subscriptions.layout_id
+        if self._newest.layout_id != layout_id:
+            # A new kind of receiver came after the publish. The trainer has moved on, so recut the snapshot.
+            self._take(version, self._newest.shards)
+            self._snapshots.keep(self._busy())
+        buckets = self._subscriptions.layout().buckets
+        return wire.SnapshotView(
+            region=self._newest.region.handle,
+            stamp=self._newest.stamp,
+            live_regions=[snapshot.region.handle for snapshot in self._snapshots.all],
+            method=method_for(self._newest.region.data.device),
+            digests=[self._newest.digests[index] for index in mine],
+            layout=layout_id,
+            buckets=None if known_layout == layout_id else [buckets[index] for index in mine],
+        )

@@ -1,0 +1,173 @@
+"""torch.distributed's sends and receives: NCCL between GPUs, gloo otherwise.
+
+Each receiver forms a group of two with each publisher rank it reads from, apart from any group that the trainer or the
+engine has. So a replica can join or die without the others taking part.
+"""
+
+import functools
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence, Set
+from concurrent.futures import Future
+from contextlib import nullcontext, suppress
+from datetime import timedelta
+from typing import Any, Literal
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from pitstop.refit.errors import RefitError
+from pitstop.refit.transports import Deadline, Read, Reader, Region, Transport
+from pitstop.refit.transports.environment import defaults
+from pitstop.refit.transports.landing import landing_spans
+
+_SENDER, _RECEIVER = 0, 1
+# Two NCCL kernels that wait on different peers can deadlock one GPU.
+_one_nccl_send = threading.Lock()
+
+
+class _Handle(msgspec.Struct, array_like=True):
+    host: str
+    port: int
+    on_gpu: bool
+    nonce: str
+
+
+class _Request(msgspec.Struct, array_like=True):
+    pair: str
+    backend: Literal["gloo", "nccl"]
+    spans: list[tuple[int, int]]
+    timeout_s: float
+
+
+class _Pair:
+    """One end of a group of two. After a failure it is of no more use."""
+
+    def __init__(self, store: Any, request: _Request, rank: int, host: str) -> None:
+        self.name = request.pair
+        store, timeout = dist.PrefixStore(request.pair, store), timedelta(seconds=request.timeout_s)
+        self._nccl = request.backend == "nccl"
+        if self._nccl:
+            # By default torch ends the process when an NCCL peer fails.
+            with defaults(TORCH_NCCL_ASYNC_ERROR_HANDLING="2", TORCH_NCCL_RETHROW_CUDA_ERRORS="0"):
+                self._group: Any = dist.ProcessGroupNCCL(store, rank, 2, dist.ProcessGroupNCCL.Options())
+        else:
+            options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+            options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname=host)], timeout
+            self._group = dist.ProcessGroupGloo(store, rank, 2, options)
+        self._move = self._group.send if rank == _SENDER else self._group.recv
+        self._peer = 1 - rank
+
+    def exchange(self, tensors: Sequence[torch.Tensor], deadline: Deadline) -> None:
+        for tensor in tensors:
+            if not self._nccl:
+                self._move([tensor.cpu()], self._peer, 0).wait(timedelta(seconds=max(deadline.left, 0.01)))
+                continue
+            with torch.cuda.device(tensor.device):
+                work = self._move([tensor], self._peer, 0)
+                while not work.is_completed():
+                    if not deadline.left:
+                        self._group.abort()
+                        raise TimeoutError
+                    time.sleep(1e-4)
+                work.wait()
+
+
+def _in_background(work: Callable[[], None]) -> Future[None]:
+    """Forming a group can block past any timeout, so it happens on a thread that can be left behind."""
+    done: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            work()
+            done.set_result(None)
+        except Exception as error:
+            done.set_exception(error)
+
+    threading.Thread(target=run, name="pitstop-collective", daemon=True).start()
+    return done
+
+
+class _Region(Region):
+    def __init__(self, nbytes: int, device: torch.device, store: Any, host: str) -> None:
+        self.data = torch.zeros(nbytes, dtype=torch.uint8, device=device)
+        self.handle = msgspec.msgpack.encode(_Handle(host, store.port, self.data.is_cuda, secrets.token_hex(8)))
+        self._store, self._host = store, host
+
+    def answer(self, payload: bytes, session: dict[str, Any]) -> None:
+        request = msgspec.msgpack.decode(payload, type=_Request)
+        tensors = [self.data.narrow(0, *span) for span in request.spans]
+        deadline = Deadline(request.timeout_s)
+
+        def send() -> None:
+            if (pair := session.get("pair")) is None or pair.name != request.pair:
+                session["pair"] = pair = _Pair(self._store, request, _SENDER, self._host)
+            with _one_nccl_send if request.backend == "nccl" else nullcontext():
+                pair.exchange(tensors, deadline)
+
+        _in_background(send)  # a failure shows on the receiver, which then reconnects
+
+
+class _Reader(Reader):
+    def __init__(self, device: torch.device, host: str) -> None:
+        self._device, self._host = device, host
+        self._buffer: torch.Tensor | None = None
+        self.exclusive = device.type == "cuda"
+
+    def fetch(self, reads: Sequence[Read], live: Set[bytes], deadline: Deadline) -> list[list[torch.Tensor]]:
+        handles = [msgspec.msgpack.decode(read.handle, type=_Handle) for read in reads]
+        device = self._device if all(handle.on_gpu for handle in handles) else torch.device("cpu")
+        landing, size = landing_spans(reads)
+        buffer, self._buffer = self._buffer, None  # after a failure something may still write to it
+        if buffer is None or len(buffer) < size:
+            del buffer
+            buffer = torch.empty(size, dtype=torch.uint8, device=device)
+        fetched = [[buffer.narrow(0, *span) for span in spans] for spans in landing]
+        for read, handle, tensors in zip(reads, handles, fetched, strict=True):
+            name = read.session["pair"].name if "pair" in read.session else secrets.token_hex(8)
+            request = _Request(name, "nccl" if buffer.is_cuda else "gloo", list(read.spans), max(deadline.left, 0.01))
+            read.ask(msgspec.msgpack.encode(request))
+            receiving = _in_background(functools.partial(self._receive, read, handle, request, tensors))
+            try:
+                receiving.result(deadline.left + 0.5)
+            except Exception as error:
+                why = error if deadline.left else f"it did not finish within {deadline.seconds:g} s"
+                raise RefitError(f"the {request.backend} transfer from {read.peer} failed: {why}") from None
+        self._buffer = buffer
+        return fetched
+
+    def close(self) -> None:
+        self._buffer = None
+
+    def _receive(self, read: Read, handle: _Handle, request: _Request, tensors: list[torch.Tensor]) -> None:
+        deadline = Deadline(request.timeout_s)
+        if (pair := read.session.pop("pair", None)) is None:
+            store = dist.TCPStore(handle.host, handle.port, timeout=timedelta(seconds=request.timeout_s))
+            pair = _Pair(store, request, _RECEIVER, self._host)
+        pair.exchange(tensors, deadline)
+        read.session["pair"] = pair
+
+
+class Collective(Transport):
+    needs_own_gpus = True
+
+    @functools.cached_property
+    def _store(self) -> Any:
+        listener = socket.create_server((self.settings.host, 0))  # left to itself, a store listens on every interface
+        port = listener.getsockname()[1]
+        return dist.TCPStore(
+            self.settings.host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+
+    def allocate(self, nbytes: int, device: torch.device) -> Region:
+        return _Region(nbytes, device, self._store, self.settings.host)
+
+    def reader(self, device: torch.device) -> Reader:
+        return _Reader(device, self.settings.host)
+
+    def close(self) -> None:
+        with suppress(AttributeError):
+            del self._store
