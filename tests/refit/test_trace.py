@@ -119,7 +119,16 @@ def branching_on_values(self, tensor):
     self.o.data.copy_(tensor[:, :4] if tensor.sum() > 0 else tensor[:, 4:])
 
 
+def stashed(self, tensor):
+    self.stash = tensor
+
+
+def joined_with_the_stash(self, tensor):
+    self.qk.data.copy_(torch.cat([vars(self).pop("stash")[:4], tensor[:2]]))
+
+
 MORE_THAN_COPIES = {
+    "joined": ({"q": stashed, "k": joined_with_the_stash}, ["q", "k"]),
     "quantised": ({"o": lambda self, t: self.o.data.copy_((t[:, :4] / t.abs().max()).round())}, ["o"]),
     "rounded": ({"o": lambda self, t: self.o.data.copy_(t[:, :4].bfloat16())}, ["o"]),
     "reshaped": ({"o": lambda self, t: self.o.data.copy_(t.view(12, 4)[:6])}, ["o"]),
@@ -154,6 +163,23 @@ def test_a_parameter_not_covered_exactly_once_is_named_at_attach(handlers, messa
     engine = Engine(**handlers)
     with Publisher(checkpoint()) as publisher, pytest.raises(RefitError, match=message):
         Receiver(engine, publisher.address, loader=engine.load_weights)
+
+
+def test_the_loader_has_one_whole_tensor_at_a_time():
+    given = []
+
+    def doubling(name):
+        def load(self, tensor):
+            getattr(Engine, f"load_{name}")(self, tensor * 2)
+            if not tensor.is_meta and self is engine:
+                given.append(tensor)
+                assert sum(earlier.untyped_storage().nbytes() for earlier in given) == tensor.nbytes
+
+        return load
+
+    engine = Engine(q=doubling("q"), k=doubling("k"), o=doubling("o"))
+    assert_refits_like_the_loader(engine)
+    assert len(given) == 9
 
 
 def test_a_tensor_that_the_loader_skips_without_a_word_is_named():

@@ -47,3 +47,6 @@ class Target:
             whole = torch.empty(self.catalog.shapes[name], dtype=self.catalog.dtypes[name], device=self.device)
             assemble(Shard(name, Box.whole(whole.shape), whole))
             yield name, whole
+            # The loader's loop variable would hold it until the next is assembled.
+            if name not in self.wiring.kept and whole.untyped_storage().resizable():
+                whole.untyped_storage().resize_(0)

@@ -51,7 +51,7 @@ class Traced:
             at = f" at {name} {list(catalog.shapes[name])}" if name else ""
             raise RefitError(f"the engine's loader failed{at}: {type(error).__name__}: {error}") from error
 
-        wiring = Wiring()
+        wiring = Wiring(kept=recorder.kept_names())
         native = recorder.native_names()
         wiring.native = [name for name in catalog.shapes if name in native]
         for writes in recorder.writes.values():
@@ -86,8 +86,9 @@ class _Recorder(TorchDispatchMode):
         self.writes: dict[int, list[_Write]] = {_storage(t): [] for t in (*module.parameters(), *module.buffers())}
         self._placeholders: dict[int, str] = {}
         self._derived: dict[int, frozenset[str]] = {}  # storages computed from placeholders
-        self._alive: list[torch.Tensor] = []  # a freed storage's id could be given to another
+        self._alive: dict[int, torch.UntypedStorage] = {}  # a freed storage's id could be given to another
         self._computed_on: set[str] = set()
+        self._used_late: set[str] = set()
         self._entangled: set[int] = set()  # the module's storages that were read, or changed by more than a copy
 
     def placeholders(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -95,9 +96,14 @@ class _Recorder(TorchDispatchMode):
             self.current = name
             placeholder = torch.empty(shape, dtype=self._catalog.dtypes[name], device="meta")
             self._placeholders[_storage(placeholder)] = name
-            self._alive.append(placeholder)
+            self._alive[_storage(placeholder)] = placeholder.untyped_storage()
             yield name, placeholder
         self.current = None
+
+    def kept_names(self) -> set[str]:
+        """The tensors that the loader used out of turn, or that it holds even now."""
+        held = {name for storage, name in self._placeholders.items() if torch._C._storage_Use_Count(storage) > 1}
+        return self._used_late | held
 
     def native_names(self) -> set[str]:
         """The tensors that a replay would get wrong. Marks the writes that only the loader may make."""
@@ -114,6 +120,7 @@ class _Recorder(TorchDispatchMode):
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         names = frozenset().union(*map(self._names, tensors))
         own = {_storage(tensor) for tensor in tensors} & self.writes.keys()
+        self._used_late |= names - {self.current}
         if not (names or own):
             return func(*args, **kwargs)
         with self:  # in inference mode, operators such as `to` and `reshape` arrive whole and may or may not copy
@@ -180,7 +187,7 @@ class _Recorder(TorchDispatchMode):
         for result in tree_leaves(results):
             if isinstance(result, torch.Tensor) and _storage(result) not in self.writes:
                 self._derived[_storage(result)] = names | self._names(result)
-                self._alive.append(result)
+                self._alive[_storage(result)] = result.untyped_storage()
         return results
 
 

@@ -39,6 +39,7 @@ class Wiring:
     copies: list[Shard] = field(default_factory=list)  # each box, and the view it is copied into
     fills: list[tuple[torch.Tensor, float]] = field(default_factory=list)  # padding, set before the copies
     native: list[str] = field(default_factory=list)  # tensors that go whole through the engine's loader
+    kept: set[str] = field(default_factory=set)  # those that the loader still uses after it has taken the next
 
     def needs(self, catalog: Catalog) -> list[Part]:
         whole = [Part(name, Box.whole(catalog.shapes[name])) for name in self.native]
