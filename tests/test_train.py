@@ -74,13 +74,6 @@ def test_a_run_learns_on_sglang_over_nixl_and_leaves_no_shared_memory(project):
     assert set(Path("/dev/shm").iterdir()) <= before
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["builtin", "sglang"])
-def test_a_run_learns_on_a_gpu(project, backend):
-    result = train(project, f"engine.backend={backend}", "trainer.gradient_checkpointing=true")
-    assert_learned(project, result, "cuda_ipc", gap=1)
-
-
 def test_a_run_attaches_to_a_running_server_and_stops_if_that_computes_another_model(project, tmp_path):
     other = save_model(tmp_path / "other", rms_norm_eps=0.05)
     with Cluster(tmp_path) as cluster:

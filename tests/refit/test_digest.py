@@ -28,7 +28,7 @@ def changes_that_cancel(words):
 @pytest.mark.parametrize("method", ["xxh3", "sums"])
 @pytest.mark.parametrize("damage", [flip_bit, flip_in_the_tail, swap_neighbours, swap_rows, changes_that_cancel])
 def test_damage_changes_the_digest_of_its_bucket_alone(method, damage):
-    words = torch.randint(-(2**62), 2**62, (3 * 4096 + 6,))
+    words = torch.randint(-(2**62), 2**62, (67 * 4096 + 6,))
     buckets = [torch.ones(16, dtype=torch.uint8), words.view(torch.uint8)]
     before = digests(buckets, method)
     damage(words)
@@ -38,5 +38,5 @@ def test_damage_changes_the_digest_of_its_bucket_alone(method, damage):
 
 @pytest.mark.gpu
 def test_sums_agree_between_devices():
-    bucket = torch.randint(256, (1 << 20 | 48,), dtype=torch.uint8)
+    bucket = torch.randint(256, (5 << 20 | 48,), dtype=torch.uint8)
     assert digests([bucket], "sums") == digests([bucket.cuda()], "sums")

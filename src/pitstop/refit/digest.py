@@ -8,6 +8,7 @@ import xxhash
 
 Method = Literal["xxh3", "sums"]
 _ROW = 4096  # 64-bit words
+_FOLD = 64  # rows
 
 
 def method_for(device: torch.device) -> Method:
@@ -30,4 +31,7 @@ def _sums(bucket: torch.Tensor) -> torch.Tensor:
     words = bucket.view(torch.int64)
     whole = len(words) // _ROW * _ROW
     matrix = words[:whole].view(-1, _ROW)
-    return torch.cat([matrix.sum(1), matrix.sum(0), words[whole:]])
+    # Summed in one go, the columns of a tall matrix take as much scratch memory on a GPU as the matrix itself.
+    tall = len(matrix) // _FOLD * _FOLD
+    folded = matrix[:tall].view(-1, _FOLD, _ROW).sum(0)
+    return torch.cat([matrix.sum(1), folded.sum(0) + matrix[tall:].sum(0), words[whole:]])
