@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-RIGS := sglang
+RIGS := sglang vllm
 
 # An installed library that is never compiled to bytecode is compiled again by every process.
 unexport PYTHONDONTWRITEBYTECODE

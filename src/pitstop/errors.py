@@ -17,5 +17,9 @@ class WorkerError(PitstopError):
     """A trainer rank or an engine replica failed, or did not answer in time."""
 
 
+class NoRouteError(WorkerError):
+    """A server answered, but lacks the route: it is another engine, or another version."""
+
+
 class LogprobGapError(PitstopError):
     """The engine samples from other weights than the trainer's."""

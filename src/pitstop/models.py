@@ -26,6 +26,14 @@ def context_of(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
+def check_heads(config: Any, tp: int) -> None:
+    """Tensor parallelism splits the heads evenly, and repeats the key-value heads if they are fewer than the ranks."""
+    heads = getattr(config, "num_attention_heads", tp)
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    if heads % tp or (kv_heads % tp and tp % kv_heads):
+        raise InputError(f"engine.tp = {tp} does not divide {heads} heads and {kv_heads} key-value heads")
+
+
 def inspect_model(name: str) -> ModelInfo:
     import transformers
 

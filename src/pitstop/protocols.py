@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NoReturn, Protocol, Self
+from typing import Annotated, Any, ClassVar, NoReturn, Protocol, Self, runtime_checkable
 
 import msgspec
 from pydantic import BaseModel
@@ -88,6 +88,10 @@ class EngineSpec(BaseModel):
     colocated: bool = False  # whether it will be asked to release its memory
     seed: int = 0
     args: dict[str, Any] | list[str] = {}
+    host: str = "127.0.0.1"
+    port: int = 0  # 0 lets the OS choose
+    text: bool = False  # whether clients may send text, which takes a tokenizer
+    name: str | None = None  # what those clients call the model
 
 
 class TrainerSpec(BaseModel):
@@ -134,6 +138,14 @@ class Engine(Protocol):
 
     async def restore(self, timeout_s: float) -> None:
         """While paused: takes that memory back. The weights hold nothing until the next commit."""
+
+
+@runtime_checkable
+class Recognisable(Protocol):
+    """An engine that can tell its own servers from others. One that cannot is taken to match if `info` succeeds."""
+
+    async def recognised(self) -> bool:
+        """Whether the server is this engine. It changes nothing, and may raise NoRouteError for no."""
 
 
 class TrainerBackend(Protocol):

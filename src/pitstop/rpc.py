@@ -5,6 +5,8 @@ import hmac
 import logging
 import os
 import socket
+import threading
+import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypeVar, get_type_hints
 
@@ -12,7 +14,7 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from pitstop.errors import PitstopError, WorkerError
+from pitstop.errors import NoRouteError, PitstopError, WorkerError
 
 PROTOCOL = "1"
 TOKEN_VARIABLE = "PITSTOP_TOKEN"
@@ -62,6 +64,8 @@ class Client:
             raise WorkerError(f"cannot reach {where}: {error}") from None
         if response.status in (401, 403):
             raise WorkerError(f"{where} refused the token; set {TOKEN_VARIABLE} to the key it was started with")
+        if response.status in (404, 405):
+            raise NoRouteError(f"{where}: {response.status} {content[:500]!r}")
         try:
             if response.ok:
                 return msgspec.json.decode(content, type=reply)
@@ -87,7 +91,20 @@ def announce(host: str, port: int) -> None:
     print(f"\n{ANNOUNCEMENT}http://{host}:{port}", flush=True)
 
 
-async def serve(routes: Mapping[str, Handler], host: str = "127.0.0.1") -> None:
+def announce_when_listening(host: str, port: int) -> None:
+    """For a server that is not ours, and that opens its port only when it is ready. Returns at once."""
+
+    def watch() -> None:
+        while True:  # the launcher holds the deadline
+            with socket.socket() as probe:
+                if probe.connect_ex((host, port)) == 0:
+                    return announce(host, port)
+            time.sleep(0.1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+async def serve(routes: Mapping[str, Handler], host: str = "127.0.0.1", port: int = 0) -> None:
     """Answers until the process is ended. A handler's `request` annotation says what its body must be."""
     expected = f"Bearer {os.environ[TOKEN_VARIABLE]}".encode()
 
@@ -117,7 +134,7 @@ async def serve(routes: Mapping[str, Handler], host: str = "127.0.0.1") -> None:
     app.add_routes([web.post(route, endpoint(handler)) for route, handler in routes.items()])
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
     await runner.setup()
-    listener = socket.create_server((host, 0))
+    listener = socket.create_server((host, port))
     await web.SockSite(runner, listener, backlog=4096).start()
     announce(host, listener.getsockname()[1])
     await asyncio.Event().wait()

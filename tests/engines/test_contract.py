@@ -17,7 +17,7 @@ from pitstop.loop.fleet import Fleet
 from pitstop.protocols import Example, GenerateRequest, Trajectory
 from pitstop.refit import Publisher, RefitError
 from pitstop.refit.switchboard import stage_replica
-from tests.support.cluster import SGLANG_PYTHON, Cluster, config_for
+from tests.support.cluster import SGLANG_PYTHON, VLLM_PYTHON, Cluster, config_for
 from tests.support.models import EOS, VOCABULARY, load, logprobs_of, random_model
 
 pytestmark = pytest.mark.slow
@@ -29,6 +29,8 @@ SETUPS = [
     ("sglang", 1, "llama", "nixl"),
     ("sglang", 2, "qwen2", "nixl"),
     ("sglang", 2, "qwen3_moe", "shm"),
+    ("vllm", 1, "llama", "shm"),
+    ("vllm", 2, "qwen3_moe", "nixl"),
 ]
 
 
@@ -65,7 +67,7 @@ class Rig:
 @pytest.fixture(scope="module", params=SETUPS, ids=lambda setup: "{}-tp{}-{}-{}".format(*setup))
 def rig(request, model_folder, tmp_path_factory):
     backend, tp, family, transport = request.param
-    python = SGLANG_PYTHON if backend == "sglang" else None
+    python = {"sglang": SGLANG_PYTHON, "vllm": VLLM_PYTHON}.get(backend)
     assert python is None or shutil.which(python), "run `make engines` first"
     config = config_for(
         model_folder(family),
@@ -85,6 +87,15 @@ def gap(model, sample, temperature=TEMPERATURE):
 
 def sglang_checksums(rig):
     return [rank["checksums"] for rank in rig.post("/weights_checker", action="checksum")["ranks"]]
+
+
+def assert_vllm_loads_the_same_bits(rig, folder):
+    refitted = rig.post("/weight_checker", action="checksum")["checksums"]
+    rig.post("/weight_checker", action="reset")
+    assert not rig.post("/weight_checker", action="compare", baseline=refitted)["match"]
+    rig.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": str(folder)})
+    assert rig.post("/weight_checker", action="compare", baseline=refitted)["mismatches"] == []
+    rig.post("/weight_checker", action="reset")  # so that the next refit must write everything
 
 
 def test_two_trainer_ranks_refit_the_engine_from_scrambled_weights(rig, tmp_path):
@@ -118,6 +129,8 @@ def test_two_trainer_ranks_refit_the_engine_from_scrambled_weights(rig, tmp_path
             rig.post("/update_weights_from_disk", model_path=str(tmp_path / str(version)))
             assert sglang_checksums(rig) == refitted and len(refitted) == rig.replica.info.ranks
             rig.run(rig.generate())  # fills the cache that the native load has flushed
+        if rig.backend == "vllm":
+            assert_vllm_loads_the_same_bits(rig, tmp_path / str(version))
 
         examples = [Example(Trajectory.of(PROMPT, sample), index - 2.0) for index, sample in enumerate(samples)]
         measured = rig.run(rig.trainer.accumulate(examples, version))
@@ -179,10 +192,13 @@ def test_a_commit_of_a_version_that_is_not_staged_leaves_the_old_one_serving(rig
 
 def test_missing_and_surplus_tensors_are_refused_by_name(rig, served):
     tensors = load_file(f"{rig.folder}/model.safetensors")
-    with Publisher(tensors | {"model.layers.0.surplus.weight": torch.ones(2)}, rig.transport) as publisher:
-        rig.follow(publisher.address)
-        with pytest.raises(RefitError, match=r"no place for the trainer's model\.layers\.0\.surplus\.weight"):
-            rig.run(rig.fleet.refit(publisher.publish()))
+    refusal = r"(no place for the trainer's|loader failed at) model\.layers\.0\.surplus\.weight"
+    with (
+        Publisher(tensors | {"model.layers.0.surplus.weight": torch.ones(2)}, rig.transport) as publisher,
+        pytest.raises((RefitError, WorkerError), match=refusal),
+    ):
+        rig.follow(publisher.address)  # a loader that is strict refuses here already
+        rig.run(rig.fleet.refit(publisher.publish()))
 
     del tensors["model.layers.1.self_attn.k_proj.weight"]
     with (

@@ -16,6 +16,7 @@ from pitstop.trainers.ranks import Ranks
 
 ROOT = Path(__file__).parents[2]
 SGLANG_PYTHON = str(ROOT / ".engines/sglang/bin/python")
+VLLM_PYTHON = str(ROOT / ".engines/vllm/bin/python")
 START_S = 500
 
 

@@ -6,12 +6,20 @@ from typing import Any, ClassVar
 import msgspec
 
 from pitstop.config import EngineConfig
-from pitstop.engines.sglang.flags import OURS, flag_name, flags_of
+from pitstop.engines.flags import check_flags
 from pitstop.errors import InputError, WorkerError
+from pitstop.models import check_heads
 from pitstop.protocols import NO_VERSION, EngineInfo, GenerateRequest, Sample
 from pitstop.rpc import Client, Empty
 
 HANDLER = "pitstop"
+_OURS = {
+    **dict.fromkeys(["--model", "--model-path"], "use model"),
+    "--dtype": "use dtype",
+    **dict.fromkeys(["--tp", "--tp-size", "--tensor-parallel-size"], "use engine.tp"),
+    **dict.fromkeys(["--dp-size", "--pp-size"], "use engine.replicas"),
+    **dict.fromkeys(["--host", "--port", "--api-key", "--admin-api-key"], "Pitstop sets it"),
+}
 
 
 class _ServerInfo(msgspec.Struct):
@@ -48,16 +56,15 @@ class SGLang:
 
     @staticmethod
     def check(config: EngineConfig, model_config: Any) -> None:
-        for flag in map(flag_name, flags_of(config.args)):
-            if flag in OURS:
-                raise InputError(f"engine.args cannot set {flag}; {OURS[flag]}")
-        heads = getattr(model_config, "num_attention_heads", config.tp)
-        kv_heads = getattr(model_config, "num_key_value_heads", None) or heads
-        if heads % config.tp or (kv_heads % config.tp and config.tp % kv_heads):
-            raise InputError(f"engine.tp = {config.tp} does not divide {heads} heads and {kv_heads} key-value heads")
+        check_flags(config.args, _OURS)
+        check_heads(model_config, config.tp)
 
     def __init__(self, client: Client, timeout_s: float) -> None:
         self._client, self._timeout_s = client, timeout_s
+
+    async def recognised(self) -> bool:
+        models = await self._client.call("/v1/models", None, dict[str, Any], self._timeout_s, method="GET")
+        return any(model.get("owned_by") == "sglang" for model in models.get("data", []))
 
     async def info(self) -> EngineInfo:
         info = await self._client.call("/server_info", None, _ServerInfo, self._timeout_s, method="GET")

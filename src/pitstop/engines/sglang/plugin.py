@@ -7,6 +7,7 @@ import msgspec
 import torch
 
 from pitstop.engines.sglang.adapter import HANDLER
+from pitstop.engines.shapes import with_shapes_of
 from pitstop.refit.follower import Follower
 
 
@@ -35,8 +36,9 @@ def handle(*, context: Any, payload: dict[str, Any]) -> list[Any]:
     follower: Follower = context.state[HANDLER]
     match msgspec.convert(payload, Attach | Commit):
         case Attach(address, replica, timeout_s):
-            model = dict(context.runners)["target"].model
-            follower.attach(model, model.load_weights, address, replica, timeout_s)
+            runner = dict(context.runners)["target"]
+            loader = with_shapes_of(runner.model_config.model_path, runner.model.load_weights)
+            follower.attach(runner.model, loader, address, replica, timeout_s)
         case Commit(version):
             follower.commit(version)
     return []

@@ -1,17 +1,14 @@
-"""Starts SGLang on loopback with the run's token, on a port that the OS chose."""
+"""Starts SGLang with the run's token. Unless told otherwise it is on loopback, on a port that the OS chose."""
 
 import os
 import socket
 import sys
 import tempfile
-import threading
-import time
 
 from pitstop import rpc
-from pitstop.engines.sglang.flags import flags_of
+from pitstop.engines.flags import flags_of
 from pitstop.protocols import EngineSpec
-
-_HOST = "127.0.0.1"
+from pitstop.refit.hosts import LOOPBACK
 
 
 def _flags(spec: EngineSpec, port: int) -> list[str]:
@@ -20,13 +17,15 @@ def _flags(spec: EngineSpec, port: int) -> list[str]:
         "model_path": spec.model,
         "dtype": spec.dtype,
         "tp_size": spec.tp,
-        "host": _HOST,
+        "host": spec.host,
         "port": port,
         "random_seed": spec.seed,
-        "skip_tokenizer_init": True,
+        "skip_tokenizer_init": not spec.text,
         "skip_server_warmup": True,
         "log_level": "warning",  # at `info` it logs its arguments, and every batch
     }
+    if spec.name:
+        ours["served_model_name"] = spec.name
     if spec.gpus:
         ours["base_gpu_id"] = spec.gpus[0]
         if spec.gpu_share < 1:
@@ -37,24 +36,16 @@ def _flags(spec: EngineSpec, port: int) -> list[str]:
     return [*flags_of(ours), *flags_of(spec.args), f"--api-key={token}", f"--admin-api-key={token}"]
 
 
-def _announce_when_listening(port: int) -> None:
-    while True:  # the launcher holds the deadline
-        with socket.socket() as probe:
-            if probe.connect_ex((_HOST, port)) == 0:
-                return rpc.announce(_HOST, port)
-        time.sleep(0.1)
-
-
 def main() -> None:
     spec = EngineSpec.model_validate_json(sys.argv[1])
     # Bound but never listening: SGLang can bind it too, and the OS will give it to nobody else.
     reservation = socket.socket()
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reservation.bind((_HOST, 0))
+    reservation.bind((spec.host, spec.port))
     port = reservation.getsockname()[1]
     # By default its ranks meet on a port that was probed and released, and that listens on every interface.
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tempfile.mkdtemp()}/rendezvous"
-    os.environ.setdefault("SGLANG_HOST_IP", _HOST)
+    os.environ.setdefault("SGLANG_HOST_IP", LOOPBACK)
     os.environ.setdefault("SGLANG_LOAD_SNAPSHOT_USE_ZMQ", "1")  # its other way leaves a file in /dev/shm
 
     from sglang.launch_server import run_server
@@ -62,7 +53,7 @@ def main() -> None:
 
     plugins.load_plugins()
     arguments = server_args.prepare_server_args(_flags(spec, port))
-    threading.Thread(target=_announce_when_listening, args=[port], daemon=True).start()
+    rpc.announce_when_listening(spec.host, port)
     run_server(arguments)
 
 

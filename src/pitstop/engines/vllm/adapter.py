@@ -1,0 +1,129 @@
+"""The controller's client of a vLLM server."""
+
+from typing import Any, ClassVar
+
+import msgspec
+
+from pitstop.config import EngineConfig
+from pitstop.engines.flags import check_flags
+from pitstop.errors import InputError, NoRouteError, WorkerError
+from pitstop.models import check_heads
+from pitstop.protocols import NO_VERSION, EngineInfo, GenerateRequest, Sample
+from pitstop.rpc import Client, Empty
+
+_COLDEST = 0.01  # vLLM raises a lower temperature to this, and then reports the logprobs of another distribution
+_OURS = {
+    "--model": "use model",
+    "--dtype": "use dtype",
+    **dict.fromkeys(["--tensor-parallel-size", "-tp"], "use engine.tp"),
+    **dict.fromkeys(["--data-parallel-size", "-dp", "--pipeline-parallel-size", "-pp"], "use engine.replicas"),
+    **dict.fromkeys(["--quantization", "-q"], "a refit cannot write quantised weights"),
+    **dict.fromkeys(["--host", "--port", "--uds", "--api-key", "--device-ids", "--logprobs-mode"], "Pitstop sets it"),
+    **dict.fromkeys(["--weight-transfer-config", "--worker-extension-cls"], "Pitstop sets it"),
+}
+
+
+class _Logprobs(msgspec.Struct):
+    token_logprobs: list[float]
+
+
+class _Span(msgspec.Struct):
+    version: str
+    start: int
+    end: int
+
+
+class _Choice(msgspec.Struct):
+    finish_reason: str
+    token_ids: list[int]
+    logprobs: _Logprobs
+    weight_versions: list[_Span] | None = None
+
+
+class _Completion(msgspec.Struct):
+    choices: list[_Choice]
+
+
+class VLLM:
+    module = "pitstop.engines.vllm.server"
+    requires: ClassVar[dict[str, str]] = {"vllm": "vllm==0.33.0"}
+
+    @staticmethod
+    def check(config: EngineConfig, model_config: Any) -> None:
+        check_flags(config.args, _OURS)
+        check_heads(model_config, config.tp)
+        if getattr(model_config, "quantization_config", None):
+            raise InputError("vLLM repacks a quantised model, so a refit cannot write it; use the unquantised one")
+
+    def __init__(self, client: Client, timeout_s: float) -> None:
+        self._client, self._timeout_s = client, timeout_s
+
+    async def recognised(self) -> bool:
+        models = await self._client.call("/v1/models", None, dict[str, Any], self._timeout_s, method="GET")
+        return any(model.get("owned_by") == "vllm" for model in models.get("data", []))
+
+    async def info(self) -> EngineInfo:
+        try:
+            return await self._client.call("/pitstop/info", Empty(), EngineInfo, self._timeout_s)
+        except NoRouteError:
+            raise WorkerError(
+                f"{self._client.name} lacks Pitstop's routes; install pitstop-rl beside vllm==0.33.0, and start the "
+                "server with `pitstop serve MODEL --engine vllm`"
+            ) from None
+
+    async def generate(self, request: GenerateRequest) -> list[Sample]:
+        """A group is one request, which takes one seed: vLLM counts up from it for the other samples."""
+        if 0 < request.temperature < _COLDEST:
+            raise InputError(f"vLLM cannot sample at temperature {request.temperature:g}; use {_COLDEST} or more")
+        count, greedy = len(request.seeds), request.temperature == 0
+        body = {
+            "prompt": request.prompt,
+            "n": 1 if greedy else count,  # it refuses to repeat a greedy sample
+            "seed": request.seeds[0] % 2**62,
+            "max_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "stop_token_ids": request.stop_tokens,
+            "ignore_eos": True,
+            # Spelt out, so that the model's generation config cannot truncate the distribution.
+            "top_p": 1.0,
+            "top_k": -1,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "logprobs": 0,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+            "return_weight_versions": True,
+        }
+        choices = (await self._client.call("/v1/completions", body, _Completion, self._timeout_s)).choices
+        return [self._sample(choice) for choice in choices * (count if greedy else 1)]
+
+    async def attach(self, address: str, replica: str, timeout_s: float) -> None:
+        body = {"address": address, "replica": replica, "timeout_s": timeout_s}
+        await self._client.call("/pitstop/attach", body, Empty, 2 * timeout_s)
+
+    async def pause(self, timeout_s: float) -> None:
+        # The other modes turn new requests away.
+        await self._client.call("/pause?mode=keep&clear_cache=true", None, Empty, timeout_s)
+
+    async def commit(self, version: int, timeout_s: float) -> None:
+        await self._client.call("/pitstop/commit", {"version": version}, Empty, timeout_s)
+
+    async def resume(self, timeout_s: float) -> None:
+        await self._client.call("/resume", None, Empty, timeout_s)
+
+    async def release(self, timeout_s: float) -> None:
+        await self._client.call("/pitstop/release", Empty(), Empty, timeout_s)
+
+    async def restore(self, timeout_s: float) -> None:
+        await self._client.call("/pitstop/restore", Empty(), Empty, timeout_s)
+
+    def _sample(self, choice: _Choice) -> Sample:
+        if choice.finish_reason not in ("stop", "length"):
+            raise WorkerError(f"{self._client.name} gave up on a request: {choice.finish_reason}")
+        versions = []
+        for span in choice.weight_versions or []:
+            versions += [int(span.version) if span.version.isdecimal() else NO_VERSION] * (span.end - span.start)
+        if len(versions) != len(choice.token_ids):
+            raise WorkerError(f"{self._client.name} did not say which weights sampled each token; use vLLM 0.33.0")
+        logprobs = list(choice.logprobs.token_logprobs)
+        return Sample(list(choice.token_ids), logprobs, versions, stopped=choice.finish_reason == "stop")

@@ -1,0 +1,58 @@
+"""The weight-transfer backend in each of vLLM's workers: a Follower that traces the model's own loader."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.distributed import get_tp_group
+from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
+
+from pitstop.engines.shapes import with_shapes_of
+from pitstop.engines.vllm.repacking import check_not_repacked
+from pitstop.refit.follower import Follower
+
+
+@dataclass
+class Attach(WeightTransferInitInfo):
+    address: str
+    replica: str
+    timeout_s: float
+
+
+@dataclass
+class Commit(WeightTransferUpdateInfo):
+    version: int
+
+
+class Backend(WeightTransferEngine):
+    init_info_cls, update_info_cls = Attach, Commit
+    supports_draft_weight_update = False
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        ranks = get_tp_group()
+        self.follower = Follower(ranks.rank_in_group, _on_all_ranks if ranks.world_size > 1 else bool)
+        self.released = False  # whether the worker has given up its memory
+        self._loader = with_shapes_of(self.model_config.model, self.model.load_weights)
+
+    def init_transfer_engine(self, attach: Attach) -> None:
+        check_not_repacked(self.model)
+        self.follower.attach(self.model, self._loader, attach.address, attach.replica, attach.timeout_s)
+
+    def receive_weights(self, commit: Commit) -> None:
+        self.follower.commit(commit.version)
+
+    def start_weight_update(self) -> None:
+        """Writes are in place. vLLM's layerwise reload would leave parameters without storage if one failed."""
+
+    def finish_weight_update(self) -> None:
+        """Nothing is derived from the weights: attaching has checked that."""
+
+    def shutdown(self) -> None:
+        """A Follower lets go by itself when its publisher does."""
+
+
+def _on_all_ranks(here: bool) -> bool:
+    failures = torch.tensor([int(not here)], device="cpu")
+    torch.distributed.all_reduce(failures, group=get_tp_group().cpu_group)
+    return not failures.item()

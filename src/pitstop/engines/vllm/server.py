@@ -1,0 +1,82 @@
+"""Starts vLLM with the run's token. Unless told otherwise it is on loopback, on a port that the OS chose."""
+
+import os
+import socket
+import sys
+from importlib.metadata import entry_points, version
+from typing import Any
+
+from pitstop import rpc
+from pitstop.engines.flags import flags_of
+from pitstop.engines.vllm.plugin import BACKEND
+from pitstop.protocols import EngineSpec
+from pitstop.refit.hosts import LOOPBACK
+
+
+def _flags(spec: EngineSpec, port: int) -> list[str]:
+    ours: dict[str, Any] = {
+        "model": spec.model,
+        "dtype": spec.dtype,
+        "tensor_parallel_size": spec.tp,
+        "host": spec.host,
+        "port": port,
+        "seed": spec.seed,
+        "logprobs_mode": "processed_logprobs",
+        "weight_transfer_config": {"backend": BACKEND},
+        "worker_extension_cls": "pitstop.engines.vllm.worker.Extension",
+        "disable_uvicorn_access_log": True,
+    }
+    if spec.name:
+        ours["served_model_name"] = spec.name
+    if not spec.text:
+        ours |= {"skip_tokenizer_init": True, "generation_config": "vllm"}
+    if spec.gpus:
+        ours |= {"device_ids": ",".join(map(str, spec.gpus)), "enable_sleep_mode": spec.colocated}
+        if spec.gpu_share < 1:
+            ours["gpu_memory_utilization"] = round(0.7 * spec.gpu_share, 3)
+    # The last middleware is the outermost, so the token is checked before any of the user's runs.
+    middleware = [f"--middleware=pitstop.engines.vllm.{name}" for name in ("routes.Routes", "guard.Guard")]
+    return [*flags_of(ours), *flags_of(spec.args, negate=True), *middleware]
+
+
+def _check_plugin() -> None:
+    allowed = os.environ.get("VLLM_PLUGINS", BACKEND).split(",")
+    if BACKEND not in entry_points(group="vllm.general_plugins").names or BACKEND not in allowed:
+        sys.exit(f"vLLM cannot load Pitstop's plugin; install pitstop-rl beside it, and keep {BACKEND} in VLLM_PLUGINS")
+
+
+def main() -> None:
+    spec = EngineSpec.model_validate_json(sys.argv[1])
+    _check_plugin()
+    listener = socket.socket()  # vLLM listens on it once the model is loaded
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, spec.port != 0)
+    listener.bind((spec.host, spec.port))
+    port = listener.getsockname()[1]
+    os.environ |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+    os.environ.pop("VLLM_API_KEY", None)  # a request cannot carry both that key and the token
+    os.environ.setdefault("VLLM_HOST_IP", LOOPBACK)
+    if not spec.gpus:
+        os.environ["VLLM_TARGET_DEVICE"] = "cpu"  # or it would take a GPU that it was not given
+
+    try:
+        import uvloop
+        from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
+        from vllm.entrypoints.common.startup import cli_env_setup
+        from vllm.entrypoints.launchers.api_server.entry import run_server_worker
+        from vllm.logger import configure_logging_from_args
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+        from vllm.utils.system_utils import set_ulimit
+    except ImportError as error:
+        sys.exit(f"vLLM {version('vllm')} cannot be started ({error}); install vllm==0.33.0")
+
+    cli_env_setup()
+    arguments = make_arg_parser(FlexibleArgumentParser(prog="vllm")).parse_args(_flags(spec, port))
+    configure_logging_from_args(arguments)
+    validate_parsed_serve_args(arguments)
+    set_ulimit()
+    rpc.announce_when_listening(spec.host, port)
+    uvloop.run(run_server_worker(f"http://{spec.host}:{port}", listener, arguments))
+
+
+if __name__ == "__main__":
+    main()

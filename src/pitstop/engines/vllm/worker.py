@@ -1,0 +1,64 @@
+"""Mixed into each of vLLM's workers by `--worker-extension-cls`, to drive the backend from the API server."""
+
+import logging
+import textwrap
+from typing import Any
+
+from vllm.config import set_current_vllm_config
+
+from pitstop.errors import WorkerError
+from pitstop.refit import RefitError
+
+log = logging.getLogger("pitstop")
+
+
+class Extension:
+    def pitstop(self, step: str, body: dict[str, Any]) -> str | None:
+        """Returns what went wrong, if anything. Were a rank to raise, vLLM would leave the other ranks' replies unread,
+        and give them to the next call."""
+        try:
+            _STEPS[step](self, body)
+        except (RefitError, WorkerError) as error:
+            return textwrap.shorten(str(error), 600)  # vLLM's loader goes on to list all the model's parameters
+        except Exception as error:
+            log.exception("%s failed", step)
+            return f"{type(error).__name__}: {error}"
+        return None
+
+
+def _attach(worker: Any, body: dict[str, Any]) -> None:
+    with set_current_vllm_config(worker.vllm_config):  # some loaders read it
+        worker.init_weight_transfer_engine(body)
+
+
+def _commit(worker: Any, body: dict[str, Any]) -> None:
+    _restore(worker, {})  # a run that was killed may have left the memory released
+    worker.start_weight_update()
+    worker.update_weights(body)
+    worker.finish_weight_update()
+
+
+def _release(worker: Any, body: dict[str, Any]) -> None:
+    """Does what `/sleep` does in a worker. The route itself is not used because its `/wake_up` also resumes, which
+    would sample from empty weights."""
+    if worker.device.type != "cpu" and not worker.model_config.enable_sleep_mode:
+        raise WorkerError("it cannot release its memory; start it with enable_sleep_mode")
+    backend = worker.weight_transfer_engine
+    if not backend.released:
+        backend.follower.discard()
+        backend.released = True
+        worker.sleep(level=2)
+
+
+def _restore(worker: Any, body: dict[str, Any]) -> None:
+    if worker.weight_transfer_engine.released:
+        worker.wake_up()
+        worker.weight_transfer_engine.released = False
+
+
+def _check_whole(worker: Any, body: dict[str, Any]) -> None:
+    if worker.weight_transfer_engine.follower.torn:
+        raise WorkerError("the weights are not whole; the replica stays paused until a commit succeeds")
+
+
+_STEPS = {"attach": _attach, "commit": _commit, "release": _release, "restore": _restore, "check_whole": _check_whole}

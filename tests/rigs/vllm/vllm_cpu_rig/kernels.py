@@ -1,0 +1,76 @@
+"""The kernels of vLLM's CPU build, in plain torch. Enough for causal decoders with full attention, dense or MoE."""
+
+import torch
+from torch.nn import functional
+
+_operators = torch.library.Library("_C", "FRAGMENT")  # they last as long as this does
+
+
+def install():
+    from vllm import _custom_ops
+    from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+
+    for schema, kernel in [
+        ("init_cpu_memory_env(int[] nodes) -> ()", lambda nodes: None),
+        ("compute_slot_mapping_kernel_impl(Tensor s, Tensor p, Tensor t, Tensor(a!) out, int size) -> ()", find_slots),
+        ("fused_gumbel_argmax(Tensor logits, Tensor seeds) -> Tensor", draw),
+        ("greedy_argmax(Tensor logits) -> Tensor", lambda logits: logits.argmax(-1)),
+    ]:
+        _operators.impl(_operators.define(schema), kernel, "CompositeExplicitAutograd")
+    _custom_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    _custom_ops.cpu_attn_reshape_and_cache = store
+    _custom_ops.cpu_attention_with_kv_cache = attend
+    cpu_moe.cpu_fused_moe = mix_experts
+    del cpu_moe.CPUUnquantizedExperts.process_weights_after_loading  # mix_experts reads the weights as they were loaded
+
+
+def find_slots(starts, positions, tables, out, block_size):
+    rows = torch.repeat_interleave(starts.diff().long())
+    positions = positions[: len(rows)]
+    out[: len(rows)] = tables[rows, positions // block_size] * block_size + positions % block_size
+
+
+def draw(logits, seeds):
+    chosen = [
+        torch.multinomial(row, 1, generator=torch.Generator().manual_seed(seed))
+        for row, seed in zip(logits.softmax(-1), seeds.tolist(), strict=True)
+    ]
+    return torch.cat(chosen)
+
+
+def store(key, value, key_cache, value_cache, slots, *_, **__):
+    """The caches are [block, key-value head, place in the block, channel]."""
+    for new, cache in ((key, key_cache), (value, value_cache)):
+        cache[slots // cache.shape[2], :, slots % cache.shape[2]] = new[: len(slots)]
+
+
+def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, scale, **options):
+    plain = options["causal"] and options["sliding_window"] == -1 and not options["softcap"]
+    if not plain or options["alibi_slopes"] is not None or options["s_aux"] is not None:
+        raise NotImplementedError("the CPU rig has only full causal attention")
+    block_size, counts = key_cache.shape[2], query_start_loc.diff()
+    for count in set(counts.tolist()):  # requests with equally many new tokens go in one batch
+        [rows] = torch.where(counts == count)
+        lengths, new = seq_lens[rows, None], torch.arange(count)
+        context = torch.arange(int(lengths.max()))
+        # A short request repeats its last token as padding: slots past that may hold NaN, which no mask hides.
+        places = torch.minimum(context, lengths - 1)
+        blocks = block_table[rows].gather(1, places // block_size)
+        keys, values = (cache[blocks, :, places % block_size].transpose(1, 2) for cache in (key_cache, value_cache))
+        visible = context <= (lengths - count + new)[:, None, :, None]
+        tokens = query_start_loc[rows, None] + new
+        output[tokens] = functional.scaled_dot_product_attention(
+            query[tokens].transpose(1, 2), keys, values, visible, scale=scale, enable_gqa=True
+        ).transpose(1, 2)
+
+
+def mix_experts(output, hidden, gate_up, down, gate_up_bias, down_bias, weights, experts, activation, isa, weighted):
+    if activation != "silu" or weighted or gate_up_bias is not None or down_bias is not None:
+        raise NotImplementedError("the CPU rig has only SiLU experts without biases")
+    mixed = torch.zeros_like(hidden)
+    for expert in experts.unique().tolist():
+        tokens, choices = torch.where(experts == expert)
+        gate, up = functional.linear(hidden[tokens], gate_up[expert]).chunk(2, -1)
+        result = functional.linear(functional.silu(gate) * up, down[expert])
+        mixed.index_add_(0, tokens, result * weights[tokens, choices, None].to(result.dtype))
+    output.copy_(mixed)
