@@ -55,6 +55,18 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         raise InputError(describe(error)) from None
 
 
+def engine_args(pairs: Sequence[str]) -> dict[str, Any]:
+    """The table `engine.args`, from `key=value` pairs on a command line."""
+    if odd := [pair for pair in pairs if not all(pair.partition("=")[:2])]:
+        raise InputError(f"{odd[0]!r} is not an engine argument; write key=value, as in max_model_len=4096")
+    return {key: _parsed(f"engine.args.{key}", text) for key, _, text in (pair.partition("=") for pair in pairs)}
+
+
+def located(key: str, value: str) -> str:
+    """A command line's value for `key`, made absolute if it is a path."""
+    return _anchored(key, value, Path.cwd())
+
+
 def describe(error: ValidationError, prefix: str = "") -> str:
     lines: dict[str, str] = {}
     for problem in error.errors():

@@ -169,7 +169,7 @@ def test_settings_that_cannot_work_are_refused_before_a_start(settings, model, m
 
 
 def test_a_temperature_that_vllm_would_raise_is_refused():
-    engine = VLLM(rpc.Client(None, "engine", "http://127.0.0.1:9", ""), 1)
+    engine = VLLM(rpc.Client(None, "engine", "unused", ""), 1)
     with pytest.raises(InputError, match=r"temperature 0\.005; use 0\.01"):
         asyncio.run(engine.generate(GenerateRequest(PROMPT, [0], 1, 0.005)))
 

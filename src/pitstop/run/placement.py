@@ -45,7 +45,7 @@ def threads_for(processes: int) -> str:
     return os.environ.get("OMP_NUM_THREADS") or str(max(1, len(os.sched_getaffinity(0)) // processes))
 
 
-def host_for(urls: list[str]) -> str:
+def host_for(urls: list[str], key: str = "engine.urls") -> str:
     """The address at which the engines at `urls` reach this machine: loopback, unless one is on another host."""
     ours = LOOPBACK
     for url in urls:
@@ -60,5 +60,5 @@ def host_for(urls: list[str]) -> str:
                     if (local := probe.getsockname()[0]) != probe.getpeername()[0]:
                         ours = local
         except (ValueError, OSError) as error:
-            raise InputError(f"engine.urls has {url!r}: {error}") from None
+            raise InputError(f"{key} has {url!r}: {error}") from None
     return ours

@@ -31,9 +31,10 @@ class Server:
         self._wake = asyncio.Event()
         self._paused = False
 
-    async def run(self) -> None:
+    async def run(self, host: str, port: int) -> None:
         routes = (self.info, self.generate, self.attach, self.pause, self.commit, self.resume)
-        await rpc.together([self._step_forever(), rpc.serve({f"/{route.__name__}": route for route in routes})])
+        serving = rpc.serve({f"/{route.__name__}": route for route in routes}, host, port)
+        await rpc.together([self._step_forever(), serving])
 
     async def info(self, request: Empty) -> EngineInfo:
         return EngineInfo(ranks=1, dtype=str(self._model.dtype).removeprefix("torch."))
@@ -105,7 +106,7 @@ def main() -> None:
     # cuDNN's attention plans again for every new length, and decoding meets one at each step.
     torch.backends.cuda.enable_cudnn_sdp(False)
     model = load_model(spec.model, spec.dtype).to(device).requires_grad_(False)
-    asyncio.run(Server(model, Args.model_validate(spec.args)).run())
+    asyncio.run(Server(model, Args.model_validate(spec.args)).run(spec.host, spec.port))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,66 @@
+"""Reads the tensors of a Hugging Face folder as they are stored, less those that no engine loads."""
+
+import json
+import re
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from pitstop.errors import InputError
+from pitstop.models import download_model
+from pitstop.refit.errors import listing
+
+_INDEX = "model.safetensors.index.json"
+_ROTARY = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")  # older transformers saved these
+
+
+def read_checkpoint(name: str) -> dict[str, torch.Tensor]:
+    """`name` is an absolute path or a hub name. The tensors are mappings of the files."""
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise InputError(f"the checkpoint {name} is not a folder")
+    folder = Path(download_model(name))
+    tensors: dict[str, torch.Tensor] = {}
+    for path in _files(folder):
+        try:
+            part = load_file(path)
+        except (SafetensorError, OSError) as error:
+            raise InputError(f"cannot read {path}; is it still being written? ({error})") from None
+        if twice := sorted(part.keys() & tensors.keys()):
+            raise InputError(f"{folder} has {listing(twice)} in two files")
+        tensors |= part
+
+    for alias, first in _ties(folder).items():
+        # Savers keep either name of a tied pair, or both. A pair that differs stays, for a tied server to refuse.
+        if alias in tensors and torch.equal(tensors.setdefault(first, tensors[alias]), tensors[alias]):
+            del tensors[alias]
+    return {name: tensor for name, tensor in tensors.items() if not _ROTARY.search(name)}
+
+
+def _files(folder: Path) -> list[Path]:
+    """In transformers' order of preference. Other safetensors files may be copies in another format."""
+    if (single := folder / "model.safetensors").is_file():
+        return [single]
+    if not (folder / _INDEX).is_file():
+        raise InputError(f"the checkpoint {folder} has neither model.safetensors nor {_INDEX}")
+    try:
+        return sorted({folder / file for file in json.loads((folder / _INDEX).read_bytes())["weight_map"].values()})
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"{folder / _INDEX} is not an index of tensors: {error!r}") from None
+
+
+def _ties(folder: Path) -> dict[str, str]:
+    """Each tied tensor's later name, with its first."""
+    if not (folder / "config.json").is_file():
+        raise InputError(f"the checkpoint {folder} has no config.json")
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except Exception as error:
+        raise InputError(f"{folder / 'config.json'} is not a causal language model's: {error!s:.200}") from None
+    return model.all_tied_weights_keys

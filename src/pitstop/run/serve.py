@@ -1,0 +1,84 @@
+"""`pitstop serve`: one engine replica with the receiver in it, and no trainer."""
+
+import asyncio
+import os
+import signal
+import socket
+import tempfile
+from pathlib import Path
+
+import torch
+
+from pitstop import rpc
+from pitstop.backends import find_backend
+from pitstop.config import EngineConfig
+from pitstop.errors import InputError
+from pitstop.launch.local import LocalLauncher
+from pitstop.models import download_model, inspect_model
+from pitstop.protocols import Command, EngineSpec
+from pitstop.run.interpreters import check_interpreter
+from pitstop.run.tokens import token_file, user_token
+from pitstop.run.workers import command
+
+
+def serve(
+    model: str, settings: EngineConfig, *, name: str, device: str, dtype: str, host: str, port: int, logs: Path | None
+) -> None:
+    """Returns after SIGINT or SIGTERM. `model` is an absolute path or a hub name, and clients call it `name`."""
+    engine = find_backend("engine", settings.backend)
+    check_interpreter(settings.python, "--python", engine.requires)
+    _check_address(host, port)
+    token = user_token(create=True)
+    engine.check(settings, inspect_model(model).config)
+    gpus = _gpus(device, settings.tp)
+    spec = EngineSpec(
+        model=download_model(model),
+        dtype=dtype if dtype != "auto" else "bfloat16" if gpus else "float32",
+        tp=settings.tp,
+        gpus=gpus,
+        args=settings.args,
+        host=host,
+        port=port,
+        text=True,
+        name=name,
+    )
+    to_run = command(f"{settings.backend}-{os.getpid()}", settings.python, engine.module, spec, token, settings.tp)
+    if logs:
+        logs.mkdir(parents=True, exist_ok=True)
+    asyncio.run(_until_stopped(to_run, logs, settings.timeout_s))
+
+
+def _check_address(host: str, port: int) -> None:
+    """For a quick answer only. The server binds the port itself, and fails if it has been taken since."""
+    try:
+        socket.create_server((host, port)).close()
+    except OSError as error:
+        raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+
+
+def _gpus(device: str, tp: int) -> list[int]:
+    seen = torch.cuda.device_count()
+    if device == "cpu" or (device == "auto" and not seen):
+        return []
+    if tp > seen:
+        raise InputError(f"--tp {tp} needs as many GPUs, and {seen} can be seen; lower it or use --device cpu")
+    return list(range(tp))
+
+
+async def _until_stopped(to_run: Command, logs: Path | None, timeout_s: float) -> None:
+    serving = asyncio.create_task(_supervise(to_run, logs, timeout_s))
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(stop, serving.cancel)
+    await asyncio.wait([serving])
+    if not serving.cancelled():
+        serving.result()
+
+
+async def _supervise(to_run: Command, logs: Path | None, timeout_s: float) -> None:
+    with tempfile.TemporaryDirectory(prefix="pitstop-serve-") as scratch:
+        folder = logs or Path(scratch)
+        print(f"starting the server; its log is in {folder}", flush=True)
+        async with LocalLauncher(folder) as launcher:
+            url = await launcher.start(to_run, timeout_s)
+            print(f"requests need the token in {token_file() or rpc.TOKEN_VARIABLE}\nserving at {url}", flush=True)
+            await launcher.failure()

@@ -1,0 +1,64 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from pitstop.errors import InputError
+from pitstop.run.checkpoint import read_checkpoint
+from tests.support.models import random_model
+from tests.support.tensors import assert_same_bits, copy_of
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+@pytest.fixture
+def tied(tmp_path):
+    """The tensors of a tied model that has been saved in tmp_path."""
+    random_model("llama").save_pretrained(tmp_path)
+    return copy_of(load_file(tmp_path / "model.safetensors"))
+
+
+@pytest.mark.parametrize("names", [[EMBEDDING], [HEAD], [EMBEDDING, HEAD]])
+def test_a_tied_pair_is_read_once_however_it_was_saved(tied, tmp_path, names):
+    saved = {name: tensor for name, tensor in tied.items() if name != EMBEDDING}
+    save_file(saved | {name: tied[EMBEDDING].clone() for name in names}, tmp_path / "model.safetensors")
+    assert_same_bits(read_checkpoint(str(tmp_path)), tied)
+
+
+def test_a_head_that_differs_is_kept_and_rotary_buffers_are_not(tied, tmp_path):
+    untied = tied | {HEAD: tied[EMBEDDING] + 1}
+    stale = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
+    save_file(untied | stale, tmp_path / "model.safetensors")
+    assert_same_bits(read_checkpoint(str(tmp_path)), untied)
+
+
+def test_shards_are_found_through_the_index(tied, tmp_path):
+    folder = tmp_path / "sharded"
+    random_model("llama").save_pretrained(folder, max_shard_size="100KB")
+    save_file({"other.format": torch.ones(1)}, folder / "consolidated.safetensors")
+    assert_same_bits(read_checkpoint(str(folder)), tied)
+
+    shard = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"][EMBEDDING]
+    (folder / shard).unlink()
+    with pytest.raises(InputError, match=f"cannot read .*{shard}"):
+        read_checkpoint(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"model.safetensors": b"half"}, "cannot read .*model.safetensors"),
+        ({"model.safetensors": None}, "has neither model.safetensors nor"),
+        ({"model.safetensors": None, "model.safetensors.index.json": b"[]"}, "is not an index"),
+        ({"config.json": None}, "has no config.json"),
+        ({"config.json": b"{}"}, "is not a causal language model's"),
+    ],
+)
+def test_a_damaged_folder_is_named(tied, tmp_path, files, message):
+    for name, content in files.items():
+        (tmp_path / name).unlink(missing_ok=True)
+        if content:
+            (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read_checkpoint(str(tmp_path))
