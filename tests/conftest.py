@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 # Keeps every test, and every process a test starts, on loopback.
 os.environ |= {
@@ -18,9 +19,19 @@ import pytest
 import torch
 
 from tests.support.models import save_model
+from tests.support.table import SupportTable
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--support-table", type=Path, help="a page in which to write which combinations passed")
+
+
+def pytest_configure(config):
+    if page := config.getoption("--support-table"):
+        config.pluginmanager.register(SupportTable(page))
 
 
 def pytest_runtest_setup(item):

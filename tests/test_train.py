@@ -13,9 +13,11 @@ import torch
 import transformers
 
 from pitstop.config_file import load_config
-from tests.support.cluster import ROOT, SGLANG_PYTHON, Cluster
+from pitstop.refit import load_published
+from tests.support.cluster import MEGATRON_PYTHON, ROOT, SGLANG_PYTHON, Cluster
 from tests.support.models import load, save_model
 from tests.support.runs import PITSTOP, assert_learned, rows, train, write_project
+from tests.support.tensors import assert_same_bits
 
 pytestmark = pytest.mark.slow
 GSM8K = ROOT.parent / "shared/data/gsm8k/train.jsonl"
@@ -66,6 +68,16 @@ def test_a_run_on_two_ranks_and_two_replicas_learns_and_leaves_its_folder(projec
 
     assert_failed(train(project), "already holds a run")
     assert rows(project, "rollouts") == rollouts
+
+
+def test_one_megatron_rank_trains_with_offload_beside_two_colocated_replicas(project):
+    trainer = ["trainer.backend=megatron", f"trainer.python={MEGATRON_PYTHON}", "trainer.offload=true"]
+    result = train(
+        project, "device=cpu", *trainer, "engine.replicas=2", "cluster.colocate=true", "refit.transport=disk"
+    )
+    assert_learned(project, result, "disk")
+    assert sorted(path.name for path in (project / "out/published").iterdir()) == ["version-000007", "version-000008"]
+    assert_same_bits(load_published(project / "out/published/version-000008"), load(project / "out/model").state_dict())
 
 
 def test_a_run_learns_on_sglang_over_nixl_and_leaves_no_shared_memory(project):

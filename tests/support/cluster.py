@@ -17,6 +17,8 @@ from pitstop.trainers.ranks import Ranks
 ROOT = Path(__file__).parents[2]
 SGLANG_PYTHON = str(ROOT / ".engines/sglang/bin/python")
 VLLM_PYTHON = str(ROOT / ".engines/vllm/bin/python")
+MEGATRON_PYTHON = str(ROOT / ".engines/megatron/bin/python")
+PYTHONS = {"sglang": SGLANG_PYTHON, "vllm": VLLM_PYTHON, "megatron": MEGATRON_PYTHON}
 START_S = 500
 
 
@@ -61,7 +63,8 @@ class Cluster:
             TrainerSpec(config=config, model=config.model, rank=rank, gpu=None, **meeting)
             for rank in range(config.trainer.ranks)
         ]
-        return Ranks(await rpc.together(self._start("trainer", None, module, spec) for spec in specs), config.trainer)
+        starting = (self._start("trainer", config.trainer.python, module, spec) for spec in specs)
+        return Ranks(await rpc.together(starting), config.trainer)
 
     async def _start(self, role, python, module, spec):
         name = f"{role}-{secrets.token_hex(2)}"

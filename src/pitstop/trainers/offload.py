@@ -1,4 +1,4 @@
-"""Moves tensors' memory to the host and back, leaving the tensors themselves in place."""
+"""Keeps tensors' contents in host memory while their own storage is freed."""
 
 from collections.abc import Iterable
 
@@ -6,30 +6,38 @@ import torch
 
 
 class HostCopies:
-    """It works on storages, so every view that a framework keeps of a tensor is whole again after `restore`."""
+    """Trainers keep parameters, gradients and optimizer shards as views of flat buffers. Emptying and refilling the
+    storage under them keeps all those views joined, where moving each tensor would not."""
 
     def __init__(self) -> None:
-        self._away: dict[int, tuple[torch.UntypedStorage, torch.Tensor]] = {}
+        self._away: dict[torch.UntypedStorage, tuple[int, torch.Tensor | None]] = {}
 
-    def offload(self, tensors: Iterable[torch.Tensor]) -> None:
+    def offload(self, tensors: Iterable[torch.Tensor], zeros: Iterable[torch.Tensor] = ()) -> None:
+        """`zeros` are known to hold nothing else, and so need no copy."""
+        for storage in (tensor.untyped_storage() for tensor in zeros):
+            self._away[storage] = storage.nbytes(), None
         for tensor in tensors:
-            storage = tensor.untyped_storage()
-            if storage.nbytes():  # it has none if it has been freed, here or by its owner
-                host = torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu", pin_memory=tensor.is_cuda)
-                self._away[storage._cdata] = storage, host.copy_(_bytes_of(storage))
-                storage.resize_(0)
+            if (storage := tensor.untyped_storage()) not in self._away:
+                copy = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=tensor.is_cuda)
+                self._away[storage] = storage.nbytes(), copy.copy_(_bytes_of(storage))
+        for storage in self._away:
+            storage.resize_(0)
 
-    def restore(self) -> None:
+    def onload(self) -> None:
         while self._away:
-            storage, host = self._away.popitem()[1]
-            storage.resize_(len(host))
-            _bytes_of(storage).copy_(host)
+            storage, (nbytes, copy) = self._away.popitem()
+            storage.resize_(nbytes)
+            if copy is None:
+                _bytes_of(storage).zero_()
+            else:
+                _bytes_of(storage).copy_(copy)
 
-    def readable(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor itself, or while it is offloaded, the same view of its copy."""
-        if (away := self._away.get(tensor.untyped_storage()._cdata)) is None:
-            return tensor
-        return away[1].view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    def view(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor's values, wherever they are now."""
+        _, copy = self._away.get(tensor.untyped_storage(), (0, None))
+        if copy is None:
+            return tensor.detach()
+        return copy.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:

@@ -30,7 +30,7 @@ class FsdpLearner:
         self._model = load_model(spec.model, "float32" if config.dtype == "float32" else "auto")
         self._policy = Policy(self._model, config.rollout.temperature)
         self._host = HostCopies()
-        self.weights: Weights = Inspector(self._model, self._host.readable)
+        self.weights: Weights = Inspector(self._model, self._host.view)
 
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         # Inputs are left alone: rotary tables and the like come in the dtype the model wants.
@@ -65,7 +65,7 @@ class FsdpLearner:
         self._host.offload(map(local_tensor, [*self._policy.parameters(), *moments]))
 
     def onload(self) -> None:
-        self._host.restore()
+        self._host.onload()
 
     def save(self, folder: str) -> None:
         """Saves in the run's dtype: the weights that were served."""
