@@ -74,6 +74,7 @@ def test_a_file_saved_on_windows_reads_the_same(load):
         (MINIMAL, "engine=sglang", "engine is a section; its keys are engine.backend"),
         (MINIMAL, "rollout.mode=sync", "no in-process rollout mode"),
         (MINIMAL, "engine.backend=in-process", "no in-process rollout mode"),
+        (MINIMAL + r'system = "Use \boxed"', "seed=0", "single quotes"),
         (MINIMAL, "steps", "write key=value"),
         (MINIMAL, "steps=many", "steps = 'many': should be a valid integer"),
         (MINIMAL, "trainer.lr=nan", "trainer.lr = nan"),

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -126,29 +125,32 @@ def test_check_prints_the_plan_and_creates_nothing(project):
 @pytest.mark.parametrize("victim", ["ctrl-c", "controller", "engine"])
 def test_however_a_run_ends_it_leaves_no_process(project, victim):
     arguments = [*PITSTOP, "train", "run.toml", "steps=100000"]
+    if victim != "engine":
+        arguments.append("reward.functions=rewards.py:hangs")
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     with psutil.Popen(
         arguments, cwd=project, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **options
     ) as run:
         try:
-            next(line for line in run.stdout if line.startswith("step ") and "/" in line)
-            workers = run.children(recursive=True)
+            line = next(line for line in run.stdout if line.startswith("step " if victim == "engine" else "hanging"))
+            forked = [psutil.Process(int(line.split()[1]))] if victim != "engine" else []
+            workers = [worker for worker in run.children(recursive=True) if worker not in forked]
             if victim == "ctrl-c":
                 os.killpg(run.pid, signal.SIGINT)
             elif victim == "controller":
                 run.kill()
+                psutil.wait_procs(workers, timeout=10)
+                assert not any(map(is_alive, workers))
+                forked[0].kill()
             else:
                 next(w for w in workers if w.cmdline()[:4] == [sys.executable, "-P", "-m", ENGINE]).kill()
             _, errors = run.communicate(timeout=60)
         finally:
             if run.poll() is None:
                 run.kill()
-    deadline = time.monotonic() + (10 if victim == "controller" else 0)
-    while (alive := [w for w in workers if is_alive(w)]) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert len(workers) >= 4 and not alive and run.returncode != 0
+    assert len(workers) >= 4 and not any(map(is_alive, workers)) and run.returncode != 0
     expected = {"ctrl-c": "interrupted\n", "controller": "", "engine": "error: engine-0 was killed by SIGKILL"}
-    assert errors.startswith(expected[victim]) and "Traceback" not in errors
+    assert expected[victim] in errors and "pitstop/" not in errors.replace(str(project), "")
 
 
 def is_alive(process):

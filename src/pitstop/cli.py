@@ -1,5 +1,6 @@
 """The `pitstop` command. Heavy imports wait until a command has read its config."""
 
+import asyncio
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,20 +28,20 @@ def pitstop() -> None:
 @app.command()
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train a model."""
-    with _reported():
-        plan = _planned(config, overrides or [], to_train=True)
+    with _reported(), asyncio.Runner() as runner:
+        plan = _planned(config, overrides or [], runner, to_train=True)
         from rich.console import Console
 
         from pitstop.run.train import train
 
-        train(plan, Console(highlight=False))
+        train(plan, Console(highlight=False), runner)
 
 
 @app.command()
 def check(config: ConfigFile, overrides: Overrides = None) -> None:
     """Check the config, the data and the rewards, and print the plan. Starts nothing."""
-    with _reported():
-        _planned(config, overrides or [], to_train=False)
+    with _reported(), asyncio.Runner() as runner:
+        _planned(config, overrides or [], runner, to_train=False)
 
 
 @app.command()
@@ -87,7 +88,7 @@ def push(
         push(located("model", checkpoint), to + (more or []), transport, timeout)
 
 
-def _planned(path: Path, overrides: list[str], to_train: bool) -> "Plan":
+def _planned(path: Path, overrides: list[str], runner: asyncio.Runner, to_train: bool) -> "Plan":
     from pitstop.config_file import load_config
     from pitstop.report.folder import check_vacant
 
@@ -96,7 +97,7 @@ def _planned(path: Path, overrides: list[str], to_train: bool) -> "Plan":
         check_vacant(Path(config.out))
     from pitstop.run.plan import make_plan
 
-    plan = make_plan(config)
+    plan = make_plan(config, runner.run)
     for label, text in plan.summary.items():
         print(f"{label:<9} {text}", flush=True)
     return plan

@@ -50,6 +50,8 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         )
     if unknown := [key for key in values if key not in KEYS]:
         raise InputError("\n".join(map(_unknown, unknown)))
+    if isinstance(system := values.get("data.system"), str) and ("\b" in system or "\f" in system):
+        raise InputError(f"data.system = {system!r:.80} has a control character; put LaTeX in 'single quotes'")
     tables: dict[str, Any] = {section: {} for section in _SECTIONS}
     for key, value in values.items():
         section, _, name = key.rpartition(".")
@@ -151,5 +153,7 @@ def _unknown(key: str) -> str:
     if key in _SECTIONS:
         return f"{key} is a section; its keys are " + ", ".join(name for name in KEYS if name.startswith(f"{key}."))
     same_name = [name for name in KEYS if name.rpartition(".")[2] == key.lower().rpartition(".")[2]]
-    nearest = difflib.get_close_matches(key.lower(), same_name or KEYS, n=1, cutoff=0 if same_name else 0.6)
+    nearest = difflib.get_close_matches(
+        key.lower(), same_name or [*KEYS, *_SECTIONS], n=1, cutoff=0 if same_name else 0.8
+    )
     return f"unknown key {key}" + (f"; did you mean {nearest[0]}?" if nearest else "; docs/config.md lists them all")

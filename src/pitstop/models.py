@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from pitstop.errors import InputError
 
 _FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -43,6 +45,11 @@ def inspect_model(name: str) -> ModelInfo:
         raise InputError(f"the model folder {name} " + ("has no config.json" if folder.is_dir() else "does not exist"))
     if folder.is_absolute() and not (any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))):
         raise InputError(f"the model folder {name} has no weights (*.safetensors)")
+    for path in folder.glob("*.safetensors") if folder.is_absolute() else ():
+        try:
+            safe_open(path, "numpy")
+        except (SafetensorError, OSError) as error:
+            raise InputError(f"{path} is cut short, or a Git LFS pointer; download it again ({error})") from None
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
@@ -56,7 +63,9 @@ def inspect_model(name: str) -> ModelInfo:
         raise InputError(f"the model {name} has no usable tokenizer: {_gist(error)}") from None
     try:
         generation = transformers.GenerationConfig.from_pretrained(name)
-    except OSError:
+    except (OSError, ValueError, TypeError) as error:
+        if not isinstance(error, OSError) or (folder / "generation_config.json").exists():
+            raise InputError(f"the model {name} has a bad generation_config.json: {_gist(error)}") from None
         generation = None
 
     stop_tokens: set[Any] = set()

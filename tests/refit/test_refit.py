@@ -130,6 +130,26 @@ def test_tensors_that_do_not_match_are_named_at_attach(theirs, message):
         Receiver(weights("cpu", **theirs), publisher.address)
 
 
+def test_a_destination_that_a_copy_would_not_fill_is_refused():
+    copying = nn.Linear(2, 2)
+    copying.register_state_dict_post_hook(lambda _, state, *__: state.update(bias=state["bias"].clone()))
+    integers = {name: tensor.to(torch.int8) for name, tensor in copying.state_dict().items()}
+    with Publisher(nn.Linear(2, 2)) as publisher:
+        for target, message in ((copying, "does not give the memory of bias"), (integers, "are integers here")):
+            with pytest.raises(RefitError, match=message):
+                Receiver(target, publisher.address)
+
+
+def test_a_compiled_model_goes_by_its_own_names():
+    source, target = nn.Linear(2, 2), nn.Linear(2, 2)
+    with (
+        Publisher(torch.compile(source, backend="eager")) as publisher,
+        Receiver(target, publisher.address) as receiver,
+    ):
+        refit(publisher, receiver)
+    assert_same_bits(target.state_dict(), source.state_dict())
+
+
 def test_a_partial_receiver_that_joins_late_gets_only_its_part_of_the_published_version(route):
     source, whole, part = weights(route.device), weights(route.device), weights(route.device, b=(7,))
     with Publisher(source, route.transport) as publisher, Receiver(whole, publisher.address) as first:

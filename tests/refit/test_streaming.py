@@ -93,6 +93,17 @@ def test_a_version_that_is_gone_before_the_commit_leaves_the_weights_alone():
     assert_same_bits(target, before)
 
 
+def test_a_model_that_changed_after_its_publish_is_not_streamed():
+    source, target = weights("cpu"), weights("cpu")
+    before = copy_of(target)
+    with Publisher(source, mode="streamed") as publisher, Receiver(target, publisher.address) as receiver:
+        receiver.stage(publisher.publish())
+        source["b"] += 1
+        with pytest.raises(RefitError, match="b changed after version 1"):
+            receiver.commit()
+    assert_same_bits(target, before)
+
+
 def test_damage_in_mid_stream_is_torn_until_a_whole_refit(monkeypatch):
     source, target = weights("cpu"), weights("cpu")
     with (

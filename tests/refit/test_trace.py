@@ -50,6 +50,8 @@ def checkpoint(device="cpu"):
 
 def assert_refits_like_the_loader(engine, transport="shm", device="cpu", **options):
     source, reference = checkpoint(device), Engine(engine.rank, **engine.handlers).to(device)
+    for name, buffer in engine.named_buffers():
+        reference.register_buffer(name, buffer.clone())
     before = copy_of(engine.to(device).state_dict())
     with (
         Publisher(source, transport, **options) as publisher,
@@ -127,7 +129,13 @@ def joined_with_the_stash(self, tensor):
     self.qk.data.copy_(torch.cat([vars(self).pop("stash")[:4], tensor[:2]]))
 
 
+def copied_with_the_stash(self, tensor):
+    self.load_q(vars(self).pop("stash"))
+    self.load_k(tensor * 2)
+
+
 MORE_THAN_COPIES = {
+    "held back": ({"q": stashed, "k": copied_with_the_stash}, ["q", "k"]),
     "joined": ({"q": stashed, "k": joined_with_the_stash}, ["q", "k"]),
     "quantised": ({"o": lambda self, t: self.o.data.copy_((t[:, :4] / t.abs().max()).round())}, ["o"]),
     "rounded": ({"o": lambda self, t: self.o.data.copy_(t[:, :4].bfloat16())}, ["o"]),
@@ -163,6 +171,17 @@ def test_a_parameter_not_covered_exactly_once_is_named_at_attach(handlers, messa
     engine = Engine(**handlers)
     with Publisher(checkpoint()) as publisher, pytest.raises(RefitError, match=message):
         Receiver(engine, publisher.address, loader=engine.load_weights)
+
+
+def test_a_tensor_that_the_loader_assigns_is_assigned_at_each_commit_and_not_before():
+    def assign(self, tensor):
+        self.load_o(tensor)
+        self.copy = tensor.to(self.o.device)
+
+    engine = Engine(o=assign)
+    engine.register_buffer("copy", torch.zeros(6, 8))
+    assert_refits_like_the_loader(engine)
+    assert engine.loaded == ["o"]
 
 
 def test_the_loader_has_one_whole_tensor_at_a_time():

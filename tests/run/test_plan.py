@@ -1,6 +1,8 @@
 """What is refused before any process starts."""
 
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -35,6 +37,7 @@ def test_the_plan_counts_distinct_prompts_and_says_what_auto_chose(plan, tmp_pat
         (["engine.args.speed=11"], "unknown key engine.args.speed"),
         (["refit.transport=cuda_ipc"], "needs the weights on a GPU; use shm"),
         (["refit.transport=disk", "refit.mode=streamed"], "cannot stream"),
+        (["out=/dev/null/run"], "/dev/null is a file"),
         (["rollout.max_tokens=2040"], "80 prompts leave no room .*train.jsonl, line 1"),
         (["engine.urls=http://127.0.0.1:1"], "PITSTOP_TOKEN"),
         (["engine.urls=127.0.0.1:1"], "write it as http://host:port"),
@@ -55,10 +58,20 @@ def test_sglangs_own_limits_are_checked(plan, override, message, monkeypatch):
         plan("engine.backend=sglang", "engine.urls=http://127.0.0.1:1", override)
 
 
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [("model.safetensors", "version https://git-lfs", "Git LFS"), ("generation_config.json", "{", "bad generation")],
+)
+def test_a_damaged_model_folder_is_refused(plan, model_folder, tmp_path, file, content, message):
+    (shutil.copytree(Path(model_folder()), tmp_path / "model") / file).write_text(content)
+    with pytest.raises(PitstopError, match=message):
+        plan(f"model={tmp_path}/model")
+
+
 def test_nccl_is_refused_where_an_engine_shares_the_trainers_gpu(plan, monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
     monkeypatch.delenv("NCCL_HOSTID", raising=False)
-    with pytest.raises(PitstopError, match="cannot join two processes on one GPU.* use cuda_ipc"):
+    with pytest.raises(PitstopError, match=r"cannot join two processes on one GPU.* use cuda_ipc"):
         plan("device=cuda", "refit.transport=collective")
 
 

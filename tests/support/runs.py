@@ -6,10 +6,22 @@ import sys
 
 PITSTOP = [sys.executable, "-m", "pitstop"]
 REWARDS = """
+import os
+
 def letters(completion):
     return sum(character.isascii() and character.isalpha() for character in completion) / 8
 
 calls = 0
+
+def hangs(completion):
+    global calls
+    calls += 1
+    if calls > 40:
+        import concurrent.futures, time
+        hangs.pool = concurrent.futures.ProcessPoolExecutor(1)  # forks, and so holds the keepers' pipes open
+        print("hanging", hangs.pool.submit(os.getpid).result(), flush=True)
+        time.sleep(1000)
+    return 0.0
 
 def sours(completion):
     global calls

@@ -63,9 +63,10 @@ def test_a_reward_that_cannot_be_found_is_named(specs, message):
         load_rewards(specs)
 
 
-def test_math_refuses_a_task_without_an_answer():
-    with pytest.raises(RewardError, match="line 2 has none"):
-        Reward("math").check([TASK, Task(1, "tasks.jsonl, line 2", "What?", None, {})])
+@pytest.mark.parametrize("answer", [None, "", "Working.\n#### ", float("nan"), ["1", "2"]])
+def test_math_refuses_any_task_without_a_usable_answer(answer):
+    with pytest.raises(RewardError, match="line 2"):
+        Reward("math").check([TASK, Task(1, "tasks.jsonl, line 2", "What?", answer, {})])
 
 
 @pytest.mark.parametrize(
@@ -74,6 +75,7 @@ def test_math_refuses_a_task_without_an_answer():
         ("3 + 4 = 7", "7", 1),
         ("3 + 4 = 8", 7, 0),
         ("", "7", 0),
+        (" B\n", "B", 1),
         ("So she has 1200 apples.", "Half of 2,400 is <<2400/2=1200>>1200\n#### 1,200", 1),
         ("It costs $5 and then $6.\n#### -3", "#### -3", 1),
         ("#### 3", "#### -3", 0),

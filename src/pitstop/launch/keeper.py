@@ -34,6 +34,7 @@ def _end_group(group: int, how: signal.Signals, patience_s: float) -> bool:
 
 
 def main(argv: list[str]) -> int:
+    controller = os.getppid()
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans come here to be reaped, even in a container without an init
     with tempfile.TemporaryDirectory(prefix="pitstop-", ignore_cleanup_errors=True) as scratch:
@@ -45,7 +46,8 @@ def main(argv: list[str]) -> int:
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         )
         signal.signal(signal.SIGTERM, lambda *_: command.kill())
-        while command.poll() is None and not select.select([sys.stdin], [], [], 0.05)[0]:
+        # The pipe may also be open in a process that the controller has forked.
+        while command.poll() is None and os.getppid() == controller and not select.select([sys.stdin], [], [], 0.05)[0]:
             pass
         command.kill()
         code = command.wait()

@@ -49,7 +49,7 @@ class LocalLauncher:
 
     async def __aexit__(self, *_: object) -> None:
         for running in self._running:
-            running.keeper.terminate()  # its pipe may also be open in a process that a reward has forked
+            running.keeper.terminate()
         for running in self._running:
             with suppress(subprocess.TimeoutExpired):  # stuck in the kernel; nothing more can be done
                 running.keeper.communicate(timeout=30)

@@ -11,6 +11,10 @@ class TornError(RefitError):
     """A commit failed after it began to write. The weights must not be used until a later commit succeeds."""
 
 
+class RefusedError(RefitError):
+    """The peer answered, and said no."""
+
+
 def listing(names: Iterable[str], most: int = 8) -> str:
     """Tensor names for an error message, cut short when there are many."""
     unique = list(dict.fromkeys(names))

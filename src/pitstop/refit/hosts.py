@@ -4,6 +4,8 @@ import functools
 import ipaddress
 from pathlib import Path
 
+from pitstop.refit.errors import RefitError
+
 LOOPBACK = "127.0.0.1"
 
 
@@ -12,6 +14,11 @@ def host_id() -> str:
     """Equal for processes that can open each other's memory: one kernel, one set of process ids, one loopback."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return " ".join([boot, *(str(Path("/proc/self/ns", kind).readlink()) for kind in ("pid", "net"))])
+
+
+def require_this_host(host: str) -> None:
+    if host != host_id():
+        raise RefitError("it is on another host or in another container; use the nixl transport")
 
 
 def is_loopback(host: str) -> bool:

@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import socket
+import weakref
 from contextlib import ExitStack
 from typing import Self
 
@@ -16,7 +17,7 @@ from pitstop.refit.buckets import ALIGNMENT, aligned
 from pitstop.refit.errors import RefitError, listing
 from pitstop.refit.hosts import LOOPBACK, host_id, is_loopback
 from pitstop.refit.service import Service
-from pitstop.refit.shards import dtype_name
+from pitstop.refit.shards import Shard, dtype_name
 from pitstop.refit.shelf import Shelf
 from pitstop.refit.weights import Inspector, Inventory, Weights
 
@@ -64,6 +65,7 @@ class Publisher:
         self._held, self._aliases = self._describe(inventory), inventory.aliases
         device = next((shard.data.device for shard in inventory.shards if shard.data.is_cuda), torch.device("cpu"))
         self.version, self._published = 0, False
+        self._edits: dict[tuple[str, Box], tuple[weakref.ref, int]] = {}
 
         with ExitStack() as stack:
             try:
@@ -87,7 +89,7 @@ class Publisher:
             bucket_bytes = max(ALIGNMENT, min(int(bucket_mb * 2**20), nbytes))
             ranks = len(address.endpoints)
             offer = wire.Offer(rank, ranks, self.transport, may_stream, bucket_bytes, self._held, self._aliases)
-            self._shelf = Shelf(mover, offer, device, lambda: self._inspector.inventory().shards)
+            self._shelf = Shelf(mover, offer, device, self._unchanged_shards)
             stack.callback(Service(listener, address.token, offer, self._shelf).close)
             stack.callback(self._shelf.close)  # first, to wake the connections that wait for a version
             self._resources = stack.pop_all()
@@ -106,6 +108,8 @@ class Publisher:
             changed |= {name for name, _ in inventory.aliases.items() ^ self._aliases.items()}
             if changed:
                 raise RefitError(f"the name, shape, dtype or tying of {listing(sorted(changed))} has changed")
+        if self.mode == "streamed":
+            self._edits = _edits_of(inventory.shards)
         self._shelf.put(version, inventory.shards if self.mode == "staged" else None)
         self.version, self._published = version, True
         return version
@@ -119,6 +123,18 @@ class Publisher:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _unchanged_shards(self) -> list[Shard]:
+        """The model as it is about to be streamed. Tensors that have moved, as by offloading, are taken on trust."""
+        shards = self._inspector.inventory().shards
+        changed = [
+            key[0]
+            for key, (storage, edits) in _edits_of(shards).items()
+            if (then := self._edits.get(key)) and then[0]() is storage() and then[1] != edits
+        ]
+        if changed:
+            raise RefitError(f"{listing(changed)} changed after version {self.version} was published to be streamed")
+        return shards
+
     def _describe(self, inventory: Inventory) -> list[Held]:
         held = []
         for name, box, data in inventory.shards:
@@ -127,6 +143,12 @@ class Publisher:
             held.append(Held(name, box, inventory.shapes[name], dtype_name(dtype), dtype.itemsize))
         empty = [(name, shape) for name, shape in inventory.shapes.items() if 0 in shape]
         return held + [Held(name, Box.whole(shape), shape, "float32", 4) for name, shape in empty]
+
+
+def _edits_of(shards: list[Shard]) -> dict[tuple[str, Box], tuple[weakref.ref, int]]:
+    """Each shard's storage, and torch's count of the changes made to it in place."""
+    counted = (shard for shard in shards if not shard.data.is_inference())
+    return {(name, box): (weakref.ref(data.untyped_storage()), data._version) for name, box, data in counted}
 
 
 def _check_options(mode: str, bucket_mb: float, delta: str, keep: int) -> None:

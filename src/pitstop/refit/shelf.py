@@ -77,8 +77,12 @@ class Shelf:
             return grant
 
     def renew(self, holder: Hashable, seconds: float) -> None:
-        with self._changed:
-            self._lease_of(holder).expiry = Deadline(seconds)
+        """It does not wait for a snapshot that is being written: the receiver's engine is paused."""
+        lease = self._lease_of(holder)
+        lease.expiry = Deadline(seconds)
+        if not lease.snapshot:
+            with self._changed:
+                lease.shards = by_name(self._model())
 
     def fill(self, holder: Hashable, request: wire.Fill) -> wire.Filled:
         with self._changed:
@@ -127,7 +131,7 @@ class Shelf:
     def _lease_of(self, holder: Hashable) -> _Lease:
         lease = self._leases.get(holder)
         if lease is None or not (lease.snapshot or lease.version == self._version):
-            raise RefitError("the lease has run out, or a later version has replaced the model that was being streamed")
+            raise RefitError("the lease ran out, or a later version has replaced the model that was being streamed")
         return lease
 
     def _expire(self) -> None:

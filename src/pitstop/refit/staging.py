@@ -7,7 +7,7 @@ import torch
 
 from pitstop.refit import wire
 from pitstop.refit.copies import Copies
-from pitstop.refit.errors import RefitError
+from pitstop.refit.errors import RefitError, RefusedError
 from pitstop.refit.links import Links, Want
 from pitstop.refit.shards import Shard, by_name, unpack
 from pitstop.refit.stamps import stamp_in
@@ -58,7 +58,9 @@ class Staging:
         if self._stamps and not self._renew_after.left:
             try:
                 self._links.renew(Deadline(1))
-            except RefitError:  # the stamps decide: a publisher that does not answer overwrites nothing
+            except RefusedError:
+                raise
+            except RefitError:  # the publisher is gone or stopped, and its snapshot is still mapped: the stamps decide
                 self._links.disconnect()
         if not self._intact():
             raise RefitError("the lease ran out and the snapshot was overwritten; stage again")

@@ -7,6 +7,7 @@ A tensor to which anything else happens goes whole through the loader at every c
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,7 +45,7 @@ class Traced:
     def wire(self, catalog: Catalog) -> Wiring:
         recorder = _Recorder(self._module, catalog)
         try:
-            with torch.no_grad(), recorder:
+            with recorder.undoing_assignments(), torch.no_grad(), recorder:
                 self._loader(recorder.placeholders())
         except Exception as error:
             name = recorder.current
@@ -81,7 +82,7 @@ class _Recorder(TorchDispatchMode):
 
     def __init__(self, module: nn.Module, catalog: Catalog) -> None:
         super().__init__()
-        self._catalog = catalog
+        self._module, self._catalog = module, catalog
         self.current: str | None = None
         self.writes: dict[int, list[_Write]] = {_storage(t): [] for t in (*module.parameters(), *module.buffers())}
         self._placeholders: dict[int, str] = {}
@@ -100,10 +101,28 @@ class _Recorder(TorchDispatchMode):
             yield name, placeholder
         self.current = None
 
+    @contextmanager
+    def undoing_assignments(self) -> Iterator[None]:
+        """A loader may assign what it is given to the module. That is for the loader to do, with real tensors."""
+        tables: list[dict[str, Any]] = [
+            table for m in self._module.modules() for table in (vars(m), m._parameters, m._buffers)
+        ]
+        originals = [dict(table) for table in tables]
+        try:
+            yield
+        finally:
+            for table, original in zip(tables, originals, strict=True):
+                for key, value in list(table.items()):
+                    if isinstance(value, torch.Tensor) and (names := self._names(value)):
+                        self._computed_on |= names
+                        self._used_late |= names
+                        table[key] = original.get(key)
+
     def kept_names(self) -> set[str]:
         """The tensors that the loader used out of turn, or that it holds even now."""
-        held = {name for storage, name in self._placeholders.items() if torch._C._storage_Use_Count(storage) > 1}
-        return self._used_late | held
+        held = {storage for storage in self._alive if torch._C._storage_Use_Count(storage) > 1}
+        derived = (names for storage, names in self._derived.items() if storage in held)
+        return self._used_late.union(*derived, (self._placeholders[s] for s in held & self._placeholders.keys()))
 
     def native_names(self) -> set[str]:
         """The tensors that a replay would get wrong. Marks the writes that only the loader may make."""
@@ -113,7 +132,8 @@ class _Recorder(TorchDispatchMode):
                 for write in writes:
                     write.replayed = False
                     native |= write.names
-        return native
+        # A loader that holds tensors back may need them all to finish any.
+        return native | self._used_late if native else native
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

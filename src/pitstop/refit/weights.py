@@ -7,6 +7,7 @@ from typing import Protocol, runtime_checkable
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from pitstop.refit.boxes import Box
 from pitstop.refit.errors import RefitError
@@ -48,7 +49,7 @@ class Inspector:
         self._readable = readable
         if not isinstance(weights, nn.Module | Mapping | Sharded):
             raise RefitError(f"expected a module or a mapping from names to tensors, got {type(weights).__name__}")
-        self._weights = weights
+        self._weights = _unwrapped(weights)
 
     @functools.cached_property
     def _stored_as(self) -> Mapping[str, list]:
@@ -80,11 +81,19 @@ class Inspector:
                     found.buffers.add(name)
         return found
 
+    def unreached(self, inventory: Inventory) -> list[str]:
+        """A module's parameters that none of the shards is a view of, as when its `state_dict` makes copies."""
+        if not isinstance(self._weights, nn.Module):
+            return []
+        reached = {shard.data.untyped_storage().data_ptr() for shard in inventory.shards}
+        local = ((name, local_tensor(parameter)) for name, parameter in self._weights.named_parameters())
+        return [name for name, data in local if data.numel() and data.untyped_storage().data_ptr() not in reached]
+
     def addresses(self) -> list[int]:
         if isinstance(self._weights, Sharded):
             return self._weights.addresses()
         if isinstance(self._weights, nn.Module):
-            return addresses_of(self._weights, buffers=True)
+            return addresses_of(self._weights)
         return [local_tensor(tensor).data_ptr() for tensor in self._weights.values()]
 
     def _local(self, name: str, tensor: torch.Tensor) -> Shard:
@@ -102,6 +111,12 @@ class Inspector:
                 shard = Shard(name, box, data)
             found.append((name, stored_shape, shard))
         return found
+
+
+def _unwrapped(weights: Weights) -> Weights:
+    """The model inside torch.compile's and DDP's wrappers, which would each prefix its names."""
+    inner = weights.module if isinstance(weights, DistributedDataParallel) else getattr(weights, "_orig_mod", None)
+    return weights if inner is None else _unwrapped(inner)
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
@@ -123,13 +138,13 @@ def _local_box(name: str, tensor: torch.Tensor) -> Box:
     return Box.at(start, shape)
 
 
-def addresses_of(module: nn.Module, buffers: bool = False) -> list[int]:
+def addresses_of(module: nn.Module) -> list[int]:
     """Where a module's tensors lie. It runs while generation is paused, so it builds no names."""
     found, pending = [], [module]
     seen = {id(module)}
     while pending:
         module = pending.pop()
-        tensors = (*module._parameters.values(), *module._buffers.values()) if buffers else module._parameters.values()
+        tensors = (*module._parameters.values(), *module._buffers.values())
         found += [local_tensor(tensor).data_ptr() for tensor in tensors if tensor is not None]
         for child in module._modules.values():
             if child is not None and id(child) not in seen:

@@ -16,7 +16,7 @@ import msgspec
 from pitstop.refit.boxes import Held, Part
 from pitstop.refit.buckets import Bucket
 from pitstop.refit.digest import Method
-from pitstop.refit.errors import RefitError
+from pitstop.refit.errors import RefitError, RefusedError
 
 PROTOCOL = 1
 MAX_HELLO_BYTES = 1 << 10
@@ -221,7 +221,7 @@ class Channel:
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise RefitError(f"{self.peer} sent a malformed message: {error}") from error
         if isinstance(message, Refused):
-            raise RefitError(f"{self.peer}: {message.reason}")
+            raise RefusedError(f"{self.peer}: {message.reason}")
         if not isinstance(message, expected):
             raise RefitError(f"{self.peer} sent {type(message).__name__} in place of {expected.__name__}")
         return message

@@ -85,12 +85,17 @@ class SameNames:
                 if catalog.shapes[source] != shape:
                     misshapen.append(f"{name} ({list(catalog.shapes[source])} there, {list(shape)} here)")
         if missing:
-            raise RefitError(f"the publisher has no {listing(missing)}")
+            raise RefitError(f"the publisher has no {listing(missing)}; it has {listing(catalog.shapes, 3)}")
         if untied:
             raise RefitError(f"{listing(untied)} are tied here but separate tensors at the publisher")
         if misshapen:
             raise RefitError(f"the publisher has another shape for {listing(misshapen)}")
-        return Wiring([shard._replace(name=source_of[shard.name]) for shard in own.shards])
+        if unreached := self._inspector.unreached(own):
+            raise RefitError(f"the module's state_dict does not give the memory of {listing(unreached)}")
+        copies = [shard._replace(name=source_of[shard.name]) for shard in own.shards]
+        if cut := [s.name for s in copies if catalog.dtypes[s.name].is_floating_point > s.data.is_floating_point()]:
+            raise RefitError(f"{listing(cut)} are integers here, and floating-point at the publisher")
+        return Wiring(copies)
 
     def addresses(self) -> list[int]:
         return self._inspector.addresses()

@@ -18,16 +18,25 @@ FORMAT = 1
 _MARKER = "run.json"
 
 
+def holds_a_run(path: Path) -> bool:
+    return any((path / name).exists() for name in ("metrics.jsonl", "model", "checkpoints"))
+
+
+def check_writable(path: Path) -> None:
+    nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError(
+            f"out = {path} cannot be written: {nearest} is " + ("read-only" if nearest.is_dir() else "a file")
+        )
+
+
 def check_vacant(path: Path) -> None:
     """A folder may be used if it is new, empty, or left by a run that never finished a step."""
-    if not path.exists():
-        return
-    if not path.is_dir():
-        raise InputError(f"out = {path} is a file, not a folder")
-    if (path / "metrics.jsonl").exists():
-        raise InputError(f"{path} already holds a run; choose another folder with out=..., or remove that one")
-    if any(path.iterdir()) and not (path / _MARKER).exists():
-        raise InputError(f"{path} holds other files; choose a new or empty folder with out=...")
+    if path.is_dir() and any(path.iterdir()):
+        if not (path / _MARKER).exists():
+            raise InputError(f"{path} holds other files; choose a new or empty folder with out=...")
+        if holds_a_run(path):
+            raise InputError(f"{path} already holds a run; choose another folder with out=..., or remove that one")
 
 
 class RunFolder:
@@ -79,4 +88,5 @@ class RunFolder:
         (self.path / "config.toml").write_text(tomli_w.dumps(self._config.model_dump(exclude_none=True)), "utf-8")
         for name in ("rollouts", "eval"):  # of an attempt that never finished a step
             (self.path / f"{name}.jsonl").unlink(missing_ok=True)
+        shutil.rmtree(self.path / "published", ignore_errors=True)
         self.logs.mkdir(exist_ok=True)

@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,6 +16,7 @@ from pitstop.models import ModelInfo, inspect_model
 from pitstop.protocols import Engine, Launcher, TrainerBackend
 from pitstop.refit import RefitError, transports
 from pitstop.refit.hosts import is_loopback
+from pitstop.report.folder import check_writable, holds_a_run
 from pitstop.rpc import TOKEN_VARIABLE
 from pitstop.run.interpreters import check_interpreter
 from pitstop.run.placement import Placement, host_for, place
@@ -38,8 +41,9 @@ class Plan:
     summary: dict[str, str]  # for the user to read
 
 
-def make_plan(asked: Config) -> Plan:
-    """The quick checks come first."""
+def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run) -> Plan:
+    """The quick checks come first. `run` should use the training's event loop: a reward may bind a client to it."""
+    check_writable(Path(asked.out))
     trainer = find_backend("trainer", asked.trainer.backend)
     engine = find_backend("engine", asked.engine.backend)
     launcher = find_backend("launcher", asked.cluster.launcher)
@@ -47,7 +51,7 @@ def make_plan(asked: Config) -> Plan:
     held_out = read_tasks(Path(asked.data.eval), asked.data) if asked.data.eval else []
     rewards = load_rewards(asked.reward.functions)
     for some in filter(None, (tasks, held_out)):
-        asyncio.run(_try_rewards(rewards, some))
+        run(_try_rewards(rewards, some))
 
     host = host_for(asked.engine.urls)
     config = _resolved(asked, one_host=is_loopback(host))
@@ -85,7 +89,7 @@ def make_plan(asked: Config) -> Plan:
         + (", ".join(config.engine.urls) or f"{_processes(placement.replicas, 'replica')}, tp {config.engine.tp}")
         + ", memory released during training" * config.cluster.colocate,
         "refit": config.refit.transport + (" (chosen by auto)" if asked.refit.transport == "auto" else ""),
-        "out": config.out,
+        "out": config.out + " (it already holds a run)" * holds_a_run(Path(config.out)),
     }
     return Plan(config, trainer, engine, launcher, placement, host, model, chat, tasks, held_out, rewards, summary)
 
@@ -99,8 +103,7 @@ def _resolved(config: Config, one_host: bool) -> Config:
         )
     except RefitError as error:
         raise InputError(str(error)) from None
-    folder = config.refit.folder or str(Path(config.out, "published"))
-    refit = config.refit.model_copy(update={"transport": transport, "folder": folder})
+    refit = config.refit.model_copy(update={"transport": transport})
     return config.model_copy(update={"device": device, "dtype": dtype, "refit": refit})
 
 

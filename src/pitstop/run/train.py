@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+import tempfile
 from collections.abc import Coroutine
 from typing import Any
 
@@ -21,11 +22,11 @@ from pitstop.run.plan import Plan
 from pitstop.run.workers import Workers
 
 
-def train(plan: Plan, console: Console) -> None:
+def train(plan: Plan, console: Console, runner: asyncio.Runner) -> None:
     model = download_model(plan.config.model)
     with RunFolder(plan.config, plan.model.tokenizer) as folder, Progress(plan.config.steps, console) as progress:
         progress.say(f"starting the trainer and the engine; logs are in {folder.logs}")
-        asyncio.run(_launch(plan, model, folder, progress))
+        runner.run(_launch(plan, model, folder, progress))
         progress.say(f"the trained model is in {folder.path / 'model'}")
 
 
@@ -38,14 +39,10 @@ async def _launch(plan: Plan, model: str, folder: RunFolder, progress: Progress)
 
 async def _control(plan: Plan, workers: Workers, folder: RunFolder, progress: Progress) -> None:
     config = plan.config
-    rendezvous = folder.logs / "rendezvous"
-    rendezvous.unlink(missing_ok=True)
-    try:
-        trainer, fleet = await workers.start(f"file://{rendezvous}")
+    with tempfile.TemporaryDirectory(prefix="pitstop-") as scratch:
+        trainer, fleet = await workers.start(f"file://{scratch}/rendezvous")
         sampler = Sampler(fleet, plan.chat, plan.rewards, config.rollout, config.seed)
         await Controller(config, trainer, fleet, sampler, folder, progress).run(plan.tasks, plan.held_out)
-    finally:
-        rendezvous.unlink(missing_ok=True)
 
 
 async def _supervised(work: Coroutine[Any, Any, None], launcher: Launcher, folder: RunFolder) -> None:

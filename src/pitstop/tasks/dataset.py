@@ -43,7 +43,13 @@ def read_tasks(path: Path, config: DataConfig) -> list[Task]:
         if not ((isinstance(prompt, str) and prompt.strip()) or _is_chat(prompt)):
             found = f"is {prompt!r:.60}" if prompt_column in row else "is missing"
             raise InputError(f"{where}: {prompt_column!r} {found}; it must be text, or messages with role and content")
+        if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
+            raise InputError(f"{where}: the messages end with the assistant's reply; move that to an answer column")
         answer = row.get(answer_column) if answer_column else None
+        if isinstance(answer, str) and ("\b" in answer or "\f" in answer):
+            raise InputError(
+                f"{where}: the answer {answer!r:.60} has a control character; in JSON, write \\frac as \\\\frac"
+            )
         tasks.append(Task(index, where, prompt, answer, dict.fromkeys(names) | row))
     return tasks
 
@@ -96,4 +102,8 @@ def _column(path: Path, names: list[str], chosen: str | None, usual: Sequence[st
 def _is_chat(prompt: Any) -> bool:
     if not (isinstance(prompt, list) and prompt):
         return False
-    return all(isinstance(turn, dict) and isinstance(turn.get("role"), str) and "content" in turn for turn in prompt)
+    return all(isinstance(turn, dict) and isinstance(turn.get("role"), str) and _says(turn) for turn in prompt)
+
+
+def _says(turn: Message) -> bool:
+    return isinstance(turn.get("content"), str | list) or bool(turn.get("tool_calls"))

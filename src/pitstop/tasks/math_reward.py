@@ -2,8 +2,11 @@
 
 import functools
 import logging
+import re
 from decimal import Decimal
 from typing import Any
+
+_NUMBER = re.compile(r"-?\d[\d,]*(\.\d+)?")
 
 
 def math(completion: str, answer: Any) -> float:
@@ -13,15 +16,24 @@ def math(completion: str, answer: Any) -> float:
     """
     from math_verify import verify
 
-    return float(verify(reference(answer), _final(completion)))
+    if completion.strip() == _result(answer):  # math-verify finds no answer in a bare word or symbol
+        return 1.0
+    return float(verify(_reference(_result(answer)), _final(completion)))
 
 
-def reference(answer: Any) -> list[Any]:
-    """Raises for an answer that no completion could match, which would otherwise be a silent zero."""
-    text = format(Decimal(repr(answer)), "f") if isinstance(answer, float) else str(answer)
-    if not (parsed := _reference(text.rpartition("####")[2].strip())):
+def check_answer(answer: Any) -> None:
+    """Raises ValueError for an answer that no completion could match, which would otherwise be a silent zero."""
+    text = _result(answer)
+    if not (
+        _NUMBER.fullmatch(text)
+        or (text not in ("NaN", "") and not isinstance(answer, dict | list) and _reference(text))
+    ):
         raise ValueError(f"the answer {answer!r:.60} is not a number or a mathematical expression")
-    return parsed
+
+
+def _result(answer: Any) -> str:
+    text = format(Decimal(repr(answer)), "f") if isinstance(answer, float) else str(answer)
+    return text.rpartition("####")[2].strip()
 
 
 @functools.lru_cache(maxsize=4096)

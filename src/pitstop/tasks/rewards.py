@@ -5,9 +5,12 @@ import importlib.util
 import inspect
 import math
 import pkgutil
+import signal
 import sys
+import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,6 +20,7 @@ from pitstop.tasks import math_reward
 from pitstop.tasks.dataset import Task
 
 BUILT_IN: dict[str, Callable[..., float]] = {"math": math_reward.math}
+_ANSWER_CHECKS = {"math": math_reward.check_answer}
 
 
 class Reward:
@@ -24,7 +28,11 @@ class Reward:
         self.name = spec.rpartition(":")[2]
         self._label = f"the reward {Path(spec).name}"
         self._function = _load(spec)
-        parameters = inspect.signature(self._function).parameters.values()
+        self._check_answer = _ANSWER_CHECKS.get(spec)
+        try:
+            parameters = inspect.signature(self._function).parameters.values()
+        except ValueError:
+            raise RewardError(f"{self._label} has no signature; wrap it in a function with named arguments") from None
         self._takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         self._takes = {parameter.name for parameter in named}
@@ -43,6 +51,13 @@ class Reward:
                 f"{self._label} needs an answer, and {task.where} has none; "
                 f"data.answer_column can name one of {', '.join(task.columns)}"
             )
+        if not self._check_answer:
+            return
+        for task in tasks:
+            try:
+                self._check_answer(task.answer)
+            except ValueError as error:
+                raise RewardError(f"{task.where}: {error}, which {self._label} needs") from None
 
     async def __call__(self, task: Task, completion: str, stopped: bool) -> float:
         offered = _arguments(task, completion, stopped)
@@ -50,7 +65,8 @@ class Reward:
         on = f"on {task.where} with the completion {completion!r:.200}"
         try:
             # Plain functions stay on the main thread: math-verify, which many use, times out by signal.
-            result = self._function(**arguments)
+            with _interruptible():
+                result = self._function(**arguments)
             if inspect.isawaitable(result):
                 result = await result
         except (Exception, SystemExit) as error:
@@ -70,6 +86,20 @@ def load_rewards(specs: Sequence[str]) -> list[Reward]:
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise RewardError(f"two rewards are named {repeated}; each is logged under its name, so rename one")
     return rewards
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """asyncio answers Ctrl-C only between awaits, and a plain function may never get to one."""
+    usual = signal.getsignal(signal.SIGINT)
+    if not callable(usual) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
 
 
 def _arguments(task: Task, completion: str, stopped: bool) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -93,6 +94,7 @@ class Worker:
         )
         built = learner(spec, self._device)
         options = config.refit.model_dump(exclude={"timeout_s"})
+        options["folder"] = config.refit.folder or Path(config.out, "published")
         return built, Publisher(built.weights, dtype=getattr(torch, config.dtype), host=spec.host, **options)
 
     def _make_room(self) -> None:

@@ -16,7 +16,7 @@ import msgspec
 import torch
 
 from pitstop.refit.errors import RefitError
-from pitstop.refit.hosts import host_id
+from pitstop.refit.hosts import host_id, require_this_host
 from pitstop.refit.transports import Region, Transport
 from pitstop.refit.transports.mapping import MappingReader
 
@@ -98,8 +98,7 @@ class _Region(Region):
 
 def _open(encoded: bytes) -> torch.Tensor:
     handle = msgspec.msgpack.decode(encoded, type=_Handle)
-    if handle.host != host_id():
-        raise RefitError("it is on another host or in another container; use the nixl transport")
+    require_this_host(handle.host)
     if handle.pid == os.getpid():  # the driver does not open a process's own handles
         if encoded not in _own:
             raise RefitError("it has been closed")

@@ -13,7 +13,7 @@ import msgspec
 import torch
 
 from pitstop.refit.errors import RefitError
-from pitstop.refit.hosts import host_id
+from pitstop.refit.hosts import host_id, require_this_host
 from pitstop.refit.transports import Region, Transport
 from pitstop.refit.transports.mapping import MappingReader
 
@@ -43,8 +43,7 @@ def _map(descriptor: int) -> torch.Tensor:
 
 def _open(encoded: bytes) -> torch.Tensor:
     handle = msgspec.msgpack.decode(encoded, type=_Handle)
-    if handle.host != host_id():
-        raise RefitError("it is on another host or in another container; use the nixl transport")
+    require_this_host(handle.host)
     with Path(handle.path).open("r+b") as file:
         if handle.label not in str(Path(f"/proc/self/fd/{file.fileno()}").readlink()):
             raise RefitError("it has been closed")
