@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-RIGS := sglang megatron
+RIGS := sglang vllm megatron
 
 # An installed library that is never compiled to bytecode is compiled again by every process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup engines quickstart test test-fast lint
+.PHONY: setup engines quickstart test test-fast support lint
 
 setup: .venv/ready
 
@@ -20,6 +20,9 @@ test: setup engines
 
 test-fast: setup
 	$(BIN)/pytest -m "not slow"
+
+support: setup engines
+	$(BIN)/pytest tests/engines/test_contract.py -k test_every_cell --support-table docs/support.md
 
 lint: setup
 	$(BIN)/ruff check .

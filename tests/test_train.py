@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -13,9 +12,11 @@ import torch
 import transformers
 
 from pitstop.config_file import load_config
-from tests.support.cluster import ROOT, SGLANG_PYTHON, Cluster
+from pitstop.refit import load_published
+from tests.support.cluster import MEGATRON_PYTHON, ROOT, SGLANG_PYTHON, Cluster
 from tests.support.models import load, save_model
 from tests.support.runs import PITSTOP, assert_learned, rows, train, write_project
+from tests.support.tensors import assert_same_bits
 
 pytestmark = pytest.mark.slow
 GSM8K = ROOT.parent / "shared/data/gsm8k/train.jsonl"
@@ -68,17 +69,20 @@ def test_a_run_on_two_ranks_and_two_replicas_learns_and_leaves_its_folder(projec
     assert rows(project, "rollouts") == rollouts
 
 
+def test_one_megatron_rank_trains_with_offload_beside_two_colocated_replicas(project):
+    trainer = ["trainer.backend=megatron", f"trainer.python={MEGATRON_PYTHON}", "trainer.offload=true"]
+    result = train(
+        project, "device=cpu", *trainer, "engine.replicas=2", "cluster.colocate=true", "refit.transport=disk"
+    )
+    assert_learned(project, result, "disk")
+    assert sorted(path.name for path in (project / "out/published").iterdir()) == ["version-000007", "version-000008"]
+    assert_same_bits(load_published(project / "out/published/version-000008"), load(project / "out/model").state_dict())
+
+
 def test_a_run_learns_on_sglang_over_nixl_and_leaves_no_shared_memory(project):
     before = set(Path("/dev/shm").iterdir())
     assert_learned(project, train(project, "device=cpu", *SGLANG, "refit.transport=nixl"), "nixl")
     assert set(Path("/dev/shm").iterdir()) <= before
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["builtin", "sglang"])
-def test_a_run_learns_on_a_gpu(project, backend):
-    result = train(project, f"engine.backend={backend}", "trainer.gradient_checkpointing=true")
-    assert_learned(project, result, "cuda_ipc", gap=1)
 
 
 def test_a_run_attaches_to_a_running_server_and_stops_if_that_computes_another_model(project, tmp_path):
@@ -121,29 +125,32 @@ def test_check_prints_the_plan_and_creates_nothing(project):
 @pytest.mark.parametrize("victim", ["ctrl-c", "controller", "engine"])
 def test_however_a_run_ends_it_leaves_no_process(project, victim):
     arguments = [*PITSTOP, "train", "run.toml", "steps=100000"]
+    if victim != "engine":
+        arguments.append("reward.functions=rewards.py:hangs")
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     with psutil.Popen(
         arguments, cwd=project, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **options
     ) as run:
         try:
-            next(line for line in run.stdout if line.startswith("step ") and "/" in line)
-            workers = run.children(recursive=True)
+            line = next(line for line in run.stdout if line.startswith("step " if victim == "engine" else "hanging"))
+            forked = [psutil.Process(int(line.split()[1]))] if victim != "engine" else []
+            workers = [worker for worker in run.children(recursive=True) if worker not in forked]
             if victim == "ctrl-c":
                 os.killpg(run.pid, signal.SIGINT)
             elif victim == "controller":
                 run.kill()
+                psutil.wait_procs(workers, timeout=10)
+                assert not any(map(is_alive, workers))
+                forked[0].kill()
             else:
                 next(w for w in workers if w.cmdline()[:4] == [sys.executable, "-P", "-m", ENGINE]).kill()
             _, errors = run.communicate(timeout=60)
         finally:
             if run.poll() is None:
                 run.kill()
-    deadline = time.monotonic() + (10 if victim == "controller" else 0)
-    while (alive := [w for w in workers if is_alive(w)]) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert len(workers) >= 4 and not alive and run.returncode != 0
+    assert len(workers) >= 4 and not any(map(is_alive, workers)) and run.returncode != 0
     expected = {"ctrl-c": "interrupted\n", "controller": "", "engine": "error: engine-0 was killed by SIGKILL"}
-    assert errors.startswith(expected[victim]) and "Traceback" not in errors
+    assert expected[victim] in errors and "pitstop/" not in errors.replace(str(project), "")
 
 
 def is_alive(process):

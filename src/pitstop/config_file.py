@@ -43,8 +43,15 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
             values[key] = _anchored(key, _parsed(key, text), Path.cwd())
     values.setdefault("out", str(Path.cwd() / "runs" / path.stem))
 
+    if asked := next((f"{key} = {value!r}" for key, value in values.items() if _is_in_process(key, value)), None):
+        raise InputError(
+            f"{asked}: Pitstop has no in-process rollout mode; engines are always HTTP servers. "
+            "Set cluster.colocate = true to share GPUs with the trainer."
+        )
     if unknown := [key for key in values if key not in KEYS]:
         raise InputError("\n".join(map(_unknown, unknown)))
+    if isinstance(system := values.get("data.system"), str) and ("\b" in system or "\f" in system):
+        raise InputError(f"data.system = {system!r:.80} has a control character; put LaTeX in 'single quotes'")
     tables: dict[str, Any] = {section: {} for section in _SECTIONS}
     for key, value in values.items():
         section, _, name = key.rpartition(".")
@@ -53,6 +60,18 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         return Config.model_validate(tables)
     except ValidationError as error:
         raise InputError(describe(error)) from None
+
+
+def engine_args(pairs: Sequence[str]) -> dict[str, Any]:
+    """The table `engine.args`, from `key=value` pairs on a command line."""
+    if odd := [pair for pair in pairs if not all(pair.partition("=")[:2])]:
+        raise InputError(f"{odd[0]!r} is not an engine argument; write key=value, as in max_model_len=4096")
+    return {key: _parsed(f"engine.args.{key}", text) for key, _, text in (pair.partition("=") for pair in pairs)}
+
+
+def located(key: str, value: str) -> str:
+    """A command line's value for `key`, made absolute if it is a path."""
+    return _anchored(key, value, Path.cwd())
 
 
 def describe(error: ValidationError, prefix: str = "") -> str:
@@ -115,16 +134,26 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
         file, _, function = value.rpartition(":")
         return f"{absolute(file)}:{function}"
     is_path = (
-        key in ("out", "data.train", "data.eval")
+        key in ("out", "data.train", "data.eval", "refit.folder")
         or (key.endswith(".python") and "/" in value)
         or (key == "model" and (value.startswith((".", "~")) or os.path.isdir(absolute(value))))  # noqa: PTH112
     )
     return absolute(value) if is_path else value
 
 
+def _is_in_process(key: str, value: Any) -> bool:
+    """Whether a setting asks for generation inside the trainer, as other frameworks spell it."""
+    names = ("sync", "spmd", "inprocess", "inproc", "colocate", "offline", "hf")
+    if key in ("rollout.mode", "engine.mode", "engine.backend"):
+        return str(value).lower().replace("-", "").replace("_", "") in names
+    return key.rpartition(".")[2] in ("in_process", "hybrid_engine", "spmd") and key not in KEYS
+
+
 def _unknown(key: str) -> str:
     if key in _SECTIONS:
         return f"{key} is a section; its keys are " + ", ".join(name for name in KEYS if name.startswith(f"{key}."))
     same_name = [name for name in KEYS if name.rpartition(".")[2] == key.lower().rpartition(".")[2]]
-    nearest = difflib.get_close_matches(key.lower(), same_name or KEYS, n=1, cutoff=0 if same_name else 0.6)
+    nearest = difflib.get_close_matches(
+        key.lower(), same_name or [*KEYS, *_SECTIONS], n=1, cutoff=0 if same_name else 0.8
+    )
     return f"unknown key {key}" + (f"; did you mean {nearest[0]}?" if nearest else "; docs/config.md lists them all")

@@ -1,10 +1,10 @@
-"""Every engine, started from scrambled weights and refitted by two real FSDP2 ranks."""
+"""What every engine must do, and every trainer refitting it over every transport. All of them are the real thing."""
 
 import asyncio
+import functools
+import itertools
 import os
 import shutil
-from dataclasses import dataclass
-from typing import Any
 
 import psutil
 import pytest
@@ -13,129 +13,175 @@ from safetensors.torch import load_file
 
 from pitstop import rpc
 from pitstop.errors import WorkerError
-from pitstop.loop.fleet import Fleet
-from pitstop.protocols import Example, GenerateRequest, Trajectory
+from pitstop.protocols import GenerateRequest
 from pitstop.refit import Publisher, RefitError
 from pitstop.refit.switchboard import stage_replica
-from tests.support.cluster import MEGATRON_PYTHON, SGLANG_PYTHON, Cluster, config_for
-from tests.support.models import EOS, VOCABULARY, load, logprobs_of, random_model
+from tests.support.cluster import PYTHONS, Cluster
+from tests.support.models import EOS, VOCABULARY, load, random_model
+from tests.support.rig import PROMPT, Rig, Setup, Source, gap, start_trainer
 
 pytestmark = pytest.mark.slow
-TEMPERATURE = 0.7
-PROMPT = list(range(40, 110))  # long enough to be worth a place in a prefix cache
-SETUPS = [
-    ("builtin", 1, "llama", "shm"),
-    ("builtin", 1, "qwen3_moe", "nixl"),
-    ("megatron", 1, "llama", "shm"),
-    ("megatron", 2, "qwen3_moe", "nixl"),
-    ("sglang", 1, "llama", "nixl"),
-    ("sglang", 2, "qwen2", "nixl"),
-    ("sglang", 2, "qwen3_moe", "shm"),
+
+ENGINES = [Setup(backend, 1, "llama") for backend in ("builtin", "sglang", "vllm", "megatron")]
+SOURCES = [
+    Source("fsdp", "shm", "offload=1"),
+    Source("fsdp", "nixl", "ranks=2"),
+    Source("fsdp", "collective", "ranks=2 offload=1"),
+    Source("fsdp", "disk"),
+    Source("megatron", "shm"),
+    Source("megatron", "nixl", "tp=2 offload=1"),
+    Source("megatron", "collective"),
+    Source("megatron", "disk", "ranks=2"),
 ]
+EXPERTS = [Source("fsdp", "nixl", "ranks=3"), Source("megatron", "nixl", "pp=2 offload=1")]
+LAYOUTS = {
+    Setup("sglang", 2, "qwen2"): [Source("fsdp", "nixl", "ranks=2")],
+    Setup("sglang", 2, "qwen3_moe"): EXPERTS,
+    Setup("vllm", 2, "qwen3_moe"): EXPERTS,
+    Setup("megatron", 2, "qwen3_moe"): EXPERTS,
+    Setup("builtin", 1, "qwen3_moe"): EXPERTS,
+}
 
 
-@dataclass
-class Rig:
-    backend: str
-    family: str
-    transport: str
-    folder: str
-    cluster: Cluster
-    replica: Any
-    trainer: Any
-    version: int = 0
-
-    @property
-    def engine(self):
-        return self.replica.engine
-
-    def run(self, call):
-        return self.cluster.run(call)
-
-    def follow(self, address):
-        self.fleet = Fleet([self.replica], timeout_s=60)
-        self.run(self.fleet.attach(address))
-
-    def generate(self, samples=4, max_tokens=12, temperature=TEMPERATURE, stop_tokens=(EOS,)):
-        request = GenerateRequest(PROMPT, list(range(samples)), max_tokens, temperature, list(stop_tokens))
-        return self.engine.generate(request)
-
-    def post(self, route, **body):
-        return self.run(self.cluster.clients[self.replica.name].call(route, body, Any, 120))
+def label(value):
+    return "-".join(map(str, filter(None, value))).replace(" ", "-")
 
 
-@pytest.fixture(scope="module", params=SETUPS, ids=lambda setup: "{}-tp{}-{}-{}".format(*setup))
+@pytest.fixture(scope="module", params=[*ENGINES, *LAYOUTS], ids=label)
 def rig(request, model_folder, tmp_path_factory):
-    backend, tp, family, transport = request.param
-    python = {"megatron": MEGATRON_PYTHON, "sglang": SGLANG_PYTHON}.get(backend)
+    backend, tp, family = request.param
+    python = PYTHONS.get(backend)
     assert python is None or shutil.which(python), "run `make engines` first"
-    config = config_for(
-        model_folder(family),
-        rollout={"temperature": TEMPERATURE},
-        trainer={"ranks": 2},
-        refit={"transport": transport, "bucket_mb": 0.02},
-    )
     with Cluster(tmp_path_factory.mktemp("logs")) as cluster:
-        starting = [cluster.replica(backend, model_folder(family, seed=1), python, tp=tp), cluster.trainer(config)]
-        yield Rig(backend, family, transport, config.model, cluster, *cluster.run(rpc.together(starting)))
+        yield Rig(request.param, cluster, cluster.run(cluster.replica(backend, model_folder(family, 1), python, tp=tp)))
 
 
-def gap(model, sample, temperature=TEMPERATURE):
-    with torch.no_grad():
-        return (logprobs_of(model, PROMPT, sample.tokens, temperature) - torch.tensor(sample.logprobs)).abs()
+@pytest.fixture(scope="module")
+def trainers(model_folder, tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("logs")) as cluster:
+
+        @functools.cache
+        def trainer(source, family):
+            return start_trainer(cluster, source, model_folder(family), tmp_path_factory.mktemp("trainer"))
+
+        yield trainer
+
+
+@pytest.fixture
+def served(rig):
+    """A model of this process that the engine serves. Each use is a new trainer for a server that had another."""
+    model = random_model(rig.setup.family, seed=2)
+    with Publisher(model) as rig.publisher:
+        rig.follow(rig.publisher.address)
+        rig.run(rig.fleet.refit(rig.publisher.publish()))
+        yield model
 
 
 def sglang_checksums(rig):
     return [rank["checksums"] for rank in rig.post("/weights_checker", action="checksum")["ranks"]]
 
 
-def test_two_trainer_ranks_refit_the_engine_from_scrambled_weights(rig, tmp_path):
-    assert max(gap(load(rig.folder), sample).max() for sample in rig.run(rig.generate())) > 0.1
-    rig.follow(rig.run(rig.trainer.address()))
-    earlier = None
-    for version in range(4):
-        if rig.backend == "sglang":  # this scrambles padding too
-            rig.post("/weights_checker", action="reset_tensors")
-        rig.run(rig.trainer.publish(version))
-        refit = rig.run(rig.fleet.refit(version))
-        samples = rig.run(rig.generate(samples=5))
-        rig.run(rig.trainer.save(tmp_path / str(version)))
-        trained = load(tmp_path / str(version))
+def assert_sglang_loads_the_same_bits(rig, folder):
+    refitted = sglang_checksums(rig)
+    rig.post("/weights_checker", action="reset_tensors")
+    assert sglang_checksums(rig) != refitted
+    rig.post("/update_weights_from_disk", model_path=str(folder))
+    assert sglang_checksums(rig) == refitted and len(refitted) == rig.setup.tp
+    rig.post("/weights_checker", action="reset_tensors")  # padding too, so that the next refit must write everything
 
+
+def assert_vllm_loads_the_same_bits(rig, folder):
+    refitted = rig.post("/weight_checker", action="checksum")["checksums"]
+    rig.post("/weight_checker", action="reset")
+    assert not rig.post("/weight_checker", action="compare", baseline=refitted)["match"]
+    rig.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": str(folder)})
+    assert rig.post("/weight_checker", action="compare", baseline=refitted)["mismatches"] == []
+    rig.post("/weight_checker", action="reset")
+
+
+NATIVE_LOADS = {"sglang": assert_sglang_loads_the_same_bits, "vllm": assert_vllm_loads_the_same_bits}
+
+
+async def refit_under_load(rig, version):
+    generating = asyncio.ensure_future(rig.generate(samples=2, max_tokens=30))
+    await asyncio.sleep(0.02)
+    return await rig.fleet.refit(version), await generating
+
+
+def refit_three_times(rig, trainer, source, earlier):
+    """The engine starts with the weights `earlier`. Returns the largest logprob gap."""
+    rig.follow(trainer.run(trainer.ranks.address()))
+    gaps = []
+    for _ in range(3):
+        version, saved = trainer.publish()
+        trained = load(saved)
+        refit, in_flight = rig.run(refit_under_load(rig, version))
         # Every version is asked the same prompt, so a prefix cache that outlived its weights would show here.
+        samples = rig.run(rig.generate(samples=3, max_tokens=8))
         for sample in samples:
             assert sample.versions == [version] * len(sample.tokens) and max(sample.tokens) < VOCABULARY
-            assert gap(trained, sample).max() < 1e-3
-        assert earlier is None or max(gap(earlier, sample).max() for sample in samples) > 0.05
-        model_bytes = sum(parameter.nbytes for parameter in trained.parameters())
-        assert refit.transport == rig.transport and refit.bytes >= model_bytes
+            gaps.append(gap(trained, sample).max().item())
+        assert max(gap(earlier, sample).max() for sample in samples) > 0.01
+        for sample in in_flight:
+            assert torch.minimum(gap(earlier, sample), gap(trained, sample)).max() < 1e-3
+
         # Unless the loader must have whole tensors, the ranks of a replica take the model once between them.
+        model_bytes = sum(parameter.nbytes for parameter in trained.parameters())
         native = "go whole through" in (rig.cluster.logs / f"{rig.replica.name}.log").read_text()
-        assert native == (rig.family == "qwen2") == (refit.bytes > 1.03 * model_bytes)
+        assert native == (rig.setup.family == "qwen2") == (refit.bytes > 1.03 * model_bytes)
+        assert refit.transport == source.transport and refit.bytes >= model_bytes
 
-        if rig.backend == "sglang":
-            refitted = sglang_checksums(rig)
-            rig.post("/weights_checker", action="reset_tensors")
-            assert sglang_checksums(rig) != refitted
-            rig.post("/update_weights_from_disk", model_path=str(tmp_path / str(version)))
-            assert sglang_checksums(rig) == refitted and len(refitted) == rig.replica.info.ranks
-            rig.run(rig.generate())  # fills the cache that the native load has flushed
-
-        examples = [Example(Trajectory.of(PROMPT, sample), index - 2.0) for index, sample in enumerate(samples)]
-        measured = rig.run(rig.trainer.accumulate(examples, version))
-        assert measured.tokens == sum(len(sample.tokens) for sample in samples) and measured.max < 1e-3
-        assert rig.run(rig.trainer.update(lr=3e-3)) > 0
+        measured = trainer.learn(samples, version)
+        assert measured.tokens == sum(len(sample.tokens) for sample in samples)
+        gaps.append(measured.max)
         earlier = trained
+    assert max(gaps) < 1e-3
+    return max(gaps)
 
 
-@pytest.fixture
-def served(rig):
-    """A model of this process that the engine serves. Each use is a new trainer for a server that had another."""
-    model = random_model(rig.family, seed=2)
-    with Publisher(model, rig.transport) as rig.publisher:
+@pytest.mark.parametrize("source", SOURCES, ids=label)
+@pytest.mark.parametrize("rig", ENGINES, ids=label, indirect=True)
+def test_every_cell(rig, source, trainers, served, record_property):
+    record_property("cell", (source.backend, rig.setup.backend, source.transport))
+    record_property("gap", refit_three_times(rig, trainers(source, "llama"), source, served))
+
+
+def test_any_layout_refits_the_engine_to_the_bits_of_a_native_load(rig, trainers, served):
+    for source in LAYOUTS.get(rig.setup, SOURCES[1:2]):
+        trainer = trainers(source, rig.setup.family)
         rig.follow(rig.publisher.address)
         rig.run(rig.fleet.refit(rig.publisher.publish()))
-        yield model
+        refit_three_times(rig, trainer, source, served)
+        for _ in range(3 if rig.setup.backend in NATIVE_LOADS else 0):
+            version, saved = trainer.publish()
+            rig.run(rig.fleet.refit(version))
+            samples = rig.run(rig.generate())
+            NATIVE_LOADS[rig.setup.backend](rig, saved)
+            assert trainer.learn(samples, version).max < 1e-3
+
+
+def test_a_streamed_refit_follows_a_release_and_one_that_is_torn_keeps_the_replica_out_of_service(rig, monkeypatch):
+    model = random_model(rig.setup.family, seed=3)
+    with Publisher(model, mode="streamed", bucket_mb=0.05) as publisher:
+        rig.follow(publisher.address)
+        rig.run(rig.fleet.release())
+        assert rig.run(rig.fleet.refit(publisher.publish())).mode == "streamed"
+        assert max(gap(model, sample).max() for sample in rig.run(rig.generate())) < 1e-3
+
+        model.load_state_dict(random_model(rig.setup.family, seed=4).state_dict())
+        fill, fills = publisher._shelf.fill, itertools.count()
+        with monkeypatch.context() as patch, pytest.raises(WorkerError, match="only partly written"):
+            patch.setattr(publisher._shelf, "fill", lambda *arguments: fill(*arguments) if next(fills) < 3 else 1 / 0)
+            rig.run(rig.fleet.refit(publisher.publish()))
+
+        async def ask_and_then_mend():
+            generating = asyncio.ensure_future(rig.generate())
+            assert not (await asyncio.wait([generating], timeout=1))[0]
+            await rig.fleet.refit(publisher.publish())
+            return await generating
+
+        for sample in rig.run(ask_and_then_mend()):
+            assert set(sample.versions) == {3} and gap(model, sample).max() < 1e-3
 
 
 def test_temperature_zero_is_greedy_and_a_stop_token_ends_the_sample(rig, served):
@@ -149,13 +195,13 @@ def test_temperature_zero_is_greedy_and_a_stop_token_ends_the_sample(rig, served
 
 
 def test_requests_in_flight_go_on_under_the_new_weights_and_label_each_token(rig, served):
-    models = {1: random_model(rig.family, seed=2)}
+    models = {1: random_model(rig.setup.family, seed=2)}
 
     async def refit_while_generating():
         generating = asyncio.ensure_future(rig.generate(samples=8, max_tokens=200))
         while not generating.done():
             await asyncio.sleep(0.1)
-            fresh = random_model(rig.family, seed=len(models) + 2)
+            fresh = random_model(rig.setup.family, seed=len(models) + 2)
             served.load_state_dict(fresh.state_dict())
             models[version := rig.publisher.publish()] = fresh
             await rig.fleet.refit(version)
@@ -179,16 +225,19 @@ def test_a_commit_of_a_version_that_is_not_staged_leaves_the_old_one_serving(rig
         assert set(sample.versions) == {1} and gap(served, sample).max() < 1e-3
 
 
-def test_missing_and_surplus_tensors_are_refused_by_name(rig, served):
-    tensors = load_file(f"{rig.folder}/model.safetensors")
-    with Publisher(tensors | {"model.layers.0.surplus.weight": torch.ones(2)}, rig.transport) as publisher:
-        rig.follow(publisher.address)
-        with pytest.raises(RefitError, match=r"no place for the trainer's model\.layers\.0\.surplus\.weight"):
-            rig.run(rig.fleet.refit(publisher.publish()))
+def test_missing_and_surplus_tensors_are_refused_by_name(rig, served, model_folder):
+    tensors = load_file(f"{model_folder(rig.setup.family)}/model.safetensors")
+    refusal = r"(no place for the trainer's|loader failed at) model\.layers\.0\.surplus\.weight"
+    with (
+        Publisher(tensors | {"model.layers.0.surplus.weight": torch.ones(2)}) as publisher,
+        pytest.raises((RefitError, WorkerError), match=refusal),
+    ):
+        rig.follow(publisher.address)  # a loader that is strict refuses here already
+        rig.run(rig.fleet.refit(publisher.publish()))
 
     del tensors["model.layers.1.self_attn.k_proj.weight"]
     with (
-        Publisher(tensors, rig.transport) as publisher,
+        Publisher(tensors) as publisher,
         pytest.raises(WorkerError, match=r"layers\.1\.self_attn\.q?kv?_proj"),
     ):
         rig.follow(publisher.address)

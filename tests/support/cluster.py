@@ -16,7 +16,9 @@ from pitstop.trainers.ranks import Ranks
 
 ROOT = Path(__file__).parents[2]
 SGLANG_PYTHON = str(ROOT / ".engines/sglang/bin/python")
+VLLM_PYTHON = str(ROOT / ".engines/vllm/bin/python")
 MEGATRON_PYTHON = str(ROOT / ".engines/megatron/bin/python")
+PYTHONS = {"sglang": SGLANG_PYTHON, "vllm": VLLM_PYTHON, "megatron": MEGATRON_PYTHON}
 START_S = 500
 
 

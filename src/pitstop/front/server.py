@@ -28,7 +28,7 @@ class Server:
         self._wake = asyncio.Event()
         self._paused = False
 
-    async def run(self) -> None:
+    async def run(self, host: str, port: int) -> None:
         routes = (
             self.info,
             self.generate,
@@ -39,7 +39,8 @@ class Server:
             self.release,
             self.restore,
         )
-        await rpc.together([self._step_forever(), rpc.serve({f"/{route.__name__}": route for route in routes})])
+        serving = rpc.serve({f"/{route.__name__}": route for route in routes}, host, port)
+        await rpc.together([self._step_forever(), serving])
 
     async def info(self, request: Empty) -> EngineInfo:
         return self._info

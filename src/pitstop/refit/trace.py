@@ -7,6 +7,7 @@ A tensor to which anything else happens goes whole through the loader at every c
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from pitstop.refit.errors import RefitError, listing
 from pitstop.refit.shards import Shard, identity
 from pitstop.refit.views import locate, runs
-from pitstop.refit.wiring import Catalog, Wiring, addresses_of
+from pitstop.refit.weights import addresses_of
+from pitstop.refit.wiring import Catalog, Wiring
 
 Loader = Callable[[Iterable[tuple[str, torch.Tensor]]], object]
 aten = torch.ops.aten
@@ -43,14 +45,14 @@ class Traced:
     def wire(self, catalog: Catalog) -> Wiring:
         recorder = _Recorder(self._module, catalog)
         try:
-            with torch.no_grad(), recorder:
+            with recorder.undoing_assignments(), torch.no_grad(), recorder:
                 self._loader(recorder.placeholders())
         except Exception as error:
             name = recorder.current
             at = f" at {name} {list(catalog.shapes[name])}" if name else ""
             raise RefitError(f"the engine's loader failed{at}: {type(error).__name__}: {error}") from error
 
-        wiring = Wiring()
+        wiring = Wiring(kept=recorder.kept_names())
         native = recorder.native_names()
         wiring.native = [name for name in catalog.shapes if name in native]
         for writes in recorder.writes.values():
@@ -80,13 +82,14 @@ class _Recorder(TorchDispatchMode):
 
     def __init__(self, module: nn.Module, catalog: Catalog) -> None:
         super().__init__()
-        self._catalog = catalog
+        self._module, self._catalog = module, catalog
         self.current: str | None = None
         self.writes: dict[int, list[_Write]] = {_storage(t): [] for t in (*module.parameters(), *module.buffers())}
         self._placeholders: dict[int, str] = {}
         self._derived: dict[int, frozenset[str]] = {}  # storages computed from placeholders
-        self._alive: list[torch.Tensor] = []  # a freed storage's id could be given to another
+        self._alive: dict[int, torch.UntypedStorage] = {}  # a freed storage's id could be given to another
         self._computed_on: set[str] = set()
+        self._used_late: set[str] = set()
         self._entangled: set[int] = set()  # the module's storages that were read, or changed by more than a copy
 
     def placeholders(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -94,9 +97,32 @@ class _Recorder(TorchDispatchMode):
             self.current = name
             placeholder = torch.empty(shape, dtype=self._catalog.dtypes[name], device="meta")
             self._placeholders[_storage(placeholder)] = name
-            self._alive.append(placeholder)
+            self._alive[_storage(placeholder)] = placeholder.untyped_storage()
             yield name, placeholder
         self.current = None
+
+    @contextmanager
+    def undoing_assignments(self) -> Iterator[None]:
+        """A loader may assign what it is given to the module. That is for the loader to do, with real tensors."""
+        tables: list[dict[str, Any]] = [
+            table for m in self._module.modules() for table in (vars(m), m._parameters, m._buffers)
+        ]
+        originals = [dict(table) for table in tables]
+        try:
+            yield
+        finally:
+            for table, original in zip(tables, originals, strict=True):
+                for key, value in list(table.items()):
+                    if isinstance(value, torch.Tensor) and (names := self._names(value)):
+                        self._computed_on |= names
+                        self._used_late |= names
+                        table[key] = original.get(key)
+
+    def kept_names(self) -> set[str]:
+        """The tensors that the loader used out of turn, or that it holds even now."""
+        held = {storage for storage in self._alive if torch._C._storage_Use_Count(storage) > 1}
+        derived = (names for storage, names in self._derived.items() if storage in held)
+        return self._used_late.union(*derived, (self._placeholders[s] for s in held & self._placeholders.keys()))
 
     def native_names(self) -> set[str]:
         """The tensors that a replay would get wrong. Marks the writes that only the loader may make."""
@@ -106,13 +132,15 @@ class _Recorder(TorchDispatchMode):
                 for write in writes:
                     write.replayed = False
                     native |= write.names
-        return native
+        # A loader that holds tensors back may need them all to finish any.
+        return native | self._used_late if native else native
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         names = frozenset().union(*map(self._names, tensors))
         own = {_storage(tensor) for tensor in tensors} & self.writes.keys()
+        self._used_late |= names - {self.current}
         if not (names or own):
             return func(*args, **kwargs)
         with self:  # in inference mode, operators such as `to` and `reshape` arrive whole and may or may not copy
@@ -179,7 +207,7 @@ class _Recorder(TorchDispatchMode):
         for result in tree_leaves(results):
             if isinstance(result, torch.Tensor) and _storage(result) not in self.writes:
                 self._derived[_storage(result)] = names | self._names(result)
-                self._alive.append(result)
+                self._alive[_storage(result)] = result.untyped_storage()
         return results
 
 

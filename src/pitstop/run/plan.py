@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,6 +16,7 @@ from pitstop.models import ModelInfo, inspect_model
 from pitstop.protocols import Engine, Launcher, TrainerBackend
 from pitstop.refit import RefitError, transports
 from pitstop.refit.hosts import is_loopback
+from pitstop.report.folder import check_writable, holds_a_run
 from pitstop.rpc import TOKEN_VARIABLE
 from pitstop.run.interpreters import check_interpreter
 from pitstop.run.placement import Placement, host_for, place
@@ -38,8 +41,9 @@ class Plan:
     summary: dict[str, str]  # for the user to read
 
 
-def make_plan(asked: Config) -> Plan:
-    """The quick checks come first."""
+def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run) -> Plan:
+    """The quick checks come first. `run` should use the training's event loop: a reward may bind a client to it."""
+    check_writable(Path(asked.out))
     trainer = find_backend("trainer", asked.trainer.backend)
     engine = find_backend("engine", asked.engine.backend)
     launcher = find_backend("launcher", asked.cluster.launcher)
@@ -47,12 +51,18 @@ def make_plan(asked: Config) -> Plan:
     held_out = read_tasks(Path(asked.data.eval), asked.data) if asked.data.eval else []
     rewards = load_rewards(asked.reward.functions)
     for some in filter(None, (tasks, held_out)):
-        asyncio.run(_try_rewards(rewards, some))
+        run(_try_rewards(rewards, some))
 
     host = host_for(asked.engine.urls)
     config = _resolved(asked, one_host=is_loopback(host))
     placement = place(config, torch.cuda.device_count())
     transport = transports.find(config.refit.transport)
+    # NCCL_HOSTID makes NCCL take processes for separate hosts, and so lets them share a GPU.
+    if transport.needs_own_gpus and placement.overlaps and "NCCL_HOSTID" not in os.environ:
+        raise InputError(
+            f"transport {config.refit.transport} cannot join two processes on one GPU, and here an engine shares one "
+            "with the trainer; use cuda_ipc"
+        )
     check_interpreter(config.trainer.python, "trainer.python", trainer.requires | transport.requires)
     if config.engine.urls:
         _check_attachment(config)
@@ -73,11 +83,13 @@ def make_plan(asked: Config) -> Plan:
         f"samples x up to {rollout.max_tokens} tokens",
         "trainer": f"{config.trainer.backend}, {_processes(placement.ranks, 'rank')}, "
         + "".join(f"{key} {ways}, " for key in ("tp", "pp", "ep") if (ways := getattr(config.trainer, key)) > 1)
-        + f"lr {config.trainer.lr:g}",
+        + f"lr {config.trainer.lr:g}"
+        + ", offloaded between steps" * config.trainer.offload,
         "engine": f"{config.engine.backend}, "
-        + (", ".join(config.engine.urls) or f"{_processes(placement.replicas, 'replica')}, tp {config.engine.tp}"),
+        + (", ".join(config.engine.urls) or f"{_processes(placement.replicas, 'replica')}, tp {config.engine.tp}")
+        + ", memory released during training" * config.cluster.colocate,
         "refit": config.refit.transport + (" (chosen by auto)" if asked.refit.transport == "auto" else ""),
-        "out": config.out,
+        "out": config.out + " (it already holds a run)" * holds_a_run(Path(config.out)),
     }
     return Plan(config, trainer, engine, launcher, placement, host, model, chat, tasks, held_out, rewards, summary)
 
@@ -86,7 +98,9 @@ def _resolved(config: Config, one_host: bool) -> Config:
     device = config.device if config.device != "auto" else "cuda" if torch.cuda.device_count() else "cpu"
     dtype = config.dtype if config.dtype != "auto" else "bfloat16" if device == "cuda" else "float32"
     try:
-        transport = transports.choose(config.refit.transport, on_gpu=device == "cuda", one_host=one_host)
+        transport = transports.choose(
+            config.refit.transport, on_gpu=device == "cuda", one_host=one_host, mode=config.refit.mode
+        )
     except RefitError as error:
         raise InputError(str(error)) from None
     refit = config.refit.model_copy(update={"transport": transport})
@@ -94,6 +108,8 @@ def _resolved(config: Config, one_host: bool) -> Config:
 
 
 def _check_attachment(config: Config) -> None:
+    if config.cluster.colocate:
+        raise InputError("cluster.colocate is for engines that Pitstop starts; remove it, or engine.urls")
     if not os.environ.get(TOKEN_VARIABLE):
         raise InputError(f"engine.urls needs the servers' admin key in the environment variable {TOKEN_VARIABLE}")
     urls = {url.rstrip("/") for url in config.engine.urls}

@@ -20,7 +20,7 @@ def main() -> None:
     model = load_model(spec.model, spec.dtype).to(device).requires_grad_(False)
     weights = RankWeights(model, model.parameters())
     info = EngineInfo(ranks=1, dtype=str(model.dtype).removeprefix("torch."))
-    asyncio.run(Server(Runner(model), weights, info, Args.model_validate(spec.args)).run())
+    asyncio.run(Server(Runner(model), weights, info, Args.model_validate(spec.args)).run(spec.host, spec.port))
 
 
 if __name__ == "__main__":

@@ -44,7 +44,8 @@ def main() -> None:
         from pitstop.engines.megatron.replica import Replica
 
         replica = Replica(Rank(spec, 0, rendezvous), others)
-        asyncio.run(Server(replica, replica, EngineInfo(spec.tp, spec.dtype), Args.model_validate(spec.args)).run())
+        server = Server(replica, replica, EngineInfo(spec.tp, spec.dtype), Args.model_validate(spec.args))
+        asyncio.run(server.run(spec.host, spec.port))
 
 
 if __name__ == "__main__":

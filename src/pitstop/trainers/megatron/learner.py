@@ -23,8 +23,8 @@ from pitstop.protocols import TrainerSpec
 from pitstop.refit.weights import Weights
 from pitstop.trainers import worker
 from pitstop.trainers.megatron.head import Head
-from pitstop.trainers.megatron.host_copies import HostCopies
 from pitstop.trainers.micro_batch import MicroBatch
+from pitstop.trainers.offload import HostCopies
 
 
 class MegatronLearner:

@@ -6,8 +6,8 @@ import torch
 
 
 class HostCopies:
-    """Megatron's parameters, gradients and optimizer shards are views of a few flat buffers. Emptying and refilling
-    the storage under them, where moving each tensor would not, keeps all those views joined."""
+    """Trainers keep parameters, gradients and optimizer shards as views of flat buffers. Emptying and refilling the
+    storage under them keeps all those views joined, where moving each tensor would not."""
 
     def __init__(self) -> None:
         self._away: dict[torch.UntypedStorage, tuple[int, torch.Tensor | None]] = {}
@@ -22,7 +22,6 @@ class HostCopies:
                 self._away[storage] = storage.nbytes(), copy.copy_(_bytes_of(storage))
         for storage in self._away:
             storage.resize_(0)
-        torch.cuda.empty_cache()
 
     def onload(self) -> None:
         while self._away:
