@@ -14,7 +14,7 @@ def with_shapes_of(folder: str, loader: Loader) -> Loader:
 
     A parallel loader cuts its slice from whatever it is given, so it would take a corner of a larger model's tensor.
     """
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for path in Path(folder).glob("*.safetensors"):
         with safe_open(path, "pt") as file:
             shapes |= {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
