@@ -9,8 +9,9 @@ import time
 import torch
 import transformers
 
-from pitstop.engines.builtin.adapter import Args
-from pitstop.engines.builtin.scheduler import Scheduler
+from pitstop.engines.builtin.batch import Runner
+from pitstop.front.args import Args
+from pitstop.front.scheduler import Scheduler
 from pitstop.models import download_model, load_model
 from pitstop.protocols import GenerateRequest
 
@@ -18,7 +19,7 @@ PROMPTS, SAMPLES, PROMPT_TOKENS, NEW_TOKENS = 4, 8, 22, 16
 
 
 def builtin(model, prompts):
-    scheduler = Scheduler(model, Args())
+    scheduler = Scheduler(Runner(model), Args())
     for prompt in prompts.tolist():
         scheduler.add(GenerateRequest(prompt, list(range(SAMPLES)), NEW_TOKENS, 1.0))
     while scheduler.busy:
