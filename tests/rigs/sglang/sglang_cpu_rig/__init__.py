@@ -14,6 +14,8 @@ def prepare():
     """Runs early in each of SGLang's processes."""
     import torch
 
+    # SGLang compiles a few small functions, which on a CPU takes half a minute and a C++ compiler.
+    torch.compiler.set_stance("force_eager")
     # Without a binding SGLang allows one rank for each NUMA node. On this platform nothing is really bound.
     os.environ.setdefault("SGLANG_CPU_OMP_THREADS_BIND", "|".join("0" * 8))
     # Imports the few families under test first. SGLang falls back to importing all its models.
