@@ -72,6 +72,16 @@ class Gap(msgspec.Struct, frozen=True):
         return type(self)(self.tokens + other.tokens, self.total + other.total, max(self.max, other.max))
 
 
+class Attach(msgspec.Struct, frozen=True, tag=True):
+    address: str
+    replica: str
+    timeout_s: float
+
+
+class Commit(msgspec.Struct, frozen=True, tag=True):
+    version: int
+
+
 class EngineInfo(msgspec.Struct, frozen=True):
     ranks: int
     dtype: str

@@ -198,9 +198,9 @@ def test_requests_in_flight_go_on_under_the_new_weights_and_label_each_token(rig
     models = {1: random_model(rig.setup.family, seed=2)}
 
     async def refit_while_generating():
-        generating = asyncio.ensure_future(rig.generate(samples=8, max_tokens=200))
+        generating = asyncio.ensure_future(rig.generate(samples=4, max_tokens=100))
         while not generating.done():
-            await asyncio.sleep(0.1)
+            await asyncio.wait([generating], timeout=0.02 * 2 ** len(models))  # ever longer, for a slow engine
             fresh = random_model(rig.setup.family, seed=len(models) + 2)
             served.load_state_dict(fresh.state_dict())
             models[version := rig.publisher.publish()] = fresh

@@ -1,19 +1,7 @@
 """The controller's client of the front's server."""
 
-import msgspec
-
-from pitstop.protocols import EngineInfo, GenerateRequest, Sample
+from pitstop.protocols import Attach, Commit, EngineInfo, GenerateRequest, Sample
 from pitstop.rpc import Client, Empty
-
-
-class Attach(msgspec.Struct):
-    address: str
-    replica: str
-    timeout_s: float
-
-
-class Commit(msgspec.Struct):
-    version: int
 
 
 class FrontClient:

@@ -10,10 +10,9 @@ import torch
 from pitstop import rpc
 from pitstop.errors import WorkerError
 from pitstop.front.args import Args
-from pitstop.front.client import Attach, Commit
 from pitstop.front.model import Runner, ServedWeights
 from pitstop.front.scheduler import Scheduler, Sequence
-from pitstop.protocols import EngineInfo, GenerateRequest, Sample
+from pitstop.protocols import Attach, Commit, EngineInfo, GenerateRequest, Sample
 from pitstop.rpc import Empty
 
 T = TypeVar("T")

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
 import torch
+import torch.distributed as dist
 
 from pitstop.refit import wire
 from pitstop.refit.errors import RefitError, TornError
@@ -23,11 +24,11 @@ T = TypeVar("T")
 class Follower:
     """Call `attach` and `commit` on the engine's own thread, with generation paused, on every rank of the replica.
 
-    `on_all_ranks` is a collective that says whether its argument is true on every rank.
+    `group` holds those ranks, if there are several, and must take CPU tensors.
     """
 
-    def __init__(self, rank: int = 0, on_all_ranks: Callable[[bool], bool] = bool) -> None:
-        self._rank, self._on_all_ranks = rank, on_all_ranks
+    def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
+        self._group, self._rank = group, group.rank() if group else 0
         self._busy = threading.Lock()  # held while staging and while committing
         self._receiver: Receiver | None = None
         self._channel: Channel | None = None
@@ -52,14 +53,24 @@ class Follower:
         """Says that the engine has given up its weights' memory. It must not generate until a commit succeeds."""
         self.torn = True
 
-    def commit(self, version: int) -> float:
-        """Writes `version` on every rank, or on none if any has not staged it. Returns the seconds the write took."""
+    def commit(self, version: int) -> None:
+        """Writes `version` on every rank, or on none if any has not staged it."""
         with ExitStack() as stack:
-            receiver, staged = self._together(lambda: self._ready(version, stack), RefitError)
+            receiver, staged = self.together(lambda: self._ready(version, stack))
             self.torn = True
-            report = self._together(lambda: receiver.write(staged), TornError)
+            self.together(lambda: receiver.write(staged), TornError)
             self.torn = False
-        return report.commit_s
+
+    def together(self, step: Callable[[], T], failure: type[RefitError] = RefitError) -> T:
+        """A collective that runs `step`, and raises on every rank if it raised on any."""
+        try:
+            result = step()
+        except Exception:
+            self._on_all_ranks(False)
+            raise
+        if not self._on_all_ranks(True):
+            raise failure("another rank of this replica failed; its log says why")
+        return result
 
     def _ready(self, version: int, stack: ExitStack) -> tuple[Receiver, Report]:
         if not self._busy.acquire(timeout=1):
@@ -70,15 +81,11 @@ class Follower:
             raise RefitError(f"version {version} is not staged")
         return receiver, receiver.check()
 
-    def _together(self, step: Callable[[], T], failure: type[RefitError]) -> T:
-        try:
-            result = step()
-        except Exception:
-            self._on_all_ranks(False)
-            raise
-        if not self._on_all_ranks(True):
-            raise failure("another rank of this replica failed")
-        return result
+    def _on_all_ranks(self, succeeded: bool) -> bool:
+        failures = torch.tensor([int(not succeeded)], device="cpu")
+        if self._group and self._group.size() > 1:
+            dist.all_reduce(failures, group=self._group)
+        return not failures.item()
 
     def _follow(self, receiver: Receiver, channel: Channel) -> None:
         if receiver.device.type == "cuda":  # verify beside the engine's kernels, not behind them

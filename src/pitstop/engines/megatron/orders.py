@@ -2,6 +2,8 @@
 
 import msgspec
 
+from pitstop.protocols import Attach, Commit
+
 
 class Prefill(msgspec.Struct, tag=True):
     batch: int
@@ -21,16 +23,6 @@ class Keep(msgspec.Struct, tag=True):
 class Absorb(msgspec.Struct, tag=True):
     batch: int
     other: int
-
-
-class Attach(msgspec.Struct, tag=True):
-    address: str
-    replica: str
-    timeout_s: float
-
-
-class Commit(msgspec.Struct, tag=True):
-    version: int
 
 
 class Release(msgspec.Struct, tag=True): ...

@@ -2,7 +2,6 @@
 
 import logging
 import sys
-from collections.abc import Callable
 from datetime import timedelta
 
 import msgspec
@@ -12,7 +11,6 @@ import transformers
 
 from pitstop.engines.megatron import orders
 from pitstop.engines.megatron.batch import StaticBatch
-from pitstop.errors import WorkerError
 from pitstop.front.device import use_device
 from pitstop.front.rank_weights import RankWeights
 from pitstop.megatron.architecture import Architecture
@@ -33,14 +31,15 @@ class Rank:
         )
         self.architecture.check_layout("engine", spec.tp)
         dist.init_process_group("nccl" if spec.gpus else "gloo", rendezvous, _TIMEOUT, spec.tp, index)
-        self._hosts = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+        follower = Follower(dist.new_group(backend="gloo", timeout=_TIMEOUT))
+        self._together = follower.together
         start_megatron(spec.tp, seed=spec.seed, timeout_s=_TIMEOUT.total_seconds())
         # The local layers even where Transformer Engine is installed, because rows need masks of their own.
         self._model = load_gpt(spec.model, self.architecture, self.dtype, self.device).eval().requires_grad_(False)
-        boxes, follower = MegatronWeights(self._model, self.architecture), Follower(index, self._on_all_ranks)
+        boxes = MegatronWeights(self._model, self.architecture)
         self.weights = RankWeights(boxes, self._model.parameters(), follower)
         self.batches: dict[int, StaticBatch] = {}
-        self._on_all_ranks(True)  # the replica is ready when its slowest rank is
+        self._together(lambda: None)  # the replica is ready when its slowest rank is
 
     def obey(self, order: orders.Order) -> None:
         """A collective. An order about the weights that fails on any rank raises on all."""
@@ -67,20 +66,6 @@ class Rank:
                 except Exception:  # ranks must agree on whether they have their memory, or a commit would hang
                     self.weights.release()
                     raise
-
-    def _together(self, step: Callable[[], None]) -> None:
-        try:
-            step()
-        except Exception:
-            self._on_all_ranks(False)
-            raise
-        if not self._on_all_ranks(True):
-            raise WorkerError("another rank of this replica failed; its log says why")
-
-    def _on_all_ranks(self, here: bool) -> bool:
-        failures = torch.tensor([int(not here)])
-        dist.all_reduce(failures, group=self._hosts)
-        return not failures.item()
 
 
 def main() -> None:

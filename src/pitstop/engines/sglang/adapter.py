@@ -7,9 +7,10 @@ import msgspec
 
 from pitstop.config import EngineConfig
 from pitstop.engines.flags import check_flags
+from pitstop.engines.spans import Span, versions_of
 from pitstop.errors import InputError, WorkerError
 from pitstop.models import check_heads
-from pitstop.protocols import NO_VERSION, EngineInfo, GenerateRequest, Sample
+from pitstop.protocols import Attach, Commit, EngineInfo, GenerateRequest, Sample
 from pitstop.rpc import Client, Empty
 
 HANDLER = "pitstop"
@@ -34,16 +35,10 @@ class _Finish(msgspec.Struct):
     message: str | None = None
 
 
-class _Span(msgspec.Struct):
-    version: str
-    start: int
-    end: int
-
-
 class _Meta(msgspec.Struct):
     finish_reason: _Finish
     output_token_logprobs: list[tuple[float, int, Any]] = []
-    weight_versions: list[_Span] = []
+    weight_versions: list[Span] = []
 
 
 class _Output(msgspec.Struct):
@@ -91,7 +86,7 @@ class SGLang:
     async def attach(self, address: str, replica: str, timeout_s: float) -> None:
         with suppress(WorkerError):  # a run that was killed may have left its session open
             await self._client.call("/end_weight_update", Empty(), Empty, timeout_s)
-        payload = {"type": "Attach", "address": address, "replica": replica, "timeout_s": timeout_s}
+        payload = Attach(address, replica, timeout_s)
         try:
             await self._call_plugin({"payload": payload, "flush_cache": False}, 2 * timeout_s)
         except WorkerError as error:
@@ -103,7 +98,7 @@ class SGLang:
         await self._client.call("/pause_generation", {"mode": "retract"}, Empty, timeout_s)
 
     async def commit(self, version: int, timeout_s: float) -> None:
-        body = {"payload": {"type": "Commit", "version": version}, "weight_version": str(version), "flush_cache": True}
+        body = {"payload": Commit(version), "weight_version": str(version), "flush_cache": True}
         await self._call_plugin(body, timeout_s)
 
     async def resume(self, timeout_s: float) -> None:
@@ -129,9 +124,7 @@ class SGLang:
     def _sample(self, meta: _Meta) -> Sample:
         if meta.finish_reason.type not in ("stop", "length"):
             raise WorkerError(f"{self._client.name} gave up on a request: {meta.finish_reason.message}")
-        versions = []
-        for span in meta.weight_versions:
-            versions += [int(span.version) if span.version.isdecimal() else NO_VERSION] * (span.end - span.start)
+        versions = versions_of(meta.weight_versions)
         if len(versions) != len(meta.output_token_logprobs):
             raise WorkerError(f"{self._client.name} did not say which weights sampled each token; use SGLang 1.0.1")
         return Sample(

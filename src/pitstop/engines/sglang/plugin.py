@@ -4,21 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
-import torch
 
 from pitstop.engines.sglang.adapter import HANDLER
 from pitstop.engines.shapes import with_shapes_of
+from pitstop.protocols import Attach, Commit
 from pitstop.refit.follower import Follower
-
-
-class Attach(msgspec.Struct, tag=True):
-    address: str
-    replica: str
-    timeout_s: float
-
-
-class Commit(msgspec.Struct, tag=True):
-    version: int
 
 
 class Discard(msgspec.Struct, tag=True): ...
@@ -35,7 +25,9 @@ def register() -> None:
 def handle(*, context: Any, payload: dict[str, Any]) -> list[Any]:
     """Called by `/plugin_weight_update` on the scheduler's thread. It writes the weights itself, so it returns none."""
     if HANDLER not in context.state:
-        context.state[HANDLER] = Follower(context.tp_rank, _on_all_ranks if context.tp_size > 1 else bool)
+        from sglang.srt.runtime_context import get_parallel
+
+        context.state[HANDLER] = Follower(get_parallel().tp_group.cpu_group)
     follower: Follower = context.state[HANDLER]
     match msgspec.convert(payload, Attach | Commit | Discard):
         case Attach(address, replica, timeout_s):
@@ -47,14 +39,6 @@ def handle(*, context: Any, payload: dict[str, Any]) -> list[Any]:
         case Discard():
             follower.discard()
     return []
-
-
-def _on_all_ranks(here: bool) -> bool:
-    from sglang.srt.runtime_context import get_parallel
-
-    failures = torch.tensor([int(not here)], device="cpu")
-    torch.distributed.all_reduce(failures, group=get_parallel().tp_group.cpu_group)
-    return not failures.item()
 
 
 def _unless_torn(resume: Callable[[Any, Any], None], scheduler: Any, request: Any) -> None:

@@ -6,9 +6,10 @@ import msgspec
 
 from pitstop.config import EngineConfig
 from pitstop.engines.flags import check_flags
+from pitstop.engines.spans import Span, versions_of
 from pitstop.errors import InputError, NoRouteError, WorkerError
 from pitstop.models import check_heads
-from pitstop.protocols import NO_VERSION, EngineInfo, GenerateRequest, Sample
+from pitstop.protocols import EngineInfo, GenerateRequest, Sample
 from pitstop.rpc import Client, Empty
 
 _COLDEST = 0.01  # vLLM raises a lower temperature to this, and then reports the logprobs of another distribution
@@ -27,17 +28,11 @@ class _Logprobs(msgspec.Struct):
     token_logprobs: list[float]
 
 
-class _Span(msgspec.Struct):
-    version: str
-    start: int
-    end: int
-
-
 class _Choice(msgspec.Struct):
     finish_reason: str
     token_ids: list[int]
     logprobs: _Logprobs
-    weight_versions: list[_Span] | None = None
+    weight_versions: list[Span] | None = None
 
 
 class _Completion(msgspec.Struct):
@@ -120,9 +115,7 @@ class VLLM:
     def _sample(self, choice: _Choice) -> Sample:
         if choice.finish_reason not in ("stop", "length"):
             raise WorkerError(f"{self._client.name} gave up on a request: {choice.finish_reason}")
-        versions = []
-        for span in choice.weight_versions or []:
-            versions += [int(span.version) if span.version.isdecimal() else NO_VERSION] * (span.end - span.start)
+        versions = versions_of(choice.weight_versions or [])
         if len(versions) != len(choice.token_ids):
             raise WorkerError(f"{self._client.name} did not say which weights sampled each token; use vLLM 0.33.0")
         logprobs = list(choice.logprobs.token_logprobs)

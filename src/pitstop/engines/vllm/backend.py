@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from vllm.distributed import get_tp_group
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 
@@ -30,8 +29,7 @@ class Backend(WeightTransferEngine):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        ranks = get_tp_group()
-        self.follower = Follower(ranks.rank_in_group, _on_all_ranks if ranks.world_size > 1 else bool)
+        self.follower = Follower(get_tp_group().cpu_group)
         self.released = False  # whether the worker has given up its memory
         self._loader = with_shapes_of(self.model_config.model, self.model.load_weights)
 
@@ -50,9 +48,3 @@ class Backend(WeightTransferEngine):
 
     def shutdown(self) -> None:
         """A Follower lets go by itself when its publisher does."""
-
-
-def _on_all_ranks(here: bool) -> bool:
-    failures = torch.tensor([int(not here)], device="cpu")
-    torch.distributed.all_reduce(failures, group=get_tp_group().cpu_group)
-    return not failures.item()
