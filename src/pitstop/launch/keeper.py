@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from pathlib import Path
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _GRACE_S = 1.5
@@ -33,6 +34,14 @@ def _end_group(group: int, how: signal.Signals, patience_s: float) -> bool:
     return True
 
 
+def _kill_all_but_trackers(group: int) -> None:
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # it has ended meanwhile
+            pid = int(process.name)
+            if os.getpgid(pid) == group and b"resource_tracker" not in (process / "cmdline").read_bytes():
+                os.kill(pid, signal.SIGKILL)
+
+
 def main(argv: list[str]) -> int:
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans come here to be reaped, even in a container without an init
@@ -51,7 +60,9 @@ def main(argv: list[str]) -> int:
         code = command.wait()
         # Python's resource tracker ignores SIGTERM, and removes the group's shared memory once the others have gone.
         if not _end_group(command.pid, signal.SIGTERM, _GRACE_S):
-            _end_group(command.pid, signal.SIGKILL, 20)
+            _kill_all_but_trackers(command.pid)
+            if not _end_group(command.pid, signal.SIGTERM, 4 * _GRACE_S):
+                _end_group(command.pid, signal.SIGKILL, 20)
     return code if code >= 0 else 128 - code
 
 

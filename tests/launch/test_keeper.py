@@ -1,0 +1,26 @@
+import subprocess
+import sys
+from pathlib import Path
+
+from pitstop.launch import keeper
+
+SLOW_TO_END = """
+import os, signal, time
+from multiprocessing.shared_memory import SharedMemory
+
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+memory = SharedMemory(create=True, size=1)
+if not os.fork():
+    print(memory.name, flush=True)
+time.sleep(100)
+"""
+
+
+def test_shared_memory_is_removed_even_if_a_descendant_has_to_be_killed():
+    command = [sys.executable, "-I", "-S", keeper.__file__, sys.executable, "-c", SLOW_TO_END]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        memory = Path("/dev/shm", process.stdout.readline().strip())
+        assert memory.is_file()
+    left = memory.exists()
+    memory.unlink(missing_ok=True)
+    assert not left
