@@ -5,6 +5,9 @@ RIGS := sglang vllm megatron
 # An installed library that is never compiled to bytecode is compiled again by every process.
 unexport PYTHONDONTWRITEBYTECODE
 
+# pip installs on one core, so build two environments at a time.
+MAKEFLAGS += --jobs=2
+
 .PHONY: setup engines quickstart test test-fast support lint
 
 setup: .venv/ready
