@@ -1,4 +1,4 @@
-"""A transport of your own: on request, the publisher connects to the receiver and sends the bytes over TCP.
+"""A transport of your own: on request, the owner of a region connects to the reader and sends the bytes over TCP.
 
 PYTHONPATH=examples python -m pitstop.refit.conformance socket_transport:Sockets
 """
@@ -25,7 +25,7 @@ class SocketRegion(Region):
     def _send(self, host, port, spans):
         try:
             with socket.create_connection((host, port), timeout=60) as connection:
-                for offset, nbytes in spans:
+                for offset, _, nbytes in spans:
                     connection.sendall(self.data[offset : offset + nbytes].numpy())
         except OSError:
             pass  # the receiver has gone, or will time out and say so
@@ -35,18 +35,18 @@ class SocketReader(Reader):
     def __init__(self, host):
         self._host = host
 
-    def fetch(self, reads, live, deadline):
-        return [self._fetch(read, deadline) for read in reads]
+    def copy(self, reads, into, live, deadline):
+        for read in reads:
+            self._copy(read, into, deadline)
 
-    def _fetch(self, read, deadline):
-        spans = [torch.empty(nbytes, dtype=torch.uint8) for _, nbytes in read.spans]
+    def _copy(self, read, into, deadline):
         try:
             with socket.create_server((self._host, 0)) as listener:
                 read.ask(json.dumps([*listener.getsockname(), read.spans]).encode())
                 listener.settimeout(deadline.left)
                 with listener.accept()[0] as connection:
-                    for span in spans:
-                        rest = memoryview(span.numpy())
+                    for _, offset, nbytes in read.spans:
+                        rest = memoryview(into.data[offset : offset + nbytes].numpy())
                         while rest:
                             connection.settimeout(deadline.left)
                             if not (received := connection.recv_into(rest)):
@@ -54,7 +54,6 @@ class SocketReader(Reader):
                             rest = rest[received:]
         except OSError as error:
             raise RefitError(f"cannot read from {read.peer}: {error}") from error
-        return spans
 
 
 class Sockets(Transport):

@@ -88,7 +88,8 @@ class EngineConfig(Section):
 class RefitConfig(Section):
     transport: Name = "auto"
     mode: Literal["auto", "staged", "streamed"] = "auto"
-    delta: Literal["auto", "off"] = "auto"
+    delta: Literal["auto", "on", "off"] = "auto"
+    relay: bool = True
     bucket_mb: PositiveFloat = 256.0
     folder: Name | None = None
     keep: PositiveInt = 2

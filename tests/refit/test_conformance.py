@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -12,9 +13,9 @@ BROKEN = """
 from socket_transport import SocketReader, Sockets
 
 class Stale(SocketReader):
-    def fetch(self, reads, live, deadline):
-        self.first = getattr(self, "first", None) or super().fetch(reads, live, deadline)
-        return self.first
+    def copy(self, reads, into, live, deadline):
+        if not into.data.any():
+            super().copy(reads, into, live, deadline)
 
 class Broken(Sockets):
     def reader(self, device):
@@ -41,6 +42,7 @@ def test_nccl_conforms():
 def test_a_plugins_author_can_run_the_suite_and_it_fails_a_broken_transport(tmp_path):
     (tmp_path / "broken.py").write_text(BROKEN)
     path = f"{ROOT}/examples:{tmp_path}"
-    good, bad = run("socket_transport:Sockets", PYTHONPATH=path), run("broken:Broken", PYTHONPATH=path)
-    assert good.returncode == 0 and "4 passed, 0 failed" in good.stdout, good.stdout
+    with ThreadPoolExecutor() as threads:
+        good, bad = threads.map(lambda name: run(name, PYTHONPATH=path), ["socket_transport:Sockets", "broken:Broken"])
+    assert good.returncode == 0 and "5 passed, 0 failed" in good.stdout, good.stdout
     assert bad.returncode == 1 and "FAILED  receivers_of_different_parts" in bad.stdout

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from pitstop.refit.digest import digests
+from pitstop.refit.gpu import kernels_for
 
 
 def flip_bit(words):
@@ -25,8 +26,14 @@ def changes_that_cancel(words):
     words[11] -= 1
 
 
-@pytest.mark.parametrize("method", ["xxh3", "sums"])
-@pytest.mark.parametrize("damage", [flip_bit, flip_in_the_tail, swap_neighbours, swap_rows, changes_that_cancel])
+def flip_two_top_bits(words):
+    words[[3, 9000]] ^= -(2**63)
+
+
+@pytest.mark.parametrize("method", ["xxh3", "mix"])
+@pytest.mark.parametrize(
+    "damage", [flip_bit, flip_in_the_tail, swap_neighbours, swap_rows, changes_that_cancel, flip_two_top_bits]
+)
 def test_damage_changes_the_digest_of_its_bucket_alone(method, damage):
     words = torch.randint(-(2**62), 2**62, (67 * 4096 + 6,))
     buckets = [torch.ones(16, dtype=torch.uint8), words.view(torch.uint8)]
@@ -37,6 +44,7 @@ def test_damage_changes_the_digest_of_its_bucket_alone(method, damage):
 
 
 @pytest.mark.gpu
-def test_sums_agree_between_devices():
-    bucket = torch.randint(256, (5 << 20 | 48,), dtype=torch.uint8)
-    assert digests([bucket], "sums") == digests([bucket.cuda()], "sums")
+def test_the_kernel_gives_the_references_digests():
+    buckets = [torch.randint(256, (nbytes,), dtype=torch.uint8) for nbytes in (16, 16400, 9 << 20 | 48)]
+    assert kernels_for(torch.device("cuda", 0))
+    assert digests(buckets, "mix") == digests([bucket.cuda() for bucket in buckets], "mix")

@@ -54,7 +54,7 @@ def test_old_versions_are_removed_unless_they_are_leased(tmp_path):
     source, target = weights("cpu"), weights("cpu")
     first = copy_of(source)
     with (
-        Publisher(source, "disk", folder=tmp_path, keep=2) as publisher,
+        Publisher(source, "disk", folder=tmp_path, keep=2, delta="off") as publisher,
         Receiver(target, publisher.address) as receiver,
     ):
         publisher.publish()

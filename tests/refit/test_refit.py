@@ -312,7 +312,8 @@ def test_auto_says_what_it_chose(device, chosen, caplog):
         ({"transport": "disk", "mode": "streamed"}, "cannot stream; use shm"),
         ({"transport": "cuda_ipc"}, "needs the weights on a GPU; use shm"),
         ({"bucket_mb": 0}, "bucket_mb"),
-        ({"delta": "on"}, "dense"),
+        ({"delta": True}, "delta must be 'auto', 'on' or 'off'"),
+        ({"delta": "on", "mode": "streamed"}, "the streamed mode takes none"),
     ],
 )
 def test_bad_options_are_refused(options, message):

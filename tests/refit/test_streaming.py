@@ -1,9 +1,11 @@
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from pitstop.refit import Publisher, Receiver, RefitError, TornError, memory, transports
+from pitstop.refit.stamps import HEADER_BYTES
 from tests.refit.test_refit import assert_three_refits, refit, weights
 from tests.refit.test_trace import MORE_THAN_COPIES, Engine, assert_refits_like_the_loader
 from tests.support.tensors import assert_same_bits, copy_of, scramble
@@ -22,7 +24,8 @@ def test_a_streamed_version_arrives_through_one_window_and_no_snapshot(route, mo
     monkeypatch.setattr(transport, "allocate", lambda *a: sizes.append(a[1]) or allocate(*a))
     source, target = (weights(route.device, big=(3000, 1000), small=(5,)) for _ in range(2))
     report = assert_three_refits(source, target, route.transport, mode="streamed", bucket_mb=1)
-    assert (report.mode, report.bytes, sizes) == ("streamed", 12_000_032, [2**20 + 256])
+    assert (report.mode, report.bytes) == ("streamed", 12_000_032)
+    assert max(sizes) == 2**20 + 256 and len(sizes) == 1 + transport.crosses_hosts  # a receiver that copies has one too
 
 
 @pytest.mark.parametrize("case", ["quantised", "repacked"])
@@ -99,7 +102,7 @@ def test_a_model_that_changed_after_its_publish_is_not_streamed():
     with Publisher(source, mode="streamed") as publisher, Receiver(target, publisher.address) as receiver:
         receiver.stage(publisher.publish())
         source["b"] += 1
-        with pytest.raises(RefitError, match="b changed after version 1"):
+        with pytest.raises(RefitError, match="b changed after it was published"):
             receiver.commit()
     assert_same_bits(target, before)
 
@@ -110,15 +113,13 @@ def test_damage_in_mid_stream_is_torn_until_a_whole_refit(monkeypatch):
         Publisher(source, "nixl", mode="streamed", bucket_mb=1e-3) as publisher,
         Receiver(target, publisher.address) as receiver,
     ):
-        fetch, calls = receiver._links.reader.fetch, []
+        copy, calls = receiver._links.reader.copy, itertools.count(1)
 
-        def damage_the_third(*arguments):
-            calls.append(fetched := fetch(*arguments))
-            if len(calls) == 3:
-                fetched[0][1][0] ^= 1
-            return fetched
+        def damage_the_third(reads, into, *rest):
+            copy(reads, into, *rest)
+            into.data[HEADER_BYTES] ^= next(calls) == 3
 
-        monkeypatch.setattr(receiver._links.reader, "fetch", damage_the_third)
+        monkeypatch.setattr(receiver._links.reader, "copy", damage_the_third)
         with pytest.raises(TornError, match="wrong digest"):
             refit(publisher, receiver)
         assert receiver.version is None

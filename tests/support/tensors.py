@@ -23,3 +23,12 @@ def scramble(tensors):
 
 def copy_of(tensors):
     return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+
+
+def nudge(tensors, share):
+    """Moves that share of the 16-bit words one unit up or down, in place."""
+    for tensor in tensors.values():
+        words = tensor.detach().view(-1).view(torch.int16)
+        places = torch.randint(len(words), (round(share * len(words) * (1 + share / 2)),), device=words.device).unique()
+        words[places] += 2 * torch.randint_like(places, 2, dtype=torch.int16) - 1
+    return tensors

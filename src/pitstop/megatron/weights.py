@@ -38,8 +38,8 @@ class MegatronWeights:
                 found.shards.append(Shard(name, box, data.narrow(0, row, box.shape[0])))
         return found
 
-    def addresses(self) -> list[int]:
-        return [parameter.data_ptr() for parameter, _ in self._runs]
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {str(index): self._view(parameter) for index, (parameter, _) in enumerate(self._runs)}
 
     def _runs_of(self, name: str, parameter: nn.Parameter, once: bool) -> Iterator[Run]:
         pattern, indices = self._parsed(name)

@@ -48,15 +48,18 @@ def write(folder: Path, data: torch.Tensor, manifest: Manifest) -> Path:
     """Stores a snapshot's bytes under a name that no reader has open, and returns that file."""
     folder.mkdir(parents=True, exist_ok=True)
     manifest.file = f"rank-{manifest.rank:05}-{secrets.token_hex(4)}.safetensors"
-    header = json.dumps(_header(manifest, len(data))).encode()
-    header += b" " * (-(8 + len(header)) % 64)
-    _put(folder / manifest.file, len(header).to_bytes(8, "little") + header, data.numpy().data)
+    write_bytes(folder / manifest.file, data, json.dumps(_header(manifest, len(data))).encode())
     _put(manifest_path(folder, manifest.rank), msgspec.json.encode(manifest))
     return folder / manifest.file
 
 
+def write_bytes(path: Path, data: torch.Tensor, header: bytes = b"") -> None:
+    header += b" " * (-(8 + len(header)) % 64)
+    _put(path, len(header).to_bytes(8, "little") + header, data.numpy().data)
+
+
 def map_file(path: Path) -> torch.Tensor:
-    """The snapshot in a rank's file, mapped privately."""
+    """The bytes after the header, mapped privately."""
     size = path.stat().st_size
     contents = torch.from_file(str(path), shared=False, size=size, dtype=torch.uint8)
     return contents[min(size, 8 + int.from_bytes(contents[:8].numpy().tobytes(), "little")) :]

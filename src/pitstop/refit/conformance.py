@@ -6,6 +6,7 @@ In a test suite, call each function in `CHECKS` with a `Subject`. A check that f
 """
 
 import argparse
+import functools
 import multiprocessing
 import os
 import signal
@@ -19,7 +20,7 @@ from typing import Any
 
 import torch
 
-from pitstop.refit import Publisher, Receiver, RefitError, transports
+from pitstop.refit import Publisher, Receiver, RefitError, Report, transports
 
 _TIMEOUT_S = 5
 _KINDS = {
@@ -37,8 +38,10 @@ class Subject:
     device: str = "cpu"
 
     def weights(self, seed: int) -> dict[str, torch.Tensor]:
-        generator = torch.Generator().manual_seed(seed)
+        """Seeds that differ by thousands give the same weights but for one."""
+        generator = torch.Generator().manual_seed(seed % 1000)
         noise = {name: 1e4 * torch.randn(shape, generator=generator) for name, (_, shape) in _KINDS.items()}
+        noise["several_buckets"][0, 0] = seed
         return {name: values.to(self.device, _KINDS[name][0]) for name, values in noise.items()}
 
     def expect(self, tensors: dict[str, torch.Tensor], seed: int) -> None:
@@ -47,10 +50,10 @@ class Subject:
             raise AssertionError(f"{', '.join(wrong)} do not hold the weights of seed {seed}")
 
     @contextmanager
-    def publisher(self, mode: str = "staged") -> Iterator["_Remote"]:
+    def publisher(self, **options: str) -> Iterator["_Remote"]:
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
-        process = context.Process(target=_publish_on_request, args=(theirs, self, mode))
+        process = context.Process(target=_publish_on_request, args=(theirs, self, options))
         process.start()
         theirs.close()
         try:
@@ -79,11 +82,11 @@ class _Remote:
         os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
 
-def _publish_on_request(pipe: Any, subject: Subject, mode: str) -> None:
+def _publish_on_request(pipe: Any, subject: Subject, options: dict[str, Any]) -> None:
     if "NCCL_HOSTID" in os.environ:  # lets NCCL be checked on one GPU
         os.environ["NCCL_HOSTID"] += "-publisher"
     source = subject.weights(0)
-    with Publisher(source, subject.transport, mode=mode, bucket_mb=1) as publisher:
+    with Publisher(source, subject.transport, bucket_mb=1, **options) as publisher:
         pipe.send(publisher.address)
         while True:
             try:
@@ -93,14 +96,14 @@ def _publish_on_request(pipe: Any, subject: Subject, mode: str) -> None:
             pipe.send(publisher.publish())
 
 
-def _refit(receiver: Receiver) -> None:
+def _refit(receiver: Receiver) -> Report:
     receiver.stage()
-    receiver.commit()
+    return receiver.commit()
 
 
 def receivers_of_different_parts_get_each_version_exactly(subject: Subject, mode: str = "staged") -> None:
     whole, part = subject.weights(100), {"after_odd": subject.weights(100)["after_odd"]}
-    with subject.publisher(mode) as publisher, ExitStack() as stack:
+    with subject.publisher(mode=mode) as publisher, ExitStack() as stack:
         joined = []
         for seed, newcomer in enumerate([whole, part, None, None], 1):
             publisher.publish(seed)
@@ -114,6 +117,19 @@ def receivers_of_different_parts_get_each_version_exactly(subject: Subject, mode
 def streamed_versions_arrive_exactly(subject: Subject) -> None:
     if transports.find(subject.transport).streams:
         receivers_of_different_parts_get_each_version_exactly(subject, "streamed")
+
+
+def deltas_and_relayed_versions_arrive_exactly(subject: Subject) -> None:
+    targets = [subject.weights(100), subject.weights(101)]
+    with subject.publisher(delta="on") as publisher, ExitStack() as stack:
+        receivers = [stack.enter_context(Receiver(target, publisher.address)) for target in targets]
+        for seed in (1, 1001, 2001):
+            publisher.publish(seed)
+            first, second = map(_refit, receivers)
+            for target in targets:
+                subject.expect(target, seed)
+            assert seed == 1 or first.bytes < 1000, f"a change to one weight took {first.bytes} bytes"
+            assert second.relayed == (second.bytes if receivers[0]._relay else 0), "one could not read from the other"
 
 
 def a_staged_version_outlasts_later_ones_and_its_publisher(subject: Subject) -> None:
@@ -133,14 +149,14 @@ def a_publisher_that_fails_in_mid_transfer_does_no_harm(subject: Subject) -> Non
     """It halts between the grant and the read. The read may succeed, or fail in time; it may not hang or lie."""
     target = subject.weights(100)
     with subject.publisher() as publisher, Receiver(target, publisher.address, _TIMEOUT_S) as receiver:
-        reader: Any = receiver._links.reader
-        fetch = reader.fetch
+        staging: Any = receiver._staging
+        fetch = staging._fetch
         for seed, how in ((1, signal.SIGSTOP), (3, signal.SIGKILL)):
             publisher.publish(seed)
-            reader.fetch = fetch
+            staging._fetch = fetch
             _refit(receiver)
             publisher.publish(seed + 1)
-            reader.fetch = _after(lambda how=how: publisher.halt(how), fetch)  # type: ignore[misc]
+            staging._fetch = _after(functools.partial(publisher.halt, how), fetch)
             began = time.monotonic()
             try:
                 _refit(receiver)
@@ -164,6 +180,7 @@ def _after(first: Callable[[], None], then: Callable[..., Any]) -> Callable[...,
 CHECKS: list[Callable[[Subject], None]] = [
     receivers_of_different_parts_get_each_version_exactly,
     streamed_versions_arrive_exactly,
+    deltas_and_relayed_versions_arrive_exactly,
     a_staged_version_outlasts_later_ones_and_its_publisher,
     a_publisher_that_fails_in_mid_transfer_does_no_harm,
 ]

@@ -66,11 +66,19 @@ class Follower:
         try:
             result = step()
         except Exception:
-            self._on_all_ranks(False)
+            self.on_all_ranks(False)
             raise
-        if not self._on_all_ranks(True):
+        if not self.on_all_ranks(True):
             raise failure("another rank of this replica failed; its log says why")
         return result
+
+    def on_all_ranks(self, holds: bool) -> bool:
+        """A collective."""
+        if not (self._group and self._group.size() > 1):
+            return holds
+        failures = torch.tensor([int(not holds)], device="cpu")
+        dist.all_reduce(failures, group=self._group)
+        return not failures.item()
 
     def _ready(self, version: int, stack: ExitStack) -> tuple[Receiver, Report]:
         if not self._busy.acquire(timeout=1):
@@ -80,12 +88,6 @@ class Follower:
         if receiver is None or receiver.staged is None or receiver.staged.version != version:
             raise RefitError(f"version {version} is not staged")
         return receiver, receiver.check()
-
-    def _on_all_ranks(self, succeeded: bool) -> bool:
-        failures = torch.tensor([int(not succeeded)], device="cpu")
-        if self._group and self._group.size() > 1:
-            dist.all_reduce(failures, group=self._group)
-        return not failures.item()
 
     def _follow(self, receiver: Receiver, channel: Channel) -> None:
         if receiver.device.type == "cuda":  # verify beside the engine's kernels, not behind them
@@ -107,7 +109,8 @@ class Follower:
                 return wire.Staged(order.id, str(error))
             staged = receiver.staged
             assert staged is not None
-            return wire.Staged(order.id, None, staged.transport, staged.mode, staged.bytes, receiver.unused)
+            traffic = staged.bytes, staged.relayed
+            return wire.Staged(order.id, None, staged.transport, staged.mode, *traffic, receiver.unused)
 
 
 @contextmanager

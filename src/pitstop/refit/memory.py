@@ -1,5 +1,6 @@
-"""How much room there is for a snapshot or a staged copy."""
+"""Memory for a snapshot or a staged copy, and how much room there is."""
 
+import mmap
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,8 +10,25 @@ import torch
 _MARGIN = 0.8  # of free memory; the rest is for whatever else the process is about to need
 
 
+def zeros(nbytes: int, device: torch.device) -> torch.Tensor:
+    """On the host they are in huge pages where possible. A transfer pins each page, which can halve its speed."""
+    if device.type != "cpu":
+        return torch.zeros(nbytes, dtype=torch.uint8, device=device)
+    pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8).zero_()
+
+
 def fits(nbytes: int, device: torch.device) -> bool:
     return nbytes <= _MARGIN * free_bytes(device)
+
+
+def fits_at_peak(nbytes: int, device: torch.device) -> bool:
+    """Whether it would also have fitted when this process was using the most."""
+    if device.type == "cuda":
+        nbytes += torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+    return fits(nbytes, device)
 
 
 def free_bytes(device: torch.device) -> int:

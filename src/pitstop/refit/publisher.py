@@ -3,23 +3,21 @@
 import logging
 import os
 import secrets
-import socket
-import weakref
 from contextlib import ExitStack
-from typing import Self
+from typing import Literal, Self
 
 import torch
 import torch.distributed as dist
 
 from pitstop.refit import memory, transports, wire
-from pitstop.refit.boxes import Box, Held
 from pitstop.refit.buckets import ALIGNMENT, aligned
-from pitstop.refit.errors import RefitError, listing
+from pitstop.refit.desk import Desk
+from pitstop.refit.errors import RefitError
 from pitstop.refit.hosts import LOOPBACK, host_id, is_loopback
-from pitstop.refit.service import Service
-from pitstop.refit.shards import Shard, dtype_name
+from pitstop.refit.service import Service, listen
 from pitstop.refit.shelf import Shelf
-from pitstop.refit.weights import Inspector, Inventory, Weights
+from pitstop.refit.source import Source
+from pitstop.refit.weights import Weights
 
 log = logging.getLogger("pitstop.refit")
 
@@ -35,8 +33,9 @@ class Publisher:
         mode: `staged` takes snapshots. `streamed` takes none, and the model must not change until the receivers
             have committed. `auto` streams where there is no room. Attributes of these two names say what is in use.
         dtype: What floating-point tensors are cast to, except a module's buffers. By default nothing is cast.
-        bucket_mb: The size in MiB of the units that are fetched and verified.
-        delta: `auto` or `off`. Both send dense weights.
+        bucket_mb: The largest size, in MiB, of the units that are fetched and verified.
+        delta: `on` sends only what has changed, at the cost of a second snapshot. `auto` does where that saves time.
+        relay: Whether receivers that copy pass on what they have to each other.
         host: This machine's address, for receivers on other hosts.
         folder: Where `disk` stores versions; by default, a temporary folder.
         keep: How many versions `disk` keeps, besides those in use.
@@ -51,47 +50,47 @@ class Publisher:
         mode: str = "staged",
         dtype: torch.dtype | None = None,
         bucket_mb: float = 256,
-        delta: str = "auto",
+        delta: Literal["auto", "on", "off"] = "auto",
+        relay: bool = True,
         host: str = LOOPBACK,
         folder: str | os.PathLike[str] | None = None,
         keep: int = 2,
         group: "dist.ProcessGroup | None" = None,
     ) -> None:
         _check_options(mode, bucket_mb, delta, keep)
-        self._inspector, self._dtype = Inspector(model), dtype
-        inventory = self._inspector.inventory()
-        if not inventory.shapes:
-            raise RefitError("the model has no tensors to publish")
-        self._held, self._aliases = self._describe(inventory), inventory.aliases
-        device = next((shard.data.device for shard in inventory.shards if shard.data.is_cuda), torch.device("cpu"))
+        self._source = source = Source(model, dtype)
+        on_gpu = source.device.type == "cuda"
         self.version, self._published = 0, False
-        self._edits: dict[tuple[str, Box], tuple[weakref.ref, int]] = {}
 
         with ExitStack() as stack:
-            try:
-                listener = stack.enter_context(socket.create_server((host, 0), backlog=1024))
-            except OSError as error:
-                raise RefitError(f"cannot listen on {host}: {error}") from error
-            rank, address, on_gpu = _meet((host, listener.getsockname()[1]), device.type == "cuda", group)
+            listener = stack.enter_context(listen(host))
+            rank, address, on_gpu = _meet((host, listener.getsockname()[1]), on_gpu, group)
             self.address = address.encode()
             self.transport = transports.choose(transport, on_gpu=on_gpu, one_host=is_loopback(host), mode=mode)
             settings = transports.Settings(host, os.fspath(folder) if folder else None, keep)
             mover = transports.find(self.transport)(settings)
             stack.callback(mover.close)
 
-            nbytes = sum(aligned(entry.box.numel * entry.itemsize) for entry in self._held)
-            may_stream = mode != "staged" and mover.streams
-            streams = may_stream and (mode == "streamed" or not _has_room(nbytes, inventory, device, mover))
+            nbytes = sum(aligned(entry.box.numel * entry.itemsize) for entry in source.held)
+            may_stream = mode != "staged" and mover.streams and delta != "on"
+            streams = may_stream and (mode == "streamed" or not _has_room(nbytes, source, mover))
             self.mode = "streamed" if streams else "staged"
             if "auto" in (transport, mode):
                 log.info("chose transport %s and mode %s", self.transport, self.mode)
 
-            bucket_bytes = max(ALIGNMENT, min(int(bucket_mb * 2**20), nbytes))
-            ranks = len(address.endpoints)
-            offer = wire.Offer(rank, ranks, self.transport, may_stream, bucket_bytes, self._held, self._aliases)
-            self._shelf = Shelf(mover, offer, device, self._unchanged_shards)
-            stack.callback(Service(listener, address.token, offer, self._shelf).close)
-            stack.callback(self._shelf.close)  # first, to wake the connections that wait for a version
+            offer = wire.Offer(
+                rank=rank,
+                ranks=len(address.endpoints),
+                transport=self.transport,
+                may_stream=may_stream,
+                delta="off" if delta == "auto" and not mover.crosses_hosts else delta,  # a mapping sends nothing
+                relay=relay and mover.relays,
+                bucket_bytes=max(ALIGNMENT, min(int(bucket_mb * 2**20), nbytes)),
+                held=source.held,
+                aliases=source.aliases,
+            )
+            self._shelf = Shelf(mover, offer, source.device, source.frozen)
+            stack.callback(Service(listener, address.token, Desk(offer, self._shelf)).close)
             self._resources = stack.pop_all()
 
     def publish(self, version: int | None = None) -> int:
@@ -101,16 +100,12 @@ class Publisher:
             version = self.version + 1
         if version < self.version + self._published:
             raise RefitError(f"versions must rise from 0: {version} cannot follow {self.version}")
-        inventory = self._inspector.inventory()
-        held = self._describe(inventory)
-        if held != self._held or inventory.aliases != self._aliases:
-            changed = {entry.name for entry in set(held) ^ set(self._held)}
-            changed |= {name for name, _ in inventory.aliases.items() ^ self._aliases.items()}
-            if changed:
-                raise RefitError(f"the name, shape, dtype or tying of {listing(sorted(changed))} has changed")
         if self.mode == "streamed":
-            self._edits = _edits_of(inventory.shards)
-        self._shelf.put(version, inventory.shards if self.mode == "staged" else None)
+            self._source.freeze()
+            self._shelf.put(version, None)
+        else:
+            with self._source.shards() as shards:
+                self._shelf.put(version, shards)
         self.version, self._published = version, True
         return version
 
@@ -123,41 +118,16 @@ class Publisher:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _unchanged_shards(self) -> list[Shard]:
-        """The model as it is about to be streamed. Tensors that have moved, as by offloading, are taken on trust."""
-        shards = self._inspector.inventory().shards
-        changed = [
-            key[0]
-            for key, (storage, edits) in _edits_of(shards).items()
-            if (then := self._edits.get(key)) and then[0]() is storage() and then[1] != edits
-        ]
-        if changed:
-            raise RefitError(f"{listing(changed)} changed after version {self.version} was published to be streamed")
-        return shards
-
-    def _describe(self, inventory: Inventory) -> list[Held]:
-        held = []
-        for name, box, data in inventory.shards:
-            cast = self._dtype if data.is_floating_point() and name not in inventory.buffers else None
-            dtype = cast or data.dtype
-            held.append(Held(name, box, inventory.shapes[name], dtype_name(dtype), dtype.itemsize))
-        empty = [(name, shape) for name, shape in inventory.shapes.items() if 0 in shape]
-        return held + [Held(name, Box.whole(shape), shape, "float32", 4) for name, shape in empty]
-
-
-def _edits_of(shards: list[Shard]) -> dict[tuple[str, Box], tuple[weakref.ref, int]]:
-    """Each shard's storage, and torch's count of the changes made to it in place."""
-    counted = (shard for shard in shards if not shard.data.is_inference())
-    return {(name, box): (weakref.ref(data.untyped_storage()), data._version) for name, box, data in counted}
-
 
 def _check_options(mode: str, bucket_mb: float, delta: str, keep: int) -> None:
     if mode not in ("auto", "staged", "streamed"):
         raise RefitError(f"mode must be 'auto', 'staged' or 'streamed', not {mode!r}")
     if not 0 < bucket_mb < float("inf"):
         raise RefitError(f"bucket_mb must be a positive number, not {bucket_mb}")
-    if delta not in ("auto", "off"):
-        raise RefitError(f"delta must be 'auto' or 'off', not {delta!r}: weights are always sent dense")
+    if delta not in ("auto", "on", "off"):
+        raise RefitError(f"delta must be 'auto', 'on' or 'off', not {delta!r}")
+    if (delta, mode) == ("on", "streamed"):
+        raise RefitError("deltas are made between snapshots, and the streamed mode takes none; use the staged mode")
     if keep < 1:
         raise RefitError(f"keep must be at least 1, not {keep}")
 
@@ -174,8 +144,8 @@ def _meet(endpoint: tuple[str, int], on_gpu: bool, group: "dist.ProcessGroup | N
     return rank, wire.Address(tokens[0], endpoints), any(gpus)
 
 
-def _has_room(nbytes: int, inventory: Inventory, device: torch.device, transport: transports.Transport) -> bool:
+def _has_room(nbytes: int, source: Source, transport: transports.Transport) -> bool:
     """Whether a snapshot fits beside the gradients and two Adam moments, which a trainer allocates later."""
-    home = torch.device("cpu") if transport.in_host_memory else device
-    to_come = 3 * sum(shard.data.nbytes for shard in inventory.shards) if home == device else 0
+    home = torch.device("cpu") if transport.in_host_memory else source.device
+    to_come = 3 * source.nbytes if home == source.device else 0
     return memory.fits(nbytes + to_come, home)

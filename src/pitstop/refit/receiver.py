@@ -10,12 +10,16 @@ from torch import nn
 
 from pitstop.refit import memory, transports, wire
 from pitstop.refit.errors import RefitError, TornError, listing
+from pitstop.refit.landing import Landing
 from pitstop.refit.links import Links, describe
 from pitstop.refit.plan import plan
+from pitstop.refit.relay import Relay
+from pitstop.refit.staged_copy import StagedCopy
 from pitstop.refit.staging import Staging
 from pitstop.refit.streaming import Streaming
 from pitstop.refit.target import Target
 from pitstop.refit.trace import Loader, Traced
+from pitstop.refit.transports.mapping import MappingReader
 from pitstop.refit.weights import Weights
 from pitstop.refit.wire import Deadline
 from pitstop.refit.wiring import Catalog, Destination, SameNames
@@ -25,6 +29,7 @@ from pitstop.refit.wiring import Catalog, Destination, SameNames
 class Report:
     version: int
     bytes: int  # as sent
+    relayed: int  # how many of them came from other receivers
     transport: str
     mode: str
     stage_s: float
@@ -64,17 +69,27 @@ class Receiver:
             raise RefitError(f"this model has no place for the publisher's {listing(self.unused)}")
         wanted = plan([offer.held for offer in offers], self._target.wiring.needs(catalog))
 
-        self.transport, self.device, self._may_stream = offers[0].transport, self._target.device, offers[0].may_stream
-        reader = transports.find(self.transport)(transports.Settings(host)).reader(self.device)
+        offer = offers[0]
+        self.transport, self.device, self._may_stream = offer.transport, self._target.device, offer.may_stream
+        self._transport = transports.find(self.transport)(transports.Settings(host))
+        reader = self._transport.reader(self.device)
         self._links = Links(publisher, wanted, reader, timeout_s)
-        self._staging = Staging(self._links, self._target)
-        self._streaming = Streaming(self._links, self._target, [offer.bucket_bytes for offer in offers])
+        # A relay is read while its engine generates.
+        self._relay = Relay(host, publisher.token) if offer.relay and not reader.exclusive else None
+        maps = isinstance(reader, MappingReader) and offer.delta == "off"  # a patch needs a copy to be applied to
+        copy = None if maps else StagedCopy(self._links, self._transport, self._relay, offer)
+        self._staging = Staging(self._links, self._target, copy)
+        windows = [offer.bucket_bytes for offer in offers]
+        self._streaming = Streaming(self._links, self._target, Landing(self._transport), windows)
         self._way: Staging | Streaming = self._staging
         self._closed = False
         self.staged: Report | None = None
         self.version: int | None = None  # None before the first commit, and after a torn one
-        with self._reset_on_failure():
+        try:
             self._links.connect()
+        except BaseException:
+            self.close()
+            raise
 
     def stage(self, version: int | None = None, *, engine_busy: bool = False) -> int:
         """Fetches and verifies the newest version, or waits for `version`, and returns it. Changes no weight.
@@ -95,7 +110,7 @@ class Receiver:
             else:
                 self._way = self._streaming
         seconds = time.perf_counter() - began
-        self.staged = Report(grants[0].version, self._way.bytes, self.transport, self._way.mode, seconds)
+        self.staged = Report(grants[0].version, *self._way.traffic, self.transport, self._way.mode, seconds)
         return self.staged.version
 
     def commit(self) -> Report:
@@ -124,10 +139,12 @@ class Receiver:
         return replace(staged, commit_s=time.perf_counter() - began)
 
     def close(self) -> None:
-        self._closed, self.staged = True, None
-        self._staging.close()
-        self._links.disconnect()
+        if self._relay and not self._closed:
+            self._relay.stop()
+        self._closed = True
+        self._reset()
         self._links.reader.close()
+        self._transport.close()
 
     def __enter__(self) -> Self:
         return self
@@ -136,17 +153,21 @@ class Receiver:
         self.close()
 
     def _can_stage(self) -> bool:
-        return not self._may_stream or self._staging.has_room or memory.fits(self._staging.bytes, self.device)
+        return not self._may_stream or self._staging.has_room or memory.fits(self._staging.dense_bytes, self.device)
 
     @contextmanager
     def _reset_on_failure(self) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            self.staged = None
-            self._staging.close()
-            self._links.disconnect()
+            self._reset()
             raise
+
+    def _reset(self) -> None:
+        self.staged = None
+        self._staging.close()
+        self._streaming.close()
+        self._links.disconnect()
 
 
 def _destination(model: Weights, loader: Loader | None) -> Destination:

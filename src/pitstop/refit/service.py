@@ -1,28 +1,43 @@
-"""The socket on which one publisher rank answers receivers, followers and the controller."""
+"""The socket on which a publisher rank, or a relay, answers those who have the token."""
 
 import hmac
 import logging
 import socket
 import threading
 from contextlib import suppress
-from typing import Any
+from typing import Protocol
 
 from pitstop.refit import wire
 from pitstop.refit.errors import RefitError
-from pitstop.refit.shelf import Shelf
-from pitstop.refit.switchboard import Switchboard
 from pitstop.refit.wire import Channel, Deadline
 
 log = logging.getLogger("pitstop.refit")
 _PATIENCE_S = 30  # for a peer to say hello, or to take a reply
 
 
+class Answerer(Protocol):
+    """Called on one thread for each connection."""
+
+    def answer(self, channel: Channel, request: wire.Message) -> wire.Message | None: ...
+
+    def forget(self, channel: Channel) -> None: ...
+
+    def close(self) -> None:
+        """Wakes the connections that wait in `answer`."""
+
+
+def listen(host: str) -> socket.socket:
+    try:
+        return socket.create_server((host, 0), backlog=1024)
+    except OSError as error:
+        raise RefitError(f"cannot listen on {host}: {error}") from error
+
+
 class Service:
-    def __init__(self, listener: socket.socket, token: str, offer: wire.Offer, shelf: Shelf) -> None:
-        self._listener, self._token, self._offer, self._shelf = listener, token, offer, shelf
-        self._switchboard = Switchboard()
+    def __init__(self, listener: socket.socket, token: str, answerer: Answerer) -> None:
+        self._listener, self._token, self._answerer = listener, token, answerer
         self._connections: dict[Channel, threading.Thread] = {}
-        self._acceptor = threading.Thread(target=self._accept, name="pitstop-publisher", daemon=True)
+        self._acceptor = threading.Thread(target=self._accept, name="pitstop-service", daemon=True)
         self._acceptor.start()
 
     def close(self) -> None:
@@ -30,7 +45,7 @@ class Service:
             self._listener.shutdown(socket.SHUT_RDWR)
         self._acceptor.join(_PATIENCE_S)
         self._listener.close()
-        self._switchboard.close()
+        self._answerer.close()
         for channel, thread in list(self._connections.items()):
             channel.close()
             thread.join(_PATIENCE_S)
@@ -48,18 +63,19 @@ class Service:
             thread.start()
 
     def _serve(self, channel: Channel) -> None:
-        session: dict[str, Any] = {}  # the transport's
         try:
             self._greet(channel)
-            while not isinstance(request := channel.receive(wire.Message, None), wire.Follow):
-                if reply := self._answer(channel, request, session):
+            while True:
+                request = channel.receive(wire.Message, None)
+                if reply := self._answer(channel, request):
                     channel.send(reply, Deadline(_PATIENCE_S))
-            self._switchboard.join(request, channel)
+                elif isinstance(request, wire.Follow):  # the answerer has taken the connection over
+                    return
         except RefitError as error:
             log.debug("%s", error)
             channel.close()
         finally:
-            self._shelf.forget(channel)
+            self._answerer.forget(channel)
             del self._connections[channel]
 
     def _greet(self, channel: Channel) -> None:
@@ -75,34 +91,11 @@ class Service:
         channel.send(wire.Refused(reason), deadline)
         raise RefitError(f"refused {channel.peer}: {reason}")
 
-    def _answer(self, channel: Channel, request: wire.Message, session: dict[str, Any]) -> wire.Message | None:
+    def _answer(self, channel: Channel, request: wire.Message) -> wire.Message | None:
         try:
-            match request:
-                case wire.Describe():
-                    return self._offer
-                case wire.Subscribe(parts):
-                    self._shelf.subscribe(channel, parts)
-                case wire.Lease():
-                    return self._shelf.lease(channel, request)
-                case wire.Renew(seconds):
-                    self._shelf.renew(channel, seconds)
-                case wire.Fill():
-                    return self._shelf.fill(channel, request)
-                case wire.Ask(payload):
-                    self._shelf.region(channel).answer(payload, session)
-                case wire.Vacate():
-                    self._shelf.vacate(channel)
-                    return None
-                case wire.Release():
-                    self._shelf.release(channel)
-                    return None
-                case wire.StageReplica():
-                    return self._switchboard.stage(request)
-                case _:
-                    raise RefitError(f"{type(request).__name__} is not a request")
+            return self._answerer.answer(channel, request)
         except RefitError as error:
             return wire.Refused(str(error))
         except Exception as error:  # such as running out of memory while recutting a snapshot
             log.exception("could not answer %s", type(request).__name__)
             return wire.Refused(f"{type(error).__name__}: {error}")
-        return wire.Done()

@@ -19,6 +19,9 @@ class Shard(NamedTuple):
         return self.data if box == self.box else self.data[box.within(self.box)]
 
 
+Shards = Mapping[str, list[Shard]]  # by name
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -47,7 +50,7 @@ def unpack(buckets: Sequence[Bucket], contents: Sequence[torch.Tensor]) -> list[
     return shards
 
 
-def by_name(shards: Iterable[Shard]) -> Mapping[str, list[Shard]]:
+def by_name(shards: Iterable[Shard]) -> Shards:
     named: dict[str, list[Shard]] = {}
     for shard in shards:
         named.setdefault(shard.name, []).append(shard)

@@ -1,17 +1,18 @@
 """What one publisher rank has on offer, and the leases that keep it from being overwritten."""
 
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from pitstop.refit import wire
+from pitstop.refit import memory, wire
 from pitstop.refit.archive import Manifest
 from pitstop.refit.boxes import Part
 from pitstop.refit.digest import method_for
 from pitstop.refit.errors import RefitError
-from pitstop.refit.shards import Shard, by_name
+from pitstop.refit.patches import Patches
+from pitstop.refit.shards import Shards, by_name
 from pitstop.refit.snapshots import Snapshot, Snapshots
 from pitstop.refit.subscriptions import Subscriptions
 from pitstop.refit.transports import Region, Transport
@@ -24,7 +25,9 @@ class _Lease:
     version: int
     snapshot: Snapshot | None  # None where the version is the model's own memory
     expiry: Deadline
-    shards: Mapping[str, list[Shard]] | None = None  # looked up when streaming begins
+    buckets: list[int]  # the receiver's
+    shards: Shards | None = None  # looked up when streaming begins
+    base: Snapshot | None = None  # that patches are being made from
 
 
 class Shelf:
@@ -34,24 +37,27 @@ class Shelf:
     """
 
     def __init__(
-        self, transport: Transport, offer: wire.Offer, device: torch.device, model: Callable[[], Sequence[Shard]]
+        self, transport: Transport, offer: wire.Offer, device: torch.device, model: Callable[[], Shards]
     ) -> None:
-        self._offer, self._model = offer, model
-        self._subscriptions = Subscriptions(offer.held, offer.bucket_bytes)
+        self._offer, self._device, self._model = offer, device, model
+        self._subscriptions = Subscriptions(offer.held, _snapshot_bucket_bytes(offer))
         self._snapshots = Snapshots(transport, device)
         self._windows = Windows(transport, device, offer.bucket_bytes)
+        self._patches = Patches(transport)
         self._changed = threading.Condition()
         self._closed = False
         self._version: int | None = None
         self._newest: Snapshot | None = None
         self._leases: dict[Hashable, _Lease] = {}
+        self._bases: dict[Hashable, Snapshot] = {}  # what each receiver that takes deltas has a copy of
 
-    def put(self, version: int, shards: Sequence[Shard] | None) -> None:
+    def put(self, version: int, shards: Shards | None) -> None:
         """Offers a snapshot of `shards` or, without them, the model itself."""
         with self._changed:
             if self._closed:
                 raise RefitError("the publisher is closed")
             self._version = self._newest = None  # free to be overwritten, unless it is leased
+            self._keep_one_base()
             if shards is not None:
                 self._take(version, shards)
             self._version = version
@@ -72,8 +78,9 @@ class Shelf:
                 raise RefitError(f"{what} published within {request.wait_s:.3g} s")
             if self._version is None:
                 raise RefitError("the publisher is closed")
-            grant = wire.Grant(self._version, self._describe(holder, self._version, request.known_layout))
-            self._leases[holder] = _Lease(self._version, self._newest, Deadline(request.lease_s))
+            mine = self._subscriptions.buckets_of(holder) if self._newest else []
+            grant = wire.Grant(self._version, self._describe(mine, self._version, request.known_layout))
+            self._leases[holder] = _Lease(self._version, self._newest, Deadline(request.lease_s), mine)
             return grant
 
     def renew(self, holder: Hashable, seconds: float) -> None:
@@ -82,7 +89,25 @@ class Shelf:
         lease.expiry = Deadline(seconds)
         if not lease.snapshot:
             with self._changed:
-                lease.shards = by_name(self._model())
+                lease.shards = self._model()
+
+    def diff(self, holder: Hashable, request: wire.Diff) -> wire.Patches:
+        with self._changed:
+            lease = self._lease_of(holder)
+            if (snapshot := lease.snapshot) is None:
+                raise RefitError("a version that is streamed has no deltas")
+            alike = [base for base in self._bases.values() if base.layout_id == snapshot.layout_id]
+            lease.base = _latest([base for base in alike if base.stamp < snapshot.stamp])
+        patches = self._patches.to(snapshot, lease.base, request.link_rate)
+        lease.base, region = None, self._patches.region
+        return wire.Patches(region.handle if region else b"", [patches[index] for index in lease.buckets])
+
+    def copied(self, holder: Hashable, as_base: bool) -> None:
+        with self._changed:
+            self._bases.pop(holder, None)
+            if as_base and (lease := self._leases.get(holder)) and lease.snapshot:
+                self._bases[holder] = lease.snapshot
+            self.release(holder)
 
     def fill(self, holder: Hashable, request: wire.Fill) -> wire.Filled:
         with self._changed:
@@ -94,7 +119,7 @@ class Shelf:
                 self._changed.wait(min(deadline.left, 0.1))
                 self._expire()
             lease = self._lease_of(holder)
-            lease.shards = lease.shards or by_name(lease.snapshot.shards if lease.snapshot else self._model())
+            lease.shards = lease.shards or (by_name(lease.snapshot.shards) if lease.snapshot else self._model())
             return self._windows.fill(holder, request.bucket, lease.shards)
 
     def vacate(self, holder: Hashable) -> None:
@@ -102,13 +127,14 @@ class Shelf:
             self._windows.lent.pop(holder, None)
             self._changed.notify_all()
 
-    def region(self, holder: Hashable) -> Region:
-        """The one that this receiver may read now."""
+    def region(self, holder: Hashable, handle: bytes) -> Region:
+        """One that this receiver may read now."""
         with self._changed:
             snapshot = self._lease_of(holder).snapshot
-            if region := self._windows.lent.get(holder, snapshot.region if snapshot else None):
-                return region
-        raise RefitError("there is nothing to read yet")
+            for region in (self._windows.lent.get(holder), snapshot and snapshot.region, self._patches.region):
+                if region and region.handle == handle:
+                    return region
+        raise RefitError("there is no such region to read")
 
     def release(self, holder: Hashable) -> None:
         with self._changed:
@@ -118,12 +144,15 @@ class Shelf:
     def forget(self, holder: Hashable) -> None:
         with self._changed:
             self.release(holder)
+            self._bases.pop(holder, None)
             self._subscriptions.remove(holder)
 
     def close(self) -> None:
         with self._changed:
             self._closed, self._version, self._newest = True, None, None
             self._leases.clear()
+            self._bases.clear()
+            self._patches.close()
             self._snapshots.keep([])
             self._windows.close()
             self._changed.notify_all()
@@ -140,11 +169,21 @@ class Shelf:
 
     def _busy(self) -> list[Snapshot | None]:
         self._expire()
-        return [self._newest, *(lease.snapshot for lease in self._leases.values())]
+        leased = [snapshot for lease in self._leases.values() for snapshot in (lease.snapshot, lease.base)]
+        return [self._newest, *leased, *self._bases.values()]
 
-    def _take(self, version: int, shards: Sequence[Shard]) -> None:
+    def _keep_one_base(self) -> None:
+        """A receiver that is further behind gets whole buckets. With `auto`, so do all if there is no room."""
+        base = _latest(list(self._bases.values()))
+        if base and self._offer.delta == "auto" and len(self._snapshots.all) == 1:
+            base = base if memory.fits_at_peak(base.layout.nbytes, base.region.data.device) else None
+        self._bases = {holder: held for holder, held in self._bases.items() if held is base}
+
+    def _take(self, version: int, shards: Shards) -> None:
         layout, offer = self._subscriptions.layout(), self._offer
-        snapshot = self._snapshots.take(shards, layout, self._subscriptions.layout_id, self._busy())
+        snapshot = self._snapshots.vacant(layout, self._subscriptions.layout_id, self._busy())
+        snapshot.layout = layout
+        snapshot.write(shards, self._device)
         snapshot.region.seal(
             lambda: Manifest(
                 version=version,
@@ -159,21 +198,32 @@ class Shelf:
         )
         self._newest = snapshot
 
-    def _describe(self, holder: Hashable, version: int, known_layout: int) -> wire.SnapshotView | None:
+    def _describe(self, mine: list[int], version: int, known_layout: int) -> wire.SnapshotView | None:
         if self._newest is None:
             return None
-        mine, layout_id = self._subscriptions.buckets_of(holder), self._subscriptions.layout_id
+        layout_id = self._subscriptions.layout_id
         if self._newest.layout_id != layout_id:
             # A new kind of receiver came after the publish. The trainer has moved on, so recut the snapshot.
-            self._take(version, self._newest.shards)
+            self._take(version, by_name(self._newest.shards))
             self._snapshots.keep(self._busy())
-        buckets = self._subscriptions.layout().buckets
+        buckets = self._newest.layout.buckets
+        regions = [*(snapshot.region for snapshot in self._snapshots.all), self._patches.region]
         return wire.SnapshotView(
             region=self._newest.region.handle,
             stamp=self._newest.stamp,
-            live_regions=[snapshot.region.handle for snapshot in self._snapshots.all],
+            live_regions=[region.handle for region in regions if region],
             method=method_for(self._newest.region.data.device),
             digests=[self._newest.digests[index] for index in mine],
             layout=layout_id,
             buckets=None if known_layout == layout_id else [buckets[index] for index in mine],
         )
+
+
+def _latest(snapshots: list[Snapshot]) -> Snapshot | None:
+    return max(snapshots, key=lambda snapshot: snapshot.stamp, default=None)
+
+
+def _snapshot_bucket_bytes(offer: wire.Offer) -> int:
+    """Small enough for copying, hashing, sending and passing on to overlap, and too few for Python's time to count."""
+    nbytes = sum(entry.box.numel * entry.itemsize for entry in offer.held)
+    return min(offer.bucket_bytes, max(4 << 20, nbytes // 128))

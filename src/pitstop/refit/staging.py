@@ -1,17 +1,20 @@
 """The staged mode: a whole version is at hand, and verified, before anything is written."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from pitstop.refit import wire
 from pitstop.refit.copies import Copies
+from pitstop.refit.digest import digester
 from pitstop.refit.errors import RefitError, RefusedError
-from pitstop.refit.links import Links, Want
-from pitstop.refit.shards import Shard, by_name, unpack
-from pitstop.refit.stamps import stamp_in
+from pitstop.refit.links import Link, Links
+from pitstop.refit.shards import Shards, by_name, unpack
+from pitstop.refit.staged_copy import StagedCopy
+from pitstop.refit.stamps import HEADER_BYTES, stamp_in
 from pitstop.refit.target import Target
+from pitstop.refit.transports.mapping import MappingReader
 from pitstop.refit.wire import Deadline
 from pitstop.refit.wiring import Wiring
 
@@ -20,36 +23,55 @@ from pitstop.refit.wiring import Wiring
 class _Replay:
     """The copies out of one place where versions are staged. They are worked out while the engine still generates."""
 
-    sources: Mapping[str, list[Shard]]
+    sources: Shards
     wiring: Wiring
     copies: Copies
 
 
+@dataclass
+class _Mapped:
+    """This receiver's part of one of a publisher rank's snapshots."""
+
+    header: torch.Tensor
+    contents: list[torch.Tensor]
+    digests: Callable[[], list[int]]
+
+
 class Staging:
+    """Stages in `copy` or, without one, by mapping the publisher's snapshot, which then stays leased."""
+
     mode = "staged"
 
-    def __init__(self, links: Links, target: Target) -> None:
-        self._links, self._target = links, target
+    def __init__(self, links: Links, target: Target, copy: StagedCopy | None) -> None:
+        self._links, self._target, self._copy = links, target, copy
         self._replays: dict[Hashable, _Replay] = {}
         self._valid_for: object = None
         self._views: Sequence[wire.SnapshotView] = ()
         self._replay: _Replay | None = None
+        self._mapped: dict[bytes, _Mapped] = {}
         self._stamps: list[torch.Tensor] = []  # in the publisher's own memory, where that is what was staged
         self._renew_after = Deadline(0)
 
     @property
     def has_room(self) -> bool:
         """Whether staging needs no more memory than it has."""
-        return self._links.reader.shared or bool(self._replays)
+        return self._copy is None or self._copy.allocated
 
     @property
-    def bytes(self) -> int:
+    def dense_bytes(self) -> int:
         return sum(bucket.nbytes for link in self._links.each for bucket in link.buckets)
 
+    @property
+    def traffic(self) -> tuple[int, int]:
+        """The bytes that the version takes, and how many of them come from relays."""
+        return (self._copy.bytes, self._copy.relayed) if self._copy else (self.dense_bytes, 0)
+
     def begin(self, views: Sequence[wire.SnapshotView], deadline: Deadline, defer: bool) -> None:
-        """Fetches the leased version, or with `defer` leaves that to `check`."""
+        """Fetches the leased version, or with `defer` leaves the whole buckets to `check`."""
         self._views, self._replay, self._stamps = views, None, []
         self._renew_after = Deadline(self._links.timeout_s / 2)
+        if self._copy:
+            self._copy.begin(views, self._target.device, deadline)
         if not defer:
             self._fetch(deadline)
 
@@ -75,29 +97,44 @@ class Staging:
             raise RefitError("the lease ran out and the publisher overwrote the snapshot")
 
     def close(self) -> None:
-        self._replays, self._replay, self._stamps = {}, None, []
+        self._replay, self._stamps = None, []
+        self._replays, self._mapped = {}, {}
+        if self._copy:
+            self._copy.close()
 
     def _intact(self) -> bool:
-        return all(stamp_in(span) == view.stamp for span, view in zip(self._stamps, self._views, strict=False))
+        return all(stamp_in(region) == view.stamp for region, view in zip(self._stamps, self._views, strict=False))
 
     def _fetch(self, deadline: Deadline) -> _Replay:
         links = self._links.each
-        live = frozenset(region for view in self._views for region in view.live_regions)
-        if self._valid_for != (valid_for := (live, [(link.channel, link.layout) for link in links])):
-            self._valid_for, self._replays = valid_for, {}
-        wants = [Want(link, view, link.buckets) for link, view in zip(links, self._views, strict=True)]
-        fetched = self._links.read(wants, live, deadline)
-        if self._links.reader.shared:
-            self._stamps = [stamp for stamp, *_ in fetched]
+        layouts = [(link.channel, link.layout) for link in links]
+        if self._copy:
+            fetched = self._copy.finish(deadline)
+            place = tuple(contents[0].data_ptr() for contents in fetched if contents)
+            self._forget_unless((layouts, place))
         else:
-            self._links.release()
-
-        place = tuple(span.data_ptr() for spans in fetched for span in spans)
+            live = frozenset(region for view in self._views for region in view.live_regions)
+            self._forget_unless((layouts, live))
+            mapped = [self._map(link, view, live) for link, view in zip(links, self._views, strict=True)]
+            self._stamps, fetched = [each.header for each in mapped], [each.contents for each in mapped]
+            place = tuple(header.data_ptr() for header in self._stamps)
         if place not in self._replays:
-            if not self._links.reader.shared:  # the reader has a new buffer, so let go of the old one
-                self._replays.clear()
             pairs = zip(links, fetched, strict=True)
-            sources = by_name(shard for link, (_, *contents) in pairs for shard in unpack(link.buckets, contents))
+            sources = by_name(shard for link, contents in pairs for shard in unpack(link.buckets, contents))
             self._replays[place] = _Replay(sources, self._target.wiring, Copies(self._target.wiring.copies, sources))
         self._replay = self._replays[place]
         return self._replay
+
+    def _forget_unless(self, valid_for: object) -> None:
+        if self._valid_for != valid_for:
+            self._valid_for, self._replays, self._mapped = valid_for, {}, {}
+
+    def _map(self, link: Link, view: wire.SnapshotView, live: frozenset[bytes]) -> _Mapped:
+        if view.region not in self._mapped:
+            reader = self._links.reader
+            assert isinstance(reader, MappingReader)
+            spans = [(0, HEADER_BYTES), *((bucket.offset, bucket.nbytes) for bucket in link.buckets)]
+            header, *contents = reader.map(self._links.address.peer(link.rank), view.region, spans, live)
+            self._mapped[view.region] = _Mapped(header, contents, digester(contents, view.method))
+        self._links.verify(link, view, link.buckets, self._mapped[view.region].digests())
+        return self._mapped[view.region]

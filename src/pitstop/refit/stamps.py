@@ -9,15 +9,14 @@ import itertools
 import torch
 
 HEADER_BYTES = 256
-STAMP_SPAN = (0, 8)
 _next = itertools.count(1)
 
 
 def restamp(region: torch.Tensor) -> int:
     stamp = next(_next)
-    region.narrow(0, *STAMP_SPAN).view(torch.int64).fill_(stamp)
+    region[:8].view(torch.int64).fill_(stamp)
     return stamp
 
 
-def stamp_in(span: torch.Tensor) -> int:
-    return int(span.view(torch.int64).item())
+def stamp_in(region: torch.Tensor) -> int:
+    return int(region[:8].view(torch.int64).item())

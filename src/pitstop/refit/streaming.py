@@ -4,15 +4,21 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+import torch
+
 from pitstop.refit import wire
 from pitstop.refit.boxes import Held
 from pitstop.refit.buckets import Bucket, lay_out
 from pitstop.refit.copies import Copies
+from pitstop.refit.digest import digest
 from pitstop.refit.errors import RefitError
-from pitstop.refit.links import Link, Links, Want
+from pitstop.refit.landing import Landing
+from pitstop.refit.links import Link, Links, read_over
 from pitstop.refit.shards import Shard, by_name, dtype_name, unpack
 from pitstop.refit.stamps import HEADER_BYTES, stamp_in
 from pitstop.refit.target import Target
+from pitstop.refit.transports import Span
+from pitstop.refit.transports.mapping import MappingReader
 from pitstop.refit.wire import Deadline
 
 Route = list[tuple[Link, Bucket]]
@@ -21,8 +27,8 @@ Route = list[tuple[Link, Bucket]]
 class Streaming:
     mode = "streamed"
 
-    def __init__(self, links: Links, target: Target, bucket_bytes: Sequence[int]) -> None:
-        self._links, self._target, self._bucket_bytes = links, target, bucket_bytes
+    def __init__(self, links: Links, target: Target, landing: Landing, bucket_bytes: Sequence[int]) -> None:
+        self._links, self._target, self._landing, self._bucket_bytes = links, target, landing, bucket_bytes
         self._live: dict[int, list[bytes]] = {}  # each rank's windows
 
     @functools.cached_property
@@ -39,13 +45,13 @@ class Streaming:
             for key, entries in groups.items():
                 for bucket in lay_out(entries, [], self._bucket_bytes[link.rank]).buckets:
                     routes[key].append((link, Bucket(HEADER_BYTES, bucket.nbytes, bucket.pieces)))
-        for route in routes.values():  # the largest first, so that a reader allocates its buffer once
+        for route in routes.values():  # the largest first, so that the landing is allocated once
             route.sort(key=lambda step: -step[1].nbytes)
         return routes
 
     @property
-    def bytes(self) -> int:
-        return sum(bucket.nbytes for route in self._routes.values() for _, bucket in route)
+    def traffic(self) -> tuple[int, int]:
+        return sum(bucket.nbytes for route in self._routes.values() for _, bucket in route), 0
 
     def check(self) -> None:
         """A publisher that is already gone must not cost the weights that are being served."""
@@ -58,15 +64,30 @@ class Streaming:
             lambda whole: self._stream(self._routes[whole.name], lambda _: [whole], deadline),
         )
 
+    def close(self) -> None:
+        self._landing.close()
+
     def _stream(self, route: Route, destinations: Callable[[list[Shard]], list[Shard]], deadline: Deadline) -> None:
         for link, bucket in route:
             channel = self._links.channel(link, deadline)
             filled = channel.call(wire.Fill(bucket, 0.95 * deadline.left), wire.Filled, deadline)
-            self._live[link.rank] = filled.live_regions
-            live = {window for windows in self._live.values() for window in windows}
-            [[stamp, data]] = self._links.read([Want(link, filled, [bucket])], live, deadline)
+            window = self._window(link, filled, HEADER_BYTES + bucket.nbytes, deadline)
+            data = window[HEADER_BYTES:]
+            self._links.verify(link, filled, [bucket], [digest(data, filled.method)])
             sources = unpack([bucket], [data])
             Copies(destinations(sources), by_name(sources)).run()
-            if stamp_in(stamp) != filled.stamp:
+            if stamp_in(window) != filled.stamp:
                 raise RefitError("the lease ran out and the publisher gave its window to another receiver")
             channel.send(wire.Vacate(), deadline)
+
+    def _window(self, link: Link, filled: wire.Filled, nbytes: int, deadline: Deadline) -> torch.Tensor:
+        self._live[link.rank] = filled.live_regions
+        live = {window for windows in self._live.values() for window in windows}
+        reader, channel = self._links.reader, self._links.channel(link, deadline)
+        if isinstance(reader, MappingReader):
+            return reader.map(channel.peer, filled.region, [(0, nbytes)], live)[0]
+        self._landing.reserve(nbytes, self._target.device if filled.on_gpu else torch.device("cpu"))
+        reader.copy(
+            [read_over(channel, filled.region, [Span(0, 0, nbytes)], deadline)], self._landing.region, live, deadline
+        )
+        return self._landing.region.data[:nbytes]

@@ -52,7 +52,8 @@ class Switchboard:
         if unused := set.intersection(*(set(report.unused) for report in reports)):
             return wire.Staged(order.id, f"{request.replica} has no place for the trainer's {listing(sorted(unused))}")
         mode = "streamed" if any(report.mode == "streamed" for report in reports) else "staged"
-        return wire.Staged(order.id, None, reports[0].transport, mode, sum(report.bytes for report in reports))
+        sent, relayed = sum(report.bytes for report in reports), sum(report.relayed for report in reports)
+        return wire.Staged(order.id, None, reports[0].transport, mode, sent, relayed)
 
     def close(self) -> None:
         for channel in list(self._followers.values()):

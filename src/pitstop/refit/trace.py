@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from pitstop.refit.errors import RefitError, listing
 from pitstop.refit.shards import Shard, identity
 from pitstop.refit.views import locate, runs
-from pitstop.refit.weights import addresses_of
+from pitstop.refit.weights import Addresses
 from pitstop.refit.wiring import Catalog, Wiring
 
 Loader = Callable[[Iterable[tuple[str, torch.Tensor]]], object]
@@ -34,9 +34,7 @@ class Traced:
     def __init__(self, module: nn.Module, loader: Loader) -> None:
         self._module = module
         self._loader = loader
-
-    def addresses(self) -> list[int]:
-        return addresses_of(self._module)
+        self.addresses = Addresses(module)
 
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         with torch.no_grad():

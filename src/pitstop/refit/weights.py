@@ -1,9 +1,11 @@
 """Finds the shards in what users hand over: a module, or a mapping from names to tensors."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import nn
@@ -32,8 +34,8 @@ class Sharded(Protocol):
     def inventory(self) -> Inventory:
         """Views of the tensors as they lie now. A name may have several shards. Padding is in none."""
 
-    def addresses(self) -> list[int]:
-        """Cheap, and different once a tensor has been replaced."""
+    def tensors(self) -> Mapping[str, torch.Tensor]:
+        """Those that the shards are views of, under any names. While they stay where they are, so do the shards."""
 
 
 Weights = nn.Module | Mapping[str, torch.Tensor] | Sharded
@@ -42,20 +44,19 @@ Weights = nn.Module | Mapping[str, torch.Tensor] | Sharded
 class Inspector:
     """Looks at the weights afresh on every call, because offloading and FSDP both move parameters."""
 
-    def __init__(
-        self, weights: Weights, readable: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.detach
-    ) -> None:
+    def __init__(self, weights: Weights, readable: Callable[[torch.Tensor], torch.Tensor] | None = None) -> None:
         """`readable` gives the memory to use for a local tensor, which may be a copy kept elsewhere."""
         self._readable = readable
         if not isinstance(weights, nn.Module | Mapping | Sharded):
             raise RefitError(f"expected a module or a mapping from names to tensors, got {type(weights).__name__}")
         self._weights = _unwrapped(weights)
+        self._addresses = Addresses(self._weights) if isinstance(self._weights, nn.Module) else None
 
     @functools.cached_property
     def _stored_as(self) -> Mapping[str, list]:
         return checkpoint_tensors(self._weights) if isinstance(self._weights, nn.Module) else {}
 
-    def _tensors(self) -> Mapping[str, torch.Tensor]:
+    def _state(self) -> Mapping[str, torch.Tensor]:
         if isinstance(self._weights, Mapping):
             return self._weights
         assert isinstance(self._weights, nn.Module)
@@ -67,7 +68,7 @@ class Inspector:
             return self._weights.inventory()
         found = Inventory()
         first: dict[Hashable, str] = {}
-        for key, tensor in self._tensors().items():
+        for key, tensor in self._state().items():
             if not isinstance(tensor, torch.Tensor) or tensor.is_meta:
                 raise RefitError(f"{key} is not a tensor with data: {tensor!r:.80}")
             for name, shape, shard in self._checkpoint_shards(self._local(key, tensor), tuple(tensor.shape)):
@@ -89,15 +90,25 @@ class Inspector:
         local = ((name, local_tensor(parameter)) for name, parameter in self._weights.named_parameters())
         return [name for name, data in local if data.numel() and data.untyped_storage().data_ptr() not in reached]
 
+    def tensors(self) -> Mapping[str, torch.Tensor]:
+        if not isinstance(self._weights, nn.Module | Mapping):
+            return self._weights.tensors()
+        state = self._state()
+        if self._readable or not set(map(type, state.values())) <= {torch.Tensor, nn.Parameter}:
+            return {name: self._memory(tensor) for name, tensor in state.items() if isinstance(tensor, torch.Tensor)}
+        return state
+
     def addresses(self) -> list[int]:
-        if isinstance(self._weights, Sharded):
-            return self._weights.addresses()
-        if isinstance(self._weights, nn.Module):
-            return addresses_of(self._weights)
-        return [local_tensor(tensor).data_ptr() for tensor in self._weights.values()]
+        """Cheap, and different once a tensor has been replaced."""
+        if self._addresses:
+            return self._addresses()
+        return list(map(torch.Tensor.data_ptr, self.tensors().values()))
+
+    def _memory(self, tensor: torch.Tensor) -> torch.Tensor:
+        return (self._readable or torch.detach)(local_tensor(tensor).detach())
 
     def _local(self, name: str, tensor: torch.Tensor) -> Shard:
-        return Shard(name, _local_box(name, tensor), self._readable(local_tensor(tensor).detach()))
+        return Shard(name, _local_box(name, tensor), self._memory(tensor))
 
     def _checkpoint_shards(self, local: Shard, shape: tuple[int, ...]) -> list[tuple[str, tuple, Shard | None]]:
         """Each checkpoint tensor that a tensor is stored as: its name, its shape, and what `local` holds of it."""
@@ -138,16 +149,25 @@ def _local_box(name: str, tensor: torch.Tensor) -> Box:
     return Box.at(start, shape)
 
 
-def addresses_of(module: nn.Module) -> list[int]:
-    """Where a module's tensors lie. It runs while generation is paused, so it builds no names."""
-    found, pending = [], [module]
-    seen = {id(module)}
-    while pending:
-        module = pending.pop()
-        tensors = (*module._parameters.values(), *module._buffers.values())
-        found += [local_tensor(tensor).data_ptr() for tensor in tensors if tensor is not None]
-        for child in module._modules.values():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                pending.append(child)
-    return found
+class Addresses:
+    """Where a module's tensors lie. It is asked while generation is paused, so it walks the module only when one of
+    its parts has been replaced."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._walk()
+
+    def __call__(self) -> list[int]:
+        if _values_in(self._tables_of_modules) != self._modules:
+            self._walk()
+        return [local_tensor(tensor).data_ptr() for tensor in _values_in(self._tables_of_tensors) if tensor is not None]
+
+    def _walk(self) -> None:
+        modules = list(self._module.modules())
+        self._tables_of_modules = [module._modules for module in modules]
+        self._tables_of_tensors = [table for module in modules for table in (module._parameters, module._buffers)]
+        self._modules = _values_in(self._tables_of_modules)
+
+
+def _values_in(tables: Iterable[Mapping[str, Any]]) -> list[Any]:
+    return list(itertools.chain.from_iterable(map(operator.methodcaller("values"), filter(None, tables))))

@@ -1,15 +1,15 @@
 """Windows: regions of one bucket each, through which a version is streamed."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 
 import torch
 
 from pitstop.refit import wire
 from pitstop.refit.buckets import Bucket
 from pitstop.refit.copies import Copies
-from pitstop.refit.digest import digests, method_for
+from pitstop.refit.digest import digest, method_for
 from pitstop.refit.errors import RefitError
-from pitstop.refit.shards import Shard, unpack
+from pitstop.refit.shards import Shards, unpack
 from pitstop.refit.stamps import HEADER_BYTES, restamp
 from pitstop.refit.transports import Region, Transport
 
@@ -28,7 +28,7 @@ class Windows:
     def vacant(self) -> bool:
         return len(self.lent) < _MOST
 
-    def fill(self, holder: Hashable, bucket: Bucket, shards: Mapping[str, list[Shard]]) -> wire.Filled:
+    def fill(self, holder: Hashable, bucket: Bucket, shards: Shards) -> wire.Filled:
         if not 0 < bucket.nbytes <= self._bucket_bytes:
             raise RefitError(f"a bucket of {bucket.nbytes} bytes does not fit a window of {self._bucket_bytes}")
         if len(self.lent) == len(self.all):
@@ -37,7 +37,7 @@ class Windows:
         stamp, data = restamp(window.data), window.data.narrow(0, HEADER_BYTES, bucket.nbytes)
         Copies(unpack([bucket], [data]), shards).run()
         method = method_for(data.device)
-        return wire.Filled(window.handle, stamp, [other.handle for other in self.all], method, digests([data], method))
+        return wire.Filled(window.handle, stamp, [other.handle for other in self.all], method, [digest(data, method)])
 
     def close(self) -> None:
         self.lent.clear()

@@ -9,7 +9,7 @@ import socket
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
@@ -21,6 +21,7 @@ from pitstop.refit.errors import RefitError, RefusedError
 PROTOCOL = 1
 MAX_HELLO_BYTES = 1 << 10
 MAX_MESSAGE_BYTES = 1 << 28
+Endpoint = tuple[str, int]
 
 
 class Message(msgspec.Struct, tag=True): ...
@@ -46,6 +47,8 @@ class Offer(Message):
     ranks: int
     transport: str
     may_stream: bool
+    delta: Literal["auto", "on", "off"]
+    relay: bool
     bucket_bytes: int
     held: list[Held]
     aliases: dict[str, str]
@@ -73,6 +76,10 @@ class Filled(Message):
     method: Method
     digests: list[int]
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.method != "xxh3"
+
 
 class SnapshotView(Filled):
     layout: int
@@ -82,6 +89,53 @@ class SnapshotView(Filled):
 class Grant(Message):
     version: int
     snapshot: SnapshotView | None  # None when the version can only be streamed
+
+
+class Diff(Message):
+    """Asks for a patch to each of the receiver's buckets of the leased version."""
+
+    link_rate: float | None  # bytes a second, if patches are wanted only where they save time
+
+
+class Patch(msgspec.Struct, array_like=True):
+    base: int  # the digest of the bucket that it applies to
+    offset: int
+    nbytes: int
+    digest: int  # its own, when padded with zeros
+
+
+class Patches(Message):
+    region: bytes
+    patches: list[Patch | None]
+
+
+class Copied(Message):
+    """Ends a lease, and says whether the snapshot should be kept for the next delta to start from."""
+
+    as_base: bool
+
+
+class Route(Message):
+    """Asks where to fetch these from, and offers to pass them on."""
+
+    relay: Endpoint
+    digests: list[int]
+    avoid: list[Endpoint]
+
+
+class Routes(Message):
+    parents: list[Endpoint | None]  # None is the publisher
+
+
+class Locate(Message):
+    """To a relay, which answers when it has any of these, or after `wait_s`."""
+
+    digests: list[int]
+    wait_s: float
+
+
+class Located(Message):
+    places: list[tuple[bytes, int] | None]  # a region and an offset
 
 
 class Fill(Message):
@@ -98,6 +152,7 @@ class Vacate(Message):
 class Ask(Message):
     """A transport's own request to the region that is being read."""
 
+    handle: bytes
     payload: bytes
 
 
@@ -127,6 +182,7 @@ class Staged(Message):
     transport: str = ""
     mode: str = ""
     bytes: int = 0
+    relayed: int = 0
     unused: list[str] = []
 
 
@@ -139,6 +195,7 @@ class StageReplica(Message):
 
 _DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     Hello | Done | Refused | Describe | Offer | Subscribe | Lease | Grant | Renew | Release
+    | Diff | Patches | Copied | Route | Routes | Locate | Located
     | Fill | Filled | Vacate | Ask | Follow | Order | Staged | StageReplica
 )  # fmt: skip
 M = TypeVar("M", bound=Message)
@@ -159,7 +216,7 @@ class Address:
     """Where a publisher's ranks listen, and the token they ask for."""
 
     token: str = field(repr=False)
-    endpoints: tuple[tuple[str, int], ...]
+    endpoints: tuple[Endpoint, ...]
 
     def encode(self) -> str:
         return f"pitstop://{self.token}@" + ",".join(f"{host}:{port}" for host, port in self.endpoints)
@@ -176,9 +233,14 @@ class Address:
         return "publisher rank {} at {}:{}".format(rank, *self.endpoints[rank])
 
     def dial(self, rank: int, deadline: Deadline) -> Channel:
-        peer = self.peer(rank)
+        return self._dial(self.endpoints[rank], self.peer(rank), deadline)
+
+    def dial_relay(self, endpoint: Endpoint, deadline: Deadline) -> Channel:
+        return self._dial(endpoint, "the relay at {}:{}".format(*endpoint), deadline)
+
+    def _dial(self, endpoint: Endpoint, peer: str, deadline: Deadline) -> Channel:
         try:
-            channel = Channel(socket.create_connection(self.endpoints[rank], max(deadline.left, 1e-3)), peer)
+            channel = Channel(socket.create_connection(endpoint, max(deadline.left, 1e-3)), peer)
         except OSError as error:
             raise RefitError(f"cannot reach {peer}: {error}") from error
         try:
@@ -198,6 +260,7 @@ class Channel:
         self._socket = connection
         self._received = bytearray()  # outlives a timeout, so that a late reply is still a whole frame
         self.peer = peer
+        self.session: dict[str, Any] = {}  # the transport's
         self.local_host: str = connection.getsockname()[0]
 
     def send(self, message: Message, deadline: Deadline) -> None:

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from importlib.metadata import entry_points
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -16,7 +16,7 @@ from pitstop.refit.archive import Manifest
 from pitstop.refit.errors import RefitError
 from pitstop.refit.wire import Deadline
 
-__all__ = ["Deadline", "Read", "Reader", "Region", "Settings", "Transport"]
+__all__ = ["Deadline", "Read", "Reader", "Region", "Settings", "Span", "Transport"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Settings:
 
 
 class Region(ABC):
-    """Memory that receivers can reach."""
+    """Memory that receivers can reach, and that a reader can copy into."""
 
     data: torch.Tensor  # bytes
     handle: bytes  # what a reader needs to find them; never the same for two regions
@@ -35,36 +35,44 @@ class Region(ABC):
     def seal(self, manifest: Callable[[], Manifest]) -> None:  # noqa: B027
         """Called when a whole version has been written. A transport that stores versions may set a new `handle`."""
 
+    def flush(self, nbytes: int) -> None:  # noqa: B027
+        """Called when the first bytes hold deltas, which need not be stored. It too may set a new `handle`."""
+
     def answer(self, payload: bytes, session: dict[str, Any]) -> None:
-        """The publisher's half of `Read.ask`, for a transport in which both sides take part. It must not block."""
+        """The owner's half of `Read.ask`, for a transport in which both sides take part. It must not block."""
         raise RefitError("this transport takes no requests")
 
     def close(self) -> None:  # noqa: B027
         """No receiver will be sent this handle again. Views of `data` must stay valid."""
 
 
+class Span(NamedTuple):
+    source: int  # the offset in the region that is read
+    target: int  # the offset in the region that is written
+    nbytes: int
+
+
 @dataclass(frozen=True)
 class Read:
     peer: str  # for error messages
     handle: bytes
-    spans: Sequence[tuple[int, int]]  # offset and length
+    spans: Sequence[Span]
     ask: Callable[[bytes], None]  # calls `answer` on the region
     session: dict[str, Any]  # lasts as long as the connection to this peer; `answer` has one of its own
 
 
 class Reader(ABC):
-    shared: bool = False  # `fetch` gives views of the region itself, so the lease must last until the commit
-    exclusive: bool = False  # `fetch` must not run while the engine computes
+    exclusive: bool = False  # a copy into GPU memory must not run while the engine computes
 
     @abstractmethod
-    def fetch(self, reads: Sequence[Read], live: Set[bytes], deadline: Deadline) -> list[list[torch.Tensor]]:
-        """The bytes of each span of each read, 16-byte aligned and good until the next call.
+    def copy(self, reads: Sequence[Read], into: Region, live: Set[bytes], deadline: Deadline) -> None:
+        """Copies every span into a region that this side's transport allocated. Regions not in `live` are gone.
 
-        Regions not in `live` are gone. Raises RefitError, naming the peer, by the deadline at the latest.
+        Raises RefitError, naming the peer, by the deadline at the latest. `into` is then not used again.
         """
 
     def close(self) -> None:  # noqa: B027
-        """Gives up buffers and mappings."""
+        """Gives up connections and mappings."""
 
 
 class Transport(ABC):
@@ -73,6 +81,7 @@ class Transport(ABC):
     in_host_memory: ClassVar[bool] = False  # regions are in host memory wherever the weights are
     crosses_hosts: ClassVar[bool] = True
     streams: ClassVar[bool] = True  # a region can be filled and read without being sealed
+    relays: ClassVar[bool] = True  # a receiver's region can be read by another, and that spares the publisher
     requires: ClassVar[Mapping[str, str]] = {}  # module to import -> what to install
 
     def __init__(self, settings: Settings) -> None:
@@ -80,14 +89,14 @@ class Transport(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int, device: torch.device) -> Region:
-        """On a publisher. `device` is where the weights are."""
+        """On either side. `device` is where the bytes are wanted, if the transport has the choice."""
 
     @abstractmethod
     def reader(self, device: torch.device) -> Reader:
         """On a receiver. `device` is where the weights are going."""
 
     def close(self) -> None:  # noqa: B027
-        """On a publisher, after its regions are closed."""
+        """After its regions are closed."""
 
 
 def find(name: str) -> type[Transport]:

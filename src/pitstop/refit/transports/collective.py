@@ -1,6 +1,6 @@
 """torch.distributed's sends and receives: NCCL between GPUs, gloo otherwise.
 
-Each receiver forms a group of two with each publisher rank it reads from, apart from any group that the trainer or the
+Each receiver forms a group of two with each process it reads from, apart from any group that the trainer or the
 engine has. So a replica can join or die without the others taking part.
 """
 
@@ -19,10 +19,10 @@ import msgspec
 import torch
 import torch.distributed as dist
 
+from pitstop.refit import memory
 from pitstop.refit.errors import RefitError
 from pitstop.refit.transports import Deadline, Read, Reader, Region, Transport
 from pitstop.refit.transports.environment import defaults
-from pitstop.refit.transports.landing import landing_spans
 
 _SENDER, _RECEIVER = 0, 1
 # Two NCCL kernels that wait on different peers can deadlock one GPU.
@@ -32,7 +32,6 @@ _one_nccl_send = threading.Lock()
 class _Handle(msgspec.Struct, array_like=True):
     host: str
     port: int
-    on_gpu: bool
     nonce: str
 
 
@@ -93,8 +92,8 @@ def _in_background(work: Callable[[], None]) -> Future[None]:
 
 class _Region(Region):
     def __init__(self, nbytes: int, device: torch.device, store: Any, host: str) -> None:
-        self.data = torch.zeros(nbytes, dtype=torch.uint8, device=device)
-        self.handle = msgspec.msgpack.encode(_Handle(host, store.port, self.data.is_cuda, secrets.token_hex(8)))
+        self.data = memory.zeros(nbytes, device)
+        self.handle = msgspec.msgpack.encode(_Handle(host, store.port, secrets.token_hex(8)))
         self._store, self._host = store, host
 
     def answer(self, payload: bytes, session: dict[str, Any]) -> None:
@@ -103,8 +102,8 @@ class _Region(Region):
         deadline = Deadline(request.timeout_s)
 
         def send() -> None:
-            if (pair := session.get("pair")) is None or pair.name != request.pair:
-                session["pair"] = pair = _Pair(self._store, request, _SENDER, self._host)
+            if (pair := session.get(request.backend)) is None or pair.name != request.pair:
+                session[request.backend] = pair = _Pair(self._store, request, _SENDER, self._host)
             with _one_nccl_send if request.backend == "nccl" else nullcontext():
                 pair.exchange(tensors, deadline)
 
@@ -113,22 +112,16 @@ class _Region(Region):
 
 class _Reader(Reader):
     def __init__(self, device: torch.device, host: str) -> None:
-        self._device, self._host = device, host
-        self._buffer: torch.Tensor | None = None
+        self._host = host
         self.exclusive = device.type == "cuda"
 
-    def fetch(self, reads: Sequence[Read], live: Set[bytes], deadline: Deadline) -> list[list[torch.Tensor]]:
-        handles = [msgspec.msgpack.decode(read.handle, type=_Handle) for read in reads]
-        device = self._device if all(handle.on_gpu for handle in handles) else torch.device("cpu")
-        landing, size = landing_spans(reads)
-        buffer, self._buffer = self._buffer, None  # after a failure something may still write to it
-        if buffer is None or len(buffer) < size:
-            del buffer
-            buffer = torch.empty(size, dtype=torch.uint8, device=device)
-        fetched = [[buffer.narrow(0, *span) for span in spans] for spans in landing]
-        for read, handle, tensors in zip(reads, handles, fetched, strict=True):
-            name = read.session["pair"].name if "pair" in read.session else secrets.token_hex(8)
-            request = _Request(name, "nccl" if buffer.is_cuda else "gloo", list(read.spans), max(deadline.left, 0.01))
+    def copy(self, reads: Sequence[Read], into: Region, live: Set[bytes], deadline: Deadline) -> None:
+        backend: Literal["gloo", "nccl"] = "nccl" if into.data.is_cuda else "gloo"
+        for read in reads:
+            handle = msgspec.msgpack.decode(read.handle, type=_Handle)
+            tensors = [into.data.narrow(0, span.target, span.nbytes) for span in read.spans]
+            name = read.session[backend].name if backend in read.session else secrets.token_hex(8)
+            request = _Request(name, backend, [(s.source, s.nbytes) for s in read.spans], max(deadline.left, 0.01))
             read.ask(msgspec.msgpack.encode(request))
             receiving = _in_background(functools.partial(self._receive, read, handle, request, tensors))
             try:
@@ -136,19 +129,14 @@ class _Reader(Reader):
             except Exception as error:
                 why = error if deadline.left else f"it did not finish within {deadline.seconds:g} s"
                 raise RefitError(f"the {request.backend} transfer from {read.peer} failed: {why}") from None
-        self._buffer = buffer
-        return fetched
-
-    def close(self) -> None:
-        self._buffer = None
 
     def _receive(self, read: Read, handle: _Handle, request: _Request, tensors: list[torch.Tensor]) -> None:
         deadline = Deadline(request.timeout_s)
-        if (pair := read.session.pop("pair", None)) is None:
+        if (pair := read.session.pop(request.backend, None)) is None:
             store = dist.TCPStore(handle.host, handle.port, timeout=timedelta(seconds=request.timeout_s))
             pair = _Pair(store, request, _RECEIVER, self._host)
         pair.exchange(tensors, deadline)
-        read.session["pair"] = pair
+        read.session[request.backend] = pair
 
 
 class Collective(Transport):

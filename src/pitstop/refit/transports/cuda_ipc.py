@@ -117,6 +117,7 @@ def _open(encoded: bytes) -> torch.Tensor:
 class CudaIpc(Transport):
     needs_gpu = True
     crosses_hosts = False
+    relays = False
 
     def allocate(self, nbytes: int, device: torch.device) -> _Region:
         try:

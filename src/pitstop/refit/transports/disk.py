@@ -1,6 +1,7 @@
-"""Files on a file system that both sides see. Receivers map them, so a staged version takes only page cache."""
+"""Files on a file system that both sides see. Every version is stored whole, and the newest one's deltas beside it."""
 
 import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from pitstop.refit import archive
+from pitstop.refit import archive, memory
 from pitstop.refit.errors import RefitError
 from pitstop.refit.transports import Reader, Region, Settings, Transport
 from pitstop.refit.transports.mapping import MappingReader
@@ -17,26 +18,44 @@ from pitstop.refit.transports.mapping import MappingReader
 
 class _Region(Region):
     def __init__(self, nbytes: int, disk: "Disk") -> None:
-        self.data = torch.zeros(nbytes, dtype=torch.uint8)
+        self.data = memory.zeros(nbytes, torch.device("cpu"))
         self.handle = b""
         self._disk = disk
+        self._scratch: Path | None = None
 
     def seal(self, manifest: Callable[[], archive.Manifest]) -> None:
         self.handle = os.fsencode(self._disk.store(self, manifest()))
 
+    def flush(self, nbytes: int) -> None:
+        self.close()
+        self._scratch = self._disk.folder / f"deltas-{secrets.token_hex(8)}"
+        try:
+            archive.write_bytes(self._scratch, self.data[:nbytes])
+        except OSError as error:
+            raise RefitError(f"cannot write {self._scratch}: {error}") from error
+        self.handle = os.fsencode(self._scratch)
+
     def close(self) -> None:
         self._disk.in_use.pop(self, None)
+        if self._scratch:
+            self._scratch.unlink(missing_ok=True)
 
 
 class Disk(Transport):
     in_host_memory = True
     streams = False
+    relays = False
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._folder = Path(settings.folder).absolute() if settings.folder else None
         self._stored: dict[Path, int] = {}  # this rank's files, oldest first, and their versions
         self.in_use: dict[Region, Path] = {}  # those that may be leased
+
+    @property
+    def folder(self) -> Path:
+        self._folder = self._folder or Path(tempfile.mkdtemp(prefix="pitstop-"))
+        return self._folder
 
     def allocate(self, nbytes: int, device: torch.device) -> Region:
         return _Region(nbytes, self)
@@ -45,8 +64,7 @@ class Disk(Transport):
         return MappingReader(lambda handle: archive.map_file(Path(os.fsdecode(handle))))
 
     def store(self, region: Region, manifest: archive.Manifest) -> Path:
-        self._folder = self._folder or Path(tempfile.mkdtemp(prefix="pitstop-"))
-        folder = self._folder / f"version-{manifest.version:06}"
+        folder = self.folder / f"version-{manifest.version:06}"
         if manifest.version not in self._stored.values() and archive.manifest_path(folder, manifest.rank).exists():
             raise RefitError(f"{folder} holds the weights of another publisher; choose another folder")
         try:

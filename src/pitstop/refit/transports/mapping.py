@@ -1,33 +1,35 @@
-"""The reader of transports that map a region instead of copying it."""
+"""The reader of transports whose regions can be mapped, which spares a copy."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 
 import torch
 
 from pitstop.refit.errors import RefitError
-from pitstop.refit.transports import Deadline, Read, Reader
+from pitstop.refit.transports import Deadline, Read, Reader, Region
 
 
 class MappingReader(Reader):
     """`open_region` gives a region's bytes, which stay mapped for as long as any view of them lives."""
 
-    shared = True
-
     def __init__(self, open_region: Callable[[bytes], torch.Tensor]) -> None:
         self._open_region = open_region
         self._mapped: dict[bytes, torch.Tensor] = {}
 
-    def fetch(self, reads: Sequence[Read], live: Set[bytes], deadline: Deadline) -> list[list[torch.Tensor]]:
-        self._mapped = {handle: data for handle, data in self._mapped.items() if handle in live}
-        return [self._spans(read) for read in reads]
-
-    def _spans(self, read: Read) -> list[torch.Tensor]:
+    def map(self, peer: str, handle: bytes, spans: Iterable[tuple[int, int]], live: Set[bytes]) -> list[torch.Tensor]:
+        """Views of the region itself, by offset and length."""
+        self._mapped = {known: data for known, data in self._mapped.items() if known in live}
         try:
-            if read.handle not in self._mapped:
-                self._mapped[read.handle] = self._open_region(read.handle)
-            return [self._mapped[read.handle].narrow(0, *span) for span in read.spans]
+            if handle not in self._mapped:
+                self._mapped[handle] = self._open_region(handle)
+            return [self._mapped[handle].narrow(0, *span) for span in spans]
         except (OSError, RuntimeError, IndexError, RefitError) as error:
-            raise RefitError(f"cannot map the snapshot of {read.peer}: {error}") from error
+            raise RefitError(f"cannot map the snapshot of {peer}: {error}") from error
+
+    def copy(self, reads: Sequence[Read], into: Region, live: Set[bytes], deadline: Deadline) -> None:
+        for read in reads:
+            views = self.map(read.peer, read.handle, [(span.source, span.nbytes) for span in read.spans], live)
+            for span, view in zip(read.spans, views, strict=True):
+                into.data.narrow(0, span.target, span.nbytes).copy_(view)
 
     def close(self) -> None:
         self._mapped.clear()

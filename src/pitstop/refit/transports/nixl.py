@@ -3,22 +3,23 @@
 Each buffer has an agent of its own, which is destroyed before the buffer is freed, so no transfer outlives its memory.
 """
 
+import functools
 import os
 import secrets
 import time
 from collections.abc import Mapping, Sequence, Set
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
 import torch
 
+from pitstop.refit import memory
 from pitstop.refit.errors import RefitError
 from pitstop.refit.hosts import is_loopback
 from pitstop.refit.transports import Deadline, Read, Reader, Region, Settings, Transport
 from pitstop.refit.transports.environment import defaults
-from pitstop.refit.transports.landing import landing_spans
 
 # Buffers with READs that timed out, kept until those end. Releasing a READ does not cancel it, and over TCP, UCX aborts
 # a publisher that comes to a READ whose agent has gone.
@@ -31,6 +32,7 @@ class _Handle(msgspec.Struct, array_like=True):
     gpu: int | None
 
 
+@functools.cache
 def _bindings() -> Any:
     os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
     try:
@@ -47,11 +49,18 @@ def _descriptors(kind: Any, spans: Sequence[tuple[int, int]], base: int, gpu: in
     return kind(nixl.DRAM_SEG if gpu is None else nixl.VRAM_SEG, rows)
 
 
+def _one_host_settings() -> dict[str, str]:
+    """By default UCX listens on every interface, and copies between processes in many short system calls. It warns of
+    a setting for a transport that it was told not to use."""
+    return {"UCX_NET_DEVICES": "lo"} | ({} if "UCX_TLS" in os.environ else {"UCX_CMA_SEG_SIZE": "8m"})
+
+
 class _Region(Region):
     def __init__(self, nbytes: int, device: torch.device, host: str) -> None:
         nixl = _bindings()
         self.agent: Any = None
-        self.data = torch.zeros(nbytes, dtype=torch.uint8, device=device)
+        self.remotes: dict[bytes, bytes] = {}  # the regions that it has read, and the names of their agents
+        self.data = memory.zeros(nbytes, device)
         self.gpu = self.data.device.index if self.data.is_cuda else None
         if self.data.is_cuda:
             torch.cuda.current_stream(device).synchronize()
@@ -59,8 +68,7 @@ class _Region(Region):
         config.useProgThread, config.pthrDelay = True, 100_000
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
         try:
-            # UCX listens on every interface unless its environment says otherwise.
-            with defaults(UCX_NET_DEVICES="lo") if is_loopback(host) else nullcontext():
+            with defaults(**_one_host_settings() if is_loopback(host) else {}):
                 self.agent = nixl.nixlAgent(f"pitstop-{secrets.token_hex(8)}", config)
                 self.agent.createBackend("UCX", {})
             self.agent.registerMem(_descriptors(nixl.nixlRegDList, [(0, nbytes)], self.data.data_ptr(), self.gpu))
@@ -69,51 +77,37 @@ class _Region(Region):
         self.handle = msgspec.msgpack.encode(_Handle(self.agent.getLocalMD(), self.data.data_ptr(), self.gpu))
 
     def close(self) -> None:
-        self.agent = None
+        if self not in _stranded:
+            self.agent = None
 
-    __del__ = close
+    def __del__(self) -> None:
+        self.agent = None
 
 
 class _Reader(Reader):
-    def __init__(self, device: torch.device, host: str) -> None:
-        self._device, self._host = device, host
-        self._buffer: _Region | None = None
-        self._remotes: dict[bytes, bytes] = {}  # handle -> the name of its agent
+    def copy(self, reads: Sequence[Read], into: Region, live: Set[bytes], deadline: Deadline) -> None:
+        assert isinstance(into, _Region)
+        for gone in into.remotes.keys() - live:
+            with suppress(Exception):  # NIXL drops a remote by itself when it disconnects
+                into.agent.invalidateRemoteMD(into.remotes.pop(gone))
+        self._read(reads, into, deadline)
 
-    def fetch(self, reads: Sequence[Read], live: Set[bytes], deadline: Deadline) -> list[list[torch.Tensor]]:
-        handles = [msgspec.msgpack.decode(read.handle, type=_Handle) for read in reads]
-        landing, size = landing_spans(reads)
-        if self._buffer is None or len(self._buffer.data) < size:
-            self.close()
-            # Bytes from host memory stay in host memory, where their digests are computed.
-            on_gpu = all(handle.gpu is not None for handle in handles)
-            self._buffer = _Region(size, self._device if on_gpu else torch.device("cpu"), self._host)
-        try:
-            for handle in self._remotes.keys() - live:
-                with suppress(Exception):  # NIXL drops a remote by itself when it disconnects
-                    self._buffer.agent.invalidateRemoteMD(self._remotes.pop(handle))
-            self._read(self._buffer, list(zip(reads, handles, landing, strict=True)), deadline)
-        except BaseException:
-            self.close()
-            raise
-        return [[self._buffer.data.narrow(0, *span) for span in spans] for spans in landing]
-
-    def close(self) -> None:
-        self._buffer = None  # with the last reference goes the agent, and then the memory
-        self._remotes.clear()
-
-    def _read(self, buffer: _Region, jobs: list[tuple[Read, _Handle, list]], deadline: Deadline) -> None:
+    def _read(self, reads: Sequence[Read], buffer: _Region, deadline: Deadline) -> None:
         nixl = _bindings()
         requests: list[tuple[str, int]] = []
         peer = ""
         try:
-            for read, handle, spans in jobs:
-                peer = read.peer
-                if read.handle not in self._remotes:
-                    self._remotes[read.handle] = buffer.agent.loadRemoteMD(handle.metadata)
-                here = _descriptors(nixl.nixlXferDList, spans, buffer.data.data_ptr(), buffer.gpu)
-                there = _descriptors(nixl.nixlXferDList, read.spans, handle.address, handle.gpu)
-                request = buffer.agent.createXferReq(nixl.NIXL_READ, here, there, self._remotes[read.handle])
+            for read in reads:
+                peer, handle = read.peer, msgspec.msgpack.decode(read.handle, type=_Handle)
+                if read.handle not in buffer.remotes:
+                    buffer.remotes[read.handle] = buffer.agent.loadRemoteMD(handle.metadata)
+                targets, sources = (
+                    [(s.target, s.nbytes) for s in read.spans],
+                    [(s.source, s.nbytes) for s in read.spans],
+                )
+                here = _descriptors(nixl.nixlXferDList, targets, buffer.data.data_ptr(), buffer.gpu)
+                there = _descriptors(nixl.nixlXferDList, sources, handle.address, handle.gpu)
+                request = buffer.agent.createXferReq(nixl.NIXL_READ, here, there, buffer.remotes[read.handle])
                 requests.append((peer, request))
                 buffer.agent.postXferReq(request)
             for peer, request in requests:  # noqa: B007 - the error below names the peer
@@ -156,4 +150,4 @@ class Nixl(Transport):
         return _Region(nbytes, device, self.settings.host)
 
     def reader(self, device: torch.device) -> Reader:
-        return _Reader(device, self.settings.host)
+        return _Reader()

@@ -53,6 +53,7 @@ def _open(encoded: bytes) -> torch.Tensor:
 class Shm(Transport):
     in_host_memory = True
     crosses_hosts = False
+    relays = False
 
     def allocate(self, nbytes: int, device: torch.device) -> _Region:
         try:

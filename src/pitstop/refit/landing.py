@@ -1,0 +1,45 @@
+"""The memory into which a receiver copies."""
+
+import torch
+
+from pitstop.refit.errors import RefitError
+from pitstop.refit.transports import Region, Transport
+
+
+class Landing:
+    """It is a region of the transport, so other receivers can read it in turn."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._region: Region | None = None
+        self._device = torch.device("cpu")
+
+    @property
+    def region(self) -> Region:
+        if self._region is None:
+            raise RefitError("its copy has been dropped")
+        return self._region
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._region.data) if self._region else 0
+
+    def reserve(self, nbytes: int, device: torch.device) -> None:
+        """Its contents are lost if it has to grow."""
+        if self._region is None or self.nbytes < nbytes or device != self._device:
+            self.close()
+            self._region, self._device = self._transport.allocate(max(nbytes, 16), device), device
+
+    def move(self) -> None:
+        """Takes its contents to new memory. After a read has failed, it may still write to the old."""
+        old, new = self.region, self._transport.allocate(self.nbytes, self._device)
+        new.data.copy_(old.data)
+        if new.data.is_cuda:
+            torch.cuda.current_stream(new.data.device).synchronize()
+        self._region = new
+        old.close()
+
+    def close(self) -> None:
+        region, self._region = self._region, None
+        if region:
+            region.close()

@@ -1,0 +1,46 @@
+"""Tells receivers whom to fetch from, so that a publisher rank sends each bucket or patch once.
+
+For each digest, receivers stand in a line in the order they asked. The first reads from the publisher, and each of the
+others from one who is ahead of it, two to a parent. No wait can form a circle, and a receiver passes on a bucket as
+soon as it has verified it.
+"""
+
+import threading
+from collections import defaultdict
+from collections.abc import Hashable
+
+from pitstop.refit import wire
+
+
+class Tracker:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lines: dict[int, list[wire.Endpoint]] = defaultdict(list)
+        self._relays: dict[Hashable, wire.Endpoint] = {}
+        self._joined: dict[wire.Endpoint, set[int]] = defaultdict(set)
+
+    def route(self, holder: Hashable, request: wire.Route) -> wire.Routes:
+        with self._lock:
+            self._relays[holder] = request.relay
+            for failed in request.avoid:
+                self._leave(failed)
+            return wire.Routes([self._parent(request.relay, digest) for digest in request.digests])
+
+    def forget(self, holder: Hashable) -> None:
+        with self._lock:
+            if relay := self._relays.pop(holder, None):
+                self._leave(relay)
+
+    def _parent(self, relay: wire.Endpoint, digest: int) -> wire.Endpoint | None:
+        line = self._lines[digest]
+        if digest not in self._joined[relay]:
+            self._joined[relay].add(digest)
+            line.append(relay)
+        place = line.index(relay)
+        return line[(place - 1) // 2] if place else None
+
+    def _leave(self, relay: wire.Endpoint) -> None:
+        for digest in self._joined.pop(relay, ()):
+            self._lines[digest].remove(relay)
+            if not self._lines[digest]:
+                del self._lines[digest]

@@ -1,0 +1,174 @@
+"""Receivers that pass a version on to each other."""
+
+import multiprocessing
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pitstop.refit import Publisher, Receiver, RefitError, download, wire
+from pitstop.refit.tracker import Tracker
+from tests.refit.test_delta import size, weights
+from tests.support.tensors import assert_same_bits, nudge
+
+
+@contextmanager
+def fleet(publisher, targets, **options):
+    with ExitStack() as stack:
+        yield [stack.enter_context(Receiver(target, publisher.address, **options)) for target in targets]
+
+
+def refit(receiver):
+    receiver.stage()
+    return receiver.commit()
+
+
+def refit_at_once(receivers):
+    with ThreadPoolExecutor(len(receivers)) as threads:
+        return list(threads.map(refit, receivers))
+
+
+def from_the_publisher(reports):
+    return sum(report.bytes - report.relayed for report in reports)
+
+
+@pytest.mark.parametrize("delta", ["off", "on"])
+@pytest.mark.parametrize(
+    ("transport", "device"),
+    [("nixl", "cpu"), ("collective", "cpu"), pytest.param("nixl", "cuda", marks=pytest.mark.gpu)],
+)
+def test_eight_receivers_cost_the_publisher_what_one_does(transport, device, delta):
+    source, targets = weights(device), [weights(device) for _ in range(8)]
+    with Publisher(source, transport, delta=delta, bucket_mb=0.1) as publisher, fleet(publisher, targets) as receivers:
+        for version in range(3):
+            nudge(source, 0.01)
+            publisher.publish()
+            reports = refit_at_once(receivers)
+            assert {report.bytes for report in reports} == {from_the_publisher(reports)}
+            assert (reports[0].bytes < size(source) / 50) == (delta == "on" and version > 0)
+            for target in targets:
+                assert_same_bits(target, source)
+
+
+def test_a_newcomer_and_a_receiver_of_one_part_are_served_by_those_who_have_patched():
+    source, first, late, part = weights(), weights(), weights(), {"b": weights()["b"]}
+    with (
+        Publisher(source, "nixl", delta="on") as publisher,
+        fleet(publisher, [first, late, part], partial=True) as receivers,
+    ):
+        for _ in range(2):
+            nudge(source, 0.01)
+            publisher.publish()
+            refit(receivers[0])
+        assert from_the_publisher(refit_at_once(receivers[1:])) == 0
+    assert_same_bits(late, source)
+    assert torch.equal(part["b"], source["b"])
+
+
+def test_without_relay_every_receiver_reads_from_the_publisher():
+    with Publisher(weights(), "nixl", relay=False) as publisher, fleet(publisher, [weights(), weights()]) as receivers:
+        publisher.publish()
+        assert [refit(receiver).relayed for receiver in receivers] == [0, 0]
+
+
+def test_a_relay_whose_bytes_are_wrong_is_routed_around():
+    source, targets = weights(), [weights() for _ in range(3)]
+    with Publisher(source, "nixl", bucket_mb=0.1) as publisher, fleet(publisher, targets) as (first, *others):
+        publisher.publish()
+        refit(first)
+        first._staging._copy._landing.region.data[::1000] ^= 1
+        assert from_the_publisher([refit(receiver) for receiver in others]) < 1.01 * size(source)
+    for target in targets[1:]:
+        assert_same_bits(target, source)
+
+
+def _relay_forever(pipe, address):
+    with Receiver(weights(), address) as receiver:
+        while True:
+            pipe.send(receiver.stage(pipe.recv()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transport", ["nixl", "nixl over tcp", "collective"])
+def test_a_relay_that_stops_or_dies_before_or_during_a_read_is_routed_around(transport, monkeypatch):
+    if transport.endswith("tcp"):
+        monkeypatch.setenv("UCX_TLS", "tcp")
+    monkeypatch.setattr(download, "_SILENCE_S", 0.5)
+    monkeypatch.setattr(download, "_ROUND_S", 0)
+    source, targets = weights(), [weights(), weights()]
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    with (
+        Publisher(source, transport.split()[0], delta="off", bucket_mb=0.1) as publisher,
+        fleet(publisher, targets, timeout_s=6) as receivers,
+    ):
+        relay = context.Process(target=_relay_forever, args=(theirs, publisher.address))
+        relay.start()
+
+        def halt(how):
+            os.kill(relay.pid, how)
+            os.waitid(os.P_PID, relay.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+
+        try:
+            copy = receivers[0]._links.reader.copy
+            for how, at_read in ((signal.SIGSTOP, None), (signal.SIGSTOP, 3), (signal.SIGKILL, 3)):
+                nudge(source, 0.5)
+                ours.send(publisher.publish())
+                ours.recv()
+                reads = []
+
+                def halting(*arguments, how=how, at_read=at_read, reads=reads):
+                    reads.append(arguments)
+                    if len(reads) == at_read:
+                        halt(how)
+                    copy(*arguments)
+
+                monkeypatch.setattr(receivers[0]._links.reader, "copy", halting)
+                if at_read is None:
+                    halt(how)
+                reports = [refit(receiver) for receiver in receivers]
+                assert (reports[0].relayed > 0) == (at_read is not None)
+                assert from_the_publisher(reports) < 1.01 * size(source)
+                for target in targets:
+                    assert_same_bits(target, source)
+                os.kill(relay.pid, signal.SIGCONT)
+        finally:
+            relay.kill()
+            relay.join()
+
+
+def test_a_relay_asks_for_the_token():
+    with Publisher(weights(), "nixl") as publisher, Receiver(weights(), publisher.address) as receiver:
+        endpoint, deadline = receiver._relay.endpoint, wire.Deadline(5)
+        with pytest.raises(RefitError, match="wrong token"):
+            wire.Address("guess", ()).dial_relay(endpoint, deadline)
+        with (
+            closing(wire.Address.decode(publisher.address).dial_relay(endpoint, deadline)) as channel,
+            pytest.raises(RefitError, match="not fetching this version"),
+        ):
+            channel.call(wire.Locate([1], 0), wire.Located, deadline)
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.booleans()), max_size=60))
+def test_whoever_joins_or_leaves_every_receiver_reaches_the_publisher_and_none_serves_more_than_two(events):
+    tracker, present = Tracker(), set()
+
+    def parent_of(port):
+        [parent] = tracker.route(port, wire.Route(("host", port), [7], [])).parents
+        return parent and parent[1]
+
+    for port, joins in events:
+        (parent_of if joins else tracker.forget)(port)
+        (present.add if joins else present.discard)(port)
+    parents = {port: parent_of(port) for port in present}
+    served = list(parents.values())
+    assert served.count(None) == bool(present) and all(served.count(port) <= 2 for port in present)
+    for port in present:
+        for _ in range(len(present).bit_length()):
+            port = parents.get(port)
+        assert port is None
