@@ -116,7 +116,11 @@ class TrainerSpec(BaseModel):
 
 
 class Engine(Protocol):
-    """One replica. The class also declares how its server starts and what it can do."""
+    """One replica. The class also declares how its server starts and what it can do.
+
+    The server itself pauses for each call that concerns the weights, between two tokens. It generates whenever they are
+    whole, so after a release or a torn commit, requests wait for a commit that succeeds.
+    """
 
     module: ClassVar[str]  # run with `python -m`, given an EngineSpec
     requires: ClassVar[dict[str, str]]  # module to import -> what to install
@@ -132,22 +136,16 @@ class Engine(Protocol):
     async def generate(self, request: GenerateRequest) -> list[Sample]: ...
 
     async def attach(self, address: str, replica: str, timeout_s: float) -> None:
-        """While paused: starts a Follower of that publisher in every rank."""
-
-    async def pause(self, timeout_s: float) -> None:
-        """Stops generating. Requests in flight keep their tokens and lose their cache."""
+        """Starts a Follower of that publisher in every rank."""
 
     async def commit(self, version: int, timeout_s: float) -> None:
-        """While paused: writes the staged version and drops the prefix cache."""
-
-    async def resume(self, timeout_s: float) -> None:
-        """Generates again, unless the weights are not whole: a commit was torn, or none has followed a release."""
+        """Writes the staged version and drops every cache. Requests in flight keep their tokens, and go on."""
 
     async def release(self, timeout_s: float) -> None:
-        """While paused: gives up the memory of the weights and the cache, for a trainer on the same GPUs."""
+        """Gives up the memory of the weights and the cache, for a trainer on the same GPUs."""
 
     async def restore(self, timeout_s: float) -> None:
-        """While paused: takes that memory back. The weights hold nothing until the next commit."""
+        """Takes that memory back. The weights hold nothing until the next commit."""
 
 
 @runtime_checkable

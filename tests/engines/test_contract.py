@@ -215,12 +215,8 @@ def test_requests_in_flight_go_on_under_the_new_weights_and_label_each_token(rig
 
 
 def test_a_commit_of_a_version_that_is_not_staged_leaves_the_old_one_serving(rig, served):
-    async def commit_unstaged():
-        async with rig.fleet._paused(rig.replica):
-            await rig.engine.commit(2, 30)
-
     with pytest.raises(WorkerError, match="version 2 is not staged"):
-        rig.run(commit_unstaged())
+        rig.run(rig.engine.commit(2, 30))
     for sample in rig.run(rig.generate()):
         assert set(sample.versions) == {1} and gap(served, sample).max() < 1e-3
 
@@ -253,7 +249,7 @@ def test_calls_need_the_token_and_ignore_proxies(rig, served, monkeypatch):
     stranger = type(rig.engine)(
         rpc.Client(rig.cluster.session, "engine", rig.cluster.clients[rig.replica.name].url, "guess"), 30
     )
-    for call in (stranger.pause(30), stranger.generate(GenerateRequest(PROMPT, [0], 1, 1.0))):
+    for call in (stranger.release(30), stranger.generate(GenerateRequest(PROMPT, [0], 1, 1.0))):
         with pytest.raises(WorkerError, match="refused the token"):
             rig.run(call)
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:9")

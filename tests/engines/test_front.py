@@ -78,26 +78,22 @@ def test_rows_of_any_length_join_and_leave_a_batch_with_the_checkpoints_logprobs
 def test_after_a_release_only_a_commit_brings_the_replica_back(rig):
     model, engine, asked = random_model(rig.family).to(rig.device), rig.engine, request(8, 10)
 
-    def refused(call, message):
-        with pytest.raises(WorkerError, match=message):
-            rig.run(call)
+    async def release_and_refit(version):
+        await engine.release(30)
+        waiting = asyncio.ensure_future(engine.generate(asked))
+        with pytest.raises(WorkerError, match="restore it before a commit"):
+            await engine.commit(version, 30)
+        await engine.restore(30)
+        await stage_replica(publisher.address, rig.replica.name, rig.replica.info.ranks, version, 30)
+        assert not (await asyncio.wait([waiting], timeout=0.2))[0]
+        await engine.commit(version, 30)
+        return await waiting
 
     with Publisher(model) as publisher:
         rig.run(rig.fleet.attach(publisher.address))
-        refused(engine.release(30), "pause before a release")
         for seed in range(3):
             model.load_state_dict(random_model(rig.family, seed=seed + 2).state_dict())
-            version = publisher.publish()
-            rig.run(engine.pause(30))
-            rig.run(engine.release(30))
-            refused(engine.resume(30), "stays paused until a commit")
-            refused(engine.commit(version, 30), "restore it before a commit")
-            rig.run(engine.restore(30))
-            rig.run(stage_replica(publisher.address, rig.replica.name, rig.replica.info.ranks, version, 30))
-            refused(engine.resume(30), "stays paused until a commit")
-            rig.run(engine.commit(version, 30))
-            rig.run(engine.resume(30))
-            assert_sampled_from(model, asked, rig.run(engine.generate(asked)))
+            assert_sampled_from(model, asked, rig.run(release_and_refit(publisher.publish())))
 
 
 @pytest.mark.slow

@@ -57,9 +57,8 @@ def test_after_a_release_nothing_is_sampled_until_a_commit(cluster, replica, fol
     (model, publisher), engine, client = following, replica.engine, cluster.clients[replica.name]
 
     async def release_with_a_request_waiting():
-        await engine.pause(30)
-        waiting = asyncio.ensure_future(engine.generate(REQUEST))
         await engine.release(30)
+        waiting = asyncio.ensure_future(engine.generate(REQUEST))
         await client.call("/weight_checker", {"action": "reset"}, Any, 30)  # a CPU keeps what a GPU would lose
         await engine.restore(30)
         for route in ("/resume", "/wake_up"):
@@ -80,17 +79,12 @@ def test_one_rank_that_fails_holds_back_the_other_and_spoils_no_later_call(clust
     model.load_state_dict(random_model("qwen2", seed=3).state_dict())
     cluster.run(stage_replica(publisher.address, replica.name, 1, publisher.publish(), 30))  # rank 0 alone
 
-    cluster.run(engine.pause(30))
-    with pytest.raises(WorkerError, match=r"another rank of this replica failed; version 2 is not staged"):
+    with pytest.raises(WorkerError, match=r"another rank of this replica failed; .*; version 2 is not staged"):
         cluster.run(engine.commit(2, 30))
-    cluster.run(engine.resume(30))
     assert_sampled_from(random_model("qwen2", seed=2), 1, cluster.run(engine.generate(REQUEST)))
 
     cluster.run(stage_replica(publisher.address, replica.name, 2, 2, 30))
-    with pytest.raises(WorkerError, match="pause before commit"):
-        cluster.run(engine.commit(2, 30))
-    for step in (engine.pause(30), engine.commit(2, 30), engine.resume(30)):
-        cluster.run(step)
+    cluster.run(engine.commit(2, 30))
     assert_sampled_from(model, 2, cluster.run(engine.generate(REQUEST)))
 
 

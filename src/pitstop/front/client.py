@@ -19,14 +19,8 @@ class FrontClient:
     async def attach(self, address: str, replica: str, timeout_s: float) -> None:
         await self._client.call("/attach", Attach(address, replica, timeout_s), Empty, 2 * timeout_s)
 
-    async def pause(self, timeout_s: float) -> None:
-        await self._client.call("/pause", Empty(), Empty, timeout_s)
-
     async def commit(self, version: int, timeout_s: float) -> None:
         await self._client.call("/commit", Commit(version), Empty, timeout_s)
-
-    async def resume(self, timeout_s: float) -> None:
-        await self._client.call("/resume", Empty(), Empty, timeout_s)
 
     async def release(self, timeout_s: float) -> None:
         await self._client.call("/release", Empty(), Empty, timeout_s)

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import torch
 
 from pitstop import rpc
-from pitstop.errors import WorkerError
 from pitstop.front.args import Args
 from pitstop.front.model import Runner, ServedWeights
 from pitstop.front.scheduler import Scheduler, Sequence
@@ -25,19 +24,10 @@ class Server:
         self._thread = ThreadPoolExecutor(1, initializer=_use_device, initargs=(runner.device,))
         self._replies: dict[Sequence, asyncio.Future[Sample]] = {}
         self._wake = asyncio.Event()
-        self._paused = False
 
     async def run(self, host: str, port: int) -> None:
-        routes = (
-            self.info,
-            self.generate,
-            self.attach,
-            self.pause,
-            self.commit,
-            self.resume,
-            self.release,
-            self.restore,
-        )
+        self._loop = asyncio.get_running_loop()
+        routes = (self.info, self.generate, self.attach, self.commit, self.release, self.restore)
         serving = rpc.serve({f"/{route.__name__}": route for route in routes}, host, port)
         await rpc.together([self._step_forever(), serving])
 
@@ -46,7 +36,7 @@ class Server:
 
     async def generate(self, request: GenerateRequest) -> list[Sample]:
         sequences = self._scheduler.add(request)
-        replies = {sequence: asyncio.get_running_loop().create_future() for sequence in sequences}
+        replies = {sequence: self._loop.create_future() for sequence in sequences}
         self._replies |= replies
         self._wake.set()
         try:
@@ -60,55 +50,43 @@ class Server:
         await self._on_thread(self._weights.attach, request.address, request.replica, request.timeout_s)
         return Empty()
 
-    async def pause(self, request: Empty) -> Empty:
-        self._paused = True
-        await self._on_thread(self._scheduler.retract)
-        return Empty()
-
     async def commit(self, request: Commit) -> Empty:
-        self._need_pause("a commit")
         await self._on_thread(self._commit, request.version)
         return Empty()
 
-    async def resume(self, request: Empty) -> Empty:
-        if not await self._on_thread(lambda: self._weights.whole):
-            raise WorkerError(
-                "the weights are partly written or were released; the replica stays paused until a commit succeeds"
-            )
-        self._paused = False
-        self._wake.set()
-        return Empty()
-
     async def release(self, request: Empty) -> Empty:
-        self._need_pause("a release")  # which has also dropped the caches
-        await self._on_thread(self._weights.release)
+        await self._on_thread(self._release)
         return Empty()
 
     async def restore(self, request: Empty) -> Empty:
-        self._need_pause("a restore")
         await self._on_thread(self._weights.restore)
         return Empty()
 
-    def _need_pause(self, purpose: str) -> None:
-        if not self._paused:
-            raise WorkerError(f"pause before {purpose}")
-
     def _commit(self, version: int) -> None:
+        self._scheduler.retract()
         self._weights.commit(version)
         self._scheduler.version = version
+        self._loop.call_soon_threadsafe(self._wake.set)  # from here, because the caller may have gone
+
+    def _release(self) -> None:
+        self._scheduler.retract()
+        self._weights.release()
+
+    def _step(self) -> list[Sequence] | None:
+        return self._scheduler.step() if self._weights.whole else None
 
     async def _step_forever(self) -> None:
         """A step that fails ends the server: its caches are in an unknown state, and the launcher reports the log."""
         while True:
             await self._wake.wait()
             self._wake.clear()
-            while self._scheduler.busy and not self._paused:
-                for sequence in await self._on_thread(self._scheduler.step):
+            while self._scheduler.busy and (ended := await self._on_thread(self._step)) is not None:
+                for sequence in ended:
                     if (reply := self._replies.get(sequence)) and not reply.done():
                         reply.set_result(sequence.sample)
 
     async def _on_thread(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+        return await self._loop.run_in_executor(self._thread, function, *arguments)
 
 
 def _use_device(device: torch.device) -> None:

@@ -2,11 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pitstop.errors import WorkerError
 from pitstop.protocols import Engine, EngineInfo, GenerateRequest, Sample
 from pitstop.refit.switchboard import stage_replica
 from pitstop.rpc import together
@@ -25,9 +23,10 @@ class Replica:
 
 @dataclass(frozen=True)
 class Refit:
-    stall_s: float  # the longest that a replica was paused
+    stall_s: float  # the longest commit, from the call to its answer; a replica is paused for less
     stage_s: float
     bytes: int  # to all replicas
+    relayed: int  # how many of them came from other replicas
     transport: str
     mode: str
 
@@ -50,18 +49,13 @@ class Fleet:
                 replica.load -= len(request.seeds)
 
     async def attach(self, address: str) -> None:
-        async def attach(replica: Replica) -> None:
-            async with self._paused(replica):
-                await replica.engine.attach(address, replica.name, self._timeout_s)
-
         self._address = address
-        await together(map(attach, self.replicas))
+        await together(replica.engine.attach(address, replica.name, self._timeout_s) for replica in self.replicas)
 
     async def release(self) -> None:
         """Frees the engines' memory for a trainer on the same GPUs. They stay paused until the next refit."""
 
         async def release(replica: Replica) -> None:
-            await replica.engine.pause(self._timeout_s)
             await replica.engine.release(self._timeout_s)
             replica.released = True
 
@@ -74,6 +68,7 @@ class Fleet:
             stall_s=max(refit.stall_s for refit in refits),
             stage_s=max(refit.stage_s for refit in refits),
             bytes=sum(refit.bytes for refit in refits),
+            relayed=sum(refit.relayed for refit in refits),
             transport=refits[0].transport,
             mode="streamed" if any(refit.mode == "streamed" for refit in refits) else "staged",
         )
@@ -85,18 +80,6 @@ class Fleet:
             replica.released = False
         staged = await stage_replica(self._address, replica.name, replica.info.ranks, version, self._timeout_s)
         ready = time.perf_counter()
-        async with self._paused(replica):
-            await replica.engine.commit(version, self._timeout_s)
-        return Refit(time.perf_counter() - ready, ready - began, staged.bytes, staged.transport, staged.mode)
-
-    @asynccontextmanager
-    async def _paused(self, replica: Replica) -> AsyncIterator[None]:
-        """Resumes after a failure too, for servers that outlive the run. One that is torn refuses by itself."""
-        try:
-            await replica.engine.pause(self._timeout_s)
-            yield
-        except BaseException:
-            with suppress(WorkerError):
-                await replica.engine.resume(2)
-            raise
-        await replica.engine.resume(self._timeout_s)
+        await replica.engine.commit(version, self._timeout_s)
+        stall_s = time.perf_counter() - ready
+        return Refit(stall_s, ready - began, staged.bytes, staged.relayed, staged.transport, staged.mode)

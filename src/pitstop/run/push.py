@@ -36,7 +36,7 @@ def push(checkpoint: str, urls: Sequence[str], transport: str, timeout_s: float)
 
 
 async def _push(publisher: Publisher, urls: Sequence[str], token: str, timeout_s: float) -> None:
-    if task := asyncio.current_task():  # so that it unwinds as after Ctrl-C, and leaves no server paused
+    if task := asyncio.current_task():  # so that it unwinds as after Ctrl-C
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     async with rpc.session() as session:
         clients = [rpc.Client(session, "the server", url, token) for url in urls]

@@ -1,6 +1,5 @@
 """The controller's client of an SGLang server."""
 
-from contextlib import suppress
 from typing import Any, ClassVar
 
 import msgspec
@@ -84,42 +83,28 @@ class SGLang:
         return [self._sample(output.meta_info) for output in outputs]
 
     async def attach(self, address: str, replica: str, timeout_s: float) -> None:
-        with suppress(WorkerError):  # a run that was killed may have left its session open
-            await self._client.call("/end_weight_update", Empty(), Empty, timeout_s)
-        payload = Attach(address, replica, timeout_s)
         try:
-            await self._call_plugin({"payload": payload, "flush_cache": False}, 2 * timeout_s)
+            await self._call_plugin({"payload": Attach(address, replica, timeout_s)}, 2 * timeout_s)
         except WorkerError as error:
-            if "no weight-update handler" in str(error):
+            if "must run between" in str(error):  # the plugin would have opened the session
                 raise WorkerError(f"{self._client.name} lacks Pitstop's plugin; install pitstop-rl beside it") from None
             raise
-
-    async def pause(self, timeout_s: float) -> None:
-        await self._client.call("/pause_generation", {"mode": "retract"}, Empty, timeout_s)
 
     async def commit(self, version: int, timeout_s: float) -> None:
         body = {"payload": Commit(version), "weight_version": str(version), "flush_cache": True}
         await self._call_plugin(body, timeout_s)
 
-    async def resume(self, timeout_s: float) -> None:
-        await self._client.call("/continue_generation", {"torch_empty_cache": False}, Empty, timeout_s)
-
     async def release(self, timeout_s: float) -> None:
-        await self._call_plugin({"payload": {"type": "Discard"}, "flush_cache": False}, timeout_s)
+        await self._call_plugin({"payload": {"type": "Discard"}}, timeout_s)
         await self._client.call("/release_memory_occupation", Empty(), object, timeout_s)
 
     async def restore(self, timeout_s: float) -> None:
         await self._client.call("/resume_memory_occupation", Empty(), object, timeout_s)
 
     async def _call_plugin(self, body: dict[str, Any], timeout_s: float) -> None:
-        await self._client.call("/begin_weight_update", Empty(), Empty, timeout_s)
-        try:
-            await self._client.call("/plugin_weight_update", {"handler": HANDLER, **body}, Empty, timeout_s)
-        except BaseException:
-            with suppress(WorkerError):
-                await self._client.call("/end_weight_update", Empty(), Empty, 2)
-            raise
-        await self._client.call("/end_weight_update", Empty(), Empty, timeout_s)
+        await self._client.call(
+            "/plugin_weight_update", {"handler": HANDLER, "flush_cache": False} | body, Empty, timeout_s
+        )
 
     def _sample(self, meta: _Meta) -> Sample:
         if meta.finish_reason.type not in ("stop", "length"):

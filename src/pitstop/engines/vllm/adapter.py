@@ -96,15 +96,8 @@ class VLLM:
         body = {"address": address, "replica": replica, "timeout_s": timeout_s}
         await self._client.call("/pitstop/attach", body, Empty, 2 * timeout_s)
 
-    async def pause(self, timeout_s: float) -> None:
-        # The other modes turn new requests away.
-        await self._client.call("/pause?mode=keep&clear_cache=true", None, Empty, timeout_s)
-
     async def commit(self, version: int, timeout_s: float) -> None:
         await self._client.call("/pitstop/commit", {"version": version}, Empty, timeout_s)
-
-    async def resume(self, timeout_s: float) -> None:
-        await self._client.call("/resume", None, Empty, timeout_s)
 
     async def release(self, timeout_s: float) -> None:
         await self._client.call("/pitstop/release", Empty(), Empty, timeout_s)

@@ -20,6 +20,7 @@ class Routes:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self._turn = asyncio.Lock()  # so that nothing resumes between a write and its version
+        self._owes_a_resume = False  # the engine is paused by these routes, and not by its owner
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST" or scope["path"] not in (*_STEPS, *_RESUMING, _INFO):
@@ -41,15 +42,29 @@ class Routes:
             return self._app
 
         step, body = _STEPS[path], msgspec.json.decode(await request.body(), type=dict[str, Any])
-        if not await engine.is_paused():
-            raise WorkerError(f"pause before {step}")
-        # First, so that a failure leaves the old version serving. Nothing refills the cache during the pause.
-        if step == "commit" and not await engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
-            raise WorkerError("vLLM could not drop its prefix cache")
-        await _on_workers(engine, step, body)
-        if step == "commit":
-            await engine.update_weight_version(str(body["version"]))
+        self._owes_a_resume |= not await engine.is_paused()
+        # The other modes turn new requests away. The client's own method would also sleep for 20 ms.
+        await engine.engine_core.pause_generation_async(mode="keep", clear_cache=True)
+        committed = False
+        try:
+            await _take(step, body, engine)
+            committed = step == "commit"
+        finally:
+            if self._owes_a_resume and (committed or not await _problems(engine, "check_whole", {})):
+                self._owes_a_resume = False
+                await engine.resume_generation()
         return JSONResponse({})
+
+
+async def _take(step: str, body: dict[str, Any], engine: Any) -> None:
+    if step == "commit":
+        # First, so that a failure leaves the old version serving. Nothing refills the cache during the pause.
+        await engine.renderer.clear_mm_cache_async()
+        if not await engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
+            raise WorkerError("vLLM could not drop its prefix cache")
+    await _on_workers(engine, step, body)
+    if step == "commit":
+        await engine.update_weight_version(str(body["version"]))
 
 
 def _info(config: Any) -> EngineInfo:
@@ -60,6 +75,9 @@ def _info(config: Any) -> EngineInfo:
 
 
 async def _on_workers(engine: Any, step: str, body: dict[str, Any]) -> None:
-    problems = await engine.collective_rpc("pitstop", args=(step, body))
-    if distinct := dict.fromkeys(filter(None, problems)):
-        raise WorkerError("; ".join(distinct))
+    if problems := await _problems(engine, step, body):
+        raise WorkerError("; ".join(problems))
+
+
+async def _problems(engine: Any, step: str, body: dict[str, Any]) -> list[str]:
+    return list(dict.fromkeys(filter(None, await engine.collective_rpc("pitstop", args=(step, body)))))
