@@ -1,0 +1,192 @@
+"""Real servers: SGLang beside its own tensor buckets, and the built-in engine. They use a GPU if there is one.
+
+Run the SGLang cases with a Python that has SGLang. Before each route is timed the server is scrambled, and afterwards
+SGLang's own checksum must be the same for every route. A stall is timed from the client, HTTP included.
+"""
+
+import base64
+import tempfile
+import time
+from contextlib import contextmanager
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks.refits.models import config_of, shapes_of
+from benchmarks.refits.results import floor, repeated, row, timed
+from pitstop.loop.fleet import Fleet
+from pitstop.protocols import GenerateRequest
+from pitstop.refit import Publisher
+from tests.support.cluster import Cluster
+from tests.support.models import logprobs_of
+
+STOCK_BUCKET_MB = [512, 2048, 4096, 8192, 16384]
+GPU = torch.cuda.is_available()
+DEVICE, DTYPE = ("cuda", "bfloat16") if GPU else ("cpu", "float32")
+REQUEST = GenerateRequest([5, 6, 7], [0], 4, 1.0)
+
+
+class Server:
+    def __init__(self, cluster, backend, folder, **args):
+        self.run = cluster.run
+        self.replica = self.run(cluster.replica(backend, folder, dtype=DTYPE, gpus=[0] * GPU, args=args))
+        self._client = cluster.clients[self.replica.name]
+
+    def post(self, route, **body):
+        return self.run(self._client.call(route, body, Any, 300))
+
+    def pitstop(self, weights, repeats):
+        """Returns the row, and a sample from the last version."""
+        fleet, nbytes = Fleet([self.replica], timeout_s=300), []
+
+        def refit():
+            began = time.perf_counter()
+            version = publisher.publish()
+            blocked = time.perf_counter() - began
+            done = self.run(fleet.refit(version))
+            whole = time.perf_counter() - began
+            nbytes.append(_in_use())
+            return {"stall": done.stall_s, "blocked": blocked, "whole": whole, "sent": done.bytes}
+
+        before = _in_use()
+        with Publisher(weights) as publisher:
+            attach = timed(lambda: self.run(fleet.attach(publisher.address)))
+            trials = repeated(refit, repeats)
+        [sample] = self.run(self.replica.engine.generate(REQUEST))
+        assert set(sample.versions) == {publisher.version}
+        return row(f"Pitstop, over {publisher.transport}", trials, attach=attach, memory=max(nbytes) - before), sample
+
+
+class SGLang(Server):
+    def paused(self, update):
+        self.post("/pause_generation", mode="retract")
+        self.post("/begin_weight_update")
+        update()
+        self.post("/end_weight_update")
+        self.post("/continue_generation", torch_empty_cache=False)
+
+    def scramble(self):
+        self.post("/weights_checker", action="reset_tensors")
+        return self.checksum()
+
+    def checksum(self):
+        return [rank["checksums"] for rank in self.post("/weights_checker", action="checksum")["ranks"]]
+
+    def send(self, shared, last):
+        self.post(
+            "/update_weights_from_tensor",
+            serialized_named_tensors=[base64.b64encode(ForkingPickler.dumps(shared)).decode()],
+            load_format="flattened_bucket",
+            flush_cache=last,
+        )
+
+    def stock(self, weights, bucket_mb, repeats):
+        """The route that RL frameworks use on one host: flatten a bucket, share it by IPC, and post its handle."""
+        from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
+
+        buckets, size = [[]], 0
+        for name, tensor in weights.items():
+            if size and size + tensor.nbytes > bucket_mb << 20:
+                buckets.append([])
+                size = 0
+            buckets[-1].append((name, tensor))
+            size += tensor.nbytes
+
+        def update():
+            for tensors in buckets:
+                bucket = FlattenedTensorBucket(named_tensors=tensors)
+                shared = {"flattened_tensor": bucket.get_flattened_tensor(), "metadata": bucket.get_metadata()}
+                self.send(shared, last=tensors is buckets[-1])
+
+        def refit():
+            seconds = timed(lambda: self.paused(update))
+            return {"stall": seconds, "blocked": seconds, "whole": seconds, "sent": _size(weights)}
+
+        torch.cuda.empty_cache()
+        before, trials = _in_use(), repeated(refit, repeats)
+        return row(f"SGLang's buckets of {bucket_mb} MiB", trials, memory=_in_use() - before)
+
+
+def _in_use():
+    """On the GPU, by all processes."""
+    free, total = torch.cuda.mem_get_info() if GPU else (0, 0)
+    return total - free
+
+
+def _size(weights):
+    return sum(tensor.nbytes for tensor in weights.values())
+
+
+@contextmanager
+def _cluster():
+    with tempfile.TemporaryDirectory() as folder, Cluster(folder) as cluster:
+        yield folder, cluster
+    torch.cuda.empty_cache()
+
+
+def _floor(weights, repeats):
+    found = floor(_size(weights), DEVICE, repeats)
+    torch.cuda.empty_cache()
+    return found
+
+
+def _sglang(model, options):
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
+
+    load_plugins()
+    if GPU:
+        monkey_patch_torch_reductions()
+    else:
+        torch.multiprocessing.set_sharing_strategy("file_system")
+    config, repeats = config_of(model, options.tiny), options.repeats
+    with _cluster() as (folder, cluster):
+        config.save_pretrained(folder)
+        server = SGLang(cluster, "sglang", folder, load_format="dummy", max_total_tokens=16384)
+        weights = {
+            name: torch.empty(shape, dtype=getattr(torch, DTYPE), device=DEVICE).normal_(0, 0.02)
+            for name, shape in shapes_of(config).items()
+        }
+        print(f"  {model}: {len(weights)} tensors, {_size(weights) / 1e9:.2f} GB")
+        yield _floor(weights, repeats)
+        empty = repeated(lambda: {"stall": timed(lambda: server.paused(lambda: None))}, repeats)
+        yield row("SGLang's calls, with no weights", empty)
+
+        scrambled = server.scramble()
+        yield server.pitstop(weights, repeats)[0]
+        expected = server.checksum()
+        assert expected != scrambled
+        for bucket_mb in STOCK_BUCKET_MB:
+            assert server.scramble() != expected
+            found = server.stock(weights, bucket_mb, repeats)
+            assert server.checksum() == expected
+            yield found
+
+
+def sglang_dense(options):
+    return _sglang("Qwen3-8B", options)
+
+
+def sglang_experts(options):
+    return _sglang("Qwen3-30B-A3B, 12 layers", options)
+
+
+def builtin(options):
+    with torch.device(DEVICE):
+        config = config_of("Qwen3-8B", options.tiny)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, DTYPE)).requires_grad_(False)
+    yield _floor(model.state_dict(), options.repeats)
+    with _cluster() as (folder, cluster):
+        model.save_pretrained(folder)
+        server = Server(cluster, "builtin", folder)
+        for parameter in model.parameters():
+            if parameter.ndim > 1:
+                parameter.normal_(0, 0.02)
+        found, sample = server.pitstop(model, options.repeats)
+        # Other weights would give these tokens logprobs that are lower by 1 or more.
+        assert (
+            logprobs_of(model, REQUEST.prompt, sample.tokens).cpu() - torch.tensor(sample.logprobs)
+        ).abs().max() < 0.3
+        yield found
