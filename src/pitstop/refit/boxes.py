@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
@@ -78,3 +81,24 @@ class Held(msgspec.Struct, frozen=True, array_like=True, gc=False):
     shape: tuple[int, ...]
     dtype: str
     itemsize: int
+
+
+def overlay(claims: Iterable[tuple[int, Box]]) -> dict[Box, set[int]]:
+    """Cuts boxes of one tensor along each other's edges. Gives each cell of that grid, and whose boxes it lies in."""
+    owners: dict[Box, set[int]] = defaultdict(set)
+    for owner, box in claims:
+        owners[box].add(owner)
+    if len(owners) == 1:
+        return {box: its_owners for box, its_owners in owners.items() if box.numel}
+    corners = [corner for box in owners for corner in (box.start, box.stop)]
+    edges = [sorted(set(along)) for along in zip(*corners, strict=True)]
+    cells: dict[Box, set[int]] = defaultdict(set)
+    for box, its_owners in owners.items():
+        cuts = [
+            along[bisect_left(along, start) : bisect_left(along, stop) + 1]
+            for along, start, stop in zip(edges, box.start, box.stop, strict=True)
+        ]
+        starts, stops = itertools.product(*[cut[:-1] for cut in cuts]), itertools.product(*[cut[1:] for cut in cuts])
+        for cell in map(Box, starts, stops):
+            cells[cell] |= its_owners
+    return dict(cells)

@@ -4,16 +4,16 @@ Each bucket has one audience, so a receiver fetches whole buckets, checks each a
 nothing it did not ask for. A column slice for a tensor-parallel rank is as contiguous as any other piece.
 """
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
 
-from pitstop.refit.boxes import Box, Held, Part
+from pitstop.refit.boxes import Box, Held, Part, overlay
 
 ALIGNMENT = 16  # enough for every dtype, and for a GPU's widest load
+_HOLDER = -1  # claims all of a held box, so that the elements that nobody wants have a place too
 
 
 class Piece(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -52,9 +52,8 @@ def lay_out(held: Sequence[Held], wants: Sequence[Sequence[Part]], bucket_bytes:
     by_audience: dict[frozenset[int], list[tuple[Held, Box]]] = defaultdict(list)
     for entry in held:
         inside = [(index, both) for index, box in asked[entry.name] if (both := box & entry.box)]
-        for cell in _cells(entry.box, [box for _, box in inside]):
-            audience = frozenset(index for index, box in inside if box & cell)
-            by_audience[audience].append((entry, cell))
+        for cell, claimants in overlay([(_HOLDER, entry.box), *inside]).items():
+            by_audience[frozenset(claimants - {_HOLDER})].append((entry, cell))
 
     capacity = max(ALIGNMENT, bucket_bytes // ALIGNMENT * ALIGNMENT)
     layout = Layout(nbytes=start)
@@ -71,17 +70,6 @@ def lay_out(held: Sequence[Held], wants: Sequence[Sequence[Part]], bucket_bytes:
                 bucket.nbytes += nbytes
                 layout.nbytes += nbytes
     return layout
-
-
-def _cells(box: Box, inner: Sequence[Box]) -> list[Box]:
-    """The grid that the edges of the `inner` boxes cut `box` into."""
-    if all(other == box for other in inner):
-        return [box] if box.numel else []
-    edges = [
-        sorted({edge for other in (box, *inner) for edge in (other.start[dim], other.stop[dim])})
-        for dim in range(len(box.start))
-    ]
-    return [Box(*zip(*ranges, strict=True)) for ranges in itertools.product(*map(itertools.pairwise, edges))]
 
 
 def _split(box: Box, most: int, dim: int = 0) -> Iterator[Box]:
