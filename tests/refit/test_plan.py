@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 from pitstop.refit import RefitError
 from pitstop.refit.boxes import Box, Held, Part
 from pitstop.refit.buckets import ALIGNMENT, lay_out
-from pitstop.refit.plan import plan
+from pitstop.refit.plan import SMALL_BYTES, plan
 
 shapes = st.lists(st.integers(1, 7), max_size=3).map(tuple)
+large_shapes = st.tuples(st.sampled_from([1, 3, 576, 129280]), st.integers(1, 20_000) | st.just(5_000_000))
+large_models = st.dictionaries(st.sampled_from("abcdefgh"), large_shapes, min_size=1)
 
 
 @st.composite
@@ -45,13 +47,33 @@ def counts(model, parts):
     return np.concatenate([count.ravel() for count in covered.values()])
 
 
-@given(st.data(), models(), st.integers(1, 4))
-def test_every_needed_element_comes_once_from_a_rank_that_holds_it(data, model, ranks):
-    held = [[] for _ in range(ranks)]
+@st.composite
+def holdings_of(draw, model):
+    held = [[] for _ in range(draw(st.integers(1, 4)))]
     for name, shape in model.items():
-        for _ in range(data.draw(st.integers(1, 2))):  # a second grid is a replica, sharded in another way
-            for box in data.draw(grids_of(shape)):
-                held[data.draw(st.integers(0, ranks - 1))].append(Held(name, box, shape, "float32", 4))
+        itemsize = draw(st.sampled_from([4, SMALL_BYTES // 2]))  # large elements make a few of them worth cutting
+        for _ in range(draw(st.integers(1, 2))):  # a second grid is a replica, sharded in another way
+            for box in draw(grids_of(shape)):
+                for rank in draw(st.sets(st.integers(0, len(held) - 1), min_size=1)):
+                    held[rank].append(Held(name, box, shape, "any", itemsize))
+    return held
+
+
+def whole(model):
+    return [Part(name, Box.whole(shape)) for name, shape in model.items()]
+
+
+def held_whole(model):
+    return [Held(name, Box.whole(shape), shape, "bfloat16", 2) for name, shape in model.items()]
+
+
+def nbytes(parts):
+    return sum(2 * part.box.numel for part in parts)
+
+
+@given(st.data(), models())
+def test_every_needed_element_comes_once_from_a_rank_that_holds_it(data, model):
+    held = data.draw(holdings_of(model))
     needed = data.draw(parts_of(model))
 
     wanted = plan(held, needed)
@@ -59,6 +81,36 @@ def test_every_needed_element_comes_once_from_a_rank_that_holds_it(data, model, 
     assert (counts(model, itertools.chain(*wanted)) == (counts(model, needed) > 0)).all()
     for parts, entries in zip(wanted, held, strict=True):
         assert not counts(model, parts)[counts(model, entries) == 0].any()
+
+
+@given(st.data(), models())
+def test_an_element_has_the_same_sender_whatever_a_receiver_needs(data, model):
+    held, needed = data.draw(holdings_of(model)), data.draw(parts_of(model))
+
+    for some, everything in zip(plan(held, needed), plan(held, whole(model)), strict=True):
+        assert (counts(model, some) <= counts(model, everything)).all()
+
+
+@given(large_models, st.integers(2, 9))
+def test_no_holder_of_a_replicated_model_sends_much_more_than_the_mean(model, ranks):
+    loads = [nbytes(parts) for parts in plan([held_whole(model)] * ranks, whole(model))]
+
+    mean = nbytes(whole(model)) / ranks
+    assert max(loads) <= mean + max(mean / 8, SMALL_BYTES)
+
+
+@given(large_models, st.integers(1, 9))
+def test_small_tensors_stay_whole_and_large_ones_leave_no_slivers(model, ranks):
+    for part in itertools.chain(*plan([held_whole(model)] * ranks, whole(model))):
+        if part not in whole(model):
+            assert ranks > 1 and nbytes(whole({part.name: model[part.name]})) > SMALL_BYTES
+            assert nbytes([part]) >= SMALL_BYTES / 3
+
+
+def test_replicated_tensors_go_to_the_ranks_that_have_least_of_their_own_to_send():
+    shared, own = {"embedding": (4096, 4096)}, {"expert": (4096, 4096)}
+    held = [held_whole(shared | own), held_whole(shared)]
+    assert [{part.name for part in parts} for parts in plan(held, whole(shared | own))] == [{"expert"}, {"embedding"}]
 
 
 def test_replicated_tensors_are_spread_over_their_holders():
