@@ -2,11 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 RIGS := sglang vllm megatron
 
-# An installed library that is never compiled to bytecode is compiled again by every process.
+# Libraries are compiled to bytecode as they are first imported, which spares most of their files. It must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
 # pip installs on one core, so build two environments at a time.
 MAKEFLAGS += --jobs=2
+
+# The tests of a file share its servers.
+TWO_AT_ONCE := --numprocesses 2 --dist loadfile
 
 .PHONY: setup engines quickstart test test-fast support lint
 
@@ -19,10 +22,10 @@ quickstart: setup
 	$(BIN)/pitstop train examples/quickstart.toml
 
 test: setup engines
-	$(BIN)/pytest
+	$(BIN)/pytest $(TWO_AT_ONCE)
 
 test-fast: setup
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest $(TWO_AT_ONCE) -m "not slow"
 
 support: setup engines
 	$(BIN)/pytest tests/engines/test_contract.py -k test_every_cell --support-table docs/support.md
@@ -35,13 +38,13 @@ lint: setup
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[nixl,dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[nixl,dev]"
 	touch $@
 
 # A rig is an engine's own environment, made to run on a CPU.
 .engines/%/ready: pyproject.toml tests/rigs/%/pyproject.toml tests/rigs/%/requirements.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --no-deps --requirement tests/rigs/$*/requirements.txt --editable tests/rigs/$* --editable .
+	$(@D)/bin/pip install --quiet --no-compile --no-deps --requirement tests/rigs/$*/requirements.txt --editable tests/rigs/$* --editable .
 	touch $@
 
 # Megatron-Core is published for Python 3.12 only. Its one compiled module serves its data sets, which are not used.

@@ -13,6 +13,8 @@ os.environ |= {
     "DO_NOT_TRACK": "1",
 }
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each engine compiles itself again at every start
+_PATHS = [os.environ.get("PYTHONPATH"), str(Path(__file__).parent / "support/startup")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 
 import hypothesis
 import pytest

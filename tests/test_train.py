@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -82,7 +84,20 @@ def test_one_megatron_rank_trains_with_offload_beside_two_colocated_replicas(pro
 def test_a_run_learns_on_sglang_over_nixl_and_leaves_no_shared_memory(project):
     before = set(Path("/dev/shm").iterdir())
     assert_learned(project, train(project, "device=cpu", *SGLANG, "refit.transport=nixl"), "nixl")
-    assert set(Path("/dev/shm").iterdir()) <= before
+    deadline = time.monotonic() + 10
+    while left := [path for path in set(Path("/dev/shm").iterdir()) - before if is_abandoned(path)]:
+        assert time.monotonic() < deadline, left
+
+
+def is_abandoned(path):
+    """Other tests' servers may be running."""
+    with suppress(OSError):
+        inode = f" {path.stat().st_ino} "
+        for maps in Path("/proc").glob("[0-9]*/maps"):
+            with suppress(OSError):
+                if any(inode in line and "/dev/shm/" in line for line in maps.read_text().splitlines()):
+                    return False
+        return True
 
 
 def test_a_run_attaches_to_a_running_server_and_stops_if_that_computes_another_model(project, tmp_path):

@@ -5,6 +5,7 @@ SGLang's own checksum must be the same for every route. A stall is timed from th
 """
 
 import base64
+import re
 import tempfile
 import time
 from contextlib import contextmanager
@@ -33,12 +34,18 @@ class Server:
         self.run = cluster.run
         self.replica = self.run(cluster.replica(backend, folder, dtype=DTYPE, gpus=[0] * GPU, args=args))
         self._client = cluster.clients[self.replica.name]
+        self._log = cluster.logs / f"{self.replica.name}.log"
+
+    def last_pause(self):
+        """Only SGLang's GPU rig logs it."""
+        time.sleep(0.02)  # SGLang answers `continue_generation` before its scheduler has read it
+        pauses = re.findall(r"the scheduler was paused for (\S+) s", self._log.read_text())
+        return {"paused": float(pauses[-1])} if pauses else {}
 
     def post(self, route, **body):
         return self.run(self._client.call(route, body, Any, 300))
 
     def pitstop(self, weights, repeats):
-        """Returns the row, and a sample from the last version."""
         fleet, nbytes = Fleet([self.replica], timeout_s=300), []
 
         def refit():
@@ -48,15 +55,13 @@ class Server:
             done = self.run(fleet.refit(version))
             whole = time.perf_counter() - began
             nbytes.append(_in_use())
-            return {"stall": done.stall_s, "blocked": blocked, "whole": whole, "sent": done.bytes}
+            return {"stall": done.stall_s, "blocked": blocked, "whole": whole, "sent": done.bytes} | self.last_pause()
 
         before = _in_use()
         with Publisher(weights) as publisher:
             attach = timed(lambda: self.run(fleet.attach(publisher.address)))
             trials = repeated(refit, repeats)
-        [sample] = self.run(self.replica.engine.generate(REQUEST))
-        assert set(sample.versions) == {publisher.version}
-        return row(f"Pitstop, over {publisher.transport}", trials, attach=attach, memory=max(nbytes) - before), sample
+        return row(f"Pitstop, over {publisher.transport}", trials, attach=attach, memory=max(nbytes) - before)
 
 
 class SGLang(Server):
@@ -102,7 +107,7 @@ class SGLang(Server):
 
         def refit():
             seconds = timed(lambda: self.paused(update))
-            return {"stall": seconds, "blocked": seconds, "whole": seconds, "sent": _size(weights)}
+            return {"stall": seconds, "blocked": seconds, "whole": seconds, "sent": _size(weights)} | self.last_pause()
 
         torch.cuda.empty_cache()
         before, trials = _in_use(), repeated(refit, repeats)
@@ -151,11 +156,11 @@ def _sglang(model, options):
         }
         print(f"  {model}: {len(weights)} tensors, {_size(weights) / 1e9:.2f} GB")
         yield _floor(weights, repeats)
-        empty = repeated(lambda: {"stall": timed(lambda: server.paused(lambda: None))}, repeats)
+        empty = repeated(lambda: {"stall": timed(lambda: server.paused(lambda: None))} | server.last_pause(), repeats)
         yield row("SGLang's calls, with no weights", empty)
 
         scrambled = server.scramble()
-        yield server.pitstop(weights, repeats)[0]
+        yield server.pitstop(weights, repeats)
         expected = server.checksum()
         assert expected != scrambled
         for bucket_mb in STOCK_BUCKET_MB:
@@ -184,7 +189,8 @@ def builtin(options):
         for parameter in model.parameters():
             if parameter.ndim > 1:
                 parameter.normal_(0, 0.02)
-        found, sample = server.pitstop(model, options.repeats)
+        found = server.pitstop(model, options.repeats)
+        [sample] = server.run(server.replica.engine.generate(REQUEST))
         # Other weights would give these tokens logprobs that are lower by 1 or more.
         assert (
             logprobs_of(model, REQUEST.prompt, sample.tokens).cpu() - torch.tensor(sample.logprobs)

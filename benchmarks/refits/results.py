@@ -8,7 +8,8 @@ import torch
 WARM_UP = 2
 # Each measure's unit, and how many of it make a second or a byte.
 UNITS = {
-    "stall": ("ms", 1e3),  # the engine cannot generate
+    "stall": ("ms", 1e3),  # the engine cannot generate; for a server, as its client sees it
+    "paused": ("ms", 1e3),  # the same by SGLang's own clock, which leaves out the way there and back
     "blocked": ("ms", 1e3),  # the trainer cannot train
     "whole": ("ms", 1e3),  # from the start of the publish until the engine serves the version
     "attach": ("ms", 1e3),

@@ -1,6 +1,7 @@
 """What every engine must do, and every trainer refitting it over every transport. All of them are the real thing."""
 
 import asyncio
+import copy
 import functools
 import itertools
 import os
@@ -182,6 +183,20 @@ def test_a_streamed_refit_follows_a_release_and_one_that_is_torn_keeps_the_repli
 
         for sample in rig.run(ask_and_then_mend()):
             assert set(sample.versions) == {3} and gap(model, sample).max() < 1e-3
+
+
+def test_deltas_keep_the_engine_on_the_trainers_weights(rig):
+    model = random_model(rig.setup.family, seed=3)
+    with Publisher(model, "nixl", delta="on") as publisher:
+        rig.follow(publisher.address)
+        dense = rig.run(rig.fleet.refit(publisher.publish())).bytes
+        for _ in range(3):
+            earlier = copy.deepcopy(model)
+            for parameter in model.parameters():
+                parameter.data += 0.1 * (torch.rand_like(parameter) < 0.01)
+            assert rig.run(rig.fleet.refit(publisher.publish())).bytes < dense / 20
+            [sample] = rig.run(rig.generate(samples=1, stop_tokens=()))
+            assert gap(model, sample).max() < 1e-3 < gap(earlier, sample).max()
 
 
 def test_temperature_zero_is_greedy_and_a_stop_token_ends_the_sample(rig, served):

@@ -37,6 +37,7 @@ def test_the_plan_counts_distinct_prompts_and_says_what_auto_chose(plan, tmp_pat
         (["engine.args.speed=11"], "unknown key engine.args.speed"),
         (["refit.transport=cuda_ipc"], "needs the weights on a GPU; use shm"),
         (["refit.transport=disk", "refit.mode=streamed"], "cannot stream"),
+        (["refit.delta=on", "refit.mode=streamed"], "the streamed mode takes none"),
         (["out=/dev/null/run"], "/dev/null is a file"),
         (["rollout.max_tokens=2040"], "80 prompts leave no room .*train.jsonl, line 1"),
         (["engine.urls=http://127.0.0.1:1"], "PITSTOP_TOKEN"),

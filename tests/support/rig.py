@@ -87,7 +87,7 @@ def start_trainer(cluster, source, model, folder):
         model,
         rollout={"temperature": TEMPERATURE},
         trainer={"backend": source.backend, "python": PYTHONS.get(source.backend)} | source.settings(),
-        refit={"transport": source.transport, "bucket_mb": 0.05, "folder": str(folder / "published")},
+        refit={"transport": source.transport, "delta": "off", "bucket_mb": 0.05, "folder": str(folder / "published")},
     )
     return Trainer(cluster.run, cluster.run(cluster.trainer(config)), folder)
 

@@ -57,7 +57,7 @@ class Publisher:
         keep: int = 2,
         group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        _check_options(mode, bucket_mb, delta, keep)
+        check_options(mode, bucket_mb, delta, keep)
         self._source = source = Source(model, dtype)
         on_gpu = source.device.type == "cuda"
         self.version, self._published = 0, False
@@ -119,7 +119,7 @@ class Publisher:
         self.close()
 
 
-def _check_options(mode: str, bucket_mb: float, delta: str, keep: int) -> None:
+def check_options(mode: str, bucket_mb: float, delta: str, keep: int) -> None:
     if mode not in ("auto", "staged", "streamed"):
         raise RefitError(f"mode must be 'auto', 'staged' or 'streamed', not {mode!r}")
     if not 0 < bucket_mb < float("inf"):

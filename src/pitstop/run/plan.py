@@ -16,6 +16,7 @@ from pitstop.models import ModelInfo, inspect_model
 from pitstop.protocols import Engine, Launcher, TrainerBackend
 from pitstop.refit import RefitError, transports
 from pitstop.refit.hosts import is_loopback
+from pitstop.refit.publisher import check_options
 from pitstop.report.folder import check_writable, holds_a_run
 from pitstop.rpc import TOKEN_VARIABLE
 from pitstop.run.interpreters import check_interpreter
@@ -98,6 +99,7 @@ def _resolved(config: Config, one_host: bool) -> Config:
     device = config.device if config.device != "auto" else "cuda" if torch.cuda.device_count() else "cpu"
     dtype = config.dtype if config.dtype != "auto" else "bfloat16" if device == "cuda" else "float32"
     try:
+        check_options(config.refit.mode, config.refit.bucket_mb, config.refit.delta, config.refit.keep)
         transport = transports.choose(
             config.refit.transport, on_gpu=device == "cuda", one_host=one_host, mode=config.refit.mode
         )

@@ -24,6 +24,13 @@ FLAGS = [
     "--disable-custom-all-reduce",
     "--disable-flashinfer-autotune",
 ]
+PAUSE_STATE = "managers.scheduler_components.pause_state.PauseState"
+
+
+def log_the_pause(_, state):
+    """The scheduler's own record of it, for benchmarks."""
+    began, ended = state._windows[-1]
+    print(f"the scheduler was paused for {ended - began:f} s", flush=True)
 
 
 def register():
@@ -33,5 +40,6 @@ def register():
         return prepare([*FLAGS, *argv])
 
     HookRegistry.register("sglang.srt.server_args.prepare_server_args", with_flags, HookType.AROUND)
+    HookRegistry.register(f"sglang.srt.{PAUSE_STATE}.resume", log_the_pause, HookType.AFTER)
     # The fused mode needs CUTLASS.
     HookRegistry.register("sglang.srt.layers.dual_gemm.DualGemm._select_mode", lambda *_, **__: None, HookType.REPLACE)
