@@ -4,9 +4,9 @@
 
 Planning is measured, on one engine rank and on one trainer rank, each in a process of its own. No weights move: the
 transfer's time is a model, the bytes on the busiest link over the link's speed, with a full-duplex link for each rank.
-With relay a trainer rank sends each bucket once, and an engine rank passes on no more than it receives. Without, a
-trainer rank sends each bucket to every rank in its audience.
 """
+With relay a trainer rank sends each bucket once, and an engine rank passes on 1.25 times the buckets that it shares
+with others. Without, a trainer rank sends each bucket to every rank in its audience.
 
 import argparse
 import multiprocessing
@@ -28,7 +28,8 @@ from pitstop.refit.plan import choose_senders, plan, take
 from pitstop.refit.subscriptions import Subscriptions
 from pitstop.refit.wiring import Catalog
 
-BUCKET_BYTES = 256 << 20
+BUCKET_BYTES = 40 << 20  # as a publisher chooses for a shard of this size
+PASSED_ON = 1.25
 TRAINERS = {
     "FSDP2": partial(deepseek.fsdp, 256),
     "PP 8, EP 32": partial(deepseek.megatron, 8, 32),
@@ -60,6 +61,7 @@ class Traffic:
     relayed: Counter = field(default_factory=Counter)
     direct: Counter = field(default_factory=Counter)
     received: Counter = field(default_factory=Counter)
+    passed_on: Counter = field(default_factory=Counter)
 
 
 def resident(key):
@@ -102,7 +104,8 @@ def trainer_rank(offer, requests):
 
 
 def offers_of(held):
-    offers = [wire.Offer(rank, len(held), "nixl", False, BUCKET_BYTES, own, {}) for rank, own in enumerate(held)]
+    settings = {"transport": "nixl", "may_stream": False, "delta": "off", "relay": True, "bucket_bytes": BUCKET_BYTES}
+    offers = [wire.Offer(rank, len(held), held=own, aliases={}, **settings) for rank, own in enumerate(held)]
     return [msgpack.encode(offer) for offer in offers]
 
 
@@ -117,6 +120,7 @@ def run(held, audiences):
         traffic.relayed.update(dict(enumerate(sizes)))
         traffic.direct.update({sender: size * len(receivers) for sender, size in enumerate(sizes)})
         traffic.received.update(dict.fromkeys(receivers, sum(sizes)))
+        traffic.passed_on.update(dict.fromkeys(receivers, PASSED_ON * sum(sizes) * (len(receivers) > 1)))
         for receiver in receivers:
             requests[receiver] += wanted[watched]
         if 0 in receivers:
@@ -132,9 +136,9 @@ def run(held, audiences):
     return engine, trainer, traffic
 
 
-def modelled(sent, received, link_gbit):
+def modelled(sent, engine_links, link_gbit):
     busiest = max(sent.values())
-    seconds = max(busiest, *received.values()) * 8 / (link_gbit * 1e9)
+    seconds = max(busiest, *engine_links.values()) * 8 / (link_gbit * 1e9)
     return f"{busiest / 1e9:.1f} GB, {busiest * len(sent) / sent.total():.2f} x mean, {seconds:.2f} s"
 
 
@@ -159,7 +163,8 @@ def deepseek_table(link_gbit):
         held = holdings()
         for engine, audiences in ENGINES.items():
             *costs, traffic = run(held, audiences())
-            times = [modelled(sent, traffic.received, link_gbit) for sent in (traffic.relayed, traffic.direct)]
+            ways = (traffic.relayed, traffic.received | traffic.passed_on), (traffic.direct, traffic.received)
+            times = [modelled(*way, link_gbit) for way in ways]
             show(trainer, engine, *costs, f"{max(traffic.received.values()) / 1e9:.1f} GB", *times)
 
 

@@ -13,8 +13,7 @@ os.environ |= {
     "DO_NOT_TRACK": "1",
 }
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each engine compiles itself again at every start
-_PATHS = [os.environ.get("PYTHONPATH"), str(Path(__file__).parent / "support/startup")]
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
+os.environ["PYTHONPATH"] = f"{os.environ.get('PYTHONPATH', '')}:{Path(__file__).parent}/support/startup".lstrip(":")
 
 import hypothesis
 import pytest

@@ -1,8 +1,11 @@
 """Receivers that pass a version on to each other."""
 
+import itertools
 import multiprocessing
 import os
+import random
 import signal
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 
@@ -154,21 +157,32 @@ def test_a_relay_asks_for_the_token():
             channel.call(wire.Locate([1], 0), wire.Located, deadline)
 
 
-@given(st.lists(st.tuples(st.integers(0, 9), st.booleans()), max_size=60))
-def test_whoever_joins_or_leaves_every_receiver_reaches_the_publisher_and_none_serves_more_than_two(events):
+def parents_of(tracker, port, digests):
+    routes = tracker.route(port, wire.Route(("host", port), digests, []))
+    return [parent and parent[1] for parent in routes.parents]
+
+
+def hops(port, parents):
+    return 0 if port is None else 1 + hops(parents[port], parents)
+
+
+@given(st.lists(st.tuples(st.integers(0, 29), st.booleans()), max_size=100), st.integers(0, 2**64 - 1))
+def test_whoever_joins_or_leaves_every_receiver_reaches_the_publisher_which_serves_one(events, digest):
     tracker, present = Tracker(), set()
-
-    def parent_of(port):
-        [parent] = tracker.route(port, wire.Route(("host", port), [7], [])).parents
-        return parent and parent[1]
-
     for port, joins in events:
-        (parent_of if joins else tracker.forget)(port)
-        (present.add if joins else present.discard)(port)
-    parents = {port: parent_of(port) for port in present}
-    served = list(parents.values())
-    assert served.count(None) == bool(present) and all(served.count(port) <= 2 for port in present)
-    for port in present:
-        for _ in range(len(present).bit_length()):
-            port = parents.get(port)
-        assert port is None
+        if joins:
+            parents_of(tracker, port, [digest])
+            present.add(port)
+        else:
+            tracker.forget(port)
+            present.discard(port)
+    parents = {port: parents_of(tracker, port, [digest])[0] for port in present}
+    assert list(parents.values()).count(None) == bool(present)
+    assert all(hops(port, parents) <= len(present) for port in present)
+
+
+def test_a_long_line_is_shallow_and_evenly_loaded():
+    tracker, digests = Tracker(), [random.Random(seed).getrandbits(64) for seed in range(128)]
+    routes = [parents_of(tracker, port, digests) for port in range(256)]
+    assert max(Counter(itertools.chain(*routes)).values()) < 1.4 * len(digests)
+    assert max(hops(255, parents) for parents in zip(*routes, strict=True)) < 100

@@ -1,8 +1,11 @@
 """Tells receivers whom to fetch from, so that a publisher rank sends each bucket or patch once.
 
-For each digest, receivers stand in a line in the order they asked. The first reads from the publisher, and each of the
-others from one who is ahead of it, two to a parent. No wait can form a circle, and a receiver passes on a bucket as
-soon as it has verified it.
+For each digest, receivers stand in a line in the order they asked. The first reads from the publisher and each of the
+others from one who is ahead of it, so no wait can form a circle. A receiver passes on a bucket as soon as it has
+verified it.
+
+Most read from the one just ahead, which loads every link equally. Every eighth reads from one much further ahead, which
+keeps a long line shallow. The digest picks that one, so no receiver passes on much more than 1.25 times what it takes.
 """
 
 import threading
@@ -10,6 +13,8 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from pitstop.refit import wire
+
+_CHAIN = 8
 
 
 class Tracker:
@@ -37,7 +42,9 @@ class Tracker:
             self._joined[relay].add(digest)
             line.append(relay)
         place = line.index(relay)
-        return line[(place - 1) // 2] if place else None
+        if place % _CHAIN:
+            return line[place - 1]
+        return line[place // 2 + digest % (place // 2)] if place else None
 
     def _leave(self, relay: wire.Endpoint) -> None:
         for digest in self._joined.pop(relay, ()):
