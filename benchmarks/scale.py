@@ -4,9 +4,9 @@
 
 Planning is measured, on one engine rank and on one trainer rank, each in a process of its own. No weights move: the
 transfer's time is a model, the bytes on the busiest link over the link's speed, with a full-duplex link for each rank.
-"""
 With relay a trainer rank sends each bucket once, and an engine rank passes on 1.25 times the buckets that it shares
 with others. Without, a trainer rank sends each bucket to every rank in its audience.
+"""
 
 import argparse
 import multiprocessing

@@ -169,6 +169,31 @@ def test_damage_anywhere_in_a_delta_costs_only_whole_buckets(where, monkeypatch)
     assert_same_bits(target, source)
 
 
+@pytest.mark.parametrize("transport", ["nixl", "collective", "disk"])
+def test_patches_that_a_later_version_replaces_cost_only_whole_buckets(transport, monkeypatch):
+    source, slow = weights(), weights()
+    with (
+        Publisher(source, transport, delta="on", relay=False) as publisher,
+        Receiver(weights(), publisher.address) as first,
+        Receiver(slow, publisher.address) as second,
+    ):
+        refit(publisher, first)
+        second.stage()
+        nudge(source, 0.001)
+        refit(publisher, first)
+        expected, copy = copy_of(source), second._links.reader.copy
+
+        def overtaken(*arguments):
+            monkeypatch.undo()
+            nudge(source, 0.1)
+            refit(publisher, first)
+            copy(*arguments)
+
+        monkeypatch.setattr(second._links.reader, "copy", overtaken)
+        assert second.stage() == 2 and second.commit().bytes >= size(source)
+    assert_same_bits(slow, expected)
+
+
 def test_deltas_leave_whole_versions_on_disk_and_nothing_else(tmp_path):
     source, target = weights(), weights()
     with (

@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -276,6 +277,41 @@ def test_tensors_that_are_replaced_on_either_side_are_followed(route):
         source.bias = nn.Parameter(torch.zeros(9))
         with pytest.raises(RefitError, match="of bias has changed"):
             publisher.publish()
+
+
+def test_a_version_staged_while_the_memory_is_released_is_written_where_it_comes_back(route):
+    source, target = weights(route.device), weights(route.device)
+    with Publisher(source, route.transport) as publisher, Receiver(target, publisher.address) as receiver:
+        for _ in range(3):
+            for tensor in target.values():
+                tensor.untyped_storage().resize_(0)
+            scramble(source)
+            receiver.stage(publisher.publish())
+            for tensor in target.values():
+                tensor.untyped_storage().resize_(tensor.nbytes)
+            receiver.commit()
+            assert_same_bits(target, source)
+
+
+def test_a_publisher_keeps_alive_neither_the_models_old_tensors_nor_a_snapshot_that_it_has_recut():
+    source = weights("cpu")
+    with Publisher(source, "nixl") as publisher:
+        publisher.publish()
+        old = [weakref.ref(data.untyped_storage()) for data in (source["a"], publisher._shelf._newest.region.data)]
+        source["a"] = source["a"].clone()
+        with Receiver({"b": torch.zeros(7)}, publisher.address, partial=True) as receiver:
+            receiver.stage()
+            assert [storage() for storage in old] == [None, None]
+
+
+def test_a_model_that_computes_its_state_afresh_is_published_afresh():
+    source, target = nn.Linear(8, 8), nn.Linear(8, 8)
+    source.register_state_dict_post_hook(lambda _, state, *__: state.update(weight=2 * state["weight"]))
+    with Publisher(source) as publisher, Receiver(target, publisher.address) as receiver:
+        for _ in range(3):
+            scramble(dict(source.named_parameters()))
+            refit(publisher, receiver)
+            assert torch.equal(target.weight, 2 * source.weight)
 
 
 def test_snapshots_and_descriptors_do_not_pile_up(route):

@@ -181,8 +181,16 @@ def test_whoever_joins_or_leaves_every_receiver_reaches_the_publisher_which_serv
     assert all(hops(port, parents) <= len(present) for port in present)
 
 
+def test_a_relay_that_failed_is_passed_over_only_for_what_it_failed_at_and_keeps_its_place():
+    tracker = Tracker()
+    for port in (1, 2, 3):
+        parents_of(tracker, port, [10, 11])
+    assert tracker.route(3, wire.Route(("host", 3), [10], [("host", 2)])).parents == [("host", 1)]
+    assert parents_of(tracker, 3, [10, 11]) == [1, 2] and parents_of(tracker, 2, [10, 11]) == [1, 1]
+
+
 def test_a_long_line_is_shallow_and_evenly_loaded():
     tracker, digests = Tracker(), [random.Random(seed).getrandbits(64) for seed in range(128)]
     routes = [parents_of(tracker, port, digests) for port in range(256)]
     assert max(Counter(itertools.chain(*routes)).values()) < 1.4 * len(digests)
-    assert max(hops(255, parents) for parents in zip(*routes, strict=True)) < 100
+    assert sum(hops(255, parents) for parents in zip(*routes, strict=True)) < 256 / 4 * len(digests)

@@ -13,9 +13,10 @@ from pitstop.refit.digest import Method, digest
 from pitstop.refit.errors import RefitError
 from pitstop.refit.landing import Landing
 from pitstop.refit.links import Link, Links, read_over
+from pitstop.refit.parents import Parents
 from pitstop.refit.relay import Relay
 from pitstop.refit.transports import Span
-from pitstop.refit.wire import Channel, Deadline, Endpoint
+from pitstop.refit.wire import Deadline, Endpoint
 
 log = logging.getLogger("pitstop.refit")
 _ROUND_S = 0.005  # to aim for; what a round brings is verified during the next, and then passed on
@@ -37,20 +38,30 @@ class Item:
 
 @dataclass
 class Traffic:
-    relays: set[bytes] = field(default_factory=set)  # the regions that were read
-    bytes: int = 0
+    rounds: list[tuple[int, float]] = field(default_factory=list)  # bytes, and seconds in the transport
     relayed: int = 0
-    seconds: float = 0.0  # in the transport
+
+    @property
+    def bytes(self) -> int:
+        return sum(nbytes for nbytes, _ in self.rounds)
+
+    @property
+    def rate(self) -> float:
+        """Bytes a second. It leaves out the first round if it can, because that one may have had to connect."""
+        rounds = self.rounds[1:] or self.rounds
+        return sum(nbytes for nbytes, _ in rounds) / sum(seconds for _, seconds in rounds) if rounds else 0
 
 
 class Download:
     """A relay that fails is routed around. Only the publisher's failures are raised."""
 
-    def __init__(self, links: Links, relay: Relay | None, landing: Landing, deadline: Deadline) -> None:
+    def __init__(
+        self, links: Links, parents: Parents, relay: Relay | None, landing: Landing, deadline: Deadline
+    ) -> None:
         self._links, self._relay, self._landing, self._deadline = links, relay, landing, deadline
         self._missing: list[Item] = []
         self._checks: dict[Future[bool], Item] = {}
-        self._channels: dict[Endpoint, Channel] = {}
+        self._parents = parents
         self._failed_reads = 0
         self.traffic = Traffic()
 
@@ -71,8 +82,7 @@ class Download:
                 self._settle()
         finally:
             wait(self._checks)
-            for channel in self._channels.values():
-                channel.close()
+            self._parents.release()
         return self.traffic
 
     def _share_of_the_deadline(self) -> Deadline:
@@ -92,8 +102,7 @@ class Download:
 
     def _route_around(self, relay: Endpoint, why: object) -> None:
         log.warning("routing around the relay at %s:%d: %s", *relay, why)
-        if channel := self._channels.pop(relay, None):
-            channel.close()
+        self._parents.drop(relay)
         self._route([item for item in self._missing if item.relay == relay], avoid=[relay])
 
     def _go_direct(self, why: object) -> None:
@@ -112,9 +121,7 @@ class Download:
             request = wire.Locate([item.digest for item in items], 0 if stocked else _POLL_S / len(awaited))
             deadline = Deadline(min(_SILENCE_S, self._deadline.left / 3))
             try:
-                if relay not in self._channels:
-                    self._channels[relay] = self._links.address.dial_relay(relay, deadline)
-                places = self._channels[relay].call(request, wire.Located, deadline).places
+                places = self._parents.channel(relay, deadline).call(request, wire.Located, deadline).places
             except RefitError as error:
                 self._route_around(relay, error)
                 continue
@@ -125,7 +132,7 @@ class Download:
         """By source, with one region of each."""
         ready: dict[tuple[Endpoint | Link, bytes], list[Item]] = defaultdict(list)
         taken: dict[Endpoint | Link, tuple[bytes, int]] = {}
-        most = _ROUND_S * self.traffic.bytes / self.traffic.seconds if self.traffic.seconds else 0
+        most = _ROUND_S * self.traffic.rate
         for item in self._missing:
             if item.place or not item.relay:
                 source, handle = item.relay or item.link, item.place[0] if item.place else item.handle
@@ -136,27 +143,29 @@ class Download:
         return ready
 
     def _read(self, ready: dict[tuple[Endpoint | Link, bytes], list[Item]], live: Set[bytes]) -> None:
-        relays = {handle for source, handle in ready if not isinstance(source, Link)}
+        relays = not all(isinstance(source, Link) for source, _ in ready)
         deadline = self._share_of_the_deadline() if relays else self._deadline
         reads = []
         for (source, handle), items in ready.items():
-            channel = self._links.channel(source, deadline) if isinstance(source, Link) else self._channels[source]
+            if isinstance(source, Link):
+                channel = self._links.channel(source, deadline)
+            else:
+                channel = self._parents.channel(source, deadline, handle)
             spans = [item.span._replace(source=item.place[1]) if item.place else item.span for item in items]
             reads.append(read_over(channel, handle, spans, deadline))
-        self.traffic.relays |= relays
         began = time.perf_counter()
         try:
-            self._links.reader.copy(reads, self._landing.region, live | self.traffic.relays, deadline)
+            self._links.reader.copy(reads, self._landing.region, live | self._parents.regions, deadline)
         except RefitError as error:
             if not relays:
                 raise
             self._recover(error)
             return
-        self.traffic.seconds += time.perf_counter() - began
+        seconds = time.perf_counter() - began
         arrived = {item for items in ready.values() for item in items}
         self._missing = [item for item in self._missing if item not in arrived]
+        self.traffic.rounds.append((sum(item.span.nbytes for item in arrived), seconds))
         for item in (item for items in ready.values() for item in items):
-            self.traffic.bytes += item.span.nbytes
             self.traffic.relayed += item.span.nbytes if item.relay else 0
             self._checks[threads.start(self._verify, item, self._landing.region.data.device)] = item
 
@@ -166,8 +175,7 @@ class Download:
         wait(self._checks)
         self._landing.move()
         self._links.forget_sessions()
-        while self._channels:
-            self._channels.popitem()[1].close()
+        self._parents.close()
         for item in self._missing:
             item.place = None
         self._failed_reads += 1

@@ -11,10 +11,6 @@ class TornError(RefitError):
     """A commit failed after it began to write. The weights must not be used until a later commit succeeds."""
 
 
-class DamagedError(RefitError):
-    """Bytes did not match their digest."""
-
-
 class RefusedError(RefitError):
     """The peer answered, and said no."""
 

@@ -28,11 +28,11 @@ class Landing:
         """Its contents are lost if it has to grow."""
         if self._region is None or self.nbytes < nbytes or device != self._device:
             self.close()
-            self._region, self._device = self._transport.allocate(max(nbytes, 16), device), device
+            self._region, self._device = self._allocate(max(nbytes, 16), device), device
 
     def move(self) -> None:
         """Takes its contents to new memory. After a read has failed, it may still write to the old."""
-        old, new = self.region, self._transport.allocate(self.nbytes, self._device)
+        old, new = self.region, self._allocate(self.nbytes, self._device)
         new.data.copy_(old.data)
         if new.data.is_cuda:
             torch.cuda.current_stream(new.data.device).synchronize()
@@ -43,3 +43,9 @@ class Landing:
         region, self._region = self._region, None
         if region:
             region.close()
+
+    def _allocate(self, nbytes: int, device: torch.device) -> Region:
+        try:
+            return self._transport.allocate(nbytes, device)
+        except (torch.OutOfMemoryError, OSError) as error:
+            raise RefitError(f"no room for a copy of {nbytes / 1e9:.2f} GB on {device}: {error}") from error

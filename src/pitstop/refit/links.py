@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pitstop.refit import wire
 from pitstop.refit.boxes import Part
 from pitstop.refit.buckets import Bucket
-from pitstop.refit.errors import DamagedError, RefitError, listing
+from pitstop.refit.errors import RefitError, listing
 from pitstop.refit.transports import Read, Reader, Span
 from pitstop.refit.wire import Address, Channel, Deadline, M
 
@@ -83,9 +83,9 @@ class Links:
             if got != sent:
                 raise self.damage(link, bucket)
 
-    def damage(self, link: Link, bucket: Bucket) -> DamagedError:
+    def damage(self, link: Link, bucket: Bucket) -> RefitError:
         names = listing(piece.name for piece in bucket.pieces)
-        return DamagedError(f"wrong digest: {self.address.peer(link.rank)} sent damaged bytes among {names}")
+        return RefitError(f"wrong digest: {self.address.peer(link.rank)} sent damaged bytes among {names}")
 
     def renew(self, deadline: Deadline) -> None:
         self.call(dict.fromkeys(self.each, wire.Renew(self.timeout_s)), wire.Done, deadline)

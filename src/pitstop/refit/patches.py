@@ -20,25 +20,29 @@ _BOTH_SIDES = 1.6  # the time to make a patch and apply it, over the time to mak
 
 
 class Patches:
-    """Those of one snapshot. A later snapshot's take their place; a receiver that was still reading finds wrong
-    digests, and fetches whole buckets."""
+    """Those of one snapshot. A later snapshot's take their place; a receiver that was still reading fails to,
+    and fetches whole buckets."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._lock = threading.Lock()
         self.region: Region | None = None
+        self._stream: torch.cuda.Stream | None = None
         self._stamp = 0
         self._patches: list[wire.Patch | None] = []
 
-    def to(self, snapshot: Snapshot, base: Snapshot | None, link_rate: float | None) -> list[wire.Patch | None]:
-        """With `link_rate`, in bytes a second, none are made unless they would save time."""
+    def to(self, snapshot: Snapshot, base: Snapshot | None, link_rate: float | None) -> wire.Patches:
+        """For every bucket. With `link_rate`, in bytes a second, none are made unless they would save time."""
+        if (device := snapshot.region.data.device).type == "cuda":  # beside the trainer's kernels, not behind them
+            self._stream = self._stream or torch.cuda.Stream(device)
+            torch.cuda.set_stream(self._stream)
         with self._lock:
             if self._stamp != snapshot.stamp:
                 if not base or snapshot.stamp < self._stamp or (link_rate and not _pays(base, snapshot, link_rate)):
-                    return [None] * len(snapshot.contents)
+                    return wire.Patches(b"", [None] * len(snapshot.contents))
                 self._stamp = 0
                 self._patches, self._stamp = self._make(base, snapshot), snapshot.stamp
-            return self._patches
+            return wire.Patches(self.region.handle if self.region else b"", self._patches)
 
     def close(self) -> None:
         if self.region:
@@ -50,15 +54,15 @@ class Patches:
             wanted = snapshot.layout.audiences[index] and base.digests[index] != snapshot.digests[index]
             return delta.encode(base.contents[index], snapshot.contents[index]) if wanted else None
 
-        coded = threads.spread(encode, range(len(snapshot.contents)), snapshot.region.data.device)
+        coded = threads.spread(encode, range(len(snapshot.contents)), snapshot.region.data.device, lane="patches")
         patches: list[wire.Patch | None] = []
         packed = bytearray()
         for patch, before in zip(coded, base.digests, strict=True):
             if patch is None:
                 patches.append(None)
                 continue
-            padded = patch.ljust(aligned(len(patch)), b"\0")
-            found = digest(torch.frombuffer(bytearray(padded), dtype=torch.uint8))
+            padded = bytearray(patch).ljust(aligned(len(patch)), b"\0")
+            found = digest(torch.frombuffer(padded, dtype=torch.uint8))
             patches.append(wire.Patch(before, len(packed), len(patch), found))
             packed += padded
         if packed:

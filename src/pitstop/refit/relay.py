@@ -46,9 +46,12 @@ class Relay:
 
     def answer(self, channel: Channel, request: wire.Message) -> wire.Message | None:
         with self._changed:
-            self._readers.add(channel)
             match request:
+                case wire.Release():
+                    self.forget(channel)
+                    return None
                 case wire.Locate(digests, wait_s):
+                    self._readers.add(channel)
                     self._changed.wait_for(lambda: any(self._places.get(digest, True) for digest in digests), wait_s)
                     return wire.Located([self._place(digest) for digest in digests])
                 case wire.Ask(handle, payload):

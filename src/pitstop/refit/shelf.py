@@ -28,6 +28,7 @@ class _Lease:
     buckets: list[int]  # the receiver's
     shards: Shards | None = None  # looked up when streaming begins
     base: Snapshot | None = None  # that patches are being made from
+    as_base: bool | None = None  # once the receiver has a copy: whether the next patches should start from it
 
 
 class Shelf:
@@ -93,21 +94,20 @@ class Shelf:
 
     def diff(self, holder: Hashable, request: wire.Diff) -> wire.Patches:
         with self._changed:
+            self._expire()
             lease = self._lease_of(holder)
             if (snapshot := lease.snapshot) is None:
                 raise RefitError("a version that is streamed has no deltas")
             alike = [base for base in self._bases.values() if base.layout_id == snapshot.layout_id]
             lease.base = _latest([base for base in alike if base.stamp < snapshot.stamp])
-        patches = self._patches.to(snapshot, lease.base, request.link_rate)
-        lease.base, region = None, self._patches.region
-        return wire.Patches(region.handle if region else b"", [patches[index] for index in lease.buckets])
+        made = self._patches.to(snapshot, lease.base, request.link_rate)
+        lease.base = None
+        return wire.Patches(made.region, [made.patches[index] for index in lease.buckets])
 
     def copied(self, holder: Hashable, as_base: bool) -> None:
-        with self._changed:
-            self._bases.pop(holder, None)
-            if as_base and (lease := self._leases.get(holder)) and lease.snapshot:
-                self._bases[holder] = lease.snapshot
-            self.release(holder)
+        """It does not wait for a snapshot that is being written. The lease ends when leases are next looked at."""
+        if lease := self._leases.get(holder):
+            lease.as_base, lease.expiry = as_base, Deadline(0)
 
     def fill(self, holder: Hashable, request: wire.Fill) -> wire.Filled:
         with self._changed:
@@ -138,7 +138,10 @@ class Shelf:
 
     def release(self, holder: Hashable) -> None:
         with self._changed:
-            self._leases.pop(holder, None)
+            if (lease := self._leases.pop(holder, None)) and lease.as_base is not None:
+                self._bases.pop(holder, None)
+                if lease.as_base and lease.snapshot:
+                    self._bases[holder] = lease.snapshot
             self.vacate(holder)
 
     def forget(self, holder: Hashable) -> None:
@@ -174,6 +177,7 @@ class Shelf:
 
     def _keep_one_base(self) -> None:
         """A receiver that is further behind gets whole buckets. With `auto`, so do all if there is no room."""
+        self._expire()
         base = _latest(list(self._bases.values()))
         if base and self._offer.delta == "auto" and len(self._snapshots.all) == 1:
             base = base if memory.fits_at_peak(base.layout.nbytes, base.region.data.device) else None
@@ -205,6 +209,7 @@ class Shelf:
         if self._newest.layout_id != layout_id:
             # A new kind of receiver came after the publish. The trainer has moved on, so recut the snapshot.
             self._take(version, by_name(self._newest.shards))
+            self._newest.forget_source()
             self._snapshots.keep(self._busy())
         buckets = self._newest.layout.buckets
         regions = [*(snapshot.region for snapshot in self._snapshots.all), self._patches.region]

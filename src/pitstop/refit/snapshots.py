@@ -47,6 +47,10 @@ class Snapshot:
             self._copies[0].run()
             self.digests = self._digester()
 
+    def forget_source(self) -> None:
+        """For a source that owns its memory, which the copies would keep alive."""
+        self._source, self._copies = None, []
+
     def _write_bucket(self, index: int) -> int:
         """Hashes it while it is still in the cache."""
         self._copies[index].run()

@@ -16,9 +16,10 @@ from pitstop.refit import delta, threads, wire
 from pitstop.refit.buckets import Bucket, aligned
 from pitstop.refit.digest import digest
 from pitstop.refit.download import Download, Item, Traffic
-from pitstop.refit.errors import DamagedError, RefitError
+from pitstop.refit.errors import RefitError
 from pitstop.refit.landing import Landing
 from pitstop.refit.links import Link, Links
+from pitstop.refit.parents import Parents
 from pitstop.refit.relay import Relay
 from pitstop.refit.transports import Span, Transport
 from pitstop.refit.wire import Deadline
@@ -44,7 +45,7 @@ class StagedCopy:
         self._slots: dict[Link, list[_Slot]] = {}
         self._wanted: dict[_Slot, Item] = {}
         self._live: set[bytes] = set()
-        self._relays: set[bytes] = set()  # the regions that this version was read from, and that the next may be
+        self._parents = Parents(links.address)
         self._traffic = Traffic()
         self._link_rate: float | None = None  # bytes a second
 
@@ -67,7 +68,7 @@ class StagedCopy:
             self._relay.withdraw()
         self._place(device if all(view.on_gpu for view in views) else torch.device("cpu"))
         self._traffic, self._wanted = Traffic(), {}
-        self._live, self._relays = self._relays.union(*(view.live_regions for view in views)), set()
+        self._live = {region for view in views for region in view.live_regions}
         for (link, slots), view in zip(self._slots.items(), views, strict=True):
             for slot, wanted in zip(slots, view.digests, strict=True):
                 span = Span(slot.bucket.offset, slot.offset, slot.bucket.nbytes)
@@ -85,7 +86,7 @@ class StagedCopy:
         for slot, item in stale.items():
             slot.digest = item.digest
         if 2 * traffic.bytes > self._landing.nbytes:
-            self._link_rate = traffic.bytes / traffic.seconds
+            self._link_rate = traffic.rate
         self._say_copied({slot: item for slot, item in self._wanted.items() if slot not in stale})
         return [[self._content(slot) for slot in slots] for slots in self._slots.values()]
 
@@ -93,6 +94,7 @@ class StagedCopy:
         if self._relay:
             self._relay.withdraw()
         self._slots, self._wanted = {}, {}
+        self._parents.close()
         self._landing.close()
         self._patches.close()
 
@@ -137,11 +139,17 @@ class StagedCopy:
             if nbytes > self._patches.nbytes:
                 self._patches.reserve(aligned(nbytes * 5 // 4), torch.device("cpu"))
             traffic = self._download([item for item, _ in patches.values()], self._patches, deadline)
-        except DamagedError as error:
+        except RefitError as error:  # such as patches that a later version's have replaced
+            if not deadline.left:
+                raise
             log.warning("fetching whole buckets in place of a delta: %s", error)
+            self._patches.close()
+            self._links.forget_sessions()
+            if self._relay:
+                self._relay.withdraw()
             patches, traffic = {}, Traffic()
         if traffic.bytes and self._link_rate:  # so small a transfer can show only that the link has become faster
-            self._link_rate = max(self._link_rate, traffic.bytes / traffic.seconds)
+            self._link_rate = max(self._link_rate, traffic.rate)
         held = [slot for slot, item in self._wanted.items() if slot in patches or slot.digest == item.digest]
         threads.spread(lambda slot: self._resolve(slot, patches.get(slot)), held, self._landing.region.data.device)
 
@@ -157,11 +165,9 @@ class StagedCopy:
                 self._relay.offer(wanted.digest, self._landing, slot.offset)
 
     def _download(self, items: Sequence[Item], landing: Landing, deadline: Deadline) -> Traffic:
-        traffic = Download(self._links, self._relay, landing, deadline).run(items, self._live)
-        self._traffic.bytes += traffic.bytes
+        traffic = Download(self._links, self._parents, self._relay, landing, deadline).run(items, self._live)
+        self._traffic.rounds += traffic.rounds
         self._traffic.relayed += traffic.relayed
-        self._relays |= traffic.relays
-        self._live |= traffic.relays
         return traffic
 
     def _say_copied(self, patched: dict[_Slot, Item]) -> None:

@@ -16,7 +16,6 @@ from pitstop.refit.stamps import HEADER_BYTES, stamp_in
 from pitstop.refit.target import Target
 from pitstop.refit.transports.mapping import MappingReader
 from pitstop.refit.wire import Deadline
-from pitstop.refit.wiring import Wiring
 
 
 @dataclass
@@ -24,8 +23,8 @@ class _Replay:
     """The copies out of one place where versions are staged. They are worked out while the engine still generates."""
 
     sources: Shards
-    wiring: Wiring
     copies: Copies
+    addresses: list[int] | None  # the target's, which is a new list whenever it is wired again
 
 
 @dataclass
@@ -86,8 +85,8 @@ class Staging:
                 self._links.disconnect()
         if not self._intact():
             raise RefitError("the lease ran out and the snapshot was overwritten; stage again")
-        if replay.wiring is not self._target.wiring:
-            replay.wiring, replay.copies = self._target.wiring, Copies(self._target.wiring.copies, replay.sources)
+        if replay.addresses is not self._target.addresses:
+            replay.copies, replay.addresses = self._target.copies_from(replay.sources)
 
     def write(self) -> None:
         assert self._replay
@@ -121,7 +120,7 @@ class Staging:
         if place not in self._replays:
             pairs = zip(links, fetched, strict=True)
             sources = by_name(shard for link, contents in pairs for shard in unpack(link.buckets, contents))
-            self._replays[place] = _Replay(sources, self._target.wiring, Copies(self._target.wiring.copies, sources))
+            self._replays[place] = _Replay(sources, *self._target.copies_from(sources))
         self._replay = self._replays[place]
         return self._replay
 

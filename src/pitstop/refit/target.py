@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 
 from pitstop.refit.boxes import Box
+from pitstop.refit.copies import Copies
 from pitstop.refit.errors import RefitError
-from pitstop.refit.shards import Shard, by_name
+from pitstop.refit.shards import Shard, Shards, by_name
 from pitstop.refit.wiring import Catalog, Destination
 
 
@@ -15,17 +16,24 @@ class Target:
         self._destination, self.catalog = destination, catalog
         self.wiring = destination.wire(catalog)
         self.views = by_name(self.wiring.copies)
-        self._addresses = destination.addresses()
+        self.addresses = destination.addresses()
         devices = (shard.data.device for shard in self.wiring.copies if shard.data.is_cuda)
         self.device = next(devices, torch.device("cpu"))
 
     def follow_moves(self) -> None:
         """If the model's tensors have been replaced, makes `wiring` a new one that points at them."""
-        if self._destination.addresses() != self._addresses:
+        if self._destination.addresses() != self.addresses:
             wiring = self._destination.wire(self.catalog)
             if wiring.needs(self.catalog) != self.wiring.needs(self.catalog):
                 raise RefitError("the model's tensors have changed shape since the attach; attach again")
-            self.wiring, self.views, self._addresses = wiring, by_name(wiring.copies), self._destination.addresses()
+            self.wiring, self.views, self.addresses = wiring, by_name(wiring.copies), self._destination.addresses()
+
+    def copies_from(self, sources: Shards) -> tuple[Copies, list[int] | None]:
+        """The copies, and the `addresses` that they are good for: none, if the tensors are elsewhere just now, as when
+        an engine has released its memory."""
+        in_place = self._destination.addresses() == self.addresses
+        copies = Copies(self.wiring.copies, sources)
+        return copies, self.addresses if in_place and self._destination.addresses() == self.addresses else None
 
     def views_for(self, sources: Iterable[Shard]) -> list[Shard]:
         return [view for name in dict.fromkeys(shard.name for shard in sources) for view in self.views.get(name, ())]

@@ -17,8 +17,8 @@ THREADS = min(8, len(os.sched_getaffinity(0)))
 _NAME = "pitstop-refit"
 
 
-def start(function: Callable[[T], R], item: T, device: torch.device) -> Future[R]:
-    """It runs on the caller's stream of `device`."""
+def start(function: Callable[[T], R], item: T, device: torch.device, lane: str = "") -> Future[R]:
+    """It runs on the caller's stream of `device`, and does not queue behind the work of another lane."""
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     def run() -> R:
@@ -27,20 +27,20 @@ def start(function: Callable[[T], R], item: T, device: torch.device) -> Future[R
         with torch.inference_mode():
             return function(item)
 
-    return _pool().submit(run)
+    return _pool(lane).submit(run)
 
 
-def spread(function: Callable[[T], R], items: Sequence[T], device: torch.device) -> list[R]:
+def spread(function: Callable[[T], R], items: Sequence[T], device: torch.device, lane: str = "") -> list[R]:
     if threading.current_thread().name.startswith(_NAME):  # it could wait for ever for a thread to be free
         return list(map(function, items))
-    started = [start(function, item, device) for item in items]
+    started = [start(function, item, device, lane) for item in items]
     wait(started)  # also after an error, so that nothing goes on writing
     return [future.result() for future in started]
 
 
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(THREADS, _NAME, _work_alone)
+def _pool(lane: str) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(THREADS, _NAME + lane, _work_alone)
 
 
 def _work_alone() -> None:

@@ -22,32 +22,32 @@ class Tracker:
         self._lock = threading.Lock()
         self._lines: dict[int, list[wire.Endpoint]] = defaultdict(list)
         self._relays: dict[Hashable, wire.Endpoint] = {}
-        self._joined: dict[wire.Endpoint, set[int]] = defaultdict(set)
+        self._joined: dict[wire.Endpoint, dict[int, bool]] = defaultdict(dict)  # and whether it is still trusted there
 
     def route(self, holder: Hashable, request: wire.Route) -> wire.Routes:
         with self._lock:
             self._relays[holder] = request.relay
-            for failed in request.avoid:
-                self._leave(failed)
+            # One that has failed keeps its place, so that its own parent stays ahead of it.
+            for trusted in (self._joined[failed] for failed in request.avoid if failed in self._joined):
+                trusted |= dict.fromkeys(trusted.keys() & request.digests, False)
             return wire.Routes([self._parent(request.relay, digest) for digest in request.digests])
 
     def forget(self, holder: Hashable) -> None:
         with self._lock:
             if relay := self._relays.pop(holder, None):
-                self._leave(relay)
+                for digest in self._joined.pop(relay, ()):
+                    self._lines[digest].remove(relay)
+                    if not self._lines[digest]:
+                        del self._lines[digest]
 
     def _parent(self, relay: wire.Endpoint, digest: int) -> wire.Endpoint | None:
         line = self._lines[digest]
         if digest not in self._joined[relay]:
-            self._joined[relay].add(digest)
+            self._joined[relay][digest] = True
             line.append(relay)
         place = line.index(relay)
-        if place % _CHAIN:
-            return line[place - 1]
-        return line[place // 2 + digest % (place // 2)] if place else None
-
-    def _leave(self, relay: wire.Endpoint) -> None:
-        for digest in self._joined.pop(relay, ()):
-            self._lines[digest].remove(relay)
-            if not self._lines[digest]:
-                del self._lines[digest]
+        while place:
+            place = place - 1 if place % _CHAIN else place // 2 + digest % (place // 2)
+            if self._joined[line[place]][digest]:
+                return line[place]
+        return None

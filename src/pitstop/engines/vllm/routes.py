@@ -45,15 +45,18 @@ class Routes:
         self._owes_a_resume |= not await engine.is_paused()
         # The other modes turn new requests away. The client's own method would also sleep for 20 ms.
         await engine.engine_core.pause_generation_async(mode="keep", clear_cache=True)
-        committed = False
         try:
             await _take(step, body, engine)
-            committed = step == "commit"
-        finally:
-            if self._owes_a_resume and (committed or not await _problems(engine, "check_whole", {})):
-                self._owes_a_resume = False
-                await engine.resume_generation()
+        except WorkerError:  # after any other error the weights and their version may not match
+            await self._resume(engine, check=True)
+            raise
+        await self._resume(engine, check=step != "commit")
         return JSONResponse({})
+
+    async def _resume(self, engine: Any, check: bool) -> None:
+        if self._owes_a_resume and not (check and await _problems(engine, "check_whole", {})):
+            self._owes_a_resume = False
+            await engine.resume_generation()
 
 
 async def _take(step: str, body: dict[str, Any], engine: Any) -> None:
