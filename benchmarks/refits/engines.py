@@ -23,7 +23,7 @@ from pitstop.refit import Publisher
 from tests.support.cluster import Cluster
 from tests.support.models import logprobs_of
 
-STOCK_BUCKET_MB = [512, 2048, 4096, 8192, 16384]
+STOCK_BUCKET_MB = [16384, 8192, 4096, 2048, 512]
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", "bfloat16") if GPU else ("cpu", "float32")
 REQUEST = GenerateRequest([5, 6, 7], [0], 4, 1.0)
