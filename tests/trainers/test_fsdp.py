@@ -81,7 +81,7 @@ def steps_are_clipped_adamw_and_are_saved_and_published_while_offloaded(folder, 
             dist.barrier()
             assert_same_bits(served, load_file(f"{saved}/model.safetensors"))
             torch.testing.assert_close(load(saved).state_dict(), reference.state_dict(), atol=1e-5, rtol=0)
-        own_bytes = sum(entry.box.numel * entry.itemsize for entry in publisher._held)
+        own_bytes = sum(entry.box.numel * entry.itemsize for entry in publisher._source.held)
         assert own_bytes < (1 / dist.get_world_size() + 0.1) * sum(tensor.nbytes for tensor in served.values())
 
 

@@ -19,7 +19,7 @@ from pitstop.refit.transports import Span
 from pitstop.refit.wire import Deadline, Endpoint
 
 log = logging.getLogger("pitstop.refit")
-_ROUND_S = 0.005  # to aim for; what a round brings is verified during the next, and then passed on
+_ROUND_S = 0.02  # to aim for; what a round brings is verified during the next, and then passed on
 _POLL_S = 0.05
 _SILENCE_S = 5  # after which a relay counts as dead
 

@@ -1,7 +1,7 @@
 """The model that a publisher reads from."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from operator import attrgetter
 
@@ -79,8 +79,12 @@ class Source:
 
 
 def _fingerprint(tensors: Mapping[str, torch.Tensor]) -> list[list[object]]:
-    readers: list[Callable] = [torch.Tensor.data_ptr, torch.Tensor.size, torch.Tensor.stride, attrgetter("dtype")]
-    return [list(tensors), *(list(map(read, tensors.values())) for read in readers)]
+    """It holds no tuple for each tensor: so many new objects would set off the garbage collector."""
+    values = tensors.values()
+    forms = zip(
+        map(torch.Tensor.size, values), map(torch.Tensor.stride, values), map(attrgetter("dtype"), values), strict=True
+    )
+    return [list(tensors), list(map(torch.Tensor.data_ptr, values)), list(map(hash, forms))]
 
 
 def _borrowed(shard: Shard) -> Shard:
