@@ -40,8 +40,8 @@ def slow_link(options):
 
 
 def auto(options):
-    shapes = _layers(8, options.tiny)
-    for mbit in (None, 5000, 1000):
+    shapes = _layers(4, options.tiny)
+    for mbit in (None, 1000):
         with hosts(2, mbit) as network:
             for delta in ("off", "on", "auto"):
                 with pitstop(shapes, network, delta=delta) as pair:

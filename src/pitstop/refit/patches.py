@@ -4,7 +4,7 @@ They are made on a receiver's connection, so the trainer does not wait for them.
 """
 
 import threading
-import time
+import timeit
 
 import torch
 
@@ -16,7 +16,7 @@ from pitstop.refit.transports import Region, Transport
 
 _WINDOW = 1 << 10  # bytes that a sample takes from one place
 _SAMPLED = 1 / 128
-_BOTH_SIDES = 1.6  # the time to make a patch and apply it, over the time to make it
+_BOTH_SIDES = 2  # the time to make, apply and verify a patch, over the time to make one in a warm cache
 
 
 class Patches:
@@ -81,9 +81,8 @@ def _pays(base: Snapshot, snapshot: Snapshot, link_rate: float) -> bool:
     """Codes an even sample of the snapshot, and scales up its time and size."""
     windows, device = len(snapshot.region.data) // _WINDOW, snapshot.region.data.device
     step = max(round(1 / _SAMPLED), windows * _WINDOW // delta.stretch_bytes(device)) | 1  # odd, to cross rows
-    began = time.perf_counter()
     old, new = (each.region.data[: windows * _WINDOW].view(torch.int64) for each in (base, snapshot))
     old, new = (words.view(windows, _WINDOW // 8)[1::step].flatten().view(torch.uint8) for words in (old, new))
-    patch = delta.encode(old, new)
-    seconds = _BOTH_SIDES * (time.perf_counter() - began) / threads.THREADS
+    patch = delta.encode(old, new)  # untimed, because in so short a run cold code would count for most
+    seconds = _BOTH_SIDES * timeit.timeit(lambda: delta.encode(old, new), number=1) / threads.THREADS
     return patch is not None and seconds + len(patch) / link_rate < new.nbytes / link_rate
