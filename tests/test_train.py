@@ -100,6 +100,20 @@ def is_abandoned(path):
         return True
 
 
+@pytest.mark.parametrize(
+    "trainer", [["trainer.ranks=2"], ["trainer.backend=megatron", f"trainer.python={MEGATRON_PYTHON}", "trainer.tp=2"]]
+)
+def test_two_ranks_send_deltas_once_for_two_replicas(project, trainer):
+    refit = ["engine.replicas=2", "refit.transport=nixl", "refit.delta=on"]
+    result = train(
+        project, "device=cpu", "dtype=bfloat16", "steps=4", "data.eval=", "trainer.lr=1e-6", *trainer, *refit
+    )
+    assert result.returncode == 0, result.stderr
+    dense = 2 * sum(parameter.numel() for parameter in load(project / "out/model").parameters())
+    for row in rows(project, "metrics"):
+        assert 0 < row["refit/bytes"] == 2 * row["refit/relayed"] < dense / 10
+
+
 def test_a_run_attaches_to_a_running_server_and_stops_if_that_computes_another_model(project, tmp_path):
     other = save_model(tmp_path / "other", rms_norm_eps=0.05)
     with Cluster(tmp_path) as cluster:

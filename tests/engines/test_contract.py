@@ -236,6 +236,23 @@ def test_a_commit_of_a_version_that_is_not_staged_leaves_the_old_one_serving(rig
         assert set(sample.versions) == {1} and gap(served, sample).max() < 1e-3
 
 
+def test_a_server_that_its_owner_has_paused_stays_paused_through_a_refit(rig, served):
+    routes = {"sglang": ("/pause_generation", "/continue_generation"), "vllm": ("/pause?mode=keep", "/resume")}
+    if rig.setup.backend not in routes:
+        pytest.skip("it has no pause of its own")
+    pause, resume = routes[rig.setup.backend]
+
+    async def ask_and_then_resume():
+        generating = asyncio.ensure_future(rig.generate(samples=1, max_tokens=1))
+        waited = not (await asyncio.wait([generating], timeout=0.5))[0]
+        await rig.cluster.clients[rig.replica.name].call(resume, {}, object, 30)
+        return waited, (await generating)[0].versions
+
+    rig.post(pause, mode="retract")
+    rig.run(rig.fleet.refit(rig.publisher.publish()))
+    assert rig.run(ask_and_then_resume()) == (True, [2])
+
+
 def test_missing_and_surplus_tensors_are_refused_by_name(rig, served, model_folder):
     tensors = load_file(f"{model_folder(rig.setup.family)}/model.safetensors")
     refusal = r"(no place for the trainer's|loader failed at) model\.layers\.0\.surplus\.weight"
