@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import threading
 from contextlib import ExitStack
 from typing import Literal, Self
 
@@ -61,6 +62,7 @@ class Publisher:
         self._source = source = Source(model, dtype)
         on_gpu = source.device.type == "cuda"
         self.version, self._published = 0, False
+        self._publishing = threading.Lock()  # a receiver can have a version before `publish` has counted it
 
         with ExitStack() as stack:
             listener = stack.enter_context(listen(host))
@@ -96,17 +98,18 @@ class Publisher:
     def publish(self, version: int | None = None) -> int:
         """Takes a snapshot and returns its version, by default the last one plus 1. It waits for no receiver,
         and unless the mode is `streamed` the model may change as soon as it returns."""
-        if version is None:
-            version = self.version + 1
-        if version < self.version + self._published:
-            raise RefitError(f"versions must rise from 0: {version} cannot follow {self.version}")
-        if self.mode == "streamed":
-            self._source.freeze()
-            self._shelf.put(version, None)
-        else:
-            with self._source.shards() as shards:
-                self._shelf.put(version, shards)
-        self.version, self._published = version, True
+        with self._publishing:
+            if version is None:
+                version = self.version + 1
+            if version < self.version + self._published:
+                raise RefitError(f"versions must rise from 0: {version} cannot follow {self.version}")
+            if self.mode == "streamed":
+                self._source.freeze()
+                self._shelf.put(version, None)
+            else:
+                with self._source.shards() as shards:
+                    self._shelf.put(version, shards)
+            self.version, self._published = version, True
         return version
 
     def close(self) -> None:
