@@ -10,18 +10,17 @@ with others. Without, a trainer rank sends each bucket to every rank in its audi
 
 import argparse
 import multiprocessing
-import re
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 from msgspec import msgpack
 
 from benchmarks import deepseek
+from benchmarks.refits.results import resident
 from pitstop.refit import wire
 from pitstop.refit.boxes import Box, Held, Part
 from pitstop.refit.plan import choose_senders, plan, take
@@ -62,11 +61,6 @@ class Traffic:
     direct: Counter = field(default_factory=Counter)
     received: Counter = field(default_factory=Counter)
     passed_on: Counter = field(default_factory=Counter)
-
-
-def resident(key):
-    """From /proc, because the peak that `getrusage` gives a child starts at its parent's."""
-    return int(re.search(rf"{key}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
 
 
 @contextmanager

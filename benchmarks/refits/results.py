@@ -1,7 +1,9 @@
 """What is reported of a route, and how."""
 
+import re
 import statistics
 import time
+from pathlib import Path
 
 import torch
 
@@ -50,6 +52,11 @@ def timed(function):
     function()
     wait()
     return time.perf_counter() - began
+
+
+def resident(key):
+    """From /proc, because the peak that `getrusage` gives a child starts at its parent's."""
+    return int(re.search(rf"{key}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
 
 
 def floor(nbytes, device, repeats):

@@ -4,7 +4,6 @@ import ctypes
 import multiprocessing
 import os
 import pickle
-import re
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import torch
 import xxhash
 
+from benchmarks.refits.results import resident
 from pitstop.refit import Publisher, Receiver
 from tests.support.tensors import nudge
 
@@ -27,7 +27,7 @@ class Side:
         }
         self.change(1)
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak
-        self._resident = _status("VmRSS")
+        self._resident = resident("VmRSS")
 
     def change(self, share):
         if share < 1:
@@ -45,7 +45,7 @@ class Side:
         return total.intdigest()
 
     def memory(self):
-        return _status("VmHWM") - self._resident
+        return resident("VmHWM") - self._resident
 
 
 class Trainer(Side):
@@ -123,7 +123,3 @@ def _serve(pipe, side, shapes, host):
     while True:
         method, arguments = pipe.recv()
         pipe.send(getattr(side, method)(*arguments))
-
-
-def _status(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])

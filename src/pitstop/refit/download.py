@@ -119,7 +119,7 @@ class Download:
                 awaited[item.relay].append(item)
         for relay, items in awaited.items():
             request = wire.Locate([item.digest for item in items], 0 if stocked else _POLL_S / len(awaited))
-            deadline = Deadline(min(_SILENCE_S, self._deadline.left / 3))
+            deadline = Deadline(min(_SILENCE_S, self._share_of_the_deadline().seconds))
             try:
                 places = self._parents.channel(relay, deadline).call(request, wire.Located, deadline).places
             except RefitError as error:
