@@ -206,6 +206,7 @@ def test_deltas_leave_whole_versions_on_disk_and_nothing_else(tmp_path):
         [deltas] = tmp_path.glob("deltas-*")
         assert deltas.stat().st_size == pytest.approx(sent, abs=64)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["version-000003", "version-000004"]
+    assert_same_bits(target, source)
 
 
 def test_auto_takes_deltas_only_on_a_slow_link_and_only_while_they_are_small(monkeypatch):

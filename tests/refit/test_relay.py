@@ -74,9 +74,12 @@ def test_a_newcomer_and_a_receiver_of_one_part_are_served_by_those_who_have_patc
 
 
 def test_without_relay_every_receiver_reads_from_the_publisher():
-    with Publisher(weights(), "nixl", relay=False) as publisher, fleet(publisher, [weights(), weights()]) as receivers:
+    source, targets = weights(), [weights(), weights()]
+    with Publisher(source, "nixl", relay=False) as publisher, fleet(publisher, targets) as receivers:
         publisher.publish()
         assert [refit(receiver).relayed for receiver in receivers] == [0, 0]
+    for target in targets:
+        assert_same_bits(target, source)
 
 
 def test_a_relay_whose_bytes_are_wrong_is_routed_around():
