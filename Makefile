@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-RIGS := sglang vllm megatron
+RIGS := vllm megatron sglang
 
 # Libraries are compiled to bytecode as they are first imported, which spares most of their files. It must be kept.
 unexport PYTHONDONTWRITEBYTECODE
@@ -8,14 +8,16 @@ unexport PYTHONDONTWRITEBYTECODE
 # pip installs on one core, so build two environments at a time.
 MAKEFLAGS += --jobs=2
 
-# The tests of a file share its servers.
-TWO_AT_ONCE := --numprocesses 2 --dist loadfile
+# The tests of a file share its servers. tests/conftest.py orders the files.
+TWO_AT_ONCE := --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+site_of = $$($(1)/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
 .PHONY: setup engines quickstart test test-fast support lint
 
 setup: .venv/ready
 
-engines: $(RIGS:%=.engines/%/ready)
+engines: .engines/lent/ready $(RIGS:%=.engines/%/ready)
 
 quickstart: setup
 	@if [ -e runs/quickstart ]; then mv --verbose --backup=numbered -T runs/quickstart runs/quickstart.old; fi
@@ -38,13 +40,20 @@ lint: setup
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[nixl,dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 # A rig is an engine's own environment, made to run on a CPU.
 .engines/%/ready: pyproject.toml tests/rigs/%/pyproject.toml tests/rigs/%/requirements.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile --no-deps --requirement tests/rigs/$*/requirements.txt --editable tests/rigs/$* --editable .
+	echo "$(CURDIR)/.engines/lent" > "$(call site_of,$(@D))/lent.pth"
+	touch $@
+
+# The rigs borrow the torch of .venv, so that it is unpacked and compiled once.
+.engines/lent/ready: .venv/ready
+	rm -rf $(@D) && mkdir -p $(@D)
+	site="$(call site_of,.venv)" && ln -s "$$site"/torch "$$site"/torch-*.dist-info "$$site"/torchgen "$$site"/functorch $(@D)
 	touch $@
 
 # Megatron-Core is published for Python 3.12 only. Its one compiled module serves its data sets, which are not used.
@@ -52,5 +61,5 @@ lint: setup
 .engines/megatron/core:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-deps --upgrade --ignore-requires-python --python-version 3.12 --only-binary :all: \
-		megatron-core==0.19.2 --target "$$($(@D)/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')"
+		megatron-core==0.19.2 --target "$(call site_of,$(@D))"
 	touch $@

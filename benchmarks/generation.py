@@ -9,7 +9,7 @@ import time
 import torch
 import transformers
 
-from pitstop.engines.builtin.batch import Runner
+from pitstop.engines.builtin.runner import Runner
 from pitstop.front.args import Args
 from pitstop.front.scheduler import Scheduler
 from pitstop.models import download_model, load_model

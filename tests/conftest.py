@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 # Keeps every test, and every process a test starts, on loopback.
@@ -19,14 +20,26 @@ import hypothesis
 import pytest
 import torch
 
+from tests.support.cluster import PYTHONS
 from tests.support.models import save_model
 from tests.support.table import SupportTable
+from tests.support.warm import fork_servers
+
+LONGEST = (
+    "test_contract.py",
+    "test_install.py",
+    "test_megatron.py",
+    "test_recovery.py",
+    "test_serve.py",
+    "test_train.py",
+)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--ray", action="store_true", help="also run the tests on a Ray cluster; see docs/testing.md")
     parser.addoption("--support-table", type=Path, help="a page in which to write which combinations passed")
 
 
@@ -35,9 +48,28 @@ def pytest_configure(config):
         config.pluginmanager.register(SupportTable(page))
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Long files first and quick ones last, so that xdist's workers end together."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path.name not in LONGEST, item.path not in slow))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_starts():
+    """Not beside a GPU: an import may start CUDA, which does not survive a fork."""
+    with fork_servers({} if torch.cuda.is_available() else {"pitstop": sys.executable} | PYTHONS):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_token_of_the_user(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,11 @@
 import re
+import runpy
+import tomllib
+from pathlib import Path
 
 import pytest
 
-from pitstop.config_file import KEYS, load_config
+from pitstop.config_file import KEYS, config_from_dict, load_config
 from pitstop.errors import InputError
 from tests.support.cluster import ROOT
 
@@ -60,6 +63,13 @@ def test_an_override_adds_to_the_engines_args(load):
     assert load(MINIMAL + "[engine.args]\na = 1", "engine.args.b=x").engine.args == {"a": 1, "b": "x"}
 
 
+def test_a_dict_is_read_as_a_file_in_the_current_folder(load, tmp_path):
+    settings = {"model": "org/name", "data": {"train": Path("configs/tasks.jsonl")}, "trainer.betas": (0.8, 0.9)}
+    assert config_from_dict(settings) == load(MINIMAL, "trainer.betas=0.8,0.9")
+    with pytest.raises(InputError, match=r"unknown key rollout\.sampels; did you mean rollout\.samples"):
+        config_from_dict(settings | {"rollout": {"sampels": 2}})
+
+
 def test_a_file_saved_on_windows_reads_the_same(load):
     assert load("\ufeff" + MINIMAL.replace("\n", "\r\n")) == load(MINIMAL)
 
@@ -78,7 +88,8 @@ def test_a_file_saved_on_windows_reads_the_same(load):
         (MINIMAL, "steps", "write key=value"),
         (MINIMAL, "steps=many", "steps = 'many': should be a valid integer"),
         (MINIMAL, "trainer.lr=nan", "trainer.lr = nan"),
-        (MINIMAL, "rollout.samples=1", "rollout.samples = 1: should be greater than or equal to 2"),
+        (MINIMAL, "rollout.samples=0", "rollout.samples = 0: should be greater than or equal to 1"),
+        (MINIMAL, "rollout.top_p=0.9", "rollout.top_p: Pitstop never truncates"),
         ('model = "m"', "seed=0", "data.train is required"),
         ("model = m", "seed=0", r"not valid TOML.*line 1"),
         ("#" * 2**21, "seed=0", "larger than 1 MiB"),
@@ -90,10 +101,21 @@ def test_a_bad_config_names_the_cause(load, text, override, message):
         load(text, override)
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.toml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/**/*.toml")), ids=lambda path: path.name)
 def test_every_example_loads(path):
     assert load_config(path).out == str(ROOT / "runs" / path.stem)
 
 
-def test_the_manual_lists_every_key_and_no_other():
-    assert re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE) == list(KEYS)
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.name)
+def test_every_config_in_the_manual_loads(page):
+    """A block that shows only a section gets the two keys that are required."""
+    for block in re.findall(r"^```toml\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
+        if "project" not in (settings := tomllib.loads(block)):  # a plugin's pyproject.toml
+            config_from_dict({"model": "org/name", "data.train": "tasks.jsonl"} | settings)
+
+
+def test_the_manual_is_made_from_the_schema():
+    script = runpy.run_path(str(ROOT / "docs/config.py"))
+    page = (ROOT / "docs/config.md").read_text()
+    assert page == script["updated"](page), "run `python docs/config.py`"
+    assert re.findall(r"^\| `([\w.]+)` \|", page, re.MULTILINE) == list(KEYS)

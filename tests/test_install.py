@@ -1,5 +1,6 @@
 """Pitstop installed outside the checkout, beside the libraries of this environment."""
 
+import os
 import subprocess
 import sys
 import sysconfig
@@ -10,28 +11,19 @@ from tests.support.cluster import ROOT
 from tests.support.runs import assert_learned, train, write_project
 
 pytestmark = pytest.mark.slow
+ENV = os.environ | {"PYTHONPATH": ""}
+WHEEL = ["-m", "pip", "wheel", "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--wheel-dir"]
 
 
 def run(*arguments):
-    return subprocess.run(arguments, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+    return subprocess.run(arguments, env=ENV, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_pitstop_trains(source, tmp_path, model_folder):
-    wheel = [
-        "-m",
-        "pip",
-        "wheel",
-        "--quiet",
-        "--no-deps",
-        "--no-index",
-        "--no-build-isolation",
-        "--wheel-dir",
-        tmp_path,
-    ]
     if source == "git" and not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
-    run(sys.executable, *wheel, f"git+file://{ROOT}" if source == "git" else ROOT)
+    run(sys.executable, *WHEEL, tmp_path, f"git+file://{ROOT}" if source == "git" else ROOT)
 
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
     python = tmp_path / "env/bin/python"
@@ -40,6 +32,8 @@ def test_an_installed_pitstop_trains(source, tmp_path, model_folder):
     [site] = tmp_path.glob("env/lib/*/site-packages")
     (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
     assert run(python, "-P", "-c", "import pitstop; print(pitstop.__file__)").startswith(str(site))
+    advice = run(python, "-P", "-c", "from pitstop.run.interpreters import own_source; print(own_source())")
+    assert advice == next(tmp_path.glob("*.whl")).as_uri()
 
     project = write_project(tmp_path, model_folder())
-    assert_learned(project, train(project, "device=cpu", command=[tmp_path / "env/bin/pitstop"]), "shm")
+    assert_learned(project, train(project, "device=cpu", command=[tmp_path / "env/bin/pitstop"], env=ENV), "shm")

@@ -27,6 +27,7 @@ from pitstop.protocols import NO_VERSION, GenerateRequest
 from tests.support.cluster import SGLANG_PYTHON, VLLM_PYTHON
 from tests.support.models import load, logprobs_of, random_model, save_model
 from tests.support.runs import PITSTOP
+from tests.support.warm import WARM
 
 pytestmark = pytest.mark.slow
 HOST = "127.0.0.2"  # loopback, but not the default
@@ -50,7 +51,7 @@ class Servers:
 
     def push(self, checkpoint, *options):
         command = [*PITSTOP, "push", str(checkpoint), *(options or ["--to", *self.urls.values()])]
-        result = subprocess.run(command, env=self.env, capture_output=True, text=True, timeout=200)
+        result = subprocess.run(command, env=self.env | WARM, capture_output=True, text=True, timeout=200)
         assert self.token not in result.stdout + result.stderr
         return result
 
@@ -226,7 +227,7 @@ def test_bad_input_to_serve_is_named_before_a_start(model_folder, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for arguments, message in [
             ([model, "--engine", "vlm"], "unknown engine 'vlm'"),
-            ([model, "--engine", "vllm"], "lacks vllm==0.33.0; install it, or set --python"),
+            ([model, "--engine", "vllm"], "lacks vllm==0.33.0; set --python to another Python"),
             ([model, "--engine", "vllm", "--python", VLLM_PYTHON, "--tp", 3], "does not divide 4 heads"),
             ([model, "--engine", "sglang", "--python", SGLANG_PYTHON, "port=1"], "cannot set --port"),
             ([model, "max_running"], "write key=value"),

@@ -16,9 +16,11 @@ import transformers
 from pitstop.config_file import load_config
 from pitstop.refit import load_published
 from tests.support.cluster import MEGATRON_PYTHON, ROOT, SGLANG_PYTHON, Cluster
+from tests.support.live import is_alive
 from tests.support.models import load, save_model
 from tests.support.runs import PITSTOP, assert_learned, rows, train, write_project
 from tests.support.tensors import assert_same_bits
+from tests.support.warm import WARM
 
 pytestmark = pytest.mark.slow
 GSM8K = ROOT.parent / "shared/data/gsm8k/train.jsonl"
@@ -67,7 +69,8 @@ def test_a_run_on_two_ranks_and_two_replicas_learns_and_leaves_its_folder(projec
         halfway, load(model_folder()).lm_head.weight
     )
 
-    assert_failed(train(project), "already holds a run")
+    assert_failed(train(project, "trainer.lr=1e-4"), "already holds a run", "trainer.lr was 0.005")
+    assert "already taken its 8 steps" in train(project).stdout
     assert rows(project, "rollouts") == rollouts
 
 
@@ -83,7 +86,7 @@ def test_one_megatron_rank_trains_with_offload_beside_two_colocated_replicas(pro
 
 def test_a_run_learns_on_sglang_over_nixl_and_leaves_no_shared_memory(project):
     before = set(Path("/dev/shm").iterdir())
-    assert_learned(project, train(project, "device=cpu", *SGLANG, "refit.transport=nixl"), "nixl")
+    assert_learned(project, train(project, "device=cpu", *SGLANG, "refit.transport=nixl", warm=False), "nixl")
     deadline = time.monotonic() + 10
     while left := [path for path in set(Path("/dev/shm").iterdir()) - before if is_abandoned(path)]:
         assert time.monotonic() < deadline, left
@@ -136,7 +139,7 @@ def test_a_reward_that_turns_nan_stops_the_run_and_keeps_the_steps_done(project)
     assert_failed(
         train(project, "reward.functions=rewards.py:sours"), "rewards.py:sours returned nan", "tasks.jsonl, line"
     )
-    assert len(rows(project, "metrics")) == 1
+    assert len(rows(project, "metrics")) == 1 and (project / "out/checkpoints/step-000001").exists()
 
 
 def test_an_engine_that_fails_to_start_is_reported_with_its_log(project):
@@ -145,7 +148,8 @@ def test_an_engine_that_fails_to_start_is_reported_with_its_log(project):
 
 
 def test_check_prints_the_plan_and_creates_nothing(project):
-    result = subprocess.run([*PITSTOP, "check", "run.toml"], cwd=project, capture_output=True, text=True)
+    command = [*PITSTOP, "check", "run.toml"]
+    result = subprocess.run(command, cwd=project, env=os.environ | WARM, capture_output=True, text=True)
     assert result.returncode == 0 and "3, with 3 distinct prompts" in result.stdout
     assert not (project / "out").exists()
     assert_failed(train(project, "rollout.sample=2"), "did you mean rollout.samples")
@@ -153,7 +157,7 @@ def test_check_prints_the_plan_and_creates_nothing(project):
 
 @pytest.mark.parametrize("victim", ["ctrl-c", "controller", "engine"])
 def test_however_a_run_ends_it_leaves_no_process(project, victim):
-    arguments = [*PITSTOP, "train", "run.toml", "steps=100000"]
+    arguments = [*PITSTOP, "train", "run.toml", "steps=100000", "cluster.restarts=0"]
     if victim != "engine":
         arguments.append("reward.functions=rewards.py:hangs")
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
@@ -162,15 +166,14 @@ def test_however_a_run_ends_it_leaves_no_process(project, victim):
     ) as run:
         try:
             line = next(line for line in run.stdout if line.startswith("step " if victim == "engine" else "hanging"))
-            forked = [psutil.Process(int(line.split()[1]))] if victim != "engine" else []
-            workers = [worker for worker in run.children(recursive=True) if worker not in forked]
+            workers = run.children(recursive=True)
+            assert victim == "engine" or psutil.Process(int(line.split()[1])) in workers
             if victim == "ctrl-c":
                 os.killpg(run.pid, signal.SIGINT)
             elif victim == "controller":
                 run.kill()
                 psutil.wait_procs(workers, timeout=10)
                 assert not any(map(is_alive, workers))
-                forked[0].kill()
             else:
                 next(w for w in workers if w.cmdline()[:4] == [sys.executable, "-P", "-m", ENGINE]).kill()
             _, errors = run.communicate(timeout=60)
@@ -180,10 +183,3 @@ def test_however_a_run_ends_it_leaves_no_process(project, victim):
     assert len(workers) >= 4 and not any(map(is_alive, workers)) and run.returncode != 0
     expected = {"ctrl-c": "interrupted\n", "controller": "", "engine": "error: engine-0 was killed by SIGKILL"}
     assert expected[victim] in errors and "pitstop/" not in errors.replace(str(project), "")
-
-
-def is_alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

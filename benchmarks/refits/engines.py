@@ -17,7 +17,6 @@ import transformers
 
 from benchmarks.refits.models import config_of, shapes_of
 from benchmarks.refits.results import floor, repeated, row, timed
-from pitstop.loop.fleet import Fleet
 from pitstop.protocols import GenerateRequest
 from pitstop.refit import Publisher
 from tests.support.cluster import Cluster
@@ -46,20 +45,20 @@ class Server:
         return self.run(self._client.call(route, body, Any, 300))
 
     def pitstop(self, weights, repeats):
-        fleet, nbytes = Fleet([self.replica], timeout_s=300), []
+        self.replica.timeout_s, nbytes = 300, []
 
         def refit():
             began = time.perf_counter()
             version = publisher.publish()
             blocked = time.perf_counter() - began
-            done = self.run(fleet.refit(version))
+            done = self.run(self.replica.refit(version))
             whole = time.perf_counter() - began
             nbytes.append(_in_use())
             return {"stall": done.stall_s, "blocked": blocked, "whole": whole, "sent": done.bytes} | self.last_pause()
 
         before = _in_use()
         with Publisher(weights) as publisher:
-            attach = timed(lambda: self.run(fleet.attach(publisher.address)))
+            attach = timed(lambda: self.run(self.replica.attach(publisher.address)))
             trials = repeated(refit, repeats)
         return row(f"Pitstop, over {publisher.transport}", trials, attach=attach, memory=max(nbytes) - before)
 

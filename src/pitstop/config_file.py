@@ -1,19 +1,22 @@
-"""Reads a config from a TOML file and `key=value` overrides."""
+"""Reads a config from a TOML file or a dict, and `key=value` overrides."""
 
 import difflib
 import os
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from pitstop.config import Config, Section
+from pitstop.config import GYM_PREFIX, HUB_PREFIX, Config, DataConfig, Section
 from pitstop.errors import InputError
 
 MAX_BYTES = 1 << 20
+_FUNCTIONS = ("reward.functions", "environment.function", "environment.tools", "algorithm.advantage", "algorithm.loss")
+_SOURCES = ("data.train", "data.eval")
+_MODELS = ("model", "teacher.model")
 
 
 def _keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -30,18 +33,36 @@ _SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """Paths in the file are relative to the file, and those in overrides to the current folder."""
-    values = {key: _anchored(key, value, path.parent) for key, value in _flattened(_read(path))}
+    return _config(_read(path), path.parent, path.stem, overrides)
+
+
+def config_from_dict(settings: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """`settings` is laid out as the file is, or has dotted keys. Paths are relative to the current folder."""
+    return _config(_plain(settings), Path.cwd(), "run", overrides)
+
+
+def data_config(source: str, arguments: Sequence[str]) -> DataConfig:
+    """From a command line, where `data.` may be left out, and a shell may have expanded a glob to several files."""
+    files = [text for text in arguments if "=" not in text or os.path.exists(text)]  # noqa: PTH110
+    overrides = [f"data.{text}" if f"data.{text.partition('=')[0]}" in KEYS else text for text in arguments]
+    settings = {"model": "unused", "data.train": [source, *files]}
+    return config_from_dict(settings, [text for text in overrides if text not in files]).data
+
+
+def _config(settings: dict[str, Any], base: Path, run_name: str, overrides: Sequence[str]) -> Config:
+    values = {key: _anchored(key, value, base) for key, value in _flattened(settings)}
     for override in overrides:
         key, equals, text = (part.strip() for part in override.partition("="))
         if not equals:
             raise InputError(f"{override!r} is not an override; write key=value, as in trainer.lr=1e-5")
-        if key.startswith("engine.args."):
-            if not isinstance(args := values.get("engine.args", {}), dict):
-                raise InputError(f"cannot set {key}, because engine.args is not a table")
-            values["engine.args"] = args | {key.removeprefix("engine.args."): _parsed(key, text)}
+        section, inside, name = key.partition(".args.")
+        if inside and (table := f"{section}.args") in KEYS:
+            if not isinstance(args := values.get(table, {}), dict):
+                raise InputError(f"cannot set {key}, because {table} is not a table")
+            values[table] = args | {name: _parsed(key, text)}
         else:
             values[key] = _anchored(key, _parsed(key, text), Path.cwd())
-    values.setdefault("out", str(Path.cwd() / "runs" / path.stem))
+    values.setdefault("out", str(Path.cwd() / "runs" / run_name))
 
     if asked := next((f"{key} = {value!r}" for key, value in values.items() if _is_in_process(key, value)), None):
         raise InputError(
@@ -100,6 +121,15 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}") from None
 
 
+def _plain(value: Any) -> Any:
+    """Python's ways to write a value, in the types that TOML gives."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _flattened(tables: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in tables.items():
         if isinstance(value, dict) and name not in KEYS and (value or name in _SECTIONS):
@@ -116,6 +146,8 @@ def _parsed(key: str, text: str) -> Any:
         value = text
     if key in KEYS:
         items = [item for part in text.strip("[]").split(",") if (item := part.strip(" '\""))]
+        if key in _SOURCES and not isinstance(value, list) and len(items) > 1 and not os.path.exists(text):  # noqa: PTH110
+            return items
         for reading, strict in ((value, True), (text, False), (items, False)):
             with suppress(ValidationError):
                 return TypeAdapter(KEYS[key]).validate_python(reading, strict=strict)
@@ -126,17 +158,18 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
     def absolute(path: str) -> str:  # not resolve(): an environment's python is a link, and must stay one
         return os.path.abspath(base / os.path.expanduser(path))  # noqa: PTH100, PTH111
 
-    if key == "reward.functions" and isinstance(value, list):
-        return [_anchored("reward", item, base) for item in value]
+    if key in _FUNCTIONS + _SOURCES and isinstance(value, list):
+        return [_anchored(key, item, base) if isinstance(item, str) else item for item in value]
     if not (isinstance(value, str) and value):
         return value
-    if key == "reward" and ".py:" in value:
+    if key in _FUNCTIONS and ".py:" in value:
         file, _, function = value.rpartition(":")
         return f"{absolute(file)}:{function}"
     is_path = (
-        key in ("out", "data.train", "data.eval", "refit.folder")
+        key in ("out", "refit.folder")
+        or (key in _SOURCES and not value.startswith((HUB_PREFIX, GYM_PREFIX)))
         or (key.endswith(".python") and "/" in value)
-        or (key == "model" and (value.startswith((".", "~")) or os.path.isdir(absolute(value))))  # noqa: PTH112
+        or (key in _MODELS and (value.startswith((".", "~")) or os.path.isdir(absolute(value))))  # noqa: PTH112
     )
     return absolute(value) if is_path else value
 
@@ -152,6 +185,8 @@ def _is_in_process(key: str, value: Any) -> bool:
 def _unknown(key: str) -> str:
     if key in _SECTIONS:
         return f"{key} is a section; its keys are " + ", ".join(name for name in KEYS if name.startswith(f"{key}."))
+    if key.rpartition(".")[2] in ("top_p", "top_k", "min_p", "repetition_penalty"):
+        return f"{key}: Pitstop never truncates or penalises sampling, because the trainer's logprobs would not match"
     same_name = [name for name in KEYS if name.rpartition(".")[2] == key.lower().rpartition(".")[2]]
     nearest = difflib.get_close_matches(
         key.lower(), same_name or [*KEYS, *_SECTIONS], n=1, cutoff=0 if same_name else 0.8

@@ -17,8 +17,16 @@ class WorkerError(PitstopError):
     """A trainer rank or an engine replica failed, or did not answer in time."""
 
 
+class UnreachableError(WorkerError):
+    """A worker has died, cannot be reached, or is stuck. Any other WorkerError is its own answer."""
+
+
 class NoRouteError(WorkerError):
     """A server answered, but lacks the route: it is another engine, or another version."""
+
+
+class TerminatedError(PitstopError):
+    """The run was asked to stop, and has saved what it could."""
 
 
 class LogprobGapError(PitstopError):

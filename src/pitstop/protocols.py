@@ -1,9 +1,10 @@
 """What the controller knows of engines, trainers and launchers, and the messages it exchanges with them."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NoReturn, Protocol, Self, runtime_checkable
+from typing import Annotated, Any, ClassVar, Literal, NoReturn, Protocol, Self, runtime_checkable
 
 import msgspec
 from pydantic import BaseModel
@@ -12,6 +13,7 @@ from pitstop.config import Config, EngineConfig, TrainerConfig
 from pitstop.rpc import Client
 
 Token = Annotated[int, msgspec.Meta(ge=0)]
+Role = Literal["policy", "reference", "value"]  # the models that a trainer may hold
 NO_VERSION = -1  # of tokens that were not sampled, or were sampled before the first refit
 
 
@@ -23,6 +25,15 @@ class GenerateRequest(msgspec.Struct, frozen=True):
     max_tokens: Annotated[int, msgspec.Meta(ge=1)]
     temperature: Annotated[float, msgspec.Meta(ge=0)]
     stop_tokens: list[Token] = []
+
+
+class ScoreRequest(msgspec.Struct, frozen=True):
+    """Asks for the logprob, at temperature 1, of each token of each continuation of the prompt."""
+
+    prompt: Annotated[list[Token], msgspec.Meta(min_length=1)]
+    continuations: Annotated[
+        list[Annotated[list[Token], msgspec.Meta(min_length=1)]], msgspec.Meta(min_length=1, max_length=4096)
+    ]
 
 
 class Sample(msgspec.Struct):
@@ -51,25 +62,24 @@ class Trajectory(msgspec.Struct, frozen=True):
             versions=[NO_VERSION] * len(prompt) + sample.versions,
         )
 
-
-class Example(msgspec.Struct, frozen=True):
-    trajectory: Trajectory
-    advantage: float
-
-
-class Gap(msgspec.Struct, frozen=True):
-    """How far the trainer's logprobs are from the engine's, on tokens that the trainer's version sampled."""
-
-    tokens: int = 0
-    total: float = 0.0
-    max: float = 0.0
+    @property
+    def sampled_logprobs(self) -> list[float]:
+        return list(itertools.compress(self.logprobs, self.sampled))
 
     @property
-    def mean(self) -> float:
-        return self.total / self.tokens if self.tokens else 0.0
+    def sampled_versions(self) -> list[int]:
+        return list(itertools.compress(self.versions, self.sampled))
 
-    def __add__(self, other: Self) -> Self:
-        return type(self)(self.tokens + other.tokens, self.total + other.total, max(self.max, other.max))
+
+class Example(msgspec.Struct, frozen=True):
+    """A trajectory to learn from. Each list is empty, or has a value for each sampled token."""
+
+    trajectory: Trajectory
+    weight: float  # of each token in the loss
+    advantages: list[float]
+    old: list[float] = []  # logprobs before the batch's first update; empty while the policy has not moved
+    reference: list[float] = []  # logprobs under the reference model, or the teacher
+    returns: list[float] = []  # what the value model should predict
 
 
 class Attach(msgspec.Struct, frozen=True, tag=True):
@@ -102,6 +112,9 @@ class EngineSpec(BaseModel):
     port: int = 0  # 0 lets the OS choose
     text: bool = False  # whether clients may send text, which takes a tokenizer
     name: str | None = None  # what those clients call the model
+    nodes: int = 1  # that the replica spans, each with its own command, an equal part of the ranks, and its own `gpus`
+    node: int = 0  # the first one serves
+    rendezvous: str = ""  # where their ranks meet
 
 
 class TrainerSpec(BaseModel):
@@ -113,6 +126,7 @@ class TrainerSpec(BaseModel):
     gpu: int | None
     rendezvous: str
     host: str  # the address at which engines reach this rank
+    control_host: str = "127.0.0.1"  # and at which the controller does
 
 
 class Engine(Protocol):
@@ -124,6 +138,7 @@ class Engine(Protocol):
 
     module: ClassVar[str]  # run with `python -m`, given an EngineSpec
     requires: ClassVar[dict[str, str]]  # module to import -> what to install
+    spans_nodes: ClassVar[bool]  # a replica's ranks may be on several
 
     @staticmethod
     def check(config: EngineConfig, model_config: Any) -> None:
@@ -131,9 +146,13 @@ class Engine(Protocol):
 
     def __init__(self, client: Client, timeout_s: float) -> None: ...
 
-    async def info(self) -> EngineInfo: ...
+    async def info(self) -> EngineInfo:
+        """It is also the health check, so it should pass through whatever runs the model."""
 
     async def generate(self, request: GenerateRequest) -> list[Sample]: ...
+
+    async def score(self, request: ScoreRequest) -> list[list[float]]:
+        """For a teacher."""
 
     async def attach(self, address: str, replica: str, timeout_s: float) -> None:
         """Starts a Follower of that publisher in every rank."""
@@ -171,10 +190,16 @@ class Trainer(Protocol):
     async def address(self) -> str:
         """Its publisher's."""
 
-    async def accumulate(self, examples: Sequence[Example], version: int) -> Gap:
-        """Computes the gradient at the current weights, which are `version`."""
+    async def ping(self) -> None:
+        """Every rank answers at once, even while it works."""
 
-    async def update(self, lr: float) -> float:
+    async def score(self, trajectories: Sequence[Trajectory], role: Role = "policy") -> list[list[float]]:
+        """For each sampled token, its logprob after temperature or, from the value model, the value before it."""
+
+    async def accumulate(self, examples: Sequence[Example], role: Role = "policy") -> list[list[float]]:
+        """Adds to the gradient. Returns what `score` would."""
+
+    async def update(self, lr: float, role: Role = "policy") -> float:
         """Clips and applies the gradient. Returns its norm before clipping."""
 
     async def publish(self, version: int) -> None: ...
@@ -182,16 +207,66 @@ class Trainer(Protocol):
     async def save(self, folder: Path) -> None:
         """Writes the weights and their config as a Hugging Face folder."""
 
+    async def checkpoint(self, folder: Path) -> None:
+        """Copies all its state, and returns while that is written: `model/` as `save` does, and `trainer/`."""
+
+    async def checkpointed(self) -> None:
+        """Waits for that write, and raises if it failed on any rank. Other calls go on meanwhile."""
+
+    async def restore(self, folder: Path) -> None:
+        """Loads a checkpoint, which any number of ranks may have written."""
+
+
+@dataclass(frozen=True)
+class Node:
+    """A machine, and what is free on it."""
+
+    address: str
+    cpus: int
+    gpus: int
+    busy_gpus: int = 0
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What a run reserves on one node. Commands there see only those GPUs, numbered from 0."""
+
+    node: str
+    cpus: int
+    gpus: int
+
+    def __str__(self) -> str:
+        return f"{self.cpus} CPUs and {self.gpus} GPUs"
+
 
 @dataclass(frozen=True)
 class Command:
     name: str
     argv: Sequence[str]
     env: Mapping[str, str]  # added to the launcher's own
+    node: str = ""  # as a claim names it
+    reads: Sequence[str] = ()  # paths that its node must have
+    shares: Sequence[str] = ()  # folders that its node must share with the controller's
+
+
+class Process(Protocol):
+    """A command that has announced its URL, or several that live and die together."""
+
+    url: str
+
+    async def failure(self) -> NoReturn:
+        """Raises UnreachableError, with the end of its log, when it exits."""
+
+    async def stop(self) -> None:
+        """Ends it and all its descendants, if they still run."""
 
 
 class Launcher(Protocol):
     """Starts and supervises commands. Leaving its context, or dying, ends them all."""
+
+    @staticmethod
+    def nodes() -> list[Node]:
+        """The cluster's, with the controller's own first. There are none if it runs everything on this machine."""
 
     def __init__(self, logs: Path) -> None: ...
 
@@ -199,8 +274,11 @@ class Launcher(Protocol):
 
     async def __aexit__(self, *_: object) -> None: ...
 
-    async def start(self, command: Command, timeout_s: float) -> str:
-        """Returns the URL that the command announces."""
+    async def reserve(self, claims: Sequence[Claim], patience_s: float) -> None:
+        """Raises, and does not wait, if they are no longer free."""
 
-    async def failure(self) -> NoReturn:
-        """Raises WorkerError, with the end of its log, when any command exits."""
+    async def address(self, node: str) -> str:
+        """Where the claim on that node now is. If the node has been lost, the claim first moves to another."""
+
+    async def start(self, command: Command, timeout_s: float) -> Process:
+        """A command that fails to start is stopped. One with an earlier one's name adds to its log."""

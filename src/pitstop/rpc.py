@@ -7,14 +7,15 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar, get_type_hints
 
 import aiohttp
 import msgspec
 from aiohttp import web
 
-from pitstop.errors import NoRouteError, PitstopError, WorkerError
+from pitstop.errors import NoRouteError, PitstopError, UnreachableError, WorkerError
 
 PROTOCOL = "1"
 TOKEN_VARIABLE = "PITSTOP_TOKEN"
@@ -59,9 +60,9 @@ class Client:
             ):
                 content = await response.read()
         except TimeoutError:
-            raise WorkerError(f"{where} did not answer within {timeout_s:g} s") from None
+            raise UnreachableError(f"{where} did not answer within {timeout_s:g} s") from None
         except aiohttp.ClientError as error:
-            raise WorkerError(f"cannot reach {where}: {error}") from None
+            raise UnreachableError(f"cannot reach {where}: {error}") from None
         if response.status in (401, 403):
             raise WorkerError(f"{where} refused the token; set {TOKEN_VARIABLE} to the key it was started with")
         if response.status in (404, 405):
@@ -80,6 +81,18 @@ async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
     tasks = [asyncio.ensure_future(call) for call in calls]
     try:
         return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def first(calls: Iterable[Awaitable[T]]) -> T:
+    """The result or the error of whichever ends first, or of the earliest listed among several. Cancels the rest."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task in done).result()
     finally:
         for task in tasks:
             task.cancel()
@@ -105,8 +118,22 @@ def announce_when_listening(host: str, port: int) -> None:
 
 
 async def serve(routes: Mapping[str, Handler], host: str = "127.0.0.1", port: int = 0) -> None:
-    """Answers until the process is ended. A handler's `request` annotation says what its body must be."""
-    expected = f"Bearer {os.environ[TOKEN_VARIABLE]}".encode()
+    """A worker's server. It answers until the process is ended."""
+    async with listening(routes, os.environ[TOKEN_VARIABLE], host, port) as port:
+        announce(host, port)
+        await asyncio.Event().wait()
+
+
+@asynccontextmanager
+async def listening(
+    routes: Mapping[str, Handler],
+    token: str,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    max_bytes: int = MAX_REQUEST_BYTES,
+) -> AsyncIterator[int]:
+    """Gives its port. A handler's `request` annotation says what its body must be."""
+    expected = f"Bearer {token}".encode()
 
     def endpoint(handler: Handler) -> Callable[[web.Request], Awaitable[web.Response]]:
         decoder = msgspec.json.Decoder(get_type_hints(handler)["request"])
@@ -116,6 +143,8 @@ async def serve(routes: Mapping[str, Handler], host: str = "127.0.0.1", port: in
                 return _reply(_Failure("wrong or missing token"), 401)
             if request.headers.get("Pitstop-Protocol", PROTOCOL) != PROTOCOL:
                 return _reply(_Failure(f"it speaks protocol {PROTOCOL}; install one version of Pitstop"), 400)
+            if (request.content_length or 0) > max_bytes:  # aiohttp would read that much before it refused
+                return _reply(_Failure(f"a request may have at most {max_bytes:,} bytes"), 413)
             try:
                 body = decoder.decode(await request.read())
             except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -130,14 +159,16 @@ async def serve(routes: Mapping[str, Handler], host: str = "127.0.0.1", port: in
 
         return answer
 
-    app = web.Application(client_max_size=MAX_REQUEST_BYTES)
+    app = web.Application(client_max_size=max_bytes)
     app.add_routes([web.post(route, endpoint(handler)) for route, handler in routes.items()])
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()
-    listener = socket.create_server((host, port))
-    await web.SockSite(runner, listener, backlog=4096).start()
-    announce(host, listener.getsockname()[1])
-    await asyncio.Event().wait()
+    try:
+        listener = socket.create_server((host, port))
+        await web.SockSite(runner, listener, backlog=4096).start()
+        yield listener.getsockname()[1]
+    finally:
+        await runner.cleanup()
 
 
 def _reply(body: Any, status: int = 200) -> web.Response:

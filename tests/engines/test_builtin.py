@@ -4,13 +4,14 @@ import random
 import pytest
 import torch
 
-from pitstop.engines.builtin.batch import Runner
+from pitstop.engines.builtin.runner import Runner
 from pitstop.errors import InputError
+from pitstop.front import scoring
 from pitstop.front.args import Args
 from pitstop.front.sampling import sample
 from pitstop.front.scheduler import Scheduler
-from pitstop.protocols import GenerateRequest
-from tests.support.models import FAMILIES, logprobs_of, random_model
+from pitstop.protocols import GenerateRequest, ScoreRequest
+from tests.support.models import FAMILIES, VOCABULARY, logprobs_of, random_model
 
 
 def request(length=5, seeds=(1, 2, 3), max_tokens=8, temperature=0.6, **more):
@@ -43,6 +44,20 @@ def test_sequences_that_join_and_leave_a_running_batch_get_the_models_logprobs(f
         assert len(sequence.sample.tokens) == sequence.request.max_tokens
         expected = logprobs_of(model, sequence.request.prompt, sequence.sample.tokens, 0.6)
         torch.testing.assert_close(torch.tensor(sequence.sample.logprobs), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_scores_come_in_bounded_pieces_up_to_the_end_of_the_context(family, monkeypatch):
+    monkeypatch.setattr(scoring, "CHUNK_LOGITS", 16 * VOCABULARY)
+    runner, sizes = Runner(model := random_model(family, max_position_embeddings=32)), []
+    asked = ScoreRequest([9, 8, 7], [list(range(29)), [4], [1, 2, 3]])
+    with model.get_output_embeddings().register_forward_hook(lambda *seen: sizes.append(seen[-1].numel())):
+        scores = scoring.score(runner, asked, most_tokens=64)
+    assert max(sizes) == 16 * VOCABULARY
+    for tokens, logprobs in zip(asked.continuations, scores, strict=True):
+        assert logprobs == pytest.approx(logprobs_of(model, asked.prompt, tokens).tolist(), abs=1e-4)
+    with pytest.raises(InputError, match="come to 33 tokens"):
+        scoring.score(runner, ScoreRequest([1], [[1] * 32]), most_tokens=64)
 
 
 def test_a_prompt_is_computed_once_and_a_late_request_joins_the_running_batch():

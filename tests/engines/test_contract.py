@@ -10,23 +10,25 @@ import shutil
 import psutil
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from pitstop import rpc
 from pitstop.errors import WorkerError
-from pitstop.protocols import GenerateRequest
+from pitstop.protocols import GenerateRequest, ScoreRequest
 from pitstop.refit import Publisher, RefitError
 from pitstop.refit.switchboard import stage_replica
 from tests.support.cluster import PYTHONS, Cluster
-from tests.support.models import EOS, VOCABULARY, load, random_model
-from tests.support.rig import PROMPT, Rig, Setup, Source, gap, start_trainer
+from tests.support.episodes import assert_tool_episodes_train_across_a_refit
+from tests.support.models import EOS, VOCABULARY, load, logprobs_of, random_model
+from tests.support.rig import PROMPT, TEMPERATURE, Rig, Setup, Source, gap, start_trainer
 
 pytestmark = pytest.mark.slow
 
 ENGINES = [Setup(backend, 1, "llama") for backend in ("builtin", "sglang", "vllm", "megatron")]
 SOURCES = [
     Source("fsdp", "shm", "offload=1"),
-    Source("fsdp", "nixl", "ranks=2"),
+    Source("fsdp", "nixl", "ranks=2 lora_rank=4"),
     Source("fsdp", "collective", "ranks=2 offload=1"),
     Source("fsdp", "disk"),
     Source("megatron", "shm"),
@@ -42,6 +44,12 @@ LAYOUTS = {
     Setup("megatron", 2, "qwen3_moe"): EXPERTS,
     Setup("builtin", 1, "qwen3_moe"): EXPERTS,
 }
+SCORED = [
+    ScoreRequest(PROMPT, [[5], [EOS, 0, 7], list(range(100, 180))]),
+    ScoreRequest(PROMPT, [list(range(100, 190))]),  # most of which a prefix cache now has
+    ScoreRequest([3], [[4, 5], [6]]),
+]
+TRUNCATING = {"do_sample": True, "temperature": 0.3, "top_p": 0.5, "top_k": 5, "min_p": 0.2, "repetition_penalty": 1.5}
 
 
 def label(value):
@@ -53,8 +61,12 @@ def rig(request, model_folder, tmp_path_factory):
     backend, tp, family = request.param
     python = PYTHONS.get(backend)
     assert python is None or shutil.which(python), "run `make engines` first"
+    folder = shutil.copytree(model_folder(family, 1), tmp_path_factory.mktemp("served") / family)
+    transformers.GenerationConfig(eos_token_id=EOS, **TRUNCATING).save_pretrained(folder)
     with Cluster(tmp_path_factory.mktemp("logs")) as cluster:
-        yield Rig(request.param, cluster, cluster.run(cluster.replica(backend, model_folder(family, 1), python, tp=tp)))
+        rig = Rig(request.param, cluster, cluster.run(cluster.replica(backend, str(folder), python, tp=tp)))
+        rig.fresh_scores = [rig.run(rig.engine.score(asked)) for asked in SCORED]  # before any test attaches it
+        yield rig
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +86,7 @@ def served(rig):
     model = random_model(rig.setup.family, seed=2)
     with Publisher(model) as rig.publisher:
         rig.follow(rig.publisher.address)
-        rig.run(rig.fleet.refit(rig.publisher.publish()))
+        rig.run(rig.replica.refit(rig.publisher.publish()))
         yield model
 
 
@@ -106,14 +118,14 @@ NATIVE_LOADS = {"sglang": assert_sglang_loads_the_same_bits, "vllm": assert_vllm
 async def refit_under_load(rig, version):
     generating = asyncio.ensure_future(rig.generate(samples=2, max_tokens=30))
     await asyncio.sleep(0.02)
-    return await rig.fleet.refit(version), await generating
+    return await rig.replica.refit(version), await generating
 
 
 def refit_three_times(rig, trainer, source, earlier):
     """The engine starts with the weights `earlier`. Returns the largest logprob gap."""
     rig.follow(trainer.run(trainer.ranks.address()))
     gaps = []
-    for _ in range(3):
+    for step in range(3):
         version, saved = trainer.publish()
         trained = load(saved)
         refit, in_flight = rig.run(refit_under_load(rig, version))
@@ -127,7 +139,8 @@ def refit_three_times(rig, trainer, source, earlier):
             assert torch.minimum(gap(earlier, sample), gap(trained, sample)).max() < 1e-3
 
         # Unless the loader must have whole tensors, the ranks of a replica take the model once between them.
-        model_bytes = sum(parameter.nbytes for parameter in trained.parameters())
+        only = "_proj" if step and "lora_rank" in source.layout else ""  # with LoRA, the rest travels once
+        model_bytes = sum(parameter.nbytes for name, parameter in trained.named_parameters() if only in name)
         native = "go whole through" in (rig.cluster.logs / f"{rig.replica.name}.log").read_text()
         assert native == (rig.setup.family == "qwen2") == (refit.bytes > 1.03 * model_bytes)
         assert refit.transport == source.transport and refit.bytes >= model_bytes
@@ -151,11 +164,11 @@ def test_any_layout_refits_the_engine_to_the_bits_of_a_native_load(rig, trainers
     for source in LAYOUTS.get(rig.setup, SOURCES[1:2]):
         trainer = trainers(source, rig.setup.family)
         rig.follow(rig.publisher.address)
-        rig.run(rig.fleet.refit(rig.publisher.publish()))
+        rig.run(rig.replica.refit(rig.publisher.publish()))
         refit_three_times(rig, trainer, source, served)
         for _ in range(3 if rig.setup.backend in NATIVE_LOADS else 0):
             version, saved = trainer.publish()
-            rig.run(rig.fleet.refit(version))
+            rig.run(rig.replica.refit(version))
             samples = rig.run(rig.generate())
             NATIVE_LOADS[rig.setup.backend](rig, saved)
             assert trainer.learn(samples, version).max < 1e-3
@@ -165,20 +178,20 @@ def test_a_streamed_refit_follows_a_release_and_one_that_is_torn_keeps_the_repli
     model = random_model(rig.setup.family, seed=3)
     with Publisher(model, mode="streamed", bucket_mb=0.05) as publisher:
         rig.follow(publisher.address)
-        rig.run(rig.fleet.release())
-        assert rig.run(rig.fleet.refit(publisher.publish())).mode == "streamed"
+        rig.run(rig.replica.release())
+        assert rig.run(rig.replica.refit(publisher.publish())).mode == "streamed"
         assert max(gap(model, sample).max() for sample in rig.run(rig.generate())) < 1e-3
 
         model.load_state_dict(random_model(rig.setup.family, seed=4).state_dict())
         fill, fills = publisher._shelf.fill, itertools.count()
         with monkeypatch.context() as patch, pytest.raises(WorkerError, match="only partly written"):
             patch.setattr(publisher._shelf, "fill", lambda *arguments: fill(*arguments) if next(fills) < 3 else 1 / 0)
-            rig.run(rig.fleet.refit(publisher.publish()))
+            rig.run(rig.replica.refit(publisher.publish()))
 
         async def ask_and_then_mend():
             generating = asyncio.ensure_future(rig.generate())
             assert not (await asyncio.wait([generating], timeout=1))[0]
-            await rig.fleet.refit(publisher.publish())
+            await rig.replica.refit(publisher.publish())
             return await generating
 
         for sample in rig.run(ask_and_then_mend()):
@@ -189,12 +202,12 @@ def test_deltas_keep_the_engine_on_the_trainers_weights(rig):
     model = random_model(rig.setup.family, seed=3)
     with Publisher(model, "nixl", delta="on") as publisher:
         rig.follow(publisher.address)
-        dense = rig.run(rig.fleet.refit(publisher.publish())).bytes
+        dense = rig.run(rig.replica.refit(publisher.publish())).bytes
         for _ in range(3):
             earlier = copy.deepcopy(model)
             for parameter in model.parameters():
                 parameter.data += 0.1 * (torch.rand_like(parameter) < 0.01)
-            assert rig.run(rig.fleet.refit(publisher.publish())).bytes < dense / 20
+            assert rig.run(rig.replica.refit(publisher.publish())).bytes < dense / 20
             [sample] = rig.run(rig.generate(samples=1, stop_tokens=()))
             assert gap(model, sample).max() < 1e-3 < gap(earlier, sample).max()
 
@@ -209,6 +222,24 @@ def test_temperature_zero_is_greedy_and_a_stop_token_ends_the_sample(rig, served
     assert stopped.stopped and stopped.tokens == expected[: expected.index(stop) + 1]
 
 
+def test_a_server_that_was_never_refitted_scores_continuations_as_transformers_does(rig, model_folder):
+    model = load(model_folder(rig.setup.family, 1))
+    for asked, scores in zip(SCORED, rig.fresh_scores, strict=True):
+        for tokens, logprobs in zip(asked.continuations, scores, strict=True):
+            assert logprobs == pytest.approx(logprobs_of(model, asked.prompt, tokens).tolist(), abs=1e-3)
+
+
+def test_the_models_generation_config_does_not_truncate_sampling(rig, served):
+    outside = []
+    for sample in rig.run(rig.generate(samples=4, max_tokens=8, stop_tokens=())):
+        assert gap(served, sample).max() < 1e-3
+        logits = served(torch.tensor([PROMPT + sample.tokens])).logits[0, len(PROMPT) - 1 : -1]
+        for odds, token in zip((logits / TEMPERATURE).softmax(-1), sample.tokens, strict=True):
+            likelier = odds[odds > odds[token]]
+            outside.append(len(likelier) >= TRUNCATING["top_k"] and likelier.sum() > TRUNCATING["top_p"])
+    assert any(outside)
+
+
 def test_requests_in_flight_go_on_under_the_new_weights_and_label_each_token(rig, served):
     models = {1: random_model(rig.setup.family, seed=2)}
 
@@ -219,7 +250,7 @@ def test_requests_in_flight_go_on_under_the_new_weights_and_label_each_token(rig
             fresh = random_model(rig.setup.family, seed=len(models) + 2)
             served.load_state_dict(fresh.state_dict())
             models[version := rig.publisher.publish()] = fresh
-            await rig.fleet.refit(version)
+            await rig.replica.refit(version)
         return await generating
 
     samples = rig.run(refit_while_generating())
@@ -236,6 +267,26 @@ def test_a_commit_of_a_version_that_is_not_staged_leaves_the_old_one_serving(rig
         assert set(sample.versions) == {1} and gap(served, sample).max() < 1e-3
 
 
+def test_after_a_failed_transfer_and_malformed_calls_the_replica_answers_bit_for_bit_as_before(rig, served):
+    def answer():
+        return rig.run(rig.generate(samples=1, temperature=0, stop_tokens=()))
+
+    cold, warm = answer(), answer()  # the prefix cache changes the last bits, and a failed call may empty it
+    served.load_state_dict(random_model(rig.setup.family, seed=5).state_dict())
+    version = rig.publisher.publish()
+    rig.publisher._shelf._newest.region.data[::4096] ^= 1
+    with pytest.raises(RefitError, match="wrong digest"):
+        rig.run(rig.replica.refit(version))
+    with pytest.raises(WorkerError):
+        rig.run(rig.engine.commit({"not": "a version"}, 30))
+    with pytest.raises(WorkerError):
+        rig.follow("not an address")
+    assert (answer(), answer()) in [(cold, warm), (warm, warm)]
+    rig.follow(rig.publisher.address)
+    rig.run(rig.replica.refit(rig.publisher.publish()))
+    assert answer()[0].tokens != warm[0].tokens
+
+
 def test_a_server_that_its_owner_has_paused_stays_paused_through_a_refit(rig, served):
     routes = {"sglang": ("/pause_generation", "/continue_generation"), "vllm": ("/pause?mode=keep", "/resume")}
     if rig.setup.backend not in routes:
@@ -249,7 +300,7 @@ def test_a_server_that_its_owner_has_paused_stays_paused_through_a_refit(rig, se
         return waited, (await generating)[0].versions
 
     rig.post(pause, mode="retract")
-    rig.run(rig.fleet.refit(rig.publisher.publish()))
+    rig.run(rig.replica.refit(rig.publisher.publish()))
     assert rig.run(ask_and_then_resume()) == (True, [2])
 
 
@@ -261,7 +312,7 @@ def test_missing_and_surplus_tensors_are_refused_by_name(rig, served, model_fold
         pytest.raises((RefitError, WorkerError), match=refusal),
     ):
         rig.follow(publisher.address)  # a loader that is strict refuses here already
-        rig.run(rig.fleet.refit(publisher.publish()))
+        rig.run(rig.replica.refit(publisher.publish()))
 
     del tensors["model.layers.1.self_attn.k_proj.weight"]
     with (
@@ -294,3 +345,8 @@ def test_workers_listen_on_loopback_and_keep_the_token_out_of_sight(rig):
     assert listening == {"127.0.0.1"}
     assert not any(rig.cluster.token in " ".join(worker.cmdline()) for worker in workers)
     assert not any(rig.cluster.token in log.read_text() for log in rig.cluster.logs.glob("*.log"))
+
+
+@pytest.mark.parametrize("rig", ENGINES, ids=label, indirect=True)
+def test_tool_episodes_train_on_the_sampled_tokens_across_a_refit(rig, trainers):
+    assert_tool_episodes_train_across_a_refit(rig, trainers(SOURCES[0], "llama"))

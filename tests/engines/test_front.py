@@ -11,12 +11,12 @@ import torch
 from pitstop import rpc
 from pitstop.errors import WorkerError
 from pitstop.front.rank_weights import RankWeights
-from pitstop.loop.fleet import Fleet
-from pitstop.protocols import Example, GenerateRequest, Trajectory
+from pitstop.protocols import GenerateRequest, Trajectory
 from pitstop.refit import Publisher
 from pitstop.refit.switchboard import stage_replica
 from tests.support.cluster import MEGATRON_PYTHON, Cluster, config_for
 from tests.support.models import VOCABULARY, load, logprobs_of, random_model
+from tests.support.rig import learn
 
 TEMPERATURE = 1.5  # high, so that padding would be sampled if it could be
 SETUPS = [
@@ -39,13 +39,12 @@ def rig(request, model_folder, tmp_path_factory):
         pytest.importorskip("megatron")
     with Cluster(tmp_path_factory.mktemp("logs")) as cluster:
         replica = cluster.run(cluster.replica(backend, model_folder(family, seed=1), python, **spec))
-        fleet, device = Fleet([replica], timeout_s=60), "cuda" if "gpus" in spec else "cpu"
+        device = "cuda" if "gpus" in spec else "cpu"
         yield SimpleNamespace(
             cluster=cluster,
             run=cluster.run,
             replica=replica,
             engine=replica.engine,
-            fleet=fleet,
             family=family,
             device=device,
         )
@@ -90,7 +89,7 @@ def test_after_a_release_only_a_commit_brings_the_replica_back(rig):
         return await waiting
 
     with Publisher(model) as publisher:
-        rig.run(rig.fleet.attach(publisher.address))
+        rig.run(rig.replica.attach(publisher.address))
         for seed in range(3):
             model.load_state_dict(random_model(rig.family, seed=seed + 2).state_dict())
             assert_sampled_from(model, asked, rig.run(release_and_refit(publisher.publish())))
@@ -105,19 +104,17 @@ def test_a_megatron_pipeline_refits_the_engine_and_counts_each_tokens_gap_once(r
         model_folder(rig.family), rollout={"temperature": TEMPERATURE}, trainer=trainer, refit={"transport": "nixl"}
     )
     ranks, asked = rig.run(rig.cluster.trainer(config)), request(8, 10)
-    rig.run(rig.fleet.attach(rig.run(ranks.address())))
+    rig.run(rig.replica.attach(rig.run(ranks.address())))
     for version in range(3):
         rig.run(ranks.publish(version))
-        refit = rig.run(rig.fleet.refit(version))
+        refit = rig.run(rig.replica.refit(version))
         rig.run(ranks.save(tmp_path / str(version)))
         trained, samples = load(tmp_path / str(version)), rig.run(rig.engine.generate(asked))
         assert_sampled_from(trained, asked, samples)
         # The tied embedding travels once, its padding not at all, and each rank of the engine takes its own half.
         assert refit.bytes == pytest.approx(sum(parameter.nbytes for parameter in trained.parameters()), rel=0.03)
-        examples = [Example(Trajectory.of(asked.prompt, sample), index - 1.0) for index, sample in enumerate(samples)]
-        gap = rig.run(ranks.accumulate(examples, version))
+        gap = learn(rig.run, ranks, [Trajectory.of(asked.prompt, sample) for sample in samples], version)
         assert gap.tokens == 30 and gap.max < 1e-3
-        assert rig.run(ranks.update(lr=3e-3)) > 0
 
 
 @pytest.mark.slow
@@ -127,7 +124,7 @@ def test_a_replica_ends_when_one_of_its_ranks_dies(rig):
     [other] = [p for p in psutil.Process().children(recursive=True) if "pitstop.engines.megatron.rank" in p.cmdline()]
     other.kill()
     with pytest.raises(WorkerError, match="rank 1 exited"):
-        rig.run(asyncio.wait_for(rig.cluster._launcher.failure(), 30))
+        rig.run(asyncio.wait_for(rig.replica.process.failure(), 30))
 
 
 def test_a_release_frees_the_parameters_and_a_restore_leaves_nan_beside_the_old_buffers(model_folder):

@@ -12,7 +12,6 @@ from pitstop.config import EngineConfig
 from pitstop.engines.flags import flags_of
 from pitstop.engines.vllm.adapter import VLLM
 from pitstop.errors import InputError, WorkerError
-from pitstop.loop.fleet import Fleet
 from pitstop.protocols import GenerateRequest
 from pitstop.refit import Publisher
 from pitstop.refit.switchboard import stage_replica
@@ -37,10 +36,10 @@ def replica(cluster, model_folder):
 @pytest.fixture
 def following(cluster, replica):
     """A model that the replica serves as version 1, and its publisher."""
-    model, fleet = random_model("qwen2", seed=2), Fleet([replica], 60)
+    model = random_model("qwen2", seed=2)
     with Publisher(model, "shm") as publisher:
-        cluster.run(fleet.attach(publisher.address))
-        cluster.run(fleet.refit(publisher.publish()))
+        cluster.run(replica.attach(publisher.address))
+        cluster.run(replica.refit(publisher.publish()))
         yield model, publisher
 
 
@@ -65,11 +64,10 @@ def test_after_a_release_nothing_is_sampled_until_a_commit(cluster, replica, fol
             with pytest.raises(WorkerError, match="not whole"):
                 await client.call(route, None, Any, 30)
         assert not (await asyncio.wait([waiting], timeout=1))[0]
-        await fleet.refit(publisher.publish())
+        await replica.refit(publisher.publish())
         return await waiting
 
-    fleet = Fleet([replica], 60)
-    cluster.run(fleet.attach(publisher.address))
+    cluster.run(replica.attach(publisher.address))
     assert_sampled_from(model, 2, cluster.run(release_with_a_request_waiting()))
 
 
@@ -94,7 +92,7 @@ def test_a_larger_model_is_refused_and_not_cut_to_size(cluster, replica, followi
         Publisher(random_model("qwen2", intermediate_size=192), "shm") as larger,
         pytest.raises(WorkerError, match=r"mlp\.gate_proj\.weight \[192, 64\].*this server's is \[96, 64\]"),
     ):
-        cluster.run(Fleet([replica], 60).attach(larger.address))
+        cluster.run(replica.attach(larger.address))
     assert_sampled_from(following[0], 1, cluster.run(replica.engine.generate(REQUEST)))
 
 
@@ -130,13 +128,13 @@ def test_layers_that_vllm_repacks_are_refused_by_name(cluster, tmp_path):
         Publisher(model, "shm") as publisher,
         pytest.raises(WorkerError, match=r"cannot write model\.layers\.0\.self_attn\S* in place.*MLAAttention"),
     ):
-        cluster.run(Fleet([latent], 60).attach(publisher.address))
+        cluster.run(latent.attach(publisher.address))
 
 
 @pytest.mark.slow
 def test_a_server_without_the_routes_is_told_what_to_install(cluster, model_folder):
     other = cluster.run(cluster.replica("builtin", model_folder()))
-    with pytest.raises(WorkerError, match=r"install pitstop-rl beside vllm==0\.33\.0"):
+    with pytest.raises(WorkerError, match=r"install Pitstop beside vllm==0\.33\.0"):
         cluster.run(VLLM(cluster.clients[other.name], 30).info())
 
 

@@ -18,8 +18,8 @@ def python(source):
 def launch(logs, source, then=None, timeout_s=30):
     async def run():
         async with LocalLauncher(logs) as launcher:
-            announced = await launcher.start(python(source), timeout_s)
-            return await then(launcher) if then else announced
+            process = await launcher.start(python(source), timeout_s)
+            return await then(process) if then else process.url
 
     return asyncio.run(run())
 
@@ -53,4 +53,4 @@ def test_a_command_that_does_not_start_is_reported_with_its_log(tmp_path, source
 
 def test_a_command_that_dies_later_is_noticed(tmp_path):
     with pytest.raises(WorkerError, match="worker exited with code 3"):
-        launch(tmp_path, f"print({ANNOUNCEMENT!r} + 'url'); exit(3)", lambda launcher: launcher.failure())
+        launch(tmp_path, f"print({ANNOUNCEMENT!r} + 'url'); exit(3)", lambda process: process.failure())

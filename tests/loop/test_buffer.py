@@ -2,6 +2,8 @@ import asyncio
 import itertools
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pitstop.loop.buffer import Buffer
 
@@ -19,7 +21,33 @@ def test_prompts_start_no_earlier_than_the_bound_allows_and_come_back_in_order(m
         async with Buffer(itertools.count(100), sample, prompts=3, steps=5, max_staleness=max_staleness) as buffer:
             for version in range(5):
                 buffer.admit(version)
-                assert await buffer.take() == [100 + 3 * version + offset for offset in range(3)]
+                assert await buffer.take(bool, 0) == [100 + 3 * version + offset for offset in range(3)]
                 assert started == list(range(3 * min(5, version + 1 + max_staleness)))
+
+    asyncio.run(run())
+
+
+@given(st.integers(0, 3), st.integers(1, 4), st.integers(0, 3), st.sets(st.integers(0, 60)))
+def test_resampling_is_bounded_loses_no_prompt_and_keeps_the_bound_on_staleness(
+    max_staleness, prompts, resamples, useless
+):
+    async def run():
+        admitted_at, taken = {}, []
+
+        def sample(task, index):
+            admitted_at[task] = version
+            return asyncio.sleep(0, task)
+
+        settings = {"prompts": prompts, "steps": 6, "max_staleness": max_staleness}
+        async with Buffer(itertools.count(), sample, **settings) as buffer:
+            for version in range(6):
+                buffer.admit(version)
+                batch = await buffer.take(useless.__contains__, resamples)
+                assert all(version - admitted_at[task] <= max_staleness for task in batch)
+                useful = len(set(batch) - useless)
+                assert useful <= prompts <= len(batch) <= prompts * (1 + resamples)
+                assert useful == prompts or len(batch) >= prompts + resamples
+                taken += batch
+        assert taken == list(admitted_at)
 
     asyncio.run(run())

@@ -1,8 +1,7 @@
 import pytest
 
 from pitstop.errors import LogprobGapError
-from pitstop.loop.gap import check_gap, gap_tolerance
-from pitstop.protocols import Gap
+from pitstop.loop.gap import Gap, check_gap, gap_tolerance
 from tests.support.cluster import config_for
 
 
@@ -12,11 +11,6 @@ def test_the_tolerance_is_that_of_the_coarsest_dtype_and_grows_as_temperature_sh
 
 
 def test_one_outlier_passes_and_a_gap_across_the_batch_does_not():
-    check_gap(Gap(tokens=1000, total=0.6, max=0.5), 1e-3, step=3)
+    check_gap(Gap(tokens=1000, total=0.6, max=0.5), 1e-3, 3, "engine-0")
     with pytest.raises(LogprobGapError, match=r"(?s)step 3.* by 0.002 on average.*older weights"):
-        check_gap(Gap(tokens=1000, total=2.0, max=0.01), 1e-3, step=3)
-
-
-def test_a_step_that_proves_nothing_does_not_pass():
-    with pytest.raises(LogprobGapError, match="no token was sampled by the trainer's weights"):
-        check_gap(Gap(), 1e-3, step=1)
+        check_gap(Gap(tokens=1000, total=2.0, max=0.01), 1e-3, 3, "engine-0")

@@ -11,10 +11,14 @@ def placed(gpus, ranks, replicas, tp):
     )
 
 
+def gpus_of(groups):
+    return [seat.gpus for group in groups for seat in group]
+
+
 def test_processes_get_their_own_gpus_while_there_are_enough():
     placement = placed(8, ranks=4, replicas=2, tp=2)
-    assert (placement.ranks, placement.replicas) == ([[0], [1], [2], [3]], [[4, 5], [6, 7]])
-    assert placement.share([4, 5]) == 1
+    assert (gpus_of([placement.ranks]), gpus_of(placement.replicas)) == ([[0], [1], [2], [3]], [[4, 5], [6, 7]])
+    assert placement.share(placement.replicas[0][0]) == 1
 
 
 @pytest.mark.parametrize(
@@ -23,15 +27,22 @@ def test_processes_get_their_own_gpus_while_there_are_enough():
 )
 def test_replicas_share_gpus_when_there_are_too_few(gpus, ranks, replicas, tp, expected, share):
     placement = placed(gpus, ranks, replicas, tp)
-    assert placement.replicas == expected and placement.share(expected[0]) == share
+    assert gpus_of(placement.replicas) == expected and placement.share(placement.replicas[0][0]) == share
 
 
 def test_colocated_replicas_start_on_the_trainers_gpus_and_get_most_of_each_if_it_offloads():
     settings = {"trainer": {"ranks": 4, "offload": True}, "engine": {"replicas": 2, "tp": 2}}
     placement = place(config_for("m", device="cuda", cluster={"colocate": True}, **settings), 8)
-    assert placement.replicas == [[0, 1], [2, 3]] and 0.8 < placement.share([0, 1]) < 1
+    assert gpus_of(placement.replicas) == [[0, 1], [2, 3]] and 0.8 < placement.share(placement.replicas[0][0]) < 1
 
 
 def test_two_trainer_ranks_never_share_a_gpu():
     with pytest.raises(InputError, match="needs 2 GPUs, and 1 can be seen"):
         placed(1, ranks=2, replicas=1, tp=1)
+
+
+@pytest.mark.parametrize(("gpus", "expected", "share"), [(8, [[4, 5]], 1), (4, [[0, 1]], 1 / 2)])
+def test_a_teacher_takes_the_gpus_that_are_left(gpus, expected, share):
+    settings = {"trainer": {"ranks": 2}, "engine": {"replicas": 2}, "teacher": {"model": "t", "tp": 2}}
+    placement = place(config_for("m", device="cuda", **settings), gpus)
+    assert gpus_of(placement.teachers) == expected and placement.share(placement.teachers[0][0]) == share

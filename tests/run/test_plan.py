@@ -6,10 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from pitstop.config import TrainerConfig
 from pitstop.config_file import load_config
 from pitstop.errors import PitstopError
 from pitstop.run.plan import make_plan
+from pitstop.trainers.megatron.adapter import Megatron
 from tests.support.cluster import ROOT
+from tests.support.models import save_model
 
 
 @pytest.fixture
@@ -38,8 +41,20 @@ def test_the_plan_counts_distinct_prompts_and_says_what_auto_chose(plan, tmp_pat
         (["refit.transport=cuda_ipc"], "needs the weights on a GPU; use shm"),
         (["refit.transport=disk", "refit.mode=streamed"], "cannot stream"),
         (["refit.delta=on", "refit.mode=streamed"], "the streamed mode takes none"),
+        (["rollout.samples=1"], "grpo compares the samples of a prompt"),
+        (["algorithm.mini_batches=5"], "more than the 4 rollout.prompts"),
+        (["algorithm.overlong_tokens=17"], "more than rollout.max_tokens"),
+        (["algorithm.gae_lambda=0.5"], "algorithm.gae_lambda has no effect with grpo"),
+        (["algorithm.name=ppo", "algorithm.advantage=a.py:b"], "algorithm.advantage has no effect with ppo"),
+        (["algorithm.loss=/no/own.py:loss"], "the loss file /no/own.py does not exist"),
+        (["reward.functions=[]"], "grpo learns from rewards"),
+        (["algorithm.max_staleness=1", "cluster.colocate=true"], "cannot generate ahead"),
+        (["algorithm.name=distill"], "distill needs teacher.model"),
+        (["teacher.model=m"], "grpo has no teacher"),
+        (["algorithm.name=distill", "teacher.model=/no/teacher"], "the model folder /no/teacher does not exist"),
+        (["algorithm.name=distill", "teacher.model=m", "rollout.temperature=0.7"], "needs rollout.temperature = 1"),
         (["out=/dev/null/run"], "/dev/null is a file"),
-        (["rollout.max_tokens=2040"], "80 prompts leave no room .*train.jsonl, line 1"),
+        (["rollout.max_tokens=2040"], "80 prompts are too long: .*train.jsonl, line 1"),
         (["engine.urls=http://127.0.0.1:1"], "PITSTOP_TOKEN"),
         (["engine.urls=127.0.0.1:1"], "write it as http://host:port"),
     ],
@@ -79,3 +94,22 @@ def test_nccl_is_refused_where_an_engine_shares_the_trainers_gpu(plan, monkeypat
 def test_an_interpreter_without_the_engine_is_named(plan):
     with pytest.raises(PitstopError, match=f"{sys.executable} lacks sglang.*set engine.python"):
         plan("engine.backend=sglang")
+
+
+def test_a_trainer_without_lora_refuses_it():
+    with pytest.raises(PitstopError, match="the Megatron trainer has no LoRA"):
+        Megatron.check(TrainerConfig(lora_rank=8), None)
+
+
+def test_a_teacher_must_read_the_students_tokens_and_have_room_for_them(plan, tmp_path):
+    teacher = save_model(tmp_path, max_position_embeddings=64)
+    distill = ["algorithm.name=distill", f"teacher.model={teacher}"]
+    assert plan(*distill).summary["teacher"].endswith("on builtin, 1 replica, tp 1")
+    with pytest.raises(PitstopError, match=r"leave no room .* 64 tokens"):
+        plan(*distill, "rollout.max_tokens=60")
+    with pytest.raises(PitstopError, match=r"the teacher: .* use teacher.replicas"):
+        plan(*distill, "teacher.tp=2")
+    tokenizer = tmp_path / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace("<pad>", "<gap>"))
+    with pytest.raises(PitstopError, match="another tokenizer: 1 of the student's tokens differ, such as '<pad>'"):
+        plan(*distill)

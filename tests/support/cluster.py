@@ -3,16 +3,18 @@
 import asyncio
 import secrets
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from pitstop import rpc
 from pitstop.backends import find_backend
 from pitstop.config import Config
 from pitstop.launch.local import LocalLauncher
-from pitstop.loop.fleet import Replica
+from pitstop.loop.replica import Replica
 from pitstop.protocols import EngineSpec, TrainerSpec
-from pitstop.run.workers import command
+from pitstop.run.commands import command
 from pitstop.trainers.ranks import Ranks
+from tests.support.warm import WARM
 
 ROOT = Path(__file__).parents[2]
 SGLANG_PYTHON = str(ROOT / ".engines/sglang/bin/python")
@@ -33,7 +35,7 @@ class Cluster:
     def __init__(self, logs):
         self.logs = Path(logs)
         self.token = secrets.token_hex(16)
-        self.clients = {}
+        self.clients, self.processes = {}, {}
         self._runner = asyncio.Runner()
         self._stack = AsyncExitStack()
         self.run = self._runner.run
@@ -54,7 +56,7 @@ class Cluster:
         adapter = find_backend("engine", backend)
         client = await self._start("engine", python, adapter.module, EngineSpec(model=model, dtype=dtype, **spec))
         engine = adapter(client, 120)
-        return Replica(client.name, engine, await engine.info())
+        return Replica(client.name, client.url, engine, await engine.info(), 60, self.processes[client.name])
 
     async def trainer(self, config):
         module = find_backend("trainer", config.trainer.backend).module
@@ -68,6 +70,7 @@ class Cluster:
 
     async def _start(self, role, python, module, spec):
         name = f"{role}-{secrets.token_hex(2)}"
-        url = await self._launcher.start(command(name, python, module, spec, self.token, processes=2), START_S)
-        self.clients[name] = rpc.Client(self.session, name, url, self.token)
+        to_run = command(name, python, module, spec, self.token, threads="1")
+        self.processes[name] = await self._launcher.start(replace(to_run, env=to_run.env | WARM), START_S)
+        self.clients[name] = rpc.Client(self.session, name, self.processes[name].url, self.token)
         return self.clients[name]

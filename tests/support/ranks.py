@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support.cluster import ROOT
+from tests.support.warm import WARM
 
 
 def run_cases(python, module, ranks, device, cases, out):
@@ -25,7 +26,7 @@ def run_cases(python, module, ranks, device, cases, out):
     assert Path(python).exists(), "run `make engines` first"
     job = json.dumps({"ranks": ranks, "device": device, "cases": cases, "out": str(out)})
     with (out / "log").open("w") as log:
-        env = os.environ | {"OMP_NUM_THREADS": "1"}
+        env = os.environ | WARM | {"OMP_NUM_THREADS": "1"}
         process = subprocess.Popen(
             [python, "-m", module, job], cwd=ROOT, env=env, stdout=log, stderr=log, process_group=0
         )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pitstop.loop.fleet import Fleet
+from pitstop.loop.gap import Gap
 from pitstop.protocols import Example, GenerateRequest, Trajectory
 from tests.support.cluster import PYTHONS, Cluster, config_for
 from tests.support.models import EOS, logprobs_of
@@ -47,8 +47,7 @@ class Rig:
         return self.cluster.run(call)
 
     def follow(self, address):
-        self.fleet = Fleet([self.replica], timeout_s=60)
-        self.run(self.fleet.attach(address))
+        self.run(self.replica.attach(address))
 
     def generate(self, samples=4, max_tokens=12, temperature=TEMPERATURE, stop_tokens=(EOS,)):
         request = GenerateRequest(PROMPT, list(range(samples)), max_tokens, temperature, list(stop_tokens))
@@ -76,10 +75,15 @@ class Trainer:
 
     def learn(self, samples, version):
         """Takes a step, and returns the logprob gap."""
-        examples = [Example(Trajectory.of(PROMPT, sample), index % 3 - 1.0) for index, sample in enumerate(samples)]
-        measured = self.run(self.ranks.accumulate(examples, version))
-        assert self.run(self.ranks.update(lr=3e-3)) > 0
-        return measured
+        return learn(self.run, self.ranks, [Trajectory.of(PROMPT, sample) for sample in samples], version)
+
+
+def learn(run, ranks, trajectories, version):
+    counts = [sum(trajectory.sampled) for trajectory in trajectories]
+    examples = [Example(t, 1 / sum(counts), [i % 3 - 1.0] * counts[i]) for i, t in enumerate(trajectories)]
+    pairs = zip(run(ranks.accumulate(examples)), trajectories, strict=True)
+    assert run(ranks.update(lr=3e-3)) > 0
+    return sum((Gap.of(ours, t.sampled_logprobs, t.sampled_versions, version) for ours, t in pairs), Gap())
 
 
 def start_trainer(cluster, source, model, folder):

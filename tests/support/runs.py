@@ -1,8 +1,11 @@
 """Runs the `pitstop` command on a tiny model and a task that it can learn in a few steps."""
 
 import json
+import os
 import subprocess
 import sys
+
+from tests.support.warm import WARM
 
 PITSTOP = [sys.executable, "-m", "pitstop"]
 REWARDS = """
@@ -23,6 +26,15 @@ def hangs(completion):
         time.sleep(1000)
     return 0.0
 
+async def gated(completion):
+    import asyncio, pathlib
+    metrics, gate = pathlib.Path("out/metrics.jsonl"), pathlib.Path("gate")
+    if completion == "42":  # the trial before training
+        return 0
+    while gate.exists() and metrics.exists() and metrics.read_text().count("\\n") >= int(gate.read_text() or 0):
+        await asyncio.sleep(0.02)
+    return letters(completion)
+
 def sours(completion):
     global calls
     calls += 1
@@ -39,16 +51,20 @@ trainer = {{ lr = 5e-3, micro_batch_tokens = 200 }}
 """
 
 
-def write_project(folder, model):
+def write_project(folder, model, tasks=3):
     (folder / "run.toml").write_text(CONFIG.format(model=model))
     (folder / "rewards.py").write_text(REWARDS)
-    (folder / "tasks.jsonl").write_text("".join(json.dumps({"question": "Say " + "x" * n}) + "\n" for n in range(3)))
+    (folder / "tasks.jsonl").write_text(
+        "".join(json.dumps({"question": "Say " + "x" * n}) + "\n" for n in range(tasks))
+    )
     return folder
 
 
-def train(project, *overrides, command=PITSTOP, **options):
+def train(project, *overrides, command=PITSTOP, warm=True, env=os.environ, **options):
+    """With `warm=False` every process is a new interpreter, as it is for a user."""
     arguments = [*command, "train", "run.toml", *overrides]
-    return subprocess.run(arguments, cwd=project, capture_output=True, text=True, timeout=500, **options)
+    env = env | WARM if warm else env
+    return subprocess.run(arguments, cwd=project, env=env, capture_output=True, text=True, timeout=500, **options)
 
 
 def rows(project, name):

@@ -7,7 +7,8 @@ from pitstop.config import DataConfig
 from pitstop.errors import InputError
 from pitstop.models import inspect_model
 from pitstop.tasks.chat import Chat
-from pitstop.tasks.dataset import MAX_LINE_CHARS, in_training_order, read_tasks
+from pitstop.tasks.dataset import in_training_order, read_tasks
+from pitstop.tasks.reading.limits import MAX_ROW_CHARS
 
 CLEAN = '{"prompt": "Café\u2028 1 + 1?", "answer": "2.50"}\n{"prompt": "b", "answer": 3, "level": 1}\n'
 
@@ -42,7 +43,7 @@ def test_files_as_people_save_them_read_the_same(read, content):
     [
         ("", {}, "has no tasks"),
         (CLEAN + "{broken\n", {}, "line 3 is not JSON"),
-        ('[{"prompt": "a"}]', {}, "line 1 is not a JSON object"),
+        ('["a"]', {}, "is not a JSON object"),
         (CLEAN.encode("utf-16"), {}, "not UTF-8"),
         ('{"text": "a"}', {}, "no prompt column; set data.prompt_column to one of text"),
         (CLEAN, {"answer_column": "gold"}, "no column 'gold'.* it has prompt, answer, level"),
@@ -53,7 +54,7 @@ def test_files_as_people_save_them_read_the_same(read, content):
         ('{"messages": [{"role": "assistant", "content": "5"}]}', {}, "end with the assistant's reply"),
         (r'{"prompt": "a", "answer": "\frac{1}{2}"}', {}, "control character"),
         ("[" * 100_000, {}, "nested too deeply"),
-        (" " * MAX_LINE_CHARS + CLEAN, {}, "longer than the limit"),
+        (json.dumps({"prompt": "a" * MAX_ROW_CHARS}), {}, "longer than the limit"),
     ],
     ids=lambda value: str(value)[:20],
 )

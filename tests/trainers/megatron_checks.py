@@ -1,7 +1,6 @@
 """What each rank of test_megatron.py runs: the Megatron learner against plain transformers."""
 
 import gc
-import random
 
 import torch
 import torch.distributed as dist
@@ -9,19 +8,17 @@ from megatron.core import parallel_state
 from megatron.core.distributed import finalize_model_grads
 from safetensors.torch import load_file
 
-from pitstop.algorithms.losses import policy_loss
-from pitstop.algorithms.packing import pack
 from pitstop.megatron.architecture import Architecture
 from pitstop.megatron.checkpoint import read_boxes, write_boxes
 from pitstop.megatron.weights import MegatronWeights
-from pitstop.protocols import Example, Sample, TrainerSpec, Trajectory
+from pitstop.protocols import TrainerSpec
 from pitstop.refit import Publisher, Receiver
 from pitstop.refit.weights import Inspector
 from pitstop.trainers.megatron.head import Head
 from pitstop.trainers.megatron.learner import MegatronLearner
-from pitstop.trainers.micro_batch import MicroBatch
 from pitstop.trainers.ranks import data_ranks
 from tests.support.cluster import config_for
+from tests.support.examples import accumulate_share, episodes, examples_from, value_backward
 from tests.support.models import VOCABULARY, load, logprobs_of
 from tests.support.ranks import serve_cases
 from tests.support.tensors import assert_same_bits, copy_of, scramble
@@ -31,13 +28,12 @@ LR, MAX_NORM, DECAY, TEMPERATURE = 1e-2, 0.05, 0.1, 0.7
 
 def examples_of(reference):
     """With the reference's logprobs as those of the sampling. Leaves the reference's gradient in it."""
-    draws, examples, total = random.Random(0), [], 0
-    for _ in range(7):
-        prompt, tokens = ([draws.randrange(VOCABULARY) for _ in range(draws.randint(1, 12))] for _ in range(2))
-        tokens[-1] = VOCABULARY - 1  # next to the padding
-        logprobs, advantage = logprobs_of(reference, prompt, tokens, TEMPERATURE), draws.gauss(0, 1)
+    sampled, total = [], 0
+    for prompt, tokens, advantage in episodes():
+        logprobs = logprobs_of(reference, prompt, tokens, TEMPERATURE)
         total += advantage * logprobs.sum()
-        examples.append(Example(Trajectory.of(prompt, Sample(tokens, logprobs.tolist(), [0] * len(tokens))), advantage))
+        sampled.append((prompt, tokens, logprobs.tolist(), advantage))
+    examples = examples_from(sampled)
     reference.zero_grad()
     (-total / sum(sum(example.trajectory.sampled) for example in examples)).backward()
     return examples
@@ -45,26 +41,22 @@ def examples_of(reference):
 
 def accumulate(learner, examples, budget, device):
     """In two calls, which must add up. Returns this rank's largest logprob gap."""
-    tokens, gaps = sum(sum(example.trajectory.sampled) for example in examples), []
-
-    def loss(batch, logprobs):
-        gaps.extend((logprobs - batch.sampling_logprobs).abs().tolist())
-        return policy_loss(logprobs, batch.advantages, tokens)
-
-    data = parallel_state.get_data_parallel_group()
+    data, gaps = parallel_state.get_data_parallel_group(), []
     for some in (examples[:1], examples[1:]):  # the first leaves all other data-parallel ranks with nothing
-        share = pack([len(example.trajectory.tokens) for example in some], data.size(), budget)[data.rank()]
-        learner.accumulate([MicroBatch.of([some[index] for index in indices], device) for indices in share], loss)
+        share, outputs = accumulate_share(learner, some, data.rank(), data.size(), budget, device)
+        for in_batch, output in zip(share, outputs, strict=False):
+            sampled = [logprob for example in in_batch for logprob in example.trajectory.sampled_logprobs]
+            gaps += (output.cpu() - torch.tensor(sampled)).abs().tolist()
     assert bool(gaps) == parallel_state.is_pipeline_last_stage()
     return max(gaps, default=0)
 
 
-def take_gradients(learner, reference, folder):
+def take_gradients(learner, reference, folder, hosts):
     """The learner's whole gradient under the checkpoint's names. Leaves it with none."""
     model = learner._model
     finalize_model_grads([model], force_all_reduce=True)
     boxes = MegatronWeights(model.module, Architecture.of(reference.config), once=True, view=lambda p: p.main_grad)
-    write_boxes(folder, boxes.inventory(), learner._hosts)
+    write_boxes(folder, boxes.inventory(), hosts)
     model.zero_grad_buffer()
     dist.barrier()
     return load_file(folder / "model.safetensors")
@@ -76,6 +68,22 @@ def gradient_views(reference):
     for ours, theirs in zip(twin.parameters(), reference.parameters(), strict=True):
         ours.data = theirs.grad
     return {shard.name: shard.data for shard in Inspector(twin).inventory().shards}
+
+
+def check_the_value_model(spec, device, out, hosts):
+    learner, data = MegatronLearner(spec, device, "value"), parallel_state.get_data_parallel_group()
+    examples, last = examples_of(reference := load(spec.model)), parallel_state.is_pipeline_last_stage()
+    head = value_backward(reference)
+    if last:
+        learner._head.weight.data.copy_(head.data)  # from zeros, no gradient would reach the decoder
+        del learner._model.module.value_head  # a checkpoint has no name for it
+    for budget in (1, 25, 10_000):
+        accumulate_share(learner, examples, data.rank(), data.size(), budget, device, "value")
+        if last:
+            dist.all_reduce(of_head := learner._head.weight.main_grad / data.size(), group=data)
+            torch.testing.assert_close(of_head.cpu(), head.grad, atol=1e-5, rtol=1e-4)
+        actual = take_gradients(learner, reference, out / f"value-{budget}", hosts)
+        torch.testing.assert_close(actual, gradient_views(reference), atol=1e-5, rtol=1e-4)
 
 
 def held_bytes(learner):
@@ -95,12 +103,16 @@ def offload(learner, device):
     assert before is None or torch.cuda.memory_allocated() < before
 
 
-def check(out, device, model, dtype="float32", **trainer):
+def check(out, device, model, dtype="float32", critic=False, **trainer):
     settings = {"max_grad_norm": MAX_NORM, "weight_decay": DECAY, "ranks": dist.get_world_size()} | trainer
     config = config_for(model, dtype=dtype, rollout={"temperature": TEMPERATURE}, trainer=settings)
     parallel_state.destroy_model_parallel()
     gc.collect()  # the last case's process groups
-    learner = MegatronLearner(TrainerSpec(config=config, model=model, rank=0, gpu=None, rendezvous="", host=""), device)
+    spec = TrainerSpec(config=config, model=model, rank=0, gpu=None, rendezvous="", host="")
+    learner = MegatronLearner(spec, device)
+    if critic:
+        check_the_value_model(spec, device, out, learner._hosts)
+    assert learner.shares_prefix == config.trainer.share_prefix
     assert data_ranks(config.trainer)[dist.get_rank()] == parallel_state.get_data_parallel_rank()
     reference, exact = load(model).to(getattr(torch, dtype)).float(), dtype == "float32"
     optimizer = torch.optim.AdamW(reference.parameters(), lr=LR, weight_decay=DECAY)
@@ -112,12 +124,15 @@ def check(out, device, model, dtype="float32", **trainer):
     assert listed == sum(tensor.numel() for tensor in stored.values()), "every element is published by one rank"
 
     with Publisher(learner.weights, "shm") as publisher, Receiver(served, publisher.address) as receiver:
-        for step, budget in enumerate([30, 60, 10_000]):
+        for step, budget in enumerate([16, 40, 10_000]):
             if step == 2:
                 learner._head = Head(VOCABULARY, TEMPERATURE, chunk_logits=2000)
             examples = examples_of(reference)
             gap = accumulate(learner, examples, budget, device)
-            actual, expected = take_gradients(learner, reference, out / f"gradient-{step}"), gradient_views(reference)
+            actual, expected = (
+                take_gradients(learner, reference, out / f"gradient-{step}", learner._hosts),
+                gradient_views(reference),
+            )
             if exact:
                 assert gap < 1e-4, (step, gap)
                 torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)

@@ -1,21 +1,22 @@
 """The FSDP2 learner on real gloo ranks, against plain transformers."""
 
-import random
+import sys
 
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from pitstop.algorithms.losses import policy_loss
-from pitstop.algorithms.packing import pack
-from pitstop.protocols import Example, Sample, TrainerSpec, Trajectory
+from pitstop.protocols import TrainerSpec
 from pitstop.refit import Publisher, Receiver
 from pitstop.refit.weights import local_tensor
+from pitstop.trainers.checkpointer import Checkpointer
+from pitstop.trainers.fsdp import store
 from pitstop.trainers.fsdp.learner import FsdpLearner
-from pitstop.trainers.micro_batch import MicroBatch
 from tests.support.cluster import config_for
+from tests.support.examples import accumulate_share, episodes, examples_from, value_backward
 from tests.support.models import load, logprobs_of
+from tests.support.ranks import run_cases, serve_cases
 from tests.support.tensors import assert_same_bits, copy_of, scramble
 
 pytestmark = pytest.mark.slow
@@ -23,51 +24,57 @@ CPU = torch.device("cpu")
 LR, MAX_NORM = 1e-2, 0.05
 
 
-def episodes():
-    draws = random.Random(0)
-
-    def tokens():
-        return [draws.randrange(256) for _ in range(draws.randint(1, 12))]
-
-    return [(tokens(), tokens(), draws.gauss(0, 1)) for _ in range(7)]
-
-
 def reference_backward(model):
     total = sum(advantage * logprobs_of(model, prompt, tokens, 0.7).sum() for prompt, tokens, advantage in episodes())
     (-total / sum(len(tokens) for _, tokens, _ in episodes())).backward()
 
 
-def learner_for(folder, dtype="float32", **trainer):
+def learner_for(folder, dtype="float32", role="policy", **trainer):
     config = config_for(
         folder, dtype=dtype, rollout={"temperature": 0.7}, trainer={"max_grad_norm": MAX_NORM} | trainer
     )
-    return FsdpLearner(TrainerSpec(config=config, model=folder, rank=0, gpu=None, rendezvous="", host=""), CPU)
+    return FsdpLearner(TrainerSpec(config=config, model=folder, rank=0, gpu=None, rendezvous="", host=""), CPU, role)
 
 
-def backward(learner, budget):
-    examples = [Example(Trajectory.of(p, Sample(t, [0.0] * len(t), [0] * len(t))), a) for p, t, a in episodes()]
-    share = pack([len(e.trajectory.tokens) for e in examples], dist.get_world_size(), budget)[dist.get_rank()]
-    tokens = sum(len(tokens) for _, tokens, _ in episodes())
-    batches = [MicroBatch.of([examples[index] for index in indices], CPU) for indices in share]
-    learner.accumulate(batches, lambda batch, logprobs: policy_loss(logprobs, batch.advantages, tokens))
-    return {name: parameter.grad.full_tensor() for name, parameter in learner._model.named_parameters()}
+def examples():
+    return examples_from([(prompt, tokens, [0.0] * len(tokens), a) for prompt, tokens, a in episodes()])
 
 
-def gradients_match_for_any_cut(folder, _):
-    reference_backward(reference := load(folder))
-    expected = {name: parameter.grad for name, parameter in reference.named_parameters()}
-    for budget, checkpointing in [(1, False), (40, True), (10_000, False)]:
-        actual = backward(learner_for(folder, gradient_checkpointing=checkpointing), budget)
-        torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
+def backward(learner, budget, role="policy"):
+    learner._network.zero_grad()
+    accumulate_share(learner, examples(), dist.get_rank(), dist.get_world_size(), budget, CPU, role)
+    return [parameter.grad.full_tensor() for parameter in learner._network.parameters()]
+
+
+def gradients_match_for_any_cut(folder, role, parameters):
+    """A budget of 1 leaves each sequence alone, and one of 25 cuts through a group."""
+    expected = [parameter.grad for parameter in parameters]
+    for shared, budgets in [(False, [40]), (True, [1, 25, 10_000])]:
+        learner = learner_for(folder, role=role, share_prefix=shared, gradient_checkpointing=not shared)
+        assert learner.shares_prefix == shared
+        if role == "value":  # from a head of zeros, no gradient would reach the decoder
+            own = parameters[0].data.chunk(dist.get_world_size())[dist.get_rank()]
+            local_tensor(learner._network.head).data.copy_(own)
+        for budget in budgets:
+            torch.testing.assert_close(backward(learner, budget, role), expected, atol=1e-5, rtol=1e-4)
+
+
+def each_rank_gets_its_own_random_state_back(folder, out):
+    checkpointer = Checkpointer({"policy": learner_for(folder)}, store, CPU, timeout_s=120)
+    torch.manual_seed(dist.get_rank())
+    checkpointer.start(out)
+    expected = torch.rand(8)
+    checkpointer.restore(out)
+    assert torch.equal(torch.rand(8), expected)
 
 
 def steps_are_clipped_adamw_and_are_saved_and_published_while_offloaded(folder, out):
-    learner, reference = learner_for(folder, weight_decay=0.1), load(folder)
+    learner, reference = learner_for(folder, weight_decay=0.1, gradient_checkpointing=True), load(folder)
     optimizer = torch.optim.AdamW(reference.parameters(), lr=LR, weight_decay=0.1)
     served = scramble(copy_of(load_file(f"{folder}/model.safetensors")))
     with Publisher(learner.weights) as publisher, Receiver(served, publisher.address) as receiver:
         for step in range(3):
-            for parameter, gradient in zip(reference.parameters(), backward(learner, 40).values(), strict=True):
+            for parameter, gradient in zip(reference.parameters(), backward(learner, 40), strict=True):
                 parameter.grad = gradient.clone()
             norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), MAX_NORM)
             optimizer.step()
@@ -90,27 +97,30 @@ def half_precision_keeps_float32_masters(folder, out):
     gradients = backward(learner, 40)
     reference_backward(reference := load(folder))
     expected = torch.cat([parameter.grad.flatten() for parameter in reference.parameters()])
-    error = (torch.cat([gradient.flatten() for gradient in gradients.values()]) - expected).norm() / expected.norm()
+    error = (torch.cat([gradient.flatten() for gradient in gradients]) - expected).norm() / expected.norm()
     assert 1e-4 < error < 0.3 and {p.dtype for p in learner._model.parameters()} == {torch.float32}
     learner.save(f"{out}/half")
     dist.barrier()
     assert {tensor.dtype for tensor in load_file(f"{out}/half/model.safetensors").values()} == {torch.bfloat16}
 
 
-def on_each_rank(rank, ranks, folders, out):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{out}/meeting", rank=rank, world_size=ranks)
-    for family, folder in folders.items():
-        for check in (
-            gradients_match_for_any_cut,
-            steps_are_clipped_adamw_and_are_saved_and_published_while_offloaded,
-            half_precision_keeps_float32_masters,
-        ):
-            check(folder, f"{out}/{family}")
-    dist.destroy_process_group()
+def check(out, device, model):
+    reference_backward(reference := load(model))
+    gradients_match_for_any_cut(model, "policy", list(reference.parameters()))
+    if reference.config.model_type == "llama":
+        head = value_backward(reference)
+        gradients_match_for_any_cut(model, "value", [head, *reference.get_decoder().parameters()])
+        each_rank_gets_its_own_random_state_back(model, out / "checkpoint")
+    steps_are_clipped_adamw_and_are_saved_and_published_while_offloaded(model, str(out))
+    half_precision_keeps_float32_masters(model, str(out))
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_any_number_of_ranks_and_micro_batches_trains_like_plain_transformers(ranks, model_folder, tmp_path):
-    folders = {family: model_folder(family) for family in ("llama", "qwen3_moe", "gpt2")}
-    torch.multiprocessing.spawn(on_each_rank, (ranks, folders, tmp_path), nprocs=ranks)
+    cases = {family: {"model": model_folder(family)} for family in ("llama", "qwen3_moe", "gpt2")}
+    failures = run_cases(sys.executable, __name__, ranks, "cpu", cases, tmp_path)
+    assert not any(failures.values()), next(filter(None, failures.values()))
+
+
+if __name__ == "__main__":
+    serve_cases(check)

@@ -25,18 +25,20 @@ MODELS = {family: {"family": family} for family in FAMILIES} | {
     "raw_router": {"family": "qwen3_moe", "norm_topk_prob": False},
 }
 CHECKPOINTING, HALF = {"gradient_checkpointing": True}, {"dtype": "bfloat16"}
+PADDED, CRITIC = {"share_prefix": False}, {"critic": True}
 CASES = {  # by the number of ranks; those that a layout leaves over are data-parallel
     1: [(family, extra) for family in FAMILIES for extra in ({}, CHECKPOINTING | HALF)],
     2: [
         *((family, layout) for family in FAMILIES for layout in ({"tp": 2}, {"pp": 2})),
-        ("qwen3_moe", {"ep": 2}),
-        ("raw_router", CHECKPOINTING),
+        ("qwen3_moe", {"ep": 2} | CRITIC),
+        ("raw_router", CHECKPOINTING | PADDED),
         ("scaled_rope", {}),
-        ("one_kv_head", {"tp": 2} | CHECKPOINTING),
+        ("one_kv_head", {"tp": 2} | CHECKPOINTING | CRITIC),
         ("llama", {"pp": 2} | HALF),
+        ("qwen2", {"pp": 2} | PADDED | CRITIC),
     ],
     4: [
-        ("llama", {"pp": 2} | CHECKPOINTING),
+        ("llama", {"pp": 2} | CHECKPOINTING | CRITIC),
         ("llama", {"tp": 4}),  # the last rank has only padding for a vocabulary
         ("qwen3_moe", {"tp": 2, "ep": 2} | CHECKPOINTING),
         ("qwen3_moe", {"pp": 2, "ep": 2}),

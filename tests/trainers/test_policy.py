@@ -1,33 +1,133 @@
+import functools
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
-from pitstop.protocols import Example, Sample, Trajectory
-from pitstop.trainers.fsdp.policy import Policy
+from pitstop.protocols import Trajectory
+from pitstop.trainers.fsdp.policy import Critic, Policy
+from pitstop.trainers.fsdp.sharing import share_prefixes
 from pitstop.trainers.micro_batch import MicroBatch
 from tests.support.models import FAMILIES, VOCABULARY, logprobs_of, random_model
 
-PAIRS = [([5, 6, 7, 8, 9], [10, 11, 12]), ([1], [2, 3, 4, 5, 6, 7, 8, 9, 10]), ([4, 4], [9])]
+PROMPT = [5, 6, 7, 8, 9]
+TURNS = [  # given and sampled tokens by turns
+    [PROMPT, [10, 11, 12]],
+    [PROMPT, [10, 13], [20, 21, 22], [14, 15]],
+    [PROMPT, [16]],
+    [[1], [2, 3, 4, 5, 6, 7, 8, 9, 10]],
+    [PROMPT, [10, 11, 12]],
+    [[5, 6], [7, 8, 9, 30]],
+]
+PADDED_ONLY = {"gemma2", "lfm2"}  # soft-capped scores, and convolutions
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8, "factor": 2.0}
 
 
-def logprobs(policy):
-    examples = [Example(Trajectory.of(p, Sample(t, [0.0] * len(t), [0] * len(t))), 1.0) for p, t in PAIRS]
-    batch = MicroBatch.of(examples, torch.device("cpu"))
-    return policy(batch.inputs, batch.predicts, batch.targets)
+def trajectory_of(turns):
+    sampled = [number % 2 == 1 for number, turn in enumerate(turns) for _ in turn]
+    tokens = [token for turn in turns for token in turn]
+    return Trajectory(tokens=tokens, sampled=sampled, logprobs=[0.0] * len(tokens), versions=[0] * len(tokens))
 
 
-@pytest.mark.parametrize("chunk", [3, 1000])
+TRAJECTORIES = [trajectory_of(turns) for turns in TURNS]
+
+
+def batch_of(shared, trajectories=TRAJECTORIES, device="cpu"):
+    return MicroBatch.of(trajectories, torch.device(device), shared)
+
+
+def own_logprobs(model):
+    return torch.cat(
+        [logprobs_of(model, each.tokens[:1], each.tokens[1:], 0.6)[each.sampled[1:]] for each in TRAJECTORIES]
+    )
+
+
+def with_gradients(model, outputs):
+    weights = torch.linspace(-1, 2, len(outputs), device=outputs.device)
+    return outputs, torch.autograd.grad(outputs, list(model.parameters()), weights)
+
+
+def assert_alike(actual, expected):
+    torch.testing.assert_close(actual[0], expected[0], atol=1e-4, rtol=0)
+    torch.testing.assert_close(actual[1], expected[1], atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logprobs_and_gradients_are_the_models_own(family, chunk):
+def test_logprobs_and_gradients_are_the_models_own_padded_or_shared(family):
     model = random_model(family)
-    expected = torch.cat([logprobs_of(model, prompt, tokens, 0.6) for prompt, tokens in PAIRS])
-    actual = logprobs(Policy(model, 0.6, chunk * VOCABULARY))
-    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
-    gradients = [torch.autograd.grad(values.sum(), list(model.parameters())) for values in (actual, expected)]
-    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+    expected = with_gradients(model, own_logprobs(model))
+    shares = share_prefixes(model)
+    assert shares == (family not in PADDED_ONLY)
+    for shared in {False, shares}:
+        for chunk in (3, 1000):
+            assert_alike(with_gradients(model, Policy(model, 0.6, chunk * VOCABULARY)(batch_of(shared))), expected)
 
 
-def test_logits_are_made_only_for_sampled_tokens_and_a_chunk_at_a_time():
-    model, positions = random_model(), []
-    model.lm_head.register_forward_hook(lambda _, __, logits: positions.append(logits.numel() // VOCABULARY))
-    logprobs(Policy(model, 1.0, 5 * VOCABULARY))
-    assert positions == [0, 5, 5, 3]
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_windows_hold_and_recomputed_layers_keep_the_layout_of_their_own_micro_batch(device):
+    kinds = ["sliding_attention", "full_attention"]
+    model = random_model("qwen3", use_sliding_window=True, sliding_window=8, layer_types=kinds).to(device)
+    expected = with_gradients(model, own_logprobs(model))
+    assert share_prefixes(model)
+    for layer in model.model.layers:
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+    outputs = [Policy(model, 0.6)(batch_of(True, some, device)) for some in (TRAJECTORIES[:2], TRAJECTORIES[2:])]
+    assert_alike(with_gradients(model, torch.cat(outputs)), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"),
+    [
+        ("lfm2", {}, "do not give the states"),
+        ("gemma2", {}, "softcap"),
+        ("gpt_oss", {"num_local_experts": 4}, "s_aux"),
+        ("llama4_text", {"num_local_experts": 2, "intermediate_size_mlp": 64}, "place in the row"),
+        (
+            "llama4_text",
+            {"num_local_experts": 2, "intermediate_size_mlp": 64, "attn_temperature_tuning": False},
+            "mask",
+        ),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "longest sequence"),
+        ("llama", {"rope_parameters": LONG_ROPE | {"original_max_position_embeddings": 1024}}, "longest sequence"),
+    ],
+)
+def test_a_model_that_cannot_share_says_why_and_is_left_as_it_was(family, settings, reason, caplog, monkeypatch):
+    monkeypatch.setitem(FAMILIES, family, FAMILIES.get(family, {}))
+    model = random_model(family, **settings)
+    model.base_model_prefix = "model"  # Llama 4 names a decoder that it does not have
+    before = own_logprobs(model)
+    assert not share_prefixes(model) and reason in caplog.text
+    assert torch.equal(own_logprobs(model), before)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "lfm2"])
+def test_a_checkpoint_in_half_precision_is_judged_alike(family):
+    model = random_model(family).bfloat16()
+    assert share_prefixes(model) == (family not in PADDED_ONLY)
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
+
+
+def test_values_are_the_same_padded_or_shared():
+    critic = Critic(model := random_model())
+    torch.nn.init.normal_(critic.head)
+    expected = with_gradients(critic, critic(batch_of(False)))
+    assert share_prefixes(model)
+    assert_alike(with_gradients(critic, critic(batch_of(True))), expected)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_an_empty_micro_batch_gives_every_parameter_a_gradient_of_zero(shared):
+    model = random_model()
+    assert share_prefixes(model)
+    outputs, gradients = with_gradients(model, Policy(model, 1.0)(batch_of(shared, [])))
+    assert len(outputs) == 0 and not any(gradient.any() for gradient in gradients)
+
+
+def test_each_prefix_is_computed_once_and_logits_only_where_a_sampled_token_follows():
+    model = random_model()
+    assert share_prefixes(model)
+    tokens, logits = [], []
+    model.model.norm.register_forward_hook(lambda _, __, states: tokens.append(states.shape[:2]))
+    model.lm_head.register_forward_hook(lambda _, __, output: logits.append(output.numel() // VOCABULARY))
+    Policy(model, 1.0, 8 * VOCABULARY)(batch_of(True))
+    assert tokens == [(1, 21)] and logits == [0, 5, 8, 7]

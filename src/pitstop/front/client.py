@@ -1,6 +1,6 @@
 """The controller's client of the front's server."""
 
-from pitstop.protocols import Attach, Commit, EngineInfo, GenerateRequest, Sample
+from pitstop.protocols import Attach, Commit, EngineInfo, GenerateRequest, Sample, ScoreRequest
 from pitstop.rpc import Client, Empty
 
 
@@ -15,6 +15,9 @@ class FrontClient:
 
     async def generate(self, request: GenerateRequest) -> list[Sample]:
         return await self._client.call("/generate", request, list[Sample], self._timeout_s)
+
+    async def score(self, request: ScoreRequest) -> list[list[float]]:
+        return await self._client.call("/score", request, list[list[float]], self._timeout_s)
 
     async def attach(self, address: str, replica: str, timeout_s: float) -> None:
         await self._client.call("/attach", Attach(address, replica, timeout_s), Empty, 2 * timeout_s)

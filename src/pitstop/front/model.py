@@ -1,9 +1,11 @@
 """What an engine gives the front. All of it is called on the engine's one thread."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol, Self
 
 import torch
+
+from pitstop.errors import InputError
 
 
 class Batch(Protocol):
@@ -30,6 +32,16 @@ class Runner(Protocol):
     can_absorb: bool
 
     def prefill(self, contexts: Sequence[Sequence[int]]) -> Batch: ...
+
+    def read(self, prompt: list[int], rows: list[list[int]], chunk: int) -> Iterator[torch.Tensor]:
+        """The logits that predict rows of one length after the prompt, in pieces [rows, up to `chunk`, vocabulary]."""
+
+
+def check_tokens(runner: Runner, highest: int, length: int, what: str) -> None:
+    if highest >= runner.vocabulary:
+        raise InputError(f"token {highest} is outside the model's {runner.vocabulary} tokens")
+    if runner.context and length > runner.context:
+        raise InputError(f"the prompt and {what} come to {length} tokens; the model takes {runner.context}")
 
 
 class ServedWeights(Protocol):

@@ -1,6 +1,6 @@
 """One rank's weights, which follow a publisher and can give up their memory."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import nn
@@ -13,8 +13,15 @@ from pitstop.refit.weights import Weights
 class RankWeights:
     """Only `parameters` are released, so buffers that no refit carries, such as rotary tables, stay as they are."""
 
-    def __init__(self, weights: Weights, parameters: Iterable[nn.Parameter], follower: Follower | None = None) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        parameters: Iterable[nn.Parameter],
+        follower: Follower | None = None,
+        before_release: Callable[[], None] = lambda: None,
+    ) -> None:
         self._weights, self._parameters, self._follower = weights, list(parameters), follower or Follower()
+        self._before_release = before_release
         self._released: dict[torch.UntypedStorage, int] = {}
         for parameter in self._parameters:
             if not parameter.untyped_storage().resizable():  # it is mapped from the checkpoint's file
@@ -33,6 +40,7 @@ class RankWeights:
         self._follower.commit(version)
 
     def release(self) -> None:
+        self._before_release()
         self._follower.discard()
         # The receiver has views of the parameters, so the storage itself must shrink for the memory to be free.
         for storage in (parameter.untyped_storage() for parameter in self._parameters):

@@ -1,10 +1,15 @@
 """Turns logits into tokens."""
 
+import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 
 from pitstop.errors import WorkerError
+
+_BLOCK = 128  # tokens; most vocabularies are a multiple of it
+_BELOW_ONE = 1 - 2**-53
 
 
 def sample(
@@ -16,15 +21,29 @@ def sample(
 
     Each row brings its own uniform draw from [0, 1), so its token does not depend on the rest of the batch.
     """
-    temperature = torch.tensor(temperatures, device=logits.device)[:, None]
-    logprobs = (logits.float() / temperature.where(temperature > 0, 1)).log_softmax(-1)
-    # In float32 a sum near 1 would swallow the tail of a large vocabulary.
-    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    thresholds = torch.tensor(draws, dtype=torch.float64, device=logits.device)[:, None] * cumulative[:, -1:]
-    tokens = torch.searchsorted(cumulative, thresholds, right=True).clamp(max=logits.shape[-1] - 1)
+    # Not blocking, so that on a GPU all of this is queued while the model is still running.
+    given = torch.tensor([temperatures, draws], dtype=torch.float64).to(logits.device, non_blocking=True)
+    temperature, draw = given[0, :, None].float(), given[1, :, None]
+    rows, vocabulary = logits.shape
+    scaled = logits if set(temperatures) <= {0, 1} else logits / temperature.where(temperature > 0, 1)
+    odds = scaled.softmax(-1, dtype=torch.float32)
+    # A running sum over the whole vocabulary is slow, so the draw picks a block, and what is left of it a token.
+    blocks = (F.pad(odds, (0, -vocabulary % _BLOCK)) if vocabulary % _BLOCK else odds).view(rows, -1, _BLOCK)
+    block, draw = _pick(blocks.sum(-1), draw)
+    within, _ = _pick(blocks.take_along_dim(block[..., None], 1)[:, 0], draw)
+    tokens = (block * _BLOCK + within).clamp(max=vocabulary - 1)
     if 0 in temperatures:
-        tokens = tokens.where(temperature > 0, logprobs.argmax(-1, keepdim=True))
-    chosen = logprobs.gather(-1, tokens)[:, 0]
-    if not chosen.isfinite().all():
+        tokens = tokens.where(temperature > 0, logits.argmax(-1, keepdim=True))
+    logprobs = odds.gather(-1, tokens)[:, 0].log().tolist()
+    if not all(map(math.isfinite, logprobs)):
         raise WorkerError("the model's logits are not finite")
-    return tokens[:, 0].tolist(), chosen.tolist()
+    return tokens[:, 0].tolist(), logprobs
+
+
+def _pick(weights: torch.Tensor, draw: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The column in whose share of its row the draw falls, and how far into that share, which is uniform again."""
+    ends = weights.cumsum(-1, dtype=torch.float64)  # in float32 a sum near 1 would swallow the tail
+    point = draw * ends[:, -1:]
+    column = torch.searchsorted(ends, point, right=True).clamp(max=weights.shape[-1] - 1)
+    share = weights.gather(-1, column)
+    return column, (1 - (ends.gather(-1, column) - point) / share).clamp(0, _BELOW_ONE)

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from pitstop.errors import InputError
 from pitstop.front.args import Args
-from pitstop.front.model import Batch, Runner
+from pitstop.front.model import Batch, Runner, check_tokens
 from pitstop.front.sampling import sample
 from pitstop.protocols import NO_VERSION, GenerateRequest, Sample
 
@@ -34,7 +33,6 @@ class Scheduler:
 
     def __init__(self, runner: Runner, args: Args) -> None:
         self._runner, self._args = runner, args
-        self._vocabulary, self._context = runner.vocabulary, runner.context
         self._waiting: deque[Sequence] = deque()
         self._running: list[tuple[list[Sequence], Batch]] = []
         self.version = NO_VERSION
@@ -47,10 +45,7 @@ class Scheduler:
         return bool(self._waiting or self._running)
 
     def add(self, request: GenerateRequest) -> list[Sequence]:
-        if max(request.prompt) >= self._vocabulary:
-            raise InputError(f"token {max(request.prompt)} is outside the model's {self._vocabulary} tokens")
-        if self._context and (length := len(request.prompt) + request.max_tokens) > self._context:
-            raise InputError(f"the prompt and max_tokens come to {length} tokens; the model takes {self._context}")
+        check_tokens(self._runner, max(request.prompt), len(request.prompt) + request.max_tokens, "max_tokens")
         sequences = [Sequence(request, random.Random(seed)) for seed in request.seeds]
         self._waiting.extend(sequences)
         return sequences
@@ -105,7 +100,8 @@ class Scheduler:
             if (rows > 1 and not fits) or (contexts > 1 and contexts * widest > self._args.max_prefill_tokens):
                 break
             joining.append(self._waiting.popleft())
-        return joining
+        # The last bits of a row depend on its place in the batch, so that must not depend on who arrived first.
+        return sorted(joining, key=lambda sequence: (sequence.request.prompt, sequence.request.seeds))
 
     def _extend(self, sequences: list[Sequence], logits: torch.Tensor) -> None:
         temperatures = [sequence.request.temperature for sequence in sequences]

@@ -11,27 +11,34 @@ from pitstop import rpc
 from pitstop.front.args import Args
 from pitstop.front.model import Runner, ServedWeights
 from pitstop.front.scheduler import Scheduler, Sequence
-from pitstop.protocols import Attach, Commit, EngineInfo, GenerateRequest, Sample
+from pitstop.front.scoring import score
+from pitstop.protocols import Attach, Commit, EngineInfo, GenerateRequest, Sample, ScoreRequest
 from pitstop.rpc import Empty
 
 T = TypeVar("T")
+_QUIET_S, _MOST_WAITS = 0.01, 10
 
 
 class Server:
     def __init__(self, runner: Runner, weights: ServedWeights, info: EngineInfo, args: Args) -> None:
-        self._weights, self._info = weights, info
+        self._runner, self._weights, self._info, self._args = runner, weights, info, args
         self._scheduler = Scheduler(runner, args)
         self._thread = ThreadPoolExecutor(1, initializer=_use_device, initargs=(runner.device,))
         self._replies: dict[Sequence, asyncio.Future[Sample]] = {}
         self._wake = asyncio.Event()
+        self._next_commit = asyncio.Event()
+        self._progress = asyncio.Event()
 
     async def run(self, host: str, port: int) -> None:
         self._loop = asyncio.get_running_loop()
-        routes = (self.info, self.generate, self.attach, self.commit, self.release, self.restore)
+        routes = (self.info, self.generate, self.score, self.attach, self.commit, self.release, self.restore)
         serving = rpc.serve({f"/{route.__name__}": route for route in routes}, host, port)
         await rpc.together([self._step_forever(), serving])
 
     async def info(self, request: Empty) -> EngineInfo:
+        """Answers when the model's thread finishes something, so a queue passes for health and a hang does not."""
+        self._progress.clear()
+        await rpc.first([self._progress.wait(), self._on_thread(int)])
         return self._info
 
     async def generate(self, request: GenerateRequest) -> list[Sample]:
@@ -45,6 +52,13 @@ class Server:
             for sequence in sequences:
                 sequence.cancelled = True
                 del self._replies[sequence]
+
+    async def score(self, request: ScoreRequest) -> list[list[float]]:
+        while True:
+            next_commit = self._next_commit
+            if (scores := await self._on_thread(self._score, request)) is not None:
+                return scores
+            await next_commit.wait()
 
     async def attach(self, request: Attach) -> Empty:
         await self._on_thread(self._weights.attach, request.address, request.replica, request.timeout_s)
@@ -66,11 +80,19 @@ class Server:
         self._scheduler.retract()
         self._weights.commit(version)
         self._scheduler.version = version
-        self._loop.call_soon_threadsafe(self._wake.set)  # from here, because the caller may have gone
+        self._loop.call_soon_threadsafe(self._resume)  # from here, because the caller may have gone
+
+    def _resume(self) -> None:
+        self._wake.set()
+        self._next_commit.set()
+        self._next_commit = asyncio.Event()
 
     def _release(self) -> None:
         self._scheduler.retract()
         self._weights.release()
+
+    def _score(self, request: ScoreRequest) -> list[list[float]] | None:
+        return score(self._runner, request, self._args.max_prefill_tokens) if self._weights.whole else None
 
     def _step(self) -> list[Sequence] | None:
         return self._scheduler.step() if self._weights.whole else None
@@ -79,14 +101,24 @@ class Server:
         """A step that fails ends the server: its caches are in an unknown state, and the launcher reports the log."""
         while True:
             await self._wake.wait()
-            self._wake.clear()
+            await self._gather()
             while self._scheduler.busy and (ended := await self._on_thread(self._step)) is not None:
                 for sequence in ended:
                     if (reply := self._replies.get(sequence)) and not reply.done():
                         reply.set_result(sequence.sample)
 
+    async def _gather(self) -> None:
+        """Waits for a pause in the requests, so that those sent together start as one batch, the same in every run."""
+        for _ in range(_MOST_WAITS):
+            self._wake.clear()
+            await asyncio.sleep(_QUIET_S)
+            if not self._wake.is_set():
+                return
+
     async def _on_thread(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await self._loop.run_in_executor(self._thread, function, *arguments)
+        result = await self._loop.run_in_executor(self._thread, function, *arguments)
+        self._progress.set()
+        return result
 
 
 def _use_device(device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""Runs one command, and ends it with all its descendants when it exits or when standard input closes.
+"""Runs one command, and ends it with all its descendants when it exits, or when standard input speaks or closes.
 
 The controller holds the other end of that pipe, so this works however the controller ends. It runs as a script, on
 the standard library alone. Its exit code is the command's, or 128 plus the signal that killed it.
@@ -19,7 +19,7 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _GRACE_S = 1.5
 
 
-def _end_group(group: int, how: signal.Signals, patience_s: float) -> bool:
+def _signal_group(group: int, how: signal.Signals, patience_s: float) -> bool:
     """Signals the group, and says whether it emptied in time."""
     deadline = time.monotonic() + patience_s
     with suppress(ProcessLookupError):
@@ -42,6 +42,14 @@ def _kill_all_but_trackers(group: int) -> None:
                 os.kill(pid, signal.SIGKILL)
 
 
+def end_group(group: int) -> None:
+    # Python's resource tracker ignores SIGTERM, and removes the group's shared memory once the others have gone.
+    if not _signal_group(group, signal.SIGTERM, _GRACE_S):
+        _kill_all_but_trackers(group)
+        if not _signal_group(group, signal.SIGTERM, 4 * _GRACE_S):
+            _signal_group(group, signal.SIGKILL, 20)
+
+
 def main(argv: list[str]) -> int:
     controller = os.getppid()
     prctl = ctypes.CDLL(None).prctl
@@ -60,11 +68,7 @@ def main(argv: list[str]) -> int:
             pass
         command.kill()
         code = command.wait()
-        # Python's resource tracker ignores SIGTERM, and removes the group's shared memory once the others have gone.
-        if not _end_group(command.pid, signal.SIGTERM, _GRACE_S):
-            _kill_all_but_trackers(command.pid)
-            if not _end_group(command.pid, signal.SIGTERM, 4 * _GRACE_S):
-                _end_group(command.pid, signal.SIGKILL, 20)
+        end_group(command.pid)
     return code if code >= 0 else 128 - code
 
 

@@ -1,6 +1,7 @@
 """The bounded buffer between generation and training."""
 
 import asyncio
+import itertools
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Generic, Self, TypeVar
@@ -27,21 +28,33 @@ class Buffer(Generic[T]):
         prompts: int,
         steps: int,
         max_staleness: int,
+        step: int = 0,
+        taken: int = 0,
     ) -> None:
-        self._tasks, self._sample = tasks, sample
+        """It goes on from where `step` steps have `taken` so many of the tasks."""
+        self._tasks, self._sample = itertools.islice(tasks, taken, None), sample
         self._prompts, self._steps, self._max_staleness = prompts, steps, max_staleness
         self._groups: deque[asyncio.Task[T]] = deque()
-        self._admitted = 0
+        self._admitted, self._replaced = taken, taken - step * prompts
 
     def admit(self, served: int) -> None:
         """Starts every prompt that may be sampled now that all engines serve version `served`."""
-        while self._admitted < min(served + self._max_staleness + 1, self._steps) * self._prompts:
-            self._groups.append(asyncio.create_task(self._sample(next(self._tasks), self._admitted)))
-            self._admitted += 1
+        self._start(min(served + self._max_staleness + 1, self._steps) * self._prompts + self._replaced)
 
-    async def take(self) -> list[T]:
-        """Waits for the next batch. The engines unblock it."""
-        return await together([self._groups.popleft() for _ in range(self._prompts)])
+    async def take(self, useless: Callable[[T], bool], resamples: int) -> list[T]:
+        """Waits for the next batch. The engines unblock it.
+
+        In up to `resamples` rounds, each useless group brings one more into the batch. The others in the queue only
+        move forward by that, so the bound holds.
+        """
+        batch = newest = await self._next(self._prompts)
+        for _ in range(resamples):
+            missing = sum(map(useless, newest))
+            self._replaced += missing
+            self._start(self._admitted + missing)
+            newest = await self._next(missing)
+            batch = batch + newest
+        return batch
 
     async def __aenter__(self) -> Self:
         return self
@@ -50,3 +63,11 @@ class Buffer(Generic[T]):
         for group in self._groups:
             group.cancel()
         await asyncio.gather(*self._groups, return_exceptions=True)
+
+    def _start(self, until: int) -> None:
+        while self._admitted < until:
+            self._groups.append(asyncio.create_task(self._sample(next(self._tasks), self._admitted)))
+            self._admitted += 1
+
+    async def _next(self, count: int) -> list[T]:
+        return await together([self._groups.popleft() for _ in range(count)])

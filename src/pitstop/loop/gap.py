@@ -1,14 +1,38 @@
-"""The proof, on every step, that the engines serve the trainer's weights. Digests cannot see a wrong mapping."""
+"""How far the trainer's logprobs are from an engine's, and what it means if that is too far."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
 
 from pitstop.config import Config
 from pitstop.errors import LogprobGapError
-from pitstop.protocols import Gap
 
 # On the mean over a step's tokens. One token can be far off in a sound run, as when a router's choice flips.
 _FLOAT32_TOLERANCE = 1e-3
 _HALF_TOLERANCE = 0.1
+
+
+@dataclass(frozen=True)
+class Gap:
+    """On tokens that the trainer's version sampled."""
+
+    tokens: int = 0
+    total: float = 0.0
+    max: float = 0.0
+
+    @classmethod
+    def of(cls, ours: Sequence[float], theirs: Sequence[float], versions: Sequence[int], version: int) -> Self:
+        gaps = np.abs(np.subtract(ours, theirs))[np.equal(versions, version)]
+        return cls(len(gaps), float(gaps.sum()), float(gaps.max(initial=0)))
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.tokens if self.tokens else 0.0
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(self.tokens + other.tokens, self.total + other.total, max(self.max, other.max))
 
 
 def gap_tolerance(config: Config, engine_dtypes: Iterable[str]) -> float:
@@ -18,12 +42,7 @@ def gap_tolerance(config: Config, engine_dtypes: Iterable[str]) -> float:
     return (_FLOAT32_TOLERANCE if exact else _HALF_TOLERANCE) / min(1, config.rollout.temperature)
 
 
-def check_gap(gap: Gap, tolerance: float, step: int) -> None:
-    if not gap.tokens:
-        raise LogprobGapError(
-            f"step {step}: no token was sampled by the trainer's weights (version {step - 1}). "
-            "Something else is updating the engine; give each run its own servers."
-        )
+def check_gap(gap: Gap, tolerance: float, step: int, replica: str) -> None:
     if gap.mean <= tolerance:
         return
     if step == 1:
@@ -36,7 +55,7 @@ def check_gap(gap: Gap, tolerance: float, step: int) -> None:
             "it kept something from older weights, such as a cache or a repacked copy, or something else wrote to it"
         )
     raise LogprobGapError(
-        f"step {step}: the engine's logprobs differ from the trainer's by {gap.mean:.3g} on average "
+        f"step {step}: {replica}'s logprobs differ from the trainer's by {gap.mean:.3g} on average "
         f"(at most {gap.max:.3g}, over {gap.tokens} tokens), past the tolerance of {tolerance:.3g}.\n"
         f"Most likely {cause}. If the gap is expected, raise algorithm.max_logprob_gap."
     )

@@ -1,64 +1,61 @@
-"""A rollout: one task sampled and scored."""
+"""A rollout: one episode of a task, with its rewards."""
 
-import random
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
-from pitstop.config import RolloutConfig
-from pitstop.loop.fleet import Fleet
-from pitstop.protocols import GenerateRequest, Sample
-from pitstop.rpc import together
-from pitstop.tasks.chat import Chat
+from pitstop.algorithms.advantages import tied
 from pitstop.tasks.dataset import Task
-from pitstop.tasks.rewards import Reward
+from pitstop.tasks.episodes import Episode
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rollout:
-    task: Task
-    prompt: list[int]
-    sample: Sample
-    completion: str
-    rewards: dict[str, float]
+    """Its lists have a value for each sampled token, one segment after another."""
 
-    @property
-    def reward(self) -> float:
-        return sum(self.rewards.values())
+    task: Task
+    episode: Episode
+    replica: str
+    reward: float
+    rewards: dict[str, float]  # by name, before their weights
+    teacher: list[float] = field(default_factory=list)  # logprobs
+    span: tuple[float, float] = (0, 0)  # when its group was begun and done, in Unix seconds
+
+    @cached_property
+    def logprobs(self) -> list[float]:
+        return [logprob for segment in self.episode.segments for logprob in segment.sampled_logprobs]
+
+    @cached_property
+    def versions(self) -> list[int]:
+        return [version for segment in self.episode.segments for version in segment.sampled_versions]
+
+    def row(self, multi_turn: bool) -> dict[str, Any]:
+        return {
+            "task_id": self.task.id,
+            "prompt": self.task.prompt,
+            "completion": self.episode.completion,
+            "reward": self.reward,
+            "rewards": self.rewards,
+            "stopped": self.episode.stopped,
+        } | ({"transcript": self.episode.messages} if multi_turn else {})
 
 
 Group = list[Rollout]
 
 
-class Sampler:
-    def __init__(self, fleet: Fleet, chat: Chat, rewards: Sequence[Reward], config: RolloutConfig, seed: int) -> None:
-        self._fleet, self._chat, self._rewards, self._config, self._seed = fleet, chat, rewards, config, seed
-
-    async def group(self, task: Task, index: int) -> Group:
-        """Samples for the run's `index`th prompt, with seeds that depend on nothing else."""
-        draws = random.Random(f"{self._seed} {index}")
-        seeds = [draws.getrandbits(62) for _ in range(self._config.samples)]
-        return await self._sample(task, seeds, self._config.temperature)
-
-    async def greedy(self, task: Task) -> Rollout:
-        return (await self._sample(task, [0], temperature=0))[0]
-
-    async def _sample(self, task: Task, seeds: list[int], temperature: float) -> Group:
-        prompt = self._chat.encode(task)
-        request = GenerateRequest(prompt, seeds, self._config.max_tokens, temperature, self._chat.stop_tokens)
-        return await together(self._score(task, prompt, sample) for sample in await self._fleet.generate(request))
-
-    async def _score(self, task: Task, prompt: list[int], sample: Sample) -> Rollout:
-        completion = self._chat.decode(sample.tokens[:-1] if sample.stopped else sample.tokens)
-        rewards = {reward.name: await reward(task, completion, sample.stopped) for reward in self._rewards}
-        return Rollout(task, prompt, sample, completion, rewards)
+def is_tied(group: Group) -> bool:
+    return tied([rollout.reward for rollout in group])
 
 
-def summary(rollouts: Sequence[Rollout]) -> dict[str, float]:
-    by_name = {f"rewards/{name}": statistics.fmean(r.rewards[name] for r in rollouts) for name in rollouts[0].rewards}
+def summary(rollouts: Sequence[Rollout], multi_turn: bool) -> dict[str, float]:
+    names = dict.fromkeys(name for rollout in rollouts for name in rollout.rewards)
+    counts = ("turns", "tool_calls", "tool_errors") if multi_turn else ()
     return {
         "reward/mean": statistics.fmean(rollout.reward for rollout in rollouts),
-        **by_name,
-        "completion/tokens": statistics.fmean(len(rollout.sample.tokens) for rollout in rollouts),
-        "completion/stopped": statistics.fmean(rollout.sample.stopped for rollout in rollouts),
+        **{f"rewards/{n}": statistics.fmean(r.rewards[n] for r in rollouts if n in r.rewards) for n in names},
+        "completion/tokens": statistics.fmean(len(rollout.logprobs) for rollout in rollouts),
+        "completion/stopped": statistics.fmean(rollout.episode.stopped for rollout in rollouts),
+        **{f"episode/{n}": statistics.fmean(getattr(r.episode, n) for r in rollouts) for n in counts},
     }

@@ -1,7 +1,7 @@
 """Reads and writes a Hugging Face folder for ranks that each hold some boxes of it."""
 
 import json
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from contextlib import ExitStack
 from math import prod
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from pitstop.errors import InputError
@@ -74,9 +74,14 @@ def write_boxes(folder: Path, inventory: Inventory, group: dist.ProcessGroup, fi
 
     sizes = {name: prod(shape) * dtype.itemsize for name, shape in shapes.items()}
     files = _files(sizes, file_bytes)
-    folder.mkdir(parents=True, exist_ok=True)
-    for file, names in files.items():
-        save_file({name: assembled(name) for name in names}, folder / file, {"format": "pt"})
+    coming = ({name: assembled(name) for name in names} for names in files.values())
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            save_file(next(coming), folder / file, {"format": "pt"})
+    except (OSError, SafetensorError):
+        deque(coming, maxlen=0)  # the other ranks wait until all that they send has been taken
+        raise
     if len(files) > 1:
         where = {name: file for file, names in files.items() for name in names}
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}

@@ -40,6 +40,7 @@ def load_gpt(
     dtype: torch.dtype,
     device: torch.device,
     *,
+    attention: type[TorchAttention] = TorchAttention,  # of the local layers
     transformer_engine: bool = False,
     gradient_checkpointing: bool = False,
 ) -> Any:
@@ -47,7 +48,7 @@ def load_gpt(
     rows = _VOCABULARY_ALIGNMENT * tp.size()
     model = GPTModel(
         _config(architecture, dtype, transformer_engine, gradient_checkpointing),
-        _layer_spec(architecture, transformer_engine),
+        _layer_spec(architecture, attention, transformer_engine),
         vocab_size=math.ceil(architecture.vocabulary / rows) * rows,
         max_sequence_length=architecture.context,
         pre_process=parallel_state.is_pipeline_first_stage(),
@@ -109,10 +110,10 @@ def _config(model: Architecture, dtype: torch.dtype, transformer_engine: bool, c
     )
 
 
-def _layer_spec(model: Architecture, transformer_engine: bool) -> Any:
+def _layer_spec(model: Architecture, attention: type[TorchAttention], transformer_engine: bool) -> Any:
     shape = {"num_experts": model.experts.count if model.experts else None, "qk_layernorm": model.has(QK_NORMS)}
     if transformer_engine:
         return gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**shape)
     spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm", **shape)
-    spec.submodules.self_attention.submodules.core_attention = TorchAttention
+    spec.submodules.self_attention.submodules.core_attention = attention
     return spec

@@ -25,13 +25,13 @@ class MegatronWeights:
 
     def __init__(self, model: Any, architecture: Architecture, once: bool = False, view: View = torch.detach) -> None:
         self._model, self._architecture, self._view = model, architecture, view
-        self._runs = [(p, list(self._runs_of(name, p, once))) for name, p in model.named_parameters()]
+        self.runs = {p: list(self._runs_of(name, p, once)) for name, p in model.named_parameters()}
 
     def inventory(self) -> Inventory:
         found = Inventory(aliases={HEAD: EMBEDDING} if self._architecture.tied else {})
         if self._architecture.tied:  # a rank may have nothing of it but padding
             found.shapes[EMBEDDING] = (self._architecture.vocabulary, self._architecture.hidden)
-        for parameter, its_runs in self._runs:
+        for parameter, its_runs in self.runs.items():
             data = self._view(parameter)
             for row, name, shape, box in its_runs:
                 found.shapes[name] = shape
@@ -39,7 +39,7 @@ class MegatronWeights:
         return found
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        return {str(index): self._view(parameter) for index, (parameter, _) in enumerate(self._runs)}
+        return {str(index): self._view(parameter) for index, parameter in enumerate(self.runs)}
 
     def _runs_of(self, name: str, parameter: nn.Parameter, once: bool) -> Iterator[Run]:
         pattern, indices = self._parsed(name)

@@ -81,6 +81,7 @@ class Held(msgspec.Struct, frozen=True, array_like=True, gc=False):
     shape: tuple[int, ...]
     dtype: str
     itemsize: int
+    fixed: bool = False  # the same in every version
 
 
 def overlay(claims: Iterable[tuple[int, Box]]) -> dict[Box, set[int]]:

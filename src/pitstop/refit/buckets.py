@@ -2,10 +2,11 @@
 
 Each bucket has one audience, so a receiver fetches whole buckets, checks each against one digest, and gets
 nothing it did not ask for. A column slice for a tensor-parallel rank is as contiguous as any other piece.
+Tensors that never change have buckets of their own, which come last.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
 
 import msgspec
@@ -30,12 +31,20 @@ class Bucket(msgspec.Struct, array_like=True):
     nbytes: int
     pieces: list[Piece]
 
+    def only_of(self, names: Set[str]) -> bool:
+        return all(piece.name in names for piece in self.pieces)
+
 
 @dataclass
 class Layout:
     nbytes: int
     buckets: list[Bucket] = field(default_factory=list)
     audiences: list[frozenset[int]] = field(default_factory=list)  # per bucket: the indices of the wants it serves
+    changing: int = 0  # how many of the buckets can differ between versions
+
+    @property
+    def changing_bytes(self) -> int:
+        return self.buckets[self.changing].offset if self.changing < len(self.buckets) else self.nbytes
 
 
 def aligned(nbytes: int) -> int:
@@ -49,15 +58,15 @@ def lay_out(held: Sequence[Held], wants: Sequence[Sequence[Part]], bucket_bytes:
         for part in parts:
             asked[part.name].append((index, part.box))
 
-    by_audience: dict[frozenset[int], list[tuple[Held, Box]]] = defaultdict(list)
+    groups: dict[tuple[bool, frozenset[int]], list[tuple[Held, Box]]] = defaultdict(list)
     for entry in held:
         inside = [(index, both) for index, box in asked[entry.name] if (both := box & entry.box)]
         for cell, claimants in overlay([(_HOLDER, entry.box), *inside]).items():
-            by_audience[frozenset(claimants - {_HOLDER})].append((entry, cell))
+            groups[entry.fixed, frozenset(claimants - {_HOLDER})].append((entry, cell))
 
     capacity = max(ALIGNMENT, bucket_bytes // ALIGNMENT * ALIGNMENT)
     layout = Layout(nbytes=start)
-    for audience, cells in by_audience.items():
+    for (fixed, audience), cells in sorted(groups.items(), key=lambda group: group[0][0]):
         bucket = None
         for entry, cell in cells:
             for box in _split(cell, capacity // entry.itemsize):
@@ -66,6 +75,7 @@ def lay_out(held: Sequence[Held], wants: Sequence[Sequence[Part]], bucket_bytes:
                     bucket = Bucket(layout.nbytes, 0, [])
                     layout.buckets.append(bucket)
                     layout.audiences.append(audience)
+                    layout.changing += not fixed
                 bucket.pieces.append(Piece(entry.name, box, entry.dtype, bucket.nbytes))
                 bucket.nbytes += nbytes
                 layout.nbytes += nbytes

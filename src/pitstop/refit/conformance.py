@@ -36,6 +36,7 @@ _KINDS = {
 class Subject:
     transport: str
     device: str = "cpu"
+    bucket_mb: float = 1
 
     def weights(self, seed: int) -> dict[str, torch.Tensor]:
         """Seeds that differ by thousands give the same weights but for one."""
@@ -86,7 +87,7 @@ def _publish_on_request(pipe: Any, subject: Subject, options: dict[str, Any]) ->
     if "NCCL_HOSTID" in os.environ:  # lets NCCL be checked on one GPU
         os.environ["NCCL_HOSTID"] += "-publisher"
     source = subject.weights(0)
-    with Publisher(source, subject.transport, bucket_mb=1, **options) as publisher:
+    with Publisher(source, subject.transport, bucket_mb=subject.bucket_mb, **options) as publisher:
         pipe.send(publisher.address)
         while True:
             try:

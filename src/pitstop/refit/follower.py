@@ -52,6 +52,12 @@ class Follower:
     def discard(self) -> None:
         """Says that the engine has given up its weights' memory. It must not generate until a commit succeeds."""
         self.torn = True
+        self.distrust_model()
+
+    def distrust_model(self) -> None:
+        """Says that the engine has changed its weights itself, so that the next commit must write them all."""
+        if self._receiver:
+            self._receiver.distrust_model()
 
     def commit(self, version: int) -> None:
         """Writes `version` on every rank, or on none if any has not staged it."""

@@ -78,9 +78,9 @@ class Links:
             self.channel(link, deadline).send(request, deadline)
         return [self.channel(link, deadline).receive(expected, deadline) for link in requests]
 
-    def verify(self, link: Link, filled: wire.Filled, buckets: Sequence[Bucket], found: list[int]) -> None:
-        for bucket, got, sent in zip(buckets, found, filled.digests, strict=True):
-            if got != sent:
+    def verify(self, link: Link, buckets: Sequence[Bucket], sent: list[int], found: list[int]) -> None:
+        for bucket, expected, got in zip(buckets, sent, found, strict=True):
+            if got != expected:
                 raise self.damage(link, bucket)
 
     def damage(self, link: Link, bucket: Bucket) -> RefitError:

@@ -78,8 +78,8 @@ class Patches:
 
 
 def _pays(base: Snapshot, snapshot: Snapshot, link_rate: float) -> bool:
-    """Codes an even sample of the snapshot, and scales up its time and size."""
-    windows, device = len(snapshot.region.data) // _WINDOW, snapshot.region.data.device
+    """Codes an even sample of what can change, and scales up its time and size."""
+    windows, device = snapshot.layout.changing_bytes // _WINDOW, snapshot.region.data.device
     step = max(round(1 / _SAMPLED), windows * _WINDOW // delta.stretch_bytes(device)) | 1  # odd, to cross rows
     old, new = (each.region.data[: windows * _WINDOW].view(torch.int64) for each in (base, snapshot))
     old, new = (words.view(windows, _WINDOW // 8)[1::step].flatten().view(torch.uint8) for words in (old, new))

@@ -150,5 +150,5 @@ def _meet(endpoint: tuple[str, int], on_gpu: bool, group: "dist.ProcessGroup | N
 def _has_room(nbytes: int, source: Source, transport: transports.Transport) -> bool:
     """Whether a snapshot fits beside the gradients and two Adam moments, which a trainer allocates later."""
     home = torch.device("cpu") if transport.in_host_memory else source.device
-    to_come = 3 * source.nbytes if home == source.device else 0
+    to_come = 3 * source.changing_bytes if home == source.device else 0
     return memory.fits(nbytes + to_come, home)

@@ -77,11 +77,12 @@ class Receiver:
         # A relay is read while its engine generates.
         self._relay = Relay(host, publisher.token) if offer.relay and not reader.exclusive else None
         maps = isinstance(reader, MappingReader) and offer.delta == "off"  # a patch needs a copy to be applied to
-        copy = None if maps else StagedCopy(self._links, self._transport, self._relay, offer)
+        copy = None if maps else StagedCopy(self._links, self._transport, self._relay, offer, catalog.fixed)
         self._staging = Staging(self._links, self._target, copy)
         windows = [offer.bucket_bytes for offer in offers]
         self._streaming = Streaming(self._links, self._target, Landing(self._transport), windows)
         self._way: Staging | Streaming = self._staging
+        self._skipped = self._target.settled  # what the staged report does not count
         self._closed = False
         self.staged: Report | None = None
         self.version: int | None = None  # None before the first commit, and after a torn one
@@ -99,6 +100,9 @@ class Receiver:
         if self._closed:
             raise RefitError("the receiver is closed")
         began, deadline, self.staged = time.perf_counter(), Deadline(self._links.timeout_s), None
+        if self.version is None:  # the last write may have stopped anywhere
+            self.distrust_model()
+        self._skipped = self._target.settled
         with self._reset_on_failure():
             grants = self._links.lease(version or 0, deadline)
             if version is not None and grants[0].version != version:
@@ -122,9 +126,9 @@ class Receiver:
         if (staged := self.staged) is None:
             raise RefitError("nothing is staged; call stage() before each commit()")
         with self._reset_on_failure():
-            self._target.follow_moves()
+            self._target.follow_changes()
             self._way.check()
-        return staged
+        return staged if self._skipped == self._target.settled else replace(staged, bytes=self._way.traffic[0])
 
     def write(self, staged: Report) -> Report:
         """The second half, for ranks that must all pass `check` before any of them writes."""
@@ -134,9 +138,14 @@ class Receiver:
                 self._way.write()
             except Exception as error:
                 raise TornError(f"version {staged.version} was only partly written: {error}") from error
+        self._target.settle()
         self._links.release()
         self.version = staged.version
         return replace(staged, commit_s=time.perf_counter() - began)
+
+    def distrust_model(self) -> None:
+        """The next commit also writes the tensors that never change. Another thread may be staging meanwhile."""
+        self._target.unsettle()
 
     def close(self) -> None:
         if self._relay and not self._closed:

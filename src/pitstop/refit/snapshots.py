@@ -1,6 +1,5 @@
 """One rank's snapshots: copies of a version, laid out in buckets, in memory that a transport can reach."""
 
-import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
@@ -26,30 +25,37 @@ class Snapshot:
     digests: list[int] = field(default_factory=list)
     _source: Shards | None = None
     _copies: list[Copies] = field(default_factory=list)
+    _digester: Callable[[], list[int]] = list
+    _count: int = 0  # of the buckets that `_copies` and `_digester` cover
 
     @property
     def shards(self) -> list[Shard]:
         return [shard for pieces in self.pieces for shard in pieces]
 
-    @functools.cached_property
-    def _digester(self) -> Callable[[], list[int]]:
-        return digester(self.contents, method_for(self.region.data.device))
-
     def write(self, source: Shards, source_device: torch.device) -> None:
-        device = self.region.data.device
-        if source is not self._source:
-            self._copies = [Copies(part, source) for part in (self.pieces if device.type == "cpu" else [self.shards])]
-            self._source = source
+        """After the first time, it writes only the buckets that can change."""
+        device, count = self.region.data.device, self.layout.changing if self.digests else len(self.contents)
+        if source is not self._source or count != self._count:
+            self._prepare(source, count)
         self.stamp = restamp(self.region.data)
         if device.type == "cpu":
-            self.digests = threads.spread(self._write_bucket, range(len(self.contents)), source_device)
+            written = threads.spread(self._write_bucket, range(count), source_device)
         else:
             self._copies[0].run()
-            self.digests = self._digester()
+            written = self._digester()
+        self.digests = written + self.digests[count:]
 
     def forget_source(self) -> None:
         """For a source that owns its memory, which the copies would keep alive."""
         self._source, self._copies = None, []
+
+    def _prepare(self, source: Shards, count: int) -> None:
+        device, parts = self.region.data.device, self.pieces[:count]
+        if device.type != "cpu":
+            parts = [[shard for pieces in parts for shard in pieces]]
+            if count != self._count:
+                self._digester = digester(self.contents[:count], method_for(device))
+        self._copies, self._source, self._count = [Copies(part, source) for part in parts], source, count
 
     def _write_bucket(self, index: int) -> int:
         """Hashes it while it is still in the cache."""

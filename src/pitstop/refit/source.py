@@ -23,7 +23,7 @@ class Source:
             raise RefitError("the model has no tensors to publish")
         self.held, self.aliases = self._describe(inventory), inventory.aliases
         self.device = next((shard.data.device for shard in inventory.shards if shard.data.is_cuda), torch.device("cpu"))
-        self.nbytes = sum(shard.data.nbytes for shard in inventory.shards)
+        self.changing_bytes = sum(shard.data.nbytes for shard in inventory.shards if shard.name not in inventory.fixed)
         self._seen: list[list[object]] | None = None
         self._shards: Shards = {}
         self._edits: dict[tuple[str, Box], tuple[weakref.ref, int]] = {}
@@ -73,7 +73,8 @@ class Source:
         for name, box, data in inventory.shards:
             cast = self._dtype if data.is_floating_point() and name not in inventory.buffers else None
             dtype = cast or data.dtype
-            held.append(Held(name, box, inventory.shapes[name], dtype_name(dtype), dtype.itemsize))
+            fixed = name in inventory.fixed
+            held.append(Held(name, box, inventory.shapes[name], dtype_name(dtype), dtype.itemsize, fixed))
         empty = [(name, shape) for name, shape in inventory.shapes.items() if 0 in shape]
         return held + [Held(name, Box.whole(shape), shape, "float32", 4) for name, shape in empty]
 

@@ -2,11 +2,11 @@
 
 Buckets are known by their digests, not by a version number. One that has the digest which a patch starts from is
 patched, and must then have the new digest. Any other is fetched whole. So the copy always holds absolute, verified
-values, and a commit from it can be repeated.
+values, and a commit from it can be repeated. Buckets of tensors that never change stay as they are.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -35,12 +35,16 @@ class _Slot:
     link: Link
     bucket: Bucket
     offset: int
+    fixed: bool
     digest: int | None = None  # of what it holds
 
 
 class StagedCopy:
-    def __init__(self, links: Links, transport: Transport, relay: Relay | None, offer: wire.Offer) -> None:
-        self._links, self._relay, self._delta = links, relay, offer.delta
+    def __init__(
+        self, links: Links, transport: Transport, relay: Relay | None, offer: wire.Offer, fixed: Set[str]
+    ) -> None:
+        self._links, self._relay, self._delta, self._fixed = links, relay, offer.delta, fixed
+        self._changing_bytes = 0
         self._landing, self._patches = Landing(transport), Landing(transport)
         self._slots: dict[Link, list[_Slot]] = {}
         self._wanted: dict[_Slot, Item] = {}
@@ -73,11 +77,15 @@ class StagedCopy:
             for slot, wanted in zip(slots, view.digests, strict=True):
                 span = Span(slot.bucket.offset, slot.offset, slot.bucket.nbytes)
                 self._wanted[slot] = Item(link, view.region, span, wanted, view.method, slot.bucket)
-        if self._takes_deltas() and any(slot.digest is not None for slot in self._wanted):
-            self._patch(deadline)
+        changing = [slot for slot in self._wanted if not slot.fixed]
+        if self._takes_deltas() and any(slot.digest is not None for slot in changing):
+            self._patch(changing, deadline)
         else:
-            for slot in self._wanted:
+            for slot in changing:
                 slot.digest = None
+        for slot, item in self._wanted.items():
+            if self._relay and slot.fixed and slot.digest == item.digest:
+                self._relay.offer(item.digest, self._landing, slot.offset)
 
     def finish(self, deadline: Deadline) -> list[list[torch.Tensor]]:
         """Fetches the rest whole, and gives up the lease. Returns each link's buckets."""
@@ -85,7 +93,7 @@ class StagedCopy:
         traffic = self._download(list(stale.values()), self._landing, deadline)
         for slot, item in stale.items():
             slot.digest = item.digest
-        if 2 * traffic.bytes > self._landing.nbytes:
+        if 2 * traffic.bytes > self._changing_bytes:
             self._link_rate = traffic.rate
         self._say_copied({slot: item for slot, item in self._wanted.items() if slot not in stale})
         return [[self._content(slot) for slot in slots] for slots in self._slots.values()]
@@ -108,14 +116,15 @@ class StagedCopy:
         self._slots, nbytes = {link: [] for link in self._links.each}, 0
         for link, slots in self._slots.items():
             for bucket in link.buckets:
-                slots.append(_Slot(link, bucket, nbytes))
+                slots.append(_Slot(link, bucket, nbytes, bucket.only_of(self._fixed)))
                 nbytes += bucket.nbytes
+        self._changing_bytes = sum(s.bucket.nbytes for slots in self._slots.values() for s in slots if not s.fixed)
         self._landing.reserve(nbytes, device)
 
     def _takes_deltas(self) -> bool:
         if self._delta != "auto" or self._link_rate is None:
             return self._delta == "on"
-        return self._link_rate < min(_FAST_LINK, self._landing.nbytes / _SHORT_S)
+        return self._link_rate < min(_FAST_LINK, self._changing_bytes / _SHORT_S)
 
     def _stale(self) -> dict[_Slot, Item]:
         return {slot: item for slot, item in self._wanted.items() if slot.digest != item.digest}
@@ -123,7 +132,7 @@ class StagedCopy:
     def _content(self, slot: _Slot) -> torch.Tensor:
         return self._landing.region.data.narrow(0, slot.offset, slot.bucket.nbytes)
 
-    def _patch(self, deadline: Deadline) -> None:
+    def _patch(self, changing: Sequence[_Slot], deadline: Deadline) -> None:
         request = wire.Diff(self._link_rate if self._delta == "auto" else None)
         replies = self._links.call(dict.fromkeys(self._slots, request), wire.Patches, deadline)
         patches: dict[_Slot, tuple[Item, int]] = {}
@@ -150,7 +159,7 @@ class StagedCopy:
             patches, traffic = {}, Traffic()
         if traffic.bytes and self._link_rate:  # so small a transfer can show only that the link has become faster
             self._link_rate = max(self._link_rate, traffic.rate)
-        held = [slot for slot, item in self._wanted.items() if slot in patches or slot.digest == item.digest]
+        held = [slot for slot in changing if slot in patches or slot.digest == self._wanted[slot].digest]
         threads.spread(lambda slot: self._resolve(slot, patches.get(slot)), held, self._landing.region.data.device)
 
     def _resolve(self, slot: _Slot, patch: tuple[Item, int] | None) -> None:

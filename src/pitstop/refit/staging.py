@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from pitstop.refit import wire
+from pitstop.refit.buckets import Bucket
 from pitstop.refit.copies import Copies
 from pitstop.refit.digest import digester
 from pitstop.refit.errors import RefitError, RefusedError
@@ -25,13 +26,16 @@ class _Replay:
     sources: Shards
     copies: Copies
     addresses: list[int] | None  # the target's, which is a new list whenever it is wired again
+    settled: frozenset[str]  # the tensors that it leaves out
 
 
 @dataclass
 class _Mapped:
-    """This receiver's part of one of a publisher rank's snapshots."""
+    """This receiver's part of one of a publisher rank's snapshots, less the buckets that it has no more need of."""
 
     header: torch.Tensor
+    indices: list[int]  # among the link's buckets
+    buckets: list[Bucket]
     contents: list[torch.Tensor]
     digests: Callable[[], list[int]]
 
@@ -48,6 +52,7 @@ class Staging:
         self._views: Sequence[wire.SnapshotView] = ()
         self._replay: _Replay | None = None
         self._mapped: dict[bytes, _Mapped] = {}
+        self._copied: list[list[torch.Tensor]] | None = None  # each link's buckets in `copy`, once they are all there
         self._stamps: list[torch.Tensor] = []  # in the publisher's own memory, where that is what was staged
         self._renew_after = Deadline(0)
 
@@ -63,11 +68,14 @@ class Staging:
     @property
     def traffic(self) -> tuple[int, int]:
         """The bytes that the version takes, and how many of them come from relays."""
-        return (self._copy.bytes, self._copy.relayed) if self._copy else (self.dense_bytes, 0)
+        if self._copy:
+            return self._copy.bytes, self._copy.relayed
+        settled = self._target.settled
+        return sum(b.nbytes for link in self._links.each for b in link.buckets if not b.only_of(settled)), 0
 
     def begin(self, views: Sequence[wire.SnapshotView], deadline: Deadline, defer: bool) -> None:
         """Fetches the leased version, or with `defer` leaves the whole buckets to `check`."""
-        self._views, self._replay, self._stamps = views, None, []
+        self._views, self._replay, self._stamps, self._copied = views, None, [], None
         self._renew_after = Deadline(self._links.timeout_s / 2)
         if self._copy:
             self._copy.begin(views, self._target.device, deadline)
@@ -75,7 +83,9 @@ class Staging:
             self._fetch(deadline)
 
     def check(self) -> None:
-        replay = self._replay or self._fetch(Deadline(self._links.timeout_s))
+        replay = self._replay
+        if replay is None or replay.settled != self._target.settled:
+            replay = self._fetch(Deadline(self._links.timeout_s))
         if self._stamps and not self._renew_after.left:
             try:
                 self._links.renew(Deadline(1))
@@ -86,7 +96,7 @@ class Staging:
         if not self._intact():
             raise RefitError("the lease ran out and the snapshot was overwritten; stage again")
         if replay.addresses is not self._target.addresses:
-            replay.copies, replay.addresses = self._target.copies_from(replay.sources)
+            replay.copies, replay.addresses = self._target.copies_from(replay.sources, replay.settled)
 
     def write(self) -> None:
         assert self._replay
@@ -96,7 +106,7 @@ class Staging:
             raise RefitError("the lease ran out and the publisher overwrote the snapshot")
 
     def close(self) -> None:
-        self._replay, self._stamps = None, []
+        self._replay, self._stamps, self._copied = None, [], None
         self._replays, self._mapped = {}, {}
         if self._copy:
             self._copy.close()
@@ -105,22 +115,23 @@ class Staging:
         return all(stamp_in(region) == view.stamp for region, view in zip(self._stamps, self._views, strict=False))
 
     def _fetch(self, deadline: Deadline) -> _Replay:
-        links = self._links.each
+        links, settled = self._links.each, self._target.settled
         layouts = [(link.channel, link.layout) for link in links]
         if self._copy:
-            fetched = self._copy.finish(deadline)
+            fetched = self._copied = self._copied or self._copy.finish(deadline)
+            buckets = [link.buckets for link in links]
             place = tuple(contents[0].data_ptr() for contents in fetched if contents)
-            self._forget_unless((layouts, place))
+            self._forget_unless((layouts, place, settled))
         else:
             live = frozenset(region for view in self._views for region in view.live_regions)
-            self._forget_unless((layouts, live))
-            mapped = [self._map(link, view, live) for link, view in zip(links, self._views, strict=True)]
+            self._forget_unless((layouts, live, settled))
+            mapped = [self._map(link, view, live, settled) for link, view in zip(links, self._views, strict=True)]
             self._stamps, fetched = [each.header for each in mapped], [each.contents for each in mapped]
+            buckets = [each.buckets for each in mapped]
             place = tuple(header.data_ptr() for header in self._stamps)
         if place not in self._replays:
-            pairs = zip(links, fetched, strict=True)
-            sources = by_name(shard for link, contents in pairs for shard in unpack(link.buckets, contents))
-            self._replays[place] = _Replay(sources, *self._target.copies_from(sources))
+            sources = by_name(shard for shards in map(unpack, buckets, fetched) for shard in shards)
+            self._replays[place] = _Replay(sources, *self._target.copies_from(sources, settled), settled)
         self._replay = self._replays[place]
         return self._replay
 
@@ -128,12 +139,15 @@ class Staging:
         if self._valid_for != valid_for:
             self._valid_for, self._replays, self._mapped = valid_for, {}, {}
 
-    def _map(self, link: Link, view: wire.SnapshotView, live: frozenset[bytes]) -> _Mapped:
+    def _map(self, link: Link, view: wire.SnapshotView, live: frozenset[bytes], settled: frozenset[str]) -> _Mapped:
         if view.region not in self._mapped:
             reader = self._links.reader
             assert isinstance(reader, MappingReader)
-            spans = [(0, HEADER_BYTES), *((bucket.offset, bucket.nbytes) for bucket in link.buckets)]
+            indices = [index for index, bucket in enumerate(link.buckets) if not bucket.only_of(settled)]
+            buckets = [link.buckets[index] for index in indices]
+            spans = [(0, HEADER_BYTES), *((bucket.offset, bucket.nbytes) for bucket in buckets)]
             header, *contents = reader.map(self._links.address.peer(link.rank), view.region, spans, live)
-            self._mapped[view.region] = _Mapped(header, contents, digester(contents, view.method))
-        self._links.verify(link, view, link.buckets, self._mapped[view.region].digests())
-        return self._mapped[view.region]
+            self._mapped[view.region] = _Mapped(header, indices, buckets, contents, digester(contents, view.method))
+        mapped = self._mapped[view.region]
+        self._links.verify(link, mapped.buckets, [view.digests[index] for index in mapped.indices], mapped.digests())
+        return mapped

@@ -1,6 +1,5 @@
 """The streamed mode: a version moves bucket by bucket during the commit, where there is no room to stage it."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -30,15 +29,21 @@ class Streaming:
     def __init__(self, links: Links, target: Target, landing: Landing, bucket_bytes: Sequence[int]) -> None:
         self._links, self._target, self._landing, self._bucket_bytes = links, target, landing, bucket_bytes
         self._live: dict[int, list[bytes]] = {}  # each rank's windows
+        self._routes_without: dict[frozenset[str], dict[str | None, Route]] = {}
 
-    @functools.cached_property
+    @property
     def _routes(self) -> dict[str | None, Route]:
+        if (settled := self._target.settled) not in self._routes_without:
+            self._routes_without[settled] = self._lay_out(settled)
+        return self._routes_without[settled]
+
+    def _lay_out(self, settled: frozenset[str]) -> dict[str | None, Route]:
         """The buckets of each tensor that the engine's loader takes whole and, under None, those of all the others."""
         catalog, native = self._target.catalog, set(self._target.wiring.native)
         routes: dict[str | None, Route] = defaultdict(list)
         for link in self._links.each:
             groups: dict[str | None, list[Held]] = defaultdict(list)
-            for part in link.parts:
+            for part in (part for part in link.parts if part.name not in settled):
                 dtype = catalog.dtypes[part.name]
                 entry = Held(part.name, part.box, catalog.shapes[part.name], dtype_name(dtype), dtype.itemsize)
                 groups[part.name if part.name in native else None].append(entry)
@@ -73,7 +78,7 @@ class Streaming:
             filled = channel.call(wire.Fill(bucket, 0.95 * deadline.left), wire.Filled, deadline)
             window = self._window(link, filled, HEADER_BYTES + bucket.nbytes, deadline)
             data = window[HEADER_BYTES:]
-            self._links.verify(link, filled, [bucket], [digest(data, filled.method)])
+            self._links.verify(link, [bucket], filled.digests, [digest(data, filled.method)])
             sources = unpack([bucket], [data])
             Copies(destinations(sources), by_name(sources)).run()
             if stamp_in(window) != filled.stamp:

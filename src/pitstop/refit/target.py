@@ -9,6 +9,7 @@ from pitstop.refit.copies import Copies
 from pitstop.refit.errors import RefitError
 from pitstop.refit.shards import Shard, Shards, by_name
 from pitstop.refit.wiring import Catalog, Destination
+from pitstop.refit.witness import Witness
 
 
 class Target:
@@ -19,20 +20,37 @@ class Target:
         self.addresses = destination.addresses()
         devices = (shard.data.device for shard in self.wiring.copies if shard.data.is_cuda)
         self.device = next(devices, torch.device("cpu"))
+        self.settled: frozenset[str] = frozenset()  # tensors that never change and are in place, which `write` skips
+        self._witness: Witness | None = None
 
-    def follow_moves(self) -> None:
-        """If the model's tensors have been replaced, makes `wiring` a new one that points at them."""
+    def unsettle(self) -> None:
+        """The next write will be of everything."""
+        self.settled, self._witness = frozenset(), None
+
+    def settle(self) -> None:
+        """For when a write has succeeded."""
+        if self.catalog.fixed and not self._witness:
+            settled = self.wiring.skippable(self.catalog.fixed)
+            self._witness = Witness((view.data for view in self.wiring.copies if view.name in settled), self.device)
+            self.settled = settled
+
+    def follow_changes(self) -> None:
+        """Catches up with what others have done to the model. If its tensors have been replaced, makes `wiring` a new
+        one that points at them."""
         if self._destination.addresses() != self.addresses:
+            self.unsettle()
             wiring = self._destination.wire(self.catalog)
             if wiring.needs(self.catalog) != self.wiring.needs(self.catalog):
                 raise RefitError("the model's tensors have changed shape since the attach; attach again")
             self.wiring, self.views, self.addresses = wiring, by_name(wiring.copies), self._destination.addresses()
+        elif self._witness and self._witness.saw_a_change():
+            self.unsettle()
 
-    def copies_from(self, sources: Shards) -> tuple[Copies, list[int] | None]:
+    def copies_from(self, sources: Shards, settled: frozenset[str]) -> tuple[Copies, list[int] | None]:
         """The copies, and the `addresses` that they are good for: none, if the tensors are elsewhere just now, as when
         an engine has released its memory."""
         in_place = self._destination.addresses() == self.addresses
-        copies = Copies(self.wiring.copies, sources)
+        copies = Copies((view for view in self.wiring.copies if view.name not in settled), sources)
         return copies, self.addresses if in_place and self._destination.addresses() == self.addresses else None
 
     def views_for(self, sources: Iterable[Shard]) -> list[Shard]:
@@ -44,7 +62,7 @@ class Target:
             for view, value in self.wiring.fills:
                 view.fill_(value)
         copy()
-        if self.wiring.native:
+        if not self.settled.issuperset(self.wiring.native):
             self._destination.load(self._whole_tensors(assemble))
             if torch.cuda.is_initialized():
                 torch.cuda.current_stream().synchronize()

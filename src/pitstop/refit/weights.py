@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -25,6 +25,7 @@ class Inventory:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of whole tensors, held here or not
     aliases: dict[str, str] = field(default_factory=dict)  # a tied tensor's later names -> its first
     buffers: set[str] = field(default_factory=set)  # a module's tensors that are not parameters
+    fixed: set[str] = field(default_factory=set)  # those that never change, and so need to travel only once
 
 
 @runtime_checkable
@@ -44,9 +45,15 @@ Weights = nn.Module | Mapping[str, torch.Tensor] | Sharded
 class Inspector:
     """Looks at the weights afresh on every call, because offloading and FSDP both move parameters."""
 
-    def __init__(self, weights: Weights, readable: Callable[[torch.Tensor], torch.Tensor] | None = None) -> None:
-        """`readable` gives the memory to use for a local tensor, which may be a copy kept elsewhere."""
-        self._readable = readable
+    def __init__(
+        self,
+        weights: Weights,
+        readable: Callable[[torch.Tensor], torch.Tensor] | None = None,
+        fixed: Collection[str] = (),
+    ) -> None:
+        """`readable` gives the memory to use for a local tensor, which may be a copy kept elsewhere.
+        `fixed` has the model's own names of the tensors that never change."""
+        self._readable, self._fixed = readable, fixed
         if not isinstance(weights, nn.Module | Mapping | Sharded):
             raise RefitError(f"expected a module or a mapping from names to tensors, got {type(weights).__name__}")
         self._weights = _unwrapped(weights)
@@ -80,6 +87,8 @@ class Inspector:
                     found.shards.append(shard)
                 if isinstance(self._weights, nn.Module) and not isinstance(tensor, nn.Parameter):
                     found.buffers.add(name)
+                if key in self._fixed:
+                    found.fixed.add(name)
         return found
 
     def unreached(self, inventory: Inventory) -> list[str]:
@@ -108,7 +117,7 @@ class Inspector:
         return (self._readable or torch.detach)(local_tensor(tensor).detach())
 
     def _local(self, name: str, tensor: torch.Tensor) -> Shard:
-        return Shard(name, _local_box(name, tensor), self._memory(tensor))
+        return Shard(name, local_box(name, tensor), self._memory(tensor))
 
     def _checkpoint_shards(self, local: Shard, shape: tuple[int, ...]) -> list[tuple[str, tuple, Shard | None]]:
         """Each checkpoint tensor that a tensor is stored as: its name, its shape, and what `local` holds of it."""
@@ -135,7 +144,7 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def _local_box(name: str, tensor: torch.Tensor) -> Box:
+def local_box(name: str, tensor: torch.Tensor) -> Box:
     if local_tensor(tensor) is tensor:
         return Box.whole(tensor.shape)
     from torch.distributed.tensor import DTensor, Replicate

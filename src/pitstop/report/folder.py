@@ -1,21 +1,61 @@
 """A run's folder. docs/training.md describes what it holds."""
 
 import fcntl
+import itertools
 import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
+import msgspec
 import tomli_w
 
 from pitstop.config import Config
 from pitstop.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 _MARKER = "run.json"
+Rows = Literal["metrics", "rollouts", "eval"]
+
+
+class _Marker(msgspec.Struct):
+    format: int
+    identity: dict[str, Any] = {}
+    finished: int = 0  # the step at which it did
+    published: str | None = None  # the `refit.folder` in which it has stored versions
+
+
+def in_use(path: Path) -> bool:
+    """Whether a run is going there."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return not _locked(descriptor, fcntl.LOCK_SH)
+    finally:
+        os.close(descriptor)
+
+
+def _locked(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def is_run(path: Path) -> bool:
+    return (path / _MARKER).is_file()
+
+
+def finished_at(path: Path) -> int:
+    """The step at which the run there ended, or 0 if it has not."""
+    try:
+        marker = msgspec.json.decode((path / _MARKER).read_bytes(), type=_Marker)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{path / _MARKER} is damaged: {error}") from None
+    return marker.finished
 
 
 def holds_a_run(path: Path) -> bool:
@@ -28,22 +68,18 @@ def check_writable(path: Path) -> None:
         raise InputError(
             f"out = {path} cannot be written: {nearest} is " + ("read-only" if nearest.is_dir() else "a file")
         )
-
-
-def check_vacant(path: Path) -> None:
-    """A folder may be used if it is new, empty, or left by a run that never finished a step."""
-    if path.is_dir() and any(path.iterdir()):
-        if not (path / _MARKER).exists():
-            raise InputError(f"{path} holds other files; choose a new or empty folder with out=...")
-        if holds_a_run(path):
-            raise InputError(f"{path} already holds a run; choose another folder with out=..., or remove that one")
+    if path.is_dir() and any(path.iterdir()) and not is_run(path):
+        raise InputError(f"{path} holds other files; choose a new or empty folder with out=...")
 
 
 class RunFolder:
-    def __init__(self, config: Config, tokenizer: Any) -> None:
+    """It may be new, left by a run that never finished a step, or hold the run with this `identity`."""
+
+    def __init__(self, config: Config, identity: dict[str, Any], tokenizer: Any) -> None:
         self.path = Path(config.out)
         self.logs = self.path / "logs"
-        self._config, self._tokenizer = config, tokenizer
+        self.tokenizer = tokenizer
+        self._config, self._marker = config, _Marker(FORMAT, identity)
 
     def __enter__(self) -> Self:
         try:
@@ -61,32 +97,105 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         os.close(self._lock)
 
-    def append(self, name: Literal["metrics", "rollouts", "eval"], rows: Iterable[dict[str, Any]]) -> None:
+    @property
+    def finished(self) -> int:
+        """The step at which the run ended, or 0."""
+        return self._marker.finished
+
+    def rewind(self, step: int) -> int:
+        """Makes it the folder of a run that goes on after `step`. Returns how many later steps it moves to `logs/`."""
+        if self._marker.published and self._marker.published == self._config.refit.folder:
+            for version in Path(self._marker.published).glob("version-*"):
+                shutil.rmtree(version, ignore_errors=True)
+        self.finish(0)
+        self.logs.mkdir(exist_ok=True)
+        self._replace("config.toml", tomli_w.dumps(self._config.model_dump(exclude_none=True)).encode())
+        shutil.rmtree(self.path / "published", ignore_errors=True)
+        undone = {}
+        for name in get_args(Rows):
+            if (path := self.path / f"{name}.jsonl").exists():
+                # A run that starts at step 0, or that has only to end, evaluates there again.
+                again = name == "eval" and step in (0, self._config.steps)
+                undone[name] = _cut(path, step - again, self.logs / f"undone-{name}.jsonl")
+        return undone.get("metrics", 0)
+
+    def published(self) -> None:
+        """Says that a refit has succeeded, so any versions in `refit.folder` are this run's to replace."""
+        self._marker.published = self._config.refit.folder
+        self.finish(0)
+
+    def finish(self, step: int) -> None:
+        self._marker.finished = step
+        self._replace(_MARKER, msgspec.json.encode(self._marker) + b"\n")
+
+    def append(self, name: Rows, rows: Iterable[dict[str, Any]]) -> None:
         with (self.path / f"{name}.jsonl").open("a", encoding="utf-8") as file:
             file.write("".join(json.dumps(row) + "\n" for row in rows))
 
+    def flush(self) -> None:
+        """So that the rows outlast a power cut, as the checkpoint that follows them will."""
+        for path in self.path.glob("*.jsonl"):
+            with path.open("rb") as file:
+                os.fsync(file)
+
     @contextmanager
-    def model(self, name: str) -> Iterator[Path]:
-        """A folder to write weights into. It gets the tokenizer, and its name only once it is whole."""
-        final = self.path / name
+    def model(self) -> Iterator[Path]:
+        """A folder to write the final weights into. It gets the tokenizer, and its name only once it is whole."""
+        final = self.path / "model"
         partial = final.with_suffix(".partial")
-        partial.mkdir(parents=True)
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
         try:
             yield partial
-            self._tokenizer.save_pretrained(partial)
+            self.tokenizer.save_pretrained(partial)
+            shutil.rmtree(final, ignore_errors=True)  # of this run, when it had fewer steps
             partial.rename(final)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
     def _claim(self) -> None:
+        if not _locked(self._lock, fcntl.LOCK_EX):
+            raise InputError(f"another run is using {self.path}; choose another folder with out=...")
+        check_writable(self.path)
+        if not holds_a_run(self.path):
+            return
+        advice = "choose another folder with out=..., or remove that one"
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another run is using {self.path}; choose another folder with out=...") from None
-        check_vacant(self.path)
-        (self.path / _MARKER).write_text(json.dumps({"format": FORMAT}) + "\n")
-        (self.path / "config.toml").write_text(tomli_w.dumps(self._config.model_dump(exclude_none=True)), "utf-8")
-        for name in ("rollouts", "eval"):  # of an attempt that never finished a step
-            (self.path / f"{name}.jsonl").unlink(missing_ok=True)
-        shutil.rmtree(self.path / "published", ignore_errors=True)
-        self.logs.mkdir(exist_ok=True)
+            found = msgspec.json.decode((self.path / _MARKER).read_bytes(), type=_Marker)
+        except msgspec.DecodeError as error:
+            raise InputError(
+                f"{self.path} already holds a run, whose {_MARKER} is damaged ({error}); {advice}"
+            ) from None
+        if found.format != FORMAT:
+            raise InputError(f"{self.path} already holds a run, of format {found.format}, which cannot go on; {advice}")
+        ours = self._marker.identity
+        if changed := [f"{key} was {was!r:.60}" for key, was in found.identity.items() if ours.get(key) != was]:
+            raise InputError(
+                f"{self.path} already holds a run with other settings: {'; '.join(changed)}. To start anew, {advice}"
+            )
+        self._marker.finished, self._marker.published = found.finished, found.published
+
+    def _replace(self, name: str, content: bytes) -> None:
+        draft = self.path / f"{name}.partial"
+        draft.write_bytes(content)
+        draft.replace(self.path / name)
+
+
+def _cut(path: Path, step: int, undone: Path) -> int:
+    """At the first row after `step`, or the first that is torn. Returns how many rows that takes away."""
+    with path.open("r+b") as file:
+        kept = sum(map(len, itertools.takewhile(lambda line: _is_kept(line, step), file)))
+        if kept == path.stat().st_size:
+            return 0
+        file.seek(kept)
+        with undone.open("ab") as rest:
+            moved = sum(bool(rest.write(line.rstrip(b"\n") + b"\n")) for line in file)
+        file.truncate(kept)
+    return moved
+
+
+def _is_kept(line: bytes, step: int) -> bool:
+    try:
+        return line.endswith(b"\n") and json.loads(line)["step"] <= step
+    except (ValueError, KeyError, TypeError):
+        return False

@@ -22,7 +22,7 @@ class Progress:
         self._steps, self._console = steps, console
         self._rewards: list[float] = []
         self._spent: Counter[str] = Counter()
-        self._tied = 0
+        self._tied = self._step = 0
         self._phase, self._since = "start", time.monotonic()
         self._live = Live(get_renderable=self._panel, console=console, transient=True, refresh_per_second=2)
 
@@ -37,6 +37,9 @@ class Progress:
     def say(self, line: str, style: str = "") -> None:
         self._console.print(Text(line, style), soft_wrap=True)
 
+    def warn(self, line: str) -> None:
+        self.say(line, "yellow")
+
     def doing(self, phase: str) -> None:
         self._phase, self._since = phase, time.monotonic()
 
@@ -45,6 +48,7 @@ class Progress:
         self.say(f"held-out {when} training, {row['tasks']} tasks: {_rewards(row)}", "bold")
 
     def stepped(self, row: dict[str, Any]) -> None:
+        self._step = row["step"]
         self._rewards.append(row["reward/mean"])
         self._spent.update({phase: row[f"time/{phase}"] for phase in _PHASES})
         phases = ", ".join(f"{phase} {row[f'time/{phase}']:.1f}" for phase in _PHASES)
@@ -55,14 +59,14 @@ class Progress:
         )
         self._tied = self._tied + 1 if row["groups/tied"] == 1 else 0
         if self._tied == min(_TIED_STEPS, self._steps):
-            self.say("warning: in each group all samples get the same reward, so nothing is being learned", "yellow")
+            self.warn("warning: in each group all samples get the same reward, so nothing is being learned")
 
     def _panel(self) -> RenderableType:
         done, total = len(self._rewards), sum(self._spent.values())
-        left = f", about {timedelta(seconds=round(total / done * (self._steps - done)))} left" if done else ""
+        left = f", about {timedelta(seconds=round(total / done * (self._steps - self._step)))} left" if done else ""
         grid = Table.grid(padding=(0, 2))
-        status = f"{done}/{self._steps}  {self._phase} {time.monotonic() - self._since:.0f} s{left}"
-        grid.add_row("steps", ProgressBar(self._steps, done, width=_WIDTH), status)
+        status = f"{self._step}/{self._steps}  {self._phase} {time.monotonic() - self._since:.0f} s{left}"
+        grid.add_row("steps", ProgressBar(self._steps, self._step, width=_WIDTH), status)
         if done and total:
             recent = self._rewards[-_WIDTH:]
             low, span = min(recent), (max(recent) - min(recent)) or 1
@@ -76,4 +80,5 @@ class Progress:
 
 def _rewards(row: dict[str, Any]) -> str:
     parts = [f"{key.removeprefix('rewards/')} {value:.2f}" for key, value in row.items() if key.startswith("rewards/")]
-    return f"reward {row['reward/mean']:.3f} ({', '.join(parts)})"
+    rewards = f"reward {row['reward/mean']:.3f}" + f" ({', '.join(parts)})" * bool(parts)
+    return rewards + (f"  KL to the teacher {row['kl/teacher']:.3f}" if "kl/teacher" in row else "")

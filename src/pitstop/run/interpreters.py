@@ -1,26 +1,52 @@
 """Checks that an interpreter has what its role needs."""
 
+import json
+import shlex
 import subprocess
 import sys
 from collections.abc import Mapping
+from importlib.metadata import distribution
 
 from pitstop.errors import InputError
 
 _PROBE = "import importlib.util, sys; print(*(m for m in sys.argv[1:] if not importlib.util.find_spec(m)))"
+_VERSIONS = """import importlib.metadata as m
+for each in m.distributions(): print(each.name, each.version)"""
 
 
 def check_interpreter(python: str | None, key: str, requires: Mapping[str, str]) -> None:
+    if missing := lacks(python := python or sys.executable, key, requires):
+        names = " and ".join("Pitstop" if each == own_source() else each for each in missing)
+        raise InputError(
+            f"{python} lacks {names}; set {key} to another Python, or run: {python} -m pip install {' '.join(missing)}"
+        )
+
+
+def lacks(python: str, key: str, requires: Mapping[str, str]) -> list[str]:
     """`requires` maps a module to what installs it. Nothing is imported, so this is quick."""
-    python, requires = python or sys.executable, {"pitstop": "pitstop-rl", **requires}
+    requires = {"pitstop": own_source(), **requires}
+    return [requires[module] for module in _output(python, key, _PROBE, *requires).split() if module in requires]
+
+
+def own_source() -> str:
+    """What pip installed this Pitstop from. Its name alone would send pip to an index, which may hold anything."""
+    origin = json.loads(distribution("pitstop-rl").read_text("direct_url.json") or '{"url": "pitstop-rl"}')
+    vcs = origin.get("vcs_info")
+    return shlex.quote(f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}" if vcs else origin["url"])
+
+
+def versions(python: str, key: str) -> dict[str, str]:
+    """Of the distributions that it has, by their names in lower case and with hyphens."""
+    lines = reversed(_output(python, key, _VERSIONS).splitlines())  # the first on the path is the one imported
+    return {name.lower().replace("_", "-"): version for name, _, version in (line.partition(" ") for line in lines)}
+
+
+def _output(python: str, key: str, *script: str) -> str:
     try:
-        probe = subprocess.run([python, "-P", "-c", _PROBE, *requires], capture_output=True, text=True, timeout=60)
+        probe = subprocess.run([python, "-P", "-c", *script], capture_output=True, text=True, timeout=60)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise InputError(f"{key} = {python} cannot be run: {error}") from None
     if probe.returncode:
         said = "".join(f"\n  | {line}" for line in (probe.stdout + probe.stderr).strip().splitlines()[-8:])
         raise InputError(f"{key} = {python} exited with code {probe.returncode}; is it Python 3.11 or later?{said}")
-    if missing := [requires[module] for module in probe.stdout.split() if module in requires]:
-        it = "them" if missing[1:] else "it"
-        raise InputError(
-            f"{python} lacks {' and '.join(missing)}; install {it}, or set {key} to a Python that has {it}"
-        )
+    return probe.stdout

@@ -1,78 +1,94 @@
-"""Decides where each process runs."""
+"""Where each process runs, and how that is decided on one machine."""
 
 import itertools
 import os
-import socket
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
 from pitstop.config import Config
 from pitstop.errors import InputError
-from pitstop.refit.hosts import LOOPBACK, is_loopback
+from pitstop.protocols import Claim, Node
+from pitstop.refit.hosts import LOOPBACK
 
 _OFFLOADED_TRAINER = 0.2  # of a replica's share, for its CUDA context and its snapshot
 
 
 @dataclass(frozen=True)
-class Placement:
-    """Without GPUs the inner lists are empty."""
+class Seat:
+    """Where one command runs."""
 
-    ranks: list[list[int]]  # each trainer rank's GPU
-    replicas: list[list[int]]  # the GPUs of each replica that Pitstop starts
+    node: Node
+    gpus: list[int]  # none on a CPU
+    ranks: int = 1
+
+
+@dataclass(frozen=True)
+class Placement:
+    ranks: list[Seat]  # of the trainer
+    replicas: list[list[Seat]]  # for each that Pitstop starts, a seat on every node that it spans
+    teachers: list[list[Seat]]  # likewise
     take_turns: bool = False  # the trainer is off the GPUs whenever the engines are on them
+    claims: tuple[Claim, ...] = ()  # on a cluster
+    remote: bool = False  # some of them are not on the controller's node
+
+    @property
+    def servers(self) -> list[Seat]:
+        return list(itertools.chain(*self.replicas, *self.teachers))
 
     @property
     def overlaps(self) -> bool:
         """Whether an engine is on one of the trainer's GPUs."""
-        return bool(set(itertools.chain(*self.ranks)) & set(itertools.chain(*self.replicas)))
+        return bool(set(_gpus(self.ranks)) & set(_gpus(itertools.chain(*self.replicas))))
 
-    def share(self, gpus: list[int]) -> float:
-        """The part of those GPUs that one replica may use."""
-        users: dict[int, float] = dict(Counter(itertools.chain(*self.replicas)))
-        for gpu in itertools.chain(*self.ranks):
-            users[gpu] = users.get(gpu, 0) + (_OFFLOADED_TRAINER if self.take_turns else 1)
-        return 1 / max((users[gpu] for gpu in gpus), default=1)
+    def share(self, seat: Seat) -> float:
+        """The part of its GPUs that a replica may use."""
+        servers, trainers = Counter(_gpus(self.servers)), Counter(_gpus(self.ranks))
+        weight = _OFFLOADED_TRAINER if self.take_turns else 1
+        return 1 / max((servers[gpu] + weight * trainers[gpu] for gpu in _gpus([seat])), default=1)
+
+
+def this_machine(gpus: int = 0) -> Node:
+    return Node(LOOPBACK, len(os.sched_getaffinity(0)), gpus)
+
+
+def servers_to_start(config: Config) -> tuple[int, int]:
+    """Replicas of the engine, and of the teacher."""
+    teachers = 0 if config.teacher.urls or not config.teacher.model else config.teacher.replicas
+    return 0 if config.engine.urls else config.engine.replicas, teachers
 
 
 def place(config: Config, gpus: int) -> Placement:
     """Gives each process its own GPUs while there are enough. After that, or if colocated, replicas share."""
-    ranks, tp = config.trainer.ranks, config.engine.tp
-    replicas = 0 if config.engine.urls else config.engine.replicas
-    if config.device == "cpu":
-        return Placement([[] for _ in range(ranks)], [[] for _ in range(replicas)])
-    for key, wanted in (("trainer.ranks", ranks), ("engine.tp", tp if replicas else 0)):
-        if wanted > gpus:
+    ranks, tp, (replicas, teachers) = config.trainer.ranks, config.engine.tp, servers_to_start(config)
+    node, on_gpus = this_machine(gpus), config.device == "cuda"
+    wants = {"trainer.ranks": ranks, "engine.tp": replicas and tp, "teacher.tp": teachers and config.teacher.tp}
+    for key, wanted in wants.items():
+        if on_gpus and wanted > gpus:
             raise InputError(
                 f"{key} = {wanted} needs {wanted} GPUs, and {gpus} can be seen; lower it or set device=cpu"
             )
-    firsts = [*range(ranks, gpus - tp + 1, tp), *range(0, min(ranks, gpus - tp + 1), tp)]
-    if config.cluster.colocate:
-        firsts = [*range(0, gpus - tp + 1, tp)]
-    starts = [firsts[replica % len(firsts)] for replica in range(replicas)]
-    take_turns = config.cluster.colocate and config.trainer.offload
-    return Placement([[rank] for rank in range(ranks)], [[*range(start, start + tp)] for start in starts], take_turns)
+
+    def seats(count: int, size: int, start: int) -> list[Seat]:
+        return [Seat(node, each, size) for each in (_runs(count, size, start, gpus) if on_gpus else [[]] * count)]
+
+    engines = seats(replicas, tp, 0 if config.cluster.colocate else ranks)
+    scorers = seats(teachers, config.teacher.tp, max([ranks - 1, *(gpu for _, gpu in _gpus(engines))]) + 1)
+    take_turns = on_gpus and config.cluster.colocate and config.trainer.offload
+    return Placement(seats(ranks, 1, 0), [[seat] for seat in engines], [[seat] for seat in scorers], take_turns)
 
 
-def threads_for(processes: int) -> str:
-    """Trainer and engines take turns, so each side divides all the cores among its own processes."""
-    return os.environ.get("OMP_NUM_THREADS") or str(max(1, len(os.sched_getaffinity(0)) // processes))
+def threads_for(seat: Seat, working: Sequence[Seat]) -> str:
+    """For each of its ranks, while all those seats work at the same time."""
+    ranks = sum(other.ranks for other in working if other.node == seat.node)
+    return os.environ.get("OMP_NUM_THREADS") or str(max(1, seat.node.cpus // ranks))
 
 
-def host_for(urls: list[str], key: str = "engine.urls") -> str:
-    """The address at which the engines at `urls` reach this machine: loopback, unless one is on another host."""
-    ours = LOOPBACK
-    for url in urls:
-        try:
-            parts = urlsplit(url)
-            if parts.scheme not in ("http", "https") or not parts.hostname:
-                raise ValueError("write it as http://host:port")
-            port = parts.port or 80
-            if not is_loopback(parts.hostname):
-                with socket.socket(type=socket.SOCK_DGRAM) as probe:  # only looks up the route; nothing is sent
-                    probe.connect((parts.hostname, port))
-                    if (local := probe.getsockname()[0]) != probe.getpeername()[0]:
-                        ours = local
-        except (ValueError, OSError) as error:
-            raise InputError(f"{key} has {url!r}: {error}") from None
-    return ours
+def _gpus(seats: Iterable[Seat]) -> list[tuple[Node, int]]:
+    return [(seat.node, gpu) for seat in seats for gpu in seat.gpus]
+
+
+def _runs(count: int, size: int, start: int, gpus: int) -> list[list[int]]:
+    """Runs of `size` GPUs from `start` on, and then from the first again."""
+    firsts = [*range(start, gpus - size + 1, size), *range(0, min(start, gpus - size + 1), size)]
+    return [[*range(first, first + size)] for first in itertools.islice(itertools.cycle(firsts), count)]

@@ -11,12 +11,12 @@ from importlib.metadata import entry_points
 from pitstop import rpc
 from pitstop.backends import find_backend
 from pitstop.errors import InputError, NoRouteError, WorkerError
-from pitstop.loop.fleet import Fleet, Replica
+from pitstop.loop.replica import Replica
 from pitstop.protocols import Recognisable
 from pitstop.refit import Publisher, RefitError, transports
 from pitstop.refit.hosts import is_loopback
+from pitstop.run.addresses import host_for
 from pitstop.run.checkpoint import read_checkpoint
-from pitstop.run.placement import host_for
 from pitstop.run.tokens import user_token
 
 
@@ -42,7 +42,7 @@ async def _push(publisher: Publisher, urls: Sequence[str], token: str, timeout_s
         clients = [rpc.Client(session, "the server", url, token) for url in urls]
         replicas = await rpc.together(_connect(client, timeout_s) for client in clients)
         version = publisher.publish(time.time_ns() // 10**6)  # no record of earlier pushes is needed to exceed them
-        taken = await rpc.together(_refit(replica, publisher.address, version, timeout_s) for replica in replicas)
+        taken = await rpc.together(_refit(replica, publisher.address, version) for replica in replicas)
     if not all(taken):
         raise WorkerError(f"{taken.count(False)} of {len(taken)} servers did not take the checkpoint")
 
@@ -53,17 +53,16 @@ async def _connect(client: rpc.Client, timeout_s: float) -> Replica:
     for name, engine in sorted(engines.items(), key=lambda entry: not isinstance(entry[1], Recognisable)):
         with suppress(NoRouteError):
             if not isinstance(engine, Recognisable) or await engine.recognised():
-                return Replica(f"{client.url} ({name})", engine, await engines[name].info())
+                return Replica(f"{client.url} ({name})", client.url, engine, await engines[name].info(), timeout_s)
     raise WorkerError(f"{client.url} is none of the engines {', '.join(names)}; start it with `pitstop serve`")
 
 
-async def _refit(replica: Replica, address: str, version: int, timeout_s: float) -> bool:
-    fleet = Fleet([replica], timeout_s)  # a fleet fails as one, and these servers do not
+async def _refit(replica: Replica, address: str, version: int) -> bool:
     try:
         began = time.perf_counter()
-        await fleet.attach(address)
+        await replica.attach(address)
         attach_s = time.perf_counter() - began
-        refit = await fleet.refit(version)
+        refit = await replica.refit(version)
     except (WorkerError, RefitError) as error:
         print(f"{replica.name}: failed: {error}", file=sys.stderr, flush=True)
         return False

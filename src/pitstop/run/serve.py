@@ -16,9 +16,10 @@ from pitstop.errors import InputError
 from pitstop.launch.local import LocalLauncher
 from pitstop.models import download_model, inspect_model
 from pitstop.protocols import Command, EngineSpec
+from pitstop.run.commands import command
 from pitstop.run.interpreters import check_interpreter
+from pitstop.run.placement import Seat, this_machine, threads_for
 from pitstop.run.tokens import token_file, user_token
-from pitstop.run.workers import command
 
 
 def serve(
@@ -42,7 +43,9 @@ def serve(
         text=True,
         name=name,
     )
-    to_run = command(f"{settings.backend}-{os.getpid()}", settings.python, engine.module, spec, token, settings.tp)
+    seat = Seat(this_machine(), gpus, settings.tp)
+    name = f"{settings.backend}-{os.getpid()}"
+    to_run = command(name, settings.python, engine.module, spec, token, threads_for(seat, [seat]))
     if logs:
         logs.mkdir(parents=True, exist_ok=True)
     asyncio.run(_until_stopped(to_run, logs, settings.timeout_s))
@@ -79,6 +82,8 @@ async def _supervise(to_run: Command, logs: Path | None, timeout_s: float) -> No
         folder = logs or Path(scratch)
         print(f"starting the server; its log is in {folder}", flush=True)
         async with LocalLauncher(folder) as launcher:
-            url = await launcher.start(to_run, timeout_s)
-            print(f"requests need the token in {token_file() or rpc.TOKEN_VARIABLE}\nserving at {url}", flush=True)
-            await launcher.failure()
+            server = await launcher.start(to_run, timeout_s)
+            print(
+                f"requests need the token in {token_file() or rpc.TOKEN_VARIABLE}\nserving at {server.url}", flush=True
+            )
+            await server.failure()

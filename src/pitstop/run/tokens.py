@@ -1,4 +1,4 @@
-"""The token that `pitstop serve` and `pitstop push` share: the environment's, or else one kept for this user."""
+"""The token of the servers that `pitstop serve` starts: the environment's, or else one kept for this user."""
 
 import os
 import secrets

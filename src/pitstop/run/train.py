@@ -1,61 +1,52 @@
-"""Carries out a plan."""
+"""Plans a run, and carries it out."""
 
 import asyncio
-import os
-import secrets
-import tempfile
-from collections.abc import Coroutine
-from typing import Any
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
 
 from rich.console import Console
 
-from pitstop import rpc
-from pitstop.errors import WorkerError
-from pitstop.loop.controller import Controller
-from pitstop.loop.rollouts import Sampler
-from pitstop.models import download_model
-from pitstop.protocols import Launcher
-from pitstop.refit import RefitError
+from pitstop.config import Config
 from pitstop.report.folder import RunFolder
 from pitstop.report.progress import Progress
-from pitstop.run.plan import Plan
-from pitstop.run.workers import Workers
+from pitstop.run.event_loop import Run, event_loop
+from pitstop.run.identity import identity
+from pitstop.run.plan import Plan, make_plan
+from pitstop.run.supervisor import Supervisor
+from pitstop.run.workers import hired
+from pitstop.tasks.reward_function import Source
 
 
-def train(plan: Plan, console: Console, runner: asyncio.Runner) -> None:
-    model = download_model(plan.config.model)
-    with RunFolder(plan.config, plan.model.tokenizer) as folder, Progress(plan.config.steps, console) as progress:
-        progress.say(f"starting the trainer and the engine; logs are in {folder.logs}")
-        runner.run(_launch(plan, model, folder, progress))
-        progress.say(f"the trained model is in {folder.path / 'model'}")
+def check(asked: Config, run: Run, rewards: Sequence[Source] = ()) -> Plan:
+    plan = make_plan(asked, run, rewards)
+    for label, text in plan.summary.items():
+        print(f"{label:<9} {text}", flush=True)
+    return plan
 
 
-async def _launch(plan: Plan, model: str, folder: RunFolder, progress: Progress) -> None:
-    token = os.environ.get(rpc.TOKEN_VARIABLE) or secrets.token_hex(16)
-    async with plan.launcher(folder.logs) as launcher, rpc.session() as session:
-        workers = Workers(plan, model, launcher, session, token)
-        await _supervised(_control(plan, workers, folder, progress), launcher, folder)
+def train(asked: Config, rewards: Sequence[Source] = ()) -> Path:
+    """Returns the folder of the trained model."""
+    with event_loop() as run:
+        plan = check(asked, run, rewards)
+        config, names = plan.config, [reward.name for reward in plan.rewards]
+        folder = RunFolder(config, identity(config, plan.tasks, names), plan.model.tokenizer)
+        # A notebook gets plain lines. Its kernel sets FORCE_COLOR, which rich would take for a terminal.
+        console = Console(highlight=False, force_jupyter=False, force_terminal=sys.stdout.isatty())
+        with folder, Progress(config.steps, console) as progress:
+            if folder.finished == config.steps:
+                progress.say(f"this run has already taken its {config.steps} steps; raise steps=... to go on")
+            else:
+                run(_supervise(plan, folder, progress))
+            progress.say(f"the trained model is in {folder.path / 'model'}")
+    return folder.path / "model"
 
 
-async def _control(plan: Plan, workers: Workers, folder: RunFolder, progress: Progress) -> None:
-    config = plan.config
-    with tempfile.TemporaryDirectory(prefix="pitstop-") as scratch:
-        trainer, fleet = await workers.start(f"file://{scratch}/rendezvous")
-        sampler = Sampler(fleet, plan.chat, plan.rewards, config.rollout, config.seed)
-        await Controller(config, trainer, fleet, sampler, folder, progress).run(plan.tasks, plan.held_out)
-
-
-async def _supervised(work: Coroutine[Any, Any, None], launcher: Launcher, folder: RunFolder) -> None:
-    """Runs `work` until it ends or a worker dies. A death is the better explanation of a call that failed with it."""
-    working, watching = asyncio.create_task(work), asyncio.create_task(launcher.failure())
-    try:
-        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-        if working.done() and isinstance(error := working.exception(), WorkerError | RefitError):
-            await asyncio.wait([watching], timeout=3)
-            if not watching.done():
-                raise WorkerError(f"{error}\nThe workers' logs are in {folder.logs}.")
-        await (watching if watching.done() else working)
-    finally:
-        working.cancel()
-        watching.cancel()
-        await asyncio.gather(working, watching, return_exceptions=True)
+async def _supervise(plan: Plan, folder: RunFolder, progress: Progress) -> None:
+    async with hired(plan, folder.logs) as workers:
+        supervisor = Supervisor(plan, workers, folder, progress)
+        if threading.current_thread() is threading.main_thread():
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, supervisor.terminate.set)
+        await supervisor.run()

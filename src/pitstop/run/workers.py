@@ -1,88 +1,161 @@
 """Starts a run's trainer ranks and engine replicas, and connects to them."""
 
-import sys
-from dataclasses import dataclass
-from typing import Any
+import asyncio
+import functools
+import itertools
+import os
+import secrets
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import aiohttp
-from pydantic import BaseModel
 
-from pitstop.loop.fleet import Fleet, Replica
-from pitstop.protocols import Command, EngineSpec, Launcher, Trainer, TrainerSpec
+from pitstop import rpc
+from pitstop.errors import UnreachableError
+from pitstop.loop.replica import Replica
+from pitstop.loop.squad import Squad
+from pitstop.loop.warden import Member
+from pitstop.models import download_model
+from pitstop.protocols import Command, EngineSpec, Launcher, Process, TrainerSpec
+from pitstop.refit import transports
+from pitstop.refit.hosts import LOOPBACK
 from pitstop.rpc import TOKEN_VARIABLE, Client, together
-from pitstop.run.placement import threads_for
+from pitstop.run.commands import command, start_gang
+from pitstop.run.placement import Seat, threads_for
 from pitstop.run.plan import Plan
+from pitstop.run.rendezvous import rendezvous
+from pitstop.run.tokens import user_token
 from pitstop.trainers.ranks import Ranks
 
 
-def command(name: str, python: str | None, module: str, spec: BaseModel, token: str, processes: int) -> Command:
-    env = {
-        TOKEN_VARIABLE: token,
-        "OMP_NUM_THREADS": threads_for(processes),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "HF_HUB_OFFLINE": "1",  # the controller has downloaded the model
-        "NO_PROXY": "*",
-        "no_proxy": "*",
-    }
-    # -P keeps the user's own files in the current folder from standing in for libraries.
-    return Command(name, [python or sys.executable, "-P", "-m", module, spec.model_dump_json()], env)
+@asynccontextmanager
+async def hired(plan: Plan, logs: Path) -> AsyncIterator["Workers"]:
+    """Leaving ends every worker that was started."""
+    names = [plan.config.model, plan.config.teacher.model if plan.placement.teachers else None]
+    folders = {name: download_model(name) for name in names if name}
+    token = os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(16)
+    with ExitStack() as meetings:
+        async with plan.launcher(logs) as launcher, rpc.session() as session:
+            await launcher.reserve(plan.placement.claims, plan.config.cluster.patience_s)
+            yield Workers(plan, folders, launcher, session, token, meetings)
 
 
 @dataclass(frozen=True)
 class Workers:
+    """A `section` is the part of the config that describes some engines: `engine` or `teacher`."""
+
     plan: Plan
-    model: str  # a local folder
+    folders: Mapping[str, str]  # a model's name -> where it is on this machine
     launcher: Launcher
     session: aiohttp.ClientSession
     token: str
+    meetings: ExitStack
 
-    async def start(self, rendezvous: str) -> tuple[Trainer, Fleet]:
-        if self.plan.placement.take_turns:  # engines size themselves by the memory that an offloaded trainer leaves
-            return await self._trainer(rendezvous), await self._fleet()
-        both: list[Any] = await together([self._trainer(rendezvous), self._fleet()])
-        return both[0], both[1]
+    async def squad(self) -> Squad:
+        config, seats = self.plan.config, self.plan.placement.ranks
+        hosts = await together(map(self._host, seats))
+        meeting = self.meetings.enter_context(rendezvous(hosts))
+        own_loss = (config.algorithm.loss or "").rpartition(":")[0]
 
-    async def _trainer(self, rendezvous: str) -> Trainer:
-        config, ranks = self.plan.config, self.plan.placement.ranks
-
-        async def start(rank: int) -> Client:
-            gpu = ranks[rank][0] if ranks[rank] else None
+        def to_run(rank: int) -> Command:
             spec = TrainerSpec(
-                config=config, model=self.model, rank=rank, gpu=gpu, rendezvous=rendezvous, host=self.plan.host
+                config=config,
+                model=self.folders[config.model],
+                rank=rank,
+                gpu=next(iter(seats[rank].gpus), None),
+                rendezvous=meeting,
+                host=hosts[rank] if self.plan.placement.remote else self.plan.host,
+                control_host=hosts[rank],
             )
-            to_run = command(
-                f"trainer-{rank}", config.trainer.python, self.plan.trainer.module, spec, self.token, len(ranks)
-            )
-            return Client(
-                self.session, to_run.name, await self.launcher.start(to_run, config.trainer.timeout_s), self.token
-            )
+            made = self._command(f"trainer-{rank}", "trainer", spec, seats[rank], seats)
+            return replace(made, reads=[*made.reads, own_loss], shares=[config.out, *made.shares])
 
-        return Ranks(await together(map(start, range(len(ranks)))), config.trainer)
+        gang = await start_gang(self.launcher, list(map(to_run, range(len(seats)))), config.trainer.timeout_s)
+        clients = [Client(self.session, f"trainer-{n}", each.url, self.token) for n, each in enumerate(gang.processes)]
+        return Squad(Ranks(clients, config.trainer), gang, config.cluster.patience_s)
 
-    async def _fleet(self) -> Fleet:
+    async def replicas(self, section: str) -> list[Member]:
+        async def started(index: int) -> Member:
+            start = functools.partial(self._start, section, index)
+            return Member(await start(), start)
+
+        settings = getattr(self.plan.config, section)
+        if not settings.urls:
+            return await together(map(started, range(settings.replicas)))
+        token = user_token(create=False)
+        return await together(self.guest(f"{section}-{n}", url, token, section) for n, url in enumerate(settings.urls))
+
+    async def guest(self, name: str, url: str, token: str, section: str = "engine") -> Member:
+        """A server that someone else started, and so must start again if it is lost."""
+        connect = functools.partial(self._connect, section, Client(self.session, name, url, token))
+        patience_s = self.plan.config.cluster.patience_s
+
+        async def awaited() -> Replica:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience_s):
+                    while True:
+                        with suppress(UnreachableError):
+                            return await connect()
+                        await asyncio.sleep(1)
+            raise UnreachableError(f"{name} ({url}) has not come back within {patience_s:g} s (cluster.patience_s)")
+
+        return Member(await connect(), awaited)
+
+    async def _host(self, seat: Seat) -> str:
+        address = await self.launcher.address(seat.node.address)
+        return address if self.plan.placement.remote else LOOPBACK
+
+    def _command(
+        self, name: str, role: str, spec: EngineSpec | TrainerSpec, seat: Seat, fellows: Sequence[Seat]
+    ) -> Command:
+        """Without staleness the roles take turns, so a seat shares its node's cores only with its `fellows`."""
+        config, placement = self.plan.config, self.plan.placement
+        threads = threads_for(seat, placement.ranks + placement.servers if config.algorithm.max_staleness else fellows)
+        made = command(name, getattr(config, role).python, getattr(self.plan, role).module, spec, self.token, threads)
+        stored = role != "teacher" and transports.find(config.refit.transport).stores
+        shares = [config.refit.folder or config.out] if stored else []
+        return replace(made, node=seat.node.address, reads=[spec.model], shares=shares)
+
+    async def _start(self, section: str, index: int) -> Replica:
+        config, placement, teaches = self.plan.config, self.plan.placement, section == "teacher"
+        settings, replicas = getattr(config, section), placement.teachers if teaches else placement.replicas
+        name, seats = f"{section}-{index}", replicas[index]
+        hosts = await together(map(self._host, seats))
+        meeting = self.meetings.enter_context(rendezvous(hosts)) if seats[1:] else ""
+
+        def to_run(node: int) -> Command:
+            spec = EngineSpec(
+                model=self.folders[settings.model if teaches else config.model],
+                dtype=config.dtype,
+                tp=settings.tp,
+                gpus=seats[node].gpus,
+                gpu_share=placement.share(seats[node]),
+                colocated=config.cluster.colocate and not teaches,
+                seed=config.seed + index,
+                args=settings.args,
+                host=hosts[node],
+                nodes=len(seats),
+                node=node,
+                rendezvous=meeting,
+            )
+            fellows = list(itertools.chain(*replicas))
+            return self._command(f"{name}.{node}" if node else name, section, spec, seats[node], fellows)
+
+        process = await start_gang(self.launcher, list(map(to_run, range(len(seats)))), settings.timeout_s)
+        try:
+            return await self._connect(section, Client(self.session, name, process.url, self.token), process)
+        except BaseException:
+            await process.stop()
+            raise
+
+    async def _connect(self, section: str, client: Client, process: Process | None = None) -> Replica:
         config = self.plan.config
-        count = len(config.engine.urls) or config.engine.replicas
-        return Fleet(await together(map(self._replica, range(count))), config.refit.timeout_s)
-
-    async def _replica(self, index: int) -> Replica:
-        settings, name = self.plan.config.engine, f"engine-{index}"
-        url = settings.urls[index] if settings.urls else await self._start_replica(name, index)
-        engine = self.plan.engine(Client(self.session, name, url, self.token), settings.timeout_s)
-        return Replica(name, engine, await engine.info())
-
-    async def _start_replica(self, name: str, index: int) -> str:
-        config, gpus = self.plan.config, self.plan.placement.replicas[index]
-        spec = EngineSpec(
-            model=self.model,
-            dtype=config.dtype,
-            tp=config.engine.tp,
-            gpus=gpus,
-            gpu_share=self.plan.placement.share(gpus),
-            colocated=config.cluster.colocate,
-            seed=config.seed + index,
-            args=config.engine.args,
-        )
-        processes = config.engine.replicas * config.engine.tp
-        to_run = command(name, config.engine.python, self.plan.engine.module, spec, self.token, processes)
-        return await self.launcher.start(to_run, config.engine.timeout_s)
+        engine = getattr(self.plan, section)(client, getattr(config, section).timeout_s)
+        try:
+            async with asyncio.timeout(config.cluster.patience_s):
+                info = await engine.info()
+        except TimeoutError:
+            raise UnreachableError(f"{client.name} ({client.url}) does not answer (cluster.patience_s)") from None
+        return Replica(client.name, client.url, engine, info, config.refit.timeout_s, process)

@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 _NUMBER = re.compile(r"-?\d[\d,]*(\.\d+)?")
+_WHOLE = re.compile(r"-?(\d+|[1-9]\d{0,2}(,\d{3})+)")
 
 
 def math(completion: str, answer: Any) -> float:
@@ -14,11 +15,14 @@ def math(completion: str, answer: Any) -> float:
 
     Either may be a worked solution that ends in `#### N` or has its result in `\\boxed{}`.
     """
+    expected, marked = _result(answer), _marked(completion)
+    if completion.strip() == expected:  # math-verify finds no answer in a bare word or symbol
+        return 1.0
+    if _WHOLE.fullmatch(expected) and _WHOLE.fullmatch(marked):  # parsing takes a thousand times as long
+        return float(Decimal(expected.replace(",", "")) == Decimal(marked.replace(",", "")))
     from math_verify import verify
 
-    if completion.strip() == _result(answer):  # math-verify finds no answer in a bare word or symbol
-        return 1.0
-    return float(verify(_reference(_result(answer)), _final(completion)))
+    return float(verify(_reference(expected), (marked and _parse(marked)) or _parse(completion)))
 
 
 def check_answer(answer: Any) -> None:
@@ -41,11 +45,10 @@ def _reference(text: str) -> list[Any]:
     return _parse(text if "$" in text or "\\boxed" in text else f"${text}$") or _parse(text)
 
 
-def _final(completion: str) -> list[Any]:
-    _, marked, after = completion.rpartition("####")
-    first_line = after.strip().partition("\n")[0]
-    # Four hashes also start a Markdown heading, so they mark the answer only on the last line.
-    return (marked and first_line == after.strip() and _parse(first_line)) or _parse(completion)
+def _marked(completion: str) -> str:
+    """Four hashes also start a Markdown heading, so they mark the answer only on the last line."""
+    _, hashes, after = completion.rpartition("####")
+    return after.strip() if hashes and "\n" not in after.strip() else ""
 
 
 def _parse(text: str) -> list[Any]:

@@ -1,144 +1,147 @@
-"""Loads reward functions and calls each with the arguments it declares."""
+"""A run's rewards: checks them against the tasks, and calls them under the time limit.
+
+Plain functions share one process, which alone imports their files, so that a model they load is loaded once and is
+not forked. Async functions run on the controller's event loop.
+"""
 
 import functools
-import importlib.util
-import inspect
-import math
-import pkgutil
-import signal
-import sys
-import threading
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from types import ModuleType
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from pitstop.config import Config
 from pitstop.errors import RewardError
-from pitstop.tasks import math_reward
+from pitstop.rpc import together
+from pitstop.tasks.clock import Cancelled, Clock, Overdue
+from pitstop.tasks.conventions import Attempt, Logbook, Signature, Verdict, for_group, for_one
 from pitstop.tasks.dataset import Task
+from pitstop.tasks.forks import Died, Forks
+from pitstop.tasks.reward_function import RewardFunction, Source, label_of, name_of
 
-BUILT_IN: dict[str, Callable[..., float]] = {"math": math_reward.math}
-_ANSWER_CHECKS = {"math": math_reward.check_answer}
+ENVIRONMENT = "environment"  # the name of what an environment returns
 
 
 class Reward:
-    def __init__(self, spec: str) -> None:
-        self.name = spec.rpartition(":")[2]
-        self._label = f"the reward {Path(spec).name}"
-        self._function = _load(spec)
-        self._check_answer = _ANSWER_CHECKS.get(spec)
-        try:
-            parameters = inspect.signature(self._function).parameters.values()
-        except ValueError:
-            raise RewardError(f"{self._label} has no signature; wrap it in a function with named arguments") from None
-        self._takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        self._takes = {parameter.name for parameter in named}
-        self._needs = {parameter.name for parameter in named if parameter.default is parameter.empty}
+    def __init__(self, name: str, weight: float, source: Source, config: Config, in_fork: Callable[..., Any]) -> None:
+        self.name, self.weight = name, weight
+        self._source, self._config, self._in_fork = source, config, in_fork
+        self._label = label_of(source)
+        self._description: tuple[Signature, bool] | None = None
+        self._as_messages = False
 
-    def check(self, tasks: Sequence[Task]) -> None:
-        """Refuses tasks that lack an argument the function needs."""
-        offered = _arguments(tasks[0], "", False)
-        if missing := sorted(self._needs - offered.keys()):
+    def __str__(self) -> str:
+        return self.name if self.weight == 1 else f"{self.weight:g} x {self.name}"
+
+    async def check(self, tasks: Sequence[Task]) -> None:
+        """Refuses tasks that lack what the function needs, then tries it on the first, with the answer as its reply."""
+        signature, checks_answers = await self._described()
+        text = "42" if tasks[0].answer is None else str(tasks[0].answer)
+        trial = Attempt(text, True, [{"role": "assistant", "content": text}], ids=[0], version=0)
+        offered = [*self._offered(signature, tasks[0], [trial]), *(Logbook(0).arguments if signature.is_trl else ())]
+        if missing := sorted(signature.needs.difference(offered)):
             raise RewardError(
                 f"{self._label} takes {', '.join(missing)}, which {tasks[0].where} does not have; "
-                f"a reward can take {', '.join(offered)}"
+                f"it can take {', '.join(offered)}"
             )
-        if "answer" in self._needs and (task := next((task for task in tasks if task.answer in (None, "")), None)):
+        # Functions of TRL's and verl's serve mixed datasets, in which only some rows have an answer.
+        some_suffice = signature.is_trl or "solution_str" in signature.takes
+        lacking = [task for task in tasks if task.answer in (None, "")]
+        if "answer" in signature.needs and lacking and not (some_suffice and len(lacking) < len(tasks)):
             raise RewardError(
-                f"{self._label} needs an answer, and {task.where} has none; "
-                f"data.answer_column can name one of {', '.join(task.columns)}"
+                f"{self._label} needs an answer, and {lacking[0].where} has none; "
+                f"data.answer_column can name one of {', '.join(lacking[0].columns)}"
             )
-        if not self._check_answer:
-            return
-        for task in tasks:
+        if checks_answers:
+            await self._untimed(RewardFunction.check_answers, [(task.where, task.answer) for task in tasks])
+        await self._try(signature, tasks[0], trial)
+
+    async def __call__(self, task: Task, attempts: Sequence[Attempt]) -> list[Verdict | None]:
+        """None where the reward does not apply."""
+        signature, _ = await self._described()
+        calls = [attempts] if signature.is_trl else [[attempt] for attempt in attempts]
+        return [each for some in await together(self._call(signature, task, call) for call in calls) for each in some]
+
+    async def _try(self, signature: Signature, task: Task, trial: Attempt) -> None:
+        """A TRL function that was written for conversations gets them, even if the prompts are text."""
+        failures = []
+        may_change = signature.is_trl and isinstance(task.prompt, str) and not self._as_messages
+        for as_messages in [False, True] if may_change else [self._as_messages]:
+            self._as_messages = as_messages
             try:
-                self._check_answer(task.answer)
-            except ValueError as error:
-                raise RewardError(f"{task.where}: {error}, which {self._label} needs") from None
+                await self._call(signature, task, [trial])
+                return
+            except RewardError as error:
+                failures.append(str(error))
+        problems = "\nGiven messages in place of text, ".join(dict.fromkeys(failures))
+        raise RewardError(f"{problems}\n  (a trial call before training)")
 
-    async def __call__(self, task: Task, completion: str, stopped: bool) -> float:
-        offered = _arguments(task, completion, stopped)
-        arguments = {name: value for name, value in offered.items() if self._takes_all or name in self._takes}
-        on = f"on {task.where} with the completion {completion!r:.200}"
+    async def _call(self, signature: Signature, task: Task, attempts: Sequence[Attempt]) -> list[Verdict | None]:
+        call = signature.chosen(self._offered(signature, task, attempts)), len(attempts)
+        limit_s = self._config.reward.timeout_s
         try:
-            # Plain functions stay on the main thread: math-verify, which many use, times out by signal.
-            with _interruptible():
-                result = self._function(**arguments)
-            if inspect.isawaitable(result):
-                result = await result
-        except (Exception, SystemExit) as error:
-            raise RewardError(f"{self._label} raised {_described(error, self._function)}\n  {on}") from None
+            if signature.is_async:
+                return await Clock(limit_s).run(self._here.call_async(*call))
+            return await self._in_fork(limit_s, RewardFunction.call, *call)
+        except Overdue as error:
+            problem = f"{self._label} {error} (reward.timeout_s)"
+        except Died as error:
+            problem = f"{self._label} did not return: {error}"
+        except RewardError as error:
+            problem = str(error)
+        except Cancelled as error:
+            problem = f"{self._label} {error}"
+        others = f" and {len(attempts) - 1} more" * (len(attempts) > 1)
+        raise RewardError(f"{problem}\n  on {task.where} with the completion {attempts[0].completion!r:.200}{others}")
+
+    def _offered(self, signature: Signature, task: Task, attempts: Sequence[Attempt]) -> dict[str, Any]:
+        if signature.is_trl:
+            return for_group(task, attempts, self._config, self._as_messages)
+        return for_one(signature, task, attempts[0])
+
+    async def _described(self) -> tuple[Signature, bool]:
+        self._description = self._description or await self._untimed(RewardFunction.describe)
+        return self._description
+
+    async def _untimed(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Importing a file may download a model, and there may be millions of answers to check."""
         try:
-            value = math.nan if isinstance(result, str | bytes) else float(result)
-        except (TypeError, ValueError, OverflowError):
-            value = math.nan
-        if not math.isfinite(value):
-            raise RewardError(f"{self._label} returned {result!r:.60}, which is not a finite number\n  {on}")
-        return value
+            return await self._in_fork(None, method, *arguments)
+        except Died as error:
+            raise RewardError(f"{self._label} could not be loaded: {error}") from None
+
+    @functools.cached_property
+    def _here(self) -> RewardFunction:
+        return RewardFunction(self._source, self._config)
 
 
-def load_rewards(specs: Sequence[str]) -> list[Reward]:
-    rewards = [Reward(spec) for spec in specs]
-    names = [reward.name for reward in rewards]
-    if repeated := next((name for name in names if names.count(name) > 1), None):
-        raise RewardError(f"two rewards are named {repeated}; each is logged under its name, so rename one")
-    return rewards
+def load_rewards(config: Config, given: Sequence[Source] = ()) -> list[Reward]:
+    """Those of `reward.functions`, then those `given`. Nothing is imported until a reward is checked or called."""
+    if odd := [source for source in given if not (isinstance(source, str) or callable(source))]:
+        raise RewardError(f"a reward is a function or the name of one, not {odd[0]!r:.60}")
+    sources = [*config.reward.functions, *given]
+    if repeated := [source for source in sources if sources.count(source) > 1]:
+        raise RewardError(f"{label_of(repeated[0])} is listed twice; to count it more, set reward.weights")
+    names = _distinct(list(map(name_of, sources)), taken=[ENVIRONMENT] if config.environment.function else [])
+    if len(weights := config.reward.weights or [1.0] * len(sources)) != len(sources):
+        raise RewardError(
+            f"reward.weights has {len(weights)} for {len(sources)} rewards ({', '.join(names)}); give one for each"
+        )
+    if not sources:
+        return []
+    loaded = functools.cache(lambda index: RewardFunction(sources[index], config))
+    fork = Forks(lambda index, method, *arguments: method(loaded(index), *arguments), size=1)
+
+    def in_fork(index: int, limit_s: float | None, *call: Any) -> Any:
+        return fork.call(limit_s, index, *call)
+
+    return [
+        Reward(name, weight, source, config, functools.partial(in_fork, index))
+        for index, (name, weight, source) in enumerate(zip(names, weights, sources, strict=True))
+    ]
 
 
-@contextmanager
-def _interruptible() -> Iterator[None]:
-    """asyncio answers Ctrl-C only between awaits, and a plain function may never get to one."""
-    usual = signal.getsignal(signal.SIGINT)
-    if not callable(usual) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, usual)
-
-
-def _arguments(task: Task, completion: str, stopped: bool) -> dict[str, Any]:
-    ours = {"completion": completion, "prompt": task.prompt, "answer": task.answer, "stopped": stopped}
-    return ours | {name: value for name, value in task.columns.items() if name not in ours}
-
-
-def _load(spec: str) -> Callable[..., Any]:
-    if spec in BUILT_IN:
-        return BUILT_IN[spec]
-    source, colon, name = spec.rpartition(":")
-    if not colon:
-        raise RewardError(f"unknown reward {spec!r}; use {', '.join(BUILT_IN)}, or file.py:function for your own")
-    if source.endswith(".py") and not Path(source).is_file():
-        raise RewardError(f"the reward file {source} does not exist")
-    try:
-        module = _import_file(source) if source.endswith(".py") else pkgutil.resolve_name(source)
-    except (Exception, SystemExit) as error:
-        raise RewardError(f"importing {source} raised {_described(error, source)}") from None
-    if not callable(function := getattr(module, name, None)):
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-        raise RewardError(f"{source} has no function {name!r}; it has {', '.join(own) or 'none'}")
-    return function
-
-
-@functools.cache
-def _import_file(path: str) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"pitstop_rewards_{len(sys.modules)}", path)
-    assert spec and spec.loader
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    sys.path.append(str(Path(path).parent))  # so that it can import the files beside it
-    spec.loader.exec_module(module)
-    return module
-
-
-def _described(error: BaseException, source: Any) -> str:
-    """The error, and the last line of the user's own file that it passed through."""
-    file = source if isinstance(source, str) else getattr(getattr(source, "__code__", None), "co_filename", None)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-    mine = frames and source not in BUILT_IN.values()
-    at = f"\n  at {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}" if mine else ""
-    return f"{type(error).__name__}: {error}{at}"
+def _distinct(names: list[str], taken: list[str]) -> list[str]:
+    chosen = list(taken)
+    for name in names:
+        candidates = [name, *(f"{name}_{number}" for number in range(2, len(chosen) + 2))]
+        chosen.append(next(candidate for candidate in candidates if candidate not in chosen))
+    return chosen[len(taken) :]

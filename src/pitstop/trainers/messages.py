@@ -2,22 +2,32 @@
 
 import msgspec
 
-from pitstop.protocols import Example
+from pitstop.protocols import Example, Role, Trajectory
+
+
+class Info(msgspec.Struct):
+    address: str  # the publisher's
+    shares_prefix: bool
+
+
+class Score(msgspec.Struct):
+    micro_batches: list[list[Trajectory]]
+    role: Role
 
 
 class Accumulate(msgspec.Struct):
     micro_batches: list[list[Example]]
-    batch_tokens: int  # sampled tokens on all ranks
-    version: int
+    role: Role
 
 
 class Update(msgspec.Struct):
     lr: float
+    role: Role
 
 
 class Publish(msgspec.Struct):
     version: int
 
 
-class Save(msgspec.Struct):
+class Folder(msgspec.Struct):
     folder: str

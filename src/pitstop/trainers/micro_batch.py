@@ -6,37 +6,32 @@ from typing import Self
 
 import torch
 
-from pitstop.protocols import Example
+from pitstop.protocols import Trajectory
+from pitstop.trainers.layout import Layout
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Rows are padded on the right, where a causal model never looks."""
+    """One row with a layout, or else a row for each trajectory, padded on the right where no token looks."""
 
     inputs: torch.Tensor  # [rows, width]
-    predicts: torch.Tensor  # [rows, width]: whether the next token was sampled
-    # One entry for each such position, in row order:
+    layout: Layout | None
+    # One entry for each sampled token, in the order of the trajectories:
     targets: torch.Tensor
-    advantages: torch.Tensor
-    sampling_logprobs: torch.Tensor
-    versions: torch.Tensor
+    predictors: torch.Tensor  # the place of the token before it, in `inputs` flattened
 
     @classmethod
-    def of(cls, examples: Sequence[Example], device: torch.device) -> Self:
-        """Without examples it is one token that predicts nothing, for a rank that only joins the collectives."""
-        trajectories = [example.trajectory for example in examples]
-        width = max((len(trajectory.tokens) - 1 for trajectory in trajectories), default=1)
-
-        def padded(rows: list[list], dtype: torch.dtype) -> torch.Tensor:
-            return torch.tensor([row + [0] * (width - len(row)) for row in rows or [[]]], dtype=dtype, device=device)
-
-        predicts = padded([trajectory.sampled[1:] for trajectory in trajectories], torch.bool)
-        advantages = [[example.advantage] * width for example in examples]
-        return cls(
-            inputs=padded([trajectory.tokens[:-1] for trajectory in trajectories], torch.long),
-            predicts=predicts,
-            targets=padded([trajectory.tokens[1:] for trajectory in trajectories], torch.long)[predicts],
-            advantages=padded(advantages, torch.float32)[predicts],
-            sampling_logprobs=padded([trajectory.logprobs[1:] for trajectory in trajectories], torch.float32)[predicts],
-            versions=padded([trajectory.versions[1:] for trajectory in trajectories], torch.long)[predicts],
-        )
+    def of(cls, trajectories: Sequence[Trajectory], device: torch.device, shared: bool) -> Self:
+        """Without trajectories it is one token that predicts nothing, for a rank that only joins the collectives."""
+        sequences = [trajectory.tokens[:-1] for trajectory in trajectories] or [[0]]
+        layout = Layout(sequences, device) if shared else None
+        if layout:
+            inputs, paths = layout.tokens[None], layout.paths
+        else:
+            width = max(map(len, sequences))
+            inputs = torch.tensor([row + [0] * (width - len(row)) for row in sequences], device=device)
+            paths = [torch.arange(len(row)) + number * width for number, row in enumerate(sequences)]
+        sampled = [flag for trajectory in trajectories for flag in trajectory.sampled[1:]] or [False]
+        following = [token for trajectory in trajectories for token in trajectory.tokens[1:]] or [0]
+        chosen = torch.tensor(sampled, dtype=torch.bool)
+        return cls(inputs, layout, torch.tensor(following)[chosen].to(device), torch.cat(paths)[chosen].to(device))

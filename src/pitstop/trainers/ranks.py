@@ -1,14 +1,15 @@
 """The controller's client of all ranks of a trainer."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pitstop.algorithms.packing import pack
 from pitstop.config import TrainerConfig
-from pitstop.protocols import Example, Gap
+from pitstop.protocols import Example, Role, Trajectory
 from pitstop.rpc import Client, Empty, together
-from pitstop.trainers.messages import Accumulate, Publish, Save, Update
+from pitstop.trainers.messages import Accumulate, Folder, Info, Publish, Score, Update
 
 T = TypeVar("T")
 
@@ -25,30 +26,56 @@ def data_ranks(config: TrainerConfig) -> list[int]:
 class Ranks:
     def __init__(self, clients: Sequence[Client], config: TrainerConfig) -> None:
         self._clients, self._config = clients, config
+        self._info: Info | None = None
 
     async def address(self) -> str:
-        return await self._clients[0].call("/address", Empty(), str, self._config.timeout_s)
+        return (await self._described()).address
 
-    async def accumulate(self, examples: Sequence[Example], version: int) -> Gap:
-        lengths = [len(example.trajectory.tokens) for example in examples]
-        batch_tokens = sum(sum(example.trajectory.sampled) for example in examples)
-        whose = data_ranks(self._config)
-        shares = [
-            Accumulate([[examples[index] for index in indices] for indices in share], batch_tokens, version)
-            for share in pack(lengths, max(whose) + 1, self._config.micro_batch_tokens)
-        ]
-        gaps = await self._each("/accumulate", [shares[index] for index in whose], Gap)
-        # Only a pipeline's last stage has logprobs, and all its tensor-parallel ranks have the same ones.
-        return sum(gaps[:: self._config.tp], Gap())
+    async def ping(self) -> None:
+        await self._each("/ping", [Empty()] * len(self._clients), Empty)
 
-    async def update(self, lr: float) -> float:
-        return (await self._each("/update", [Update(lr)] * len(self._clients), float))[0]
+    async def score(self, trajectories: Sequence[Trajectory], role: Role = "policy") -> list[list[float]]:
+        return await self._share_out("/score", trajectories, trajectories, lambda share: Score(share, role))
+
+    async def accumulate(self, examples: Sequence[Example], role: Role = "policy") -> list[list[float]]:
+        trajectories = [example.trajectory for example in examples]
+        return await self._share_out("/accumulate", examples, trajectories, lambda share: Accumulate(share, role))
+
+    async def update(self, lr: float, role: Role = "policy") -> float:
+        return (await self._each("/update", [Update(lr, role)] * len(self._clients), float))[0]
 
     async def publish(self, version: int) -> None:
         await self._each("/publish", [Publish(version)] * len(self._clients), Empty)
 
     async def save(self, folder: Path) -> None:
-        await self._each("/save", [Save(str(folder))] * len(self._clients), Empty)
+        await self._each("/save", [Folder(str(folder))] * len(self._clients), Empty)
+
+    async def checkpoint(self, folder: Path) -> None:
+        await self._each("/checkpoint", [Folder(str(folder))] * len(self._clients), Empty)
+
+    async def checkpointed(self) -> None:
+        await self._each("/checkpointed", [Empty()] * len(self._clients), Empty)
+
+    async def restore(self, folder: Path) -> None:
+        await self._each("/restore", [Folder(str(folder))] * len(self._clients), Empty)
+
+    async def _described(self) -> Info:
+        self._info = self._info or await self._clients[0].call("/info", Empty(), Info, self._config.timeout_s)
+        return self._info
+
+    async def _share_out(
+        self, route: str, items: Sequence[T], trajectories: Sequence[Trajectory], message: Callable[[list], Any]
+    ) -> list[list[float]]:
+        whose, shared = data_ranks(self._config), (await self._described()).shares_prefix
+        sequences = [trajectory.tokens for trajectory in trajectories]
+        shares = pack(sequences, max(whose) + 1, self._config.micro_batch_tokens, shared)
+        bodies = [message([[items[index] for index in indices] for indices in share]) for share in shares]
+        replies = await self._each(route, [bodies[share] for share in whose], list[list[float]])
+        outputs: dict[int, list[float]] = {}
+        for share, reply in zip(whose, replies, strict=True):
+            if reply:  # only a pipeline's last stage has any
+                outputs.update(zip(itertools.chain(*shares[share]), reply, strict=True))
+        return [outputs[index] for index in range(len(items))]
 
     async def _each(self, route: str, bodies: Sequence[Any], reply: type[T]) -> list[T]:
         pairs = zip(self._clients, bodies, strict=True)

@@ -1,6 +1,7 @@
 """One trainer rank: the part that is the same for every backend."""
 
 import asyncio
+import functools
 import logging
 import math
 import sys
@@ -8,34 +9,43 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from pitstop import rpc
-from pitstop.algorithms.losses import policy_loss
+from pitstop.algorithms.catalogue import roles_of
+from pitstop.algorithms.objective import Objective
 from pitstop.errors import WorkerError
-from pitstop.protocols import Gap, TrainerSpec
+from pitstop.protocols import Role, TrainerSpec, Trajectory
 from pitstop.refit import Publisher
 from pitstop.refit.weights import Weights
 from pitstop.rpc import Empty
-from pitstop.trainers.messages import Accumulate, Publish, Save, Update
+from pitstop.trainers.checkpointer import Checkpointer, Stateful, Store
+from pitstop.trainers.messages import Accumulate, Folder, Info, Publish, Score, Update
 from pitstop.trainers.micro_batch import MicroBatch
 
 T = TypeVar("T")
-Loss = Callable[[MicroBatch, torch.Tensor], torch.Tensor]
+Loss = Callable[[torch.Tensor], torch.Tensor]
 
 
-class Learner(Protocol):
-    """What a backend supplies. Every method is a collective."""
+class Learner(Stateful, Protocol):
+    """What a backend supplies: one model, in one role. Every method is a collective.
 
-    weights: Weights
+    A micro-batch's output has a value for each sampled token. Only a pipeline's last stage returns outputs.
+    """
 
-    def __init__(self, spec: TrainerSpec, device: torch.device) -> None: ...
+    weights: Weights  # of the policy only
+    shares_prefix: bool
 
-    def accumulate(self, micro_batches: Sequence[MicroBatch], loss: Loss) -> None:
-        """Adds the gradient of the sum, over all ranks' micro-batches, of `loss(micro_batch, logprobs)`."""
+    def __init__(self, spec: TrainerSpec, device: torch.device, role: Role = "policy") -> None:
+        """The policy is built first. The reference is only ever asked to score."""
+
+    def score(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]: ...
+
+    def accumulate(self, micro_batches: Sequence[MicroBatch], losses: Sequence[Loss]) -> list[torch.Tensor]:
+        """Adds the gradient of the sum, over all ranks' micro-batches, of each one's loss of its output."""
 
     def update(self, lr: float) -> float: ...
 
@@ -47,26 +57,47 @@ class Learner(Protocol):
     def onload(self) -> None: ...
 
 
+class Adapted(Protocol):
+    """A policy that trains with LoRA, and so is its own reference."""
+
+    def score_base(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
+        """As `score`, with the adapters switched off."""
+
+
 class Worker:
-    def __init__(self, learner: type[Learner], spec: TrainerSpec) -> None:
+    def __init__(self, learner: type[Learner], store: Store, spec: TrainerSpec) -> None:
         self._device = torch.device("cpu") if spec.gpu is None else torch.device("cuda", spec.gpu)
         # The work runs on one thread beside the server's, which stays free to answer.
         self._thread = ThreadPoolExecutor(1)
         self._config, self._offloaded = spec.config, False
-        self._learner, self._publisher = self._thread.submit(self._build, learner, spec).result()
+        self._objective = Objective(spec.config)
+        self._learners, self._publisher = self._thread.submit(self._build, learner, spec).result()
+        self._checkpointer = Checkpointer(self._learners, store, self._device, spec.config.trainer.timeout_s)
         self._thread.submit(self._make_room).result()
 
-    async def address(self, request: Empty) -> str:
-        return self._publisher.address
+    async def ping(self, request: Empty) -> Empty:
+        return Empty()
 
-    async def accumulate(self, request: Accumulate) -> Gap:
-        await self._on_thread(self._onload)
-        return await self._on_thread(self._accumulate, request)
+    async def info(self, request: Empty) -> Info:
+        return Info(self._publisher.address, self._shares_prefix)
+
+    async def score(self, request: Score) -> list[list[float]]:
+        learner = self._learners.get(request.role)
+        score = learner.score if learner else cast(Adapted, self._learners["policy"]).score_base
+        return await self._on_thread(self._run, score, request.micro_batches)
+
+    async def accumulate(self, request: Accumulate) -> list[list[float]]:
+        loss = self._objective.value if request.role == "value" else self._objective.policy
+        losses = [functools.partial(loss, examples) for examples in request.micro_batches]
+        trajectories = [[example.trajectory for example in examples] for examples in request.micro_batches]
+        accumulate = functools.partial(self._learners[request.role].accumulate, losses=losses)
+        return await self._on_thread(self._run, accumulate, trajectories)
 
     async def update(self, request: Update) -> float:
-        norm = await self._on_thread(self._learner.update, request.lr)
+        norm = await self._on_thread(self._learners[request.role].update, request.lr)
         if not math.isfinite(norm):
-            raise WorkerError(f"the gradient's norm is {norm}; try a lower trainer.lr")
+            key = "algorithm.value_lr" if request.role == "value" else "trainer.lr"
+            raise WorkerError(f"the gradient's norm is {norm}; try a lower {key}")
         return norm
 
     async def publish(self, request: Publish) -> Empty:
@@ -74,12 +105,29 @@ class Worker:
         await self._on_thread(self._make_room)
         return Empty()
 
-    async def save(self, request: Save) -> Empty:
-        await self._on_thread(self._onload)
-        await self._on_thread(self._learner.save, request.folder)
+    async def save(self, request: Folder) -> Empty:
+        await self._on_thread(self._onloaded, self._learners["policy"].save, request.folder)
         return Empty()
 
-    def _build(self, learner: type[Learner], spec: TrainerSpec) -> tuple[Learner, Publisher]:
+    async def checkpoint(self, request: Folder) -> Empty:
+        await self._on_thread(self._onloaded, self._checkpointer.start, Path(request.folder))
+        return Empty()
+
+    async def checkpointed(self, request: Empty) -> Empty:
+        # A caller that hangs up must not cancel this rank's part of the write.
+        if problem := await asyncio.shield(asyncio.wrap_future(self._checkpointer.writing)):
+            raise WorkerError(problem)
+        return Empty()
+
+    async def restore(self, request: Folder) -> Empty:
+        await self._on_thread(self._onloaded, self._checkpointer.restore, Path(request.folder))
+        return Empty()
+
+    @property
+    def _shares_prefix(self) -> bool:
+        return self._learners["policy"].shares_prefix
+
+    def _build(self, learner: type[Learner], spec: TrainerSpec) -> tuple[dict[Role, Learner], Publisher]:
         config = spec.config
         if spec.gpu is not None:
             torch.cuda.set_device(self._device)
@@ -92,43 +140,58 @@ class Worker:
             world_size=config.trainer.ranks,
             timeout=timedelta(seconds=config.trainer.timeout_s),
         )
-        built = learner(spec, self._device)
+        roles = [role for role in roles_of(config) if not (role == "reference" and config.trainer.lora_rank)]
+        built = {role: learner(spec, self._device, role) for role in roles}
         options = config.refit.model_dump(exclude={"timeout_s"})
         options["folder"] = config.refit.folder or Path(config.out, "published")
-        return built, Publisher(built.weights, dtype=getattr(torch, config.dtype), host=spec.host, **options)
+        return built, Publisher(built["policy"].weights, dtype=getattr(torch, config.dtype), host=spec.host, **options)
 
     def _make_room(self) -> None:
         """Until the next batch, the GPU is for whichever engines share it."""
         if self._config.trainer.offload and not self._offloaded:
-            self._learner.offload()
+            for learner in self._learners.values():
+                learner.offload()
             self._offloaded = True
         if self._config.trainer.offload or self._config.cluster.colocate:
             torch.cuda.empty_cache()
 
     def _onload(self) -> None:
         if self._offloaded:
-            self._learner.onload()
+            for learner in self._learners.values():
+                learner.onload()
             self._offloaded = False
 
-    def _accumulate(self, request: Accumulate) -> Gap:
-        differences = [torch.zeros(0, device=self._device)]
+    def _onloaded(self, function: Callable[[T], None], argument: T) -> None:
+        """Leaves the learners where it found them."""
+        was_offloaded = self._offloaded
+        self._onload()
+        try:
+            function(argument)
+        finally:
+            if was_offloaded:
+                self._make_room()
 
-        def loss(batch: MicroBatch, logprobs: torch.Tensor) -> torch.Tensor:
-            differences.append((logprobs.detach() - batch.sampling_logprobs)[batch.versions == request.version].abs())
-            return policy_loss(logprobs, batch.advantages, request.batch_tokens)
-
-        self._learner.accumulate([MicroBatch.of(examples, self._device) for examples in request.micro_batches], loss)
-        gaps = torch.cat(differences)
-        if not gaps.isfinite().all():
-            raise WorkerError("the trainer's logprobs are not finite; try a lower trainer.lr")
-        return Gap(len(gaps), gaps.sum().item(), gaps.max().item()) if len(gaps) else Gap()
+    def _run(
+        self, model: Callable[[list[MicroBatch]], list[torch.Tensor]], micro_batches: list[list[Trajectory]]
+    ) -> list[list[float]]:
+        """The outputs of each trajectory."""
+        self._onload()
+        outputs = model([MicroBatch.of(each, self._device, self._shares_prefix) for each in micro_batches])
+        if not outputs:
+            return []
+        joined = torch.cat(outputs).cpu()
+        if not joined.isfinite().all():
+            raise WorkerError("the trainer's outputs are not finite; try a lower trainer.lr")
+        lengths = [sum(trajectory.sampled) for each in micro_batches for trajectory in each]
+        return [part.tolist() for part in joined.split(lengths)] if lengths else []
 
     async def _on_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
 
-def main(learner: type[Learner]) -> None:
+def main(learner: type[Learner], store: Store) -> None:
     logging.basicConfig(level=logging.INFO)
-    worker = Worker(learner, TrainerSpec.model_validate_json(sys.argv[1]))
-    routes = (worker.address, worker.accumulate, worker.update, worker.publish, worker.save)
-    asyncio.run(rpc.serve({f"/{route.__name__}": route for route in routes}))
+    worker = Worker(learner, store, spec := TrainerSpec.model_validate_json(sys.argv[1]))
+    routes: list[rpc.Handler] = [worker.info, worker.ping, worker.score, worker.accumulate, worker.update]
+    routes += [worker.publish, worker.save, worker.checkpoint, worker.checkpointed, worker.restore]
+    asyncio.run(rpc.serve({f"/{route.__name__}": route for route in routes}, spec.control_host))

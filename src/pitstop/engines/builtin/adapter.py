@@ -11,6 +11,7 @@ from pitstop.front.client import FrontClient
 class Builtin(FrontClient):
     module = "pitstop.engines.builtin.server"
     requires: ClassVar[dict[str, str]] = {}
+    spans_nodes = False
 
     @staticmethod
     def check(config: EngineConfig, model_config: Any) -> None:

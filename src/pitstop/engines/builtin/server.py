@@ -4,7 +4,7 @@ import asyncio
 import logging
 import sys
 
-from pitstop.engines.builtin.batch import Runner
+from pitstop.engines.builtin.runner import Runner
 from pitstop.front.args import Args
 from pitstop.front.device import use_device
 from pitstop.front.rank_weights import RankWeights
@@ -18,9 +18,10 @@ def main() -> None:
     spec = EngineSpec.model_validate_json(sys.argv[1])
     device = use_device(spec, rank=0)
     model = load_model(spec.model, spec.dtype).to(device).requires_grad_(False)
-    weights = RankWeights(model, model.parameters())
+    runner = Runner(model)
+    weights = RankWeights(model, model.parameters(), before_release=runner.release)
     info = EngineInfo(ranks=1, dtype=str(model.dtype).removeprefix("torch."))
-    asyncio.run(Server(Runner(model), weights, info, Args.model_validate(spec.args)).run(spec.host, spec.port))
+    asyncio.run(Server(runner, weights, info, Args.model_validate(spec.args)).run(spec.host, spec.port))
 
 
 if __name__ == "__main__":

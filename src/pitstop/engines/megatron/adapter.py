@@ -11,6 +11,7 @@ from pitstop.megatron.architecture import Architecture
 class Megatron(FrontClient):
     module = "pitstop.engines.megatron.server"
     requires: ClassVar[dict[str, str]] = {"megatron": "megatron-core", "triton": "triton"}
+    spans_nodes = False
 
     @staticmethod
     def check(config: EngineConfig, model_config: Any) -> None:

@@ -1,5 +1,6 @@
 """Contexts that advance together through one rank of a Megatron model, one row each, padded on the left."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -25,13 +26,19 @@ class StaticBatch:
         self._wrapper = GPTInferenceWrapper(model, self._context)
         self._run([(0,) * (width - len(context)) + context for context in distinct])
         self._context.enable_decode_mode()
+        self._context.config.materialize_only_last_token_logits = False
         self.keep([distinct[tuple(context)] for context in contexts])
 
     def advance(self, tokens: Sequence[int]) -> None:
-        if self._context.sequence_len_offset == self._context.max_sequence_length:
-            self._lay_out(max(self._lengths))
-        self._lengths = [length + 1 for length in self._lengths]
-        self._run([[token] for token in tokens])
+        self.read([[token] for token in tokens])
+
+    def read(self, rows: Sequence[Sequence[int]]) -> None:
+        """Gives every row as many more tokens, and has logits for each of them."""
+        count = len(rows[0])
+        if self._context.sequence_len_offset + count > self._context.max_sequence_length:
+            self._lay_out(max(self._lengths), room=count)
+        self._lengths = [length + count for length in self._lengths]
+        self._run(rows)
 
     def keep(self, rows: Sequence[int]) -> None:
         if list(rows) != list(range(len(self._lengths))):
@@ -53,18 +60,18 @@ class StaticBatch:
     def _run(self, tokens: Sequence[Sequence[int]]) -> None:
         start, hidden = self._context.sequence_len_offset, None
         width = start + len(tokens[0])
-        if min(self._lengths) < width:
+        if min(self._lengths) < width or 0 < start < width - 1:
             keys = torch.arange(width, device=self._device)
             queries, padding = keys[start:, None], width - torch.tensor(self._lengths, device=self._device)
             # Padding sees itself: a position that sees nothing would put NaN in the cache.
             hidden = (keys > queries) | ((keys < padding[:, None, None, None]) & (keys != queries))
         inputs = {"tokens": torch.tensor(tokens, device=self._device), "position_ids": None, "attention_mask": hidden}
         with InferenceMode.active():
-            self.logits = self._wrapper.run_one_forward_step(inputs)[:, -1]
+            self.logits = self._wrapper.run_one_forward_step(inputs)  # [rows, tokens just read, vocabulary]
 
-    def _lay_out(self, width: int, rows: torch.Tensor | slice = slice(None)) -> None:
+    def _lay_out(self, width: int, rows: torch.Tensor | slice = slice(None), room: int = 1) -> None:
         """Makes the cache that of `rows`, pads or trims it on the left to `width`, and leaves room on the right."""
-        context, capacity = self._context, (width // _ROOM + 1) * _ROOM
+        context, capacity = self._context, math.ceil((width + room) / _ROOM) * _ROOM
         filled, cache = context.sequence_len_offset, context.key_value_memory_dict
         padding = (0, 0, 0, 0, 0, 0, width - filled, capacity - width)
         for layer, parts in cache.items():  # keys and values, each [positions, rows, heads, head size]

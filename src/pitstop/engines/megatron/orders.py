@@ -15,6 +15,11 @@ class Advance(msgspec.Struct, tag=True):
     tokens: list[int]
 
 
+class Read(msgspec.Struct, tag=True):
+    batch: int
+    rows: list[list[int]]
+
+
 class Keep(msgspec.Struct, tag=True):
     batch: int
     rows: list[int]
@@ -31,4 +36,4 @@ class Release(msgspec.Struct, tag=True): ...
 class Restore(msgspec.Struct, tag=True): ...
 
 
-Order = Prefill | Advance | Keep | Absorb | Attach | Commit | Release | Restore
+Order = Prefill | Advance | Read | Keep | Absorb | Attach | Commit | Release | Restore

@@ -48,6 +48,8 @@ class Rank:
                 self.batches[batch] = StaticBatch(self._model, contexts, self.device)
             case orders.Advance(batch, tokens):
                 self.batches[batch].advance(tokens)
+            case orders.Read(batch, rows):
+                self.batches[batch].read(rows)
             case orders.Keep(batch, []):
                 del self.batches[batch]
             case orders.Keep(batch, rows):

@@ -1,7 +1,7 @@
 """All ranks of a replica as the front sees them: one model, which rank 0 drives and samples from."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Self
 
@@ -31,8 +31,18 @@ class Replica:
         self.order(orders.Prefill(number := next(self._numbers), [list(context) for context in contexts]))
         return _Batch(self, number)
 
+    def read(self, prompt: list[int], rows: list[list[int]], chunk: int) -> Iterator[torch.Tensor]:
+        batch, inputs = self.prefill([prompt] * len(rows)), [row[:-1] for row in rows]
+        try:
+            yield self.logits(batch.number)
+            for start in range(0, len(inputs[0]), chunk):
+                self.order(orders.Read(batch.number, [row[start : start + chunk] for row in inputs]))
+                yield self.logits(batch.number)
+        finally:
+            batch.keep([])
+
     def logits(self, batch: int) -> torch.Tensor:
-        return self._first.batches[batch].logits[:, : self.vocabulary]  # the rest is padding
+        return self._first.batches[batch].logits[..., : self.vocabulary]  # the rest is padding
 
     def attach(self, address: str, replica: str, timeout_s: float) -> None:
         self.order(orders.Attach(address, replica, timeout_s))
@@ -61,7 +71,7 @@ class _Batch:
 
     @property
     def logits(self) -> torch.Tensor:
-        return self.replica.logits(self.number)
+        return self.replica.logits(self.number)[:, -1]
 
     def advance(self, tokens: Sequence[int]) -> None:
         self.replica.order(orders.Advance(self.number, list(tokens)))

@@ -9,7 +9,7 @@ from pitstop.engines.flags import check_flags
 from pitstop.engines.spans import Span, versions_of
 from pitstop.errors import InputError, WorkerError
 from pitstop.models import check_heads
-from pitstop.protocols import Attach, Commit, EngineInfo, GenerateRequest, Sample
+from pitstop.protocols import Attach, Commit, EngineInfo, GenerateRequest, Sample, ScoreRequest
 from pitstop.rpc import Client, Empty
 
 HANDLER = "pitstop"
@@ -19,6 +19,7 @@ _OURS = {
     **dict.fromkeys(["--tp", "--tp-size", "--tensor-parallel-size"], "use engine.tp"),
     **dict.fromkeys(["--dp-size", "--pp-size"], "use engine.replicas"),
     **dict.fromkeys(["--host", "--port", "--api-key", "--admin-api-key"], "Pitstop sets it"),
+    **dict.fromkeys(["--nnodes", "--node-rank"], "Pitstop sets it"),
 }
 
 
@@ -36,6 +37,7 @@ class _Finish(msgspec.Struct):
 
 class _Meta(msgspec.Struct):
     finish_reason: _Finish
+    input_token_logprobs: list[tuple[float | None, int, Any]] = []
     output_token_logprobs: list[tuple[float, int, Any]] = []
     weight_versions: list[Span] = []
 
@@ -47,6 +49,7 @@ class _Output(msgspec.Struct):
 class SGLang:
     module = "pitstop.engines.sglang.server"
     requires: ClassVar[dict[str, str]] = {"sglang": "sglang==1.0.1"}
+    spans_nodes = True
 
     @staticmethod
     def check(config: EngineConfig, model_config: Any) -> None:
@@ -82,12 +85,24 @@ class SGLang:
         outputs = await self._client.call("/generate", body, list[_Output], self._timeout_s)
         return [self._sample(output.meta_info) for output in outputs]
 
+    async def score(self, request: ScoreRequest) -> list[list[float]]:
+        """SGLang uses its prefix cache only up to `logprob_start_len`, and has no logprob for the token there."""
+        body = {
+            "input_ids": [request.prompt + tokens for tokens in request.continuations],
+            "sampling_params": {"max_new_tokens": 0},
+            "return_logprob": True,
+            "logprob_start_len": len(request.prompt) - 1,
+        }
+        outputs = await self._client.call("/generate", body, list[_Output], self._timeout_s)
+        pairs = zip(outputs, request.continuations, strict=True)
+        return [self._scores(output.meta_info, tokens) for output, tokens in pairs]
+
     async def attach(self, address: str, replica: str, timeout_s: float) -> None:
         try:
             await self._call_plugin({"payload": Attach(address, replica, timeout_s)}, 2 * timeout_s)
         except WorkerError as error:
             if "must run between" in str(error):  # the plugin would have opened the session
-                raise WorkerError(f"{self._client.name} lacks Pitstop's plugin; install pitstop-rl beside it") from None
+                raise WorkerError(f"{self._client.name} lacks Pitstop's plugin; install Pitstop beside it") from None
             raise
 
     async def commit(self, version: int, timeout_s: float) -> None:
@@ -106,9 +121,19 @@ class SGLang:
             "/plugin_weight_update", {"handler": HANDLER, "flush_cache": False} | body, Empty, timeout_s
         )
 
-    def _sample(self, meta: _Meta) -> Sample:
+    def _check_finished(self, meta: _Meta) -> None:
         if meta.finish_reason.type not in ("stop", "length"):
             raise WorkerError(f"{self._client.name} gave up on a request: {meta.finish_reason.message}")
+
+    def _scores(self, meta: _Meta, tokens: list[int]) -> list[float]:
+        self._check_finished(meta)
+        scores = [logprob for logprob, _, _ in meta.input_token_logprobs[1:] if logprob is not None]
+        if len(scores) != len(tokens):
+            raise WorkerError(f"{self._client.name} scored {len(scores)} of {len(tokens)} tokens; use SGLang 1.0.1")
+        return scores
+
+    def _sample(self, meta: _Meta) -> Sample:
+        self._check_finished(meta)
         versions = versions_of(meta.weight_versions)
         if len(versions) != len(meta.output_token_logprobs):
             raise WorkerError(f"{self._client.name} did not say which weights sampled each token; use SGLang 1.0.1")

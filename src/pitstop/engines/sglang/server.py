@@ -17,6 +17,8 @@ def _flags(spec: EngineSpec, port: int) -> list[str]:
         "model_path": spec.model,
         "dtype": spec.dtype,
         "tp_size": spec.tp,
+        "nnodes": spec.nodes,
+        "node_rank": spec.node,
         "host": spec.host,
         "port": port,
         "random_seed": spec.seed,
@@ -45,8 +47,8 @@ def main() -> None:
     reservation.bind((spec.host, spec.port))
     port = reservation.getsockname()[1]
     # By default its ranks meet on a port that was probed and released, and that listens on every interface.
-    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tempfile.mkdtemp()}/rendezvous"
-    os.environ.setdefault("SGLANG_HOST_IP", LOOPBACK)
+    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = spec.rendezvous or f"file://{tempfile.mkdtemp()}/rendezvous"
+    os.environ.setdefault("SGLANG_HOST_IP", spec.host if spec.nodes > 1 else LOOPBACK)
     os.environ.setdefault("SGLANG_LOAD_SNAPSHOT_USE_ZMQ", "1")  # its other way leaves a file in /dev/shm
 
     from sglang.launch_server import run_server

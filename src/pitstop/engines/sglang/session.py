@@ -33,6 +33,7 @@ class Session:
         with watch:
             step = updater.begin_weight_update(io_struct.BeginWeightUpdateReqInput())
         if step.success:
+            self._follower.distrust_model()  # unpacking need not give back the values that were packed
             reply = update()
             with watch:
                 step = updater.end_weight_update(io_struct.EndWeightUpdateReqInput())

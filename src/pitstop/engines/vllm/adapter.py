@@ -9,7 +9,7 @@ from pitstop.engines.flags import check_flags
 from pitstop.engines.spans import Span, versions_of
 from pitstop.errors import InputError, NoRouteError, WorkerError
 from pitstop.models import check_heads
-from pitstop.protocols import EngineInfo, GenerateRequest, Sample
+from pitstop.protocols import EngineInfo, GenerateRequest, Sample, ScoreRequest
 from pitstop.rpc import Client, Empty
 
 _COLDEST = 0.01  # vLLM raises a lower temperature to this, and then reports the logprobs of another distribution
@@ -20,7 +20,9 @@ _OURS = {
     **dict.fromkeys(["--data-parallel-size", "-dp", "--pipeline-parallel-size", "-pp"], "use engine.replicas"),
     **dict.fromkeys(["--quantization", "-q"], "a refit cannot write quantised weights"),
     **dict.fromkeys(["--host", "--port", "--uds", "--api-key", "--device-ids", "--logprobs-mode"], "Pitstop sets it"),
-    **dict.fromkeys(["--weight-transfer-config", "--worker-extension-cls"], "Pitstop sets it"),
+    **dict.fromkeys(
+        ["--weight-transfer-config", "--worker-extension-cls", "--nnodes", "--node-rank"], "Pitstop sets it"
+    ),
 }
 
 
@@ -39,9 +41,22 @@ class _Completion(msgspec.Struct):
     choices: list[_Choice]
 
 
+class _Logprob(msgspec.Struct):
+    logprob: float
+
+
+class _Scored(msgspec.Struct):
+    prompt_logprobs: list[dict[int, _Logprob] | None]  # by token; the first has none
+
+
+class _Scores(msgspec.Struct):
+    choices: list[_Scored]
+
+
 class VLLM:
     module = "pitstop.engines.vllm.server"
     requires: ClassVar[dict[str, str]] = {"vllm": "vllm==0.33.0"}
+    spans_nodes = True
 
     @staticmethod
     def check(config: EngineConfig, model_config: Any) -> None:
@@ -62,7 +77,7 @@ class VLLM:
             return await self._client.call("/pitstop/info", Empty(), EngineInfo, self._timeout_s)
         except NoRouteError:
             raise WorkerError(
-                f"{self._client.name} lacks Pitstop's routes; install pitstop-rl beside vllm==0.33.0, and start the "
+                f"{self._client.name} lacks Pitstop's routes; install Pitstop beside vllm==0.33.0, and start the "
                 "server with `pitstop serve MODEL --engine vllm`"
             ) from None
 
@@ -92,6 +107,19 @@ class VLLM:
         choices = (await self._client.call("/v1/completions", body, _Completion, self._timeout_s)).choices
         return [self._sample(choice) for choice in choices * (count if greedy else 1)]
 
+    async def score(self, request: ScoreRequest) -> list[list[float]]:
+        """vLLM's prompt logprobs bypass its prefix cache, and are the model's own in `processed_logprobs` mode too."""
+        body = {
+            "prompt": [request.prompt + tokens for tokens in request.continuations],
+            "prompt_logprobs": 0,
+            "max_tokens": 1,  # it cannot be asked for none
+            "temperature": 0,
+            "return_token_ids": True,
+        }
+        choices = (await self._client.call("/v1/completions", body, _Scores, self._timeout_s)).choices
+        pairs = zip(choices, request.continuations, strict=True)
+        return [self._scores(choice.prompt_logprobs[len(request.prompt) :], tokens) for choice, tokens in pairs]
+
     async def attach(self, address: str, replica: str, timeout_s: float) -> None:
         body = {"address": address, "replica": replica, "timeout_s": timeout_s}
         await self._client.call("/pitstop/attach", body, Empty, 2 * timeout_s)
@@ -104,6 +132,13 @@ class VLLM:
 
     async def restore(self, timeout_s: float) -> None:
         await self._client.call("/pitstop/restore", Empty(), Empty, timeout_s)
+
+    def _scores(self, places: list[dict[int, _Logprob] | None], tokens: list[int]) -> list[float]:
+        pairs = zip(places, tokens, strict=False)
+        scores = [place[token].logprob for place, token in pairs if place and token in place]
+        if len(scores) != len(tokens):
+            raise WorkerError(f"{self._client.name} scored {len(scores)} of {len(tokens)} tokens; use vLLM 0.33.0")
+        return scores
 
     def _sample(self, choice: _Choice) -> Sample:
         if choice.finish_reason not in ("stop", "length"):

@@ -36,6 +36,7 @@ class Routes:
     async def _answer(self, path: str, request: Request) -> ASGIApp:
         engine = request.app.state.engine_client
         if path == _INFO:
+            await engine.collective_rpc("check_health")  # the workers take it between two of their steps
             return JSONResponse(msgspec.to_builtins(_info(engine.vllm_config)))
         if path in _RESUMING:
             await _on_workers(engine, "check_whole", {})

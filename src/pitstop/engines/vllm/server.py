@@ -5,6 +5,7 @@ import socket
 import sys
 from importlib.metadata import entry_points, version
 from typing import Any
+from urllib.parse import urlsplit
 
 from pitstop import rpc
 from pitstop.engines.flags import flags_of
@@ -28,6 +29,9 @@ def _flags(spec: EngineSpec, port: int) -> list[str]:
     }
     if spec.name:
         ours["served_model_name"] = spec.name
+    if spec.nodes > 1:
+        store = urlsplit(spec.rendezvous)
+        ours |= {"nnodes": spec.nodes, "node_rank": spec.node, "master_addr": store.hostname, "master_port": store.port}
     if not spec.text:
         ours |= {"skip_tokenizer_init": True, "generation_config": "vllm"}
     if spec.gpus:
@@ -42,7 +46,7 @@ def _flags(spec: EngineSpec, port: int) -> list[str]:
 def _check_plugin() -> None:
     allowed = os.environ.get("VLLM_PLUGINS", BACKEND).split(",")
     if BACKEND not in entry_points(group="vllm.general_plugins").names or BACKEND not in allowed:
-        sys.exit(f"vLLM cannot load Pitstop's plugin; install pitstop-rl beside it, and keep {BACKEND} in VLLM_PLUGINS")
+        sys.exit(f"vLLM cannot load Pitstop's plugin; install Pitstop beside it, and keep {BACKEND} in VLLM_PLUGINS")
 
 
 def main() -> None:
@@ -54,12 +58,13 @@ def main() -> None:
     port = listener.getsockname()[1]
     os.environ |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
     os.environ.pop("VLLM_API_KEY", None)  # a request cannot carry both that key and the token
-    os.environ.setdefault("VLLM_HOST_IP", LOOPBACK)
+    os.environ.setdefault("VLLM_HOST_IP", spec.host if spec.nodes > 1 else LOOPBACK)
     if not spec.gpus:
         os.environ["VLLM_TARGET_DEVICE"] = "cpu"  # or it would take a GPU that it was not given
 
     try:
         import uvloop
+        from vllm.entrypoints.cli.serve import run_headless
         from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
         from vllm.entrypoints.common.startup import cli_env_setup
         from vllm.entrypoints.launchers.api_server.entry import run_server_worker
@@ -74,8 +79,12 @@ def main() -> None:
     configure_logging_from_args(arguments)
     validate_parsed_serve_args(arguments)
     set_ulimit()
+    if spec.node:  # it has workers only, and the first node waits for them
+        rpc.announce(spec.host, port)
+        arguments.api_server_count = 0
+        return run_headless(arguments)
     rpc.announce_when_listening(spec.host, port)
-    uvloop.run(run_server_worker(f"http://{spec.host}:{port}", listener, arguments))
+    return uvloop.run(run_server_worker(f"http://{spec.host}:{port}", listener, arguments))
 
 
 if __name__ == "__main__":

@@ -80,6 +80,7 @@ class Transport(ABC):
     needs_own_gpus: ClassVar[bool] = False  # a sender and a receiver cannot be on one GPU
     in_host_memory: ClassVar[bool] = False  # regions are in host memory wherever the weights are
     crosses_hosts: ClassVar[bool] = True
+    stores: ClassVar[bool] = False  # versions are in `Settings.folder`, which both sides must see
     streams: ClassVar[bool] = True  # a region can be filled and read without being sealed
     relays: ClassVar[bool] = True  # a receiver's region can be read by another, and that spares the publisher
     requires: ClassVar[Mapping[str, str]] = {}  # module to import -> what to install

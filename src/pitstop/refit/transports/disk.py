@@ -43,6 +43,7 @@ class _Region(Region):
 
 class Disk(Transport):
     in_host_memory = True
+    stores = True
     streams = False
     relays = False
 

@@ -18,3 +18,7 @@ class Fsdp:
                     f"trainer.{key} = {ways}, but the FSDP2 trainer has data parallelism only; "
                     "use trainer.ranks, or trainer.backend = megatron"
                 )
+        if config.lora_rank:
+            from pitstop.trainers.fsdp.lora_targets import check_targets
+
+            check_targets(model_config, config.lora_targets)

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -12,73 +13,152 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from pitstop.config import Config
 from pitstop.models import load_model
-from pitstop.protocols import TrainerSpec
-from pitstop.refit.weights import Inspector, Weights, local_tensor
+from pitstop.protocols import Role, TrainerSpec
+from pitstop.refit.shards import Shard
+from pitstop.refit.weights import Inspector, Inventory, Weights, local_box, local_tensor
 from pitstop.trainers import worker
-from pitstop.trainers.fsdp.policy import Policy
+from pitstop.trainers.checkpointer import Export
+from pitstop.trainers.fsdp import store
+from pitstop.trainers.fsdp.policy import Critic, Policy
+from pitstop.trainers.fsdp.sharing import share_prefixes
+from pitstop.trainers.fsdp.twin import without_parameters
 from pitstop.trainers.micro_batch import MicroBatch
 from pitstop.trainers.offload import HostCopies
 
+if TYPE_CHECKING:
+    from pitstop.trainers.fsdp.lora import Lora
+
 
 class FsdpLearner:
-    def __init__(self, spec: TrainerSpec, device: torch.device) -> None:
+    def __init__(self, spec: TrainerSpec, device: torch.device, role: Role = "policy") -> None:
         config = spec.config
         self._dtype = getattr(torch, config.dtype)
         self._max_grad_norm = config.trainer.max_grad_norm
         # In its stored dtype a checkpoint is mapped, not copied, so ranks share it until each has cut its shards.
-        self._model = load_model(spec.model, "float32" if config.dtype == "float32" else "auto")
-        self._policy = Policy(self._model, config.rollout.temperature)
+        model = load_model(spec.model, "float32" if config.dtype == "float32" else "auto")
+        model.requires_grad_(role != "reference")
+        if role == "policy":  # it writes the weights, because FSDP swaps the model's own parameters as it trains
+            self._twin = without_parameters(model, self._dtype)
+        self._lora = _lora_in(model, config) if role == "policy" and config.trainer.lora_rank else None
+        self.shares_prefix = config.trainer.share_prefix and share_prefixes(model)
+        self._network: Any = Critic(model) if role == "value" else Policy(model, config.rollout.temperature)
         self._host = HostCopies()
-        self.weights: Weights = Inspector(self._model, self._host.view)
+        if role == "policy":
+            self._model = self._lora.merged if self._lora else model  # what is published and saved
+            self.weights: Weights = Inspector(self._model, self._host.view, self._lora.fixed if self._lora else ())
 
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         # Inputs are left alone: rotary tables and the like come in the dtype the model wants.
         precision = MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for block in _blocks(self._model):
+        for block in _blocks(model):
             if config.trainer.gradient_checkpointing:  # transformers' own switch needs train mode, and so dropout
                 block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-            fully_shard(block.float(), mesh=mesh, mp_policy=precision)
-        fully_shard(self._policy.float(), mesh=mesh, mp_policy=precision)
+            fully_shard(_cast(block, self._dtype), mesh=mesh, mp_policy=precision)
+        fully_shard(_cast(self._network, self._dtype), mesh=mesh, mp_policy=precision)
+        if self._lora:
+            self._lora.follow_shards()
         self._optimizer = torch.optim.AdamW(
-            self._policy.parameters(),
+            self._network.parameters(),
             betas=(config.trainer.betas[0], config.trainer.betas[1]),
             weight_decay=config.trainer.weight_decay,
             fused=True,
         )
 
-    def accumulate(self, micro_batches: Sequence[MicroBatch], loss: worker.Loss) -> None:
-        for batch in micro_batches:
-            logprobs = self._policy(batch.inputs, batch.predicts, batch.targets)
-            (loss(batch, logprobs) * dist.get_world_size()).backward()  # FSDP takes the mean over ranks
+    def score(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
+        with torch.no_grad():
+            outputs = list(map(self._network, micro_batches))
+        self._network.reshard()  # it would stay gathered for a backward pass, and so miss the next update
+        return outputs
+
+    def score_base(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
+        assert self._lora
+        with self._lora.switched_off():
+            return self.score(micro_batches)
+
+    def accumulate(self, micro_batches: Sequence[MicroBatch], losses: Sequence[worker.Loss]) -> list[torch.Tensor]:
+        outputs = []
+        for batch, loss in zip(micro_batches, losses, strict=True):
+            output = self._network(batch)
+            (loss(output) * dist.get_world_size()).backward()  # FSDP takes the mean over ranks
+            outputs.append(output.detach())
+        return outputs
 
     def update(self, lr: float) -> float:
-        norm = nn.utils.clip_grad_norm_(self._policy.parameters(), self._max_grad_norm)
+        norm = nn.utils.clip_grad_norm_(self._network.parameters(), self._max_grad_norm)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         self._optimizer.step()
         self._optimizer.zero_grad()
+        if self._lora:
+            self._lora.merge()
         return _whole(norm).item()
 
     def offload(self) -> None:
         moments = [value for state in self._optimizer.state.values() for value in state.values() if value.ndim]
-        self._host.offload(map(local_tensor, [*self._policy.parameters(), *moments]))
+        merged = self._lora.merged.parameters() if self._lora else ()
+        self._host.offload(map(local_tensor, [*self._network.parameters(), *merged, *moments]))
 
     def onload(self) -> None:
         self._host.onload()
 
     def save(self, folder: str) -> None:
-        """Saves in the run's dtype: the weights that were served."""
+        assert dist.group.WORLD
+        self.export()(Path(folder), dist.group.WORLD)
+
+    def export(self) -> Export:
+        """In the run's dtype: the weights that were served."""
         gathered: dict[int, torch.Tensor] = {}  # by parameter, so that tied ones stay one tensor
         state = self._model.state_dict(keep_vars=True)
         for tensor in state.values():
             if id(tensor) not in gathered:
                 whole = _whole(tensor.detach().to(self._dtype) if isinstance(tensor, nn.Parameter) else tensor)
-                gathered[id(tensor)] = whole.cpu() if dist.get_rank() == 0 else torch.empty(0)
-        if dist.get_rank() == 0:
-            self._model.save_pretrained(folder, state_dict={key: gathered[id(tensor)] for key, tensor in state.items()})
-            self._model.config.dtype = self._dtype  # transformers has recorded that of the master weights
-            self._model.config.save_pretrained(folder)
+                gathered[id(tensor)] = whole.to("cpu", copy=True) if dist.get_rank() == 0 else torch.empty(0)
+        weights = {key: gathered[id(tensor)] for key, tensor in state.items()}
+        adapters = self._lora.gathered() if self._lora else {}
+
+        def write(folder: Path, group: dist.ProcessGroup) -> None:
+            if group.rank() == 0:
+                folder.mkdir(parents=True, exist_ok=True)  # given a file, transformers would only log it
+                self._twin.save_pretrained(folder, state_dict=weights)
+                if self._lora:
+                    self._lora.save(folder / "adapter", adapters)
+
+        return write
+
+    def state(self) -> Inventory:
+        found = Inventory()
+        for name, parameter in self._network.named_parameters():
+            if not parameter.requires_grad:
+                continue
+            adam = self._optimizer.state[parameter]
+            if not adam:  # as Adam would start it, at this parameter's first gradient
+                adam["step"] = torch.zeros((), device=parameter.device)
+                adam["exp_avg"], adam["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
+            for kind, tensor in {"weight": parameter, **adam}.items():
+                found.shapes[key := f"{kind}/{name}"] = tuple(tensor.shape)
+                if (box := local_box(key, tensor)).numel:
+                    found.shards.append(Shard(key, box, local_tensor(tensor).detach()))
+        return found
+
+    def restored(self) -> None:
+        if self._lora:
+            self._lora.merge()
+
+
+def _lora_in(model: Any, config: Config) -> "Lora":
+    from pitstop.trainers.fsdp.lora import Lora  # peft takes seconds to import
+
+    return Lora(model, config)
+
+
+def _cast(module: nn.Module, frozen: torch.dtype) -> nn.Module:
+    """What learns becomes float32. Parameters only: a rotary table must keep its precision."""
+    for parameter in module.parameters():
+        if parameter.dtype != (dtype := torch.float32 if parameter.requires_grad else frozen):
+            parameter.data = parameter.data.to(dtype)
+    return module
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
@@ -98,4 +178,4 @@ def _blocks(model: Any) -> list[nn.Module]:
 
 
 if __name__ == "__main__":
-    worker.main(FsdpLearner)
+    worker.main(FsdpLearner, store)

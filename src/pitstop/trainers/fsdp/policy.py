@@ -1,4 +1,4 @@
-"""Logprobs from any transformers causal model, without ever holding the logits of a whole micro-batch."""
+"""Logprobs and values from any transformers causal model, without ever holding the logits of a whole micro-batch."""
 
 import dataclasses
 from typing import Any
@@ -8,6 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from pitstop.errors import InputError
+from pitstop.trainers.fsdp.sharing import arguments_for
+from pitstop.trainers.micro_batch import MicroBatch
 
 CHUNK_LOGITS = 1 << 27  # 512 MiB in float32
 
@@ -27,16 +29,20 @@ class Policy(nn.Module):
         self._temperature = temperature
         self._chunk = max(1, chunk_logits // model.config.get_text_config().vocab_size)
 
-    def forward(self, inputs: torch.Tensor, predicts: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        """The logprob, after temperature, of each target. Shapes are as in MicroBatch."""
-        decoded = self._decode(inputs)
-        hidden = decoded.last_hidden_state[predicts]
-        if len(targets) <= self._chunk:
-            return self._logprobs(decoded, hidden, targets)
-        chunks = zip(hidden.split(self._chunk), targets.split(self._chunk), strict=True)
-        return torch.cat([checkpoint(self._logprobs, decoded, *chunk, use_reentrant=False) for chunk in chunks])
+    def forward(self, batch: MicroBatch) -> torch.Tensor:
+        """The logprob, after temperature, of each target."""
+        # Samples that start alike are predicted from the same places. Finding those waits for the device, which has
+        # nothing to do yet.
+        distinct = [predictors.unique(return_inverse=True) for predictors in batch.predictors.split(self._chunk)]
+        decoded = self._decode(batch)
+        states = decoded.last_hidden_state.flatten(0, 1)[torch.cat([places for places, _ in distinct])]
+        hidden = states.split([len(places) for places, _ in distinct])
+        *others, last = zip(hidden, [rows for _, rows in distinct], batch.targets.split(self._chunk), strict=True)
+        # The backward pass starts with the last chunk, so that one's logits are kept.
+        logprobs = [checkpoint(self._logprobs, decoded, *chunk, use_reentrant=False) for chunk in others]
+        return torch.cat([*logprobs, self._logprobs(decoded, *last)])
 
-    def _decode(self, inputs: torch.Tensor) -> Any:
+    def _decode(self, batch: MicroBatch) -> Any:
         captured = []
 
         def capture(_module: nn.Module, _arguments: Any, output: Any) -> Any:
@@ -44,14 +50,53 @@ class Policy(nn.Module):
             return dataclasses.replace(output, last_hidden_state=output.last_hidden_state[:, :0])
 
         with self.model.get_decoder().register_forward_hook(capture):
-            self.model(inputs, use_cache=False)
+            self.model(**_arguments(batch))
         return captured[0]
 
-    def _logprobs(self, decoded: Any, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    def _logprobs(self, decoded: Any, hidden: torch.Tensor, rows: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         decoder = self.model.get_decoder()
         decoder.forward = lambda *_, **__: dataclasses.replace(decoded, last_hidden_state=hidden[None])
         try:
-            logits = self.model(targets.new_zeros(1, 1), use_cache=False).logits[0]
+            logits = self.model(targets.new_zeros(1, 1), use_cache=False).logits.squeeze(0)
         finally:
             del decoder.forward
-        return -nn.functional.cross_entropy(logits.float() / self._temperature, targets, reduction="none")
+        return _Logprobs.apply(logits, rows, targets, self._temperature)
+
+
+class Critic(nn.Module):
+    """The model's decoder under a new head, which starts at zero."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.decoder = model.get_decoder()
+        self.head = nn.Parameter(torch.zeros(model.get_output_embeddings().weight.shape[1]))
+
+    def forward(self, batch: MicroBatch) -> torch.Tensor:
+        """The value before each target."""
+        hidden = self.decoder(**_arguments(batch)).last_hidden_state.flatten(0, 1)[batch.predictors]
+        return hidden.float() @ self.head.float()
+
+
+class _Logprobs(torch.autograd.Function):
+    """`log_softmax(logits / temperature)[rows, targets]`, whose gradient is made in the memory of the log-softmax.
+    Autograd would allocate and fill three more tensors of that size."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
+        logits, rows, targets, ctx.temperature = arguments
+        tempered = logits if ctx.temperature == 1 else logits.float() / ctx.temperature
+        logprobs = tempered.log_softmax(-1, dtype=torch.float32)
+        ctx.save_for_backward(logprobs, rows, targets)
+        return logprobs[rows, targets]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        logprobs, rows, targets = ctx.saved_tensors
+        gradient = gradient / ctx.temperature
+        of_rows = gradient.new_zeros(len(logprobs)).index_put_((rows,), gradient, accumulate=True)
+        of_logits = logprobs.exp_().mul_(-of_rows[:, None]).index_put_((rows, targets), gradient, accumulate=True)
+        return of_logits, None, None, None
+
+
+def _arguments(batch: MicroBatch) -> dict[str, Any]:
+    return (arguments_for(batch.layout) if batch.layout else {"input_ids": batch.inputs}) | {"use_cache": False}

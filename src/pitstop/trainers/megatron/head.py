@@ -36,8 +36,24 @@ class Head:
             tempered = (logits.float() / self._temperature).masked_fill_(padding, -torch.inf)
             return -tensor_parallel.vocab_parallel_cross_entropy(tempered, targets[:, None])[:, 0]
 
-        hidden, chunk = hidden_states.transpose(0, 1)[context.predicts], max(1, self._chunk_logits // width)
+        hidden, chunk = _predictors(hidden_states, context), max(1, self._chunk_logits // width)
         if len(hidden) <= chunk:
             return logprobs(hidden, context.targets)
         chunks = zip(hidden.split(chunk), context.targets.split(chunk), strict=True)
         return torch.cat([checkpoint(logprobs, *parts, use_reentrant=False) for parts in chunks])
+
+
+class ValueHead(torch.nn.Module):
+    """The `output_processor` of a value model. It starts at zero, and is the same on every tensor-parallel rank."""
+
+    def __init__(self, hidden: int) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(hidden))
+
+    def forward(self, *, hidden_states: torch.Tensor, context: MicroBatch, **_: Any) -> torch.Tensor:
+        """The value before each of the micro-batch's targets."""
+        return _predictors(hidden_states, context).float() @ self.weight.float()
+
+
+def _predictors(hidden_states: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+    return hidden_states.transpose(0, 1).flatten(0, 1)[batch.predictors]

@@ -1,5 +1,6 @@
 """A Megatron model under Megatron's DDP and distributed optimizer, which keeps float32 master weights."""
 
+import functools
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -17,33 +18,58 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from pitstop.megatron.architecture import Architecture
 from pitstop.megatron.checkpoint import write_boxes
+from pitstop.megatron.cuts import Run
 from pitstop.megatron.model import load_gpt, start_megatron
 from pitstop.megatron.weights import MegatronWeights
-from pitstop.protocols import TrainerSpec
-from pitstop.refit.weights import Weights
+from pitstop.protocols import Role, TrainerSpec
+from pitstop.refit.boxes import Box
+from pitstop.refit.weights import Inventory, Weights
 from pitstop.trainers import worker
-from pitstop.trainers.megatron.head import Head
+from pitstop.trainers.checkpointer import Export, copied_to_host
+from pitstop.trainers.megatron import store
+from pitstop.trainers.megatron.head import Head, ValueHead
+from pitstop.trainers.megatron.sharing import LayoutAttention, run_shared
+from pitstop.trainers.megatron.state import OptimizerState
 from pitstop.trainers.micro_batch import MicroBatch
 from pitstop.trainers.offload import HostCopies
 
 
 class MegatronLearner:
-    def __init__(self, spec: TrainerSpec, device: torch.device) -> None:
+    def __init__(self, spec: TrainerSpec, device: torch.device, role: Role = "policy") -> None:
         config, trainer = spec.config, spec.config.trainer
         self._source, self._dtype = Path(spec.model), getattr(torch, config.dtype)
         self._model_config = transformers.AutoConfig.from_pretrained(spec.model, trust_remote_code=False)
         architecture = Architecture.of(self._model_config)
-        start_megatron(trainer.tp, trainer.pp, trainer.ep, seed=config.seed, timeout_s=trainer.timeout_s)
-        self._hosts = dist.new_group(backend="gloo", timeout=timedelta(seconds=trainer.timeout_s))
+        transformer_engine = HAVE_TE and device.type == "cuda"
+        self.shares_prefix = trainer.share_prefix and not transformer_engine
+        if role == "policy":
+            start_megatron(trainer.tp, trainer.pp, trainer.ep, seed=config.seed, timeout_s=trainer.timeout_s)
+            self._hosts = dist.new_group(backend="gloo", timeout=timedelta(seconds=trainer.timeout_s))
 
         gpt = load_gpt(
             spec.model,
             architecture,
             self._dtype,
             device,
-            transformer_engine=HAVE_TE and device.type == "cuda",
+            attention=LayoutAttention,
+            transformer_engine=transformer_engine,
             gradient_checkpointing=trainer.gradient_checkpointing,
         )
+        self._rotary = gpt.rotary_pos_emb
+        self._head: Any = Head(architecture.vocabulary, config.rollout.temperature)
+        self._has_gradient = False
+        self._copies = HostCopies()
+        if role == "reference":
+            self._model: Any = gpt.requires_grad_(False)
+            self._optimizer: Any = None
+            return
+        runs = MegatronWeights(gpt, architecture).runs
+        if role == "policy":
+            self._boxes = MegatronWeights(gpt, architecture, once=True, view=self._copies.view)
+            self.weights: Weights = self._boxes
+        elif gpt.post_process:
+            gpt.value_head = self._head = ValueHead(architecture.hidden).to(device, self._dtype)
+            runs[self._head.weight] = [Run(0, "value_head", (architecture.hidden,), Box.whole([architecture.hidden]))]
         sharding = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self._model = DistributedDataParallel(gpt.config, sharding, gpt)
         adam = OptimizerConfig(
@@ -58,56 +84,45 @@ class MegatronLearner:
         )
         # With no overrides, norms and biases decay like all else, so that a config means the same on every trainer.
         self._optimizer = get_megatron_optimizer(adam, [self._model], {}, use_gloo_process_groups=False)
-        self._head = Head(architecture.vocabulary, config.rollout.temperature)
-        self._has_gradient = False
-        self._copies = HostCopies()
-        self._boxes = MegatronWeights(gpt, architecture, once=True, view=self._copies.view)
-        self.weights: Weights = self._boxes
+        for group in self._optimizer.param_groups:  # without Transformer Engine or Apex it is torch's Adam, unfused
+            group["fused"] = True
+        self._state = OptimizerState(self._optimizer, runs)
 
-    def accumulate(self, micro_batches: Sequence[MicroBatch], loss: worker.Loss) -> None:
-        if not micro_batches:
-            return
-        # Megatron takes the mean over micro-batches and over data-parallel ranks.
-        scale = len(micro_batches) * parallel_state.get_data_parallel_world_size()
+    def score(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
+        with torch.no_grad():
+            return self._run(micro_batches, [torch.sum] * len(micro_batches), forward_only=True)
 
-        def forward(batches: Iterator[MicroBatch], model: Any) -> tuple[torch.Tensor, Callable]:
-            batch = next(batches)
-            output = model(batch.inputs, None, None, output_processor=self._head, output_processor_context=batch)
-            return output, lambda logprobs: (loss(batch, logprobs) * scale, {})
-
+    def accumulate(self, micro_batches: Sequence[MicroBatch], losses: Sequence[worker.Loss]) -> list[torch.Tensor]:
         self._has_gradient = True
-        rows, width = micro_batches[0].inputs.shape  # required, though each micro-batch's own shape is used
-        get_forward_backward_func()(
-            forward_step_func=forward,
-            data_iterator=iter(micro_batches),
-            model=[self._model],
-            num_microbatches=len(micro_batches),
-            seq_length=width,
-            micro_batch_size=rows,
-        )
+        return self._run(micro_batches, losses, forward_only=False)
 
     def update(self, lr: float) -> float:
         finalize_model_grads([self._model])  # here, because a gradient that has been scattered cannot be added to
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         _, norm, _ = self._optimizer.step()
+        self._state.steps += 1
         self._optimizer.zero_grad()
         self._model.zero_grad_buffer()
         self._has_gradient = False
         return float(norm)
 
     def save(self, folder: str) -> None:
-        """Saves in the run's dtype: the weights that were served."""
-        write_boxes(Path(folder), self._boxes.inventory(), self._hosts)
-        if dist.get_rank() == 0:
-            self._model_config.dtype = self._dtype
-            self._model_config.save_pretrained(folder)
-            if (generation := self._source / "generation_config.json").is_file():
-                shutil.copyfile(generation, Path(folder, generation.name))
+        self._write(self._boxes.inventory(), Path(folder), self._hosts)
+
+    def export(self) -> Export:
+        return functools.partial(self._write, copied_to_host(self._boxes.inventory()))
+
+    def state(self) -> Inventory:
+        return self._state.inventory()
+
+    def restored(self) -> None:
+        self._state.restored()
+        self._model.start_param_sync(force_sync=True)
 
     def offload(self) -> None:
         parameters = list(self._model.parameters())
-        gradients = [parameter.main_grad for parameter in parameters]
+        gradients = [parameter.main_grad for parameter in parameters if parameter.requires_grad]
         kept = [*parameters, *self._optimizer_state()]
         if self._has_gradient:
             self._copies.offload(kept + gradients)
@@ -117,12 +132,51 @@ class MegatronLearner:
     def onload(self) -> None:
         self._copies.onload()
 
+    def _write(self, weights: Inventory, folder: Path, group: dist.ProcessGroup) -> None:
+        """In the run's dtype: the weights that were served."""
+        write_boxes(folder, weights, group)
+        if group.rank() == 0:
+            self._model_config.dtype = self._dtype
+            self._model_config.save_pretrained(folder)
+            if (generation := self._source / "generation_config.json").is_file():
+                shutil.copyfile(generation, folder / generation.name)
+
+    def _run(
+        self, micro_batches: Sequence[MicroBatch], losses: Sequence[worker.Loss], forward_only: bool
+    ) -> list[torch.Tensor]:
+        # Megatron takes the mean over micro-batches and over data-parallel ranks.
+        scale, outputs = len(micro_batches) * parallel_state.get_data_parallel_world_size(), []
+
+        def forward(pairs: Iterator[tuple[MicroBatch, worker.Loss]], model: Any) -> tuple[torch.Tensor, Callable]:
+            batch, loss = next(pairs)
+
+            def on_the_last_stage(output: torch.Tensor) -> tuple[torch.Tensor, dict]:
+                outputs.append(output.detach())
+                return loss(output) * scale, {}
+
+            head = {"output_processor": self._head, "output_processor_context": batch}
+            if batch.layout:
+                return run_shared(model, self._rotary, batch.layout, **head), on_the_last_stage
+            return model(batch.inputs, None, None, **head), on_the_last_stage
+
+        rows, width = micro_batches[0].inputs.shape  # required, though each micro-batch's own shape is used
+        get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=zip(micro_batches, losses, strict=True),
+            model=[self._model],
+            num_microbatches=len(micro_batches),
+            seq_length=width,
+            micro_batch_size=rows,
+            forward_only=forward_only,
+        )
+        return outputs
+
     def _optimizer_state(self) -> Iterator[torch.Tensor]:
-        for part in self._optimizer.chained_optimizers:  # the experts have their own
+        for part in self._optimizer.chained_optimizers if self._optimizer else ():  # the experts have their own
             for master in part.get_parameters():
                 yield master
                 yield from (value for value in part.optimizer.state.get(master, {}).values() if torch.is_tensor(value))
 
 
 if __name__ == "__main__":
-    worker.main(MegatronLearner)
+    worker.main(MegatronLearner, store)

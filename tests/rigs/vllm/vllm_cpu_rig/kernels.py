@@ -22,6 +22,7 @@ def install():
     _custom_ops.cpu_attention_with_kv_cache = attend
     cpu_moe.cpu_fused_moe = mix_experts
     del cpu_moe.CPUUnquantizedExperts.process_weights_after_loading  # mix_experts reads the weights as they were loaded
+    torch.cpu._is_amx_tile_supported = lambda: False  # with AMX, vLLM would pick compiled kernels for bfloat16
 
 
 def find_slots(starts, positions, tables, out, block_size):

@@ -1,47 +1,11 @@
-"""The `pitstop` command. Heavy imports wait until a command has read its config."""
+"""`pitstop serve` and `pitstop push`."""
 
-import asyncio
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
-from pitstop.errors import PitstopError
-
-if TYPE_CHECKING:
-    from pitstop.run.plan import Plan
-
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as trainer.lr=1e-5.")]
-
-
-@app.callback()
-def pitstop() -> None:
-    """Train language models with reinforcement learning."""
-
-
-@app.command()
-def train(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Train a model."""
-    with _reported(), asyncio.Runner() as runner:
-        plan = _planned(config, overrides or [], runner, to_train=True)
-        from rich.console import Console
-
-        from pitstop.run.train import train
-
-        train(plan, Console(highlight=False), runner)
-
-
-@app.command()
-def check(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Check the config, the data and the rewards, and print the plan. Starts nothing."""
-    with _reported(), asyncio.Runner() as runner:
-        _planned(config, overrides or [], runner, to_train=False)
+from pitstop.cli.app import app, reported
 
 
 @app.command()
@@ -58,7 +22,7 @@ def serve(
     logs: Annotated[Path | None, typer.Option(help="A folder in which to keep the engine's log.")] = None,
 ) -> None:
     """Serve a model whose weights `pitstop push` can replace, until Ctrl-C."""
-    with _reported():
+    with reported():
         from pitstop.config import EngineConfig
         from pitstop.config_file import engine_args, located
 
@@ -81,39 +45,8 @@ def push(
     timeout: Annotated[float, typer.Option(min=1, max=1e6, help="Seconds to wait for each step.")] = 300,
 ) -> None:
     """Replace the weights of running servers, without failing a request."""
-    with _reported():
+    with reported():
         from pitstop.config_file import located
         from pitstop.run.push import push
 
         push(located("model", checkpoint), to + (more or []), transport, timeout)
-
-
-def _planned(path: Path, overrides: list[str], runner: asyncio.Runner, to_train: bool) -> "Plan":
-    from pitstop.config_file import load_config
-    from pitstop.report.folder import check_vacant
-
-    config = load_config(path, overrides)
-    if to_train:
-        check_vacant(Path(config.out))
-    from pitstop.run.plan import make_plan
-
-    plan = make_plan(config, runner.run)
-    for label, text in plan.summary.items():
-        print(f"{label:<9} {text}", flush=True)
-    return plan
-
-
-@contextmanager
-def _reported() -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        raise typer.Exit(130) from None
-    except (PitstopError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(1) from None
-
-
-def main() -> None:
-    app(prog_name="pitstop")

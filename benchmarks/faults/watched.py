@@ -1,0 +1,114 @@
+"""`pitstop train`, but it asks the harness before each phase, keeps the engines busy, and records what is sampled."""
+
+import asyncio
+import functools
+import itertools
+import json
+import os
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from pitstop.cli import main
+from pitstop.loop import checkpoints
+from pitstop.loop.buffer import Buffer
+from pitstop.loop.controller import Controller
+from pitstop.loop.fleet import Fleet
+from pitstop.loop.journal import Journal
+from pitstop.loop.replica import Replica
+from pitstop.loop.route import Route
+from pitstop.protocols import GenerateRequest
+from pitstop.trainers.ranks import Ranks
+
+SCRATCH = Path(os.environ["CHAOS_SCRATCH"])
+lives = []  # a name for each trainer; one that is restarted publishes the same versions again, with other weights
+
+
+def tell(phase, **details):
+    with socket.socket(socket.AF_UNIX) as harness, suppress(ConnectionResetError, BrokenPipeError):
+        harness.connect(str(SCRATCH / "harness"))
+        harness.sendall(json.dumps({"phase": phase, **details}).encode())
+        harness.recv(1)
+
+
+def announced(function, phase, **details):
+    @functools.wraps(function)
+    def wrapper(*arguments):
+        tell(phase, **details)
+        return function(*arguments)
+
+    return wrapper
+
+
+def around(owner, name):
+    def patch(wrapper):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *arguments: wrapper(original, *arguments))
+
+    return patch
+
+
+@around(Ranks, "publish")
+async def publish(original, ranks, version):
+    await ranks.save(SCRATCH / "weights" / f"{lives[-1]}-{version}")
+    tell("publish")
+    await original(ranks, version)
+
+
+@around(Journal, "stepped")
+def stepped(original, journal, step, lessons, metrics):
+    original(journal, step, lessons, metrics)
+    tell("stepped", step=step, replicas=metrics["replicas"])
+
+
+@around(Replica, "attach")
+def attach(original, replica, address):
+    async def recorded(request):
+        samples = await generate(request)
+        with (SCRATCH / "replies.jsonl").open("ab") as file:
+            file.write(b"\n" + msgspec.json.encode([lives[-1], request, samples]))
+        return samples
+
+    if "generate" not in vars(engine := replica.engine):
+        generate, engine.generate = engine.generate, recorded
+        engine.commit = announced(engine.commit, "commit", replica=replica.name)
+    return original(replica, address)
+
+
+async def chatter(fleet):
+    for seed in itertools.count():
+        request = GenerateRequest([seed % 256, 1, 2], [seed], 48, 1.0)
+        async with Route(fleet, 1) as route:
+            await route.ask(lambda engine, request=request: engine.generate(request))
+
+
+@around(Controller, "_begin")
+async def begin(original, controller, *arguments):
+    await original(controller, *arguments)
+    controller.chatter.append(asyncio.create_task(chatter(controller.fleet)))
+
+
+@around(Controller, "run")
+async def run(original, controller, *arguments):
+    lives.append(time.time_ns())
+    controller.chatter = []
+    try:
+        await original(controller, *arguments)
+    finally:
+        for task in controller.chatter:
+            task.cancel()
+
+
+for owner, name, phase in [
+    (Buffer, "take", "rollout"),
+    (Ranks, "update", "train"),
+    (Ranks, "checkpoint", "copy"),
+    (Ranks, "checkpointed", "write"),
+    (checkpoints, "describe", "seal"),
+    (Fleet, "refit", "stage"),
+]:
+    setattr(owner, name, announced(getattr(owner, name), phase))
+main()

@@ -1,0 +1,98 @@
+"""The quickstart's work in TRL's GRPOTrainer. It writes metrics.jsonl and eval.jsonl with Pitstop's names.
+
+python -m benchmarks.peers.trl_grpo OUT STEPS SEED
+
+Gradient checkpointing is off and the batch goes in one piece, which is TRL's fastest way on a CPU.
+"""
+
+import json
+import statistics
+import sys
+import time
+import tomllib
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from pitstop.tasks.math_reward import math
+
+QUICKSTART = Path(__file__).parents[2] / "examples/quickstart.toml"
+CONFIG = tomllib.loads(QUICKSTART.read_text())
+OUT, STEPS, SEED = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+
+
+def tasks(split):
+    rows = map(json.loads, (QUICKSTART.parent / CONFIG["data"][split]).read_text().splitlines())
+    system = {"role": "system", "content": CONFIG["data"]["system"]}
+    return [row | {"prompt": [system, {"role": "user", "content": row["prompt"]}]} for row in rows]
+
+
+def append(name, row):
+    with (OUT / f"{name}.jsonl").open("a") as file:
+        print(json.dumps(row), file=file)
+
+
+class Meter(TrainerCallback):
+    def on_step_begin(self, *_, **__):
+        self.began = time.perf_counter()
+
+    def on_step_end(self, *_, **__):
+        self.seconds = time.perf_counter() - self.began
+
+    def on_log(self, args, state, control, logs, **_):
+        if "reward" in logs:
+            tied = logs["frac_reward_zero_std"]
+            append("metrics", {"step": state.global_step, "time/step": self.seconds, "groups/tied": tied})
+
+
+def evaluate(trainer, step):
+    held_out, tokenizer = tasks("eval"), trainer.processing_class
+    inputs = tokenizer.apply_chat_template(
+        [task["prompt"] for task in held_out], add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    with torch.no_grad():
+        tokens = trainer.model.eval().generate(
+            **inputs, max_new_tokens=CONFIG["rollout"]["max_tokens"], do_sample=False, use_cache=True
+        )
+    texts = tokenizer.batch_decode(tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    accuracy = statistics.fmean(math(text, task["answer"]) for text, task in zip(texts, held_out, strict=True))
+    append("eval", {"step": step, "rewards/math": accuracy})
+
+
+def main():
+    def correct(completions, answer, **_):
+        return [math(turns[0]["content"], each) for turns, each in zip(completions, answer, strict=True)]
+
+    def stops(completion_ids, **_):
+        return [float(tokens[-1] == trainer.processing_class.eos_token_id) for tokens in completion_ids]
+
+    rollout = CONFIG["rollout"]
+    settings = GRPOConfig(
+        output_dir=str(OUT),
+        use_cpu=True,
+        bf16=False,
+        model_init_kwargs={"dtype": "float32"},
+        gradient_checkpointing=False,
+        per_device_train_batch_size=rollout["prompts"] * rollout["samples"],
+        num_generations=rollout["samples"],
+        max_completion_length=rollout["max_tokens"],
+        learning_rate=CONFIG["trainer"]["lr"],
+        lr_scheduler_type="constant",
+        max_steps=STEPS,
+        seed=SEED,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    dataset = Dataset.from_list(tasks("train"))
+    trainer = GRPOTrainer(CONFIG["model"], [correct, stops], settings, dataset, callbacks=[Meter()])
+    trainer.train()
+    evaluate(trainer, STEPS)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+"""`pitstop data`."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pitstop.cli.app import Overrides, app, reported
+
+Source = Annotated[str, typer.Argument(metavar="FILE", help="Tasks, named as in data.train, or a config.")]
+
+
+@app.command()
+def data(source: Source, overrides: Overrides = None) -> None:
+    """Print the tasks as they are understood, in JSON Lines."""
+    from pitstop.config_file import data_config, load_config
+    from pitstop.tasks.dataset import read_tasks
+    from pitstop.tasks.listing import listing
+
+    with reported():
+        given = overrides or []
+        config = load_config(Path(source), given).data if source.endswith(".toml") else data_config(source, given)
+        tasks = read_tasks(config.train, config)
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` is no error
+        sys.stdout.buffer.writelines(listing(tasks, config.system))

@@ -1,0 +1,91 @@
+"""One token for each slot of a cache that stays where it is, so that no step copies it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from transformers.cache_utils import Cache, DynamicLayer
+
+from pitstop.engines.builtin.batch import Prefill
+from pitstop.engines.builtin.model import Model
+
+
+class Shape(NamedTuple):
+    slots: int
+    width: int
+
+
+class Decoder:
+    """Every shape is a view of the same memory, which grows to the largest that has been needed."""
+
+    def __init__(self, model: Model, probe: Prefill) -> None:
+        self._model, self._probe = model, probe
+        self._memory: list[torch.Tensor] = []  # flat, one for each of the cache's parts
+        self._slots = self._tokens = 0  # that there is room for
+
+    def shape_for(self, rows: int, width: int) -> Shape:
+        """Each change of shape costs a copy of the cache, so there are few."""
+        return Shape(rows, _round_up(width, 16))
+
+    def lay_out(self, shape: Shape) -> list[torch.Tensor]:
+        """Makes `shape` the one that advances, and returns its parts for the caller to fill."""
+        if shape.slots > self._slots or shape.slots * shape.width > self._tokens:
+            self._grow(max(shape.slots, self._slots), max(shape.slots * shape.width, self._tokens))
+        self._shape = shape
+        return self._parts(shape)
+
+    def advance(self, slots: list[int], tokens: Sequence[int], positions: list[int], column: int) -> torch.Tensor:
+        """Writes each token at `column` of its slot, after as many earlier ones as its position. Returns logits."""
+        inputs = torch.zeros(self._inputs.shape, dtype=torch.long)
+        inputs[:2, slots], inputs[2] = torch.tensor([tokens, positions]), column
+        inputs[3, : len(slots)] = torch.tensor(slots)
+        self._inputs.copy_(inputs, non_blocking=True)
+        self._step(self._shape)
+        return self._logits.index_select(0, self._inputs[3, : len(slots)])
+
+    def release(self) -> None:
+        with torch.inference_mode():
+            self._grow(0, 0)
+
+    def _grow(self, slots: int, tokens: int) -> None:
+        self._slots, self._tokens, logits = slots, tokens, self._probe.logits
+        self._memory = [part.new_zeros(tokens * part.numel()) for part in self._probe.parts]
+        self._inputs = logits.new_zeros(4, slots, dtype=torch.long)  # token, position, column; the slots in use
+        self._logits = logits.new_empty(slots, logits.shape[1])
+
+    def _parts(self, shape: Shape) -> list[torch.Tensor]:
+        sizes = ((shape.slots, part.shape[1], shape.width, part.shape[3]) for part in self._probe.parts)
+        return [flat[: math.prod(size)].view(size) for flat, size in zip(self._memory, sizes, strict=True)]
+
+    def _step(self, shape: Shape) -> None:
+        tokens, positions, column = self._inputs[:3, : shape.slots, None]
+        columns, parts = torch.arange(shape.width, device=column.device), self._parts(shape)
+        mask = (column - positions <= columns) & (columns <= column)
+        cache = Cache(layers=[_Layer(*pair, column[0]) for pair in zip(parts[::2], parts[1::2], strict=True)])
+        self._logits[: shape.slots] = self._model.logits(tokens, mask, cache, positions=positions)[:, 0]
+
+
+class _Layer(DynamicLayer):
+    """One layer's cache for one step. Its length is a tensor, so that the host need not wait for the device."""
+
+    is_compileable = True  # or transformers would look at the mask's values, to see whether it can be left out
+
+    def __init__(self, keys: torch.Tensor, values: torch.Tensor, column: torch.Tensor) -> None:
+        super().__init__()
+        self.keys, self.values, self._column, self.is_initialized = keys, values, column, True
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.keys.index_copy_(2, self._column, keys), self.values.index_copy_(2, self._column, values)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.keys.shape[2], 0
+
+    def get_seq_length(self) -> torch.Tensor:
+        return self._column[0]
+
+
+def _round_up(size: int, least_step: int) -> int:
+    """By at most a quarter, once past the least step."""
+    step = max(least_step, 1 << max(0, size.bit_length() - 3))
+    return math.ceil(size / step) * step

@@ -1,0 +1,45 @@
+"""Replaces the operations of a model that are slow on one token a row. Its parameters stay as they are."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+_ATTENTION = "pitstop_sdpa"
+_sdpa = AttentionInterface()["sdpa"]
+
+
+def use_faster_kernels(model: Any) -> None:
+    if model.config._attn_implementation == "sdpa" and model.is_backend_compatible():
+        AttentionInterface.register(_ATTENTION, _attention)
+        AttentionMaskInterface.register(_ATTENTION, AttentionMaskInterface()["sdpa"])
+        model.set_attn_implementation(_ATTENTION)
+    if model.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        for module in model.modules():
+            if type(module) is nn.Linear and module.weight.dtype == torch.float32:
+                module.forward = functools.partial(_linear, module)  # type: ignore[method-assign]
+
+
+def _attention(
+    module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **options: Any
+) -> tuple[torch.Tensor, None]:
+    """A group's heads pass for tokens of one head, where older transformers copies the cache for each of them."""
+    rows, heads, length, size = query.shape
+    if length > 1 or mask is None or mask.shape[1] > 1 or options.get("position_bias") is not None:
+        return _sdpa(module, query, key, value, mask, **options)
+    grouped = query.reshape(rows, key.shape[1], -1, size)
+    output = F.scaled_dot_product_attention(grouped, key, value, mask, scale=options.get("scaling"))
+    return output.reshape(rows, 1, heads, -1), None
+
+
+def _linear(module: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    """oneDNN, where torch would take MKL. Both rearrange their second operand, so that is the smaller of the two."""
+    rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
+    multiply = torch.ops.mkldnn._linear_pointwise
+    if len(rows) > 64:
+        return multiply(inputs, module.weight, module.bias, "none", [], "")
+    output = multiply(module.weight, rows, None, "none", [], "").T.contiguous()
+    return (output if module.bias is None else output + module.bias).view(*inputs.shape[:-1], -1)

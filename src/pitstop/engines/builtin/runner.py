@@ -1,0 +1,47 @@
+"""A transformers model as the front sees it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from pitstop.engines.builtin.batch import GrowingBatch, Prefill
+from pitstop.engines.builtin.decoder import Decoder
+from pitstop.engines.builtin.kernels import use_faster_kernels
+from pitstop.engines.builtin.model import Model
+from pitstop.engines.builtin.static_batch import StaticBatch
+from pitstop.models import context_of
+
+
+class Runner:
+    def __init__(self, module: Any) -> None:
+        use_faster_kernels(module)
+        self._model = model = Model(module)
+        self.device, self.can_absorb = model.device, model.can_absorb
+        self.vocabulary, self.context = module.get_input_embeddings().weight.shape[0], context_of(module.config)
+        with torch.inference_mode():
+            probe = Prefill.of(model, [[0]])
+            self.token_bytes = max(1, sum(part.nbytes for part in probe.parts))
+            self.decoder = Decoder(model, probe) if model.can_be_static else None
+
+    def prefill(self, contexts: Sequence[Sequence[int]]) -> GrowingBatch | StaticBatch:
+        prefill = Prefill.of(self._model, contexts)
+        return StaticBatch(self.decoder, prefill) if self.decoder else GrowingBatch(self._model, prefill)
+
+    def read(self, prompt: list[int], rows: list[list[int]], chunk: int) -> Iterator[torch.Tensor]:
+        model, tokens = self._model, torch.tensor([prompt + row[:-1] for row in rows], device=self.device)
+        mask, cache, start = torch.ones_like(tokens), model.new_cache(), len(prompt) - 1
+        if start and self.can_absorb:
+            model.logits(tokens[:1, :start], mask[:1, :start], cache)
+            cache.reorder_cache(tokens.new_zeros(len(rows)))
+        for first in range(start, tokens.shape[1], chunk):
+            last = min(first + chunk, tokens.shape[1])
+            if self.can_absorb:
+                yield model.logits(tokens[:, first:last], mask[:, :last], cache, last - first)
+            else:  # some recurrent layers take several tokens only at the start, and would forget their state
+                yield model.logits(tokens[:, :last], mask[:, :last], model.new_cache(), last - first)
+
+    def release(self) -> None:
+        """Gives up all that is kept between batches. It must precede any move of the weights."""
+        if self.decoder:
+            self.decoder.release()

@@ -1,0 +1,56 @@
+"""The Ray actor that holds a run's share of one node, and runs its commands there."""
+
+import asyncio
+import os
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+import psutil
+import ray
+
+from pitstop.launch.child import INTERFACE_VARIABLES, POLL_S, Child
+
+# An actor that exits kills its own children outright. A keeper must outlive it, to end the command's descendants.
+_SHELL = ("sh", "-c", '"$@"; exit $?', "sh")
+_CHUNK_BYTES = 64 << 10  # small enough to come back in the reply, and not through Ray's object store
+_WAIT_S = 1.0
+
+
+class Agent:
+    def __init__(self) -> None:
+        self._commands: dict[int, tuple[Child, IO[bytes]]] = {}
+        address = ray.util.get_node_ip_address()
+        interfaces = [name for name, own in psutil.net_if_addrs().items() if any(a.address == address for a in own)]
+        self._env = {name: os.environ.get(name, each) for name in INTERFACE_VARIABLES for each in interfaces}
+        self._env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, ray.get_gpu_ids()))  # Ray can be told not to set it
+
+    async def absent(self, paths: Sequence[str]) -> list[str]:
+        return [path for path in paths if not Path(path).exists()]
+
+    async def start(self, number: int, argv: Sequence[str], env: Mapping[str, str]) -> None:
+        """`env` holds the token. Ray neither stores nor shows a call's arguments, as it does a runtime environment."""
+        output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by the last read
+        self._commands[number] = Child(argv, {**self._env, **env}, output, _SHELL), output
+
+    async def read(self, number: int, offset: int) -> tuple[bytes, str | None]:
+        """Waits a moment for more of its output. After the last of it, says how the command ended."""
+        child, output = self._commands[number]
+        deadline = time.monotonic() + _WAIT_S
+        while True:
+            ending = child.ending
+            if chunk := os.pread(output.fileno(), _CHUNK_BYTES, offset):
+                return chunk, None
+            if ending:
+                del self._commands[number]
+                output.close()
+                await child.stop()
+            if ending or time.monotonic() > deadline:
+                return b"", ending
+            await asyncio.sleep(POLL_S)
+
+    async def stop(self, number: int) -> None:
+        if number in self._commands:
+            await self._commands[number][0].stop()

@@ -1,0 +1,62 @@
+"""Joins a Ray cluster, and says what is free on it. It never starts one."""
+
+import logging
+import os
+import signal
+import socket
+from urllib.parse import urlsplit
+
+import psutil
+import ray
+from ray._private.services import canonicalize_bootstrap_address
+from ray._private.state import available_resources_per_node
+
+from pitstop.errors import InputError
+from pitstop.protocols import Node
+
+_ADVICE = "run Pitstop on a node of the cluster, with RAY_ADDRESS as its head's host:port, or use `ray job submit`"
+
+
+def free_nodes() -> list[Node]:
+    """This process's own node comes first."""
+    _join()
+    free, nodes = available_resources_per_node(), []
+    for node in ray.nodes():
+        if node["Alive"]:
+            cpus, gpus = (int(free.get(node["NodeID"], {}).get(kind, 0)) for kind in ("CPU", "GPU"))
+            nodes.append(Node(node["NodeManagerAddress"], cpus, gpus, int(node["Resources"].get("GPU", 0)) - gpus))
+    here = ray.util.get_node_ip_address()
+    return sorted(nodes, key=lambda node: (node.address != here, -node.gpus, -node.cpus, node.address))
+
+
+def _join() -> None:
+    if ray.is_initialized():
+        return
+    if "://" in (given := os.environ.get("RAY_ADDRESS", "")):
+        raise InputError(f"RAY_ADDRESS is {given}, which is for clients outside the cluster; {_ADVICE}")
+    on_sigterm, sockets = signal.getsignal(signal.SIGTERM), _unix_sockets()
+    try:
+        address = canonicalize_bootstrap_address("auto")
+        head = urlsplit(f"//{address}")
+        socket.create_connection((head.hostname, head.port or 0), timeout=10).close()  # Ray would try for minutes
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"cannot join a Ray cluster{f' at {given}' * bool(given)}: {error}\n{_ADVICE}") from None
+    finally:
+        signal.signal(signal.SIGTERM, on_sigterm)
+    _close_in_forks(_unix_sockets() - sockets)
+
+
+def _unix_sockets() -> set[int]:
+    return {connection.fd for connection in psutil.Process().net_connections("unix")}
+
+
+def _close_in_forks(descriptors: set[int]) -> None:
+    """Ray ends a job when its sockets close. A reward's pool of processes would hold them after our death."""
+
+    def close() -> None:
+        with open(os.devnull) as nothing:  # noqa: PTH123
+            while descriptors:
+                os.dup2(nothing.fileno(), descriptors.pop(), inheritable=False)
+
+    os.register_at_fork(after_in_child=close)

@@ -1,0 +1,65 @@
+"""Gives each command to the agent of its node."""
+
+import asyncio
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from pitstop.errors import InputError
+from pitstop.launch.process import LoggedProcess
+from pitstop.launch.ray.cluster import free_nodes
+from pitstop.launch.ray.remote import Remote
+from pitstop.launch.ray.reservation import Reservation
+from pitstop.protocols import Claim, Command
+from pitstop.rpc import together
+
+
+class RayLauncher:
+    nodes = staticmethod(free_nodes)
+
+    def __init__(self, logs: Path) -> None:
+        self._logs = logs
+        self._reservations: dict[str, Reservation] = {}
+        self._remotes: list[Remote] = []
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.gather(*(remote.stop() for remote in self._remotes))
+        for reservation in self._reservations.values():
+            reservation.close()
+
+    async def reserve(self, claims: Sequence[Claim], patience_s: float) -> None:
+        self._reservations = {claim.node: Reservation(claim, patience_s) for claim in claims}
+        await together(reservation.open() for reservation in self._reservations.values())
+
+    async def address(self, node: str) -> str:
+        await self._reservations[node].renew()
+        return self._reservations[node].address
+
+    async def start(self, command: Command, timeout_s: float) -> LoggedProcess:
+        reservation, log = self._reservations[command.node], self._logs / f"{command.name}.log"
+        await _check_files(command, reservation)
+        with log.open("ab") as file:
+            earlier = file.tell()
+        self._remotes.append(remote := Remote(reservation.agent, reservation.address, command, log))
+        process = LoggedProcess(command.name, log, remote)
+        await process.await_url(earlier, timeout_s)
+        return process
+
+
+async def _check_files(command: Command, reservation: Reservation) -> None:
+    paths = {path: path for path in (command.argv[0], *command.reads) if Path(path).is_absolute()}
+    with ExitStack() as stack:
+        for folder in command.shares:  # the node may have a folder of its own by that name
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            paths[stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, prefix=".shared-")).name] = folder
+        absent = await reservation.absent(list(paths))
+    if absent:
+        raise InputError(
+            f"{command.name} needs {' and '.join(paths[path] for path in absent)}, which its node, "
+            f"{reservation.address}, does not share with this one; use a file system that both mount at the same path"
+        )

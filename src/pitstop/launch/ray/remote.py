@@ -1,0 +1,51 @@
+"""A command that an agent runs. Its output is copied to the run's folder as it comes."""
+
+import asyncio
+import itertools
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ray.exceptions import RayError
+
+from pitstop.launch.child import STOP_S
+from pitstop.protocols import Command
+
+_numbers = itertools.count()
+
+
+class Remote:
+    def __init__(self, agent: Any, address: str, command: Command, log: Path) -> None:
+        self.ending: str | None = None
+        self._agent, self._address, self._number = agent, address, next(_numbers)
+        self._started = agent.start.remote(self._number, list(command.argv), dict(command.env))
+        self._copying = asyncio.create_task(self._copy(log))
+
+    async def stop(self) -> None:
+        if self.ending:
+            return
+        with suppress(RayError, TimeoutError):  # an agent that is lost ends its commands by itself
+            async with asyncio.timeout(STOP_S):
+                await self._started
+                await self._agent.stop.remote(self._number)
+                await asyncio.wait([self._copying])
+        self._copying.cancel()
+        self.ending = self.ending or f"on {self._address} does not answer"
+
+    async def _copy(self, log: Path) -> None:
+        offset, ending = 0, None
+        try:
+            await self._started
+            while not ending:
+                chunk, ending = await self._agent.read.remote(self._number, offset)
+                offset += len(chunk)
+                with suppress(OSError), log.open("ab") as file:  # a full disk costs the log, and not the worker
+                    file.write(chunk)
+            self.ending = f"on {self._address} {ending}"
+        except RayError as error:
+            self.ending = f"was lost with its node, {self._address}: {reason(error)}"
+
+
+def reason(error: RayError) -> str:
+    """Ray's messages run to many lines of ids or of traceback, and end with the cause."""
+    return str(error).strip().splitlines()[-1].strip(" .")[:400]

@@ -1,0 +1,44 @@
+// Elements and numbers. Strings only ever become text nodes.
+
+const byId = (id) => document.getElementById(id);
+
+/** make("p.faint", "text", child) leaves out children that are false, null or undefined. */
+function make(selector, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const element = document.createElement(tag);
+  element.classList.add(...classes);
+  element.append(...children.flat().filter((child) => child !== false && child != null));
+  return element;
+}
+
+function key(colour, label) {
+  const swatch = make("i");
+  swatch.style.background = `var(--${colour})`;
+  return make("span.key", swatch, label);
+}
+
+const runColour = (run) => `run-${run.index % 8}`;
+const runKey = (run) => key(runColour(run), run.name);
+const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+
+function table(rows) {
+  const cell = (row) => (content, column) => {
+    const element = make(row && column ? "td" : "th", content);
+    if (typeof rows[0][column] === "string") element.dataset.title = rows[0][column]; // for a narrow screen
+    return element;
+  };
+  return make("div.card.scrolls", make("table", rows.map((cells, row) => make("tr", cells.map(cell(row))))));
+}
+
+function number(value) {
+  if (value == null) return "–";
+  const size = Math.abs(value);
+  if (size && (size < 1e-3 || size >= 1e7)) return value.toExponential(1);
+  return value.toLocaleString("en", size < 100 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 });
+}
+
+function duration(seconds) {
+  if (seconds < 1) return `${number(seconds * 1e3)} ms`;
+  if (seconds < 120) return `${number(seconds)} s`;
+  return seconds < 7200 ? `${number(seconds / 60)} min` : `${number(seconds / 3600)} h`;
+}

@@ -1,0 +1,54 @@
+"""A run's metrics in bounded size: curves over steps, and figures for the whole run."""
+
+import itertools
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from pitstop.report.rows import RowFile, numbers
+
+MAX_POINTS = 1000
+
+
+@dataclass
+class Figure:
+    """Of one metric, over the rows that have it."""
+
+    first: float = math.nan
+    last: float = math.nan
+    max: float = -math.inf
+    mean: float = 0.0
+    count: int = 0
+
+    def add(self, value: float) -> None:
+        self.count += 1
+        self.first = value if self.count == 1 else self.first
+        self.last, self.max = value, max(self.max, value)
+        self.mean += (value - self.mean) / self.count
+
+
+@dataclass
+class Curves:
+    rows_per_point: int
+    points: list[dict[str, float]] = field(default_factory=list)
+    figures: dict[str, Figure] = field(default_factory=lambda: defaultdict(Figure))
+    not_finite: dict[str, int] = field(default_factory=dict)  # the first step at which a metric was not
+
+
+def read_curves(file: RowFile) -> Curves:
+    """A point that stands for several steps has their mean, or the largest of a metric that is itself a maximum."""
+    curves, rows = Curves(math.ceil(sum(1 for _ in file.lines()) / MAX_POINTS) or 1), iter(file)
+    while True:
+        point: dict[str, Figure] = defaultdict(Figure)
+        for row in itertools.islice(rows, curves.rows_per_point):
+            for key, value in numbers(row).items():
+                if math.isfinite(value):
+                    point[key].add(value)
+                    curves.figures[key].add(value)
+                else:
+                    curves.not_finite.setdefault(key, row["step"])
+        if not point:
+            return curves
+        curves.points.append(
+            {key: each.max if key == "step" or key.endswith("/max") else each.mean for key, each in point.items()}
+        )

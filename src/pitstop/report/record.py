@@ -1,0 +1,82 @@
+"""All that a page shows of one run, read from its folder."""
+
+import json
+import tomllib
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pitstop.errors import InputError
+from pitstop.report.curves import Curves, read_curves
+from pitstop.report.folder import FORMAT
+from pitstop.report.rows import RowFile
+from pitstop.report.samples import Samples, read_samples
+from pitstop.report.settings import public_settings
+from pitstop.report.timeline import MAX_STEPS, Timeline, timeline_of
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    finished: bool
+    settings: dict[str, str]
+    metrics: Curves
+    held_out: Curves
+    timeline: Timeline
+    samples: Samples
+    notes: list[str]  # what was left out
+
+
+def read_record(path: Path, name: str, room: int) -> Record:
+    """`room` is for its samples, in bytes."""
+    finished = _is_finished(path)
+    config = path / "config.toml"
+    settings = public_settings(_loaded(config, tomllib.loads)) if config.exists() else {}
+    files = metrics, held_out, rollouts = [RowFile(path / f"{rows}.jsonl") for rows in ("metrics", "eval", "rollouts")]
+    curves, evaluations = read_curves(metrics), read_curves(held_out)
+    again = RowFile(metrics.path)  # its damaged lines are counted already
+    timeline = timeline_of(list(filter(None, map(again.parsed, deque(again.lines(), MAX_STEPS)))))
+    samples = read_samples(rollouts, settings.get("rollout.samples"), room)
+    texts = {
+        key: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False, default=str) for key, v in settings.items()
+    }
+    return Record(name, finished, texts, curves, evaluations, timeline, samples, list(_notes(curves, samples, files)))
+
+
+def _is_finished(path: Path) -> bool:
+    if not path.is_dir():
+        raise InputError(f"{path} is not a folder; give the folder that the run's `out` names")
+    if not (path / "run.json").exists():
+        inside = " ".join(sorted(str(marker.parent) for marker in path.glob("*/run.json"))[:5])
+        raise InputError(f"{path} is not a run: it has no run.json" + f". These are: {inside}" * bool(inside))
+    match _loaded(path / "run.json", json.loads):
+        case {"format": int(found)} if found > FORMAT:
+            raise InputError(f"{path} holds a run of format {found}, and this Pitstop reads up to {FORMAT}; upgrade it")
+        case {"format": int(), **rest}:
+            return bool(rest.get("finished", (path / "model").is_dir()))  # format 1 does not say
+    raise InputError(f"{path} is not a run: its run.json gives no format")
+
+
+def _loaded(path: Path, parse: Callable[[str], Any]) -> Any:
+    try:
+        return parse(path.read_text(encoding="utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+
+
+def _notes(curves: Curves, samples: Samples, files: list[RowFile]) -> Iterator[str]:
+    for metric, step in curves.not_finite.items():
+        yield f"{metric} was NaN or infinite, first at step {step:,}. Such values are not drawn."
+    if curves.rows_per_point > 1:
+        yield f"Each point of a curve stands for {curves.rows_per_point:,} steps."
+    if len(curves.points) > MAX_STEPS:
+        yield f"The timeline has the last {MAX_STEPS} steps."
+    if (shown := sum(len(group["samples"]) for group in samples.groups)) < samples.total:
+        steps = len({group["step"] for group in samples.groups})
+        yield (
+            f"This page has {shown:,} of the {samples.total:,} samples in rollouts.jsonl: "
+            f"the first groups of {steps:,} of its {samples.steps:,} steps."
+        )
+    yield from (f"Damaged lines left out of {file.path.name}: {file.damaged:,}." for file in files if file.damaged)

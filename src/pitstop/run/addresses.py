@@ -1,0 +1,30 @@
+"""The address at which other machines reach this one."""
+
+import socket
+from urllib.parse import urlsplit
+
+from pitstop.errors import InputError
+from pitstop.refit.hosts import LOOPBACK, is_loopback
+
+
+def route_to(host: str) -> tuple[str, str]:
+    """Our end of the route, and theirs. Nothing is sent."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 9))
+        return probe.getsockname()[0], probe.getpeername()[0]
+
+
+def host_for(urls: list[str], key: str = "engine.urls") -> str:
+    """Loopback, unless one of the servers at `urls` is on another host."""
+    host = LOOPBACK
+    for url in urls:
+        try:
+            parts = urlsplit(url)
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError("write it as http://host:port")
+            if not is_loopback(parts.hostname):
+                ours, theirs = route_to(parts.hostname)
+                host = ours if ours != theirs else host
+        except (ValueError, OSError) as error:
+            raise InputError(f"{key} has {url!r}: {error}") from None
+    return host

@@ -1,0 +1,42 @@
+"""All that an environment sees of its episode."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from pitstop.tasks.dataset import Message
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None  # why the model's text is not a call, if it is not
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str  # all that was sampled, without special tokens
+    stopped: bool = True  # the model ended its turn; a reply that was cut off has no calls
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+
+class LimitReached(BaseException):
+    """The episode has no turns or tokens left. An environment may catch this to return a reward.
+
+    It is not an Exception, so that a loop which retries on any error still ends.
+    """
+
+
+class Session(Protocol):
+    @property
+    def messages(self) -> list[Message]:
+        """A copy of the conversation so far, with the prompt."""
+
+    async def reply(self) -> Reply:
+        """Samples the model's next turn. Raises LimitReached if there is no room for one."""
+
+    async def call_tools(self, reply: Reply) -> list[str]:
+        """Runs the reply's calls in order, adds each result or error as a message, and returns them."""
+
+    def add(self, role: str, content: str) -> None:
+        """Adds a message, which the model sees and is not trained on."""

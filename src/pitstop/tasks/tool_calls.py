@@ -1,0 +1,109 @@
+"""Reads tool calls from a reply, in the formats of the common open models. No text makes a reader raise."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from pitstop.tasks.session import ToolCall
+
+Parsed = tuple[str, list[ToolCall]]  # what the reply says besides its calls, and the calls
+Reader = Callable[[str], Parsed]
+
+_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.DOTALL)
+_FUNCTION = re.compile(r"\s*<function=([^<>]+)>(.*)</function>\s*", re.DOTALL)
+_PARAMETER = re.compile(r"<parameter=([^<>]+)>\n?(.*?)\n?(?:</parameter>|\Z)", re.DOTALL)
+_NAMED = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\](.*)", re.DOTALL)
+_BARE = re.compile(r'\s*(?:<\|python_tag\|>|(?=\{\s*"(?:name"|type"\s*:\s*"function")))(.*)', re.DOTALL)
+_SEPARATOR = re.compile(r"[\s;]*")
+
+
+def hermes(text: str) -> Parsed:
+    """`<tool_call>{"name": ..., "arguments": ...}</tool_call>`, as Hermes and Qwen write."""
+    return _TAGGED.sub("", text), [call for body in _TAGGED.findall(text) for call in _from_json(body)]
+
+
+def qwen_xml(text: str) -> Parsed:
+    """`<tool_call><function=f><parameter=x>1</parameter></function></tool_call>`. Every value is text."""
+    calls = [
+        ToolCall(found[1], dict(_PARAMETER.findall(found[2])))
+        if (found := _FUNCTION.fullmatch(body))
+        else _malformed("it has no <function=NAME> ... </function>")
+        for body in _TAGGED.findall(text)
+    ]
+    return _TAGGED.sub("", text), calls
+
+
+def mistral(text: str) -> Parsed:
+    """`[TOOL_CALLS][{"name": ..., "arguments": ...}]`, or in later models `[TOOL_CALLS]name[ARGS]{...}`."""
+    said, *bodies = text.split("[TOOL_CALLS]")
+    calls = []
+    for body in bodies:
+        named = _NAMED.fullmatch(body)
+        calls += [_call({"name": named[1], "arguments": named[2]})] if named else _from_json(body)
+    return said, calls
+
+
+def llama(text: str) -> Parsed:
+    """A reply that is nothing but `{"name": ..., "parameters": ...}`, perhaps after `<|python_tag|>`."""
+    found = _BARE.fullmatch(text)
+    is_call = found and any(sign in text for sign in ("<|python_tag|>", '"parameters"', '"arguments"'))
+    return ("", _from_json(found[1])) if found and is_call else (text, [])
+
+
+READERS: list[Reader] = [hermes, qwen_xml, mistral, llama]
+
+
+def declared_by(tokenizer: Any) -> Reader:
+    """The format that the tokenizer's own `response_template` describes."""
+
+    def read(text: str) -> Parsed:
+        try:
+            message = tokenizer.parse_response(text, prefix="")
+            calls = [_call(call.get("function", call)) for call in message.get("tool_calls") or []]
+        except Exception as error:  # it has no error type of its own for text that does not fit
+            return text, [_malformed(str(error).partition("\n")[0])]
+        return message.get("content") or "", calls
+
+    return read
+
+
+def after_thinking(reader: Reader, text: str) -> Parsed:
+    """A call that the model only considers while it thinks is not made."""
+    thought, end, rest = text.rpartition("</think>")
+    said, calls = reader(rest)
+    return (thought + end + said).strip(), calls
+
+
+def decoded(value: Any) -> Any:
+    """What the value means as JSON, if it is text that means something."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value) if isinstance(value, str) else value
+    return value
+
+
+def _from_json(text: str) -> list[ToolCall]:
+    """One call, a list of them, or several with semicolons between."""
+    values, at, text = [], 0, text.strip()
+    try:
+        while at < len(text):
+            value, end = json.JSONDecoder(strict=False).raw_decode(text, at)
+            values += value if isinstance(value, list) else [value]
+            at = gap.end() if (gap := _SEPARATOR.match(text, end)) else end
+    except (ValueError, RecursionError) as error:
+        return [_malformed(f"it is not JSON ({error})")]
+    return [_call(value) for value in values] or [_malformed("it is empty")]
+
+
+def _call(value: Any) -> ToolCall:
+    if not (isinstance(value, dict) and isinstance(value.get("name"), str)):
+        return _malformed('it has no "name"')
+    arguments = decoded(value.get("arguments", value.get("parameters"))) or {}
+    if not isinstance(arguments, dict):
+        return _malformed("its arguments are not a JSON object")
+    return ToolCall(value["name"], arguments)
+
+
+def _malformed(reason: str) -> ToolCall:
+    return ToolCall("", error=f"the tool call cannot be read: {reason}")

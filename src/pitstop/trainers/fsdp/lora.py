@@ -1,0 +1,100 @@
+"""LoRA through peft: adapters that learn in a frozen model, and a plain twin of it into which they are merged."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from safetensors.torch import save_file
+from torch import nn
+from torch.distributed.tensor import DTensor
+from transformers.pytorch_utils import Conv1D
+
+from pitstop.config import Config
+from pitstop.refit.weights import local_box, local_tensor
+from pitstop.trainers.fsdp.lora_targets import find_targets
+from pitstop.trainers.fsdp.twin import without_parameters
+
+_ADAPTER = "default"  # peft's name for a model's first
+
+
+class Lora:
+    """Creating it puts adapters into `model`. Shard the model next, and then call `follow_shards`.
+
+    `merged` has the names and the class that the model had. It shares every tensor with the model but the adapted
+    weights.
+    """
+
+    def __init__(self, model: Any, config: Config) -> None:
+        self._model, self.merged = model, without_parameters(model)
+        names = find_targets(model, config.trainer.lora_targets)
+        settings = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=config.trainer.lora_rank,
+            lora_alpha=config.trainer.lora_alpha,
+            target_modules=names,
+            fan_in_fan_out=isinstance(model.get_submodule(names[0]), Conv1D),
+        )
+        with torch.random.fork_rng(devices=[]):  # each rank keeps its own rows of the same adapters
+            torch.default_generator.manual_seed(config.seed)
+            peft.get_peft_model(model, settings).eval()
+        # peft shortens the names, and on loading would take the short ones to mean a mixture's experts too.
+        self._settings = dataclasses.replace(
+            settings, target_modules=names, inference_mode=True, base_model_name_or_path=config.model
+        )
+        self._layers = {name: model.get_submodule(name) for name in names}
+        self.fixed = self.merged.state_dict().keys() - {f"{name}.weight" for name in names}
+
+    def follow_shards(self) -> None:
+        """Gives `merged` the model's sharded parameters, and memory of its own for this rank's adapted rows."""
+        for name, module in self.merged.named_modules():
+            twin = self._layers[name].base_layer if name in self._layers else self._model.get_submodule(name)
+            module._parameters |= twin._parameters
+            if name in self._layers:
+                module.weight = nn.Parameter(twin.weight.detach().clone(), requires_grad=False)
+        self._bases = {name: layer.base_layer.weight for name, layer in self._layers.items()}
+        self._factors = {
+            name: (layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight) for name, layer in self._layers.items()
+        }
+
+    @torch.no_grad()
+    def merge(self) -> None:
+        """A collective, which gathers only the adapters."""
+        for name, layer in self._layers.items():
+            down, up = (_whole(factor) for factor in self._factors[name])  # [rank, in], [out, rank]
+            left, right = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
+            base = self._bases[name]
+            rows = local_box(name, base)
+            change = left[rows.start[0] : rows.stop[0]] @ right * layer.scaling[_ADAPTER]
+            local_tensor(self.merged.get_submodule(name).weight).copy_(change.add_(local_tensor(base)))
+
+    @contextmanager
+    def switched_off(self) -> Iterator[None]:
+        """peft's own switch also freezes the adapters, and FSDP notes at its first forward which parameters learn."""
+        for layer in self._layers.values():
+            layer.set_scale(_ADAPTER, 0)
+        try:
+            yield
+        finally:
+            for layer in self._layers.values():
+                layer.set_scale(_ADAPTER, 1)
+
+    def gathered(self) -> dict[str, torch.Tensor]:
+        """A collective. A copy of the adapters in host memory, under peft's names."""
+        return {
+            f"base_model.model.{name}.lora_{side}.weight": _whole(factor.detach()).to("cpu", copy=True)
+            for name, factors in self._factors.items()
+            for side, factor in zip("AB", factors, strict=True)
+        }
+
+    def save(self, folder: Path, gathered: dict[str, torch.Tensor]) -> None:
+        self._settings.save_pretrained(str(folder))
+        save_file(gathered, folder / peft.utils.SAFETENSORS_WEIGHTS_NAME, {"format": "pt"})
+
+
+def _whole(factor: torch.Tensor) -> torch.Tensor:
+    assert isinstance(factor, DTensor)
+    return factor.full_tensor()

@@ -1,0 +1,48 @@
+"""Which layers of a model LoRA adapts."""
+
+import copy
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from pitstop.errors import InputError
+
+
+def find_targets(model: Any, targets: Sequence[str]) -> list[str]:
+    """The full names of the decoder's linear layers that end in one of the `targets` or, without any, of all.
+
+    A layer whose weight is tied is not among them: merging into it would change its twin.
+    """
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    in_decoder = set(model.get_decoder().modules())
+    layers = [
+        name
+        for name, module in model.named_modules()
+        if module in in_decoder and type(module) in (nn.Linear, Conv1D) and uses[id(module.weight)] == 1
+    ]
+    if not layers:
+        raise InputError(f"{type(model).__name__} has no linear layers for LoRA to adapt; set trainer.lora_rank = 0")
+    if unknown := [target for target in targets if not any(_matches(name, target) for name in layers)]:
+        known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
+        raise InputError(
+            f"trainer.lora_targets has {', '.join(unknown)}, but the decoder's linear layers are {known}; "
+            "embeddings, the head and a mixture's experts cannot be adapted"
+        )
+    return [name for name in layers if not targets or any(_matches(name, target) for target in targets)]
+
+
+def check_targets(model_config: Any, targets: Sequence[str]) -> None:
+    """Needs no weights. A decoder that cannot be built by itself is left for the trainer to check."""
+    if type(model_config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(model_config), trust_remote_code=False)
+        find_targets(model, targets)
+
+
+def _matches(name: str, target: str) -> bool:
+    return f".{name}".endswith(f".{target}")

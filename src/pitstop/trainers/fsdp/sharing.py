@@ -1,0 +1,133 @@
+"""Makes a transformers model attend over a Layout, if that gives what the model itself computes."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from pitstop.trainers.attention import attend
+from pitstop.trainers.layout import Layout
+
+log = logging.getLogger(__name__)
+
+_NAME = "pitstop"
+# What models hand on to attention without asking anything of it. The window is read from the mask.
+_INERT = {"position_ids", "cache_position", "use_cache", "sliding_window", "logits_to_keep", "return_dict"}
+_INERT |= {"output_attentions", "output_hidden_states", "output_router_logits"}
+_PROBE = [[11, 12, 13, 14, 15, 16, 17], [11, 12, 13, 21, 22, 23, 24], [31, 32, 33, 34, 35, 36, 37]]
+_TOLERANCE = 1e-4
+
+
+class CannotShare(Exception):
+    """The model asks for something that attention over a Layout does not do."""
+
+
+def share_prefixes(model: Any) -> bool:
+    """Whether the model now takes `arguments_for(layout)`. If not, it is left as it was. Call before sharding.
+
+    No architecture is known by name. The model must ask for nothing but causal attention, perhaps in a window, and
+    must give the same states for a few short sequences in one row as apart.
+    """
+    own = model.config._attn_implementation
+    try:
+        _refuse_what_only_long_rows_show(model)
+        layout = Layout(_PROBE, model.device)
+        expected = _states(model, input_ids=torch.tensor(_PROBE, device=model.device))
+        model.set_attn_implementation(_NAME)
+        actual = _states(model, **arguments_for(layout))[0, torch.stack(layout.paths)]
+        if not ((actual - expected).norm(dim=-1) <= _TOLERANCE * expected.norm(dim=-1)).all():
+            raise CannotShare("sequences in one row do not give the states that they give apart")
+    except Exception as error:  # a model that does its own work with the mask fails in a way of its own
+        log.warning("%s takes padded batches, without shared prefixes: %r", type(model).__name__, error)
+        model.set_attn_implementation(own)
+        return False
+    return True
+
+
+def arguments_for(layout: Layout) -> dict[str, Any]:
+    """The layout goes down to attention as an argument, so a layer that is recomputed gets the one it had."""
+    row = layout.tokens[None]
+    # Without a padding mask, transformers would take positions that fall back for the start of a new sequence.
+    padding = torch.ones_like(row)
+    return {"input_ids": row, "position_ids": layout.positions[None], "attention_mask": padding, "layout": layout}
+
+
+def _refuse_what_only_long_rows_show(model: Any) -> None:
+    for module in model.get_decoder().modules():
+        if any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope")):
+            raise CannotShare("its rotary embedding depends on the longest sequence in the batch")
+        if getattr(module, "attn_temperature_tuning", False):
+            raise CannotShare("it scales queries by their place in the row")
+
+
+def _states(model: Any, **arguments: Any) -> torch.Tensor:
+    states = []
+
+    def capture(_module: nn.Module, _arguments: Any, output: Any) -> None:
+        states.append(output.last_hidden_state)
+
+    with torch.no_grad(), _InFloat32(), model.get_decoder().register_forward_hook(capture):
+        model(**arguments, use_cache=False)
+    return states[0]
+
+
+class _InFloat32(TorchFunctionMode):
+    """Half precision would round by more than a fault may show. This widens one weight at a time, as it is used."""
+
+    def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+
+        args, kwargs = tree_map_only(torch.Tensor, widened, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class _Causal:
+    """Stands where a layer's mask would."""
+
+    window: int | None
+
+
+def _mask(*, mask_function: Callable, attention_mask: Any = None, local_size: int | None = None, **rest: Any) -> Any:
+    if attention_mask is None:
+        own = transformers.AttentionMaskInterface()["sdpa"]
+        return own(mask_function=mask_function, local_size=local_size, **rest)
+    # Chunks and windows both come as a local size. The rule tells them apart, at a query beyond that size.
+    query = torch.tensor(3 * (local_size or 4))
+    keys, zero = torch.arange(2 * int(query)), torch.tensor(0)
+    expected = (keys <= query) & (True if local_size is None else keys > query - local_size)
+    if not (mask_function(zero, zero, query, keys) == expected).all():
+        raise CannotShare("its mask is neither causal nor a sliding window")
+    return _Causal(local_size)
+
+
+def _attention(
+    module: nn.Module,
+    query: torch.Tensor,  # [rows, heads, tokens, head size]
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    layout: Layout | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    if layout is None and not isinstance(attention_mask, _Causal):
+        return transformers.AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
+    if layout is None or not isinstance(attention_mask, _Causal):
+        raise CannotShare("its layers change the mask, or do not pass their arguments on to attention")
+    scale, dropout = options.pop("scaling", None), options.pop("dropout", 0.0)
+    asked = [name for name, given in options.items() if given is not None and name not in _INERT]
+    if asked or dropout:
+        raise CannotShare(f"its attention takes {', '.join(asked) or 'dropout'}")
+    query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
+    return attend(query, key, value, layout, scale, attention_mask.window)[None].contiguous(), None
+
+
+transformers.AttentionInterface.register(_NAME, _attention)
+transformers.AttentionMaskInterface.register(_NAME, _mask)

@@ -1,0 +1,36 @@
+"""Makes a Megatron model with local layers attend over a Layout."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+
+from pitstop.megatron.attention import TorchAttention
+from pitstop.trainers.attention import attend
+from pitstop.trainers.layout import Layout
+
+
+@dataclass
+class _Packed(PackedSeqParams):
+    """Megatron hands this on to attention, and keeps it with each micro-batch for layers that are recomputed."""
+
+    layout: Layout | None = None
+
+
+class LayoutAttention(TorchAttention):
+    def forward(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, hidden: torch.Tensor | None, **options: Any
+    ) -> torch.Tensor:
+        if (packed := options.get("packed_seq_params")) is None:
+            return super().forward(query, key, value, hidden)
+        return attend(query.squeeze(1), key.squeeze(1), value.squeeze(1), packed.layout).flatten(1)[:, None]
+
+
+def run_shared(model: Any, rotary: torch.nn.Module, layout: Layout, **options: Any) -> torch.Tensor:
+    """Calls `model`, whose rotary embedding is `rotary`, on the layout's row."""
+    packed = _Packed(layout=layout)
+    packed.max_seqlen_q = packed.max_seqlen_kv = layout.longest
+    # Megatron ignores position ids, and gives the angles of positions 0, 1, 2... to the row's tokens in turn.
+    with rotary.register_forward_hook(lambda _module, _arguments, angles: angles[layout.positions]):
+        return model(layout.tokens[None], None, None, packed_seq_params=packed, **options)

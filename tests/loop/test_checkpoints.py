@@ -1,0 +1,94 @@
+"""Which checkpoint a run goes on from, and what its folder then holds."""
+
+import json
+import os
+
+import pytest
+
+from pitstop.errors import InputError
+from pitstop.loop.checkpoints import newest_whole
+from pitstop.loop.manifest import Position, describe, folder_of
+from pitstop.report.folder import RunFolder
+from pitstop.run.export import export
+from tests.support.cluster import config_for
+
+DAMAGE = {
+    "a changed byte": lambda folder: (folder / "model/weights").write_text("5"),
+    "a missing file": lambda folder: (folder / "model/weights").unlink(),
+    "a cut manifest": lambda folder: os.truncate(folder / "checkpoint.json", 20),
+    "no manifest": lambda folder: (folder / "checkpoint.json").unlink(),
+    "another position": lambda folder: (folder / "position.json").write_text('{"step": 4, "prompts": 1}'),
+}
+
+
+def opened(path, **identity):
+    return RunFolder(config_for("unused", out=str(path)), {"seed": 0} | identity, None)
+
+
+@pytest.fixture
+def run(tmp_path):
+    """It was killed in step 6, and has checkpoints of steps 2 and 4."""
+    with opened(path := tmp_path / "run") as folder:
+        folder.rewind(0)
+        folder.append("metrics", [{"step": step} for step in range(1, 6)])
+    with (path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 6, "rew')
+    for step in (2, 4):
+        (model := folder_of(path, step) / "model").mkdir(parents=True)
+        (model / "weights").write_text(str(step))
+        describe(model.parent, Position(step, 8 * step))
+    return path
+
+
+def test_half_a_checkpoint_is_none(run):
+    (partial := folder_of(run, 6).with_suffix(".partial")).mkdir()
+    assert newest_whole(run, pytest.fail) == Position(4, 32) and not partial.exists()
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(run, damage):
+    DAMAGE[damage](folder_of(run, 4))
+    assert newest_whole(run, (said := []).append) == Position(2, 16)
+    assert "Falling back to step-000002" in said[0] and (run / "checkpoints/step-000004.damaged-1").is_dir()
+
+
+def test_a_checkpoint_of_a_later_format_is_refused_and_left_alone(run):
+    (folder_of(run, 4) / "checkpoint.json").write_text('{"format": 2}')
+    with pytest.raises(InputError, match="has format 2"):
+        newest_whole(run, pytest.fail)
+    assert folder_of(run, 4).is_dir()
+
+
+def test_rows_after_the_checkpoint_move_to_the_logs(run):
+    with opened(run) as folder:
+        assert folder.rewind(4) == 2
+    assert [json.loads(line)["step"] for line in (run / "metrics.jsonl").read_text().splitlines()] == [1, 2, 3, 4]
+    assert (run / "logs/undone-metrics.jsonl").read_text() == '{"step": 5}\n{"step": 6, "rew\n'
+
+
+def test_a_folder_is_neither_shared_nor_taken_over(run):
+    with opened(run), pytest.raises(InputError, match="another run is using"), opened(run):
+        pass
+    with pytest.raises(InputError, match="other settings: seed was 0"), opened(run, seed=1):
+        pass
+    with pytest.raises(InputError, match="holds other files"), opened(run.parent):
+        pass
+
+
+def test_export_takes_the_newest_or_the_chosen_checkpoint(run, tmp_path):
+    for number, (source, step, weights) in enumerate([(run, None, "4"), (run, 2, "2"), (folder_of(run, 2), None, "2")]):
+        export(source, out := tmp_path / f"new/{number}", step)
+        assert (out / "weights").read_text() == weights
+
+
+def test_export_overwrites_nothing_and_copies_no_damage(run, tmp_path):
+    DAMAGE["a changed byte"](folder_of(run, 4))
+    for source, out, step, message in [
+        (run, run, 2, "already exists"),
+        (run, tmp_path / "out", 3, "only of 2, 4"),
+        (run, tmp_path / "out", None, "is damaged"),
+        (tmp_path, tmp_path / "out", None, "neither a run's folder"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            export(source, out, step)
+    assert list(tmp_path.iterdir()) == [run]

@@ -1,0 +1,136 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from pitstop.cli import app
+from pitstop.report.record import read_record
+from pitstop.report.samples import embedded
+from pitstop.report.settings import HIDDEN, public_settings
+from pitstop.report.timeline import timeline_of
+from tests.report.folders import EPOCH, append, metrics_row, sample_rows, write_run
+
+
+def report(*arguments):
+    return CliRunner().invoke(app, ["report", *map(str, arguments)])
+
+
+def data_of(result):
+    assert result.exit_code == 0, result.output
+    page = Path(result.stdout.strip()).read_text(encoding="utf-8")
+    return json.loads(page.partition('id="data">')[2].partition("</script>")[0])["runs"]
+
+
+def spans(rows, phase):
+    return [(span.start, span.seconds, span.lane) for span in timeline_of(rows).spans if span.phase == phase]
+
+
+def test_the_help_imports_no_heavy_library():
+    code = "import sys, pitstop.cli; print(*{'torch', 'numpy', 'plotly', 'pydantic', 'aiohttp'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], check=True, capture_output=True).stdout.strip() == b""
+
+
+def test_runs_of_one_name_are_told_apart_and_the_page_goes_where_asked(tmp_path):
+    runs = [write_run(tmp_path / parent / "run") for parent in "ab"]
+    assert report(runs[0]).stdout == f"{runs[0]}/report.html\n"
+    assert report(*runs).stdout == f"{runs[0]}/comparison.html\n"
+    assert [run["name"] for run in data_of(report(*runs, "--out", tmp_path / "new/both.html"))] == ["a/run", "b/run"]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "arguments", "message"),
+    [
+        ("run.json", '{"format": 99}', ["run"], "format 99"),
+        ("run.json", "{", ["run"], "run.json is damaged"),
+        ("run.json", "[]", ["run"], "gives no format"),
+        ("config.toml", "=", ["run"], "config.toml is damaged"),
+        ("other", "", ["absent"], "absent is not a folder"),
+        ("other", "", ["."], "These are: run"),
+        ("other", "", ["run", "--out", "run/other"], "must end in .html"),
+        ("other", "", ["run", "--out", "run/other/page.html"], "cannot write"),
+    ],
+)
+def test_a_mistake_is_named_and_changes_nothing(tmp_path, monkeypatch, file, content, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (write_run(tmp_path / "run") / file).write_text(content)
+    before = {path: path.read_bytes() for path in tmp_path.glob("run/*")}
+    result = report(*arguments)
+    assert result.exit_code == 1 and message in result.stderr
+    assert {path: path.read_bytes() for path in tmp_path.glob("run/*")} == before
+
+
+def test_a_long_run_fits_the_stated_size_and_keeps_its_ends_and_its_spikes(tmp_path):
+    run, steps = write_run(tmp_path / "long", 0), 4500
+    more = {f"another/metric_{index}": 1 / 3 for index in range(30)}
+    append(run, "metrics", (metrics_row(step) | more for step in range(1, steps)))
+    append(run, "metrics", [metrics_row(steps) | {"logprob_gap/max": 7.0}])
+    for step in range(1, steps + 1):
+        append(run, "rollouts", sample_rows(step, completion="<think>" * 100))
+    [record] = data_of(report(run))
+    assert 15e6 < (run / "report.html").stat().st_size < 20e6
+    last = record["metrics"]["points"][-1]
+    assert (last["step"], last["logprob_gap/max"]) == (steps, 7.0)
+    assert last["entropy"] == pytest.approx(sum(1 / (steps - back) for back in range(5)) / 5)
+    groups = record["samples"]["groups"]
+    assert (groups[0]["step"], groups[-1]["step"]) == (1, steps)
+    assert {len(group["samples"]) for group in groups} == {4}
+    assert f"{4 * len(groups):,} of the 36,000 samples" in record["notes"][-1]
+
+
+def test_huge_samples_lose_their_middle_and_stay_near_their_room(tmp_path):
+    run = write_run(tmp_path / "run", 0)
+    for step in range(1, 6):
+        append(run, "rollouts", sample_rows(step, completion="first " + "é" * 20_000 + " last"))
+    samples = read_record(run, "run", room=300_000).samples
+    [(_, text)] = samples.groups[-1]["samples"][0]["messages"]
+    assert text.startswith("first") and "4,011 characters left out" in text and text.endswith("last")
+    assert samples.groups[-1]["step"] == 5 and len(embedded(samples)) < 400_000
+
+
+def test_damaged_lines_are_counted_and_the_rest_is_read(tmp_path):
+    run = write_run(tmp_path / "run", 1)
+    for name, rows in {"metrics": [metrics_row(2)], "rollouts": sample_rows(2)}.items():
+        with (run / f"{name}.jsonl").open("ab") as file:
+            file.write(b"\n\0\0\xff\n[1]\n" + b"[" * 100_000 + b"\n")
+        append(run, name, rows)
+    record = read_record(run, "run", room=10**6)
+    assert [point["step"] for point in record.metrics.points] == [1, 2] and len(record.samples.groups) == 4
+    assert record.notes == [f"Damaged lines left out of {name}.jsonl: 3." for name in ("metrics", "rollouts")]
+
+
+def test_batches_generated_at_the_same_time_get_a_lane_each():
+    early = {"time/generation_began": EPOCH + 10, "time/generation_ended": EPOCH + 22}
+    assert spans([metrics_row(1), metrics_row(2) | early, metrics_row(3)], "generation") == [
+        (0, 4, 0),
+        (0, 12, 1),
+        (20, 4, 0),
+    ]
+
+
+def test_the_night_before_a_run_was_resumed_is_closed_up():
+    rows = [metrics_row(1), metrics_row(3602) | {"step": 2}]
+    assert timeline_of(rows).pauses == [(10, 36_000)] and spans(rows, "train") == [(4, 5, 0), (14, 5, 0)]
+
+
+def test_a_folder_of_format_1_has_its_steps_end_to_end(tmp_path):
+    run = write_run(tmp_path / "run", 0)
+    (run / "run.json").write_text('{"format": 1}')
+    (run / "model").mkdir()
+    append(run, "metrics", [{"step": step, "time/step": 3, "time/rollout": 1, "time/train": 2} for step in (1, 2)])
+    record = read_record(run, "run", room=0)
+    assert record.finished and [span.start for span in record.timeline.spans if span.phase == "train"] == [1, 4]
+
+
+def test_settings_are_shown_without_secrets():
+    engine = {"urls": ["http://me:word@host:1/v1?key=word"], "args": ["--api-key", "word", "--max-tokens=8", "--eager"]}
+    assert public_settings({"engine": engine, "teacher": {"args": {"extra": "sk-Word", "dtype": "half"}}}) == {
+        "engine.urls": ["http://host:1/v1"],
+        "engine.args.api_key": HIDDEN,
+        "engine.args.max_tokens": "8",
+        "engine.args.eager": True,
+        "teacher.args.extra": HIDDEN,
+        "teacher.args.dtype": "half",
+    }

@@ -1,0 +1,162 @@
+"""LoRA on real ranks, against plain peft."""
+
+import dataclasses
+import json
+import sys
+import warnings
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from pitstop.config import TrainerConfig
+from pitstop.errors import InputError
+from pitstop.protocols import TrainerSpec
+from pitstop.refit import Publisher, Receiver
+from pitstop.refit.weights import local_tensor
+from pitstop.trainers.fsdp.adapter import Fsdp
+from pitstop.trainers.fsdp.learner import FsdpLearner
+from pitstop.trainers.micro_batch import MicroBatch
+from tests.support.cluster import config_for
+from tests.support.examples import accumulate_share, episodes
+from tests.support.models import load, logprobs_of, random_model
+from tests.support.ranks import run_cases, serve_cases
+from tests.support.tensors import assert_same_bits, copy_of, scramble
+from tests.trainers.test_fsdp import examples, reference_backward
+
+LR = 1e-2
+CASES = {  # a family, the targets, what the adapted tensors' names contain, how they are published, and `share_prefix`
+    "some": ("llama", ["q_proj", "1.mlp.down_proj"], ["q_proj", "1.mlp.down_proj"], "staged", True),
+    "padded": ("llama", [], ["_proj"], "staged", False),
+    "experts": ("qwen3_moe", [], ["self_attn"], "streamed", True),
+    "conv1d": ("gpt2", [], [".c_"], "staged", True),
+    "half": ("llama",),
+}
+
+
+def learner_for(folder, device, dtype="float32", **trainer):
+    trainer = {"lora_rank": 2, "lora_alpha": 6.0, "max_grad_norm": 1e6} | trainer
+    config = config_for("someone/base", dtype=dtype, rollout={"temperature": 0.7}, trainer=trainer)
+    torch.manual_seed(dist.get_rank())
+    return FsdpLearner(TrainerSpec(config=config, model=folder, rank=0, gpu=None, rendezvous="", host=""), device)
+
+
+def backward(learner, device, budget=60):
+    accumulate_share(learner, examples(), dist.get_rank(), dist.get_world_size(), budget, device)
+    parameters = learner._network.model.named_parameters()
+    return {name: parameter.grad.full_tensor().cpu() for name, parameter in parameters if parameter.grad is not None}
+
+
+def saved_adapter(learner, folder, saved):
+    learner.save(saved)
+    dist.barrier()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing adapter keys")
+        return peft.PeftModel.from_pretrained(load(folder), f"{saved}/adapter", is_trainable=True).eval()
+
+
+def trains_saves_and_publishes_like_peft(folder, out, device, targets, expected, mode, shared):
+    learner = learner_for(
+        folder, device, lora_targets=targets, gradient_checkpointing=mode == "staged", share_prefix=shared
+    )
+    assert learner.shares_prefix == shared
+    base = load_file(f"{folder}/model.safetensors")
+    served = scramble(copy_of(base))
+    prompt, tokens, _ = episodes()[0]
+    batch = MicroBatch.of([examples()[0].trajectory], device, learner.shares_prefix)
+    unadapted = logprobs_of(load(folder), prompt, tokens, 0.7).detach().to(device)
+    reference = saved_adapter(learner, folder, f"{out}/start")
+    sent = []
+    with Publisher(learner.weights, "shm", mode=mode) as publisher, Receiver(served, publisher.address) as receiver:
+        for step, budget in enumerate([1, 10_000, 25]):
+            torch.testing.assert_close(learner.score_base([batch]), [unadapted], atol=1e-4, rtol=0)
+            reference_backward(reference)
+            gradients = {n: p.grad for n, p in reference.get_base_model().named_parameters() if p.grad is not None}
+            torch.testing.assert_close(backward(learner, device, budget), gradients, atol=1e-5, rtol=1e-3)
+            assert learner.update(LR) > 0 and len(learner._optimizer.state) == len(gradients)
+            reference = saved_adapter(learner, folder, saved := f"{out}/{step}")
+
+            learner.offload()
+            held = [*learner._network.parameters(), *learner._model.parameters()]
+            assert not any(local_tensor(parameter).untyped_storage().nbytes() for parameter in held)
+            version = publisher.publish()
+            receiver.stage(version)
+            sent.append(receiver.commit().bytes)
+            dist.barrier()
+            learner.onload()
+            assert_same_bits(served, load_file(f"{saved}/model.safetensors"))
+
+    torch.testing.assert_close(load(saved).state_dict(), reference.merge_and_unload().state_dict(), atol=1e-6, rtol=0)
+    changed = {name for name in base if not torch.equal(base[name], served[name])}
+    matrices = {name for name in base if base[name].ndim == 2}
+    assert changed == {name for name in matrices if any(part in name for part in expected)}
+    adapted_bytes = sum(base[name].nbytes for name in changed)
+    assert sent[0] >= sum(tensor.nbytes for tensor in base.values()) and sent[1:] == [adapted_bytes] * 2
+    settings = json.loads(Path(saved, "adapter/adapter_config.json").read_text())
+    assert (settings["base_model_name_or_path"], settings["r"], settings["lora_alpha"]) == ("someone/base", 2, 6)
+
+
+def half_precision_has_float32_adapters_that_start_as_on_one_rank_and_rounds_once(folder, out, device):
+    learner = learner_for(folder, device, "bfloat16")
+    assert all((p.dtype == torch.float32) == p.requires_grad for p in learner._network.parameters())
+    start = saved_adapter(learner, folder, f"{out}/half-start")
+    base = load(folder)
+    torch.manual_seed(0)
+    alone = peft.get_peft_model(base, dataclasses.replace(start.peft_config["default"], base_model_name_or_path=None))
+    assert_same_bits(start.state_dict(), alone.state_dict())
+
+    backward(learner, device)
+    learner.update(LR)
+    adapted = saved_adapter(learner, folder, f"{out}/half")
+    for name, parameter in adapted.named_parameters():
+        if "lora_" not in name:
+            parameter.data = parameter.data.bfloat16().float()
+    expected, actual = adapted.merge_and_unload().bfloat16().state_dict(), load(f"{out}/half").bfloat16().state_dict()
+    # The order of a float32 sum can tip a rare weight the other way.
+    assert sum((actual[name] != tensor).sum() for name, tensor in expected.items()) < 10
+
+
+def check(out, device, folder, case):
+    if case:
+        trains_saves_and_publishes_like_peft(folder, out, device, *case)
+    else:
+        half_precision_has_float32_adapters_that_start_as_on_one_rank_and_rounds_once(folder, out, device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ranks", "device", "names"),
+    [
+        (1, "cpu", ["some"]),
+        (2, "cpu", ["experts", "padded", "half"]),
+        (3, "cpu", ["conv1d"]),
+        pytest.param(1, "cuda", list(CASES), marks=pytest.mark.gpu),
+    ],
+)
+def test_any_number_of_ranks_trains_like_plain_peft(ranks, device, names, model_folder, tmp_path):
+    cases = {name: {"folder": model_folder(CASES[name][0]), "case": CASES[name][1:]} for name in names}
+    failures = run_cases(sys.executable, __name__, ranks, device, cases, tmp_path)
+    assert not any(failures.values()), next(filter(None, failures.values()))
+
+
+@pytest.mark.parametrize(
+    ("family", "target", "known"),
+    [
+        ("llama", "proj", "q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj"),
+        ("llama", "lm_head", "q_proj, .*down_proj"),
+        ("gpt2", "q_proj", "c_attn, c_proj, c_fc"),
+        ("qwen3_moe", "down_proj", "q_proj, k_proj, v_proj, o_proj"),
+    ],
+)
+def test_a_target_that_cannot_be_adapted_is_refused_with_those_that_can(family, target, known):
+    config = random_model(family).config
+    Fsdp.check(TrainerConfig(lora_rank=4), config)
+    with pytest.raises(InputError, match=f"has {target}, but .* are {known}; .*experts cannot"):
+        Fsdp.check(TrainerConfig(lora_rank=4, lora_targets=[target]), config)
+
+
+if __name__ == "__main__":
+    serve_cases(check)
