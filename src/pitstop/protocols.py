@@ -191,7 +191,7 @@ class Trainer(Protocol):
         """Its publisher's."""
 
     async def ping(self) -> None:
-        """Every rank answers at once, even while it works."""
+        """Every rank answers within moments, even while it works, as long as it reaches the others."""
 
     async def score(self, trajectories: Sequence[Trajectory], role: Role = "policy") -> list[list[float]]:
         """For each sampled token, its logprob after temperature or, from the value model, the value before it."""

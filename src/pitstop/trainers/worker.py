@@ -25,6 +25,7 @@ from pitstop.rpc import Empty
 from pitstop.trainers.checkpointer import Checkpointer, Stateful, Store
 from pitstop.trainers.messages import Accumulate, Folder, Info, Publish, Score, Update
 from pitstop.trainers.micro_batch import MicroBatch
+from pitstop.trainers.pulse import Pulse
 
 T = TypeVar("T")
 Loss = Callable[[torch.Tensor], torch.Tensor]
@@ -73,9 +74,11 @@ class Worker:
         self._objective = Objective(spec.config)
         self._learners, self._publisher = self._thread.submit(self._build, learner, spec).result()
         self._checkpointer = Checkpointer(self._learners, store, self._device, spec.config.trainer.timeout_s)
+        self._pulse = Pulse(spec.config.cluster.patience_s, spec.config.trainer.timeout_s)
         self._thread.submit(self._make_room).result()
 
     async def ping(self, request: Empty) -> Empty:
+        await self._pulse.felt()
         return Empty()
 
     async def info(self, request: Empty) -> Info:
