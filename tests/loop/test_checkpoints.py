@@ -1,16 +1,20 @@
 """Which checkpoint a run goes on from, and what its folder then holds."""
 
+import asyncio
 import json
 import os
+from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
 from pitstop.errors import InputError
-from pitstop.loop.checkpoints import newest_whole
+from pitstop.loop.checkpoints import Checkpoints, newest_whole
 from pitstop.loop.manifest import Position, describe, folder_of
 from pitstop.report.folder import RunFolder
 from pitstop.run.export import export
 from tests.support.cluster import config_for
+from tests.support.models import byte_tokenizer
 
 DAMAGE = {
     "a changed byte": lambda folder: (folder / "model/weights").write_text("5"),
@@ -57,6 +61,37 @@ def test_a_checkpoint_of_a_later_format_is_refused_and_left_alone(run):
     with pytest.raises(InputError, match="has format 2"):
         newest_whole(run, pytest.fail)
     assert folder_of(run, 4).is_dir()
+
+
+@pytest.mark.parametrize(("answers", "newest"), [(True, 6), (False, 4)])
+def test_a_lost_trainers_checkpoint_is_finished_if_it_had_answered_and_else_given_up(run, answers, newest):
+    async def checkpoint(folder):
+        (folder / "model").mkdir(parents=True)
+
+    async def lose_it(folder):
+        asked, answer = asyncio.Event(), asyncio.Event()
+
+        async def checkpointed():
+            asked.set()
+            await answer.wait()
+
+        trainer = SimpleNamespace(checkpoint=checkpoint, checkpointed=checkpointed)
+        async with Checkpoints(folder, trainer, 3, pytest.fail) as checkpoints:
+            await checkpoints.take(Position(6, 48))
+            checkpoints.seal()
+            next_step = asyncio.create_task(checkpoints.written())
+            await asked.wait()
+            if answers:
+                answer.set()
+            next_step.cancel()
+            with suppress(asyncio.CancelledError):
+                await next_step
+            await asyncio.wait_for(checkpoints.salvage(), 10)
+
+    with opened(run) as folder:
+        folder.tokenizer = byte_tokenizer()
+        asyncio.run(lose_it(folder))
+    assert newest_whole(run, pytest.fail).step == newest
 
 
 def test_rows_after_the_checkpoint_move_to_the_logs(run):

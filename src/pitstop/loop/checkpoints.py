@@ -35,6 +35,7 @@ class Checkpoints:
         self._folder, self._trainer, self._keep, self._say = folder, trainer, keep, say
         self._taken: Position | None = None
         self._writing: asyncio.Task[None] | None = None
+        self._needs_trainer = False  # the one that is being written
 
     async def __aenter__(self) -> Self:
         return self
@@ -59,10 +60,16 @@ class Checkpoints:
         """Call it once the step's rows are in the run's files. The checkpoint gets its name when it is whole."""
         if self._taken:
             self._writing, self._taken = asyncio.create_task(self._write(self._taken)), None
+            self._needs_trainer = True
 
     async def written(self) -> None:
         if self._writing:
-            await self._writing
+            await asyncio.shield(self._writing)  # a step that is cut short must not take the write with it
+
+    async def salvage(self) -> None:
+        """For a trainer that is lost: finishes a write if it had done its part. A call to it might never end."""
+        if not self._needs_trainer:
+            await self.written()
 
     def has(self, position: Position) -> bool:
         return folder_of(self._folder.path, position.step).exists()
@@ -74,6 +81,7 @@ class Checkpoints:
         partial = self._partial(position)
         try:
             await self._trainer.checkpointed()
+            self._needs_trainer = False
             self._folder.tokenizer.save_pretrained(partial / "model")
             await asyncio.to_thread(describe, partial, position)
             self._folder.flush()

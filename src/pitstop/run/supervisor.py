@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from typing import Any, NoReturn
 
 from pitstop.errors import InputError, PitstopError, TerminatedError, UnreachableError, WorkerError
@@ -94,8 +94,7 @@ class Supervisor:
             try:
                 await squad.watching(first([controller.run(plan.tasks, plan.held_out, at), *endings]))
             except TrainerLostError:
-                with suppress(UnreachableError):
-                    await checkpoints.written()  # the trainer may have done its part
+                await checkpoints.salvage()
                 raise
             except PitstopError:
                 await self._save(squad, controller)
