@@ -21,6 +21,9 @@ class Host(NamedTuple):
         burst = max(64, mbit // 2)
         _run(f"tc -n {self.namespace} qdisc replace dev eth0 root tbf rate {mbit}mbit burst {burst}kb latency 20ms")
 
+    def unplug(self):
+        _run(f"ip -n {self.namespace} link set eth0 down")
+
     def sent(self):
         """In bytes on the wire."""
         return json.loads(_run(f"ip -n {self.namespace} -json -stats link show eth0"))[0]["stats64"]["tx"]["bytes"]

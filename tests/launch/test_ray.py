@@ -13,7 +13,7 @@ import pytest
 
 from benchmarks.refits.network import hosts
 from tests.support.cluster import SGLANG_PYTHON
-from tests.support.ray_cluster import ray_node, why_no_namespaces
+from tests.support.ray_cluster import ray_node
 from tests.support.runs import PITSTOP, assert_learned, rows, train, write_project
 
 pytestmark = pytest.mark.slow
@@ -39,8 +39,6 @@ def unshared(tmp_path_factory):
 def nodes(unshared, pytestconfig):
     if not pytestconfig.getoption("--ray"):
         pytest.skip("needs --ray and a machine that may be lost; see docs/testing.md")
-    if reason := why_no_namespaces():
-        pytest.skip(reason)
     with (
         hosts(2) as (first, second),
         ray_node(first, cpus=2) as head,
@@ -68,13 +66,12 @@ def another_job(head, logs, *claims):
         try:
             yield json.loads(entered.stdout.readline())
         finally:
-            for controller in psutil.Process(entered.pid).children():
-                controller.kill()
+            entered.kill()
 
 
 def commands_on(*nodes):
     found = []
-    for process in (process for node in nodes for process in node.init.children(recursive=True)):
+    for process in (process for node in nodes for process in node.processes()):
         with suppress(psutil.NoSuchProcess):
             found.append(" ".join(process.cmdline()))
     return found
@@ -89,7 +86,7 @@ def test_sigkill_of_the_controller_leaves_nothing_on_any_node(nodes, tmp_path):
     head, worker = nodes
     with another_job(head, tmp_path, (head.host.address, 2, 0), (worker.host.address, 1, 2)) as announced:
         assert [seen[:2] for seen in announced] == [["", "eth0"], ["0,1", "eth0"]]
-        files = [node.path(file) for node, seen in zip(nodes, announced, strict=True) for file in seen[2:]]
+        files = [Path(file) for seen in announced for file in seen[2:]]
         assert all(file.exists() for file in files) and workers_on(head) and workers_on(worker)
     wait_until(lambda: not workers_on(*nodes), 10)
     assert not any(file.exists() for file in files)
@@ -134,7 +131,7 @@ def test_weights_cross_the_link_and_the_run_outlives_its_engines_node(nodes, uns
             assert any("pitstop.engines" in each for each in workers_on(worker))
             assert not any("pitstop.trainers" in each for each in workers_on(worker))
             assert not any(token in each for each in commands_on(*nodes))
-            worker.init.kill()
+            worker.lose_power()
         finally:
             (project / "go").touch()
         output = run.communicate(timeout=300)[0]

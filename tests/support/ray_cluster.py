@@ -1,10 +1,9 @@
-"""Real Ray nodes on one machine. Each has its own network, process ids, host name and shared memory.
+"""Real Ray nodes on one machine, each in a network namespace.
 
 Left to itself, Ray reports usage, asks cloud metadata addresses where it runs, and looks up the route to a public name
 server. All of that is switched off here, and the nodes' network leads nowhere.
 """
 
-import json
 import os
 import secrets
 import subprocess
@@ -20,46 +19,41 @@ from benchmarks.refits.network import Host
 from tests.support.warm import WARM
 
 _ROOT = Path(__file__).parents[2]
-_RAYS_TOKEN = secrets.token_hex(16)
-_QUIET = {
+_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # it reports even that reports are off
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(16),
+    "UCX_TLS": "tcp,self",  # or NIXL would notice that the nodes can share memory
 }
-_LOOPBACK_ONLY = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "UCX_NET_DEVICES")
-_UNSHARE = ["unshare", "--pid", "--ipc", "--uts", "--mount-proc", "--fork", "--kill-child"]
-_BOOT = """set -e
-hostname node
-mount --bind "$HOME/hosts" /etc/hosts
-mount --bind "$HOME/resolv.conf" /etc/resolv.conf
-mount -t tmpfs none /dev/shm
-mount -t tmpfs none "$1"
-shift
-exec "$@"
-"""
+_NOT_INHERITED = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "UCX_NET_DEVICES", "CUDA_VISIBLE_DEVICES")
+# `ip netns exec` gives each command mounts of its own.
+_ENTER = 'mount --bind "$HOME/resolv.conf" /etc/resolv.conf && cd "$1" && shift && exec "$@"'
+_HIDE = 'mount -t tmpfs none "$1" && shift && exec "$@"'
 
 
 @dataclass(frozen=True)
 class RayNode:
     host: Host
-    init: psutil.Process  # killing it is a loss of power
+    init: subprocess.Popen
     env: dict[str, str]
 
     def enter(self, folder):
         """What to put before a command, to run it on this node."""
-        return ["nsenter", f"--target={self.init.pid}", "--all", f"--wdns={folder}"]
+        return _enter(self.host, folder)
 
-    def path(self, inside):
-        return Path(f"/proc/{self.init.pid}/root{inside}")
+    def processes(self):
+        return psutil.Process(self.init.pid).children(recursive=True) if self.init.poll() is None else []
+
+    def lose_power(self):
+        """The link goes first, so that the other nodes hear no connection close."""
+        self.host.unplug()
+        self.init.communicate()
 
 
-def why_no_namespaces():
-    try:
-        subprocess.run(["ip", "-V"], check=True, capture_output=True)
-        subprocess.run([*_UNSHARE, "--net", "ip", "link", "add", "type", "veth"], check=True, capture_output=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        return f"needs root, iproute2 and util-linux to make namespaces: {error}"
-    return None
+def _enter(host, folder):
+    return ["ip", "netns", "exec", host.namespace, "sh", "-c", _ENTER, "enter", folder]
 
 
 @contextmanager
@@ -67,16 +61,14 @@ def ray_node(host, cpus, gpus=0, head=None, unshared=None):
     """`unshared` is a folder that is empty on this node. Ray only counts GPUs, so there need not be any."""
     with tempfile.TemporaryDirectory(prefix="node-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray queries cloud metadata
-        Path(home, "hosts").write_text(f"127.0.0.1 localhost\n{host.address} node\n")
         Path(home, "resolv.conf").write_text("nameserver 127.0.0.1\n")
-        env = {name: value for name, value in (os.environ | WARM).items() if name not in _LOOPBACK_ONLY}
+        env = {name: value for name, value in (os.environ | WARM).items() if name not in _NOT_INHERITED}
         env = {name: value for name, value in env.items() if not name.lower().endswith("_proxy")}
-        env |= _QUIET | {"HOME": home, "TMPDIR": home, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _RAYS_TOKEN}
-        env["RAY_ADDRESS"] = head.env["RAY_ADDRESS"] if head else ""
-        env.pop("CUDA_VISIBLE_DEVICES", None)
-        boot = ["sh", "-c", _BOOT, "boot", unshared or tempfile.mkdtemp(dir=home)]
+        env |= _SETTINGS | {"HOME": home, "TMPDIR": home, "RAY_ADDRESS": head.env["RAY_ADDRESS"] if head else ""}
+        hide = ["sh", "-c", _HIDE, "hide", unshared] if unshared else []
         node = [sys.executable, "-m", "tests.support.ray_node", host.address, str(cpus), str(gpus)]
-        command = ["ip", "netns", "exec", host.namespace, *_UNSHARE, *boot, *node]
-        with subprocess.Popen(command, cwd=_ROOT, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-            inside = json.loads(process.stdout.readline())
-            yield RayNode(host, psutil.Process(process.pid).children()[0], inside)
+        command = [*_enter(host, _ROOT), *hide, *node]
+        with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as init:
+            address = init.stdout.readline().strip()
+            assert address, "the node did not start"
+            yield RayNode(host, init, env | {"RAY_ADDRESS": address})
