@@ -13,7 +13,7 @@ TWO_AT_ONCE := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 site_of = $$($(1)/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
-.PHONY: setup engines quickstart test test-fast support lint
+.PHONY: setup engines quickstart test test-fast test-ray support lint
 
 setup: .venv/ready
 
@@ -28,6 +28,9 @@ test: setup engines
 
 test-fast: setup
 	$(BIN)/pytest $(TWO_AT_ONCE) -m "not slow"
+
+test-ray: setup engines
+	$(BIN)/pytest --ray tests/launch/test_ray.py
 
 support: setup engines
 	$(BIN)/pytest tests/engines/test_contract.py -k test_every_cell --support-table docs/support.md

@@ -38,7 +38,7 @@ def unshared(tmp_path_factory):
 @pytest.fixture(scope="module")
 def nodes(unshared, pytestconfig):
     if not pytestconfig.getoption("--ray"):
-        pytest.skip("needs --ray and a machine that may be lost; see docs/testing.md")
+        pytest.skip("needs root and iproute2, and runs with `make test-ray`")
     with (
         hosts(2) as (first, second),
         ray_node(first, cpus=2) as head,
@@ -86,7 +86,7 @@ def test_sigkill_of_the_controller_leaves_nothing_on_any_node(nodes, tmp_path):
     head, worker = nodes
     with another_job(head, tmp_path, (head.host.address, 2, 0), (worker.host.address, 1, 2)) as announced:
         assert [seen[:2] for seen in announced] == [["", "eth0"], ["0,1", "eth0"]]
-        files = [Path(file) for seen in announced for file in seen[2:]]
+        files = [node.path(file) for node, seen in zip(nodes, announced, strict=True) for file in seen[2:]]
         assert all(file.exists() for file in files) and workers_on(head) and workers_on(worker)
     wait_until(lambda: not workers_on(*nodes), 10)
     assert not any(file.exists() for file in files)

@@ -43,6 +43,9 @@ class RayNode:
         """What to put before a command, to run it on this node."""
         return _enter(self.host, folder)
 
+    def path(self, inside):
+        return Path(f"/proc/{self.init.pid}/root{inside}")
+
     def processes(self):
         return psutil.Process(self.init.pid).children(recursive=True) if self.init.poll() is None else []
 
@@ -65,10 +68,13 @@ def ray_node(host, cpus, gpus=0, head=None, unshared=None):
         env = {name: value for name, value in (os.environ | WARM).items() if name not in _NOT_INHERITED}
         env = {name: value for name, value in env.items() if not name.lower().endswith("_proxy")}
         env |= _SETTINGS | {"HOME": home, "TMPDIR": home, "RAY_ADDRESS": head.env["RAY_ADDRESS"] if head else ""}
-        hide = ["sh", "-c", _HIDE, "hide", unshared] if unshared else []
+        hidden = ["/dev/shm", *filter(None, [unshared])]  # SGLang takes ranks that share memory to be on one node
+        hide = [word for folder in hidden for word in ("sh", "-c", _HIDE, "hide", folder)]
         node = [sys.executable, "-m", "tests.support.ray_node", host.address, str(cpus), str(gpus)]
         command = [*_enter(host, _ROOT), *hide, *node]
-        with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as init:
+        # In a group of its own, it outlives a Ctrl-C for long enough to end the others.
+        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "process_group": 0}
+        with subprocess.Popen(command, env=env, **options) as init:
             address = init.stdout.readline().strip()
             assert address, "the node did not start"
             yield RayNode(host, init, env | {"RAY_ADDRESS": address})
