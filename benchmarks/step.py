@@ -1,10 +1,10 @@
-"""The quickstart in Pitstop and then in TRL: seconds for a step, memory, and held-out accuracy.
+"""The same work in Pitstop and then in TRL: seconds for a step, memory, and held-out accuracy.
 
-    python -m benchmarks.step [--steps 12] [--seed 0]
+    python -m benchmarks.step [quickstart | long-prompts] [--device cpu] [--steps 12] [--seed 0] [--trl-pieces 1]
 
-Only steps with a gradient are timed. Both average the loss over tokens, which is TRL's default. The trainer's memory
-is its process's peak resident size. The total is the peak, sampled every second, of the proportional set size over all
-of a run's processes.
+Only steps with a gradient are timed, and on a GPU not the first two. Both average the loss over tokens, which is TRL's
+default. The trainer's memory is its process's peak resident size. The total is the peak, sampled every second, of the
+proportional set size over all of a run's processes. The GPU's is the peak of what the driver counts as used.
 """
 
 import argparse
@@ -19,35 +19,51 @@ import time
 from pathlib import Path
 
 import psutil
+import torch
+
+from benchmarks import long_prompts
 
 QUICKSTART = Path(__file__).parents[1] / "examples/quickstart.toml"
+PEER = "benchmarks.peers.trl_grpo"
 
 
-def measure(name, arguments, out, trainer_module):
-    began, trainer, total = time.monotonic(), 0, 0
+def peak_bytes(arguments, trainer_module, on_gpu):
+    peaks = dict.fromkeys(["trainer", "total", *["GPU"] * on_gpu], 0)
     run = psutil.Popen([sys.executable, "-m", *map(str, arguments)], stdout=sys.stderr)
     while run.poll() is None:
         with contextlib.suppress(psutil.Error, OSError, TypeError):  # a process has just ended
             members = [run, *run.children(recursive=True)]
-            total = max(total, sum(member.memory_full_info().pss for member in members))
+            peaks["total"] = max(peaks["total"], sum(member.memory_full_info().pss for member in members))
             for member in members:
                 if trainer_module in " ".join(member.cmdline()):
                     peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{member.pid}/status").read_text())
-                    trainer = max(trainer, int(peak[1]) * 1024)
+                    peaks["trainer"] = max(peaks["trainer"], int(peak[1]) * 1024)
+        if on_gpu:
+            peaks["GPU"] = max(peaks["GPU"], torch.cuda.device_memory_used(0))
         time.sleep(1)
     if run.returncode:
-        raise subprocess.CalledProcessError(run.returncode, name)
-    metrics, evaluations = (
-        [json.loads(line) for line in Path(out, f"{file}.jsonl").read_text().splitlines()]
-        for file in ("metrics", "eval")
-    )
+        raise subprocess.CalledProcessError(run.returncode, arguments)
+    return peaks
+
+
+def rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def measure(name, arguments, out, trainer_module, on_gpu):
+    began = time.monotonic()
+    peaks = peak_bytes(arguments, trainer_module, on_gpu)
+    metrics = rows(out / "metrics.jsonl")[2 * on_gpu :]
     seconds = [row["time/step"] for row in metrics if row["groups/tied"] < 1]
     untied = [row["time/step"] for row in metrics if row["groups/tied"] == 0]
     print(
         f"{name}: {statistics.fmean(seconds):.2f} s a step over {len(seconds)} with a gradient "
         f"({min(seconds):.2f} to {max(seconds):.2f}), {statistics.fmean(untied):.2f} s over {len(untied)} with no tied "
-        f"group; trainer {trainer / 1e9:.2f} GB, total {total / 1e9:.2f} GB; "
-        f"accuracy {evaluations[-1]['rewards/math']:.2f}; {time.monotonic() - began:.0f} s in all",
+        "group",
+        ", ".join(f"{what} {peak / 1e9:.2f} GB" for what, peak in peaks.items()),
+        *(f"accuracy {row['rewards/math']:.2f}" for row in rows(out / "eval.jsonl")[-1:]),
+        f"{time.monotonic() - began:.0f} s in all",
+        sep="; ",
         flush=True,
     )
     return statistics.fmean(seconds)
@@ -55,16 +71,21 @@ def measure(name, arguments, out, trainer_module):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", nargs="?", choices=["quickstart", "long-prompts"], default="quickstart")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--trl-pieces", type=int, default=1, help="of a batch; use the fewest that fit in memory")
     given = parser.parse_args()
-    with tempfile.TemporaryDirectory() as out:
-        settings = [f"out={out}", f"steps={given.steps}", f"seed={given.seed}", "algorithm.average=tokens"]
-        settings.append("checkpoint_every=0")  # nor does TRL save
-        ours = measure("Pitstop", ["pitstop", "train", QUICKSTART, "device=cpu", *settings], out, "pitstop.trainers")
-    with tempfile.TemporaryDirectory() as out:
-        peer = "benchmarks.peers.trl_grpo"
-        theirs = measure("TRL", [peer, out, given.steps, given.seed], out, peer)
+    with tempfile.TemporaryDirectory() as scratch:
+        config = QUICKSTART if given.work == "quickstart" else long_prompts.write_project(Path(scratch))
+        out, on_gpu = Path(scratch, "pitstop"), given.device == "cuda"
+        settings = [f"out={out}", f"steps={given.steps}", f"seed={given.seed}", f"device={given.device}"]
+        settings += ["algorithm.average=tokens", "checkpoint_every=0"]  # nor does TRL save
+        ours = measure("Pitstop", ["pitstop", "train", config, *settings], out, "pitstop.trainers", on_gpu)
+        out = Path(scratch, "trl")
+        peer = [PEER, config, out, given.device, given.steps, given.seed, given.trl_pieces]
+        theirs = measure("TRL", peer, out, PEER, on_gpu)
     print(f"Pitstop's step is {theirs / ours:.2f} times faster")
 
 

@@ -1,8 +1,9 @@
-"""The quickstart's work in TRL's GRPOTrainer. It writes metrics.jsonl and eval.jsonl with Pitstop's names.
+"""A work of benchmarks.step in TRL's GRPOTrainer. It writes metrics.jsonl and eval.jsonl with Pitstop's names.
 
-python -m benchmarks.peers.trl_grpo OUT STEPS SEED
+python -m benchmarks.peers.trl_grpo CONFIG OUT DEVICE STEPS SEED PIECES
 
-Gradient checkpointing is off and the batch goes in one piece, which is TRL's fastest way on a CPU.
+Gradient checkpointing is off, which is TRL's fastest way. As in Pitstop, the master weights are float32, and a GPU
+computes in bfloat16.
 """
 
 import json
@@ -17,17 +18,19 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from benchmarks.long_prompts import noise
 from pitstop.tasks.math_reward import math
 
-QUICKSTART = Path(__file__).parents[2] / "examples/quickstart.toml"
-CONFIG = tomllib.loads(QUICKSTART.read_text())
-OUT, STEPS, SEED = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+FILE, OUT, ON_GPU = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3] == "cuda"
+STEPS, SEED, PIECES = map(int, sys.argv[4:])
+CONFIG = tomllib.loads(FILE.read_text())
+IS_QUICKSTART = FILE.stem == "quickstart"
 
 
 def tasks(split):
-    rows = map(json.loads, (QUICKSTART.parent / CONFIG["data"][split]).read_text().splitlines())
-    system = {"role": "system", "content": CONFIG["data"]["system"]}
-    return [row | {"prompt": [system, {"role": "user", "content": row["prompt"]}]} for row in rows]
+    rows = map(json.loads, (FILE.parent / CONFIG["data"][split]).read_text().splitlines())
+    system = [{"role": "system", "content": CONFIG["data"]["system"]}] if "system" in CONFIG["data"] else []
+    return [row | {"prompt": [*system, {"role": "user", "content": row["prompt"]}]} for row in rows]
 
 
 def append(name, row):
@@ -40,6 +43,8 @@ class Meter(TrainerCallback):
         self.began = time.perf_counter()
 
     def on_step_end(self, *_, **__):
+        if ON_GPU:
+            torch.cuda.synchronize()
         self.seconds = time.perf_counter() - self.began
 
     def on_log(self, args, state, control, logs, **_):
@@ -52,7 +57,7 @@ def evaluate(trainer, step):
     held_out, tokenizer = tasks("eval"), trainer.processing_class
     inputs = tokenizer.apply_chat_template(
         [task["prompt"] for task in held_out], add_generation_prompt=True, padding=True, return_tensors="pt"
-    )
+    ).to(trainer.model.device)
     with torch.no_grad():
         tokens = trainer.model.eval().generate(
             **inputs, max_new_tokens=CONFIG["rollout"]["max_tokens"], do_sample=False, use_cache=True
@@ -72,11 +77,12 @@ def main():
     rollout = CONFIG["rollout"]
     settings = GRPOConfig(
         output_dir=str(OUT),
-        use_cpu=True,
-        bf16=False,
+        use_cpu=not ON_GPU,
+        bf16=ON_GPU,
         model_init_kwargs={"dtype": "float32"},
         gradient_checkpointing=False,
-        per_device_train_batch_size=rollout["prompts"] * rollout["samples"],
+        per_device_train_batch_size=rollout["prompts"] * rollout["samples"] // PIECES,
+        gradient_accumulation_steps=PIECES,
         num_generations=rollout["samples"],
         max_completion_length=rollout["max_tokens"],
         learning_rate=CONFIG["trainer"]["lr"],
@@ -89,9 +95,11 @@ def main():
         disable_tqdm=True,
     )
     dataset = Dataset.from_list(tasks("train"))
-    trainer = GRPOTrainer(CONFIG["model"], [correct, stops], settings, dataset, callbacks=[Meter()])
+    rewards = [correct, stops] if IS_QUICKSTART else [noise]
+    trainer = GRPOTrainer(CONFIG["model"], rewards, settings, dataset, callbacks=[Meter()])
     trainer.train()
-    evaluate(trainer, STEPS)
+    if IS_QUICKSTART:
+        evaluate(trainer, STEPS)
 
 
 if __name__ == "__main__":
