@@ -76,15 +76,20 @@ class Client:
         raise WorkerError(f"{where}: {problem}")
 
 
+async def cancel(*tasks: asyncio.Future[Any]) -> None:
+    """Returns once they have ended, however they do."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
 async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
     """Awaits all at once. The first error cancels the rest and is raised as it is."""
     tasks = [asyncio.ensure_future(call) for call in calls]
     try:
         return await asyncio.gather(*tasks)
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel(*tasks)
 
 
 async def first(calls: Iterable[Awaitable[T]]) -> T:
@@ -94,9 +99,7 @@ async def first(calls: Iterable[Awaitable[T]]) -> T:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         return next(task for task in tasks if task in done).result()
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel(*tasks)
 
 
 def announce(host: str, port: int) -> None:

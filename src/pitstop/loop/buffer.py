@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Generic, Self, TypeVar
 
-from pitstop.rpc import together
+from pitstop.rpc import cancel, together
 from pitstop.tasks.dataset import Task
 
 T = TypeVar("T")
@@ -60,9 +60,7 @@ class Buffer(Generic[T]):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for group in self._groups:
-            group.cancel()
-        await asyncio.gather(*self._groups, return_exceptions=True)
+        await cancel(*self._groups)
 
     def _start(self, until: int) -> None:
         while self._admitted < until:

@@ -10,6 +10,7 @@ from pitstop.errors import UnreachableError
 from pitstop.loop.manifest import DAMAGE, Position, checkpoints_of, describe, folder_of, position_of, sync, verify
 from pitstop.protocols import Trainer
 from pitstop.report.folder import RunFolder
+from pitstop.rpc import cancel
 
 
 def newest_whole(run: Path, say: Callable[[str], None]) -> Position:
@@ -42,8 +43,7 @@ class Checkpoints:
 
     async def __aexit__(self, *_: object) -> None:
         if self._writing:
-            self._writing.cancel()
-            await asyncio.gather(self._writing, return_exceptions=True)
+            await cancel(self._writing)
 
     async def restore(self, position: Position) -> None:
         if position.step:

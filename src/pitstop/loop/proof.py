@@ -11,6 +11,7 @@ from pitstop.loop.gap import Gap, check_gap, gap_tolerance
 from pitstop.loop.replica import Replica
 from pitstop.loop.rollouts import Rollout
 from pitstop.protocols import GenerateRequest, Trainer, Trajectory
+from pitstop.rpc import cancel
 
 _ENOUGH = 64  # tokens of a replica, so that one outlier does not decide
 _PROBE_PROMPT, _PROBE_SAMPLES, _PROBE_TOKENS = 32, 8, 8
@@ -37,9 +38,7 @@ class Proof:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for probe in self._probes.values():
-            probe.cancel()
-        await asyncio.gather(*self._probes.values(), return_exceptions=True)
+        await cancel(*self._probes.values())
 
     async def check(self, rollouts: Mapping[Rollout, Sequence[float]]) -> Gap:
         """Call it before the step's first update, with the trainer's logprobs of each rollout that it has seen."""

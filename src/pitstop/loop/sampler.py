@@ -15,7 +15,7 @@ from pitstop.loop.rollouts import Group, Rollout
 from pitstop.loop.route import Route
 from pitstop.loop.teacher import teacher_logprobs
 from pitstop.protocols import GenerateRequest, Sample
-from pitstop.rpc import together
+from pitstop.rpc import cancel, together
 from pitstop.tasks.dataset import Task
 from pitstop.tasks.episodes import Environment
 from pitstop.tasks.rewards import Reward
@@ -78,9 +78,7 @@ class _Requests:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for reply in self._replies:
-            reply.cancel()
-        await asyncio.gather(*self._replies, return_exceptions=True)
+        await cancel(*self._replies)
 
     async def _send(self, context: tuple[int, ...], max_tokens: int) -> list[Sample]:
         seeds, _ = self._unsent.pop((context, max_tokens))

@@ -9,7 +9,7 @@ from pitstop.errors import UnreachableError, WorkerError
 from pitstop.loop.fleet import FAULTS, GRACE_S
 from pitstop.loop.health import stuck
 from pitstop.protocols import Process, Trainer
-from pitstop.rpc import first
+from pitstop.rpc import cancel, first
 
 T = TypeVar("T")
 
@@ -38,5 +38,4 @@ class Squad:
             await self.process.stop()
             raise TrainerLostError(str(cause)) from None
         finally:
-            death.cancel()
-            await asyncio.gather(death, return_exceptions=True)
+            await cancel(death)

@@ -10,7 +10,7 @@ from pitstop.errors import InputError, WorkerError
 from pitstop.loop.fleet import FAULTS, GRACE_S, Fleet
 from pitstop.loop.health import stuck
 from pitstop.loop.replica import Replica
-from pitstop.rpc import first
+from pitstop.rpc import cancel, first
 
 Start = Callable[[], Awaitable[Replica]]  # starts the replica again, or waits for whoever owns it to
 
@@ -33,10 +33,7 @@ class Warden:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        tasks = list(self.members.values())
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel(*self.members.values())
 
     def keep(self, member: Member) -> None:
         member.proven = self.fleet.has_weights
