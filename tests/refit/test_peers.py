@@ -61,6 +61,14 @@ def test_junk_ends_its_connection_and_nothing_else(junk):
     assert_same_bits(target, copy_of(source))
 
 
+def test_shared_memory_works_in_a_python_built_as_condas_is(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with Publisher(weights(0), "shm") as publisher, Receiver(target := weights(1), publisher.address) as receiver:
+        receiver.stage(publisher.publish())
+        receiver.commit()
+    assert_same_bits(target, weights(0))
+
+
 def test_an_address_that_is_not_one_is_refused():
     with pytest.raises(RefitError, match="not a publisher's address"):
         Receiver(weights(0), "localhost:8000")

@@ -4,6 +4,7 @@ A region is an anonymous file that receivers open through /proc. It has no name 
 killed, and it does not count against the small /dev/shm of a container.
 """
 
+import ctypes
 import mmap
 import os
 import secrets
@@ -17,6 +18,8 @@ from pitstop.refit.hosts import host_id, require_this_host
 from pitstop.refit.transports import Region, Transport
 from pitstop.refit.transports.mapping import MappingReader
 
+_CLOSE_ON_EXEC = 1
+
 
 class _Handle(msgspec.Struct, array_like=True):
     host: str
@@ -27,7 +30,7 @@ class _Handle(msgspec.Struct, array_like=True):
 class _Region(Region):
     def __init__(self, nbytes: int) -> None:
         label = f"pitstop-{secrets.token_hex(8)}"
-        self._file = os.fdopen(os.memfd_create(label), "r+b")
+        self._file = os.fdopen(_anonymous_file(label), "r+b")
         # Without this, running out of memory would be a SIGBUS in the middle of a copy.
         os.posix_fallocate(self._file.fileno(), 0, nbytes)
         self.data = _map(self._file.fileno())
@@ -35,6 +38,13 @@ class _Region(Region):
 
     def close(self) -> None:
         self._file.close()
+
+
+def _anonymous_file(label: str) -> int:
+    """From libc, because conda's Python is built without `os.memfd_create`."""
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(label.encode(), _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _map(descriptor: int) -> torch.Tensor:
