@@ -29,9 +29,19 @@ def watch_inputs(model):
     return shapes
 
 
+def assert_sampled_from(model, sequences, mean_gap=None):
+    """Exactly, unless a gap is allowed for half precision."""
+    for sequence in sequences:
+        assert len(sequence.sample.tokens) == sequence.request.max_tokens
+        expected = logprobs_of(model, sequence.request.prompt, sequence.sample.tokens, 0.6).cpu()
+        gaps = (torch.tensor(sequence.sample.logprobs) - expected).abs()
+        assert gaps.mean() < mean_gap if mean_gap else gaps.max() < 1e-4
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_sequences_that_join_and_leave_a_running_batch_get_the_models_logprobs(family):
-    model = random_model(family)
+def test_sequences_that_join_and_leave_a_running_batch_get_the_models_logprobs(family, device):
+    model = random_model(family).to(device)
     scheduler, sequences = Scheduler(Runner(model), Args()), []
     for length, max_tokens in [(9, 4), (3, 14), (17, 5), (1, 9), (6, 1)]:
         sequences += scheduler.add(request(length, max_tokens=max_tokens))
@@ -40,10 +50,7 @@ def test_sequences_that_join_and_leave_a_running_batch_get_the_models_logprobs(f
         if length == 17:
             scheduler.retract()
     drain(scheduler)
-    for sequence in sequences:
-        assert len(sequence.sample.tokens) == sequence.request.max_tokens
-        expected = logprobs_of(model, sequence.request.prompt, sequence.sample.tokens, 0.6)
-        torch.testing.assert_close(torch.tensor(sequence.sample.logprobs), expected, atol=1e-4, rtol=0)
+    assert_sampled_from(model, sequences)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

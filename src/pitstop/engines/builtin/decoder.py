@@ -1,5 +1,6 @@
-"""One token for each slot of a cache that stays where it is, so that no step copies it."""
+"""One token for each slot of a cache that stays where it is, so that no step copies it, and a GPU can replay one."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,10 @@ import torch
 from transformers.cache_utils import Cache, DynamicLayer
 
 from pitstop.engines.builtin.batch import Prefill
+from pitstop.engines.builtin.graphs import Graphs
 from pitstop.engines.builtin.model import Model
+
+log = logging.getLogger(__name__)
 
 
 class Shape(NamedTuple):
@@ -23,9 +27,14 @@ class Decoder:
         self._model, self._probe = model, probe
         self._memory: list[torch.Tensor] = []  # flat, one for each of the cache's parts
         self._slots = self._tokens = 0  # that there is room for
+        self._graphs: Graphs[Shape] | None = None
+        if model.device.type == "cuda":
+            self._graphs = self._graphs_that_work()
 
     def shape_for(self, rows: int, width: int) -> Shape:
-        """Each change of shape costs a copy of the cache, so there are few."""
+        """Each change of shape costs a copy of the cache, and perhaps a graph, so there are few."""
+        if self._graphs:
+            return Shape(_round_up(rows, 1), _round_up(width, 128))
         return Shape(rows, _round_up(width, 16))
 
     def lay_out(self, shape: Shape) -> list[torch.Tensor]:
@@ -41,14 +50,26 @@ class Decoder:
         inputs[:2, slots], inputs[2] = torch.tensor([tokens, positions]), column
         inputs[3, : len(slots)] = torch.tensor(slots)
         self._inputs.copy_(inputs, non_blocking=True)
-        self._step(self._shape)
+        (self._graphs or self._step)(self._shape)
         return self._logits.index_select(0, self._inputs[3, : len(slots)])
 
     def release(self) -> None:
         with torch.inference_mode():
             self._grow(0, 0)
 
+    def _graphs_that_work(self) -> Graphs[Shape] | None:
+        graphs = Graphs(self._step, self._model.device)
+        self.lay_out(shape := Shape(2, 16))
+        try:
+            graphs.try_out(shape)
+        except RuntimeError as error:
+            log.warning("this model generates without CUDA graphs, and so more slowly: %s", error)
+            return None
+        return graphs
+
     def _grow(self, slots: int, tokens: int) -> None:
+        if self._graphs:
+            self._graphs.clear()
         self._slots, self._tokens, logits = slots, tokens, self._probe.logits
         self._memory = [part.new_zeros(tokens * part.numel()) for part in self._probe.parts]
         self._inputs = logits.new_zeros(4, slots, dtype=torch.long)  # token, position, column; the slots in use
