@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 import torch
 
 from pitstop.algorithms.prefixes import by_prefix
 
 TILE_QUERIES = 128
+BUNDLE_KEYS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,15 @@ class Tile:
 
     queries: slice
     keys: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Bundle(Tile):
+    """Whole branches. The keys are the path of each in turn, which ends with its queries, so no mask is needed."""
+
+    bounds: torch.Tensor  # [2, branches + 1], int32: where each branch starts among the queries, and among the keys
+    most_queries: int
+    most_keys: int
 
 
 class Layout:
@@ -62,3 +73,22 @@ class Layout:
                 keys = torch.cat([path[path < start], torch.arange(start, stop)])
                 tiles.append(Tile(slice(start, stop), keys.to(self._device)))
         return tiles
+
+    @cached_property
+    def bundles(self) -> list[Bundle]:
+        runs: list[list[tuple[slice, torch.Tensor]]] = []
+        room = 0
+        for places, path in self._branches:
+            if len(path) > room:
+                runs.append([])
+                room = BUNDLE_KEYS
+            runs[-1].append((places, path))
+            room -= len(path)
+        return list(map(self._bundle, runs))
+
+    def _bundle(self, branches: Sequence[tuple[slice, torch.Tensor]]) -> Bundle:
+        places, paths = zip(*branches, strict=True)
+        queries, keys = [each.stop - each.start for each in places], list(map(len, paths))
+        bounds = torch.tensor([[0, *accumulate(queries)], [0, *accumulate(keys)]], dtype=torch.int32)
+        span = slice(places[0].start, places[-1].stop)
+        return Bundle(span, torch.cat(paths).to(self._device), bounds.to(self._device), max(queries), max(keys))
