@@ -12,7 +12,7 @@ from benchmarks.soak import many_requests
 from tests.support.cluster import Cluster
 from tests.support.live import Live
 from tests.support.models import load
-from tests.support.runs import rows, train, write_project
+from tests.support.runs import assert_each_step_and_task_once, rows, train, write_project
 from tests.support.tensors import assert_same_bits
 
 pytestmark = pytest.mark.slow
@@ -23,16 +23,6 @@ SETTINGS = ["device=cpu", "checkpoint_every=2", "keep_checkpoints=2"]
 @pytest.fixture
 def project(tmp_path, model_folder):
     return write_project(tmp_path, model_folder(), TASKS)
-
-
-def assert_each_step_and_task_once(project):
-    assert [row["step"] for row in rows(project, "metrics")] == list(range(1, 9))
-    assert [row["step"] for row in rows(project, "eval")] == [0, 8]
-    rollouts = rows(project, "rollouts")
-    assert [row["step"] for row in rollouts] == [step for step in range(1, 9) for _ in range(32)]
-    prompts = [row["task_id"] for row in rollouts[::8]]
-    for start in range(0, len(prompts) - TASKS + 1, TASKS):
-        assert sorted(prompts[start : start + TASKS]) == list(range(TASKS))
 
 
 def test_a_synchronous_run_ends_with_the_same_weights_whatever_befalls_it(project, tmp_path_factory, model_folder):
@@ -61,7 +51,7 @@ def test_a_synchronous_run_ends_with_the_same_weights_whatever_befalls_it(projec
         run.finish()
     assert "trainer-0 was killed by SIGKILL" in run.said and "engine-0 is in service" in run.said
 
-    assert_each_step_and_task_once(project)
+    assert_each_step_and_task_once(project, TASKS)
     assert rows(project, "rollouts") == [row | {"rewards": {"gated": row["reward"]}} for row in rows(calm, "rollouts")]
     assert_same_bits(load(project / "out/model").state_dict(), load(calm / "out/model").state_dict())
     kept = sorted(path.name for path in (project / "out/checkpoints").iterdir())
@@ -77,7 +67,7 @@ def test_an_asynchronous_run_goes_on_with_other_ranks_and_trains_each_task_once(
         run.worker("trainer-1").suspend()
         run.finish()
     assert "has not answered for 5 s" in run.said and "restarting it (1 of 3)" in run.said
-    assert_each_step_and_task_once(project)
+    assert_each_step_and_task_once(project, TASKS)
     assert 0 < max(row["staleness/max"] for row in rows(project, "metrics")) <= 2
 
 
@@ -112,7 +102,7 @@ def test_replicas_join_leave_and_are_replaced_and_the_token_shows_nowhere(projec
         run.finish()
         assert cluster.run(guest.engine.info()) == guest.info
 
-    assert_each_step_and_task_once(project)
+    assert_each_step_and_task_once(project, TASKS)
     assert [rows(project, "metrics")[step - 1]["replicas"] for step in (2, 8)] == [1, 1]
     assert all(row["logprob_gap/max"] < 1e-3 for row in rows(project, "metrics"))
     files = [path.read_bytes() for path in (project / "out").rglob("*") if path.is_file()]

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from tests.support.runs import assert_learned, rows, train, write_project
+from tests.support.live import Live
+from tests.support.runs import assert_each_step_and_task_once, assert_learned, rows, train, write_project
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 COLOCATED = "cluster.colocate=true trainer.offload=true"
@@ -41,3 +42,37 @@ def test_a_run_learns(trainer, engine, transport, settings, tmp_path, model_fold
     assert {row["refit/mode"] for row in rows(project, "metrics")} == {
         "streamed" if "streamed" in settings else "staged"
     }
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "algorithm.max_staleness=2 engine.replicas=2 trainer.lr=3e-3",
+        "algorithm.name=ppo algorithm.kl=0.01 algorithm.value_lr=1e-3",
+        "trainer.lora_rank=8 trainer.lr=1e-2 algorithm.kl=0.001",
+    ],
+    ids=["asynchronous", "ppo", "lora"],
+)
+def test_held_out_reward_rises(settings, tmp_path, model_folder):
+    result = train(project := write_project(tmp_path, model_folder()), "steps=16", *settings.split())
+    assert result.returncode == 0, result.stderr
+    before, after = rows(project, "eval")
+    assert after["reward/mean"] > before["reward/mean"] + 0.2
+
+
+def test_a_run_outlives_its_controller_its_trainer_and_its_engine(tmp_path, model_folder):
+    project = write_project(tmp_path, model_folder(), tasks=7)
+    with Live(project, "checkpoint_every=2", gate=3) as run:
+        run.reach(3)
+        run.until_checkpoint(2)
+    with Live(project, "checkpoint_every=2", gate=5) as run:
+        run.reach(5)
+        assert "resuming from the checkpoint of step 2" in run.said
+        run.worker("trainer-0").kill()
+        run.until_said("step 5/", times=2)
+        run.worker("engine-0").kill()
+        run.finish()
+    assert "trainer-0 was killed by SIGKILL" in run.said and "engine-0 is in service" in run.said
+    assert_each_step_and_task_once(project, tasks=7)
+    first, *_, last = rows(project, "metrics")
+    assert last["reward/mean"] > first["reward/mean"] + 0.3 and last["refit/transport"] == "cuda_ipc"

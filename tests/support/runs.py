@@ -79,3 +79,13 @@ def assert_learned(project, result, transport, gap=1e-3):
     for row in metrics:
         assert row["logprob_gap/max"] < gap and row["staleness/max"] == 0 and row["refit/transport"] == transport
         assert row["time/step"] > row["refit/stall_s"] > 0 and row["refit/bytes"] > 0
+
+
+def assert_each_step_and_task_once(project, tasks):
+    assert [row["step"] for row in rows(project, "metrics")] == list(range(1, 9))
+    assert [row["step"] for row in rows(project, "eval")] == [0, 8]
+    rollouts = rows(project, "rollouts")
+    assert [row["step"] for row in rollouts] == [step for step in range(1, 9) for _ in range(32)]
+    prompts = [row["task_id"] for row in rollouts[::8]]
+    for start in range(0, len(prompts) - tasks + 1, tasks):
+        assert sorted(prompts[start : start + tasks]) == list(range(tasks))
