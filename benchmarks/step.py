@@ -1,6 +1,8 @@
 """The same work in Pitstop and then in TRL: seconds for a step, memory, and held-out accuracy.
 
-    python -m benchmarks.step [quickstart | long-prompts] [--device cpu] [--steps 12] [--seed 0] [--trl-pieces 1]
+    python -m benchmarks.step [quickstart | long-prompts] [--device cpu] [--steps 12] [--seed 0] [--trl JSON ...]
+
+TRL runs once for each JSON object of settings for its `GRPOConfig`, by default once with none, and its best run counts.
 
 Only steps with a gradient are timed, and on a GPU not the first two. Both average the loss over tokens, which is TRL's
 default. The trainer's memory is its process's peak resident size. The total is the peak, sampled every second, of the
@@ -25,6 +27,7 @@ from benchmarks import long_prompts
 
 QUICKSTART = Path(__file__).parents[1] / "examples/quickstart.toml"
 PEER = "benchmarks.peers.trl_grpo"
+PARTS = ["time/rollout", "time/train", "time/refit", "logprob_gap/mean"]
 
 
 def peak_bytes(arguments, trainer_module, on_gpu):
@@ -61,6 +64,7 @@ def measure(name, arguments, out, trainer_module, on_gpu):
         f"({min(seconds):.2f} to {max(seconds):.2f}), {statistics.fmean(untied):.2f} s over {len(untied)} with no tied "
         "group",
         ", ".join(f"{what} {peak / 1e9:.2f} GB" for what, peak in peaks.items()),
+        *(f"{key} {statistics.fmean(row[key] for row in metrics):.3f}" for key in PARTS if key in metrics[0]),
         *(f"accuracy {row['rewards/math']:.2f}" for row in rows(out / "eval.jsonl")[-1:]),
         f"{time.monotonic() - began:.0f} s in all",
         sep="; ",
@@ -75,7 +79,7 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--trl-pieces", type=int, default=1, help="of a batch; use the fewest that fit in memory")
+    parser.add_argument("--trl", nargs="+", type=json.loads, default=[{}], metavar="JSON")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         config = QUICKSTART if given.work == "quickstart" else long_prompts.write_project(Path(scratch))
@@ -83,10 +87,15 @@ def main():
         settings = [f"out={out}", f"steps={given.steps}", f"seed={given.seed}", f"device={given.device}"]
         settings += ["algorithm.average=tokens", "checkpoint_every=0"]  # nor does TRL save
         ours = measure("Pitstop", ["pitstop", "train", config, *settings], out, "pitstop.trainers", on_gpu)
-        out = Path(scratch, "trl")
-        peer = [PEER, config, out, given.device, given.steps, given.seed, given.trl_pieces]
-        theirs = measure("TRL", peer, out, PEER, on_gpu)
-    print(f"Pitstop's step is {theirs / ours:.2f} times faster")
+        theirs = []
+        for number, settings in enumerate(map(json.dumps, given.trl)):
+            out = Path(scratch, f"trl-{number}")
+            peer = [PEER, config, out, given.device, given.steps, given.seed, settings]
+            try:
+                theirs.append(measure(f"TRL {settings}", peer, out, PEER, on_gpu))
+            except subprocess.CalledProcessError:  # such as for want of memory
+                print(f"TRL {settings}: failed", flush=True)
+    print(f"Pitstop's step is {min(theirs) / ours:.2f} times faster")
 
 
 if __name__ == "__main__":

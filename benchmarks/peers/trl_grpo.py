@@ -1,6 +1,6 @@
 """A work of benchmarks.step in TRL's GRPOTrainer. It writes metrics.jsonl and eval.jsonl with Pitstop's names.
 
-python -m benchmarks.peers.trl_grpo CONFIG OUT DEVICE STEPS SEED PIECES
+python -m benchmarks.peers.trl_grpo CONFIG OUT DEVICE STEPS SEED SETTINGS
 
 Gradient checkpointing is off, which is TRL's fastest way. As in Pitstop, the master weights are float32, and a GPU
 computes in bfloat16.
@@ -11,6 +11,7 @@ import statistics
 import sys
 import time
 import tomllib
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,7 +23,7 @@ from benchmarks.long_prompts import noise
 from pitstop.tasks.math_reward import math
 
 FILE, OUT, ON_GPU = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3] == "cuda"
-STEPS, SEED, PIECES = map(int, sys.argv[4:])
+STEPS, SEED, SETTINGS = map(json.loads, sys.argv[4:])
 CONFIG = tomllib.loads(FILE.read_text())
 IS_QUICKSTART = FILE.stem == "quickstart"
 
@@ -75,14 +76,16 @@ def main():
         return [float(tokens[-1] == trainer.processing_class.eos_token_id) for tokens in completion_ids]
 
     rollout = CONFIG["rollout"]
-    settings = GRPOConfig(
+    usual = partial(
+        GRPOConfig,
         output_dir=str(OUT),
         use_cpu=not ON_GPU,
         bf16=ON_GPU,
         model_init_kwargs={"dtype": "float32"},
         gradient_checkpointing=False,
-        per_device_train_batch_size=rollout["prompts"] * rollout["samples"] // PIECES,
-        gradient_accumulation_steps=PIECES,
+        per_device_train_batch_size=rollout["prompts"]
+        * rollout["samples"]
+        // SETTINGS.get("gradient_accumulation_steps", 1),
         num_generations=rollout["samples"],
         max_completion_length=rollout["max_tokens"],
         learning_rate=CONFIG["trainer"]["lr"],
@@ -96,7 +99,7 @@ def main():
     )
     dataset = Dataset.from_list(tasks("train"))
     rewards = [correct, stops] if IS_QUICKSTART else [noise]
-    trainer = GRPOTrainer(CONFIG["model"], rewards, settings, dataset, callbacks=[Meter()])
+    trainer = GRPOTrainer(CONFIG["model"], rewards, usual(**SETTINGS), dataset, callbacks=[Meter()])
     trainer.train()
     if IS_QUICKSTART:
         evaluate(trainer, STEPS)
