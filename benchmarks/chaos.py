@@ -14,6 +14,7 @@ import itertools
 import os
 import random
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -88,6 +89,7 @@ def main():
         parser.error(f"unknown setup {min(unknown)}")
     if "CHAOS_INSIDE" not in os.environ:
         os.execvpe(UNSHARE[0], [*UNSHARE, *sys.orig_argv], os.environ | ENV)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the run is ended too
     # The rule for local addresses moves behind those that will cut links.
     ip(["link set lo up", "rule add pref 100 lookup local", "rule del pref 0"])
     setups, draws, total, seconds = (
