@@ -23,6 +23,7 @@ from tests.support.cluster import PYTHONS, Cluster, config_for
 from tests.support.models import save_model
 
 LESSON = [Example(Trajectory.of([1, 2], Sample([3, 4], [0, 0], [0, 0])), 0.5, [1, 1])]
+SPARE_REFITS = 10
 
 
 async def hire(cluster, model, engine, replicas, transport):
@@ -74,7 +75,11 @@ async def many_refits(cluster, model, engine, transport, count):
 
 
 async def many_requests(cluster, model, engine, replicas, count, refits=5, tokens=32):
-    """Keeps `count` in flight until the last refit is over. Returns the samples."""
+    """Keeps `count` in flight until the last refit is over. Returns the samples.
+
+    Where this process is the slow one, a commit can find every server idle. So there are up to `SPARE_REFITS` more,
+    until one has met a request halfway.
+    """
     fleet, step = await hire(cluster, model, engine, replicas, "nixl")
     fleet.room = asyncio.Semaphore(count)  # a run would hold some back, and here all are in flight together
     began, samples, over = time.monotonic(), [], asyncio.Event()
@@ -83,17 +88,22 @@ async def many_requests(cluster, model, engine, replicas, count, refits=5, token
         while not over.is_set():
             samples.append(await ask(fleet, seed, tokens))
 
-    async def keep_refitting():
-        for _ in range(refits):
-            await asyncio.sleep(1)
-            await step()
-        over.set()
+    def spanning():
+        return sum(len(set(sample.versions)) > 1 for sample in samples)
 
-    await rpc.together([keep_refitting(), *map(keep_asking, range(count))])
+    async def keep_refitting():
+        version = 0
+        while version < refits + (0 if spanning() else SPARE_REFITS):
+            await asyncio.sleep(1)
+            version = await step()
+        over.set()
+        return version
+
+    done, *_ = await rpc.together([keep_refitting(), *map(keep_asking, range(count))])
     print(
         f"{sum(len(sample.tokens) == tokens for sample in samples):,} of {len(samples):,} requests complete, {count:,} "
-        f"at a time on {replicas} replicas, in {time.monotonic() - began:.1f} s and across {refits} refits; "
-        f"{sum(len(set(sample.versions)) > 1 for sample in samples):,} have tokens of several versions"
+        f"at a time on {replicas} replicas, in {time.monotonic() - began:.1f} s and across {done} refits; "
+        f"{spanning():,} have tokens of several versions"
     )
     return samples
 
