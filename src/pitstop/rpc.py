@@ -5,8 +5,6 @@ import hmac
 import logging
 import os
 import socket
-import threading
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar, get_type_hints
@@ -15,11 +13,11 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
+from pitstop.announcement import announce
 from pitstop.errors import NoRouteError, PitstopError, UnreachableError, WorkerError
 
 PROTOCOL = "1"
 TOKEN_VARIABLE = "PITSTOP_TOKEN"
-ANNOUNCEMENT = "pitstop worker listening at "
 MAX_REQUEST_BYTES = 1 << 30
 
 log = logging.getLogger("pitstop")
@@ -100,24 +98,6 @@ async def first(calls: Iterable[Awaitable[T]]) -> T:
         return next(task for task in tasks if task in done).result()
     finally:
         await cancel(*tasks)
-
-
-def announce(host: str, port: int) -> None:
-    """Tells the launcher, through the log, which port the OS gave this worker."""
-    print(f"\n{ANNOUNCEMENT}http://{host}:{port}", flush=True)
-
-
-def announce_when_listening(host: str, port: int) -> None:
-    """For a server that is not ours, and that opens its port only when it is ready. Returns at once."""
-
-    def watch() -> None:
-        while True:  # the launcher holds the deadline
-            with socket.socket() as probe:
-                if probe.connect_ex((host, port)) == 0:
-                    return announce(host, port)
-            time.sleep(0.1)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 async def serve(routes: Mapping[str, Handler], host: str = "127.0.0.1", port: int = 0) -> None:

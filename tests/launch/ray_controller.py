@@ -7,9 +7,9 @@ import sys
 import time
 from pathlib import Path
 
+from pitstop.announcement import ANNOUNCEMENT
 from pitstop.launch.ray.launcher import RayLauncher
 from pitstop.protocols import Claim, Command
-from pitstop.rpc import ANNOUNCEMENT
 
 STUBBORN = f"""
 import os, signal, tempfile, time

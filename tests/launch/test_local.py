@@ -5,10 +5,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from pitstop.announcement import ANNOUNCEMENT
 from pitstop.errors import WorkerError
 from pitstop.launch.local import LocalLauncher
 from pitstop.protocols import Command
-from pitstop.rpc import ANNOUNCEMENT
 
 
 def python(source):

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn, Protocol
 
+from pitstop.announcement import ANNOUNCEMENT
 from pitstop.errors import UnreachableError
 from pitstop.launch.child import POLL_S
 from pitstop.launch.logs import excerpt
-from pitstop.rpc import ANNOUNCEMENT
 
 _ANNOUNCED = re.compile(rf"^{ANNOUNCEMENT}(\S+)\n", re.MULTILINE)
 

@@ -5,7 +5,7 @@ import socket
 import sys
 import tempfile
 
-from pitstop import rpc
+from pitstop import announcement, rpc
 from pitstop.engines.flags import flags_of
 from pitstop.protocols import EngineSpec
 from pitstop.refit.hosts import LOOPBACK
@@ -56,7 +56,7 @@ def main() -> None:
 
     plugins.load_plugins()
     arguments = server_args.prepare_server_args(_flags(spec, port))
-    rpc.announce_when_listening(spec.host, port)
+    announcement.announce_when_listening(spec.host, port)
     run_server(arguments)
 
 

@@ -7,7 +7,7 @@ from importlib.metadata import entry_points, version
 from typing import Any
 from urllib.parse import urlsplit
 
-from pitstop import rpc
+from pitstop import announcement
 from pitstop.engines.flags import flags_of
 from pitstop.engines.vllm.plugin import BACKEND
 from pitstop.protocols import EngineSpec
@@ -80,10 +80,10 @@ def main() -> None:
     validate_parsed_serve_args(arguments)
     set_ulimit()
     if spec.node:  # it has workers only, and the first node waits for them
-        rpc.announce(spec.host, port)
+        announcement.announce(spec.host, port)
         arguments.api_server_count = 0
         return run_headless(arguments)
-    rpc.announce_when_listening(spec.host, port)
+    announcement.announce_when_listening(spec.host, port)
     return uvloop.run(run_server_worker(f"http://{spec.host}:{port}", listener, arguments))
 
 
