@@ -43,6 +43,11 @@ class DataConfig(Section):
     """The column with the prompt. Default: found by name."""
     answer_column: Name | None = None
     """The column with the answer. A dot reaches into a column, as in `extra_info.answer`. Default: found by name."""
+    prompt_template: Name | None = None
+    """Makes the prompt from several columns, as in `"{Body} {Question}"`."""
+    template_args: dict[str, Any] = {}
+    """Arguments for the chat template, such as `{ enable_thinking = false }`. A row's `chat_template_kwargs` overrides
+    them."""
     system: str | None = None
     """A system turn for prompts that have none. `""` displaces the chat template's default one."""
     max_prompt_tokens: PositiveInt | None = None

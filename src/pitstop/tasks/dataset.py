@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pitstop.config import DataConfig
@@ -26,6 +26,8 @@ class Task:
     answer: Any
     columns: dict[str, Any]  # the whole row; a column that only other rows have is None
     taken_from: tuple[str, ...] = ()  # the columns that are the prompt and the answer
+    tools: tuple[dict[str, Any], ...] = ()  # schemas from the row's `tools`, for the chat template
+    template_args: dict[str, Any] = field(default_factory=dict)  # data.template_args, then the row's own
 
 
 def read_tasks(sources: Sources, config: DataConfig) -> list[Task]:
