@@ -105,6 +105,8 @@ class EngineSpec(BaseModel):
     tp: int = 1
     gpus: list[int] = []  # consecutive; none means the CPU
     gpu_share: float = 1.0  # the part of each GPU that is this replica's to use
+    memory_bytes: int | None = None  # the most that it may hold on each of its GPUs; None leaves it to the engine
+    context: int | None = None  # the most tokens that a request of the run can come to
     colocated: bool = False  # whether it will be asked to release its memory
     seed: int = 0
     args: dict[str, Any] | list[str] = {}
