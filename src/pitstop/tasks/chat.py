@@ -16,6 +16,10 @@ class Chat:
     def messages(self, task: Task) -> list[Message]:
         return messages_of(task, self._system)
 
+    def text(self, task: Task) -> str:
+        """Returns the prompt as the model reads it, with its special tokens spelled out."""
+        return self._tokenizer.decode(self.encode(task), clean_up_tokenization_spaces=False)
+
     def encode(self, task: Task) -> list[int]:
         return self.encode_all([task])[0]
 
