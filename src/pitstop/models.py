@@ -1,5 +1,7 @@
 """Opens Hugging Face models, from a folder or the hub."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,8 @@ from safetensors import SafetensorError, safe_open
 from pitstop.errors import InputError
 
 _FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+# No worker needs these, but a saved model has them as its source did.
+_OTHER_FILES = ["additional_chat_templates/*.jinja", "tokenizer*", "vocab*", "*.py", "README.md", "LICEN?E*", "NOTICE*"]
 
 
 @dataclass(frozen=True)
@@ -80,14 +84,35 @@ def download_model(name: str) -> str:
     if Path(name).is_dir():
         return name
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
     try:
         folder = snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"])
+        with suppress(LocalEntryNotFoundError):  # offline, the model is what the cache has of it
+            snapshot_download(name, revision=Path(folder).name, allow_patterns=_OTHER_FILES)
     except Exception as error:
         raise InputError(f"cannot download the model {name}: {_gist(error)}") from None
     if not any(Path(folder).glob("*.safetensors")):
         raise InputError(f"the model {name} has no safetensors weights; save it to a folder and name that")
     return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Returns the files that transformers loads the model from. Others may be copies in another format."""
+    chosen = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
+    usual = [name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
+    for path in (folder / name for name in ([chosen] if chosen else usual)):
+        if path.is_file() and path.suffix == ".json":
+            return sorted({folder / name for name in json.loads(path.read_bytes())["weight_map"].values()})
+        if path.is_file():
+            return [path]
+    raise InputError(f"the model folder {folder} has no {chosen or 'model.safetensors, and no index of its parts'}")
+
+
+def add_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """Saves the tokenizer beside a trained model, unless the trainer has copied the source's own files there."""
+    if not any((folder / name).exists() for name in ("tokenizer.json", *tokenizer.vocab_files_names.values())):
+        tokenizer.save_pretrained(folder)
 
 
 def load_model(folder: str, dtype: str) -> Any:
