@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from pitstop.config import GYM_PREFIX, HUB_PREFIX, Config, DataConfig, Section
 from pitstop.errors import InputError
+from pitstop.escapes import eaten_command
 
 MAX_BYTES = 1 << 20
 _FUNCTIONS = ("reward.functions", "environment.function", "environment.tools", "algorithm.advantage", "algorithm.loss")
@@ -28,6 +30,7 @@ def _keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any]]
 
 
 KEYS = dict(_keys(Config))
+_TABLES = [key for key in KEYS if key.endswith("args")]  # the user chooses their keys
 _SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
 
 
@@ -44,24 +47,21 @@ def config_from_dict(settings: Mapping[str, Any], overrides: Sequence[str] = ())
 def data_config(source: str, arguments: Sequence[str]) -> DataConfig:
     """From a command line, where `data.` may be left out, and a shell may have expanded a glob to several files."""
     files = [text for text in arguments if "=" not in text or os.path.exists(text)]  # noqa: PTH110
-    overrides = [f"data.{text}" if f"data.{text.partition('=')[0]}" in KEYS else text for text in arguments]
+    given = [text for text in arguments if text not in files]
+    overrides = [f"data.{text}" if re.split("[.=]", text)[0] in DataConfig.model_fields else text for text in given]
     settings = {"model": "unused", "data.train": [source, *files]}
-    return config_from_dict(settings, [text for text in overrides if text not in files]).data
+    return config_from_dict(settings, overrides).data
 
 
 def _config(settings: dict[str, Any], base: Path, run_name: str, overrides: Sequence[str]) -> Config:
-    values = {key: _anchored(key, value, base) for key, value in _flattened(settings)}
+    values: dict[str, Any] = {}
+    for key, value in _flattened(settings):
+        _set(values, key, _anchored(key, value, base))
     for override in overrides:
         key, equals, text = (part.strip() for part in override.partition("="))
         if not equals:
             raise InputError(f"{override!r} is not an override; write key=value, as in trainer.lr=1e-5")
-        section, inside, name = key.partition(".args.")
-        if inside and (table := f"{section}.args") in KEYS:
-            if not isinstance(args := values.get(table, {}), dict):
-                raise InputError(f"cannot set {key}, because {table} is not a table")
-            values[table] = args | {name: _parsed(key, text)}
-        else:
-            values[key] = _anchored(key, _parsed(key, text), Path.cwd())
+        _set(values, key, _anchored(key, _parsed(key, text), Path.cwd()))
     values.setdefault("out", str(Path.cwd() / "runs" / run_name))
 
     if asked := next((f"{key} = {value!r}" for key, value in values.items() if _is_in_process(key, value)), None):
@@ -71,8 +71,12 @@ def _config(settings: dict[str, Any], base: Path, run_name: str, overrides: Sequ
         )
     if unknown := [key for key in values if key not in KEYS]:
         raise InputError("\n".join(map(_unknown, unknown)))
-    if isinstance(system := values.get("data.system"), str) and ("\b" in system or "\f" in system):
-        raise InputError(f"data.system = {system!r:.80} has a control character; put LaTeX in 'single quotes'")
+    for key in ("data.system", "data.prompt_template"):
+        if isinstance(prompt := values.get(key), str) and (command := eaten_command(prompt)):
+            raise InputError(
+                f"{key} = {prompt!r:.80} has a control character where {command} was meant; write \\{command}, or put "
+                "LaTeX in 'single quotes'"
+            )
     tables: dict[str, Any] = {section: {} for section in _SECTIONS}
     for key, value in values.items():
         section, _, name = key.rpartition(".")
@@ -81,6 +85,17 @@ def _config(settings: dict[str, Any], base: Path, run_name: str, overrides: Sequ
         return Config.model_validate(tables)
     except ValidationError as error:
         raise InputError(describe(error)) from None
+
+
+def _set(values: dict[str, Any], key: str, value: Any) -> None:
+    """Sets a key. One inside a table such as `engine.args` is added to what the table has."""
+    table = next((name for name in _TABLES if key.startswith(f"{name}.")), None)
+    if table is None:
+        values[key] = value
+    elif isinstance(entries := values.get(table, {}), dict):
+        values[table] = entries | {key.removeprefix(f"{table}."): value}
+    else:
+        raise InputError(f"cannot set {key}, because {table} is not a table")
 
 
 def engine_args(pairs: Sequence[str]) -> dict[str, Any]:
@@ -144,6 +159,8 @@ def _parsed(key: str, text: str) -> Any:
         value = tomllib.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError):
         value = text
+    if key.startswith("data.template_args.") and text in ("True", "False"):  # as text, both would be true
+        return text == "True"
     if key in KEYS:
         items = [item for part in text.strip("[]").split(",") if (item := part.strip(" '\""))]
         if key in _SOURCES and not isinstance(value, list) and len(items) > 1 and not os.path.exists(text):  # noqa: PTH110

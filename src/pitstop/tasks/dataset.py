@@ -2,39 +2,43 @@
 
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pitstop.config import DataConfig
 from pitstop.errors import InputError
-from pitstop.tasks.reading.cells import Message, as_answer, as_prompt
-from pitstop.tasks.reading.columns import find_columns, plain, value_at
-from pitstop.tasks.reading.limits import Row, Rows
-from pitstop.tasks.reading.sources import Sources, tables
+from pitstop.tasks.reading.cells import Message, as_answer, as_system, as_template_args, as_tools, check_backslashes
+from pitstop.tasks.reading.columns import Column, Columns, plain, value_at
+from pitstop.tasks.reading.layout import Layout, find_layout
+from pitstop.tasks.reading.limits import Row
+from pitstop.tasks.reading.media import check_no_media
+from pitstop.tasks.reading.prefills import check_prefills
+from pitstop.tasks.reading.sources import Sources, Table, tables
 
 MAX_COLUMNS = 1000
 _ASKED_FOR_BY_NAME = ("data_source", "extra_info")  # by verl's rewards
-_MEDIA = ("image", "images", "video", "videos")
 
 
 @dataclass(frozen=True, slots=True)
 class Task:
     id: int  # its place among the tasks of all the files, from 0
     where: str  # file and line, for error messages
-    prompt: str | list[Message]  # as the file has it
+    prompt: str | list[Message]  # as the file has it, or made from several of its columns
     answer: Any
     columns: dict[str, Any]  # the whole row; a column that only other rows have is None
-    taken_from: tuple[str, ...] = ()  # the columns that are the prompt and the answer
+    taken_from: tuple[str, ...] = ()  # the columns from which the other fields come; a dot reaches into one
     tools: tuple[dict[str, Any], ...] = ()  # schemas from the row's `tools`, for the chat template
     template_args: dict[str, Any] = field(default_factory=dict)  # data.template_args, then the row's own
+    system: str | None = None  # from the row's `system`
 
 
 def read_tasks(sources: Sources, config: DataConfig) -> list[Task]:
     """Each file's columns are found on their own, so that files of several layouts can be mixed."""
     tasks: list[Task] = []
-    for table, rows in tables(sources, config):
-        tasks += _tasks(table, rows, config, first_id=len(tasks))
+    as_template_args(config.template_args, "data.template_args", "the config")
+    for table in tables(sources, config):
+        tasks += _tasks(table, config, first_id=len(tasks))
     names = _names("the tasks", (task.columns for task in tasks))
     for task in tasks:
         if len(task.columns) < len(names):
@@ -43,7 +47,11 @@ def read_tasks(sources: Sources, config: DataConfig) -> list[Task]:
 
 
 def messages_of(task: Task, system: str | None) -> list[Message]:
-    """A task's own system turn stands. An empty `system` is still a turn: it displaces the template's default."""
+    """Returns the prompt's turns. The system turn is the first given: the prompt's own, the row's, or `system`.
+
+    An empty `system` is still a turn: it displaces the template's default.
+    """
+    system = task.system or system
     turns = [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else task.prompt
     if system is None or turns[0]["role"] == "system":
         return turns
@@ -56,30 +64,49 @@ def in_training_order(tasks: Sequence[Task], seed: int) -> Iterator[Task]:
         yield from random.Random(f"{seed} {epoch}").sample(tasks, len(tasks))
 
 
-def _tasks(table: str, placed_rows: Rows, config: DataConfig, first_id: int) -> Iterator[Task]:
+def _tasks(table: Table, config: DataConfig, first_id: int) -> list[Task]:
     places, rows = [], []
-    for where, row in placed_rows:
+    for where, row in table.rows:
         if any(value is not None for value in row.values()):  # a blank row of a sheet, after it was converted
             places.append(where)
             rows.append(row)
     if not rows:
-        raise InputError(f"{table} has no tasks")
-    names = _names(table, rows)
-    prompt_column, answer_column = find_columns(table, rows, names, config)
-    taken = tuple(column[0] for column in (prompt_column, answer_column) if column and len(column) == 1)
+        raise InputError(f"{table.name} has no tasks")
+    names = _names(table.name, rows)
+    layout = find_layout(Columns(table.name, rows, names), config)
+    check_no_media(places, rows, names, layout.taken)
     renamed = [name for name in names if plain(name) in _ASKED_FOR_BY_NAME and plain(name) not in names]
-    media = [name for name in names if plain(name) in _MEDIA]
+    escaped = [column for column in (*layout.prompt, layout.system) if column and table.is_json]
 
+    tasks = []
     for number, (where, row) in enumerate(zip(places, rows, strict=True), first_id):
-        for name in media:
-            if row.get(name) and isinstance(row[name], dict | list):
-                raise InputError(f"{where} has {name!r}, which the model would not see: Pitstop trains on text only")
-        prompt = as_prompt(value_at(row, prompt_column), ".".join(prompt_column), where)
-        answer = as_answer(value_at(row, answer_column), where) if answer_column else None
+        for column in escaped:
+            check_backslashes(value_at(row, column), ".".join(column), where)
+        tasks.append(_task(number, where, row, layout, config))
         for name in renamed:
             if name in row:
                 row[plain(name)] = row.pop(name)
-        yield Task(number, where, prompt, answer, row, taken)
+    chats = ((task.where, task.prompt, task.answer) for task in tasks if isinstance(task.prompt, list))
+    check_prefills([chat for chat in chats if chat[1][-1]["role"] == "assistant"])
+    return tasks
+
+
+def _task(number: int, where: str, row: Row, layout: Layout, config: DataConfig) -> Task:
+    def cell(column: Column | None, read: Callable[[Any, str, str], Any]) -> Any:
+        return read(value_at(row, column), ".".join(column), where) if column else None
+
+    own_args = cell(layout.template_args, as_template_args)
+    return Task(
+        id=number,
+        where=where,
+        prompt=layout.prompt_of(row, where),
+        answer=cell(layout.answer, as_answer),
+        columns=row,
+        taken_from=layout.taken,
+        tools=cell(layout.tools, as_tools) or (),
+        template_args=config.template_args | own_args if own_args else config.template_args,
+        system=cell(layout.system, as_system),
+    )
 
 
 def _names(table: str, rows: Iterable[Row]) -> list[str]:

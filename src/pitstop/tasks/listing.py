@@ -16,6 +16,10 @@ def listing(tasks: Iterable[Task], system: str | None) -> Iterator[bytes]:
         answer = str(task.answer) if isinstance(task.answer, SpelledFloat) else task.answer
         others = {name: value for name, value in task.columns.items() if name not in task.taken_from}
         row = {"id": task.id, "messages": messages_of(task, system), "answer": answer, "columns": others}
+        if task.tools:
+            row["tools"] = task.tools
+        if task.template_args:
+            row["template_args"] = task.template_args
         yield msgspec.json.format(encoder.encode(row), indent=0) + b"\n"
 
 

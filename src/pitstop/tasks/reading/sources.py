@@ -4,6 +4,7 @@ import glob
 import gzip
 import zlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from pitstop.config import GYM_PREFIX, HUB_PREFIX, DataConfig
@@ -17,15 +18,22 @@ from pitstop.tasks.reading.limits import Rows
 Sources = str | Path | Sequence[str | Path]
 
 
-def tables(sources: Sources, config: DataConfig) -> Iterator[tuple[str, Rows]]:
-    """The name and the rows of each file, each split on the hub and each generator."""
+@dataclass(frozen=True)
+class Table:
+    name: str
+    rows: Rows
+    is_json: bool = False  # only there can a backslash have been taken for an escape
+
+
+def tables(sources: Sources, config: DataConfig) -> Iterator[Table]:
+    """Yields a table for each file, each split on the hub and each generator."""
     for source in map(str, [sources] if isinstance(sources, str | Path) else sources):
         if source.startswith(HUB_PREFIX):
-            yield source, hub_rows(source)
+            yield Table(source, hub_rows(source))
         elif source.startswith(GYM_PREFIX):
-            yield source, gym.rows(source)
+            yield Table(source, gym.rows(source))
         else:
-            yield from ((str(path), _file_rows(path, config)) for path in _paths(source))
+            yield from (_table(path, config) for path in _paths(source))
 
 
 def _paths(source: str) -> list[Path]:
@@ -38,9 +46,9 @@ def _paths(source: str) -> list[Path]:
     raise InputError(f"cannot read the tasks in {source}: there is no such file{hint}")
 
 
-def _file_rows(path: Path, config: DataConfig) -> Rows:
+def _table(path: Path, config: DataConfig) -> Table:
     if (path / "state.json").is_file():
-        return saved_rows(path)
+        return Table(str(path), saved_rows(path))
     if path.is_dir():
         inside = ", ".join(sorted(child.name for child in path.iterdir())[:10]) or "nothing"
         raise InputError(
@@ -50,7 +58,10 @@ def _file_rows(path: Path, config: DataConfig) -> Rows:
     kind = Path(path.name.lower().removesuffix(".gz")).suffix
     if kind in (".xlsx", ".xls", ".ods", ".numbers"):
         raise InputError(f"{path} is a workbook; save its sheet as CSV in UTF-8")
-    return parquet_rows(path) if kind in (".parquet", ".pq") else _text_rows(path, kind in (".csv", ".tsv"), config)
+    if kind in (".parquet", ".pq"):
+        return Table(str(path), parquet_rows(path))
+    is_table = kind in (".csv", ".tsv")
+    return Table(str(path), _text_rows(path, is_table, config), is_json=not is_table)
 
 
 def _text_rows(path: Path, is_table: bool, config: DataConfig) -> Rows:

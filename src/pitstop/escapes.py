@@ -1,0 +1,46 @@
+"""Finds LaTeX whose backslash was read as an escape: in JSON and TOML, "\\times" is a tab followed by "imes"."""
+
+import re
+
+_LETTERS = {"\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
+_COMMAND = re.compile(r"[\b\f\n\r\t][a-zA-Z]*")
+
+# No word starts with what is left of these commands.
+_CERTAIN = re.compile(
+    r"""[\b]
+    | \f(?:rac|orall|box|rak)(?![a-zA-Z])
+    | \r(?:ho|ight(?:arrow|leftharpoons)?|angle|ceil|floor|brace|brack|[vV]ert|m)(?![a-zA-Z])
+    | \t(?:imes|heta|frac|binom|ilde|riangle(?:q|left|right|down)?|herefore|ext(?:bf|it|rm|tt|sf|sc|style))(?![a-zA-Z])
+    | \t(?:ext|ag)\ ?\{
+    | \n(?:abla(?!\ [a-z]{2})|otin|ewline|subseteq|[lg]eq(?=\ ?[\d\\]))(?![a-zA-Z])
+    | \not\\
+    """,
+    re.VERBOSE,
+)
+# What is left of these may also start a line or a cell ("e) 5", "u = 3", "an apple"), so their neighbours decide.
+_DOUBTFUL = re.compile(r"(?:\n(?:eq?|u|eg|mid|ot|i)|\t(?:o|op|anh?|au))(?![a-zA-Z])")
+_OPERAND = r"(?:-?\d+(?![\d:)])|-?[a-zA-Z](?![a-zA-Z:)])|[\\\b\f]|[A-Za-z]\()"
+_AFTER_AN_OPERAND = re.compile(r"(?:\b[a-zA-Z]|[\d)}|]) $")
+_BEFORE_AN_OPERAND = re.compile(f" {_OPERAND}")
+_UNEQUAL = re.compile(rf"(?<![.:;,\n])\neq ?{_OPERAND}(?! ?=)")
+_FUNCTION = re.compile(r"(?<![\t\n])\t(?:anh?(?:[(^]| ?\\| \d+(?:°|\^| deg)| x\b)|au$)")
+_OPENS_MATH = re.compile(r"(?:(?<![$\w])\$(?![$\d ])[^$]*|(?<![$\w])\$|\\\((?:(?!\\\)).)*)$")
+_CLOSES_MATH = re.compile(r"(?![.):])[^$\n]*(?:\$(?![\w({])|\\\))")
+_REACH = 80  # characters on each side
+
+
+def eaten_command(text: str) -> str | None:
+    """Returns a command of the text that lost its backslash, as it was typed. Real tabs and newlines give None."""
+    found = _CERTAIN.search(text) or _UNEQUAL.search(text) or _FUNCTION.search(text)
+    found = found or next(filter(_is_in_a_formula, _DOUBTFUL.finditer(text)), None)
+    if not (found and (command := _COMMAND.match(text, found.start()))):
+        return None
+    return f"\\{_LETTERS[command[0][0]]}{command[0][1:20]}"
+
+
+def _is_in_a_formula(found: re.Match[str]) -> bool:
+    before = found.string[max(found.start() - _REACH, 0) : found.start()].rpartition("\n")[2]
+    after = found.string[found.end() : found.end() + _REACH]
+    if _AFTER_AN_OPERAND.search(before) and _BEFORE_AN_OPERAND.match(after):
+        return True
+    return bool(_OPENS_MATH.search(before) and _CLOSES_MATH.match(after))
