@@ -80,6 +80,7 @@ class Example(msgspec.Struct, frozen=True):
     old: list[float] = []  # logprobs before the batch's first update; empty while the policy has not moved
     reference: list[float] = []  # logprobs under the reference model, or the teacher
     returns: list[float] = []  # what the value model should predict
+    log_ratio: float | None = None  # of its whole episode, for a loss with one ratio for an episode of several segments
 
 
 class Attach(msgspec.Struct, frozen=True, tag=True):
@@ -105,7 +106,7 @@ class EngineSpec(BaseModel):
     tp: int = 1
     gpus: list[int] = []  # consecutive; none means the CPU
     gpu_share: float = 1.0  # the part of each GPU that is this replica's to use
-    memory_bytes: int | None = None  # the most that it may hold on each of its GPUs; None leaves it to the engine
+    staged_copy: bool = False  # whether refits keep a second copy of the weights on its GPUs
     context: int | None = None  # the most tokens that a request of the run can come to
     colocated: bool = False  # whether it will be asked to release its memory
     seed: int = 0
@@ -196,18 +197,22 @@ class Trainer(Protocol):
         """Every rank answers within moments, even while it works, as long as it reaches the others."""
 
     async def score(self, trajectories: Sequence[Trajectory], role: Role = "policy") -> list[list[float]]:
-        """For each sampled token, its logprob after temperature or, from the value model, the value before it."""
+        """Returns each sampled token's logprob after temperature, or the value before it; NaN if that is not finite."""
 
     async def accumulate(self, examples: Sequence[Example], role: Role = "policy") -> list[list[float]]:
         """Adds to the gradient. Returns what `score` would."""
 
     async def update(self, lr: float, role: Role = "policy") -> float:
-        """Clips and applies the gradient. Returns its norm before clipping."""
+        """Clips and applies the gradient, and returns its norm before clipping.
+
+        If the gradient, a loss or an output since the last update was not finite, it drops the gradient, changes
+        nothing else, and returns NaN.
+        """
 
     async def publish(self, version: int) -> None: ...
 
     async def save(self, folder: Path) -> None:
-        """Writes the weights and their config as a Hugging Face folder."""
+        """Writes the policy as a Hugging Face folder that has all else of the folder that it started from."""
 
     async def checkpoint(self, folder: Path) -> None:
         """Copies all its state, and returns while that is written: `model/` as `save` does, and `trainer/`."""

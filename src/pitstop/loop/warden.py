@@ -27,6 +27,7 @@ class Warden:
     def __init__(self, fleet: Fleet, config: ClusterConfig, say: Callable[[str], None]) -> None:
         self.fleet, self._config, self._say = fleet, config, say
         self.members: dict[Member, asyncio.Task[None]] = {}
+        self.ending = False  # set once the run is ending; a replica that is lost is then not started again
         self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
 
     async def __aenter__(self) -> Self:
@@ -79,7 +80,7 @@ class Warden:
                     member.replica = await member.start()
                 await self._watch(member)
             except FAULTS as error:
-                if not member.proven or member.restarts == self._config.restarts:
+                if self.ending or not member.proven or member.restarts == self._config.restarts:
                     raise
                 member.restarts += 1
                 doing = "restarting it" if member.replica.process else "waiting for it"
