@@ -7,19 +7,19 @@ import sys
 import time
 from pathlib import Path
 
-from pitstop.announcement import ANNOUNCEMENT
 from pitstop.launch.ray.launcher import RayLauncher
 from pitstop.protocols import Claim, Command
 
-STUBBORN = f"""
-import os, signal, tempfile, time
+STUBBORN = """
+import json, os, signal, tempfile, time
 from multiprocessing.shared_memory import SharedMemory
 
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 memory = SharedMemory(create=True, size=1)
 if not os.fork():
     seen = [os.environ[name] for name in ("CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME")]
-    print({ANNOUNCEMENT!r} + ";".join([*seen, "/dev/shm/" + memory.name, tempfile.mkdtemp()]))
+    with open(os.environ["PITSTOP_ANNOUNCEMENTS"], "a") as file:
+        print(json.dumps({"url": ";".join([*seen, "/dev/shm/" + memory.name, tempfile.mkdtemp(), file.name])}), file=file)
 time.sleep(600)
 """
 

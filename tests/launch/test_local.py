@@ -5,14 +5,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pitstop.announcement import ANNOUNCEMENT
 from pitstop.errors import WorkerError
 from pitstop.launch.local import LocalLauncher
 from pitstop.protocols import Command
 
 
 def python(source):
-    return Command("worker", [sys.executable, "-c", source], {})
+    return Command("worker", [sys.executable, "-c", f"from pitstop.announcement import *\n{source}"], {})
 
 
 def launch(logs, source, then=None, timeout_s=30):
@@ -25,15 +24,15 @@ def launch(logs, source, then=None, timeout_s=30):
 
 
 def test_leaving_ends_stubborn_descendants_and_removes_their_files(tmp_path):
-    source = f"""
+    source = """
 import multiprocessing.shared_memory, signal, subprocess, tempfile, time
 memory = multiprocessing.shared_memory.SharedMemory(create=True, size=1)
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 child = subprocess.Popen(["sleep", "100"])
-print({ANNOUNCEMENT!r} + f"{{child.pid}},{{memory.name}},{{tempfile.mkdtemp()}}")
+announce(f",{child.pid},{memory.name},{tempfile.mkdtemp()},", 0)
 time.sleep(100)
 """
-    pid, memory, folder = launch(tmp_path, source).split(",")
+    _, pid, memory, folder, _ = launch(tmp_path, source).split(",")
     assert not psutil.pid_exists(int(pid)) and not Path(folder).exists() and not Path("/dev/shm", memory).exists()
 
 
@@ -53,4 +52,4 @@ def test_a_command_that_does_not_start_is_reported_with_its_log(tmp_path, source
 
 def test_a_command_that_dies_later_is_noticed(tmp_path):
     with pytest.raises(WorkerError, match="worker exited with code 3"):
-        launch(tmp_path, f"print({ANNOUNCEMENT!r} + 'url'); exit(3)", lambda process: process.failure())
+        launch(tmp_path, "announce('host', 1); exit(3)", lambda process: process.failure())

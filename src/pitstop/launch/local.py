@@ -36,6 +36,6 @@ class LocalLauncher:
         with log.open("ab") as output:
             earlier = output.tell()
             self._children.append(child := Child(command.argv, command.env, output))
-        process = LoggedProcess(command.name, log, child)
-        await process.await_url(earlier, timeout_s)
+        process = LoggedProcess(command.name, log, earlier, child)
+        await process.await_url(timeout_s)
         return process

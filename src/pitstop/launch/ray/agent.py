@@ -11,6 +11,7 @@ from typing import IO
 import psutil
 import ray
 
+from pitstop.announcement import Announced
 from pitstop.launch.child import INTERFACE_VARIABLES, POLL_S, Child
 
 # An actor that exits kills its own children outright. A keeper must outlive it, to end the command's descendants.
@@ -35,20 +36,20 @@ class Agent:
         output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by the last read
         self._commands[number] = Child(argv, {**self._env, **env}, output, _SHELL), output
 
-    async def read(self, number: int, offset: int) -> tuple[bytes, str | None]:
-        """Waits a moment for more of its output. After the last of it, says how the command ended."""
+    async def read(self, number: int, offset: int) -> tuple[bytes, Announced, str | None]:
+        """Waits a moment for more of its output. Says what it has announced and, after the last, how it ended."""
         child, output = self._commands[number]
         deadline = time.monotonic() + _WAIT_S
         while True:
-            ending = child.ending
+            ending, announced = child.ending, child.announced
             if chunk := os.pread(output.fileno(), _CHUNK_BYTES, offset):
-                return chunk, None
+                return chunk, announced, None
             if ending:
                 del self._commands[number]
                 output.close()
                 await child.stop()
             if ending or time.monotonic() > deadline:
-                return b"", ending
+                return b"", announced, ending
             await asyncio.sleep(POLL_S)
 
     async def stop(self, number: int) -> None:

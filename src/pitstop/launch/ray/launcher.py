@@ -46,8 +46,8 @@ class RayLauncher:
         with log.open("ab") as file:
             earlier = file.tell()
         self._remotes.append(remote := Remote(reservation.agent, reservation.address, command, log))
-        process = LoggedProcess(command.name, log, remote)
-        await process.await_url(earlier, timeout_s)
+        process = LoggedProcess(command.name, log, earlier, remote)
+        await process.await_url(timeout_s)
         return process
 
 

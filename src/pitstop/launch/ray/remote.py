@@ -8,6 +8,7 @@ from typing import Any
 
 from ray.exceptions import RayError
 
+from pitstop.announcement import Announced
 from pitstop.launch.child import STOP_S
 from pitstop.protocols import Command
 
@@ -16,6 +17,7 @@ _numbers = itertools.count()
 
 class Remote:
     def __init__(self, agent: Any, address: str, command: Command, log: Path) -> None:
+        self.announced = Announced()
         self.ending: str | None = None
         self._agent, self._address, self._number = agent, address, next(_numbers)
         self._started = agent.start.remote(self._number, list(command.argv), dict(command.env))
@@ -37,7 +39,7 @@ class Remote:
         try:
             await self._started
             while not ending:
-                chunk, ending = await self._agent.read.remote(self._number, offset)
+                chunk, self.announced, ending = await self._agent.read.remote(self._number, offset)
                 offset += len(chunk)
                 with suppress(OSError), log.open("ab") as file:  # a full disk costs the log, and not the worker
                     file.write(chunk)
