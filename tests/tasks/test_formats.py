@@ -51,7 +51,7 @@ SAVED = {
     "table.csv.gz": gzip.compress(table(";").encode("utf-8-sig")),
 }
 REFUSED = {
-    "latin.csv": (table().encode("cp1252"), "not UTF-8"),
+    "cyrillic.csv": (table(rows=[*TASKS[1:] * 99, ("Сколько будет два плюс два?", "4")]).encode("cp1251"), "not UTF-8"),
     "short.csv": ("prompt,answer\na,1\nb\n", "line 3 has 1 cells"),
     "long.csv": ("prompt,answer\nWhat is 1,000 + 1?,1001\n", "line 2 has 3 cells"),
     "quote.csv": ('prompt,answer\n"a,1\nb,2\n', "line 2 has a stray quote"),

@@ -5,6 +5,8 @@ Not read by `datasets`, whose loader pads a short row, and shifts or cuts a long
 
 import csv
 import itertools
+import math
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import TextIO
@@ -12,16 +14,17 @@ from typing import TextIO
 from pitstop.config import DataConfig
 from pitstop.errors import InputError
 from pitstop.tasks.reading.columns import answer_candidates, prompt_candidates
-from pitstop.tasks.reading.limits import MAX_ROW_CHARS, Rows, too_long
+from pitstop.tasks.reading.limits import MAX_ROW_CHARS, Row, Rows, too_long
 
 _DELIMITERS = ",;\t|"
-_HEADER_LINES = 20  # a title and notes may stand above the header
+_REST_OF_A_QUESTION = re.compile(r"(\d{3}\b| [a-z]).*\?")  # of "What is 1,000 + 1?", in a row that omits a cell
+HEADER_LINES = 20  # a title and notes may stand above the header
 
 
 def csv_rows(file: TextIO, name: str, config: DataConfig) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     lines = _lines(file, name)
-    top = list(itertools.islice(lines, _HEADER_LINES))
+    top = list(itertools.islice(lines, HEADER_LINES))
     skipped, delimiter = _header(top, config)
     # A space after a delimiter is the cell's own, as in indented code, unless the header has one too.
     padded = any(f"{delimiter} " in line or f" {delimiter}" in line for line in top[skipped : skipped + 1])
@@ -29,21 +32,16 @@ def csv_rows(file: TextIO, name: str, config: DataConfig) -> Rows:
         itertools.chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=padded, strict=True
     )
     header: list[str] = []
-    names: list[str] = []
+    shape = None
     where = f"{name}, line {skipped + 1}"
     try:
         for cells in reader:
             cells = [cell.strip() for cell in cells] if padded else cells
             if "".join(cells).strip() and cells != header:  # files that were joined repeat their header
-                if not header:
-                    header, names = cells, _names(cells, where)
-                elif len(cells) < len(names) or "".join(cells[len(names) :]).strip():
-                    raise InputError(
-                        f"{where} has {len(cells)} cells, but the header names {len(names)} columns; put a cell that "
-                        f'holds {delimiter!r} in "quotes", and remove rows that are not tasks'
-                    )
+                if shape:
+                    yield where, shape.row(cells, where)
                 else:
-                    yield where, {key: cell or None for key, cell in zip(names, cells, strict=False)}
+                    header, shape = cells, _Shape(cells, delimiter, where, config)
             where = f"{name}, line {skipped + reader.line_num + 1}"
     except csv.Error as error:
         if "field limit" in str(error):
@@ -51,6 +49,41 @@ def csv_rows(file: TextIO, name: str, config: DataConfig) -> Rows:
         raise InputError(
             f'{where} has a stray quote ({error}); put the whole cell in "quotes", and double those inside it'
         ) from None
+
+
+class _Shape:
+    """Holds each row to the header, so that a delimiter inside an unquoted cell cannot shift the cells after it."""
+
+    def __init__(self, header: list[str], delimiter: str, where: str, config: DataConfig) -> None:
+        self._names, self._delimiter = column_names(header, where), delimiter
+        # A delimiter at the end of every row looks like a shift of an empty last cell, unless that is the answer.
+        self._most = math.inf if answer_candidates(self._names[-1:], config) else len(header)
+        self._prompts = [self._names.index(name) for name in prompt_candidates(self._names[:-1], config)]
+        self._first: tuple[str, int] | None = None
+
+    def row(self, cells: list[str], where: str) -> Row:
+        count = len(self._names)
+        if not count <= len(cells) <= self._most or "".join(cells[count:]).strip():
+            raise self._refusal(f"{where} has {len(cells)} cells, but the header names {count} columns")
+        self._first = first, width = self._first or (where, len(cells))
+        if len(cells) != width:
+            longer, most = (where, len(cells)) if len(cells) > width else (first, width)
+            raise self._refusal(f"{longer} has {most} cells, but another row has {min(len(cells), width)}")
+        for place in self._prompts:
+            prompt, following = cells[place : place + 2]
+            if self._delimiter == "," and prompt[-1:].isalnum() and _REST_OF_A_QUESTION.fullmatch(following):
+                raise self._refusal(f"{where} seems to have its prompt cut in two, before {following!r:.60}")
+        return {key: cell or None for key, cell in zip(self._names, cells, strict=False)}
+
+    def _refusal(self, problem: str) -> InputError:
+        return InputError(
+            f'{problem}; put a cell that holds {self._delimiter!r} in "quotes", and remove rows that are not tasks'
+        )
+
+
+def is_header(cells: list[str], widest_above: int, config: DataConfig) -> bool:
+    """Below a line as wide as itself, a cell that says "question" is more likely data."""
+    return bool(prompt_candidates(cells, config) and (len(cells) > widest_above or answer_candidates(cells, config)))
 
 
 def _lines(file: TextIO, name: str) -> Iterator[str]:
@@ -66,8 +99,7 @@ def _header(top: list[str], config: DataConfig) -> tuple[int, str]:
     for place, line in enumerate(top):
         splits = {delimiter: _filled(line, delimiter) for delimiter in _DELIMITERS}
         for delimiter, cells in splits.items():
-            # Below a line as wide as itself, a cell that says "question" is more likely data.
-            if prompt_candidates(cells, config) and (len(cells) > widest or answer_candidates(cells, config)):
+            if is_header(cells, widest, config):
                 return place, delimiter
         widest = max(widest, *map(len, splits.values()))
     # There is none. The first of the widest lines gives the names for the error.
@@ -79,7 +111,7 @@ def _filled(line: str, delimiter: str) -> list[str]:
     return [cell for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) if cell.strip()]
 
 
-def _names(header: list[str], where: str) -> list[str]:
+def column_names(header: list[str], where: str) -> list[str]:
     """Spreadsheets leave columns without a name at the end, and pandas leaves one at the start."""
     last = max(place for place, cell in enumerate(header) if cell.strip())
     names = [cell.strip() or f"column_{place}" for place, cell in enumerate(header[: last + 1], 1)]

@@ -14,7 +14,7 @@ from pitstop.tasks.reading.limits import MAX_DEPTH, MAX_ROW_CHARS, Row, Rows, to
 _CHUNK_CHARS = 1 << 20
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # files that were joined keep their byte-order marks
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_FORMS = "write one JSON object on each line, or an array of them, or name the file .csv, .tsv or .parquet"
+_FORMS = "write one JSON object on each line, or an array of them, or name the file .csv, .tsv, .xlsx or .parquet"
 
 
 class SpelledFloat(float):
@@ -108,10 +108,11 @@ class _Cursor:
     def _refusal(self, name: str, error: json.JSONDecodeError, held: int) -> InputError:
         where, reason = f"{name}, line {self.line}", error.msg.removesuffix(" at").removesuffix(" starting")
         if (held if reason == "Unterminated string" else error.pos - self._at) > MAX_ROW_CHARS:
-            return too_long(where)
+            return InputError(f"{too_long(where)}; if that object holds all the tasks, write one on each line")
         self.advance(error.pos - self._at)
         found = f"{self.ahead(30)!r} on line {self.line}" if self.ahead(1) else f"the end of line {self.line}"
-        return InputError(f"{where} is not JSON: {reason}, at {found}")
+        advice = r"; in JSON, double each backslash, as in \\sqrt" if reason.endswith("escape") else ""
+        return InputError(f"{where} is not JSON: {reason}, at {found}{advice}")
 
 
 def _checked(value: Any, text: str, where: str) -> Any:

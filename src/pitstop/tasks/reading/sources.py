@@ -1,11 +1,15 @@
 """Finds the files that `data.train` names, and the reader for each."""
 
+import codecs
 import glob
 import gzip
+import io
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pitstop.config import GYM_PREFIX, HUB_PREFIX, DataConfig
 from pitstop.errors import InputError
@@ -13,9 +17,16 @@ from pitstop.tasks import gym
 from pitstop.tasks.reading.csv_rows import csv_rows
 from pitstop.tasks.reading.dataset_rows import hub_rows, parquet_rows, saved_rows
 from pitstop.tasks.reading.json_rows import json_rows
+from pitstop.tasks.reading.json_tables import unwrapped
 from pitstop.tasks.reading.limits import Rows
+from pitstop.tasks.reading.workbook_rows import workbook_rows
 
 Sources = str | Path | Sequence[str | Path]
+
+_SAMPLE_BYTES = 1 << 24
+_READ = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
+_REFUSED = ("cp874", "cp932", "cp949", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "big5", "gb18030")
+_TOO_CLOSE_TO_CALL = 0.03  # with only an accent or two to go by, chardet ranks several code pages about equally
 
 
 @dataclass(frozen=True)
@@ -56,21 +67,56 @@ def _table(path: Path, config: DataConfig) -> Table:
             f"  It has {inside}."
         )
     kind = Path(path.name.lower().removesuffix(".gz")).suffix
-    if kind in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise InputError(f"{path} is a workbook; save its sheet as CSV in UTF-8")
+    if kind in (".xls", ".xlsb", ".ods", ".numbers"):
+        raise InputError(f"{path} is a workbook of a kind that Pitstop does not read; save it as .xlsx or as CSV")
+    if kind in (".xlsx", ".xlsm"):
+        return Table(str(path), workbook_rows(path, config))
     if kind in (".parquet", ".pq"):
         return Table(str(path), parquet_rows(path))
-    is_table = kind in (".csv", ".tsv")
-    return Table(str(path), _text_rows(path, is_table, config), is_json=not is_table)
+    if kind in (".csv", ".tsv") or (kind == ".txt" and not _starts_as_json(path)):
+        return Table(str(path), _csv_rows(path, config))
+    return Table(str(path), _json_rows(path, config), is_json=True)
 
 
-def _text_rows(path: Path, is_table: bool, config: DataConfig) -> Rows:
+def _starts_as_json(path: Path) -> bool:
+    with _opened(path) as file:
+        return file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"["))
+
+
+def _json_rows(path: Path, config: DataConfig) -> Rows:
+    with _opened(path) as file:
+        yield from unwrapped(json_rows(io.TextIOWrapper(file, "utf-8-sig"), str(path)), str(path), config)
+
+
+def _csv_rows(path: Path, config: DataConfig) -> Rows:
+    with _opened(path) as file:
+        encoding = _encoding(file.read(_SAMPLE_BYTES), path)
+        file.seek(0)
+        yield from csv_rows(io.TextIOWrapper(file, encoding), str(path), config)
+
+
+def _encoding(sample: bytes, path: Path) -> str:
+    """Returns Unicode's or Windows-1252. Other code pages are too easily taken for each other, and are refused."""
+    import chardet
+
+    telling = b"".join(line for line in sample.splitlines(keepends=True) if not line.isascii())
+    guesses = chardet.detect_all(
+        telling, ignore_threshold=True, include_encodings=_READ + _REFUSED, compat_names=False, no_match_encoding=None
+    )
+    for guess in guesses:
+        if guess["encoding"] in _READ and guess["confidence"] > guesses[0]["confidence"] - _TOO_CLOSE_TO_CALL:
+            return guess["encoding"]
+    raise InputError(f'{path} is not UTF-8, UTF-16 or Windows-1252 text; save it as UTF-8 (in Excel, "CSV UTF-8")')
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-            yield from csv_rows(file, str(path), config) if is_table else json_rows(file, str(path))
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+            yield file
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read the tasks in {path}: {getattr(error, 'strerror', None) or error}") from None
     except UnicodeDecodeError:
         raise InputError(
-            f"{path} is not UTF-8 text; save it as UTF-8, or name it .gz or .parquet if that is what it is"
+            f"{path} is not UTF-8 text; save it as UTF-8, or name it .gz, .parquet or .xlsx if that is what it is"
         ) from None
