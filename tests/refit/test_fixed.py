@@ -35,7 +35,9 @@ def publishing(source, **options):
 def refit(publisher, receiver, source):
     nudge({"q": source["q"]}, 0.02)
     receiver.stage(publisher.publish())
-    return receiver.commit().bytes
+    report = receiver.commit()
+    receiver.verify()
+    return report.bytes
 
 
 @contextmanager

@@ -65,6 +65,7 @@ def assert_refits_like_the_loader(engine, transport="shm", device="cpu", **optio
             publisher.publish()
             receiver.stage()
             report = receiver.commit()
+            receiver.verify()
             with torch.no_grad():
                 reference.load_weights(copy_of(source).items())
             assert_same_bits(engine.state_dict(), reference.state_dict())

@@ -1,6 +1,5 @@
 """Copies between two sets of shards, worked out once and run in a few batched calls."""
 
-import ctypes
 import functools
 import itertools
 import operator
@@ -11,6 +10,7 @@ import torch
 
 from pitstop.refit import threads
 from pitstop.refit.gpu import kernels_for
+from pitstop.refit.memory import bytes_of
 from pitstop.refit.shards import Shard, Shards
 
 Batch = list[tuple[torch.Tensor, torch.Tensor]]  # each target, with its source
@@ -74,13 +74,8 @@ def _by_kernel(batch: Batch) -> Callable[[], object]:
 
 
 def _as_bytes(batch: Batch) -> Callable[[], object]:
-    targets, sources = (list(map(_bytes_of, side)) for side in zip(*batch, strict=True))
+    targets, sources = (list(map(bytes_of, side)) for side in zip(*batch, strict=True))
     return lambda: list(map(memoryview.__setitem__, targets, itertools.repeat(slice(None)), sources))
-
-
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    """Not through NumPy, after which torch would refuse to free the tensor's storage."""
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
 def _shares(batch: Batch) -> Iterator[Batch]:

@@ -44,8 +44,8 @@ class Desk:
             case wire.Follow():
                 self._switchboard.join(request, channel)
                 return None
-            case wire.StageReplica():
-                return self._switchboard.stage(request)
+            case wire.OrderReplica():
+                return self._switchboard.relay(request)
             case _:
                 raise RefitError(f"{type(request).__name__} is not a request")
         return wire.Done()

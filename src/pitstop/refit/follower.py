@@ -1,4 +1,4 @@
-"""What an engine runs in each of its ranks: a receiver that stages in the background when the controller says so."""
+"""What an engine runs in each of its ranks: a receiver that stages and verifies in the background, on orders."""
 
 import logging
 import sys
@@ -29,7 +29,10 @@ class Follower:
 
     def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
         self._group, self._rank = group, group.rank() if group else 0
-        self._busy = threading.Lock()  # held while staging and while committing
+        self._busy = threading.Lock()  # held while staging, committing and verifying
+        self._reading = threading.Lock()  # held while the live weights are read back, so that they are not freed
+        self._verified: int | None = None  # a version that its commit has verified already
+        self._found_wrong = False
         self._receiver: Receiver | None = None
         self._channel: Channel | None = None
         self.torn = False  # the engine must not generate while this is set
@@ -51,7 +54,8 @@ class Follower:
 
     def discard(self) -> None:
         """Says that the engine has given up its weights' memory. It must not generate until a commit succeeds."""
-        self.torn = True
+        with self._reading:
+            self.torn = True
         self.distrust_model()
 
     def distrust_model(self) -> None:
@@ -59,13 +63,23 @@ class Follower:
         if self._receiver:
             self._receiver.distrust_model()
 
-    def commit(self, version: int) -> None:
-        """Writes `version` on every rank, or on none if any has not staged it."""
+    def commit(self, version: int, repacks: bool = False) -> None:
+        """Writes `version` on every rank, or on none if any has not staged it.
+
+        An engine that `repacks` its weights afterwards has them verified here, while they are still as they were sent.
+        A commit that is refused leaves the replica torn if any rank's weights have failed verification.
+        """
         with ExitStack() as stack:
-            receiver, staged = self.together(lambda: self._ready(version, stack))
+            try:
+                receiver, staged = self.together(lambda: self._ready(version, stack))
+            except Exception:
+                self.torn |= not self.on_all_ranks(not self._found_wrong)
+                raise
             self.torn = True
             self.together(lambda: receiver.write(staged), TornError)
-            self.torn = False
+            if repacks:
+                self.together(receiver.verify, TornError)
+            self.torn, self._found_wrong, self._verified = False, False, version if repacks else None
 
     def together(self, step: Callable[[], T], failure: type[RefitError] = RefitError) -> T:
         """A collective that runs `step`, and raises on every rank if it raised on any."""
@@ -101,7 +115,8 @@ class Follower:
         with suppress(RefitError):  # the publisher has gone, or another has taken its place
             while True:
                 order = channel.receive(wire.Order, None)
-                channel.send(self._stage(receiver, order), Deadline(30))
+                obey = self._stage if order.action == "stage" else self._verify
+                channel.send(obey(receiver, order), Deadline(30))
         channel.close()
         with self._busy:
             receiver.close()
@@ -109,6 +124,7 @@ class Follower:
     def _stage(self, receiver: Receiver, order: wire.Order) -> wire.Staged:
         with self._busy, _prompt_turns():
             try:
+                self._verified = None
                 receiver.stage(order.version, engine_busy=True)
             except Exception as error:
                 log.exception("could not stage version %d", order.version)
@@ -117,6 +133,19 @@ class Follower:
             assert staged is not None
             traffic = staged.bytes, staged.relayed
             return wire.Staged(order.id, None, staged.transport, staged.mode, *traffic, receiver.unused)
+
+    def _verify(self, receiver: Receiver, order: wire.Order) -> wire.Staged:
+        with self._busy, self._reading, _prompt_turns():
+            try:
+                if self.torn:
+                    raise RefitError("its weights have been released or torn since the commit")
+                if self._verified != order.version:
+                    receiver.verify()
+            except Exception as error:
+                log.exception("could not verify version %d", order.version)
+                self._found_wrong |= isinstance(error, TornError)
+                return wire.Staged(order.id, str(error), torn=isinstance(error, TornError))
+            return wire.Staged(order.id)
 
 
 @contextmanager

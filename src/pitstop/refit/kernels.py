@@ -13,7 +13,8 @@ import triton.language as tl
 
 _BLOCK, _WARPS = 4096, 8  # elements that one program copies
 _TILE = 1 << 17  # elements to a row of the table
-_PROGRAMS = 256  # that share the digest of one bucket
+_PROGRAMS = 256  # that share the digest of one bucket, unless there are a great many
+_ALL_PROGRAMS = 1 << 17
 
 
 @triton.jit
@@ -92,9 +93,9 @@ class MixedSums:
         origin = self._table.data_ptr()
         rows = np.array([(bucket.data_ptr() - origin, bucket.nbytes) for bucket in buckets]) // 16
         self._table.copy_(torch.from_numpy(rows.ravel()))
-        self._sums = self._table.new_empty(len(buckets), _PROGRAMS)
+        self._sums = self._table.new_empty(len(buckets), max(4, min(_PROGRAMS, _ALL_PROGRAMS // len(buckets))))
 
     def __call__(self) -> list[int]:
         with torch.cuda.device_of(self._table):
-            _mix[len(self._sums), _PROGRAMS](self._table, self._sums, *self._keys, 2048, num_warps=8)
+            _mix[tuple(self._sums.shape)](self._table, self._sums, *self._keys, 2048, num_warps=8)
         return self._sums.sum(1).tolist()

@@ -1,5 +1,6 @@
 """Memory for a snapshot or a staged copy, and how much room there is."""
 
+import ctypes
 import mmap
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,11 @@ def zeros(nbytes: int, device: torch.device) -> torch.Tensor:
     return torch.frombuffer(pages, dtype=torch.uint8).zero_()
 
 
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """Gives a dense host tensor's memory. Not through NumPy, after which torch would refuse to free its storage."""
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
 def fits(nbytes: int, device: torch.device) -> bool:
     return nbytes <= _MARGIN * free_bytes(device)
 
@@ -33,8 +39,9 @@ def fits_at_peak(nbytes: int, device: torch.device) -> bool:
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        unused, total = torch.cuda.mem_get_info(device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        return min(unused + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
     free: int = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # a container's limit, if there is one
         group = Path("/sys/fs/cgroup")

@@ -13,6 +13,7 @@ from pitstop.refit.errors import RefitError, TornError, listing
 from pitstop.refit.landing import Landing
 from pitstop.refit.links import Links, describe
 from pitstop.refit.plan import plan
+from pitstop.refit.readback import Readback
 from pitstop.refit.relay import Relay
 from pitstop.refit.staged_copy import StagedCopy
 from pitstop.refit.staging import Staging
@@ -78,12 +79,14 @@ class Receiver:
         self._relay = Relay(host, publisher.token) if offer.relay and not reader.exclusive else None
         maps = isinstance(reader, MappingReader) and offer.delta == "off"  # a patch needs a copy to be applied to
         copy = None if maps else StagedCopy(self._links, self._transport, self._relay, offer, catalog.fixed)
-        self._staging = Staging(self._links, self._target, copy)
+        self._readback = Readback(self._target)
+        self._staging = Staging(self._links, self._target, self._readback, copy)
         windows = [offer.bucket_bytes for offer in offers]
-        self._streaming = Streaming(self._links, self._target, Landing(self._transport), windows)
+        self._streaming = Streaming(self._links, self._target, self._readback, Landing(self._transport), windows)
         self._way: Staging | Streaming = self._staging
         self._skipped = self._target.settled  # what the staged report does not count
         self._closed = False
+        self._expected: int | None = None  # the version that was last staged
         self.staged: Report | None = None
         self.version: int | None = None  # None before the first commit, and after a torn one
         try:
@@ -102,7 +105,10 @@ class Receiver:
         began, deadline, self.staged = time.perf_counter(), Deadline(self._links.timeout_s), None
         if self.version is None:  # the last write may have stopped anywhere
             self.distrust_model()
-        self._skipped = self._target.settled
+        self._skipped, self._expected = self._target.settled, None
+        self._staging.note_digests()  # of a commit that nobody verified, for the tensors that are not sent again
+        self._readback.begin()
+        self._target.expect_a_version()
         with self._reset_on_failure():
             grants = self._links.lease(version or 0, deadline)
             if version is not None and grants[0].version != version:
@@ -115,6 +121,7 @@ class Receiver:
                 self._way = self._streaming
         seconds = time.perf_counter() - began
         self.staged = Report(grants[0].version, *self._way.traffic, self.transport, self._way.mode, seconds)
+        self._expected = self.staged.version
         return self.staged.version
 
     def commit(self) -> Report:
@@ -142,6 +149,21 @@ class Receiver:
         self._links.release()
         self.version = staged.version
         return replace(staged, commit_s=time.perf_counter() - began)
+
+    def verify(self) -> None:
+        """Reads the model's weights back, and raises TornError unless they are the version that was last staged.
+
+        Call it after `commit`. It changes no weight, so the model may be in use meanwhile.
+        """
+        if self._expected is None or self._closed:
+            raise RefitError("there is nothing to verify; call stage() and commit() first")
+        self._staging.note_digests()
+        if wrong := self._readback.differences():
+            self.version = None
+            self._reset()  # a staged copy may be what was damaged
+            raise TornError(
+                f"after the commit, the live weights differ from version {self._expected} in {listing(wrong)}"
+            )
 
     def distrust_model(self) -> None:
         """The next commit also writes the tensors that never change. Another thread may be staging meanwhile."""

@@ -11,6 +11,7 @@ from pitstop.refit.copies import Copies
 from pitstop.refit.digest import digester
 from pitstop.refit.errors import RefitError, RefusedError
 from pitstop.refit.links import Link, Links
+from pitstop.refit.readback import Digests, Readback
 from pitstop.refit.shards import Shards, by_name, unpack
 from pitstop.refit.staged_copy import StagedCopy
 from pitstop.refit.stamps import HEADER_BYTES, stamp_in
@@ -24,9 +25,11 @@ class _Replay:
     """The copies out of one place where versions are staged. They are worked out while the engine still generates."""
 
     sources: Shards
+    digests: Callable[[], Digests]  # that the model must have afterwards
     copies: Copies
     addresses: list[int] | None  # the target's, which is a new list whenever it is wired again
     settled: frozenset[str]  # the tensors that it leaves out
+    dtypes: list[torch.dtype]  # the target's
 
 
 @dataclass
@@ -45,8 +48,9 @@ class Staging:
 
     mode = "staged"
 
-    def __init__(self, links: Links, target: Target, copy: StagedCopy | None) -> None:
-        self._links, self._target, self._copy = links, target, copy
+    def __init__(self, links: Links, target: Target, readback: Readback, copy: StagedCopy | None) -> None:
+        self._links, self._target, self._readback, self._copy = links, target, readback, copy
+        self._undigested: _Replay | None = None
         self._replays: dict[Hashable, _Replay] = {}
         self._valid_for: object = None
         self._views: Sequence[wire.SnapshotView] = ()
@@ -76,16 +80,26 @@ class Staging:
     def begin(self, views: Sequence[wire.SnapshotView], deadline: Deadline, defer: bool) -> None:
         """Fetches the leased version, or with `defer` leaves the whole buckets to `check`."""
         self._views, self._replay, self._stamps, self._copied = views, None, [], None
+        self._undigested = None
         self._renew_after = Deadline(self._links.timeout_s / 2)
         if self._copy:
             self._copy.begin(views, self._target.device, deadline)
         if not defer:
             self._fetch(deadline)
+            self.note_digests()
+
+    def note_digests(self) -> None:
+        """Tells the readback what has been fetched. After a fetch that paused the engine, it can wait until later."""
+        if self._undigested:
+            self._readback.expected |= self._undigested.digests()
+            self._undigested = None
 
     def check(self) -> None:
         replay = self._replay
-        if replay is None or replay.settled != self._target.settled:
+        if replay is None or replay.settled != self._target.settled or replay.dtypes is not self._target.dtypes:
             replay = self._fetch(Deadline(self._links.timeout_s))
+            if not self._copy:  # the commit ends the lease
+                self.note_digests()
         if self._stamps and not self._renew_after.left:
             try:
                 self._links.renew(Deadline(1))
@@ -106,7 +120,7 @@ class Staging:
             raise RefitError("the lease ran out and the publisher overwrote the snapshot")
 
     def close(self) -> None:
-        self._replay, self._stamps, self._copied = None, [], None
+        self._replay, self._undigested, self._stamps, self._copied = None, None, [], None
         self._replays, self._mapped = {}, {}
         if self._copy:
             self._copy.close()
@@ -115,24 +129,27 @@ class Staging:
         return all(stamp_in(region) == view.stamp for region, view in zip(self._stamps, self._views, strict=False))
 
     def _fetch(self, deadline: Deadline) -> _Replay:
-        links, settled = self._links.each, self._target.settled
+        links, settled, dtypes = self._links.each, self._target.settled, self._target.dtypes
         layouts = [(link.channel, link.layout) for link in links]
         if self._copy:
             fetched = self._copied = self._copied or self._copy.finish(deadline)
             buckets = [link.buckets for link in links]
             place = tuple(contents[0].data_ptr() for contents in fetched if contents)
-            self._forget_unless((layouts, place, settled))
+            self._forget_unless((layouts, place, settled, dtypes))
         else:
             live = frozenset(region for view in self._views for region in view.live_regions)
-            self._forget_unless((layouts, live, settled))
+            self._forget_unless((layouts, live, settled, dtypes))
             mapped = [self._map(link, view, live, settled) for link, view in zip(links, self._views, strict=True)]
             self._stamps, fetched = [each.header for each in mapped], [each.contents for each in mapped]
             buckets = [each.buckets for each in mapped]
             place = tuple(header.data_ptr() for header in self._stamps)
         if place not in self._replays:
-            sources = by_name(shard for shards in map(unpack, buckets, fetched) for shard in shards)
-            self._replays[place] = _Replay(sources, *self._target.copies_from(sources, settled), settled)
-        self._replay = self._replays[place]
+            shards = [shard for shards in map(unpack, buckets, fetched) for shard in shards]
+            sources, digests = by_name(shards), self._readback.digester(s for s in shards if s.name not in settled)
+            self._replays[place] = _Replay(
+                sources, digests, *self._target.copies_from(sources, settled), settled, dtypes
+            )
+        self._replay = self._undigested = self._replays[place]
         return self._replay
 
     def _forget_unless(self, valid_for: object) -> None:

@@ -1,11 +1,12 @@
 """The streamed mode: a version moves bucket by bucket during the commit, where there is no room to stage it."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
 
-from pitstop.refit import wire
+from pitstop.refit import threads, wire
 from pitstop.refit.boxes import Held
 from pitstop.refit.buckets import Bucket, lay_out
 from pitstop.refit.copies import Copies
@@ -13,6 +14,7 @@ from pitstop.refit.digest import digest
 from pitstop.refit.errors import RefitError
 from pitstop.refit.landing import Landing
 from pitstop.refit.links import Link, Links, read_over
+from pitstop.refit.readback import Readback
 from pitstop.refit.shards import Shard, by_name, dtype_name, unpack
 from pitstop.refit.stamps import HEADER_BYTES, stamp_in
 from pitstop.refit.target import Target
@@ -26,7 +28,10 @@ Route = list[tuple[Link, Bucket]]
 class Streaming:
     mode = "streamed"
 
-    def __init__(self, links: Links, target: Target, landing: Landing, bucket_bytes: Sequence[int]) -> None:
+    def __init__(
+        self, links: Links, target: Target, readback: Readback, landing: Landing, bucket_bytes: Sequence[int]
+    ) -> None:
+        self._readback = readback
         self._links, self._target, self._landing, self._bucket_bytes = links, target, landing, bucket_bytes
         self._live: dict[int, list[bytes]] = {}  # each rank's windows
         self._routes_without: dict[frozenset[str], dict[str | None, Route]] = {}
@@ -78,8 +83,11 @@ class Streaming:
             filled = channel.call(wire.Fill(bucket, 0.95 * deadline.left), wire.Filled, deadline)
             window = self._window(link, filled, HEADER_BYTES + bucket.nbytes, deadline)
             data = window[HEADER_BYTES:]
-            self._links.verify(link, [bucket], filled.digests, [digest(data, filled.method)])
             sources = unpack([bucket], [data])
+            # Beside each other, so that the slices' digests add little to the pause.
+            whole = threads.start(functools.partial(digest, method=filled.method), data, data.device)
+            self._readback.expected |= self._readback.digester(sources)()
+            self._links.verify(link, [bucket], filled.digests, [whole.result()])
             Copies(destinations(sources), by_name(sources)).run()
             if stamp_in(window) != filled.stamp:
                 raise RefitError("the lease ran out and the publisher gave its window to another receiver")

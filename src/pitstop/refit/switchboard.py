@@ -1,4 +1,4 @@
-"""Lets a controller tell all ranks of a replica to stage, over the connections they opened to publisher rank 0.
+"""Lets a controller tell all ranks of a replica to stage or verify, over their connections to publisher rank 0.
 
 An engine's own control routes block its scheduler, so they cannot be used while it generates.
 """
@@ -10,14 +10,23 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 from pitstop.refit import wire
-from pitstop.refit.errors import RefitError, listing
+from pitstop.refit.errors import RefitError, TornError, listing
 from pitstop.refit.wire import Address, Channel, Deadline
 
 
 async def stage_replica(address: str, replica: str, ranks: int, version: int, timeout_s: float) -> wire.Staged:
     """Returns when every rank of the replica has staged `version`, with the bytes they took between them."""
+    return await _order(address, wire.OrderReplica(replica, ranks, version, timeout_s + 2, "stage"))
+
+
+async def verify_replica(address: str, replica: str, ranks: int, version: int, timeout_s: float) -> None:
+    """Has every rank read its live weights back after a commit. Raises TornError if any are not those of `version`."""
+    await _order(address, wire.OrderReplica(replica, ranks, version, timeout_s, "verify"))
+
+
+async def _order(address: str, request: wire.OrderReplica) -> wire.Staged:
     # Each deadline is a little longer than the one it waits for, so that the error nearest the cause comes first.
-    request, deadline = wire.StageReplica(replica, ranks, version, timeout_s + 2), Deadline(timeout_s + 4)
+    deadline = Deadline(request.wait_s + 2)
     thread = ThreadPoolExecutor(1)  # not the loop's own pool, which would queue the replicas of a large fleet
     try:
         run = functools.partial(asyncio.get_running_loop().run_in_executor, thread)
@@ -26,7 +35,7 @@ async def stage_replica(address: str, replica: str, ranks: int, version: int, ti
     finally:
         thread.shutdown(wait=False)
     if staged.error:
-        raise RefitError(staged.error)
+        raise (TornError if staged.torn else RefitError)(staged.error)
     return staged
 
 
@@ -42,12 +51,12 @@ class Switchboard:
         self._followers[follower.replica, follower.rank] = channel
         channel.send(wire.Done(), Deadline(5))
 
-    def stage(self, request: wire.StageReplica) -> wire.Staged:
-        order = wire.Order(next(self._orders), request.version)
+    def relay(self, request: wire.OrderReplica) -> wire.Staged:
+        order = wire.Order(next(self._orders), request.version, request.action)
         try:
             reports = self._collect(request, order)
         except RefitError as error:
-            return wire.Staged(order.id, str(error))
+            return wire.Staged(order.id, str(error), torn=isinstance(error, TornError))
         # One rank may skip another's experts, but a tensor that every rank skips is being left out.
         if unused := set.intersection(*(set(report.unused) for report in reports)):
             return wire.Staged(order.id, f"{request.replica} has no place for the trainer's {listing(sorted(unused))}")
@@ -59,7 +68,7 @@ class Switchboard:
         for channel in list(self._followers.values()):
             channel.close()
 
-    def _collect(self, request: wire.StageReplica, order: wire.Order) -> list[wire.Staged]:
+    def _collect(self, request: wire.OrderReplica, order: wire.Order) -> list[wire.Staged]:
         deadline = Deadline(request.wait_s)
         channels = []
         for rank in range(max(1, request.ranks)):
@@ -72,7 +81,9 @@ class Switchboard:
         for channel in channels:
             while (report := channel.receive(wire.Staged, deadline)).order != order.id:
                 pass  # the answer to an order that timed out
-            if report.error:
-                raise RefitError(f"{channel.peer} could not stage version {order.version}: {report.error}")
+            if report.error and not report.torn:
+                raise RefitError(f"{channel.peer} could not {order.action} version {order.version}: {report.error}")
             reports.append(report)
+        if torn := [f"{each.peer}: {r.error}" for each, r in zip(channels, reports, strict=True) if r.torn]:
+            raise TornError(torn[0] + (f"; other ranks that differ too: {len(torn) - 1}" if torn[1:] else ""))
         return reports

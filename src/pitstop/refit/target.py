@@ -1,12 +1,13 @@
 """The model that a receiver writes to, wired to a publisher's tensors."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
 from pitstop.refit.boxes import Box
 from pitstop.refit.copies import Copies
-from pitstop.refit.errors import RefitError
+from pitstop.refit.errors import RefitError, listing
 from pitstop.refit.shards import Shard, Shards, by_name
 from pitstop.refit.wiring import Catalog, Destination
 from pitstop.refit.witness import Witness
@@ -18,10 +19,21 @@ class Target:
         self.wiring = destination.wire(catalog)
         self.views = by_name(self.wiring.copies)
         self.addresses = destination.addresses()
+        self.dtypes = [view.data.dtype for view in self.wiring.copies]  # a new list only once they differ
         devices = (shard.data.device for shard in self.wiring.copies if shard.data.is_cuda)
         self.device = next(devices, torch.device("cpu"))
         self.settled: frozenset[str] = frozenset()  # tensors that never change and are in place, which `write` skips
         self._witness: Witness | None = None
+        self.unloaded: list[str] = []  # the staged version's tensors that the engine's loader has yet to be given
+
+    def expect_a_version(self) -> None:
+        self.unloaded = [name for name in self.wiring.native if name not in self.settled]
+
+    def orphans(self) -> list[str]:
+        """Returns the names of the tensors that are wired to memory which the model no longer computes with."""
+        live = {tensor.untyped_storage().data_ptr() for tensor in self._destination.tensors()} - {0}
+        views = (view for views in self.views.values() for view in views if view.box.numel)
+        return [view.name for view in views if view.data.untyped_storage().data_ptr() not in live]
 
     def unsettle(self) -> None:
         """The next write will be of everything."""
@@ -43,6 +55,8 @@ class Target:
             if wiring.needs(self.catalog) != self.wiring.needs(self.catalog):
                 raise RefitError("the model's tensors have changed shape since the attach; attach again")
             self.wiring, self.views, self.addresses = wiring, by_name(wiring.copies), self._destination.addresses()
+            if (dtypes := [view.data.dtype for view in wiring.copies]) != self.dtypes:
+                self.dtypes = dtypes
         elif self._witness and self._witness.saw_a_change():
             self.unsettle()
 
@@ -63,9 +77,20 @@ class Target:
                 view.fill_(value)
         copy()
         if not self.settled.issuperset(self.wiring.native):
-            self._destination.load(self._whole_tensors(assemble))
-            if torch.cuda.is_initialized():
-                torch.cuda.current_stream().synchronize()
+            self._load(assemble)
+
+    def _load(self, assemble: Callable[[Shard], None]) -> None:
+        """Runs the engine's loader. What it computes has no digest, so a NaN in each view shows whether it wrote."""
+        marks = [(name, view[(0,) * view.ndim]) for name, view in self.wiring.loaded if view.is_floating_point()]
+        with torch.inference_mode():
+            for _, mark in marks:
+                mark.fill_(torch.nan)
+        self._destination.load(self._whole_tensors(assemble))
+        if torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()
+        if skipped := [name for name, mark in marks if math.isnan(mark.item())]:
+            raise RefitError(f"the engine's loader did not write {listing(skipped)}, or wrote NaN")
+        self.unloaded = []
 
     def _whole_tensors(self, assemble: Callable[[Shard], None]) -> Iterator[tuple[str, torch.Tensor]]:
         """Fresh tensors, one at a time: a loader may keep or change what it is given."""

@@ -36,6 +36,9 @@ class Traced:
         self._loader = loader
         self.addresses = Addresses(module)
 
+    def tensors(self) -> Iterable[torch.Tensor]:
+        return [*self._module.parameters(), *self._module.buffers()]
+
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         with torch.no_grad():
             self._loader(tensors)
@@ -56,6 +59,8 @@ class Traced:
         for writes in recorder.writes.values():
             wiring.copies += [write.copy for write in writes if write.copy and write.copy.name not in native]
             wiring.fills += [(write.view, write.fill) for write in writes if write.fill is not None and write.replayed]
+            overwritten = (write for write in writes if write.fill is None and write.replayed)
+            wiring.loaded += [(name, write.view) for write in overwritten for name in sorted(write.names & native)]
         _check_coverage(self._module, recorder.writes)
         if wiring.native:
             log.warning("these go whole through the engine's loader, which is slower: %s", listing(wiring.native))

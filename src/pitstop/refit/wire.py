@@ -18,10 +18,11 @@ from pitstop.refit.buckets import Bucket
 from pitstop.refit.digest import Method
 from pitstop.refit.errors import RefitError, RefusedError
 
-PROTOCOL = 1
+PROTOCOL = 2
 MAX_HELLO_BYTES = 1 << 10
 MAX_MESSAGE_BYTES = 1 << 28
 Endpoint = tuple[str, int]
+Action = Literal["stage", "verify"]  # what a controller can order an engine rank to do while it generates
 
 
 class Message(msgspec.Struct, tag=True): ...
@@ -174,6 +175,7 @@ class Follow(Message):
 class Order(Message):
     id: int
     version: int
+    action: Action
 
 
 class Staged(Message):
@@ -184,19 +186,21 @@ class Staged(Message):
     bytes: int = 0
     relayed: int = 0
     unused: list[str] = []
+    torn: bool = False  # the error is that the live weights are not the version's
 
 
-class StageReplica(Message):
+class OrderReplica(Message):
     replica: str
     ranks: int
     version: int
     wait_s: float
+    action: Action
 
 
 _DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     Hello | Done | Refused | Describe | Offer | Subscribe | Lease | Grant | Renew | Release
     | Diff | Patches | Copied | Route | Routes | Locate | Located
-    | Fill | Filled | Vacate | Ask | Follow | Order | Staged | StageReplica
+    | Fill | Filled | Vacate | Ask | Follow | Order | Staged | OrderReplica
 )  # fmt: skip
 M = TypeVar("M", bound=Message)
 

@@ -42,6 +42,7 @@ class Wiring:
     fills: list[tuple[torch.Tensor, float]] = field(default_factory=list)  # padding, set before the copies
     native: list[str] = field(default_factory=list)  # tensors that go whole through the engine's loader
     kept: set[str] = field(default_factory=set)  # those that the loader still uses after it has taken the next
+    loaded: list[tuple[str, torch.Tensor]] = field(default_factory=list)  # views that the loader overwrites with them
 
     def needs(self, catalog: Catalog) -> list[Part]:
         whole = [Part(name, Box.whole(catalog.shapes[name])) for name in self.native]
@@ -62,6 +63,9 @@ class Destination(Protocol):
 
     def addresses(self) -> list[int]:
         """Cheap, and different once a tensor has been replaced, which leaves a wiring pointing at the old one."""
+
+    def tensors(self) -> Iterable[torch.Tensor]:
+        """Returns the tensors that the model has now, which are those that it computes with."""
 
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         """Takes the wiring's native tensors."""
@@ -105,6 +109,9 @@ class SameNames:
 
     def addresses(self) -> list[int]:
         return self._inspector.addresses()
+
+    def tensors(self) -> Iterable[torch.Tensor]:
+        return self._inspector.tensors().values()
 
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         raise AssertionError("this wiring has no native tensors")

@@ -1,0 +1,38 @@
+"""A transport whose receivers commit wrongly. A receiver imports its publisher's transport, so this reaches any engine.
+
+The file that SABOTAGE names says how: `everything` writes nothing, and a tensor's name leaves that tensor out.
+"""
+
+import os
+from pathlib import Path
+
+from pitstop.refit.copies import Copies
+from pitstop.refit.target import Target
+from pitstop.refit.transports.cuda_ipc import CudaIpc
+from pitstop.refit.transports.shm import Shm
+
+SABOTAGE = "PITSTOP_TEST_SABOTAGE"
+
+
+class Sabotaging:
+    def reader(self, device):
+        honest = Target.copies_from
+
+        def copies_from(target, sources, settled):
+            copies, addresses = honest(target, sources, settled)
+
+            def run():
+                if (skipped := Path(os.environ[SABOTAGE]).read_text()) != "everything":
+                    Copies((view for view in target.wiring.copies if view.name != skipped), sources).run()
+
+            copies.run = run
+            return copies, addresses
+
+        Target.copies_from = copies_from
+        return super().reader(device)
+
+
+class OnHost(Sabotaging, Shm): ...
+
+
+class OnGpu(Sabotaging, CudaIpc): ...
