@@ -71,7 +71,7 @@ class RolloutConfig(Section):
     """Samples of each prompt."""
     max_tokens: PositiveInt = 256
     """The longest completion, or turn."""
-    temperature: Annotated[float, Field(ge=1e-3)] = 1.0
+    temperature: Annotated[float, Field(ge=1e-3, le=1e6)] = 1.0
     """Sampling is never truncated by top-p or top-k."""
 
 
@@ -127,8 +127,8 @@ class AlgorithmConfig(Section):
     importance_cap: Annotated[float, Field(ge=1)] | None = None
     """Weights tokens by the trainer's probability over the engine's, up to this. Default: 2 with staleness, or none."""
     max_logprob_gap: PositiveFloat | None = None
-    """The mean gap that stops the run: 0.001 in float32 and otherwise 0.1, divided by a temperature below 1. Default:
-    by dtype."""
+    """The mean gap between the trainer's logprobs and an engine's that stops the run; see
+    [the check](training.md#the-check-on-every-step). Default: by the dtype and the run's earlier steps."""
 
 
 class TrainerConfig(Section):
@@ -197,7 +197,8 @@ class EngineConfig(Section):
     args: dict[str, Any] | list[str] = {}
     """The engine's own settings; see [Engines](engines.md). Override one with `engine.args.name=value`."""
     timeout_s: Seconds = 1800.0
-    """For a server to start, and for each request."""
+    """For a server to start, and for a replica that has requests to go without [progress](recovery.md). A request
+    itself may take any time."""
 
 
 class TeacherConfig(EngineConfig):
@@ -231,7 +232,8 @@ class ClusterConfig(Section):
     colocate: bool = False
     """Put the engines on the trainer's GPUs, and free their memory while it trains."""
     restarts: NonNegativeInt = 3
-    """How often each replica, and the trainer, is [started again](recovery.md) after it is lost."""
+    """How often each replica, and the trainer, is [started again](recovery.md) after it is lost. The count resets
+    after 20 healthy steps."""
     patience_s: Seconds = 60.0
     """How long a worker may leave a health check unanswered."""
 

@@ -1,4 +1,4 @@
-"""The proof, on every step, that the engines serve the trainer's weights. Digests cannot see a wrong mapping."""
+"""Compares logprobs on every step, for what digests cannot see: a wrong mapping of tensors, or a stale cache."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Self
 from pitstop.config import Config
 from pitstop.errors import LogprobGapError, WorkerError
 from pitstop.loop.fleet import Fleet
-from pitstop.loop.gap import Gap, check_gap, gap_tolerance
+from pitstop.loop.gap import Baseline, Gap, check_gap, gap_tolerance
 from pitstop.loop.replica import Replica
 from pitstop.loop.rollouts import Rollout
 from pitstop.protocols import GenerateRequest, Trainer, Trajectory
@@ -25,7 +25,16 @@ class Proof:
     So each replica is then also sent a short probe, before the step's prompts can fill its queue.
     """
 
-    def __init__(self, config: Config, trainer: Trainer, fleet: Fleet, prompt: list[int], step: int) -> None:
+    def __init__(
+        self,
+        config: Config,
+        trainer: Trainer,
+        fleet: Fleet,
+        prompt: list[int],
+        step: int,
+        baseline: Baseline | None = None,
+    ) -> None:
+        self._baseline = baseline or Baseline()
         self._config, self._trainer, self._fleet, self._step = config, trainer, fleet, step
         tokens = min(_PROBE_TOKENS, config.rollout.max_tokens)
         self._probe = GenerateRequest(
@@ -52,11 +61,13 @@ class Proof:
         scores = await self._trainer.score([trajectory for _, trajectory in witnesses]) if witnesses else []
         for (name, trajectory), ours in zip(witnesses, scores, strict=True):
             gaps[name] += Gap.of(ours, trajectory.sampled_logprobs, trajectory.sampled_versions, version)
-        tolerance = gap_tolerance(self._config, self._fleet.dtypes)
         for name, gap in gaps.items():
             if gap.tokens:  # one that was lost after sampling only stale tokens has nothing left to prove
+                tolerance = gap_tolerance(self._config, self._fleet.dtypes, self._baseline, gap.tokens)
                 check_gap(gap, tolerance, self._step, name)
-        return sum(gaps.values(), Gap())
+        pooled = sum(gaps.values(), Gap())
+        self._baseline.add(pooled)
+        return pooled
 
     async def _witnesses(self, replica: str, tokens: int, rollouts: Sequence[Rollout]) -> list[Trajectory]:
         """What to score, if `tokens` are too few."""
