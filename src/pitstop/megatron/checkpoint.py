@@ -1,5 +1,6 @@
 """Reads and writes a Hugging Face folder for ranks that each hold some boxes of it."""
 
+import functools
 import json
 from collections import defaultdict, deque
 from collections.abc import Mapping
@@ -10,15 +11,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
 from pitstop.errors import InputError
+from pitstop.models import FILE_BYTES, write_weights
 from pitstop.refit.boxes import Box
 from pitstop.refit.errors import listing
 from pitstop.refit.shards import by_name
 from pitstop.refit.weights import Inventory
 
-FILE_BYTES = 5 * 10**9
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -42,10 +42,19 @@ def read_boxes(folder: Path, inventory: Inventory) -> None:
             data.copy_(tensor[box.within(Box.whole(shape))])
 
 
-def write_boxes(folder: Path, inventory: Inventory, group: dist.ProcessGroup, file_bytes: int = FILE_BYTES) -> None:
+def write_boxes(
+    folder: Path,
+    inventory: Inventory,
+    group: dist.ProcessGroup,
+    file_bytes: int = FILE_BYTES,
+    *,
+    aliases: Mapping[str, str] = {},
+    others: Mapping[str, torch.Tensor] = {},
+) -> None:
     """A collective of all ranks, in a gloo group. Between them their inventories must have the model once.
 
-    Rank 0 writes, and holds one file's tensors at a time.
+    Rank 0 writes, and holds one file's tensors at a time. It adds the whole tensors in `others`, and stores a tensor
+    again under each of its `aliases`.
     """
     mine = inventory.shapes, [(shard.name, shard.box) for shard in inventory.shards]
     everyone = [mine] * group.size()
@@ -73,31 +82,23 @@ def write_boxes(folder: Path, inventory: Inventory, group: dist.ProcessGroup, fi
         return whole
 
     sizes = {name: prod(shape) * dtype.itemsize for name, shape in shapes.items()}
-    files = _files(sizes, file_bytes)
-    coming = ({name: assembled(name) for name in names} for names in files.values())
+    waiting = deque(shapes)
+    # The names under which a tensor is stored follow each other, so that it is assembled once.
+    stored = {each: name for name in shapes for each in (name, *(a for a, first in aliases.items() if first == name))}
+
+    @functools.lru_cache(maxsize=1)
+    def taken(name: str) -> torch.Tensor:
+        waiting.remove(name)
+        return assembled(name)
+
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for file in files:
-            save_file(next(coming), folder / file, {"format": "pt"})
+        write_weights(
+            folder,
+            {name: sizes[first] for name, first in stored.items()} | {name: t.nbytes for name, t in others.items()},
+            lambda name: others[name] if name in others else taken(stored[name]),
+            file_bytes,
+        )
     except (OSError, SafetensorError):
-        deque(coming, maxlen=0)  # the other ranks wait until all that they send has been taken
+        for name in waiting:  # the other ranks wait until all that they send has been taken
+            assembled(name)
         raise
-    if len(files) > 1:
-        where = {name: file for file, names in files.items() for name in names}
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}
-        (folder / _INDEX).write_text(json.dumps(index, indent=2))
-
-
-def _files(sizes: Mapping[str, int], limit: int) -> dict[str, list[str]]:
-    """Each file's tensors, in the order given."""
-    contents: list[list[str]] = []
-    room = 0
-    for name, size in sizes.items():
-        if size > room:
-            contents.append([])
-            room = limit
-        contents[-1].append(name)
-        room -= size
-    if len(contents) == 1:
-        return {_SINGLE: contents[0]}
-    return {f"model-{n:05}-of-{len(contents):05}.safetensors": names for n, names in enumerate(contents, 1)}

@@ -5,6 +5,7 @@ The two differ where transformers converts on load: it stacks a mixture's expert
 
 import sys
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +53,33 @@ def checkpoint_tensors(model: nn.Module) -> dict[str, list[Stored]]:
         for key, parts in stored.items()
         if sum(part.location.box.numel for part in parts) == placeholders[key].numel()
     }
+
+
+class Loaded(NamedTuple):
+    """Where transformers loads a checkpoint tensor."""
+
+    key: str  # in the model's state dict
+    converted: bool  # by more than a change of name
+
+
+def destinations(model: Any, names: Iterable[str]) -> dict[str, Loaded]:
+    """Follows transformers' renaming of a checkpoint's tensors. Those that the model has no place for are left out."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    transforms = getattr(model, "_weight_conversions", None)
+    if transforms is None:  # it was built from a config
+        transforms = get_model_conversion_mapping(model)
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    state, found = model.state_dict(), {}
+    for name in names:
+        key, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
+        if key in state:
+            found[name] = Loaded(key, pattern is not None)
+        elif name in state:
+            found[name] = Loaded(name, False)
+    return found
 
 
 class _KeepViews(TorchDispatchMode):

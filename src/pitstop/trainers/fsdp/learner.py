@@ -1,6 +1,7 @@
 """A transformers model sharded with FSDP2: float32 master weights, and compute in the run's dtype."""
 
 import functools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,8 +23,8 @@ from pitstop.trainers import worker
 from pitstop.trainers.checkpointer import Export
 from pitstop.trainers.fsdp import store
 from pitstop.trainers.fsdp.policy import Critic, Policy
+from pitstop.trainers.fsdp.saving import Saver
 from pitstop.trainers.fsdp.sharing import share_prefixes
-from pitstop.trainers.fsdp.twin import without_parameters
 from pitstop.trainers.micro_batch import MicroBatch
 from pitstop.trainers.offload import HostCopies
 
@@ -39,8 +40,8 @@ class FsdpLearner:
         # In its stored dtype a checkpoint is mapped, not copied, so ranks share it until each has cut its shards.
         model = load_model(spec.model, "float32" if config.dtype == "float32" else "auto")
         model.requires_grad_(role != "reference")
-        if role == "policy":  # it writes the weights, because FSDP swaps the model's own parameters as it trains
-            self._twin = without_parameters(model, self._dtype)
+        if role == "policy" and dist.get_rank() == 0:
+            self._saver = Saver(model, Path(spec.model), self._dtype)
         self._lora = _lora_in(model, config) if role == "policy" and config.trainer.lora_rank else None
         self.shares_prefix = config.trainer.share_prefix and share_prefixes(model)
         self._network: Any = Critic(model) if role == "value" else Policy(model, config.rollout.temperature)
@@ -59,8 +60,10 @@ class FsdpLearner:
         fully_shard(_cast(self._network, self._dtype), mesh=mesh, mp_policy=precision)
         if self._lora:
             self._lora.follow_shards()
+        # After a pass that failed halfway, the network itself has gathered copies in place of some of these.
+        self._masters = dict(self._network.named_parameters())
         self._optimizer = torch.optim.AdamW(
-            self._network.parameters(),
+            self._masters.values(),
             betas=(config.trainer.betas[0], config.trainer.betas[1]),
             weight_decay=config.trainer.weight_decay,
             fused=True,
@@ -86,19 +89,20 @@ class FsdpLearner:
         return outputs
 
     def update(self, lr: float) -> float:
-        norm = nn.utils.clip_grad_norm_(self._network.parameters(), self._max_grad_norm)
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        self._optimizer.step()
+        norm = _whole(nn.utils.clip_grad_norm_(self._masters.values(), self._max_grad_norm)).item()
+        if math.isfinite(norm):  # every rank has the same norm
+            for group in self._optimizer.param_groups:
+                group["lr"] = lr
+            self._optimizer.step()
+            if self._lora:
+                self._lora.merge()
         self._optimizer.zero_grad()
-        if self._lora:
-            self._lora.merge()
-        return _whole(norm).item()
+        return norm
 
     def offload(self) -> None:
         moments = [value for state in self._optimizer.state.values() for value in state.values() if value.ndim]
         merged = self._lora.merged.parameters() if self._lora else ()
-        self._host.offload(map(local_tensor, [*self._network.parameters(), *merged, *moments]))
+        self._host.offload(map(local_tensor, [*self._masters.values(), *merged, *moments]))
 
     def onload(self) -> None:
         self._host.onload()
@@ -108,7 +112,7 @@ class FsdpLearner:
         self.export()(Path(folder), dist.group.WORLD)
 
     def export(self) -> Export:
-        """In the run's dtype: the weights that were served."""
+        """Copies the weights that were served, in the run's dtype."""
         gathered: dict[int, torch.Tensor] = {}  # by parameter, so that tied ones stay one tensor
         state = self._model.state_dict(keep_vars=True)
         for tensor in state.values():
@@ -120,8 +124,7 @@ class FsdpLearner:
 
         def write(folder: Path, group: dist.ProcessGroup) -> None:
             if group.rank() == 0:
-                folder.mkdir(parents=True, exist_ok=True)  # given a file, transformers would only log it
-                self._twin.save_pretrained(folder, state_dict=weights)
+                self._saver.write(weights, folder)
                 if self._lora:
                     self._lora.save(folder / "adapter", adapters)
 
@@ -129,7 +132,7 @@ class FsdpLearner:
 
     def state(self) -> Inventory:
         found = Inventory()
-        for name, parameter in self._network.named_parameters():
+        for name, parameter in self._masters.items():
             if not parameter.requires_grad:
                 continue
             adam = self._optimizer.state[parameter]

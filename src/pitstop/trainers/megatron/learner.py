@@ -1,7 +1,7 @@
 """A Megatron model under Megatron's DDP and distributed optimizer, which keeps float32 master weights."""
 
 import functools
-import shutil
+import math
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -32,14 +32,14 @@ from pitstop.trainers.megatron.sharing import LayoutAttention, run_shared
 from pitstop.trainers.megatron.state import OptimizerState
 from pitstop.trainers.micro_batch import MicroBatch
 from pitstop.trainers.offload import HostCopies
+from pitstop.trainers.source import Source, stored_tensors
 
 
 class MegatronLearner:
     def __init__(self, spec: TrainerSpec, device: torch.device, role: Role = "policy") -> None:
         config, trainer = spec.config, spec.config.trainer
-        self._source, self._dtype = Path(spec.model), getattr(torch, config.dtype)
-        self._model_config = transformers.AutoConfig.from_pretrained(spec.model, trust_remote_code=False)
-        architecture = Architecture.of(self._model_config)
+        self._dtype = getattr(torch, config.dtype)
+        architecture = Architecture.of(transformers.AutoConfig.from_pretrained(spec.model, trust_remote_code=False))
         transformer_engine = HAVE_TE and device.type == "cuda"
         self.shares_prefix = trainer.share_prefix and not transformer_engine
         if role == "policy":
@@ -67,6 +67,7 @@ class MegatronLearner:
         if role == "policy":
             self._boxes = MegatronWeights(gpt, architecture, once=True, view=self._copies.view)
             self.weights: Weights = self._boxes
+            self._read_source(Path(spec.model))
         elif gpt.post_process:
             gpt.value_head = self._head = ValueHead(architecture.hidden).to(device, self._dtype)
             runs[self._head.weight] = [Run(0, "value_head", (architecture.hidden,), Box.whole([architecture.hidden]))]
@@ -100,12 +101,16 @@ class MegatronLearner:
         finalize_model_grads([self._model])  # here, because a gradient that has been scattered cannot be added to
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        _, norm, _ = self._optimizer.step()
-        self._state.steps += 1
+        # Megatron's step looks for values that are not finite only in float16. The norm is the same on every rank.
+        self._optimizer.prepare_grads()
+        norm = float(self._optimizer.get_grad_norm())
+        if math.isfinite(norm):
+            self._optimizer.step()
+            self._state.steps += 1
         self._optimizer.zero_grad()
         self._model.zero_grad_buffer()
         self._has_gradient = False
-        return float(norm)
+        return norm
 
     def save(self, folder: str) -> None:
         self._write(self._boxes.inventory(), Path(folder), self._hosts)
@@ -132,14 +137,23 @@ class MegatronLearner:
     def onload(self) -> None:
         self._copies.onload()
 
+    def _read_source(self, folder: Path) -> None:
+        """A collective. The first rank keeps what no rank has loaded."""
+        inventory = self._boxes.inventory()
+        loaded = [list(inventory.shapes)] * self._hosts.size()
+        dist.all_gather_object(loaded, loaded[0], self._hosts)
+        if self._hosts.rank() == 0:
+            stored = stored_tensors(folder)
+            self._aliases = {alias: name for alias, name in inventory.aliases.items() if alias in stored}
+            self._source = Source(folder, stored, sorted(set(stored).difference(self._aliases, *loaded)))
+
     def _write(self, weights: Inventory, folder: Path, group: dist.ProcessGroup) -> None:
-        """In the run's dtype: the weights that were served."""
-        write_boxes(folder, weights, group)
-        if group.rank() == 0:
-            self._model_config.dtype = self._dtype
-            self._model_config.save_pretrained(folder)
-            if (generation := self._source / "generation_config.json").is_file():
-                shutil.copyfile(generation, folder / generation.name)
+        """Writes the weights that were served, in the run's dtype, with all else that the source had."""
+        if group.rank():
+            write_boxes(folder, weights, group)
+        else:
+            write_boxes(folder, weights, group, aliases=self._aliases, others=self._source.untrained)
+            self._source.write_files(folder, self._dtype)
 
     def _run(
         self, micro_batches: Sequence[MicroBatch], losses: Sequence[worker.Loss], forward_only: bool
