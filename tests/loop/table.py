@@ -2,16 +2,19 @@
 
 import asyncio
 import itertools
+import math
 import random
 
+import msgspec
 import torch
 
 from pitstop.algorithms.objective import Objective
 from pitstop.loop.fleet import Fleet
 from pitstop.loop.replica import Replica
-from pitstop.protocols import EngineInfo, Sample
+from pitstop.protocols import EngineInfo, Example, Sample
 
 TOKENS = 259
+MICRO_BATCH = 3  # examples; so it cuts through some episodes of two segments
 
 
 def random_table(seed=0):
@@ -37,16 +40,19 @@ class TableTrainer:
 
     async def accumulate(self, examples, role="policy"):
         self.calls.append(("accumulate", role, len(examples)))
+        examples = msgspec.json.decode(msgspec.json.encode(examples), type=list[Example])  # which refuses a NaN
         outputs = [self.outputs(example.trajectory, role) for example in examples]
-        if examples:
-            getattr(self._objective, role)(examples, torch.cat(outputs)).backward()
+        for start in range(0, len(examples), MICRO_BATCH):
+            some = slice(start, start + MICRO_BATCH)
+            getattr(self._objective, role)(examples[some], torch.cat(outputs[some])).backward()
         return [output.tolist() for output in outputs]
 
     async def update(self, lr, role="policy"):
         self.calls.append(("update", role))
         table = self.tables[role]
-        table.data -= lr * table.grad
         norm = table.grad.norm().item()
+        if math.isfinite(norm):
+            table.data -= lr * table.grad
         table.grad.zero_()
         return norm
 

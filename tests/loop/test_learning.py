@@ -71,7 +71,8 @@ def test_many_updates_on_a_batch_stop_at_the_clip():
 
 @pytest.mark.parametrize("name", ["grpo", "gspo", "rloo", "reinforce++", "ppo"])
 def test_an_episode_teaches_the_same_in_one_segment_as_in_two(name):
-    whole, split = (step([MIXED, MIXED], name=name, kl=0.1, segments=segments)[0] for segments in (1, 2))
+    settings = {"name": name, "kl": 0.1, "epochs": 3}  # in a first update every ratio is 1
+    whole, split = (step([MIXED, MIXED], segments=segments, **settings)[0] for segments in (1, 2))
     torch.testing.assert_close(whole.tables, split.tables)
 
 

@@ -3,11 +3,13 @@
 import asyncio
 import itertools
 import json
+import math
 import os
 import pickle
 import random
 import shutil
 
+import msgspec
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -61,6 +63,15 @@ async def train(ranks, *steps, roles=("policy", "value")):
         await ranks.publish(next(VERSIONS))  # which offloads
 
 
+async def skip_an_update(ranks):
+    """One example overflows, so of several data-parallel ranks only one meets it."""
+    first, *others = examples_of(9)
+    for role in ("policy", "value"):
+        huge = msgspec.structs.replace(first, advantages=[1e60] * 6, returns=[1e60] * 6)
+        await ranks.accumulate([huge, *others], role)
+        assert math.isnan(await ranks.update(LR, role))
+
+
 async def outputs(ranks, roles=("policy", "value", "reference")):
     trajectories = [example.trajectory for example in examples_of(0)]
     return {role: torch.tensor(await ranks.score(trajectories, role)) for role in roles}
@@ -75,7 +86,9 @@ def weights_in(folder):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_restored_trainer_goes_on_as_one_never_interrupted(case, cluster, model_folder, tmp_path):
+def test_a_restored_trainer_skips_an_update_and_goes_on_as_if_never_interrupted(
+    case, cluster, model_folder, tmp_path
+):
     family, dtype, settings, layout, others = CASES[case]
     run, model, checkpoint = cluster.run, model_folder(family), tmp_path / "checkpoint"
     first = start(cluster, model, dtype, **settings, **layout)
@@ -98,6 +111,7 @@ def test_a_restored_trainer_goes_on_as_one_never_interrupted(case, cluster, mode
     for reader in (layout, *others):
         restored = start(cluster, model, dtype, **settings, **reader)
         run(restored.restore(checkpoint))
+        run(skip_an_update(restored))
         run(restored.save(tmp_path / "restored"))
         assert_same_bits(weights_in(tmp_path / "restored"), weights_in(tmp_path / "saved"))
         run(train(restored, 3, 4))

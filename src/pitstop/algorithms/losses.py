@@ -1,5 +1,6 @@
-"""Losses. Each gives a value for every sampled token, which depends on no sequence but the token's own."""
+"""Losses. Each gives a value for every sampled token, which depends on no episode but the token's own."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,10 +17,11 @@ class Tokens:
     reference_logprobs: Tensor | None  # under the reference model, or the teacher
     advantages: Tensor
     lengths: list[int]  # of the sequences
+    episode_log_ratios: Sequence[float | None] = ()  # for each sequence that is only one segment of its episode
 
     @property
     def log_ratios(self) -> Tensor:
-        return (self.logprobs - self.old_logprobs).clamp(max=20)  # an infinite ratio has a NaN gradient, even clipped
+        return _log_ratios(self.logprobs, self.old_logprobs)
 
 
 def clipped(tokens: Tokens, low: float, high: float) -> Tensor:
@@ -28,13 +30,23 @@ def clipped(tokens: Tokens, low: float, high: float) -> Tensor:
 
 
 def gspo(tokens: Tokens, low: float, high: float) -> Tensor:
-    """A sequence is weighted and clipped as one, by the geometric mean of its tokens' ratios."""
-    return _surrogate(_sequence_ratios(tokens, "mean"), tokens.advantages, low, high)
+    """An episode is weighted and clipped as one, by the geometric mean of its tokens' ratios."""
+    return _surrogate(_episode_ratios(tokens, EPISODE_REDUCTIONS[gspo]), tokens.advantages, low, high)
 
 
 def rloo(tokens: Tokens, low: float, high: float) -> Tensor:
-    """A sequence is one action, so its ratio is the product of its tokens'."""
-    return _surrogate(_sequence_ratios(tokens, "sum"), tokens.advantages, low, high)
+    """An episode is one action, so its ratio is the product of its tokens'."""
+    return _surrogate(_episode_ratios(tokens, EPISODE_REDUCTIONS[rloo]), tokens.advantages, low, high)
+
+
+# The losses that take one ratio for an episode, and how each makes its logarithm from those of the tokens' ratios.
+EPISODE_REDUCTIONS: dict[Callable, str] = {gspo: "mean", rloo: "sum"}
+
+
+def episode_log_ratio(logprobs: Sequence[float], old_logprobs: Sequence[float], reduction: str) -> float:
+    """Computes for all segments of an episode what those losses compute for a sequence that is a whole episode."""
+    log_ratios = _log_ratios(torch.tensor(logprobs), torch.tensor(old_logprobs))
+    return torch.segment_reduce(log_ratios, reduction, lengths=torch.tensor([len(log_ratios)])).item()
 
 
 def cispo(tokens: Tokens, low: float, high: float) -> Tensor:
@@ -68,8 +80,14 @@ def _surrogate(ratios: Tensor, advantages: Tensor, low: float, high: float) -> T
     return -torch.minimum(ratios * advantages, ratios.clamp(1 - low, 1 + high) * advantages)
 
 
-def _sequence_ratios(tokens: Tokens, reduction: str) -> Tensor:
-    """Each token has its sequence's ratio as its value, and its own logprob's gradient."""
+def _log_ratios(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
+    return (logprobs - old_logprobs).clamp(max=20)  # an infinite ratio has a NaN gradient, even clipped
+
+
+def _episode_ratios(tokens: Tokens, reduction: str) -> Tensor:
+    """Each token has its episode's ratio as its value, and its own logprob's gradient."""
     lengths = torch.tensor(tokens.lengths, device=tokens.logprobs.device)
-    of_sequences = torch.segment_reduce(tokens.log_ratios.detach(), reduction, lengths=lengths).clamp(max=20)
-    return (of_sequences.repeat_interleave(lengths) + (tokens.logprobs - tokens.logprobs.detach())).exp()
+    of_sequences = torch.segment_reduce(tokens.log_ratios.detach(), reduction, lengths=lengths)
+    if given := {place: value for place, value in enumerate(tokens.episode_log_ratios) if value is not None}:
+        of_sequences[list(given)] = of_sequences.new_tensor(list(given.values()))
+    return (of_sequences.clamp(max=20).repeat_interleave(lengths) + (tokens.logprobs - tokens.logprobs.detach())).exp()

@@ -43,17 +43,24 @@ class Objective:
             reference_logprobs=reference if len(reference) else None,
             advantages=_joined((example.advantages for example in examples), logprobs),
             lengths=[len(example.advantages) for example in examples],
+            episode_log_ratios=[example.log_ratio for example in examples],
         )
         loss = self._loss(tokens, self._algorithm.clip_low, self._algorithm.clip_high)
         if self._cap:
             loss = loss * losses.importance(tokens, self._cap)
         if self._kl:
             loss = loss + self._kl * losses.kl(logprobs, reference)
-        return _weighted(loss, examples)
+        return _checked(_weighted(loss, examples), logprobs)
 
     def value(self, examples: Sequence[Example], values: Tensor) -> Tensor:
         returns = _joined((example.returns for example in examples), values)
-        return _weighted(losses.value_error(values, returns), examples)
+        return _checked(_weighted(losses.value_error(values, returns), examples), values)
+
+
+def _checked(loss: Tensor, outputs: Tensor) -> Tensor:
+    """Makes the gradient NaN if the loss or an output is not finite. That reaches every rank, and so all skip it."""
+    finite = loss.isfinite() & outputs.isfinite().all()
+    return loss + outputs.sum() * torch.where(finite, 0.0, torch.nan)
 
 
 def _weighted(loss: Tensor, examples: Sequence[Example]) -> Tensor:

@@ -1,6 +1,7 @@
 """A lesson: a rollout, and what one step finds out about it before learning from it."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ class Lesson:
     old: list[float] = field(default_factory=list)
     latest: list[float] = field(default_factory=list)  # logprobs, as the last update that took it found them
     weight: float = 0.0
+    log_ratio: float | None = None  # of the whole episode before an update, where the trainer cannot compute it
 
     @property
     def segments(self) -> list[Trajectory]:
@@ -31,7 +33,12 @@ class Lesson:
 
     @property
     def advantage(self) -> float:
-        return statistics.fmean(self.advantages) if self.advantages else 0.0
+        return statistics.fmean(self.advantages) if self.advantages and finite(self.advantages) else 0.0
+
+    @property
+    def is_finite(self) -> bool:
+        """Says whether all is finite that its examples would give the trainer."""
+        return finite(self.advantages, self.old, self.reference, self.returns, [self.log_ratio or 0.0])
 
     @property
     def outcome(self) -> Outcome:
@@ -42,7 +49,11 @@ class Lesson:
         lists, start = (self.advantages, self.old, self.reference, self.returns), 0
         for segment in self.segments:
             span = slice(start, start := start + sum(segment.sampled))
-            yield Example(segment, self.weight, *(values[span] for values in lists))
+            yield Example(segment, self.weight, *(values[span] for values in lists), log_ratio=self.log_ratio)
+
+
+def finite(*lists: Iterable[float]) -> bool:
+    return all(map(math.isfinite, itertools.chain(*lists)))
 
 
 def by_lesson(lessons: Sequence[Lesson], outputs: Iterable[list[float]]) -> Iterator[tuple[Lesson, list[float]]]:
@@ -52,7 +63,7 @@ def by_lesson(lessons: Sequence[Lesson], outputs: Iterable[list[float]]) -> Iter
 
 
 def diagnostics(lessons: Sequence[Lesson], reference_name: str) -> dict[str, float]:
-    """Means over tokens, of whatever the step has computed."""
+    """Returns means over tokens, of whatever the step has computed and found finite."""
 
     def differences(ours: str, theirs: str) -> np.ndarray:
         tables = [vars(lesson) | {"sampled": lesson.rollout.logprobs} for lesson in lessons]
@@ -65,4 +76,5 @@ def diagnostics(lessons: Sequence[Lesson], reference_name: str) -> dict[str, flo
         "drift/updates": abs(differences("latest", "old")),
         "value/loss": differences("values", "returns") ** 2 / 2,
     }
+    found = {name: values[np.isfinite(values)] for name, values in found.items()}
     return {name: float(values.mean()) for name, values in found.items() if len(values)}

@@ -59,7 +59,16 @@ class Stateful(Protocol):
 class Checkpointer:
     """Creating it, `start` and `restore` are collectives."""
 
-    def __init__(self, learners: Mapping[Role, Stateful], store: Store, device: torch.device, timeout_s: float) -> None:
+    def __init__(
+        self,
+        learners: Mapping[Role, Stateful],
+        store: Store,
+        device: torch.device,
+        timeout_s: float,
+        patience_s: float | None = None,
+    ) -> None:
+        """`patience_s` limits how long `start` waits for the other ranks to call it."""
+        self._patience = timedelta(seconds=patience_s or timeout_s)
         self._learners = {role: learner for role, learner in learners.items() if role != "reference"}
         self._store, self._device = store, device
         self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s))
@@ -69,6 +78,10 @@ class Checkpointer:
     def start(self, folder: Path) -> None:
         """Returns once it has copied the state."""
         self.writing.exception()  # waits, so that there is never more than one copy
+        try:  # or the collectives below would pair with those that such a rank waits in
+            dist.barrier(self._group, async_op=True).wait(self._patience)
+        except RuntimeError:
+            raise WorkerError("a rank is still inside an earlier call, as after another rank's failure") from None
         state = functools.partial(self._store.write, copied_to_host(self._state(self._random())), folder / "trainer")
         model = functools.partial(self._learners["policy"].export(), folder / "model")
         self.writing = self._thread.submit(self._write, [state, model])

@@ -1,6 +1,7 @@
 """The controller's client of all ranks of a trainer."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from pitstop.rpc import Client, Empty, together
 from pitstop.trainers.messages import Accumulate, Folder, Info, Publish, Score, Update
 
 T = TypeVar("T")
+Number: Any = float | None  # in a reply; msgspec writes null for a float that is not finite
 
 
 def data_ranks(config: TrainerConfig) -> list[int]:
@@ -42,7 +44,7 @@ class Ranks:
         return await self._share_out("/accumulate", examples, trajectories, lambda share: Accumulate(share, role))
 
     async def update(self, lr: float, role: Role = "policy") -> float:
-        return (await self._each("/update", [Update(lr, role)] * len(self._clients), float))[0]
+        return _float((await self._each("/update", [Update(lr, role)] * len(self._clients), Number))[0])
 
     async def publish(self, version: int) -> None:
         await self._each("/publish", [Publish(version)] * len(self._clients), Empty)
@@ -70,13 +72,17 @@ class Ranks:
         sequences = [trajectory.tokens for trajectory in trajectories]
         shares = pack(sequences, max(whose) + 1, self._config.micro_batch_tokens, shared)
         bodies = [message([[items[index] for index in indices] for indices in share]) for share in shares]
-        replies = await self._each(route, [bodies[share] for share in whose], list[list[float]])
-        outputs: dict[int, list[float]] = {}
+        replies = await self._each(route, [bodies[share] for share in whose], list[list[Number]])
+        outputs: dict[int, list[Number]] = {}
         for share, reply in zip(whose, replies, strict=True):
             if reply:  # only a pipeline's last stage has any
                 outputs.update(zip(itertools.chain(*shares[share]), reply, strict=True))
-        return [outputs[index] for index in range(len(items))]
+        return [list(map(_float, outputs[index])) for index in range(len(items))]
 
     async def _each(self, route: str, bodies: Sequence[Any], reply: type[T]) -> list[T]:
         pairs = zip(self._clients, bodies, strict=True)
         return await together(client.call(route, body, reply, self._config.timeout_s) for client, body in pairs)
+
+
+def _float(number: float | None) -> float:
+    return math.nan if number is None else number

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import logging
-import math
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,8 +17,8 @@ import torch.distributed as dist
 from pitstop import rpc
 from pitstop.algorithms.catalogue import roles_of
 from pitstop.algorithms.objective import Objective
-from pitstop.errors import WorkerError
-from pitstop.protocols import Role, TrainerSpec, Trajectory
+from pitstop.errors import InputError, WorkerError
+from pitstop.protocols import Example, Role, TrainerSpec, Trajectory
 from pitstop.refit import Publisher
 from pitstop.refit.weights import Weights
 from pitstop.rpc import Empty
@@ -48,7 +48,8 @@ class Learner(Stateful, Protocol):
     def accumulate(self, micro_batches: Sequence[MicroBatch], losses: Sequence[Loss]) -> list[torch.Tensor]:
         """Adds the gradient of the sum, over all ranks' micro-batches, of each one's loss of its output."""
 
-    def update(self, lr: float) -> float: ...
+    def update(self, lr: float) -> float:
+        """Returns the gradient's norm. If that is not finite, it drops the gradient and changes nothing else."""
 
     def save(self, folder: str) -> None: ...
 
@@ -73,8 +74,9 @@ class Worker:
         self._config, self._offloaded = spec.config, False
         self._objective = Objective(spec.config)
         self._learners, self._publisher = self._thread.submit(self._build, learner, spec).result()
-        self._checkpointer = Checkpointer(self._learners, store, self._device, spec.config.trainer.timeout_s)
-        self._pulse = Pulse(spec.config.cluster.patience_s, spec.config.trainer.timeout_s)
+        timeout_s, patience_s = spec.config.trainer.timeout_s, spec.config.cluster.patience_s
+        self._checkpointer = Checkpointer(self._learners, store, self._device, timeout_s, patience_s)
+        self._pulse = Pulse(patience_s, timeout_s)
         self._thread.submit(self._make_room).result()
 
     async def ping(self, request: Empty) -> Empty:
@@ -91,17 +93,25 @@ class Worker:
 
     async def accumulate(self, request: Accumulate) -> list[list[float]]:
         loss = self._objective.value if request.role == "value" else self._objective.policy
-        losses = [functools.partial(loss, examples) for examples in request.micro_batches]
+        errors: list[InputError] = []
+
+        def loss_of(examples: list[Example], output: torch.Tensor) -> torch.Tensor:
+            try:
+                return loss(examples, output)
+            except InputError as error:  # of the user's loss; the other ranks need this one to finish the pass
+                errors.append(error)
+                return output.sum() * torch.nan
+
+        losses = [functools.partial(loss_of, examples) for examples in request.micro_batches]
         trajectories = [[example.trajectory for example in examples] for examples in request.micro_batches]
         accumulate = functools.partial(self._learners[request.role].accumulate, losses=losses)
-        return await self._on_thread(self._run, accumulate, trajectories)
+        outputs = await self._on_thread(self._run, accumulate, trajectories)
+        if errors:
+            raise errors[0]
+        return outputs
 
     async def update(self, request: Update) -> float:
-        norm = await self._on_thread(self._learners[request.role].update, request.lr)
-        if not math.isfinite(norm):
-            key = "algorithm.value_lr" if request.role == "value" else "trainer.lr"
-            raise WorkerError(f"the gradient's norm is {norm}; try a lower {key}")
-        return norm
+        return await self._on_thread(self._learners[request.role].update, request.lr)
 
     async def publish(self, request: Publish) -> Empty:
         await self._on_thread(self._publisher.publish, request.version)
@@ -183,8 +193,6 @@ class Worker:
         if not outputs:
             return []
         joined = torch.cat(outputs).cpu()
-        if not joined.isfinite().all():
-            raise WorkerError("the trainer's outputs are not finite; try a lower trainer.lr")
         lengths = [sum(trajectory.sampled) for each in micro_batches for trajectory in each]
         return [part.tolist() for part in joined.split(lengths)] if lengths else []
 
@@ -193,6 +201,8 @@ class Worker:
 
 
 def main(learner: type[Learner], store: Store) -> None:
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):  # a scheduler sends them to every process of a job
+        signal.signal(number, signal.SIG_IGN)  # the controller needs this rank to save, and then ends it
     logging.basicConfig(level=logging.INFO)
     worker = Worker(learner, store, spec := TrainerSpec.model_validate_json(sys.argv[1]))
     routes: list[rpc.Handler] = [worker.info, worker.ping, worker.score, worker.accumulate, worker.update]
