@@ -10,8 +10,8 @@ _CERTAIN = re.compile(
     r"""[\b]
     | \f(?:rac|orall|box|rak)(?![a-zA-Z])
     | \r(?:ho|ight(?:arrow|leftharpoons)?|angle|ceil|floor|brace|brack|[vV]ert|m)(?![a-zA-Z])
-    | \t(?:imes|heta|frac|binom|ilde|riangle(?:q|left|right|down)?|herefore|ext(?:bf|it|rm|tt|sf|sc|style))(?![a-zA-Z])
-    | \t(?:ext|ag)\ ?\{
+    | \t(?:imes|heta|ilde|riangle(?:q|left|right|down)?|herefore|ext(?:bf|it|rm|tt|sf|normal|style))(?![a-zA-Z])
+    | \t(?:ext[a-z]*|ag|frac|binom)\ ?\{(?!\s*\n) | \tfrac\d\d
     | \n(?:abla(?!\ [a-z]{2})|otin|ewline|subseteq|[lg]eq(?=\ ?[\d\\]))(?![a-zA-Z])
     | \not\\
     """,
@@ -19,11 +19,11 @@ _CERTAIN = re.compile(
 )
 # What is left of these may also start a line or a cell ("e) 5", "u = 3", "an apple"), so their neighbours decide.
 _DOUBTFUL = re.compile(r"(?:\n(?:eq?|u|eg|mid|ot|i)|\t(?:o|op|anh?|au))(?![a-zA-Z])")
-_OPERAND = r"(?:-?\d+(?![\d:)])|-?[a-zA-Z](?![a-zA-Z:)])|[\\\b\f]|[A-Za-z]\()"
+_OPERAND = r"(?:- ?)?(?:\d+(?![\d:])|[a-zA-Z](?![a-zA-Z:])|[\\\b\f{])"
 _AFTER_AN_OPERAND = re.compile(r"(?:\b[a-zA-Z]|[\d)}|]) $")
 _BEFORE_AN_OPERAND = re.compile(f" {_OPERAND}")
-_UNEQUAL = re.compile(rf"(?<![.:;,\n])\neq ?{_OPERAND}(?! ?=)")
-_FUNCTION = re.compile(r"(?<![\t\n])\t(?:anh?(?:[(^]| ?\\| \d+(?:°|\^| deg)| x\b)|au$)")
+_UNEQUAL = re.compile(rf"(?<![.:;,\n])\neq(?: {_OPERAND}|[\\\b\f])(?! ?=)|(?<=\b[a-zA-Z])\neq-?\d+(?![\w:,(]| ?=)")
+_FUNCTION = re.compile(r"(?<![\t\n])\t(?:anh?(?: ?[(^\\]| \d+(?:°|\^| deg)| x\b))")
 _OPENS_MATH = re.compile(r"(?:(?<![$\w])\$(?![$\d ])[^$]*|(?<![$\w])\$|\\\((?:(?!\\\)).)*)$")
 _CLOSES_MATH = re.compile(r"(?![.):])[^$\n]*(?:\$(?![\w({])|\\\))")
 _REACH = 80  # characters on each side

@@ -1,11 +1,14 @@
 """The same tasks, saved as tools and people save them, are read the same or refused with the cause."""
 
 import csv
+import datetime
 import gzip
 import io
 import json
 
 import datasets
+import openpyxl
+import pandas
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -29,7 +32,27 @@ def table(delimiter=",", header=("prompt", "answer"), rows=TASKS, end="\n", **di
     return text.getvalue()
 
 
+def workbook(**sheets):
+    book, content = openpyxl.Workbook(), io.BytesIO()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(content)
+    return content.getvalue()
+
+
+HEADER = ("prompt", "answer")
 SAVED = {
+    "excel-plain.csv": table(end="\r\n").encode("cp1252"),
+    "excel-unicode.txt": table("\t", end="\r\n").encode("utf-16"),
+    "unicode.csv.gz": gzip.compress(table().encode("utf-16")),
+    "book.xlsx": workbook(Notes=[["Ask Ann"]], Tasks=[["Week 3"], [], HEADER, TASKS[0], [], *TASKS[1:]]),
+    "lines.txt": LINES,
+    "wrapped.json": json.dumps({"version": 2, "authors": [{"name": "Ann"}], "data": ROWS}),
+    "lists.json": json.dumps(pandas.DataFrame(ROWS).to_dict("list")),
+    **{f"{way}.json": pandas.DataFrame(ROWS).to_json(orient=way) for way in ("columns", "index", "split", "table")},
+    "last-comma.csv": table(rows=[(*task, "") for task in TASKS]),
     "plain.csv": table(),
     "excel.CSV": "\ufeff" + table(end="\r\n"),
     "semicolons.csv": table(";"),
@@ -68,6 +91,23 @@ REFUSED = {
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-12], "cannot read"),
     "bomb.jsonl.gz": (gzip.compress(b'{"prompt": "' + b"a" * 4 * MAX_ROW_CHARS, 1), "longer than the limit"),
     "book.xlsx": (b"PK", "save its sheet as CSV"),
+    "book.ods": (b"PK", "save it as .xlsx or as CSV"),
+    "splits.xlsx": (workbook(train=[HEADER, *TASKS], test=[HEADER, *TASKS]), "sheets 'train', 'test'"),
+    "formula.xlsx": (workbook(a=[HEADER, ("1 / 0?", "#DIV/0!")]), "row 2 has the error #DIV/0! in B2"),
+    "wide.xlsx": (workbook(a=[HEADER, ("a", 1, 2)]), "row 2 has a cell to the right"),
+    "splits.json": (json.dumps({"train": ROWS, "test": ROWS}), "tasks under 'train', 'test'"),
+    "beside.json": (json.dumps({"system": "Be brief.", "data": ROWS}), "text that the model would not see"),
+    "inner.json": (json.dumps({"data": [{"q": "a", "a": 1}]}), "prompt_column to one of q, a"),
+    "ragged.json": (json.dumps({"prompt": ["a", "b"], "answer": [1]}), "columns do not make a table"),
+    "comma.json": ('[{"prompt": "a",}]', "remove the comma"),
+    "root.jsonl": (r'{"prompt": "\sqrt{4}?"}', "double each backslash"),
+    "mixed.csv": (table().encode() + "Crème?,1\n".encode("cp1252"), "UTF-8"),
+    "polish.csv": ("prompt\nIle to jest dwa dodać pięć? Łatwe\n".encode("cp1250"), "save it as UTF-8"),
+    "shifted.csv": ("prompt,answer,note\nWhat is 1,000 + 1?,1001,\n", "line 2 has 4 cells"),
+    "shifted-spare.csv": ("prompt,answer,note,\nAdd 1,2,3,\nb,2,\n", "line 2 has 4 cells"),
+    "shifted-answer.csv": ("prompt,answer,note\na,1,\nb,1,000,\n", "line 3 has 4 cells"),
+    "shifted-short.csv": ("prompt,answer,note\nWhat is 1,000 + 1?,1001\n", "line 2 seems to have its prompt cut"),
+    "totals.csv": (table(rows=[*TASKS, ("Total", "9.5")]), "line 6 is a row of totals"),
     "text.parquet": (LINES, "cannot read"),
 }
 
@@ -105,6 +145,38 @@ CELLS = st.text(' ,;|\t"\nab1é', min_size=1).filter(str.strip)
 def test_whatever_a_csv_writer_wrote_is_read_back(rows, delimiter):
     found = csv_rows(io.StringIO(table(delimiter, rows=rows)), "tasks.csv", DataConfig(train="unused"))
     assert [(row["prompt"], row["answer"]) for _, row in found] == rows
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff"), max_size=30))
+def test_a_table_in_utf_8_is_never_taken_for_another_encoding(tmp_path_factory, text):
+    path = saved(tmp_path_factory.getbasetemp() / "any.csv", table(rows=[(f"a{text}", "1")], quoting=csv.QUOTE_ALL))
+    assert pairs(path) == [(f"a{text}", "1")]
+
+
+@pytest.mark.parametrize("text", ["6 ÷ 3?", "x² + ½?", "Tom\u2019s £4?", "Wie groß?", "¿Cuántos años?", "naïve", "5 €"])
+def test_excels_plain_csv_is_read_with_one_accent_to_go_by(tmp_path, text):
+    assert pairs(saved(tmp_path / "a.csv", table(rows=[(text, "1")]).encode("cp1252"))) == [(text, "1")]
+
+
+def test_a_workbooks_values_are_spelled_as_excel_spells_them(tmp_path):
+    book = openpyxl.Workbook()
+    for value in ("answer", 6, 6.0, 0.1 + 0.2, True, datetime.date(2024, 1, 2), None, 0.07):
+        book.active.append(["prompt" if value == "answer" else "a", value])
+    book.active["B8"].number_format = "0%"
+    book.save(tmp_path / "a.xlsx")
+    assert [task.answer for task in read(tmp_path / "a.xlsx")] == ["6", "6", "0.3", "TRUE", "2024-01-02", None, "7%"]
+
+
+def test_pandas_json_keeps_its_order_its_gaps_and_its_spellings(tmp_path):
+    prompts = json.dumps({str(number): f"q{number}" for number in range(12)})
+    path = saved(tmp_path / "a.json", f'{{"prompt": {prompts}, "answer": {{"0": 1.50, "1": 3, "2": null}}}}')
+    assert [task.prompt for task in read(path)] == [f"q{number}" for number in range(12)]
+    assert [str(task.answer) for task in read(path)[:4]] == ["1.50", "3", "None", "None"]
+
+
+def test_a_single_task_is_not_taken_for_a_wrapper(tmp_path):
+    row = {"prompt": "Sort.", "tests": [{"input": "2 1", "output": "1 2"}], "steps": [{"question": "Why?"}]}
+    assert [task.columns for task in read(saved(tmp_path / "a.jsonl", json.dumps(row)))] == [row]
 
 
 def test_a_number_in_json_keeps_its_spelling(tmp_path):

@@ -27,11 +27,12 @@ from pitstop.run.placement import Placement, place
 from pitstop.run.prompts import fitting_tasks
 from pitstop.run.servers import check_servers, check_spans, checked_teacher
 from pitstop.run.spread import spread
-from pitstop.run.summary import summary
+from pitstop.run.summary import shown, summary
 from pitstop.tasks.dataset import Task, read_tasks
 from pitstop.tasks.episodes import Environment
 from pitstop.tasks.reward_function import Source
 from pitstop.tasks.rewards import Reward, load_rewards
+from pitstop.tasks.unused import unused_columns
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run, rewa
     for reward in loaded:
         for some in filter(None, (tasks, held_out)):
             run(reward.check(some))
+    unused = unused_columns([*tasks, *held_out], [run(reward._described())[0] for reward in loaded], asked)
 
     host, nodes = host_for(asked.engine.urls), launcher.nodes()
     config, placement = _placed(asked, nodes, host)
@@ -97,6 +99,8 @@ def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run, rewa
     context = min(filter(None, [model.context, teachers_context]), default=None)
     tasks, on_tasks = fitting_tasks(tasks, config, environment, model, context)
     held_out, on_held_out = fitting_tasks(held_out, config, environment, model, context)
+    prompt = shown(environment.chat.text(tasks[0]))
+    on_data = {"tasks": on_tasks, "held out": on_held_out, "prompt": prompt, "unused": unused}
     return Plan(
         config=config,
         trainer=trainer,
@@ -110,7 +114,7 @@ def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run, rewa
         tasks=tasks,
         held_out=held_out,
         rewards=loaded,
-        summary=summary(asked, config, model, placement, list(map(str, loaded)), on_tasks, on_held_out),
+        summary=summary(asked, config, model, placement, list(map(str, loaded)), on_data),
     )
 
 

@@ -11,13 +11,13 @@ from pitstop.errors import InputError
 from pitstop.tasks.reading.cells import Message, as_answer, as_system, as_template_args, as_tools, check_backslashes
 from pitstop.tasks.reading.columns import Column, Columns, plain, value_at
 from pitstop.tasks.reading.layout import Layout, find_layout
-from pitstop.tasks.reading.limits import Row
+from pitstop.tasks.reading.limits import MAX_COLUMNS, Row
 from pitstop.tasks.reading.media import check_no_media
 from pitstop.tasks.reading.prefills import check_prefills
 from pitstop.tasks.reading.sources import Sources, Table, tables
 
-MAX_COLUMNS = 1000
 _ASKED_FOR_BY_NAME = ("data_source", "extra_info")  # by verl's rewards
+_FOOTERS = ("total", "totals", "grand total", "subtotal", "sum", "average")  # as a sheet's last row starts
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +86,8 @@ def _tasks(table: Table, config: DataConfig, first_id: int) -> list[Task]:
         for name in renamed:
             if name in row:
                 row[plain(name)] = row.pop(name)
+    if not table.is_json and len(tasks) > 1 and str(tasks[-1].prompt).strip(" :").casefold() in _FOOTERS:
+        raise InputError(f"{tasks[-1].where} is a row of totals ({tasks[-1].prompt!r}), not a task; remove it")
     chats = ((task.where, task.prompt, task.answer) for task in tasks if isinstance(task.prompt, list))
     check_prefills([chat for chat in chats if chat[1][-1]["role"] == "assistant"])
     return tasks
@@ -96,16 +98,21 @@ def _task(number: int, where: str, row: Row, layout: Layout, config: DataConfig)
         return read(value_at(row, column), ".".join(column), where) if column else None
 
     own_args = cell(layout.template_args, as_template_args)
+    prompt, system, taken = layout.prompt_of(row, where), cell(layout.system, as_system), layout.taken
+    if system and isinstance(prompt, list) and prompt[0]["role"] == "system":
+        if system != prompt[0].get("content"):  # so that `check` names the column as unused
+            taken = tuple(name for name in taken if (name,) != layout.system)
+        system = None
     return Task(
         id=number,
         where=where,
-        prompt=layout.prompt_of(row, where),
+        prompt=prompt,
         answer=cell(layout.answer, as_answer),
         columns=row,
-        taken_from=layout.taken,
+        taken_from=taken,
         tools=cell(layout.tools, as_tools) or (),
         template_args=config.template_args | own_args if own_args else config.template_args,
-        system=cell(layout.system, as_system),
+        system=system,
     )
 
 

@@ -14,7 +14,7 @@ def listing(tasks: Iterable[Task], system: str | None) -> Iterator[bytes]:
     for task in tasks:
         # As text, or whatever reads the listing would spell it anew.
         answer = str(task.answer) if isinstance(task.answer, SpelledFloat) else task.answer
-        others = {name: value for name, value in task.columns.items() if name not in task.taken_from}
+        others = {name: value for name, value in sorted(task.columns.items()) if name not in task.taken_from}
         row = {"id": task.id, "messages": messages_of(task, system), "answer": answer, "columns": others}
         if task.tools:
             row["tools"] = task.tools

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from typing import Any
 
 from pitstop.errors import InputError
@@ -12,6 +13,7 @@ from pitstop.tasks.reading.media import text_only
 Message = dict[str, Any]
 
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "ai": "assistant", "bot": "assistant"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MESSAGE_MEDIA = ("image", "images", "audio", "video", "videos")
 
@@ -53,7 +55,7 @@ def as_answer(value: Any, column: str, where: str) -> Any:
 
 
 def as_system(value: Any, column: str, where: str) -> str | None:
-    text = _joined(value, where) if isinstance(value, list) else value
+    text = joined_parts(value, where) if isinstance(value, list) else value
     if is_empty(text):
         return None
     if not isinstance(text, str):
@@ -124,9 +126,10 @@ def _turn(given: Any, where: str) -> Message:
     if media := [key for key in _MESSAGE_MEDIA if turn.get(key)]:
         raise text_only(where, f"a message with {media[0]!r}")
     if isinstance(turn.get("content"), list):
-        turn["content"] = _joined(turn["content"], where)
+        turn["content"] = joined_parts(turn["content"], where)
     if isinstance(turn.get("role"), str) and (isinstance(turn.get("content"), str) or turn.get("tool_calls")):
-        return turn | {"role": turn["role"].lower()}
+        role = unicodedata.normalize("NFKC", turn["role"]).strip(" .:").lower()
+        return turn | {"role": _ROLES.get(role, role)}
     return {}
 
 
@@ -134,7 +137,7 @@ def _is_blank(turn: Message) -> bool:
     return is_empty(turn.get("content")) and not turn.get("tool_calls")
 
 
-def _joined(parts: list[Any], where: str) -> str:
+def joined_parts(parts: list[Any], where: str) -> str:
     """Returns the text of a list of parts, with a newline between two that would otherwise run together."""
     pieces: list[str] = []
     for text in filter(None, (_text_of(part, where) for part in parts)):

@@ -90,7 +90,7 @@ class Columns:
     def _only(self, found: list[Column], remedy: str) -> Column | None:
         if len(found) > 1:  # one that is empty throughout cannot serve
             found = [each for each in found if any(value_at(row, each) is not None for row in self.rows)] or found[:1]
-        if len(found) > 1:
+        if any(value_at(row, each) != value_at(row, found[0]) for each in found[1:] for row in self.rows):
             listed = ", ".join(repr(".".join(column)) for column in found)
             raise InputError(f"{self.table} has the columns {listed}; {remedy}")
         return found[0] if found else None

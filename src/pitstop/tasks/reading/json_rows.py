@@ -112,6 +112,8 @@ class _Cursor:
         self.advance(error.pos - self._at)
         found = f"{self.ahead(30)!r} on line {self.line}" if self.ahead(1) else f"the end of line {self.line}"
         advice = r"; in JSON, double each backslash, as in \\sqrt" if reason.endswith("escape") else ""
+        if self.ahead(1) in ("}", "]") and self._text[: self._at].rstrip().endswith(","):
+            advice = "; remove the comma before it"
         return InputError(f"{where} is not JSON: {reason}, at {found}{advice}")
 
 

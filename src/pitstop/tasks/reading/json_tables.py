@@ -7,8 +7,9 @@ from pitstop.config import DataConfig
 from pitstop.errors import InputError
 from pitstop.tasks.reading.cells import holds_messages
 from pitstop.tasks.reading.columns import matches, plain, prompt_names, value_at
-from pitstop.tasks.reading.limits import Row, Rows
+from pitstop.tasks.reading.limits import MAX_COLUMNS, Row, Rows
 
+_WRAPPERS = ("data", "rows", "tasks", "examples", "questions", "items")
 _FOR_THE_MODEL = ("system", "system_prompt", "system_message", "tools", "chat_template_kwargs", "instructions")
 
 
@@ -25,6 +26,10 @@ def _inner_rows(whole: Row, name: str, config: DataConfig) -> list[Row] | None:
     """Returns None if the object is itself a task."""
     if whole.keys() - {"index"} == {"columns", "data"} and not _are_rows(whole["data"]):
         return _records(name, whole["data"], columns=whole["columns"])
+    prompts = _prompts(whole, config)
+    is_task = any(holds_messages(prompt) or not isinstance(prompt, dict | list) for prompt in prompts)
+    if is_task and not any(plain(key) in _WRAPPERS for key, value in whole.items() if _are_rows(value)):
+        return None
     lists = [key for key, value in whole.items() if _are_rows(value)]
     with_tasks = [key for key in lists if _prompts(whole[key][0], config)]
     if len(with_tasks) > 1:
@@ -32,19 +37,20 @@ def _inner_rows(whole: Row, name: str, config: DataConfig) -> list[Row] | None:
             f"{name} has tasks under {', '.join(map(repr, with_tasks))}, of which some may be held out; "
             "save each list as a file of its own"
         )
-    prompts = _prompts(whole, config)
     if with_tasks and (prompts or any(plain(key) in _FOR_THE_MODEL for key in whole)):
         raise InputError(
             f"{name} has tasks under {with_tasks[0]!r}, and beside them text that the model would not see; "
             "move it into each task, or to data.system or data.prompt_template"
         )
-    if any(holds_messages(prompt) or not isinstance(prompt, dict | list) for prompt in prompts):
+    if is_task:
         return None
     if with_tasks or (len(lists) == 1 and not prompts):
         return whole[(with_tasks or lists)[0]]
     if _are_rows(list(whole.values())) and _prompts(next(iter(whole.values())), config):  # each row under its id
         return list(whole.values())
-    if whole and any(all(isinstance(value, kind) for value in whole.values()) for kind in (dict, list)):
+    if 0 < len(whole) <= MAX_COLUMNS and any(
+        all(isinstance(value, kind) for value in whole.values()) for kind in (dict, list)
+    ):
         return _records(name, whole)
     return None
 
@@ -60,8 +66,12 @@ def _prompts(row: Row, config: DataConfig) -> list[Any]:
 def _records(name: str, data: Any, columns: Any = None) -> list[Row]:
     import pandas
 
+    index = None
+    if isinstance(data, dict) and _are_rows(list(data.values())):  # or pandas would sort the rows, and 3 would be 3.0
+        index = list(dict.fromkeys(itertools.chain(*data.values())))
+        data = {key: pandas.Series(cells, dtype=object) for key, cells in data.items()}
     try:
-        frame = pandas.DataFrame(data, columns=columns, dtype=object).rename(columns=str)  # object keeps spellings
+        frame = pandas.DataFrame(data, index, columns, dtype=object).rename(columns=str)
         if not frame.columns.is_unique:
             raise ValueError("two columns have one name")
     except (ValueError, TypeError) as error:

@@ -2,7 +2,8 @@
 
 import functools
 import re
-from collections.abc import Sequence
+import string
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +15,8 @@ from pitstop.tasks.reading.limits import Row
 from pitstop.tasks.reading.prompt_template import BRACES, Slot, parse_template, slot_text
 
 # Published datasets keep part of the task in columns of these names.
-_PASSAGES = ("body", "context", "passage", "paragraph", "story", "article")
-_BEFORE = ("instruction", "instructions", *_PASSAGES, "contexts", "passages", "paragraphs", "premise", "table")
+_PASSAGES = ("context", "passage", "paragraph", "story", "article")
+_BEFORE = ("instruction", "instructions", "body", *_PASSAGES, "contexts", "passages", "paragraphs", "premise", "table")
 _AFTER = ("input", "hypothesis", "starter_code")
 _CHOICES = re.compile(r"(answer_)?(choices|options)|(choice|option)_?[a-j\d]|op[a-e]")
 _LETTERS = ("a", "b", "c", "d", "e")
@@ -42,7 +43,7 @@ class Layout:
         if len(values) == 1:
             return as_prompt(values[0], ".".join(self.prompt[0]), where)
         for (name,), value in zip(self.prompt, values, strict=True):
-            if plain(name) not in (*_PASSAGES, "input"):  # the part may be empty, but not the question
+            if plain(name) not in (*_PASSAGES, "input"):  # only these may be empty
                 as_prompt(value, name, where)
         texts = [str(value) for value in values if not is_empty(value)]
         if plain(self.prompt[0][0]) == "body":  # SVAMP and ASDiv split one paragraph
@@ -98,11 +99,14 @@ def missing_parts(prompt: Column, names: Sequence[str], rows: Sequence[Row]) -> 
     return [name for name in known if any(_lacks(value_at(row, prompt), row.get(name)) for row in rows)]
 
 
-def half_a_prompt(table: str, prompt: str, parts: Sequence[str], row: Row) -> InputError:
+def half_a_prompt(table: str, prompt: str, parts: Sequence[str], row: Row, answers: Iterable[Any] = ()) -> InputError:
+    spelled = set(map(str, answers))
+    first = "0" if "0" in spelled and spelled <= set(string.digits) else "A"  # MMLU's answers count from 0
+
     def slot(name: str) -> str:
         if plain(name) in _LETTERS:
             return f"{name}: {{{name}}}"
-        return f"{{{name}:A}}" if _is_choices(name) and isinstance(row.get(name), list) else f"{{{name}}}"
+        return f"{{{name}:{first}}}" if _is_choices(name) and isinstance(row.get(name), list) else f"{{{name}}}"
 
     before = [name for name in parts if plain(name) in _BEFORE]
     whole = "\\n".join(map(slot, [*before, prompt, *(name for name in parts if name not in before)]))
@@ -110,7 +114,8 @@ def half_a_prompt(table: str, prompt: str, parts: Sequence[str], row: Row) -> In
     return InputError(
         f"{table} seems to keep part of each task in {', '.join(map(repr, parts))}, which the model would not see\n"
         f'  To show it all, set data.prompt_template = "{whole}"\n'
-        f'  To show {prompt!r} alone, set data.prompt_template = "{{{prompt}}}"' + (labels if ":A}" in whole else "")
+        f'  To show {prompt!r} alone, set data.prompt_template = "{{{prompt}}}"'
+        + (labels if f":{first}}}" in whole else "")
     )
 
 
@@ -143,11 +148,12 @@ def _with_its_parts(main: Column, answer: Column | None, columns: Columns) -> li
         return [main]
     cells = [row.get(parts[0]) for row in columns.rows]
     if len(parts) == 1 and not any(isinstance(cell, dict | list) for cell in cells):
-        if plain(parts[0]) in _PASSAGES and plain(name) in ("question", "problem", "instruction"):
+        if plain(parts[0]) in ("body", *_PASSAGES) and plain(name) in ("question", "problem", "instruction"):
             return [(parts[0],), main]
         if (plain(name), plain(parts[0])) == ("instruction", "input"):
             return [main, (parts[0],)]
-    raise half_a_prompt(columns.table, name, parts, columns.rows[0])
+    answers = [value_at(row, answer) for row in columns.rows] if answer else []
+    raise half_a_prompt(columns.table, name, parts, columns.rows[0], answers)
 
 
 def _is_choices(name: str, letters: bool = False) -> bool:

@@ -7,6 +7,7 @@ from pitstop.errors import InputError
 
 MAX_ROW_CHARS = 1 << 24
 MAX_DEPTH = 64
+MAX_COLUMNS = 1000
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]  # each after its place, such as "tasks.csv, line 2"

@@ -12,6 +12,7 @@ from pitstop.errors import InputError
 _MARKS = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 _AFTER_A_COMMAND = re.compile(r"\\[a-zA-Z]+\Z")
 _LABELS: dict[str, Sequence[Any]] = {"A": string.ascii_uppercase, "0": range(10**6), "1": range(1, 10**6)}
+_LABELLED = re.compile(r"\(?[A-Z](\)|[.:] )")
 _WRITTEN_LIST = re.compile(r"\s*[\[{]")
 
 BRACES = r"Double a brace that is text, as in \frac{{1}}{{2}}; an empty {} needs no doubling."
@@ -37,7 +38,7 @@ def slot_text(slot: Slot, value: Any, where: str) -> str:
         value = _written_list(slot, value, where)
     if isinstance(value, dict) and value.keys() == {"label", "text"} and isinstance(value["text"], list):  # ARC's
         value = dict(zip(value["label"], value["text"], strict=False))
-    if slot.first_label and isinstance(value, list):
+    if slot.first_label and isinstance(value, list) and not all(_LABELLED.match(str(item)) for item in value):
         if len(value) > len(labels := _LABELS[slot.first_label]):
             raise InputError(f"{where}: {slot.name!r} has more items than there are letters; write {{{slot.name}:1}}")
         value = dict(zip(labels, value, strict=False))

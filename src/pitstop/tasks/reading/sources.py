@@ -4,6 +4,7 @@ import codecs
 import glob
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ Sources = str | Path | Sequence[str | Path]
 _SAMPLE_BYTES = 1 << 24
 _READ = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 _REFUSED = ("cp874", "cp932", "cp949", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "big5", "gb18030")
+_UTF8_ACCENT = re.compile(rb"[\xc2\xc3][\xa0-\xbf]|\xe2[\x80-\x89][\x80-\xbf]")
 _TOO_CLOSE_TO_CALL = 0.03  # with only an accent or two to go by, chardet ranks several code pages about equally
 
 
@@ -105,6 +107,8 @@ def _encoding(sample: bytes, path: Path) -> str:
     )
     for guess in guesses:
         if guess["encoding"] in _READ and guess["confidence"] > guesses[0]["confidence"] - _TOO_CLOSE_TO_CALL:
+            if guess["encoding"] == "cp1252" and _UTF8_ACCENT.search(telling):
+                raise InputError(f"{path} is UTF-8 only in part; was it joined from two files? Save each as UTF-8")
             return guess["encoding"]
     raise InputError(f'{path} is not UTF-8, UTF-16 or Windows-1252 text; save it as UTF-8 (in Excel, "CSV UTF-8")')
 

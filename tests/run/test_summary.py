@@ -1,0 +1,46 @@
+"""What `check` says of the tasks."""
+
+import json
+
+import pytest
+
+from pitstop.config_file import load_config
+from pitstop.errors import InputError
+from pitstop.run.plan import make_plan
+from pitstop.run.summary import shown
+from tests.support.cluster import ROOT
+
+
+@pytest.fixture
+def summary(model_folder, tmp_path):
+    def summary(row, *overrides, rewards=()):
+        (tmp_path / "a.jsonl").write_text(json.dumps(row))
+        settings = [f"model={model_folder()}", "device=cpu", f"data.train={tmp_path}/a.jsonl", "data.eval="]
+        config = load_config(ROOT / "examples/quickstart.toml", [*settings, "reward.functions=exact", *overrides])
+        return make_plan(config, rewards=rewards).summary
+
+    return summary
+
+
+def test_the_plan_shows_a_prompt_and_the_columns_that_nothing_uses(summary):
+    row = {"system": "S", "a": "2", "b": "3", "reward_model": {"ground_truth": "5"}, "Max Words": 1, "id": 7, "x": None}
+    lines = summary(row, "data.prompt_template={a}+{b}", rewards=[lambda completion, max_words: 0.0])
+    assert (lines["prompt"], lines["unused"]) == ("<start>s:S<end><start>u:2+3<end><start>a:", "id")
+
+
+def test_a_system_column_that_the_prompts_own_turn_displaces_is_named(summary):
+    chat = [{"role": "system", "content": "Own"}, {"role": "user", "content": "a"}]
+    assert summary({"prompt": chat, "system": "Other", "answer": "1"})["unused"] == "system"
+
+
+def test_a_context_beside_a_prompt_is_refused_unless_a_reward_may_read_it(summary):
+    row = {"prompt": "Who?", "context": "Ann did.", "answer": "Ann"}
+    with pytest.raises(InputError, match=r"part of each task in 'context'"):
+        summary(row)
+    assert "unused" not in summary(row, rewards=[lambda completion, context: 0.0])
+    assert summary(row, rewards=[lambda completion, **kwargs: 0.0])["unused"].startswith("context (unless read by")
+
+
+def test_a_shown_prompt_cannot_drive_or_flood_the_terminal():
+    assert shown("\x1b[2J\\frac\nb") == "\\x1b[2J\\frac\n          b"
+    assert "[8,000 characters are not shown here]" in shown("a" * 10_000)
