@@ -4,6 +4,7 @@ import random
 import pytest
 import torch
 
+from pitstop.engines.builtin import batch
 from pitstop.engines.builtin.runner import Runner
 from pitstop.errors import InputError
 from pitstop.front import scoring
@@ -99,6 +100,38 @@ def test_a_group_too_large_for_the_batch_is_served_in_turns(args, most):
     sequences = scheduler.add(GenerateRequest([1] * 500, list(range(10)), 3, 1.0))
     drain(scheduler)
     assert max(rows for rows, _ in shapes) == most and all(len(s.sample.tokens) == 3 for s in sequences)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_cache_is_allocated_once_and_within_its_limit_however_the_batch_grows(device):
+    runner = Runner(model := random_model().to(device))
+    scheduler, sequences, allocations = Scheduler(runner, Args(cache_mb=1)), [], {}
+    for length, rows, max_tokens in [(3, 2, 30), (40, 9, 90), (120, 13, 20), (5, 30, 140)]:
+        sequences += scheduler.add(request(length, range(rows), max_tokens))
+        scheduler.step()
+    while scheduler.busy:
+        scheduler.step()
+        allocations |= {part.data_ptr(): part for part in runner.decoder._memory}
+    assert 0 < sum(part.nbytes for part in allocations.values()) <= 2**20
+    assert_sampled_from(model, sequences)
+
+
+def test_a_sequence_that_the_cache_cannot_hold_is_refused_with_the_size_that_would():
+    model, asked = random_model(max_position_embeddings=8192), request(max_tokens=3000)
+    with pytest.raises(InputError, match=r"3005 tokens.*cache_mb to 2 or more"):
+        Scheduler(Runner(model), Args(cache_mb=1)).add(asked)
+    Scheduler(Runner(model), Args(cache_mb=2)).add(asked)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "lfm2"])
+def test_long_prompts_are_computed_in_pieces_where_the_model_allows(family, monkeypatch):
+    monkeypatch.setattr(batch, "PIECE_TOKENS", 8)
+    scheduler = Scheduler(Runner(model := random_model(family)), Args())
+    shapes = watch_inputs(model)
+    sequences = scheduler.add(request(21)) + scheduler.add(request(3))
+    drain(scheduler)
+    assert max(width for _, width in shapes) == (21 if family == "lfm2" else 8)
+    assert_sampled_from(model, sequences)
 
 
 def test_a_cancelled_sequence_stops_using_the_model():

@@ -23,7 +23,7 @@ def test_processes_get_their_own_gpus_while_there_are_enough():
 
 @pytest.mark.parametrize(
     ("gpus", "ranks", "replicas", "tp", "expected", "share"),
-    [(1, 1, 1, 1, [[0]], 1 / 2), (1, 1, 2, 1, [[0], [0]], 1 / 3), (4, 3, 2, 2, [[0, 1], [2, 3]], 1 / 2)],
+    [(1, 1, 1, 1, [[0]], 0.7 / 2), (1, 1, 2, 1, [[0], [0]], 0.7 / 3), (4, 3, 2, 2, [[0, 1], [2, 3]], 0.7 / 2)],
 )
 def test_replicas_share_gpus_when_there_are_too_few(gpus, ranks, replicas, tp, expected, share):
     placement = placed(gpus, ranks, replicas, tp)
@@ -33,7 +33,7 @@ def test_replicas_share_gpus_when_there_are_too_few(gpus, ranks, replicas, tp, e
 def test_colocated_replicas_start_on_the_trainers_gpus_and_get_most_of_each_if_it_offloads():
     settings = {"trainer": {"ranks": 4, "offload": True}, "engine": {"replicas": 2, "tp": 2}}
     placement = place(config_for("m", device="cuda", cluster={"colocate": True}, **settings), 8)
-    assert gpus_of(placement.replicas) == [[0, 1], [2, 3]] and 0.8 < placement.share(placement.replicas[0][0]) < 1
+    assert gpus_of(placement.replicas) == [[0, 1], [2, 3]] and 0.5 < placement.share(placement.replicas[0][0]) < 1
 
 
 def test_two_trainer_ranks_never_share_a_gpu():
@@ -41,7 +41,7 @@ def test_two_trainer_ranks_never_share_a_gpu():
         placed(1, ranks=2, replicas=1, tp=1)
 
 
-@pytest.mark.parametrize(("gpus", "expected", "share"), [(8, [[4, 5]], 1), (4, [[0, 1]], 1 / 2)])
+@pytest.mark.parametrize(("gpus", "expected", "share"), [(8, [[4, 5]], 1), (4, [[0, 1]], 0.7 / 2)])
 def test_a_teacher_takes_the_gpus_that_are_left(gpus, expected, share):
     settings = {"trainer": {"ranks": 2}, "engine": {"replicas": 2}, "teacher": {"model": "t", "tp": 2}}
     placement = place(config_for("m", device="cuda", **settings), gpus)

@@ -2,6 +2,7 @@
 
 import torch
 
+from pitstop.front.memory import limit_memory
 from pitstop.protocols import EngineSpec
 
 
@@ -10,6 +11,7 @@ def use_device(spec: EngineSpec, rank: int) -> torch.device:
         return torch.device("cpu")
     device = torch.device("cuda", spec.gpus[rank])
     torch.cuda.set_device(device)
+    limit_memory(spec, device)
     # cuDNN's attention plans again for every new length, and decoding meets one at each step.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return device

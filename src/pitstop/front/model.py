@@ -31,6 +31,12 @@ class Runner(Protocol):
     token_bytes: int  # of cache, on one device
     can_absorb: bool
 
+    def cache_tokens(self, rows: int, width: int) -> int:
+        """Returns how many tokens of cache that many rows take, with their padding, if the longest has `width`."""
+
+    def reserve(self, tokens: int) -> None:
+        """Says that no batch will take more cache than that."""
+
     def prefill(self, contexts: Sequence[Sequence[int]]) -> Batch: ...
 
     def read(self, prompt: list[int], rows: list[list[int]], chunk: int) -> Iterator[torch.Tensor]:

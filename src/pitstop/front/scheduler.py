@@ -1,15 +1,19 @@
 """Continuous batching: between any two tokens, finished sequences leave and waiting ones join."""
 
+import math
 import random
 from collections import deque
 from dataclasses import dataclass, field
 
 import torch
 
+from pitstop.errors import InputError
 from pitstop.front.args import Args
 from pitstop.front.model import Batch, Runner, check_tokens
 from pitstop.front.sampling import sample
 from pitstop.protocols import NO_VERSION, GenerateRequest, Sample
+
+_CACHE_MB = 2048  # a server has its own default; see memory.py
 
 
 @dataclass(eq=False)
@@ -24,6 +28,10 @@ class Sequence:
         return len(self.request.prompt) + len(self.sample.tokens)
 
     @property
+    def full_length(self) -> int:
+        return len(self.request.prompt) + self.request.max_tokens
+
+    @property
     def left(self) -> int:
         return 0 if self.sample.stopped or self.cancelled else self.request.max_tokens - len(self.sample.tokens)
 
@@ -36,16 +44,23 @@ class Scheduler:
         self._waiting: deque[Sequence] = deque()
         self._running: list[tuple[list[Sequence], Batch]] = []
         self.version = NO_VERSION
-        device = runner.device
-        room = torch.cuda.get_device_properties(device).total_memory // 5 if device.type == "cuda" else 2**31
-        self._cache_tokens = (args.cache_mb << 20 if args.cache_mb else room) // runner.token_bytes
+        self._cache_tokens = ((args.cache_mb or _CACHE_MB) << 20) // runner.token_bytes
+        fullest = runner.cache_tokens(args.max_running, runner.context or self._cache_tokens)
+        runner.reserve(min(self._cache_tokens, fullest))
 
     @property
     def busy(self) -> bool:
         return bool(self._waiting or self._running)
 
     def add(self, request: GenerateRequest) -> list[Sequence]:
-        check_tokens(self._runner, max(request.prompt), len(request.prompt) + request.max_tokens, "max_tokens")
+        length = len(request.prompt) + request.max_tokens
+        check_tokens(self._runner, max(request.prompt), length, "max_tokens")
+        if (needed := self._runner.cache_tokens(1, length)) > self._cache_tokens:
+            megabytes = math.ceil(needed * self._runner.token_bytes / 2**20)
+            raise InputError(
+                f"the prompt and max_tokens come to {length} tokens, more than the engine's KV cache holds; lower "
+                f"max_tokens, or set engine.args.cache_mb to {megabytes} or more"
+            )
         sequences = [Sequence(request, random.Random(seed)) for seed in request.seeds]
         self._waiting.extend(sequences)
         return sequences
@@ -83,8 +98,7 @@ class Scheduler:
 
     def _admit(self) -> list[Sequence]:
         running = [sequence for sequences, _ in self._running for sequence in sequences]
-        longest = max((sequence.length for sequence in running), default=0)
-        most_left = max((sequence.left for sequence in running), default=0)
+        longest = max((sequence.full_length for sequence in running), default=0)
         joining: list[Sequence] = []
         contexts = widest = 0
         while self._waiting:
@@ -95,9 +109,9 @@ class Scheduler:
             shares_prompt = joining and joining[-1].request is sequence.request and not sequence.sample.tokens
             contexts += not shares_prompt
             rows, widest = len(running) + len(joining) + 1, max(widest, sequence.length)
-            most_left = max(most_left, sequence.left)
-            fits = rows <= self._args.max_running and rows * (max(longest, widest) + most_left) <= self._cache_tokens
-            if (rows > 1 and not fits) or (contexts > 1 and contexts * widest > self._args.max_prefill_tokens):
+            longest = max(longest, sequence.full_length)
+            fits = rows <= self._args.max_running and self._runner.cache_tokens(rows, longest) <= self._cache_tokens
+            if not fits or (contexts > 1 and contexts * widest > self._args.max_prefill_tokens):
                 break
             joining.append(self._waiting.popleft())
         # The last bits of a row depend on its place in the batch, so that must not depend on who arrived first.

@@ -12,6 +12,7 @@ from pitstop.protocols import Claim, Node
 from pitstop.refit.hosts import LOOPBACK
 
 _OFFLOADED_TRAINER = 0.2  # of a replica's share, for its CUDA context and its snapshot
+_OF_AN_EVEN_SHARE = 0.7  # what a replica takes where it shares a GPU; a trainer needs more than a replica does
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,11 @@ class Placement:
         return bool(set(_gpus(self.ranks)) & set(_gpus(itertools.chain(*self.replicas))))
 
     def share(self, seat: Seat) -> float:
-        """The part of its GPUs that a replica may use."""
+        """Returns the part of each GPU's memory that a replica may use, which is 1 if it has them to itself."""
         servers, trainers = Counter(_gpus(self.servers)), Counter(_gpus(self.ranks))
         weight = _OFFLOADED_TRAINER if self.take_turns else 1
-        return 1 / max((servers[gpu] + weight * trainers[gpu] for gpu in _gpus([seat])), default=1)
+        users = max((servers[gpu] + weight * trainers[gpu] for gpu in _gpus([seat])), default=1)
+        return _OF_AN_EVEN_SHARE / users if users > 1 else 1
 
 
 def this_machine(gpus: int = 0) -> Node:

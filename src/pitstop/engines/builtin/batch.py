@@ -9,6 +9,8 @@ import torch.nn.functional as F
 
 from pitstop.engines.builtin.model import Model
 
+PIECE_TOKENS = 8192  # of a long context at a time, which bounds its activations and its mask
+
 
 @dataclass(frozen=True)
 class Prefill:
@@ -28,7 +30,10 @@ class Prefill:
         tokens = torch.tensor([(0,) * (width - len(context)) + context for context in distinct], device=model.device)
         mask = torch.tensor([[0] * (width - n) + [1] * n for n in lengths], device=model.device)
         rows = [distinct[tuple(context)] for context in contexts]
-        return cls(cache, mask, model.logits(tokens, mask, cache)[:, 0], lengths, rows)
+        piece = PIECE_TOKENS if model.can_absorb else width  # some recurrent layers take several tokens only once
+        for start in range(0, width, piece):
+            logits = model.logits(tokens[:, start : start + piece], mask[:, : start + piece], cache)
+        return cls(cache, mask, logits[:, 0], lengths, rows)
 
     @property
     def parts(self) -> list[torch.Tensor]:

@@ -21,7 +21,8 @@ class Shape(NamedTuple):
 
 
 class Decoder:
-    """Every shape is a view of the same memory, which grows to the largest that has been needed."""
+    """Runs decoding steps. Every shape is a view of the same memory, which is allocated whole when it is first needed:
+    growing it would take the old and the new at once."""
 
     def __init__(self, model: Model, probe: Prefill) -> None:
         self._model, self._probe = model, probe
@@ -31,6 +32,11 @@ class Decoder:
         if model.device.type == "cuda":
             self._graphs = self._graphs_that_work()
 
+    def reserve(self, tokens: int) -> None:
+        """Sets the size of the cache. No batch may be running."""
+        self.release()
+        self._tokens = tokens
+
     def shape_for(self, rows: int, width: int) -> Shape:
         """Each change of shape costs a copy of the cache, and perhaps a graph, so there are few."""
         if self._graphs:
@@ -39,8 +45,10 @@ class Decoder:
 
     def lay_out(self, shape: Shape) -> list[torch.Tensor]:
         """Makes `shape` the one that advances, and returns its parts for the caller to fill."""
-        if shape.slots > self._slots or shape.slots * shape.width > self._tokens:
-            self._grow(max(shape.slots, self._slots), max(shape.slots * shape.width, self._tokens))
+        if not self._memory:
+            self._memory = [part.new_empty(self._tokens * part.numel()) for part in self._probe.parts]
+        if shape.slots > self._slots:
+            self._make_slots(shape.slots)
         self._shape = shape
         return self._parts(shape)
 
@@ -55,11 +63,13 @@ class Decoder:
 
     def release(self) -> None:
         with torch.inference_mode():
-            self._grow(0, 0)
+            self._memory = []
+            self._make_slots(0)
 
     def _graphs_that_work(self) -> Graphs[Shape] | None:
         graphs = Graphs(self._step, self._model.device)
-        self.lay_out(shape := Shape(2, 16))
+        self.reserve(math.prod(shape := Shape(2, 16)))
+        self.lay_out(shape)
         try:
             graphs.try_out(shape)
         except RuntimeError as error:
@@ -67,11 +77,10 @@ class Decoder:
             return None
         return graphs
 
-    def _grow(self, slots: int, tokens: int) -> None:
+    def _make_slots(self, slots: int) -> None:
         if self._graphs:
             self._graphs.clear()
-        self._slots, self._tokens, logits = slots, tokens, self._probe.logits
-        self._memory = [part.new_zeros(tokens * part.numel()) for part in self._probe.parts]
+        self._slots, logits = slots, self._probe.logits
         self._inputs = logits.new_zeros(4, slots, dtype=torch.long)  # token, position, column; the slots in use
         self._logits = logits.new_empty(slots, logits.shape[1])
 

@@ -1,5 +1,6 @@
 """A transformers model as the front sees it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,6 +24,13 @@ class Runner:
             probe = Prefill.of(model, [[0]])
             self.token_bytes = max(1, sum(part.nbytes for part in probe.parts))
             self.decoder = Decoder(model, probe) if model.can_be_static else None
+
+    def cache_tokens(self, rows: int, width: int) -> int:
+        return math.prod(self.decoder.shape_for(rows, width)) if self.decoder else rows * width
+
+    def reserve(self, tokens: int) -> None:
+        if self.decoder:
+            self.decoder.reserve(tokens)
 
     def prefill(self, contexts: Sequence[Sequence[int]]) -> GrowingBatch | StaticBatch:
         prefill = Prefill.of(self._model, contexts)

@@ -13,6 +13,10 @@ from megatron.core.inference.utils import InferenceMode
 _ROOM = 64  # tokens by which the cache grows
 
 
+def capacity_for(width: int) -> int:
+    return math.ceil(width / _ROOM) * _ROOM
+
+
 class StaticBatch:
     """The static context has one position for all rows. Rows of any length can still share it and move within it:
     it stores keys before they are rotated, and attention depends only on the distance between two positions."""
@@ -71,7 +75,7 @@ class StaticBatch:
 
     def _lay_out(self, width: int, rows: torch.Tensor | slice = slice(None), room: int = 1) -> None:
         """Makes the cache that of `rows`, pads or trims it on the left to `width`, and leaves room on the right."""
-        context, capacity = self._context, math.ceil((width + room) / _ROOM) * _ROOM
+        context, capacity = self._context, capacity_for(width + room)
         filled, cache = context.sequence_len_offset, context.key_value_memory_dict
         padding = (0, 0, 0, 0, 0, 0, width - filled, capacity - width)
         for layer, parts in cache.items():  # keys and values, each [positions, rows, heads, head size]

@@ -9,6 +9,7 @@ import msgspec
 import torch
 
 from pitstop.engines.megatron import orders
+from pitstop.engines.megatron.batch import capacity_for
 from pitstop.engines.megatron.rank import Rank
 
 
@@ -26,6 +27,12 @@ class Replica:
     @property
     def whole(self) -> bool:
         return self._first.weights.whole
+
+    def cache_tokens(self, rows: int, width: int) -> int:
+        return rows * capacity_for(width)
+
+    def reserve(self, tokens: int) -> None:
+        """Each batch allocates its own cache."""
 
     def prefill(self, contexts: Sequence[Sequence[int]]) -> "_Batch":
         self.order(orders.Prefill(number := next(self._numbers), [list(context) for context in contexts]))

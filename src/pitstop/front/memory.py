@@ -1,0 +1,123 @@
+"""Sizes an engine's KV cache so that the engine stays within its share of a GPU.
+
+The sizes follow from the model and the GPU's capacity. What is free at the moment depends on whether the trainer has
+started yet, so it plays no part.
+"""
+
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from pitstop.errors import InputError
+from pitstop.front.args import Args
+from pitstop.front.model import Runner
+from pitstop.models import context_of, weight_files
+from pitstop.protocols import EngineSpec
+from pitstop.refit.memory import free_bytes
+
+log = logging.getLogger("pitstop")
+GIB = 2**30
+_OUTSIDE_TORCH = 5 * GIB // 4  # a process's CUDA context, its kernels and its recorded graphs
+_BYTES_PER_LOGIT = 24  # sampling holds several copies of a batch's logits, most of them in float32
+_LEAST_CACHE = GIB // 4
+_CONTEXT_SLACK = 16  # tokens; SGLang and vLLM score only what is a few tokens short of their context
+_CONTEXT_STEP = 256  # so that runs which differ a little share an engine's compile cache
+
+
+def shares_a_gpu(spec: EngineSpec) -> bool:
+    return bool(spec.gpus) and spec.gpu_share < 1
+
+
+def context_for(spec: EngineSpec) -> int | None:
+    """Returns the context to start an engine with, if the run needs less than the model allows."""
+    if not spec.context:
+        return None
+    context = math.ceil((spec.context + _CONTEXT_SLACK) / _CONTEXT_STEP) * _CONTEXT_STEP
+    return context if context < (context_of(_text_config(spec)) or 0) else None
+
+
+def cache_bytes(spec: EngineSpec, budget: float, rows: int, batch_tokens: int, key: str) -> int:
+    """Returns what is left of a rank's `budget` after its weights and a forward pass of that many rows and tokens.
+
+    `key` is the engine's own setting for the size of its cache.
+    """
+    config, weights = _text_config(spec), _weight_bytes(spec)
+    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    activations = batch_tokens * _itemsize(spec) * (12 * config.hidden_size + 4 * inner // spec.tp)
+    working = _OUTSIDE_TORCH + activations + rows * config.vocab_size * _BYTES_PER_LOGIT
+    if (room := int(budget) - weights - working) < _LEAST_CACHE:
+        raise InputError(
+            f"the engine's share of its GPU, {budget / GIB:.1f} GiB, leaves no room for a KV cache beside "
+            f"{weights / GIB:.1f} GiB of weights and {working / GIB:.1f} GiB to work in. Set cluster.colocate and "
+            f"trainer.offload, use fewer replicas or more GPUs, or choose the cache's size with engine.args.{key}"
+        )
+    if spec.staged_copy and room - weights >= _LEAST_CACHE:
+        room -= weights
+    log.info("of the engine's %.1f GiB on each GPU, %.1f GiB are for the KV cache", budget / GIB, room / GIB)
+    return room
+
+
+def token_bytes(spec: EngineSpec) -> int:
+    """Returns what a token takes of a rank's cache. A window or a compressed cache can only make it less."""
+    config = _text_config(spec)
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    per_layer = 2 * max(1, heads // spec.tp) * size
+    if latent := getattr(config, "kv_lora_rank", None):  # MLA keeps one latent and one rotary key, on every rank
+        per_layer = latent + config.qk_rope_head_dim
+    return config.num_hidden_layers * per_layer * _itemsize(spec)
+
+
+def has_recurrent_layers(spec: EngineSpec) -> bool:
+    layers = getattr(_text_config(spec), "layer_types", None) or ()
+    return not set(layers) <= {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+def limit_memory(spec: EngineSpec, device: torch.device) -> None:
+    """Makes torch reuse what it has cached before it takes more than the engine's share."""
+    if shares_a_gpu(spec) and not Args.model_validate(spec.args).cache_mb:
+        outside = _OUTSIDE_TORCH / torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(max(spec.gpu_share - outside, outside), device)
+
+
+def sized_args(spec: EngineSpec, runner: Runner) -> Args:
+    """Returns the arguments of an engine behind the front, with `cache_mb` filled in."""
+    if (args := Args.model_validate(spec.args)).cache_mb:
+        return args
+    context, device = spec.context or runner.context or 0, runner.device
+    total = torch.cuda.get_device_properties(device).total_memory if spec.gpus else 0
+    if shares_a_gpu(spec):
+        room = cache_bytes(spec, spec.gpu_share * total, args.max_running, args.max_prefill_tokens, "cache_mb")
+        # New prompts have a cache of their own until they join the batch, and moving rows copies a layer at a time.
+        room -= min(max(args.max_prefill_tokens, context) * runner.token_bytes, room // 2)
+        layers = _text_config(spec).num_hidden_layers
+        room = room * layers // (layers + 2)
+    else:
+        longest = runner.cache_tokens(1, context) * runner.token_bytes
+        room = min(max(total // 5 if spec.gpus else 2 * GIB, longest), free_bytes(device) * 3 // 4)
+    return args.model_copy(update={"cache_mb": math.ceil(room / 2**20)})
+
+
+def _text_config(spec: EngineSpec) -> Any:
+    import transformers
+
+    return transformers.AutoConfig.from_pretrained(spec.model, trust_remote_code=False).get_text_config()
+
+
+def _itemsize(spec: EngineSpec) -> int:
+    return getattr(torch, spec.dtype).itemsize
+
+
+def _weight_bytes(spec: EngineSpec) -> int:
+    elements = 0
+    for path in weight_files(Path(spec.model)):
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                elements += sum(math.prod(file.get_slice(name).get_shape()) for name in file.offset_keys())
+        else:
+            elements += sum(tensor.numel() for tensor in torch.load(path, "meta", weights_only=True).values())
+    return elements * _itemsize(spec) // spec.tp

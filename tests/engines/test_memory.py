@@ -1,0 +1,57 @@
+"""The sizes that keep an engine within its share of a GPU. tests/test_train_gpu.py measures the engines themselves."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from pitstop.engines.builtin.runner import Runner
+from pitstop.engines.sglang.memory import memory_flags
+from pitstop.errors import InputError
+from pitstop.front.memory import GIB, cache_bytes, context_for, sized_args, token_bytes
+from pitstop.protocols import EngineSpec
+from tests.support.models import load
+
+
+@pytest.fixture
+def spec(model_folder):
+    return lambda family="llama", **fields: EngineSpec(model=model_folder(family), **{"dtype": "float32"} | fields)
+
+
+def test_an_engine_is_told_the_runs_context_with_room_to_score_and_never_more_than_the_models(spec):
+    assert [context_for(spec(context=context)) for context in (None, 40, 256, 2040)] == [None, 256, 512, None]
+
+
+def test_weights_in_the_engines_dtype_and_a_staged_copy_come_out_of_the_cache(spec, model_folder):
+    weights = sum(parameter.nbytes for parameter in load(model_folder()).parameters())
+    plain, halved, staged = (
+        cache_bytes(spec(**fields), 8 * GIB, rows=1, batch_tokens=0, key="size")
+        for fields in ({}, {"dtype": "bfloat16"}, {"staged_copy": True})
+    )
+    assert (halved - plain, plain - staged) == (weights // 2, weights)
+
+
+def test_a_share_with_no_room_for_a_cache_is_refused_with_what_to_change(spec):
+    with pytest.raises(InputError, match=r"1\.0 GiB, leaves no room.*engine\.args\.size"):
+        cache_bytes(spec(), GIB, 256, 8192, "size")
+
+
+def test_a_tokens_size_is_that_of_the_models_real_cache(spec, model_folder):
+    assert token_bytes(spec()) == Runner(load(model_folder())).token_bytes == 2 * token_bytes(spec(tp=2))
+
+
+def test_the_default_cache_holds_the_runs_longest_sequence_and_the_users_size_stands(spec, model_folder):
+    runner = Runner(load(model_folder()))
+    runner.token_bytes = 2**20
+    assert sized_args(spec(context=64), runner).cache_mb == 2048
+    assert sized_args(spec(context=2560), runner).cache_mb == 2560
+    assert sized_args(spec(args={"cache_mb": 7}), runner).cache_mb == 7
+
+
+def test_sglang_gets_a_number_of_tokens_unless_the_user_has_sized_it(spec, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * GIB))
+    shared = {"gpus": [0], "gpu_share": 0.25}
+    flags = memory_flags(spec(**shared))
+    assert 18 * GIB < flags["max_total_tokens"] * token_bytes(spec()) < 19 * GIB and "mem_fraction_static" not in flags
+    assert memory_flags(spec("lfm2", **shared))["mem_fraction_static"] == 0.25
+    assert memory_flags(spec(**shared, args={"mem_fraction_static": 0.3})) == memory_flags(spec(gpus=[0])) == {}
