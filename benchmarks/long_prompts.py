@@ -31,13 +31,13 @@ def noise(completion_ids, **_):
     return [sum(ids) % 1009 / 1009 for ids in completion_ids]
 
 
-def write_project(folder):
-    """Returns its config."""
+def write_project(folder, model=None, prompt_tokens=PROMPT_TOKENS):
+    """Returns its config. `model` is the folder of another model with the same tokenizer."""
     draws, empty = random.Random(0), [{"role": "user", "content": ""}]
-    length = PROMPT_TOKENS - len(byte_tokenizer().apply_chat_template(empty, add_generation_prompt=True)["input_ids"])
+    length = prompt_tokens - len(byte_tokenizer().apply_chat_template(empty, add_generation_prompt=True)["input_ids"])
     prompts = ("".join(draws.choices(string.ascii_letters, k=length)) for _ in range(256))
     (folder / "tasks.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
     (config := folder / "run.toml").write_text(
-        CONFIG.format(model=save_model(folder / "model", **SHAPES), rewards=__file__)
+        CONFIG.format(model=model or save_model(folder / "model", **SHAPES), rewards=__file__)
     )
     return config

@@ -16,6 +16,8 @@ RUNS = [
     ("fsdp", "builtin", "nixl", "trainer.offload=true"),
     ("fsdp", "builtin", "collective", ""),
     ("fsdp", "sglang", "cuda_ipc", ""),
+    ("fsdp", "vllm", "cuda_ipc", ""),
+    ("fsdp", "vllm", "cuda_ipc", COLOCATED),
     ("fsdp", "megatron", "cuda_ipc", ""),
     ("megatron", "sglang", "cuda_ipc", COLOCATED),
 ]

@@ -52,9 +52,10 @@ class Server:
             version = publisher.publish()
             blocked = time.perf_counter() - began
             done = self.run(self.replica.refit(version))
-            whole = time.perf_counter() - began
+            whole = time.perf_counter() - began - done.verify_s
             nbytes.append(_in_use())
-            return {"stall": done.stall_s, "blocked": blocked, "whole": whole, "sent": done.bytes} | self.last_pause()
+            times = {"stall": done.stall_s, "blocked": blocked, "whole": whole, "verify": done.verify_s}
+            return times | {"sent": done.bytes} | self.last_pause()
 
         before = _in_use()
         with Publisher(weights) as publisher:

@@ -7,6 +7,19 @@ from pitstop.refit.huggingface import checkpoint_tensors
 
 _QWEN3 = {"vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128}
 CONFIGS = {
+    "Qwen3-1.7B": (
+        "qwen3",
+        _QWEN3
+        | {
+            "hidden_size": 2048,
+            "intermediate_size": 6144,
+            "num_hidden_layers": 28,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 8,
+            "max_position_embeddings": 40960,
+            "tie_word_embeddings": True,
+        },
+    ),
     "Qwen3-8B": (
         "qwen3",
         _QWEN3 | {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8},

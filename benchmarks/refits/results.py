@@ -14,6 +14,7 @@ UNITS = {
     "paused": ("ms", 1e3),  # the same by SGLang's own clock, which leaves out the way there and back
     "blocked": ("ms", 1e3),  # the trainer cannot train
     "whole": ("ms", 1e3),  # from the start of the publish until the engine serves the version
+    "verify": ("ms", 1e3),  # after that, to read the live weights back while the engine generates
     "attach": ("ms", 1e3),
     "sent": ("MB", 1e-6),
     "memory": ("MB", 1e-6),  # the peak beyond the models, on both sides together

@@ -248,7 +248,8 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     """Sets the order of tasks, and the sampling."""
     checkpoint_every: NonNegativeInt = 50
-    """Steps between [checkpoints](recovery.md); 0 for none but those that SIGTERM or an error asks for."""
+    """Steps between [checkpoints](recovery.md); 0 for none but the one that a run writes when a signal or an error
+    ends it."""
     keep_checkpoints: PositiveInt = 3
     """How many of the newest are kept."""
     trackers: list[Literal["tensorboard", "wandb"]] = []

@@ -1,4 +1,4 @@
-"""The sizes that keep an engine within its share of a GPU. tests/test_train_gpu.py measures the engines themselves."""
+"""The sizes that keep an engine within its share of a GPU. benchmarks/engine_memory.py measures the engines."""
 
 from types import SimpleNamespace
 
