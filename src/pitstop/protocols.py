@@ -13,6 +13,7 @@ from pitstop.config import Config, EngineConfig, TrainerConfig
 from pitstop.rpc import Client
 
 Token = Annotated[int, msgspec.Meta(ge=0)]
+Seed = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 Role = Literal["policy", "reference", "value"]  # the models that a trainer may hold
 NO_VERSION = -1  # of tokens that were not sampled, or were sampled before the first refit
 
@@ -21,10 +22,10 @@ class GenerateRequest(msgspec.Struct, frozen=True):
     """One sample for each seed. Temperature 0 is greedy."""
 
     prompt: Annotated[list[Token], msgspec.Meta(min_length=1)]
-    seeds: Annotated[list[int], msgspec.Meta(min_length=1, max_length=4096)]
-    max_tokens: Annotated[int, msgspec.Meta(ge=1)]
+    seeds: Annotated[list[Seed], msgspec.Meta(min_length=1, max_length=4096)]
+    max_tokens: Annotated[int, msgspec.Meta(ge=1, le=2**24)]
     temperature: Annotated[float, msgspec.Meta(ge=0)]
-    stop_tokens: list[Token] = []
+    stop_tokens: Annotated[list[Token], msgspec.Meta(max_length=4096)] = []
 
 
 class ScoreRequest(msgspec.Struct, frozen=True):
@@ -98,6 +99,10 @@ class EngineInfo(msgspec.Struct, frozen=True):
     dtype: str
 
 
+class EngineStatus(EngineInfo, frozen=True):
+    progress: int = 0  # see ReportsProgress
+
+
 class EngineSpec(BaseModel):
     """What an engine's server module is started with."""
 
@@ -168,6 +173,19 @@ class Engine(Protocol):
 
     async def restore(self, timeout_s: float) -> None:
         """Takes that memory back. The weights hold nothing until the next commit."""
+
+
+@runtime_checkable
+class ReportsProgress(Protocol):
+    """An engine that shows whether it is getting on with its requests, which therefore need no deadline.
+
+    One that cannot must give each request the `timeout_s` that it was made with.
+    """
+
+    timeout_s: float  # for which it may have requests and make no progress
+
+    async def progress(self) -> int:
+        """Returns a count that rises as the model works. It takes the place of `info` as the health check."""
 
 
 @runtime_checkable

@@ -1,4 +1,4 @@
-"""JSON over HTTP between the controller and its workers: always with the run's token, a deadline, and no proxy."""
+"""JSON over HTTP between the controller and its workers: always with the run's token, and with no proxy."""
 
 import asyncio
 import hmac
@@ -13,6 +13,7 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
+from pitstop import descriptors
 from pitstop.announcement import announce
 from pitstop.errors import NoRouteError, PitstopError, UnreachableError, WorkerError
 
@@ -33,6 +34,7 @@ class _Failure(msgspec.Struct):
 
 
 def session() -> aiohttp.ClientSession:
+    descriptors.raise_limit()
     # Idle connections are dropped sooner than SGLang's server drops them, so none is reused as it closes.
     return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2), trust_env=False)
 
@@ -46,7 +48,11 @@ class Client:
             "Pitstop-Protocol": PROTOCOL,
         }
 
-    async def call(self, route: str, body: Any, reply: type[T], timeout_s: float, method: str = "POST") -> T:
+    async def call(self, route: str, body: Any, reply: type[T], timeout_s: float | None, method: str = "POST") -> T:
+        """Returns the decoded reply. Time spent waiting for a file descriptor does not count against `timeout_s`."""
+        return await descriptors.patiently(lambda: self._call(route, body, reply, timeout_s, method))
+
+    async def _call(self, route: str, body: Any, reply: type[T], timeout_s: float | None, method: str) -> T:
         where = f"{self.name} ({self.url}{route})"
         data = None if body is None else msgspec.json.encode(body)
         try:
@@ -60,7 +66,7 @@ class Client:
         except TimeoutError:
             raise UnreachableError(f"{where} did not answer within {timeout_s:g} s") from None
         except aiohttp.ClientError as error:
-            raise UnreachableError(f"cannot reach {where}: {error}") from None
+            raise UnreachableError(f"cannot reach {where}: {error}") from error
         if response.status in (401, 403):
             raise WorkerError(f"{where} refused the token; set {TOKEN_VARIABLE} to the key it was started with")
         if response.status in (404, 405):
@@ -116,6 +122,7 @@ async def listening(
     max_bytes: int = MAX_REQUEST_BYTES,
 ) -> AsyncIterator[int]:
     """Gives its port. A handler's `request` annotation says what its body must be."""
+    descriptors.raise_limit()
     expected = f"Bearer {token}".encode()
 
     def endpoint(handler: Handler) -> Callable[[web.Request], Awaitable[web.Response]]:

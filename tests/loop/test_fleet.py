@@ -53,6 +53,9 @@ class _Engine:
         await self.replica.awake.wait()
         return self.replica.name, self.replica.version
 
+    async def generate(self, request):
+        await self.replica.awake.wait()
+
 
 @pytest.fixture(autouse=True)
 def brief_grace(monkeypatch):

@@ -40,11 +40,14 @@ def evaluate(
             print(f"{label:<9} {plan.summary.get(label, 'none')}", file=sys.stderr, flush=True)
         groups = runner.run(sample_all(plan, greedy))
         found = estimates(groups, judge, threshold)
+        left_out = len(plan.tasks) - len(groups)
         if as_json:
-            counts = {"model": plan.config.model, "tasks": len(groups), "samples": len(groups[0])}
+            counts = {"model": plan.config.model, "tasks": len(groups), "left_out": left_out, "samples": len(groups[0])}
             print(json.dumps(counts | {name: estimate._asdict() for name, estimate in found.items()}))
         else:
             print(f"{len(groups):,} tasks x {len(groups[0])} samples; a pass is {judge} >= {threshold:g}")
+            if left_out:
+                print(f"{left_out:,} more failed on the engine, and are left out of every figure")
             for name, (value, low, high) in found.items():
                 interval = "" if low is None else f"  (95%: {low:.3f} to {high:.3f})"
                 print(f"{name:<{max(map(len, found))}} {value:7.3f}{interval}")

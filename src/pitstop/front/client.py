@@ -1,6 +1,6 @@
 """The controller's client of the front's server."""
 
-from pitstop.protocols import Attach, Commit, EngineInfo, GenerateRequest, Sample, ScoreRequest
+from pitstop.protocols import Attach, Commit, EngineInfo, EngineStatus, GenerateRequest, Sample, ScoreRequest
 from pitstop.rpc import Client, Empty
 
 
@@ -8,16 +8,19 @@ class FrontClient:
     """An engine's adapter adds how its server starts and what it can do."""
 
     def __init__(self, client: Client, timeout_s: float) -> None:
-        self._client, self._timeout_s = client, timeout_s
+        self._client, self.timeout_s = client, timeout_s
 
     async def info(self) -> EngineInfo:
-        return await self._client.call("/info", Empty(), EngineInfo, self._timeout_s)
+        return await self._client.call("/info", Empty(), EngineInfo, self.timeout_s)
+
+    async def progress(self) -> int:
+        return (await self._client.call("/info", Empty(), EngineStatus, None)).progress
 
     async def generate(self, request: GenerateRequest) -> list[Sample]:
-        return await self._client.call("/generate", request, list[Sample], self._timeout_s)
+        return await self._client.call("/generate", request, list[Sample], None)
 
     async def score(self, request: ScoreRequest) -> list[list[float]]:
-        return await self._client.call("/score", request, list[list[float]], self._timeout_s)
+        return await self._client.call("/score", request, list[list[float]], None)
 
     async def attach(self, address: str, replica: str, timeout_s: float) -> None:
         await self._client.call("/attach", Attach(address, replica, timeout_s), Empty, 2 * timeout_s)

@@ -6,10 +6,16 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
-from pitstop.errors import WorkerError
+from pitstop.errors import InputError, WorkerError
 
 _BLOCK = 128  # tokens; most vocabularies are a multiple of it
 _BELOW_ONE = 1 - 2**-53
+_COLDEST, _HOTTEST = 1e-6, 1e6  # far inside what float32 can divide any logit by
+
+
+def check_temperature(temperature: float) -> None:
+    if temperature and not _COLDEST <= temperature <= _HOTTEST:
+        raise InputError(f"temperature is {temperature:g}; use 0 for greedy sampling, or {_COLDEST:g} to {_HOTTEST:g}")
 
 
 def sample(

@@ -1,6 +1,7 @@
 """The HTTP server. One thread touches the model, so a commit can only fall between two tokens."""
 
 import asyncio
+import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -9,10 +10,11 @@ import torch
 
 from pitstop import rpc
 from pitstop.front.args import Args
-from pitstop.front.model import Runner, ServedWeights
+from pitstop.front.model import Runner, ServedWeights, check_tokens
+from pitstop.front.sampling import check_temperature
 from pitstop.front.scheduler import Scheduler, Sequence
 from pitstop.front.scoring import score
-from pitstop.protocols import Attach, Commit, EngineInfo, GenerateRequest, Sample, ScoreRequest
+from pitstop.protocols import Attach, Commit, EngineInfo, EngineStatus, GenerateRequest, Sample, ScoreRequest
 from pitstop.rpc import Empty
 
 T = TypeVar("T")
@@ -28,6 +30,7 @@ class Server:
         self._wake = asyncio.Event()
         self._next_commit = asyncio.Event()
         self._progress = asyncio.Event()
+        self._done = 0  # the tokens of requests that have ended, and the passes that have scored
 
     async def run(self, host: str, port: int) -> None:
         self._loop = asyncio.get_running_loop()
@@ -35,13 +38,16 @@ class Server:
         serving = rpc.serve({f"/{route.__name__}": route for route in routes}, host, port)
         await rpc.together([self._step_forever(), serving])
 
-    async def info(self, request: Empty) -> EngineInfo:
+    async def info(self, request: Empty) -> EngineStatus:
         """Answers when the model's thread finishes something, so a queue passes for health and a hang does not."""
         self._progress.clear()
         await rpc.first([self._progress.wait(), self._on_thread(int)])
-        return self._info
+        progress = self._done + sum(len(sequence.sample.tokens) for sequence in self._replies)
+        return EngineStatus(self._info.ranks, self._info.dtype, progress)
 
     async def generate(self, request: GenerateRequest) -> list[Sample]:
+        check_temperature(request.temperature)
+        check_tokens(self._runner, max(request.stop_tokens, default=0), 0, "stop_tokens")
         sequences = self._scheduler.add(request)
         replies = {sequence: self._loop.create_future() for sequence in sequences}
         self._replies |= replies
@@ -51,6 +57,7 @@ class Server:
         finally:
             for sequence in sequences:
                 sequence.cancelled = True
+                self._done += len(sequence.sample.tokens)
                 del self._replies[sequence]
 
     async def score(self, request: ScoreRequest) -> list[list[float]]:
@@ -92,7 +99,14 @@ class Server:
         self._weights.release()
 
     def _score(self, request: ScoreRequest) -> list[list[float]] | None:
-        return score(self._runner, request, self._args.max_prefill_tokens) if self._weights.whole else None
+        if not self._weights.whole:
+            return None
+        passed = functools.partial(self._loop.call_soon_threadsafe, self._scored_a_part)
+        return score(self._runner, request, self._args.max_prefill_tokens, passed)
+
+    def _scored_a_part(self) -> None:
+        self._done += 1
+        self._progress.set()
 
     def _step(self) -> list[Sequence] | None:
         return self._scheduler.step() if self._weights.whole else None

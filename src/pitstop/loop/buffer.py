@@ -23,7 +23,7 @@ class Buffer(Generic[T]):
     def __init__(
         self,
         tasks: Iterator[Task],
-        sample: Callable[[Task, int], Coroutine[Any, Any, T]],
+        sample: Callable[[Task, int], Coroutine[Any, Any, T | None]],
         *,
         prompts: int,
         steps: int,
@@ -31,11 +31,16 @@ class Buffer(Generic[T]):
         step: int = 0,
         taken: int = 0,
     ) -> None:
-        """It goes on from where `step` steps have `taken` so many of the tasks."""
+        """It goes on from where `step` steps have `taken` so many tasks. `sample` gives None to leave one out."""
         self._tasks, self._sample = itertools.islice(tasks, taken, None), sample
         self._prompts, self._steps, self._max_staleness = prompts, steps, max_staleness
-        self._groups: deque[asyncio.Task[T]] = deque()
+        self._groups: deque[asyncio.Task[T | None]] = deque()
         self._admitted, self._replaced = taken, taken - step * prompts
+
+    @property
+    def taken(self) -> int:
+        """Counts the prompts that the batches so far have used up, with those that were left out."""
+        return self._admitted - len(self._groups)
 
     def admit(self, served: int) -> None:
         """Starts every prompt that may be sampled now that all engines serve version `served`."""
@@ -50,8 +55,7 @@ class Buffer(Generic[T]):
         batch = newest = await self._next(self._prompts)
         for _ in range(resamples):
             missing = sum(map(useless, newest))
-            self._replaced += missing
-            self._start(self._admitted + missing)
+            self._replace(missing)
             newest = await self._next(missing)
             batch = batch + newest
         return batch
@@ -67,5 +71,15 @@ class Buffer(Generic[T]):
             self._groups.append(asyncio.create_task(self._sample(next(self._tasks), self._admitted)))
             self._admitted += 1
 
+    def _replace(self, count: int) -> None:
+        self._replaced += count
+        self._start(self._admitted + count)
+
     async def _next(self, count: int) -> list[T]:
-        return await together([self._groups.popleft() for _ in range(count)])
+        """Returns so many groups. The next prompt takes the place of each one that is left out."""
+        found: list[T] = []
+        while len(found) < count:
+            groups = await together([self._groups.popleft() for _ in range(count - len(found))])
+            found += [group for group in groups if group is not None]
+            self._replace(count - len(found))
+        return found

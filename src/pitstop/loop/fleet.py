@@ -1,11 +1,14 @@
 """The replicas that are in service: where requests go, and which version they serve."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager, closing
 from typing import Any, NoReturn, TypeVar
 
+from pitstop import descriptors
 from pitstop.errors import UnreachableError, WorkerError
 from pitstop.loop.replica import Refit, Replica
+from pitstop.loop.stay import Stay
 from pitstop.refit import RefitError
 from pitstop.rpc import first, together
 
@@ -13,6 +16,8 @@ T = TypeVar("T")
 MAX_GROUPS = 128  # in flight, for each replica that the fleet starts with
 FAULTS = (WorkerError, RefitError)
 GRACE_S = 1  # for a death to be noticed, which explains a failure better than the call that met it
+# A fleet's requests take a quarter of the descriptors. The rest are for a teacher's, health checks, refits and tools.
+_DESCRIPTORS_PER_REQUEST = 4
 
 
 class Fleet:
@@ -23,19 +28,48 @@ class Fleet:
 
     def __init__(self, replicas: Sequence[Replica] = (), has_weights: bool = False) -> None:
         """Replicas that have their weights, as a teacher's do, serve without a refit."""
-        self._faults = {replica: _Fault() for replica in replicas}
-        self.has_weights = has_weights
+        self._stays = {replica: _stay_among(len(replicas)) for replica in replicas}
+        self.has_weights, self._size = has_weights, len(replicas)
         self.room = asyncio.Semaphore(MAX_GROUPS * max(1, len(replicas)))
         self._address: str | None = None
         self._version: int | None = None  # on offer to those who join
         self.dtypes = {replica.info.dtype for replica in replicas}  # of all that have served
         self._joining = 0
         self._refusals: list[RefitError] = []  # since a replica last joined
+        self._released = False
+        self._suspects = 0  # requests that have, or wait for, a replica to themselves
+        self._reserved: Replica | None = None  # for them
+        self._isolation = asyncio.Lock()
         self._change = asyncio.Event()
 
     @property
     def replicas(self) -> list[Replica]:
-        return [replica for replica, fault in self._faults.items() if not fault.error]
+        return [replica for replica, stay in self._stays.items() if not stay.error]
+
+    def open_replicas(self) -> list[Replica]:
+        """Returns those in service that take new requests."""
+        reserved = self._reserve()
+        return [replica for replica in self.replicas if replica is not reserved]
+
+    @asynccontextmanager
+    async def isolated(self) -> AsyncIterator[Replica]:
+        """Gives one caller at a time a replica that has no other request. It waits for those in flight there to end."""
+        self._suspects += 1
+        try:
+            async with self._isolation:
+                while not (replica := self._reserve()) or self._stays[replica].requests:
+                    await (self._stays[replica].idle.wait() if replica else self._change.wait())
+                yield replica
+        finally:
+            self._suspects -= 1
+            if not self._suspects:
+                self._reserved = None
+                self._changed()
+
+    def _reserve(self) -> Replica | None:
+        if self._suspects and self._reserved not in self.replicas:
+            self._reserved = min(self.replicas, key=lambda replica: self._stays[replica].requests, default=None)
+        return self._reserved
 
     async def until(self, condition: Callable[[], Any]) -> None:
         while not condition():
@@ -64,12 +98,19 @@ class Fleet:
         await self.until(lambda: not self._joining)
 
     async def release(self) -> None:
+        self._released = True
         await self._each(Replica.release)
+
+    def stepped(self) -> None:
+        """Counts a training step for each replica in service."""
+        for replica in self.replicas:
+            self._stays[replica].steps += 1
+        self._changed()
 
     async def refit(self, version: int) -> Refit:
         """Returns once every replica serves `version` or has been dropped. If all have, it waits for one to join."""
         await self._each(lambda replica: replica.refit(version))
-        self._version = version
+        self._version, self._released = version, False
         self._changed()
         await self.until(lambda: self.replicas)
         return Refit.of_all([replica.latest for replica in self.replicas if replica.latest])
@@ -100,25 +141,48 @@ class Fleet:
     def drop(self, replica: Replica, error: Exception) -> None:
         """Calls that it has not answered fail with `error`."""
         if replica in self.replicas:
-            self._faults[replica].error = error
-            self._faults[replica].happened.set()
+            self._stays[replica].end(error)
 
     def forget(self, replica: Replica, error: Exception) -> None:
+        """`error` is the last word on why it was dropped."""
         self.drop(replica, error)
-        self._faults.pop(replica, None)
+        if stay := self._stays.pop(replica, None):
+            stay.error = error
+            self._changed()
 
     def knows(self, replica: Replica) -> bool:
         """Whether it is in service, or has been dropped and not yet forgotten."""
-        return replica in self._faults
+        return replica in self._stays
+
+    def stay(self, replica: Replica) -> Stay:
+        """Returns the replica's stay, or one that has ended if the fleet does not know it."""
+        if not (stay := self._stays.get(replica)):
+            stay = Stay()
+            stay.end(WorkerError("it has left"))
+        return stay
+
+    def waits_for(self, replica: Replica) -> bool:
+        """Says whether the replica has requests, and this run has not paused it."""
+        return bool(self.stay(replica).requests) and not (self._released or replica.excused)
 
     async def dropped(self, replica: Replica) -> Exception:
-        if not (fault := self._faults.get(replica)):
-            return WorkerError("it has left")
-        await fault.happened.wait()
-        assert fault.error
-        return fault.error
+        stay = self.stay(replica)
+        await stay.ended.wait()
+        assert stay.error
+        return stay.error
 
-    async def call(self, replica: Replica, call: Awaitable[T]) -> T:
+    async def call(self, replica: Replica, request: Coroutine[Any, Any, T]) -> T:
+        """Sends a request to generate or score. It has no deadline: the warden watches the replica's progress."""
+        stay = self.stay(replica)
+
+        async def in_turn() -> T:
+            async with stay.connections:
+                return await request
+
+        with stay.counting_a_request(), closing(request):  # it is closed in case it never gets its turn
+            return await self._unless_dropped(replica, in_turn())
+
+    async def _unless_dropped(self, replica: Replica, call: Awaitable[T]) -> T:
         """Ends early if the replica is dropped, and drops one that cannot be reached."""
 
         async def interruption() -> T:
@@ -136,7 +200,7 @@ class Fleet:
     async def _each(self, action: Callable[[Replica], Awaitable[Any]]) -> None:
         async def attempt(replica: Replica) -> None:
             try:
-                await self.call(replica, action(replica))
+                await self._unless_dropped(replica, descriptors.patiently(lambda: action(replica)))
             except FAULTS as error:
                 self.drop(replica, error)
 
@@ -148,21 +212,17 @@ class Fleet:
         self._joining += 1
         try:
             await replica.attach(address)
-            await replica.refit(version)
+            await descriptors.patiently(lambda: replica.refit(version))
             self._add(replica)
         finally:
             self._joining -= 1
             self._changed()
 
     def _add(self, replica: Replica) -> None:
-        self._faults[replica], self._refusals = _Fault(), []
+        self._stays[replica], self._refusals = _stay_among(max(self._size, len(self._stays) + 1)), []
         self.dtypes.add(replica.info.dtype)
         self._changed()
 
 
-class _Fault:
-    """What ends one stay in service."""
-
-    def __init__(self) -> None:
-        self.error: Exception | None = None
-        self.happened = asyncio.Event()
+def _stay_among(replicas: int) -> Stay:
+    return Stay(connections=max(1, descriptors.limit() // _DESCRIPTORS_PER_REQUEST // replicas))

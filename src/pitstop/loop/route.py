@@ -1,24 +1,28 @@
-"""Where one group's requests go."""
+"""Sends one group's requests to a replica, repeats those that fail, and finds the one that is at fault."""
 
 import asyncio
-import itertools
 from collections.abc import Awaitable, Callable
-from typing import Self, TypeVar
+from contextlib import suppress
+from typing import Any, NoReturn, Self, TypeVar
 
 from pitstop.errors import UnreachableError, WorkerError
 from pitstop.loop.fleet import GRACE_S, Fleet
+from pitstop.loop.left_out import CrashingRequestError, RequestError, Verdict
 from pitstop.loop.replica import Replica
-from pitstop.protocols import Engine
+from pitstop.loop.stay import Attempts
+from pitstop.protocols import Engine, GenerateRequest
 
 T = TypeVar("T")
-_REFUSALS = 3  # of one request, by replicas that stay alive, after which the request is at fault
+Request = Callable[[Engine], Awaitable[T]]
+_REFUSALS = 3  # of one request, the last of them alone on a replica, after which the request is at fault
+_TRIVIAL = GenerateRequest(prompt=[1], seeds=[0], max_tokens=2, temperature=1.0)
 
 
 class Route:
     """It stays on the replica that was least busy, where its prefixes are cached, for as long as that one serves."""
 
-    def __init__(self, fleet: Fleet, samples: int) -> None:
-        self._fleet, self._samples = fleet, samples
+    def __init__(self, fleet: Fleet, samples: int, verdict: Verdict | None = None) -> None:
+        self._fleet, self._samples, self._verdict = fleet, samples, verdict or Verdict()
         self._replica: Replica | None = None
 
     @property
@@ -27,6 +31,7 @@ class Route:
         return self._replica.name if self._replica else ""
 
     async def __aenter__(self) -> Self:
+        self._verdict.check()
         await self._fleet.room.acquire()
         return self
 
@@ -34,25 +39,89 @@ class Route:
         self._move(None)
         self._fleet.room.release()
 
-    async def ask(self, request: Callable[[Engine], Awaitable[T]]) -> T:
-        """A request whose replica is lost starts again on another. While there is none, it waits."""
-        refusals = itertools.count(1)
+    async def ask(self, request: Request[T], rehearsal: Request[Any] | None = None) -> T:
+        """Returns the answer, however many replicas are lost meanwhile. Raises RequestError if the request is at fault.
+
+        Only what happens to a request alone on a replica can show that. Most losses are no request's doing, so after
+        its first a request is tried alone only as its `rehearsal`, a quick form of it. After a second, it is in full.
+        """
+        attempts = Attempts()
         while True:
-            await self._fleet.until(lambda: self._fleet.replicas)
-            replica = self._replica
-            if replica is None or replica not in self._fleet.replicas:
-                self._move(replica := min(self._fleet.replicas, key=lambda replica: replica.load))
+            with suppress(_Failed):
+                if attempts.unexplained > 1 or len(attempts.refused_by) >= _REFUSALS - 1:
+                    return await self._alone(request, attempts)
+                if not attempts.losses or attempts.rehearsed:
+                    return await self._among_others(request, attempts)
+                if not rehearsal:
+                    return await self._alone(request, attempts)
+                await self._alone(rehearsal, attempts)
+                attempts.rehearsed = True
+
+    async def _among_others(self, request: Request[T], attempts: Attempts) -> T:
+        await self._fleet.until(self._fleet.open_replicas)
+        replica, choices = self._replica, self._fleet.open_replicas()
+        if replica is None or replica not in choices or replica in attempts.refused_by:
+            replica = min(choices, key=lambda replica: (replica in attempts.refused_by, replica.load))
+        return await self._attempt(replica, request, attempts)
+
+    async def _alone(self, request: Request[T], attempts: Attempts) -> T:
+        async with self._fleet.isolated() as replica:
+            if not await self._works(replica):
+                raise _Failed
+            attempts.alone = True
             try:
-                return await self._fleet.call(replica, request(replica.engine))
-            except UnreachableError:
-                pass
-            except WorkerError:
-                await asyncio.sleep(GRACE_S)
-                if replica in self._fleet.replicas and next(refusals) == _REFUSALS:
-                    raise
+                return await self._attempt(replica, request, attempts)
+            except _Failed as failure:
+                if attempts.guilty:
+                    await self._blame_for_loss(replica, attempts)
+                if len(attempts.refused_by) >= _REFUSALS and replica in self._fleet.replicas:
+                    self._blame(RequestError(f"its request was refused {_REFUSALS} times: {failure}"))
+                raise
+            finally:
+                attempts.alone = False
+
+    async def _attempt(self, replica: Replica, request: Request[T], attempts: Attempts) -> T:
+        self._verdict.check()
+        self._move(replica)
+        stay = self._fleet.stay(replica)
+        stay.attempts.add(attempts)
+        try:
+            return await self._fleet.call(replica, request(replica.engine))
+        except UnreachableError:
+            raise _Failed from None
+        except WorkerError as error:
+            await asyncio.sleep(GRACE_S)  # a server whose model has crashed answers with errors until it exits
+            if not stay.error and (not attempts.alone or await self._works(replica)):
+                attempts.refused_by.append(replica)
+            raise _Failed(error) from None
+        finally:
+            stay.attempts.remove(attempts)
+
+    async def _works(self, replica: Replica) -> bool:
+        """Drops a replica that cannot answer even a trivial request, so that no task is blamed for its state."""
+        try:
+            await self._fleet.call(replica, replica.engine.generate(_TRIVIAL))
+        except WorkerError as error:
+            self._fleet.drop(replica, UnreachableError(f"{replica.name} fails on a trivial request: {error}"))
+        return replica in self._fleet.replicas
+
+    async def _blame_for_loss(self, replica: Replica, attempts: Attempts) -> NoReturn:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(3 * GRACE_S):  # for the warden, who learns why a process has ended
+                await self._fleet.until(lambda: not self._fleet.knows(replica))
+        cause = attempts.losses[-1].error
+        self._blame(CrashingRequestError(f"{replica.name} was lost with no request but this task's: {cause}"))
+
+    def _blame(self, error: RequestError) -> NoReturn:
+        self._verdict.error = error
+        raise error from None
 
     def _move(self, replica: Replica | None) -> None:
         for each, change in ((self._replica, -self._samples), (replica, self._samples)):
             if each:
                 each.load += change
         self._replica = replica
+
+
+class _Failed(Exception):
+    """An attempt has failed, and the request gets another."""

@@ -4,13 +4,17 @@ import asyncio
 import functools
 import random
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Self
+
+import msgspec
 
 from pitstop.config import Config
 from pitstop.errors import RewardError
 from pitstop.loop.fleet import Fleet
+from pitstop.loop.left_out import LeftOut, RequestError
 from pitstop.loop.rollouts import Group, Rollout
 from pitstop.loop.route import Route
 from pitstop.loop.teacher import teacher_logprobs
@@ -21,6 +25,8 @@ from pitstop.tasks.episodes import Environment
 from pitstop.tasks.rewards import Reward
 from pitstop.tasks.scores import scores
 
+_REHEARSED_TOKENS = 2  # the pass over the prompt, and one step of decoding
+
 
 @dataclass(frozen=True)
 class Sampler:
@@ -29,23 +35,50 @@ class Sampler:
     teachers: Fleet | None
     environment: Environment
     rewards: Sequence[Reward]
+    left_out: LeftOut = field(default_factory=LeftOut)
 
-    async def group(self, task: Task, index: int) -> Group:
-        """Samples for the run's `index`th prompt, with seeds that depend on nothing else."""
+    async def group(self, task: Task, index: int) -> Group | None:
+        """Samples for the run's `index`th prompt, with seeds that depend on nothing else. None leaves the task out."""
+        return await self._unless_left_out(task, self._group(task, index))
+
+    async def greedy(self, task: Task) -> Rollout | None:
+        """Returns None if the task is left out."""
+        group = await self._unless_left_out(task, self._play(task, [""], temperature=0))
+        return group[0] if group else None
+
+    async def greedy_all(self, tasks: Sequence[Task]) -> list[Rollout]:
+        """Returns a rollout for each task that is not left out."""
+        return [rollout for rollout in await together(map(self.greedy, tasks)) if rollout]
+
+    def probe(self, task: Task) -> list[int]:
+        """Returns a prompt in the task's format. It lacks the task's text, which might be what crashes an engine."""
+        return self.environment.prompt(replace(task, prompt="Hi"))
+
+    def stepped(self) -> None:
+        for fleet in filter(None, (self.fleet, self.teachers)):
+            fleet.stepped()
+
+    async def _unless_left_out(self, task: Task, sampling: Awaitable[Group]) -> Group | None:
+        with suppress(RequestError):
+            group = await sampling
+            self.left_out.answered()
+            return group
+        self.left_out.add(task)
+        return None
+
+    async def _group(self, task: Task, index: int) -> Group:
         seeds = [f"{self.config.seed} {index} {sample}" for sample in range(self.config.rollout.samples)]
         began = time.time()
         group = await self._play(task, seeds, self.config.rollout.temperature)
         if self.teachers:
-            taught = await teacher_logprobs(self.teachers, [rollout.episode.segments for rollout in group])
+            episodes = [rollout.episode.segments for rollout in group]
+            taught = await teacher_logprobs(self.teachers, episodes, self.left_out.verdict(task))
             group = [replace(rollout, teacher=logprobs) for rollout, logprobs in zip(group, taught, strict=True)]
         return [replace(rollout, span=(began, time.time())) for rollout in group]
 
-    async def greedy(self, task: Task) -> Rollout:
-        return (await self._play(task, [""], temperature=0))[0]
-
     async def _play(self, task: Task, seeds: list[str], temperature: float) -> Group:
         async with (
-            Route(self.fleet, len(seeds)) as route,
+            Route(self.fleet, len(seeds), self.left_out.verdict(task)) as route,
             _Requests(route, temperature, self.environment.stop_tokens) as requests,
         ):
             generators = (functools.partial(requests.sample, random.Random(seed)) for seed in seeds)
@@ -83,4 +116,5 @@ class _Requests:
     async def _send(self, context: tuple[int, ...], max_tokens: int) -> list[Sample]:
         seeds, _ = self._unsent.pop((context, max_tokens))
         request = GenerateRequest(list(context), seeds, max_tokens, self._temperature, self._stop_tokens)
-        return await self._route.ask(lambda engine: engine.generate(request))
+        rehearsal = msgspec.structs.replace(request, max_tokens=min(max_tokens, _REHEARSED_TOKENS))
+        return await self._route.ask(lambda engine: engine.generate(request), lambda engine: engine.generate(rehearsal))

@@ -1,26 +1,36 @@
 """Keeps a fleet's replicas in service: watches each, refits one that has fallen behind, restarts one that is lost."""
 
 import asyncio
+import itertools
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NoReturn, Self
 
 from pitstop.config import ClusterConfig
-from pitstop.errors import InputError, WorkerError
+from pitstop.errors import InputError, UnreachableError, WorkerError
 from pitstop.loop.fleet import FAULTS, GRACE_S, Fleet
-from pitstop.loop.health import stuck
+from pitstop.loop.health import stalled, stuck
 from pitstop.loop.replica import Replica
+from pitstop.loop.stay import Stay
+from pitstop.protocols import ReportsProgress
 from pitstop.rpc import cancel, first
 
 Start = Callable[[], Awaitable[Replica]]  # starts the replica again, or waits for whoever owns it to
+HEALTHY_STEPS = 20  # in a row, after which a worker's earlier losses no longer count against cluster.restarts
 
 
 @dataclass(eq=False)
 class Member:
     replica: Replica
     start: Start
-    restarts: int = 0
     proven: bool = False  # it has served; one that never could has a cause that no restart would mend
+    stay: Stay = field(default_factory=Stay)  # its latest
+    losses: list[Stay] = field(default_factory=list)  # since it last served for HEALTHY_STEPS
+
+    @property
+    def restarts(self) -> int:
+        """Counts the losses that no task has been found to have caused."""
+        return sum(not stay.explained for stay in self.losses)
 
 
 class Warden:
@@ -74,41 +84,67 @@ class Warden:
                 self._failure.set_result(error)
 
     async def _restart_until_spent(self, member: Member) -> None:
-        while True:
+        for life in itertools.count():
+            member.stay = Stay()  # for a loss before it has joined
             try:
-                if member.restarts:
+                if life:
                     member.replica = await member.start()
                 await self._watch(member)
             except FAULTS as error:
-                if self.ending or not member.proven or member.restarts == self._config.restarts:
+                member.losses.append(member.stay)
+                if self.ending or not member.proven or not (count := self._allowance(member)):
                     raise
-                member.restarts += 1
                 doing = "restarting it" if member.replica.process else "waiting for it"
-                self._say(
-                    f"{error}\n{member.replica.name} is lost; {doing} ({member.restarts} of {self._config.restarts})"
-                )
+                self._say(f"{error}\n{member.replica.name} is lost; {doing} ({count})")
+
+    def _allowance(self, member: Member) -> str | None:
+        """Says why the replica may have another restart, if it may."""
+        most = self._config.restarts
+        if most and member.stay.explained:
+            return "a task caused that, so it does not count"
+        if member.restarts <= most:
+            return f"{member.restarts} of {most}" if most else None
+        if most and member.stay.suspicious and member.restarts == most + 1:
+            return "once more, to see whether a task causes that"
+        return None
 
     async def _watch(self, member: Member) -> NoReturn:
-        replica, error = member.replica, WorkerError("it has left")
-
-        async def unresponsive() -> NoReturn:
-            try:
-                await stuck(replica.name, replica.engine.info, self._config.patience_s, lambda: replica.excused)
-            except WorkerError as error:
-                self.fleet.drop(replica, error)
-                await asyncio.sleep(GRACE_S)
-                raise
-
+        replica = member.replica
+        error: Exception = WorkerError("it has left")
         try:
-            await first(
-                [*([replica.process.failure()] if replica.process else []), unresponsive(), self._serve(member)]
-            )
+            deaths = [replica.process.failure()] if replica.process else []
+            await first([*deaths, self._unhealthy(replica), self._serve(member), self._forgive(member)])
+        except FAULTS as cause:
+            error = cause
         finally:
             member.proven |= replica.latest is not None
             self.fleet.forget(replica, error)
             if replica.process:
                 await replica.process.stop()
         raise error
+
+    async def _unhealthy(self, replica: Replica) -> NoReturn:
+        """Raises when the replica does not answer, or answers but gets nowhere with its requests."""
+        name, engine, fleet = replica.name, replica.engine, self.fleet
+        ping = engine.progress if isinstance(engine, ReportsProgress) else engine.info
+
+        async def progress() -> object:
+            return await ping(), fleet.stay(replica).answers
+
+        checks = [stuck(name, ping, self._config.patience_s, lambda: replica.excused)]
+        if isinstance(engine, ReportsProgress):
+            checks.append(stalled(name, progress, lambda: fleet.waits_for(replica), engine.timeout_s))
+        try:
+            await first(checks)
+        except WorkerError as error:
+            fleet.drop(replica, lost := UnreachableError(str(error)))
+        await asyncio.sleep(GRACE_S)
+        raise lost
+
+    async def _forgive(self, member: Member) -> NoReturn:
+        while True:
+            await self.fleet.until(lambda: member.losses and member.stay.steps >= HEALTHY_STEPS)
+            member.losses.clear()
 
     async def _serve(self, member: Member) -> NoReturn:
         """A replica that is dropped joins again, unless it has not managed one refit since it last did."""
@@ -118,6 +154,7 @@ class Warden:
                 await self.fleet.join(replica)
                 joined_with = replica.latest
                 self._say(f"{replica.name} is in service")
+            member.stay = self.fleet.stay(replica)
             error = await self.fleet.dropped(replica)
             await asyncio.sleep(2 * GRACE_S)
             if replica.latest is joined_with:

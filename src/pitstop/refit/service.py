@@ -4,7 +4,7 @@ import hmac
 import logging
 import socket
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Protocol
 
 from pitstop.refit import wire
@@ -13,6 +13,7 @@ from pitstop.refit.wire import Channel, Deadline
 
 log = logging.getLogger("pitstop.refit")
 _PATIENCE_S = 30  # for a peer to say hello, or to take a reply
+_RETRY_S = 0.1
 
 
 class Answerer(Protocol):
@@ -37,10 +38,12 @@ class Service:
     def __init__(self, listener: socket.socket, token: str, answerer: Answerer) -> None:
         self._listener, self._token, self._answerer = listener, token, answerer
         self._connections: dict[Channel, threading.Thread] = {}
+        self._closing = threading.Event()
         self._acceptor = threading.Thread(target=self._accept, name="pitstop-service", daemon=True)
         self._acceptor.start()
 
     def close(self) -> None:
+        self._closing.set()
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._acceptor.join(_PATIENCE_S)
@@ -51,16 +54,26 @@ class Service:
             thread.join(_PATIENCE_S)
 
     def _accept(self) -> None:
-        while True:
+        """Accepts until `close`. A lack of descriptors, memory or threads passes, and peers wait in the backlog."""
+        failing = False
+        while not self._closing.is_set():
             try:
-                connection, (host, port, *_) = self._listener.accept()
-            except ConnectionAbortedError:
-                continue
-            except OSError:
-                return
+                self._accept_one()
+                failing = False
+            except (OSError, RuntimeError) as error:
+                if not self._closing.wait(_RETRY_S) and not failing:
+                    log.warning("cannot accept a connection, and will keep trying: %s", error)
+                failing = True
+
+    def _accept_one(self) -> None:
+        connection, (host, port, *_) = self._listener.accept()
+        with ExitStack() as undo:
+            undo.callback(connection.close)
             channel = Channel(connection, f"the peer at {host}:{port}")
             self._connections[channel] = thread = threading.Thread(target=self._serve, args=[channel], daemon=True)
+            undo.callback(self._connections.pop, channel)
             thread.start()
+            undo.pop_all()
 
     def _serve(self, channel: Channel) -> None:
         try:

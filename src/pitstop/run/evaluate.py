@@ -1,5 +1,6 @@
 """`pitstop eval`: samples a model on held-out tasks, with a run's engines and rewards, and no trainer."""
 
+import functools
 import math
 import shutil
 import sys
@@ -12,6 +13,7 @@ from pitstop.config import AlgorithmConfig, Config, RefitConfig, TeacherConfig, 
 from pitstop.config_file import config_from_dict, load_config
 from pitstop.errors import InputError
 from pitstop.loop.fleet import Fleet
+from pitstop.loop.left_out import LeftOut
 from pitstop.loop.manifest import is_checkpoint
 from pitstop.loop.rollouts import Group
 from pitstop.loop.sampler import Sampler
@@ -57,22 +59,24 @@ def evaluation_config(target: str, overrides: Sequence[str], step: int | None) -
 
 
 async def sample_all(plan: Plan, greedy: bool) -> list[Group]:
-    """A group for each task. The engines' logs are kept only if that fails."""
+    """Returns a group for each task that is not left out. The engines' logs are kept only after a failure."""
     logs = Path(tempfile.mkdtemp(prefix="pitstop-eval-"))
+    say = functools.partial(print, file=sys.stderr)
     async with hired(plan, logs) as workers:
         members = await workers.replicas("engine")
         fleet = Fleet([member.replica for member in members], has_weights=True)
-        sampler = Sampler(plan.config, fleet, None, plan.environment, plan.rewards)
+        sampler = Sampler(plan.config, fleet, None, plan.environment, plan.rewards, LeftOut(plan.tasks, say))
 
-        async def sample(task: Task) -> Group:
-            return [await sampler.greedy(task)] if greedy else await sampler.group(task, task.id)
+        async def sample(task: Task) -> Group | None:
+            return await (sampler.greedy_all([task]) if greedy else sampler.group(task, task.id))
 
-        async with Warden(fleet, plan.config.cluster, lambda line: print(line, file=sys.stderr)) as warden:
+        async with Warden(fleet, plan.config.cluster, say) as warden:
             for member in members:
                 warden.keep(member)
             groups = await first([together(map(sample, plan.tasks)), warden.failure()])
-    shutil.rmtree(logs)
-    return groups
+    if not sampler.left_out:
+        shutil.rmtree(logs)
+    return [group for group in groups if group]
 
 
 def estimates(groups: Sequence[Group], judge: str, threshold: float) -> dict[str, Estimate]:

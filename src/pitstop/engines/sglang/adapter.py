@@ -30,6 +30,14 @@ class _ServerInfo(msgspec.Struct):
     pp_size: int = 1
 
 
+class _SchedulerState(msgspec.Struct):
+    pitstop_progress: int = 0  # forward passes, from the plugin
+
+
+class _States(msgspec.Struct):
+    internal_states: list[_SchedulerState]
+
+
 class _Finish(msgspec.Struct):
     type: str
     message: str | None = None
@@ -57,17 +65,21 @@ class SGLang:
         check_heads(model_config, config.tp)
 
     def __init__(self, client: Client, timeout_s: float) -> None:
-        self._client, self._timeout_s = client, timeout_s
+        self._client, self.timeout_s = client, timeout_s
 
     async def recognised(self) -> bool:
-        models = await self._client.call("/v1/models", None, dict[str, Any], self._timeout_s, method="GET")
+        models = await self._client.call("/v1/models", None, dict[str, Any], self.timeout_s, method="GET")
         return any(model.get("owned_by") == "sglang" for model in models.get("data", []))
 
     async def info(self) -> EngineInfo:
-        info = await self._client.call("/server_info", None, _ServerInfo, self._timeout_s, method="GET")
+        info = await self._client.call("/server_info", None, _ServerInfo, self.timeout_s, method="GET")
         if info.dp_size != 1 or info.pp_size != 1:
             raise InputError(f"{self._client.name} uses data or pipeline parallelism; run several TP servers instead")
         return EngineInfo(info.tp_size, info.dtype)
+
+    async def progress(self) -> int:
+        states = await self._client.call("/server_info", None, _States, None, method="GET")
+        return sum(state.pitstop_progress for state in states.internal_states)
 
     async def generate(self, request: GenerateRequest) -> list[Sample]:
         """SGLang is not given the seeds: a seeded request takes its slow sampler, and needs a GPU."""
@@ -82,7 +94,7 @@ class SGLang:
             "repetition_penalty": 1.0,
         }
         body = {"input_ids": [request.prompt] * len(request.seeds), "sampling_params": sampling, "return_logprob": True}
-        outputs = await self._client.call("/generate", body, list[_Output], self._timeout_s)
+        outputs = await self._client.call("/generate", body, list[_Output], None)
         return [self._sample(output.meta_info) for output in outputs]
 
     async def score(self, request: ScoreRequest) -> list[list[float]]:
@@ -93,7 +105,7 @@ class SGLang:
             "return_logprob": True,
             "logprob_start_len": len(request.prompt) - 1,
         }
-        outputs = await self._client.call("/generate", body, list[_Output], self._timeout_s)
+        outputs = await self._client.call("/generate", body, list[_Output], None)
         pairs = zip(outputs, request.continuations, strict=True)
         return [self._scores(output.meta_info, tokens) for output, tokens in pairs]
 

@@ -9,7 +9,7 @@ from pitstop.engines.flags import check_flags
 from pitstop.engines.spans import Span, versions_of
 from pitstop.errors import InputError, NoRouteError, WorkerError
 from pitstop.models import check_heads
-from pitstop.protocols import EngineInfo, GenerateRequest, Sample, ScoreRequest
+from pitstop.protocols import EngineInfo, EngineStatus, GenerateRequest, Sample, ScoreRequest
 from pitstop.rpc import Client, Empty
 
 _COLDEST = 0.01  # vLLM raises a lower temperature to this, and then reports the logprobs of another distribution
@@ -66,20 +66,23 @@ class VLLM:
             raise InputError("vLLM repacks a quantised model, so a refit cannot write it; use the unquantised one")
 
     def __init__(self, client: Client, timeout_s: float) -> None:
-        self._client, self._timeout_s = client, timeout_s
+        self._client, self.timeout_s = client, timeout_s
 
     async def recognised(self) -> bool:
-        models = await self._client.call("/v1/models", None, dict[str, Any], self._timeout_s, method="GET")
+        models = await self._client.call("/v1/models", None, dict[str, Any], self.timeout_s, method="GET")
         return any(model.get("owned_by") == "vllm" for model in models.get("data", []))
 
     async def info(self) -> EngineInfo:
         try:
-            return await self._client.call("/pitstop/info", Empty(), EngineInfo, self._timeout_s)
+            return await self._client.call("/pitstop/info", Empty(), EngineInfo, self.timeout_s)
         except NoRouteError:
             raise WorkerError(
                 f"{self._client.name} lacks Pitstop's routes; install Pitstop beside vllm==0.33.0, and start the "
                 "server with `pitstop serve MODEL --engine vllm`"
             ) from None
+
+    async def progress(self) -> int:
+        return (await self._client.call("/pitstop/info", Empty(), EngineStatus, None)).progress
 
     async def generate(self, request: GenerateRequest) -> list[Sample]:
         """A group is one request, which takes one seed: vLLM counts up from it for the other samples."""
@@ -104,7 +107,7 @@ class VLLM:
             "return_tokens_as_token_ids": True,
             "return_weight_versions": True,
         }
-        choices = (await self._client.call("/v1/completions", body, _Completion, self._timeout_s)).choices
+        choices = (await self._client.call("/v1/completions", body, _Completion, None)).choices
         return [self._sample(choice) for choice in choices * (count if greedy else 1)]
 
     async def score(self, request: ScoreRequest) -> list[list[float]]:
@@ -116,7 +119,7 @@ class VLLM:
             "temperature": 0,
             "return_token_ids": True,
         }
-        choices = (await self._client.call("/v1/completions", body, _Scores, self._timeout_s)).choices
+        choices = (await self._client.call("/v1/completions", body, _Scores, None)).choices
         pairs = zip(choices, request.continuations, strict=True)
         return [self._scores(choice.prompt_logprobs[len(request.prompt) :], tokens) for choice, tokens in pairs]
 

@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pitstop.errors import WorkerError
-from pitstop.protocols import EngineInfo
+from pitstop.protocols import EngineStatus
 
 _STEPS = {f"/pitstop/{step}": step for step in ("attach", "commit", "release", "restore")}
 _RESUMING = ("/resume", "/wake_up")
@@ -21,6 +21,7 @@ class Routes:
         self._app = app
         self._turn = asyncio.Lock()  # so that nothing resumes between a write and its version
         self._owes_a_resume = False  # the engine is paused by these routes, and not by its owner
+        self._outputs: _Outputs | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST" or scope["path"] not in (*_STEPS, *_RESUMING, _INFO):
@@ -37,7 +38,8 @@ class Routes:
         engine = request.app.state.engine_client
         if path == _INFO:
             await engine.collective_rpc("check_health")  # the workers take it between two of their steps
-            return JSONResponse(msgspec.to_builtins(_info(engine.vllm_config)))
+            self._outputs = self._outputs or _Outputs(engine.output_processor)
+            return JSONResponse(msgspec.to_builtins(_status(engine.vllm_config, self._outputs.count)))
         if path in _RESUMING:
             await _on_workers(engine, "check_whole", {})
             return self._app
@@ -60,6 +62,18 @@ class Routes:
             await engine.resume_generation()
 
 
+class _Outputs:
+    """Counts the engine's outputs, of which a request has one for each token. vLLM's own statistics can be off."""
+
+    def __init__(self, processor: Any) -> None:
+        self.count = 0
+        self._process, processor.process_outputs = processor.process_outputs, self._counting
+
+    def _counting(self, outputs: list[Any], *arguments: Any, **options: Any) -> Any:
+        self.count += len(outputs)
+        return self._process(outputs, *arguments, **options)
+
+
 async def _take(step: str, body: dict[str, Any], engine: Any) -> None:
     if step == "commit":
         # First, so that a failure leaves the old version serving. Nothing refills the cache during the pause.
@@ -71,11 +85,11 @@ async def _take(step: str, body: dict[str, Any], engine: Any) -> None:
         await engine.update_weight_version(str(body["version"]))
 
 
-def _info(config: Any) -> EngineInfo:
+def _status(config: Any, progress: int) -> EngineStatus:
     parallel = config.parallel_config
     if parallel.world_size_across_dp != parallel.tensor_parallel_size:
         raise WorkerError("it uses more than tensor parallelism; run several TP servers instead")
-    return EngineInfo(parallel.tensor_parallel_size, str(config.model_config.dtype).removeprefix("torch."))
+    return EngineStatus(parallel.tensor_parallel_size, str(config.model_config.dtype).removeprefix("torch."), progress)
 
 
 async def _on_workers(engine: Any, step: str, body: dict[str, Any]) -> None:
