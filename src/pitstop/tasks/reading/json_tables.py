@@ -76,4 +76,5 @@ def _records(name: str, data: Any, columns: Any = None) -> list[Row]:
             raise ValueError("two columns have one name")
     except (ValueError, TypeError) as error:
         raise InputError(f"{name} is a single JSON object, and its columns do not make a table: {error}") from None
-    return frame.where(frame.notna(), None).to_dict("records")
+    # Not to_dict(), which would respell 1.50 as 1.5.
+    return [dict(zip(frame.columns, cells, strict=True)) for cells in frame.to_numpy(na_value=None)]
