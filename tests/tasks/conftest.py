@@ -30,12 +30,12 @@ def environment(tmp_path):
 def play(environment):
     """Returns the episode and the text of its segments, having checked that they hold what the engine saw and gave."""
 
-    def play(replies, source="", model=None, **settings):
+    def play(replies, source="", model=None, task=TASK, **settings):
         model = model or model_with(template())
         made, script = environment(source, model=model, **settings), Script(model, replies)
-        episode = asyncio.run(made.play(TASK, script))
+        episode = asyncio.run(made.play(task, script))
         given = [(c, s.tokens, s.logprobs, s.versions) for c, s in zip(script.asked, script.samples, strict=True)]
-        assert list(turns_of(episode.segments)) == given and script.asked[0] == made.prompt(TASK)
+        assert list(turns_of(episode.segments)) == given and script.asked[0] == made.prompt(task)
         return episode, [model.tokenizer.decode(segment.tokens) for segment in episode.segments]
 
     return play

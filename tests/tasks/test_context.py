@@ -102,7 +102,7 @@ def test_another_stop_token_stands_for_the_templates_end_of_turn_which_also_stop
     _, texts = play([model.tokenizer.encode("one<pad>"), "two"], AGAIN, model, tools=())
     assert texts == [f"{ASKED}one<pad>\n<start>user:Again.<end>\n<start>assistant:two<end>"]
     assert environment(model=model).stop_tokens == [256, EOS]
-    assert environment(model=model, tools=()).stop_tokens == [256]
+    assert environment(model=model, tools=()).stop_tokens == [256, EOS]
 
 
 def test_a_stop_token_does_not_displace_the_start_of_the_next_turn(play):

@@ -48,6 +48,7 @@ class Plan:
     environment: Environment
     tasks: list[Task]
     held_out: list[Task]
+    context: int  # the most tokens that a request can come to
     rewards: list[Reward]
     summary: dict[str, str]  # for the user to read
 
@@ -97,8 +98,9 @@ def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run, rewa
     check_spans(teacher, placement.teachers, "teacher")
     environment = Environment(config, model)
     context = min(filter(None, [model.context, teachers_context]), default=None)
-    tasks, on_tasks = fitting_tasks(tasks, config, environment, model, context)
-    held_out, on_held_out = fitting_tasks(held_out, config, environment, model, context)
+    tasks, on_tasks, longest = fitting_tasks(tasks, config, environment, model, context)
+    held_out, on_held_out, longest_held_out = fitting_tasks(held_out, config, environment, model, context)
+    one_reply = max(longest, longest_held_out) + config.rollout.max_tokens
     prompt = shown(environment.chat.text(tasks[0]))
     on_data = {"tasks": on_tasks, "held out": on_held_out, "prompt": prompt, "unused": unused}
     return Plan(
@@ -113,6 +115,7 @@ def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run, rewa
         environment=environment,
         tasks=tasks,
         held_out=held_out,
+        context=min(one_reply, environment.context_tokens) if environment.plain else environment.context_tokens,
         rewards=loaded,
         summary=summary(asked, config, model, placement, list(map(str, loaded)), on_data),
     )

@@ -10,6 +10,7 @@ import re
 from dataclasses import dataclass
 
 from pitstop.protocols import NO_VERSION, Sample, Trajectory
+from pitstop.tasks.chat import Prompt
 from pitstop.tasks.codec import MARK
 from pitstop.tasks.dataset import Message
 from pitstop.tasks.template import Template
@@ -22,30 +23,40 @@ class Turn:
     """What the model is about to be asked."""
 
     text: str  # as the template rendered it
+    begun: str  # the start of the reply that `text` already holds
     tokens: list[int]
     continues: bool  # the last segment is the start of `tokens`
 
 
 class Context:
-    def __init__(self, template: Template, prompt: list[Message]) -> None:
+    def __init__(self, template: Template, prompt: Prompt) -> None:
         self.segments: list[Trajectory] = []
         self._template, self._codec = template, template.codec
-        self._messages = list(prompt)  # as the template gets them
+        self._prompt = prompt
+        self._messages = list(prompt.messages)  # as the template gets them
+        self._sampled: set[int] = set()  # the places of the replies among them
         self._replies: list[list[int]] = []  # without their stop tokens
         self._stop: list[int] = []  # of the last reply, unless it was cut off
         self._asked = ""  # the text that the last reply followed
         self._said: Message = {}  # the last reply, with its thinking in its content
 
     def add(self, message: Message) -> None:
+        if self._prompt.prefilled and self._at_start():  # the model is not asked to continue it, so it is a whole turn
+            self._messages.append({"role": "assistant", "content": self._prompt.begun})
         self._messages.append(self._codec.escape(message))
 
     def next_turn(self) -> Turn:
-        text = self._template.render(self._messages)
+        if self._at_start():
+            text, begun = self._prompt.text, self._prompt.begun
+        else:
+            text, begun = self._template.chat.later(self._prompt, self._messages, self._sampled)
         if self.segments and (glue := self._after_last_reply(text)) is not None:
-            return Turn(text, self.segments[-1].tokens + self._after_stop(self._codec.encode(glue)), continues=True)
-        return Turn(text, self._rebuilt(text), continues=False)
+            tokens = self.segments[-1].tokens + self._after_stop(self._codec.encode(glue))
+            return Turn(text, begun, tokens, continues=True)
+        return Turn(text, begun, self._rebuilt(text), continues=False)
 
     def record(self, turn: Turn, sample: Sample, message: Message) -> None:
+        """Adds a reply. `message` is the reply as it was read for tool calls, from `turn.begun` on."""
         earlier = self.segments.pop() if turn.continues else Trajectory([], [], [], [])
         unsampled = len(turn.tokens) - len(earlier.tokens)
         self.segments.append(
@@ -58,12 +69,19 @@ class Context:
         )
         body, self._stop = (sample.tokens[:-1], sample.tokens[-1:]) if sample.stopped else (sample.tokens, [])
         self._replies.append(body)
+        begun = turn.begun
         if self._template.rewrites_calls and "tool_calls" in message:
-            self._said = self._codec.escape(message)
+            if not message["content"].startswith(begun.strip()):  # a prefill began the call itself
+                begun = ""
+            self._said = self._codec.escape(message | {"content": message["content"].removeprefix(begun.strip())})
         else:
             self._said = {"role": "assistant", "content": self._codec.decode_escaped(body) + self._last_mark()}
         self._asked = turn.text
-        self._messages.append(self._template.with_thinking(self._said, turn.text))
+        self._sampled.add(len(self._messages))
+        self._messages.append(self._template.with_thinking(self._said, begun))
+
+    def _at_start(self) -> bool:
+        return len(self._messages) == len(self._prompt.messages)
 
     def _last_mark(self) -> str:
         return f"{MARK}{len(self._replies) - 1}{MARK}"
@@ -80,7 +98,7 @@ class Context:
     def _after_stop(self, glue: list[int]) -> list[int]:
         """The stop token that was sampled stands for the template's end of turn, even if it is another token."""
         at = next((at for at, token in enumerate(glue) if self._codec.decode([token]).strip()), 0)
-        closes = self._stop and glue[at : at + 1] in (self._stop, self._template.end_of_turn)
+        closes = self._stop and set(glue[at : at + 1]) & {*self._stop, *self._template.end_of_turn}
         return glue[at + 1 :] if closes else glue
 
     def _rebuilt(self, text: str) -> list[int]:

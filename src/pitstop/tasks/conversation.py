@@ -3,12 +3,15 @@
 import copy
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Any
 
+from pitstop.errors import InputError
 from pitstop.protocols import Sample
-from pitstop.tasks.chat import Chat
+from pitstop.tasks.chat import Prompt
 from pitstop.tasks.clock import Clock
 from pitstop.tasks.context import Context
 from pitstop.tasks.dataset import Message
+from pitstop.tasks.reading.cells import joined_parts
 from pitstop.tasks.session import LimitReached, Reply, ToolCall
 from pitstop.tasks.template import Template, reply_message, result_message
 from pitstop.tasks.tools import Toolbox
@@ -32,10 +35,9 @@ class Abandoned(BaseException):
 
 
 class Conversation:
-    def __init__(
-        self, prompt: list[Message], chat: Chat, template: Template, tools: Toolbox, bounds: Bounds, generate: Generate
-    ) -> None:
-        self._prompt, self._chat, self._template = prompt, chat, template
+    def __init__(self, prompt: Prompt, template: Template, tools: Toolbox, bounds: Bounds, generate: Generate) -> None:
+        self._prompt, self._chat, self._template = template.chat.messages(prompt.task), template.chat, template
+        self._where = prompt.task.where
         self._tools, self._bounds, self._generate = tools, bounds, generate
         self._calls: list[ToolCall] = []  # all that the model has made
         self._answered = 0  # the number of the call that the next result belongs to
@@ -44,6 +46,7 @@ class Conversation:
         self.context = Context(template, prompt)
         self.transcript: list[Message] = []
         self.samples: list[Sample] = []
+        self.completion = ""  # the last reply's text
         self.tool_calls = self.tool_errors = 0
         self.limited = False
         self.failure: Exception | None = None  # ours; it stands whatever the environment does about it
@@ -58,7 +61,10 @@ class Conversation:
 
     async def _reply(self) -> Reply:
         self._check_idle()
-        turn = self.context.next_turn() if len(self.samples) < self._bounds.turns else None
+        try:
+            turn = self.context.next_turn() if len(self.samples) < self._bounds.turns else None
+        except InputError as error:
+            raise self._abandon(error) from None
         if turn is None or (room := self._bounds.room(turn.tokens)) < 1:
             self.limited = True
             raise LimitReached
@@ -70,13 +76,12 @@ class Conversation:
         finally:
             self._replying = False
 
-        text = self._chat.completion(sample)
-        said, calls = (
-            self._template.read(self._template.codec.decode(sample.tokens[:-1])) if sample.stopped else ("", [])
-        )
-        message = reply_message(said if calls else text, calls, len(self._calls))
-        self.context.record(turn, sample, message)
-        self.transcript.append(message)
+        self.completion = text = self._chat.completions.text(sample, turn.begun)
+        written = turn.begun + self._template.codec.decode(sample.tokens[:-1])
+        said, calls = self._template.read(written) if sample.stopped else ("", [])
+        self.context.record(turn, sample, reply_message(said, calls, len(self._calls)))
+        content = self._chat.thinking.rewritten(said) if calls else text
+        self.transcript.append(reply_message(content, calls, len(self._calls)))
         self.samples.append(sample)
         self._answered = len(self._calls)
         self._calls += calls
@@ -97,10 +102,15 @@ class Conversation:
             results.append(self.transcript[-1]["content"])
         return results
 
-    def add(self, role: str, content: str) -> None:
+    def add(self, role: str, content: str | list[dict[str, Any]]) -> None:
         self._check_idle()
         if role not in ("user", "tool", "system", "assistant"):
             raise ValueError(f"the role of a message is user, tool, system or assistant, not {role!r:.60}")
+        if isinstance(content, list):
+            try:
+                content = joined_parts(content, f"{self._where}: the environment's {role} message")
+            except InputError as error:
+                raise self._abandon(error) from None
         if not isinstance(content, str):
             raise TypeError(f"the content of a message is text, not {type(content).__name__}")
         message: Message = {"role": role, "content": content}

@@ -12,8 +12,9 @@ from pitstop.config import Config
 from pitstop.errors import InputError, PitstopError
 from pitstop.models import ModelInfo
 from pitstop.protocols import Trajectory
-from pitstop.tasks.chat import Chat
+from pitstop.tasks.chat import Chat, Prompt
 from pitstop.tasks.clock import Cancelled, Overdue
+from pitstop.tasks.codec import Codec
 from pitstop.tasks.conversation import Abandoned, Bounds, Conversation, Generate
 from pitstop.tasks.dataset import Message, Task
 from pitstop.tasks.session import LimitReached, Session
@@ -54,29 +55,56 @@ class Environment:
         self._function = _load(settings.function) if settings.function else use_tools
         self._label = f"the environment {settings.function}" if settings.function else "the loop of tool calls"
         self._tools = Toolbox(settings.tools, settings.tool_timeout_s)
-        self.chat = Chat(model, config.data.system, self._tools.schemas)
-        self._prompts: OrderedDict[int, tuple[Task, list[int]]] = OrderedDict()
-        self._template = None if self.plain else Template(model, self._tools.schemas)
-        self.stop_tokens = self._template.stop_tokens if self._template else model.stop_tokens
+        self.chat = Chat(model, config.data.system, self._tools.schemas, config.data.template_args)
+        self.stop_tokens = self.chat.stop_tokens
+        self._prompts: OrderedDict[int, tuple[Prompt, list[int]]] = OrderedDict()
+        self._templates: dict[bool, Template] = {}  # by whether there are tools, which a task may bring
+        if not self.plain:
+            if not model.tokenizer.chat_template:
+                raise InputError(
+                    "an environment needs a chat template, and the model has none; use its instruct version"
+                )
+            self._codec = Codec(model.tokenizer)
+            self._templates[bool(settings.tools)] = Template(self.chat, self._codec, bool(settings.tools))
+
+    def checked(self, task: Task) -> Prompt:
+        """Renders a task, and raises InputError if it cannot be played."""
+        prompt = self.chat.prompt(task)
+        if not self.plain:
+            self._template(task)
+        return prompt
 
     def prompt(self, task: Task) -> list[int]:
-        """The first context, with the tools described."""
+        """Returns the first context, with the tools described."""
+        return self._first(task)[1]
+
+    def _template(self, task: Task) -> Template:
+        with_tools = bool(self._tools.schemas or task.tools)
+        if with_tools not in self._templates:
+            try:
+                self._templates[with_tools] = Template(self.chat, self._codec, with_tools)
+            except InputError as error:
+                raise InputError(f"{task.where} has tools, but {error}") from None
+        return self._templates[with_tools]
+
+    def _first(self, task: Task) -> tuple[Prompt, list[int]]:
         if id(task) not in self._prompts:
-            tokens = self.chat.encode(task)
+            prompt = self.checked(task)
+            [tokens] = self.chat.encode_all([prompt])
             if self._bounds.room(tokens) < 1:
                 raise InputError(
                     f"{task.where}: the prompt's {len(tokens)} tokens leave no room for a reply in a context of "
                     f"{self._bounds.context_tokens} (environment.max_tokens, or else the model's)"
                 )
-            self._prompts[id(task)] = task, tokens  # holding the task keeps its id from being reused
+            self._prompts[id(task)] = prompt, tokens  # it holds the task, which keeps its id from being reused
             if len(self._prompts) > _CACHED_PROMPTS:
                 self._prompts.popitem(last=False)
-        return self._prompts[id(task)][1]
+        return self._prompts[id(task)]
 
     async def play(self, task: Task, generate: Generate) -> Episode:
-        if self._template is None:
+        if self.plain:
             return await self._reply_once(task, generate)
-        session = Conversation(self.chat.messages(task), self.chat, self._template, self._tools, self._bounds, generate)
+        session = Conversation(self.chat.prompt(task), self._template(task), self._tools, self._bounds, generate)
         try:
             reward = await session.clock.run(self._run(task, session))
         except Overdue:
@@ -91,7 +119,7 @@ class Environment:
             raise EpisodeError(f"{self._label} {why}, so there is nothing to train on\n  on {task.where}")
         return Episode(
             segments=session.context.segments,
-            completion=self.chat.completion(session.samples[-1]),
+            completion=session.completion,
             stopped=session.samples[-1].stopped and not session.limited,
             messages=session.transcript,
             reward=reward,
@@ -102,11 +130,11 @@ class Environment:
         )
 
     async def _reply_once(self, task: Task, generate: Generate) -> Episode:
-        prompt = self.prompt(task)
-        sample = await generate(prompt, self._bounds.room(prompt))
-        text = self.chat.completion(sample)
+        prompt, tokens = self._first(task)
+        sample = await generate(tokens, self._bounds.room(tokens))
+        text = self.chat.completions.text(sample, prompt.begun)
         return Episode(
-            segments=[Trajectory.of(prompt, sample)],
+            segments=[Trajectory.of(tokens, sample)],
             completion=text,
             stopped=sample.stopped,
             messages=[{"role": "assistant", "content": text}],

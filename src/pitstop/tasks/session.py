@@ -15,7 +15,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Reply:
-    text: str  # all that was sampled, without special tokens
+    text: str  # all that was sampled, as rewards get it: without special tokens, and with its thinking in <think>
     stopped: bool = True  # the model ended its turn; a reply that was cut off has no calls
     tool_calls: list[ToolCall] = field(default_factory=list)
 
@@ -38,5 +38,5 @@ class Session(Protocol):
     async def call_tools(self, reply: Reply) -> list[str]:
         """Runs the reply's calls in order, adds each result or error as a message, and returns them."""
 
-    def add(self, role: str, content: str) -> None:
-        """Adds a message, which the model sees and is not trained on."""
+    def add(self, role: str, content: str | list[dict[str, Any]]) -> None:
+        """Adds a message, as text or a list of text parts. The model sees it and is not trained on it."""

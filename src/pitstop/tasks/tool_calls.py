@@ -1,8 +1,10 @@
 """Reads tool calls from a reply, in the formats of the common open models. No text makes a reader raise."""
 
+import ast
 import contextlib
 import json
 import re
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +18,8 @@ _FUNCTION = re.compile(r"\s*<function=([^<>]+)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^<>]+)>\n?(.*?)\n?(?:</parameter>|\Z)", re.DOTALL)
 _NAMED = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\](.*)", re.DOTALL)
 _BARE = re.compile(r'\s*(?:<\|python_tag\|>|(?=\{\s*"(?:name"|type"\s*:\s*"function")))(.*)', re.DOTALL)
+_PYTHONIC = re.compile(r"<\|tool_call_start\|>(.*?)(?:<\|tool_call_end\|>|(?=<\|tool_call_start\|>)|\Z)", re.DOTALL)
+_JSON_NAMES = {"true": True, "false": False, "null": None}
 _SEPARATOR = re.compile(r"[\s;]*")
 
 
@@ -52,7 +56,15 @@ def llama(text: str) -> Parsed:
     return ("", _from_json(found[1])) if found and is_call else (text, [])
 
 
-READERS: list[Reader] = [hermes, qwen_xml, mistral, llama]
+def lfm2(text: str) -> Parsed:
+    """Reads `<|tool_call_start|>[f(x=1), g()]<|tool_call_end|>`. On request, LFM2 writes JSON there instead."""
+    calls = []
+    for body in _PYTHONIC.findall(text):
+        calls += _from_json(body) if body.lstrip("[ \n").startswith("{") else _from_python(body)
+    return _PYTHONIC.sub("", text), calls
+
+
+READERS: list[Reader] = [hermes, qwen_xml, mistral, llama, lfm2]
 
 
 def declared_by(tokenizer: Any) -> Reader:
@@ -67,13 +79,6 @@ def declared_by(tokenizer: Any) -> Reader:
         return message.get("content") or "", calls
 
     return read
-
-
-def after_thinking(reader: Reader, text: str) -> Parsed:
-    """A call that the model only considers while it thinks is not made."""
-    thought, end, rest = text.rpartition("</think>")
-    said, calls = reader(rest)
-    return (thought + end + said).strip(), calls
 
 
 def decoded(value: Any) -> Any:
@@ -94,6 +99,34 @@ def _from_json(text: str) -> list[ToolCall]:
     except (ValueError, RecursionError) as error:
         return [_malformed(f"it is not JSON ({error})")]
     return [_call(value) for value in values] or [_malformed("it is empty")]
+
+
+def _from_python(text: str) -> list[ToolCall]:
+    """Reads one call or a list of them. Nothing is evaluated but literals."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of an escape such as \d, which stays as it is
+            tree = ast.parse(text.strip(), mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        return [_malformed(f"it is not Python ({error})")]
+    nodes = tree.elts if isinstance(tree, ast.List | ast.Tuple) else [tree]
+    return [_python_call(node) for node in nodes] or [_malformed("it is empty")]
+
+
+def _python_call(node: ast.expr) -> ToolCall:
+    if not isinstance(node, ast.Call) or node.args or not all(keyword.arg for keyword in node.keywords):
+        return _malformed("it is not written as name(argument=value)")
+    try:
+        arguments = {keyword.arg: ast.literal_eval(_JsonNames().visit(keyword.value)) for keyword in node.keywords}
+        return ToolCall(ast.unparse(node.func), json.loads(json.dumps(arguments)))
+    except (ValueError, TypeError, RecursionError, OverflowError):
+        return _malformed("its arguments are not plain text, numbers, lists and dicts")
+
+
+class _JsonNames(ast.NodeTransformer):
+    """Reads true, false and null, which models mix into Python."""
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(_JSON_NAMES[node.id]) if node.id in _JSON_NAMES else node
 
 
 def _call(value: Any) -> ToolCall:

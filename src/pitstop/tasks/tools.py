@@ -11,6 +11,7 @@ import pydantic
 from pitstop.errors import InputError
 from pitstop.tasks.clock import Cancelled, Clock, Overdue
 from pitstop.tasks.forks import Died, Forks, awaited
+from pitstop.tasks.reading.cells import joined_parts
 from pitstop.tasks.session import ToolCall
 from pitstop.tasks.tool_calls import decoded
 from pitstop.tasks.tool_schema import schema_of
@@ -89,7 +90,14 @@ class _Tool:
 
 
 def _success(value: Any) -> Result:
+    if isinstance(value, list) and value and all(map(_is_text_part, value)):
+        value = joined_parts(value, "the tool's result")
     return Result(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+
+
+def _is_text_part(item: Any) -> bool:
+    """Tells a part of a message from a record that has more to say, which is written as JSON."""
+    return isinstance(item, dict) and item == {"type": "text", "text": str(item.get("text"))}
 
 
 def _failure(reason: str) -> Result:
