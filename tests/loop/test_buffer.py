@@ -2,7 +2,7 @@ import asyncio
 import itertools
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pitstop.loop.buffer import Buffer
@@ -51,3 +51,29 @@ def test_resampling_is_bounded_loses_no_prompt_and_keeps_the_bound_on_staleness(
         assert taken == list(admitted_at)
 
     asyncio.run(run())
+
+
+@settings(max_examples=50)
+@given(st.integers(0, 3), st.integers(1, 4), st.integers(0, 2), st.sets(st.integers(0, 40)), st.integers(1, 5))
+def test_prompts_that_are_left_out_are_replaced_and_a_resumed_run_gets_the_same_batches(
+    max_staleness, prompts, resamples, left_out, stop
+):
+    async def run(step, taken):
+        admitted_at, steps = {}, []
+
+        def sample(task, index):
+            admitted_at[task] = version
+            return asyncio.sleep(0, None if task in left_out else task)
+
+        settings = {"prompts": prompts, "steps": 6, "max_staleness": max_staleness, "step": step, "taken": taken}
+        async with Buffer(itertools.count(), sample, **settings) as buffer:
+            for version in range(step, 6):
+                buffer.admit(version)
+                batch = await buffer.take(lambda task: task % 5 == 0, resamples)
+                assert len(batch) >= prompts and all(version - admitted_at[task] <= max_staleness for task in batch)
+                steps.append((batch, buffer.taken))
+        return steps
+
+    whole = asyncio.run(run(0, 0))
+    assert [task for batch, _ in whole for task in batch] == sorted(set(range(whole[-1][1])) - left_out)
+    assert asyncio.run(run(stop, whole[stop - 1][1])) == whole[stop:]

@@ -15,15 +15,15 @@ class RequestError(WorkerError):
     """A request failed on a replica that answers others."""
 
 
-class CrashingRequestError(RequestError):
-    """A request crashed or hung a replica that had nothing else to do."""
-
-
 @dataclass
 class Verdict:
     """All groups of a task share one, so that none sends a request once another has been found at fault."""
 
     error: RequestError | None = None
+    crashes: bool = False  # one of its requests crashed or hung a replica that had nothing else to do
+
+    def crashed(self, cause: Exception | None) -> None:
+        self.crashes, self.error = True, RequestError(f"a replica was lost with no request but this task's: {cause}")
 
     def check(self) -> None:
         if self.error:
@@ -38,7 +38,7 @@ class LeftOut:
         self._tasks, self._say = tasks, say
         self._verdicts: dict[tuple[str, int], Verdict] = defaultdict(Verdict)
         self._named: set[tuple[str, int]] = set()
-        self._recent: deque[RequestError | None] = deque(maxlen=_RECENT)
+        self._recent: deque[Verdict] = deque(maxlen=_RECENT)
         self._ending = ""
 
     def __len__(self) -> int:
@@ -48,13 +48,14 @@ class LeftOut:
         return self._verdicts[_key(task)]
 
     def answered(self) -> None:
-        self._recent.append(None)
+        self._recent.append(Verdict())
 
     def add(self, task: Task) -> None:
         """Names a task whose verdict is in, once. Raises if so many have failed that the fault is not theirs."""
         if _key(task) not in self._named:
             self._named.add(_key(task))
-            self._recent.append(error := self.verdict(task).error)
+            self._recent.append(self.verdict(task))
+            error = self.verdict(task).error
             self._say(f"leaving out {task.where} ({len(self)} so far): {str(error).splitlines()[0]}")
             if not self._ending and (reason := self._reason_to_end()):
                 self._ending = f"{reason}; check the engine's settings and its log. The last was {task.where}: {error}"
@@ -64,9 +65,9 @@ class LeftOut:
     def _reason_to_end(self) -> str | None:
         if self._tasks and all(_key(task) in self._named for task in self._tasks):
             return "every task has failed"
-        if sum(isinstance(error, CrashingRequestError) for error in list(self._recent)[-_TOO_MANY:]) == _TOO_MANY:
+        if sum(verdict.crashes for verdict in list(self._recent)[-_TOO_MANY:]) == _TOO_MANY:
             return f"{_TOO_MANY} tasks in a row have crashed an engine"
-        failed = sum(error is not None for error in self._recent)
+        failed = sum(verdict.error is not None for verdict in self._recent)
         if failed >= _TOO_MANY and 2 * failed > len(self._recent):
             return f"{failed} of the last {len(self._recent)} tasks have failed"
         return None

@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from pitstop.errors import UnreachableError, WorkerError
 from pitstop.loop.fleet import GRACE_S, Fleet
-from pitstop.loop.left_out import CrashingRequestError, RequestError, Verdict
+from pitstop.loop.left_out import RequestError, Verdict
 from pitstop.loop.replica import Replica
 from pitstop.loop.stay import Attempts
 from pitstop.protocols import Engine, GenerateRequest
@@ -45,7 +45,7 @@ class Route:
         Only what happens to a request alone on a replica can show that. Most losses are no request's doing, so after
         its first a request is tried alone only as its `rehearsal`, a quick form of it. After a second, it is in full.
         """
-        attempts = Attempts()
+        attempts = Attempts(self._verdict)
         while True:
             with suppress(_Failed):
                 if attempts.unexplained > 1 or len(attempts.refused_by) >= _REFUSALS - 1:
@@ -66,16 +66,19 @@ class Route:
 
     async def _alone(self, request: Request[T], attempts: Attempts) -> T:
         async with self._fleet.isolated() as replica:
+            self._verdict.check()
             if not await self._works(replica):
                 raise _Failed
-            attempts.alone = True
+            stay, attempts.alone = self._fleet.stay(replica), True
             try:
                 return await self._attempt(replica, request, attempts)
             except _Failed as failure:
-                if attempts.guilty:
-                    await self._blame_for_loss(replica, attempts)
-                if len(attempts.refused_by) >= _REFUSALS and replica in self._fleet.replicas:
-                    self._blame(RequestError(f"its request was refused {_REFUSALS} times: {failure}"))
+                if self._verdict.crashes:
+                    await self._await_cause(replica)
+                    self._verdict.crashed(stay.error)
+                elif len(attempts.refused_by) >= _REFUSALS and not stay.error:
+                    self._verdict.error = RequestError(f"its request was refused {_REFUSALS} times: {failure}")
+                self._verdict.check()
                 raise
             finally:
                 attempts.alone = False
@@ -84,7 +87,7 @@ class Route:
         self._verdict.check()
         self._move(replica)
         stay = self._fleet.stay(replica)
-        stay.attempts.add(attempts)
+        stay.in_flight.add(attempts)
         try:
             return await self._fleet.call(replica, request(replica.engine))
         except UnreachableError:
@@ -93,9 +96,10 @@ class Route:
             await asyncio.sleep(GRACE_S)  # a server whose model has crashed answers with errors until it exits
             if not stay.error and (not attempts.alone or await self._works(replica)):
                 attempts.refused_by.append(replica)
+                stay.refused.add(attempts)
             raise _Failed(error) from None
         finally:
-            stay.attempts.remove(attempts)
+            stay.in_flight.remove(attempts)
 
     async def _works(self, replica: Replica) -> bool:
         """Drops a replica that cannot answer even a trivial request, so that no task is blamed for its state."""
@@ -105,16 +109,11 @@ class Route:
             self._fleet.drop(replica, UnreachableError(f"{replica.name} fails on a trivial request: {error}"))
         return replica in self._fleet.replicas
 
-    async def _blame_for_loss(self, replica: Replica, attempts: Attempts) -> NoReturn:
+    async def _await_cause(self, replica: Replica) -> None:
+        """Gives the warden a moment to learn why the replica's process ended, which a broken connection cannot say."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(3 * GRACE_S):  # for the warden, who learns why a process has ended
+            async with asyncio.timeout(3 * GRACE_S):
                 await self._fleet.until(lambda: not self._fleet.knows(replica))
-        cause = attempts.losses[-1].error
-        self._blame(CrashingRequestError(f"{replica.name} was lost with no request but this task's: {cause}"))
-
-    def _blame(self, error: RequestError) -> NoReturn:
-        self._verdict.error = error
-        raise error from None
 
     def _move(self, replica: Replica | None) -> None:
         for each, change in ((self._replica, -self._samples), (replica, self._samples)):

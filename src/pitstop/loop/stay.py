@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from pitstop.errors import UnreachableError
+from pitstop.loop.left_out import Verdict
 from pitstop.loop.replica import Replica
 
 
@@ -13,11 +14,11 @@ from pitstop.loop.replica import Replica
 class Attempts:
     """Holds what has happened to one request so far."""
 
+    verdict: Verdict  # on its task
     losses: list["Stay"] = field(default_factory=list)  # that it was in flight at
     refused_by: list[Replica] = field(default_factory=list)
     rehearsed: bool = False
     alone: bool = False  # it now has a replica to itself, which has just shown that it works
-    guilty: bool = False  # a replica was lost while that was so
 
     @property
     def unexplained(self) -> int:
@@ -30,13 +31,19 @@ class Stay:
     def __init__(self, connections: int = 1) -> None:
         self.answers = self.steps = 0
         self.requests = 0  # in flight, probes among them
-        self.attempts: set[Attempts] = set()  # of those that a route has sent
+        self.in_flight: set[Attempts] = set()  # of those that a route has sent
+        self.refused: set[Attempts] = set()  # since its last answer; a server may outlive its model for a while
         self.idle, self.ended = asyncio.Event(), asyncio.Event()
         self.idle.set()
         self.error: Exception | None = None
-        self.explained = False  # a request has been found to have ended it
         self.suspicious = False  # a request that was in flight at its end had been at another's
+        self._suspects: list[Verdict] = []
         self.connections = asyncio.Semaphore(connections)
+
+    @property
+    def explained(self) -> bool:
+        """Says whether a task that was in flight at its end has been found to crash engines."""
+        return any(verdict.crashes for verdict in self._suspects)
 
     @contextmanager
     def counting_a_request(self) -> Iterator[None]:
@@ -45,6 +52,7 @@ class Stay:
         try:
             yield
             self.answers += 1
+            self.refused.clear()
         finally:
             self.requests -= 1
             if not self.requests:
@@ -54,10 +62,11 @@ class Stay:
         """Holds a crash or a hang against the requests in flight. A failed refit is none of their doing."""
         self.error = error
         self.ended.set()
-        for attempts in self.attempts if isinstance(error, UnreachableError) else ():
+        if not isinstance(error, UnreachableError):
+            return
+        for attempts in self.in_flight | self.refused:
             attempts.losses.append(self)
+            self._suspects.append(attempts.verdict)
             self.suspicious |= attempts.unexplained > 1
-            if attempts.alone:
-                attempts.guilty = True
-                for stay in attempts.losses:
-                    stay.explained = True
+            if attempts.alone and attempts in self.in_flight:
+                attempts.verdict.crashed(error)
