@@ -98,6 +98,7 @@ async def many_episodes():
         while world.checks < checks + 2:
             await asyncio.sleep(0.01)
         waiting = world.waiting
+        assert not asking.done()
         world.gate.set()
         return waiting, len(await asking), world.said
 

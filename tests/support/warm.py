@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from pitstop import descriptors
 from tests.support.startup.stand_in import FOLDER_VARIABLE
 
 WARM = {"PITSTOP_TEST_WARM": "1"}
@@ -24,6 +25,7 @@ _SERVER = Path(__file__).parent / "startup/fork_server.py"
 @contextmanager
 def fork_servers(pythons):
     """`pythons` has an interpreter for each function in preloads.py. A server imports nothing until it is needed."""
+    descriptors.raise_limit()  # as a controller will; a server fits only a process that has its limits
     with tempfile.TemporaryDirectory(prefix="forks-") as folder, ExitStack() as stack:
         os.environ[FOLDER_VARIABLE] = folder
         stack.callback(os.environ.pop, FOLDER_VARIABLE)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import msgspec
 import torch
 
 from pitstop import rpc
@@ -43,7 +44,7 @@ class Server:
         self._progress.clear()
         await rpc.first([self._progress.wait(), self._on_thread(int)])
         progress = self._done + sum(len(sequence.sample.tokens) for sequence in self._replies)
-        return EngineStatus(self._info.ranks, self._info.dtype, progress)
+        return EngineStatus(**msgspec.structs.asdict(self._info), progress=progress)
 
     async def generate(self, request: GenerateRequest) -> list[Sample]:
         check_temperature(request.temperature)
