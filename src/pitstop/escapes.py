@@ -3,12 +3,12 @@
 import re
 
 _LETTERS = {"\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
-_COMMAND = re.compile(r"[\b\f\n\r\t][a-zA-Z]*")
+_COMMAND = re.compile(r"[\b\f\n\r\t](?:[a-z][a-zA-Z]*|Vert|(?<=[\b]))")
 
 # No word starts with what is left of these commands.
 _CERTAIN = re.compile(
     r"""[\b]
-    | \f(?:rac|orall|box|rak)(?![a-zA-Z])
+    | \f(?:rac|orall|lat|rown)(?![a-zA-Z]) | \f[a-z]+\{
     | \r(?:ho|ight(?:arrow|leftharpoons)?|angle|ceil|floor|brace|brack|[vV]ert|m)(?![a-zA-Z])
     | \t(?:imes|heta|ilde|riangle(?:q|left|right|down)?|herefore|ext(?:bf|it|rm|tt|sf|normal|style))(?![a-zA-Z])
     | \t(?:ext[a-z]*|ag|frac|binom)\ ?\{(?!\s*\n) | \tfrac\d\d
@@ -31,16 +31,17 @@ _REACH = 80  # characters on each side
 
 def eaten_command(text: str) -> str | None:
     """Returns a command of the text that lost its backslash, as it was typed. Real tabs and newlines give None."""
-    found = _CERTAIN.search(text) or _UNEQUAL.search(text) or _FUNCTION.search(text)
-    found = found or next(filter(_is_in_a_formula, _DOUBTFUL.finditer(text)), None)
-    if not (found and (command := _COMMAND.match(text, found.start()))):
-        return None
-    return f"\\{_LETTERS[command[0][0]]}{command[0][1:20]}"
+    for mark in _COMMAND.finditer(text):
+        at = mark.start()
+        if any(pattern.match(text, at) for pattern in (_CERTAIN, _UNEQUAL, _FUNCTION)) or _is_in_a_formula(text, at):
+            return f"\\{_LETTERS[text[at]]}{mark[0][1:20]}"
+    return None
 
 
-def _is_in_a_formula(found: re.Match[str]) -> bool:
-    before = found.string[max(found.start() - _REACH, 0) : found.start()].rpartition("\n")[2]
-    after = found.string[found.end() : found.end() + _REACH]
+def _is_in_a_formula(text: str, at: int) -> bool:
+    if not (found := _DOUBTFUL.match(text, at)):
+        return False
+    before, after = text[max(at - _REACH, 0) : at].rpartition("\n")[2], text[found.end() : found.end() + _REACH]
     if _AFTER_AN_OPERAND.search(before) and _BEFORE_AN_OPERAND.match(after):
         return True
     return bool(_OPENS_MATH.search(before) and _CLOSES_MATH.match(after))

@@ -81,7 +81,7 @@ def _tasks(table: Table, config: DataConfig, first_id: int) -> list[Task]:
     tasks = []
     for number, (where, row) in enumerate(zip(places, rows, strict=True), first_id):
         for column in escaped:
-            check_backslashes(value_at(row, column), ".".join(column), where)
+            _cell(check_backslashes, column, row, where)
         tasks.append(_task(number, where, row, layout, config))
         for name in renamed:
             if name in row:
@@ -94,11 +94,9 @@ def _tasks(table: Table, config: DataConfig, first_id: int) -> list[Task]:
 
 
 def _task(number: int, where: str, row: Row, layout: Layout, config: DataConfig) -> Task:
-    def cell(column: Column | None, read: Callable[[Any, str, str], Any]) -> Any:
-        return read(value_at(row, column), ".".join(column), where) if column else None
-
-    own_args = cell(layout.template_args, as_template_args)
-    prompt, system, taken = layout.prompt_of(row, where), cell(layout.system, as_system), layout.taken
+    prompt, taken = layout.prompt_of(row, where), layout.taken
+    system = _cell(as_system, layout.system, row, where)
+    own_args = _cell(as_template_args, layout.template_args, row, where)
     if system and isinstance(prompt, list) and prompt[0]["role"] == "system":
         if system != prompt[0].get("content"):  # so that `check` names the column as unused
             taken = tuple(name for name in taken if (name,) != layout.system)
@@ -107,13 +105,17 @@ def _task(number: int, where: str, row: Row, layout: Layout, config: DataConfig)
         id=number,
         where=where,
         prompt=prompt,
-        answer=cell(layout.answer, as_answer),
+        answer=_cell(as_answer, layout.answer, row, where),
         columns=row,
         taken_from=taken,
-        tools=cell(layout.tools, as_tools) or (),
+        tools=_cell(as_tools, layout.tools, row, where) or (),
         template_args=config.template_args | own_args if own_args else config.template_args,
         system=system,
     )
+
+
+def _cell(read: Callable[[Any, str, str], Any], column: Column | None, row: Row, where: str) -> Any:
+    return read(value_at(row, column), ".".join(column), where) if column else None
 
 
 def _names(table: str, rows: Iterable[Row]) -> list[str]:

@@ -98,7 +98,7 @@ def check_backslashes(value: Any, column: str, where: str) -> None:
     if isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:
             check_backslashes(inner, column, where)
-    elif isinstance(value, str) and (command := eaten_command(value)):
+    elif isinstance(value, str) and not value.isprintable() and (command := eaten_command(value)):
         raise InputError(
             f"{where}: {column!r} has a control character where {command} was meant; in JSON, write {command} as "
             f"\\{command}, and double every other backslash of LaTeX too"
