@@ -66,8 +66,11 @@ def test_they_are_sent_and_written_once(route, options):
             assert_same_bits(target, source)
 
         target["k"][-1] = 7
-        refit(publisher, receiver, source)
+        with pytest.raises(TornError, match=r"in k$"):
+            refit(publisher, receiver, source)
         assert torch.equal(target["q"], source["q"]) and (target["k"][-1] == 7).all()
+        refit(publisher, receiver, source)
+        assert_same_bits(target, source)
         if "mode" not in options:
             with Receiver(late := weights(route.device), publisher.address) as newcomer:
                 newcomer.stage()
