@@ -1,17 +1,24 @@
-"""Loads the functions that a config names as `file.py:function` or `module:function`."""
+"""Loads the functions that a config names as `file.py:function` or `module:function`.
 
-import functools
+A file is imported as a submodule of this module, under a name that spells its path. So another process, such as a
+worker of a `spawn` pool, finds the file from the name alone, and two files called `rewards.py` do not collide.
+"""
+
 import importlib.util
+import linecache
 import math
-import pkgutil
 import sys
 import traceback
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
 from typing import Any
+from urllib.parse import quote, unquote
 
 from pitstop.errors import InputError
+
+__path__: list[str] = []  # lets this module have submodules
+_FILES = f"{__name__}."
 
 
 def load_function(spec: str, kind: str) -> Callable[..., Any]:
@@ -22,7 +29,7 @@ def load_function(spec: str, kind: str) -> Callable[..., Any]:
     if source.endswith(".py") and not Path(source).is_file():
         raise InputError(f"the {kind} file {source} does not exist")
     try:
-        module = _import_file(source) if source.endswith(".py") else pkgutil.resolve_name(source)
+        module = _imported(_module_name(source))
     except (Exception, SystemExit) as error:
         raise InputError(f"importing {source} raised {described(error, source)}") from None
     if not callable(function := getattr(module, name, None)):
@@ -32,11 +39,14 @@ def load_function(spec: str, kind: str) -> Callable[..., Any]:
 
 
 def described(error: BaseException, source: Any) -> str:
-    """The error, and the last line that it passed through in `source`: the user's file, or a function of it."""
-    file = source if isinstance(source, str) else getattr(getattr(source, "__code__", None), "co_filename", None)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-    theirs = frames and not getattr(source, "__module__", "").startswith("pitstop.")
-    at = f"\n  at {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}" if theirs else ""
+    """Returns the error and the last line that it passed through in `source`: a file, a module or a function."""
+    module = _module_name(source) if isinstance(source, str) else getattr(source, "__module__", None) or ""
+    at = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        name, file = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
+        is_ours = name.startswith("pitstop.") and not name.startswith(_FILES)
+        if f"{module}.".startswith(f"{name}.") and not is_ours:  # the module, or a package that holds it
+            at = f"\n  at {file}, line {line}: {linecache.getline(file, line).strip()}"
     return f"{type(error).__name__}: {error}{at}"
 
 
@@ -48,11 +58,33 @@ def as_number(result: Any) -> float:
         return math.nan
 
 
-@functools.cache
-def _import_file(path: str) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"pitstop_user_{len(sys.modules)}", path)
-    assert spec and spec.loader
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    sys.path.append(str(Path(path).parent))  # so that it can import the files beside it
-    spec.loader.exec_module(module)
-    return module
+def _module_name(source: str) -> str:
+    if not source.endswith(".py"):
+        return source.replace(":", ".")
+    return _FILES + quote(str(Path(source).absolute())).replace(".", "%2E")
+
+
+def _imported(name: str) -> Any:
+    """Returns a module, or a class in one. `pkgutil.resolve_name` would hide why a submodule cannot be imported."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        parent, _, attribute = name.rpartition(".")
+        if parent and f"{name}.".startswith(f"{error.name}.") and hasattr(owner := _imported(parent), attribute):
+            return getattr(owner, attribute)
+        raise
+
+
+class _FileFinder:
+    """Tells Python's import system which file a name of `_module_name` stands for."""
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if not name.startswith(_FILES):
+            return None
+        path = Path(unquote(name.removeprefix(_FILES)))
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # so that it can import the files beside it
+        return importlib.util.spec_from_file_location(name, path)
+
+
+sys.meta_path.append(_FileFinder())
