@@ -17,6 +17,8 @@ def test_generated_tasks_repeat_and_are_scored_by_their_own_scorer():
     assert prompts != [task.prompt for task in read("gym:chain_sum?size=6&max_terms=3")][:5]
     answer = tasks[0].answer
     assert totals(["gym"], [answer, f"<think>1</think><answer>{answer}</answer>", "no"], tasks) == [1, 1, 0]
+    thought = f"<think><answer>{answer}</answer>"
+    assert totals(["gym"], [thought, f"{thought}</think>no"], tasks) == [0, 0]
 
 
 @pytest.mark.parametrize(

@@ -134,6 +134,11 @@ def test_what_could_never_score_is_refused(settings, message):
         ("regex", r"\bcolou?r\b", {"A colour.": 1, "colours": 0}),
         ("regex:^<a>.*</a>$", None, {"<a>x\ny</a>": 1, "So <a>x</a>": 0}),
         (r"regex:A: (?P<answer>\w+)", "B", {"A: C, or A: B": 1, "A: B, or A: C": 0, "B": 0}),
+        ("exact", "Paris", {"<think>Paris": 0, "Rome?</think>Paris": 1}),
+        ("regex", "red", {"<think>red": 0, "<think>red</think>blue": 0, "<think>blue</think>red": 1}),
+        ("regex:^<a>", None, {"<think>x</think>\n<a>": 1, "<think><a>": 0}),
+        ("regex:^<think>.*</think>", None, {"<think>x</think>y": 1, "y": 0}),
+        (r"regex:A: (?P<answer>\w+)", "B", {"<think>A: B": 0, "<think>A: B</think>C": 0, "A: C</think>A: B": 1}),
         ("length", None, {"x" * 64: -0.25, "x" * 256: -1}),
     ],
 )

@@ -7,6 +7,7 @@ from typing import Any
 from pitstop.config import Config
 from pitstop.errors import RewardError
 from pitstop.tasks import gym, math_reward
+from pitstop.tasks.final_answer import after_thinking
 
 NAMES = ("math", "exact", "regex", "regex:PATTERN", "length", "gym")
 AnswerCheck = Callable[[Any], object]  # raises ValueError for an answer that no completion could match
@@ -22,7 +23,7 @@ def built_in(spec: str, config: Config) -> tuple[Callable[..., float], AnswerChe
     table: dict[str, tuple[Callable[..., float], AnswerCheck | None]] = {
         "math": (math_reward.math, math_reward.check_answer),
         "exact": (exact, _accepted),
-        "regex": (lambda completion, answer: float(bool(_compiled(answer).search(completion))), _compiled),
+        "regex": (lambda completion, answer: float(bool(_matches(_compiled(answer), completion))), _compiled),
         "length": (lambda completion_tokens: -completion_tokens / config.rollout.max_tokens, None),
         "gym": (gym.score, None),
     }
@@ -30,7 +31,8 @@ def built_in(spec: str, config: Config) -> tuple[Callable[..., float], AnswerChe
 
 
 def exact(completion: str, answer: Any) -> float:
-    return float(completion.rpartition("</think>")[2].strip() in _accepted(answer))
+    reply = after_thinking(completion)
+    return float(reply is not None and reply.strip() in _accepted(answer))
 
 
 def _accepted(answer: Any) -> list[str]:
@@ -46,13 +48,23 @@ def _matching(text: str) -> tuple[Callable[..., float], AnswerCheck | None]:
     except ValueError as error:
         raise RewardError(f"reward.functions: {error}") from None
     if "answer" not in pattern.groupindex:
-        return lambda completion: float(bool(pattern.search(completion))), None
+        return lambda completion: float(bool(_matches(pattern, completion))), None
 
     def captures_answer(completion: str, answer: Any) -> float:
-        captured = [found["answer"] for found in pattern.finditer(completion) if found["answer"] is not None]
+        captured = [found["answer"] for found in _matches(pattern, completion) if found["answer"] is not None]
         return exact(captured[-1], answer) if captured else 0.0
 
     return captures_answer, _accepted
+
+
+def _matches(pattern: re.Pattern[str], completion: str) -> list[re.Match[str]]:
+    """Searches what follows the thinking, or the whole completion if the pattern names a thinking tag."""
+    if re.search(r"think\\?>", pattern.pattern):
+        return list(pattern.finditer(completion))
+    reply = after_thinking(completion)
+    if reply is None:
+        return []
+    return list(pattern.finditer(reply if reply == completion else reply.lstrip()))
 
 
 def _compiled(pattern: Any) -> re.Pattern[str]:

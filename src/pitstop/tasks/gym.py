@@ -11,6 +11,7 @@ import pydantic
 
 from pitstop.config import GYM_PREFIX
 from pitstop.errors import InputError
+from pitstop.tasks.final_answer import after_thinking
 from pitstop.tasks.tool_calls import decoded
 
 
@@ -31,7 +32,10 @@ def score(completion: str, question: str, metadata: dict[str, Any], gym: str, an
     dataset = _dataset(gym)
     from reasoning_gym.utils import extract_answer
 
-    given = extract_answer(completion) or completion.rpartition("</think>")[2].strip()
+    reply = after_thinking(completion)
+    if reply is None:
+        return 0.0
+    given = extract_answer(reply) or reply.strip()
     return dataset.score_answer(given, {"question": question, "answer": answer, "metadata": metadata})
 
 

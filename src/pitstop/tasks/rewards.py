@@ -31,6 +31,10 @@ class Reward:
     def __str__(self) -> str:
         return self.name if self.weight == 1 else f"{self.weight:g} x {self.name}"
 
+    async def signature(self) -> Signature:
+        """Returns what the function takes. The first call imports its file."""
+        return (await self._described())[0]
+
     async def check(self, tasks: Sequence[Task]) -> None:
         """Refuses tasks that lack what the function needs, then tries it on the first, with the answer as its reply."""
         signature, checks_answers = await self._described()
@@ -56,7 +60,7 @@ class Reward:
 
     async def __call__(self, task: Task, attempts: Sequence[Attempt]) -> list[Verdict | None]:
         """None where the reward does not apply."""
-        signature, _ = await self._described()
+        signature = await self.signature()
         calls = [attempts] if signature.is_trl else [[attempt] for attempt in attempts]
         return [each for some in await together(self._call(signature, task, call) for call in calls) for each in some]
 
@@ -89,7 +93,7 @@ class Reward:
             problem = str(error)
         except Cancelled as error:
             problem = f"{self._label} {error}"
-        others = f" and {len(attempts) - 1} more" * (len(attempts) > 1)
+        others = f" and {len(attempts) - 1} more" if len(attempts) > 1 else ""
         raise RewardError(f"{problem}\n  on {task.where} with the completion {attempts[0].completion!r:.200}{others}")
 
     def _offered(self, signature: Signature, task: Task, attempts: Sequence[Attempt]) -> dict[str, Any]:

@@ -1,0 +1,312 @@
+"""Reads the values that English prose states, as against those that it only mentions.
+
+The patterns run on an outline of the text: a copy of the same length in which formulas are blanked out, so that their
+commas, dots and letters are not taken for prose.
+"""
+
+# ruff: noqa: RUF001
+
+import re
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Self
+
+from pitstop.tasks.math_notation import FUNCTIONS, NUMBER_WORDS
+
+_FORMULA, _BRACKETS, _BOLD = "\ue000", "\ue001", "\ue002"  # private characters; the last stands before a bold value
+
+_PLAIN = str.maketrans("−–’", "--'")
+_DELIMITED = re.compile(
+    r"""\\\((?:(?!\\[()]).)+\\\) | \\\[(?:(?!\\[\[\]]).)+\\\] | \$\$[^$]+\$\$
+      | \\begin\{(?:(?!\\begin).)+?\\end\{\w+\*?\}
+      | (?<![\\\d])\$(?![\s$])(?:\\\$|[^$\n])++(?<![\s(])\$(?!\d)
+      | (?<![\\\d])\$\ (?:\\\w+|(?![a-z]{3})[^$\n])++\$(?!\ ?\d)""",
+    re.DOTALL | re.VERBOSE,
+)
+_WORD = re.compile(
+    rf"(?<![^\s(\"'])(?!(?:{FUNCTIONS})\b)(?:[A-Za-z]{{3,}}|(?i:is|it|to|of|in|as|so|if|on|at|by|or|we|he|no))\b"
+    r"(?! ?[+^=] ?\S)|[\u0400-\u04ff\u3040-\u9fff]"
+)
+SENTENCE_END = re.compile(r"(?<![ap]\.m)(?<!\b(?:Mr|Ms|Dr|Rs|sq))(?<!Mrs)[.!?]{1,3}(?=\s|\Z)|[\n。]|\Z")
+HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively|could|might|guess)\b", re.IGNORECASE)
+
+_TERM = (
+    rf"(?:[{_FORMULA}{_BRACKETS}{_BOLD}\dπ√∞°%$€£¥₹^_½⅓⅔¼¾²³±]|(?<=\d)[.,:](?=\d)|(?<!\w)\.(?=\d)|(?<=\d)[A-Za-z]+"
+    rf"|(?<=\d)!(?= ?[-+*/=]| is)|(?<![A-Za-z'])(?:{FUNCTIONS}|[A-Za-z])(?![A-Za-z']))++"
+)
+_OPERATOR = r"(?:[-+*/×·÷=≈<>≤≥≠]|<=|>=)"
+_OPERATOR_WORDS = "plus|minus|times|x|over|mod|(?:divided|multiplied) by|added to|to the power of"
+_SPELLED = rf"(?:{_OPERATOR_WORDS}) (?=[-\d${_FORMULA}])"
+_EXPRESSION = re.compile(
+    rf"(?<![A-Za-z\d_])(?:{_BOLD}?-|negative |minus )?{_TERM}"
+    rf"(?: *{_OPERATOR} *{_BOLD}?-?{_TERM}| {_SPELLED}-?{_TERM}|(?<!\b[aAI]) (?=[{_FORMULA}π√%]|pi\b|\d){_TERM})*+"
+    rf"|\b(?i:{NUMBER_WORDS})\b(?![- ](?:of|hundred|thousand|half|thirds?|quarters?|fourths?)\b)"
+)
+_UNIT = re.compile(
+    r" (?!(?:is|are|was|were|and(?! a half)|or|but|to|of|in|on|at|by|for|from|with|as|so|if|we|the|a(?!\.m)|I|because"
+    r"|since|which|when|then|plus|minus|equals?|maybe|perhaps)\b)"
+    r"([ap]\.m\.?|and a half|(?:square |cubic )?[A-Za-z]+(?:[/-][a-z]+)*)"
+)
+_NUMBERING = re.compile(
+    r"^[ #]*(?:[-*•] |\(?\d{1,2}[.)] (?=\S))|\b(?:step|case|part|question|problem|example|method) \d+",
+    re.IGNORECASE | re.MULTILINE,
+)
+
+# What stands before a value, before its clause, or after it.
+_ASSERTS = re.compile(
+    r"(?:[=≈:→是为]|\b(?:is|are|was|were|be|equals?|equal to|gets?|gives?(?: us)?|yields?|makes|leaves|total of"
+    r"|(?:comes|simplifies|up|evaluates) to|results in|obtain)|'s)\s*"
+    r"(?:(?:about|approximately|roughly|exactly|simply|just|only|indeed|also|now|therefore|then) )?$",
+    re.IGNORECASE,
+)
+_DENIES = re.compile(
+    r"(?:(?:\bnot|n't|\bnever|\bcannot)(?: be| equal(?: to)?| think it(?: is|'s))?|\b(?:than|nor|instead of|between)"
+    r"|[+*/×÷<>≤≥≠]|\w -|\b(?:plus|minus|times|(?:sum|product|difference|root|square|value) of)) ?$",
+    re.IGNORECASE,
+)
+_PREPOSITION = re.compile(
+    r"\b(?:in|for|of|after|before|over|per|among|within|by|on|at|from|to|with|during|each|every|all|these|those|the)"
+    r"(?: (?:the|all|her|his|their|first|last|next))* $",
+    re.IGNORECASE,
+)
+_CLAUSE = re.compile(
+    r"[,;)—](?=\s)|\(|\s(?=(?:because|since|if|when|which|where|after|so|then|to [a-z]+)\b)", re.IGNORECASE
+)
+_SUBORDINATE = re.compile(r"[\s,;]*(?:\(|(?:as|when|which|after|to|given|with|using)\b)", re.I)
+_SUPPOSES = re.compile(r"[\s,;]*(?:if|suppose|assume|assuming|let(?!'s| us| me)|try|given)\b", re.IGNORECASE)
+_PLANS = re.compile(
+    r"^\W*(?:to|first|next|what|how)\b|\b(?:let's|let us|let me|we are given|start(?:ing)? (?:by|with)|asks?|asked)\b"
+    r"|(?:^\W*|\b(?:we|I|you)\b[^,]*\b)(?:to find|^find|solve|calculate|compute|add|adding|subtract|multiply|divide)\b",
+    re.IGNORECASE,
+)
+_REMARK = re.compile(
+    r"\W*(?:(?:to |let's |let me |let us |we can |you can |quick |double[- ]|sanity )*(?:check|verif|confirm)"
+    r"|note\b|indeed|let me know|(?:I )?hope|feel free|(?:this|that)(?:'s| is)? (?:because|why|match|check|consis))",
+    re.IGNORECASE,
+)
+_CONCLUDES = re.compile(r"\b(?:so|therefore|thus|hence)\b.*\d")
+_UNFINISHED = re.compile(r"(?:[,=+*/×-]|\b(?:and|or|the|an?|to|of|by|is|are|with|for|so|then|we|that))\s*$")
+_IS_THE_ANSWER = re.compile(r" is (?:the|our|my) (?:final |correct )?(?:answer|result|sum|total|solution)")
+_IS_OPERAND = re.compile(
+    r" *(?:[+*×÷=^]|/ *[\d$(])| - *(?:$|\d)|-[a-z]| (?:plus|minus)\b| is (?:an?|not|too|wrong|incorrect)\b"
+)
+_ARITHMETIC = re.compile(rf"[\d)}}] *(?:[-+*×·÷x]|\\times|\\cdot|\\div|{_OPERATOR_WORDS}) *[-(\d\\]")
+_NOT_ARITHMETIC = re.compile(
+    r"\\(?!times|cdot|div|left|right|[d]?frac)[a-z]|[π√]|sqrt|10\^|\d[a-z]|\b[A-Za-wyz]\b|x\W*$"
+)
+_CHOICE = re.compile(
+    r"\(([A-J])\)|(?i:option|choice) ([A-J])\b|(?:^|(?<=is )|(?<=or )|(?<=and )|(?<=, ))([A-H])(?=[.):,!]| or | and |$"
+    r"| is (?:the )?(?:correct|right|answer)| because| since| [-—(])"
+)
+
+
+@dataclass(frozen=True)
+class Prose:
+    """A text and its outline, in which each character of a formula is replaced by a placeholder."""
+
+    text: str
+    outline: str
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        text = re.sub(r"<<[^<>\n]*>>|</?[a-z]{1,10}>", "", text.translate(_PLAIN))  # GSM8K's, HTML
+        text = re.sub(r"(?<=[\w)])\*\*(?=\d)", "^", text)
+        text = re.sub(r"\*\*(?=-?[\d$€£\\][^*\n:]{0,40}\*\*)", _BOLD, text)
+        text = re.sub(r"(?<![\w*)])\*([^\s*]+)\*(?![\w*(])", r"\1", text)
+        text = re.sub(r"[^\S\n]+", " ", re.sub(r"\*\*|__|`", "", text))
+        outline = _DELIMITED.sub(lambda found: _FORMULA * len(found[0]), text)
+        characters, covered = list(outline), 0
+        for start, end in sorted(closing_braces(outline).items()):
+            if start >= covered and outline[start + 1] != '"':  # JSON is not a formula
+                characters[start : end + 1], covered = _FORMULA * (end + 1 - start), end
+        outline = re.sub(r"\\(?:[A-Za-z]+|\S)", lambda found: _FORMULA * len(found[0]), "".join(characters))
+        for _ in range(3):  # levels of brackets
+            outline = re.sub(r"[(\[][^()\[\]\n]*[)\]]", _blank_unless_words, outline)
+        return cls(text, outline)
+
+    def __getitem__(self, part: slice) -> "Prose":
+        return Prose(self.text[part], self.outline[part])
+
+    def plain(self) -> str:
+        return self.text.replace(_BOLD, "").strip().removesuffix(".")
+
+
+class _Standing(IntEnum):
+    """How firmly a sentence puts a value forward."""
+
+    MENTIONED = 0  # it does not count
+    CIRCUMSTANCE = 1  # after a preposition
+    ASIDE = 2  # in a subordinate clause
+    PRESENT = 3
+    ASSERTED = 4
+    BOLD = 5
+
+
+@dataclass(frozen=True)
+class _Value:
+    start: int
+    end: int  # after its unit
+    written: str
+    unit: str
+    is_bold: bool
+
+    def __str__(self) -> str:
+        return f"{self.written} \\text{{ {self.unit}}}" if self.unit else self.written
+
+
+def closing_braces(text: str, start: int = 0) -> dict[int, int]:
+    """Maps the position of each opening brace to that of its partner."""
+    opened, closing = [], {}
+    for brace in re.compile(r"\\.|[{}]").finditer(text, start):
+        if brace[0] == "{":
+            opened.append(brace.start())
+        elif brace[0] == "}" and opened:
+            closing[opened.pop()] = brace.start()
+    return closing
+
+
+def has_words(prose: Prose) -> bool:
+    return bool(_WORD.search(prose.outline))
+
+
+def leading_values(prose: Prose) -> tuple[str, ...]:
+    """Returns the value or the list of values with which `prose` starts, if it does."""
+    lists = _lists(prose)
+    if (
+        not lists
+        or prose.outline[: lists[0][0].start].strip(" \"'")
+        or re.match("-[a-z]", prose.text[lists[0][0].end :])
+    ):
+        return ()
+    return tuple(map(str, lists[0]))
+
+
+def last_stated(prose: Prose) -> tuple[tuple[str, ...], bool]:
+    """Returns the firmest value, or list, of the last sentence that states one, and whether the sentence asserts it."""
+    prose = Prose(prose.text, _NUMBERING.sub(lambda found: " " * len(found[0]), prose.outline))
+    lists = _lists(prose)
+    ends = [0, *(found.end() for found in SENTENCE_END.finditer(prose.outline))]
+    remarked: tuple[tuple[str, ...], bool] = (), False
+    while lists:
+        end = ends.pop()
+        start = ends[-1]
+        sentence, ranked = prose.outline[start:end], []
+        while lists and lists[-1][-1].start >= start:
+            values = lists.pop()
+            first, last = max(values[0].start, start), values[-1].end
+            before, after = prose.outline[max(start, first - 300) : first], prose.outline[last : min(end, last + 300)]
+            ranked.append((_standing(values, before, after), last, tuple(map(str, values))))
+        if not ranked or sentence.rstrip().endswith("?"):
+            continue
+        standing, _, written = max(ranked)
+        if standing > _Standing.MENTIONED and not _REMARK.match(sentence):
+            return written, standing >= _Standing.ASSERTED
+        if standing >= _Standing.ASSERTED:
+            remarked = written, True
+    return remarked
+
+
+def stated_words(text: str, follows_label: bool = False) -> tuple[str, ...]:
+    """Returns the choices or the words that the last sentence gives, leaving out closing remarks."""
+    text = text.translate(_PLAIN)
+    if not follows_label and (verdict := re.match(r"\W*(yes|no|true|false)\b[*]*[.,!]", text, re.IGNORECASE)):
+        return (verdict[1],)
+    parts = re.split(r"(?<=[.!?])(?<!\b[A-J]\.)(?<!\b[MD][rs]\.)(?<!Mrs\.) +|\n", text)
+    sentences = [part.strip() for part in parts if re.search(r"\w", part) and not _REMARK.match(part)]
+    if not sentences or sentences[-1].endswith("?"):
+        return ()
+    sentence = sentences[-1]
+    plain = re.sub(r"[*`$]|\\[()\[\]]|\\[a-z]+\{|\}", "", sentence).strip()
+    main = re.split(r",? (?:because|since|which|as)\b|, not\b|; ", plain)[0]
+    if len(sentences) > 1 and _CHOICE.match(main) and _CHOICE.match(sentences[-2]):
+        return ()  # it restates the options
+    if choices := list(_CHOICE.finditer(main)):
+        is_denied = re.search(r"\b(?:not|incorrect|wrong)\b|n't", main) and not follows_label
+        return (
+            ()
+            if is_denied or _DENIES.search(main[: choices[0].start()])
+            else tuple(c[c.lastindex or 0] for c in choices)
+        )
+    if verdict := re.match(r"(yes|no|true|false)[,!]", main, re.IGNORECASE):
+        return (verdict[1],)
+    if len(bold := re.findall(r"\*\*([^*:]+)\*\*", sentence)) == 1 and not re.search(r"\b(?:not|or)\b", main):
+        return (bold[0],)
+    if follows_label and len(main.split()) <= 3:
+        return (main.rstrip("!"),)
+    return (re.split(r"\b(?:is|are|be|was|faces|goes)\b:? ", main)[-1].rstrip("!"),)
+
+
+def _blank_unless_words(group: re.Match[str]) -> str:
+    return group[0] if _WORD.search(group[0]) else _BRACKETS * len(group[0])
+
+
+def _lists(prose: Prose) -> list[list[_Value]]:
+    """Returns the values in order, with those that are listed together in one list."""
+    lists: list[list[_Value]] = []
+    for found in _EXPRESSION.finditer(prose.outline):
+        written = prose[found.start() : found.end()].plain()
+        if not re.search(rf"[\dπ√∞½⅓⅔¼¾{_FORMULA}{_BRACKETS}]|^[A-Za-z-]{{3,}}$", found[0]):
+            continue
+        if re.fullmatch(r"[$(\\ ]*[A-Za-z]?[$)\\ ]*", written) and found.end() < len(prose.outline.rstrip(". \n")):
+            continue  # the name of a variable
+        unit = _UNIT.match(prose.outline, found.end())
+        value = _Value(found.start(), (unit or found).end(), written, unit[1] if unit else "", _BOLD in found[0])
+        if lists and _is_listed_with(lists[-1][-1], value, prose.outline):
+            lists[-1].append(value)
+        else:
+            lists.append([value])
+    return lists
+
+
+def _is_listed_with(earlier: _Value, later: _Value, outline: str) -> bool:
+    gap = outline[earlier.end : later.start]
+    if len(gap) > 40 or _is_arithmetic(earlier.written.rpartition("=")[2]):
+        return False
+    if "=" in later.written and not re.fullmatch(r"\W*[A-Za-z](?:_\S+)? ?=[^=]*", later.written):
+        return False
+    words = set(re.findall(r"[a-z]+", HEDGE.sub("", gap).lower()))
+    if HEDGE.search(gap):  # "90 minutes, or 1.5 hours" says one thing twice
+        restates = earlier.unit and later.unit and earlier.unit.rstrip("s") != later.unit.rstrip("s")
+        return not restates and words <= {"it", "is", "s", "be", "also", "but", "and", "even", "else", "i", "though"}
+    if re.fullmatch(r",? and |[,;] ?", gap):
+        return "and" in gap or not later.unit or later.unit == earlier.unit
+    return not (re.search(r"[^\s.!?]", gap) or later.unit or "=" in earlier.written + later.written)
+
+
+def _standing(values: list[_Value], before: str, after: str) -> _Standing:
+    """Judges values by the parts of their sentence that stand `before` and `after` them."""
+    last = values[-1]
+    result = re.split(r"=|≈|\\approx", last.written)[-1]
+    if _is_arithmetic(result) or not re.search(r"[\w∞½⅓⅔¼¾]", result) or _IS_OPERAND.match(after):
+        return _Standing.MENTIONED
+    is_equation = result != last.written
+    asserted = bool(is_equation or _ASSERTS.search(before[-40:]) or _IS_THE_ANSWER.match(after))
+    if _DENIES.search(before[-40:]) and not is_equation:
+        return _Standing.MENTIONED
+    if last.written.replace("-", "").isalpha() and not (asserted or (before + after).strip(". \n") == ""):
+        return _Standing.MENTIONED  # "the two numbers"
+    if last.written.lower() == "one" and last.unit:
+        return _Standing.MENTIONED
+    clause = before[max((found.start() for found in _CLAUSE.finditer(before)), default=0) :]
+    if _SUPPOSES.match(clause) and not re.search(r"\b(?:get|equals?|gives?) $", clause):
+        return _Standing.MENTIONED
+    if re.search(r"\b(?:solve|equation|given(?: that)?):? $", clause, re.IGNORECASE) and is_equation:
+        return _Standing.MENTIONED
+    if last.is_bold and not _CONCLUDES.search(after):
+        return _Standing.BOLD
+    if not asserted and (_PLANS.search(before) or _UNFINISHED.search(after[-20:])):
+        return _Standing.MENTIONED
+    is_reason = re.search(r"\b(?:because|since|where)\b", clause, re.IGNORECASE) or _CONCLUDES.search(after)
+    if is_reason or (before.strip() and re.fullmatch(r"\([^,]*\)", last.written) and not asserted):
+        return _Standing.ASIDE
+    if not asserted and _PREPOSITION.search(before[-40:]):
+        return _Standing.CIRCUMSTANCE
+    if _SUBORDINATE.match(clause) and not is_equation:
+        return _Standing.PRESENT if asserted else _Standing.ASIDE
+    return _Standing.ASSERTED if asserted else _Standing.PRESENT
+
+
+def _is_arithmetic(written: str) -> bool:
+    """Tells whether it is a sum or product of plain numbers, which is work still to be done and not a value."""
+    written = re.sub(r"\\[()\[\]]|\$", "", written)
+    return bool(_ARITHMETIC.search(written)) and not _NOT_ARITHMETIC.search(written)
