@@ -1,15 +1,19 @@
 """`pitstop serve` and `pitstop push`, as commands, with three engines at once."""
 
 import asyncio
+import http.client
 import http.server
+import json
+import math
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
 import tempfile
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,7 +30,7 @@ from pitstop.cli import app
 from pitstop.protocols import NO_VERSION, GenerateRequest
 from tests.support.cluster import SGLANG_PYTHON, VLLM_PYTHON
 from tests.support.models import load, logprobs_of, random_model, save_model
-from tests.support.runs import PITSTOP
+from tests.support.runs import PITSTOP, train, write_project
 from tests.support.warm import WARM
 
 pytestmark = pytest.mark.slow
@@ -76,6 +80,13 @@ class Servers:
                 return await working, dict(zip(self.urls, samples, strict=True))
 
         return asyncio.run(run())
+
+    def status(self, name, route, body):
+        connection = http.client.HTTPConnection(self.urls[name].removeprefix("http://"), timeout=120)
+        headers = {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}
+        with closing(connection):
+            connection.request("POST", route, json.dumps({"model": self.model} | body), headers)
+            return connection.getresponse().status
 
     def post(self, name, route, body):
         async def call():
@@ -157,9 +168,66 @@ def test_two_pushes_under_load_fail_no_request_and_change_every_server(servers, 
             assert_sampled_from(models, some)
 
 
+def with_config(model, folder, **settings):
+    """Copies a model, and changes its config. None removes a setting."""
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text()) | settings
+    (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
+    return folder
+
+
+def with_value(model, folder, value, dtype=torch.float32):
+    shutil.copytree(model, folder)
+    tensors = {name: tensor.to(dtype) for name, tensor in load_file(f"{model}/model.safetensors").items()}
+    tensors["model.norm.weight"][3] = value
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def test_a_checkpoint_that_would_compute_something_else_is_refused_and_the_old_weights_serve(
+    servers, model_folder, tmp_path
+):
+    harmless = {"rope_parameters": None, "rope_theta": 10000, "transformers_version": "4.44.0", "eos_token_id": [1, 2]}
+    version = version_pushed(servers.push(with_config(model_folder(seed=4), tmp_path / "old", **harmless)), "shm")
+    other = model_folder(seed=2)
+    for checkpoint, cause, times in [
+        (with_value(other, tmp_path / "nan", math.nan), "a NaN or an infinity in model.norm.weight", 1),
+        (with_value(other, tmp_path / "huge", 1e39, torch.float64), "model.norm.weight would be infinite", 3),
+        (with_config(other, tmp_path / "rope", rope_parameters={"rope_theta": 1e6}), "rope_theta is 1000000.0", 3),
+    ]:
+        assert refusal("push", checkpoint, "--to", *servers.urls.values(), token=servers.token).count(cause) == times
+    for some in servers.under_load(lambda: None)[1].values():
+        assert_sampled_from({version: load(model_folder(seed=4))}, some)
+
+
+def test_a_run_does_not_attach_to_a_server_with_another_config(servers, tmp_path):
+    project = write_project(tmp_path, with_config(servers.model, tmp_path / "model", rms_norm_eps=1e-3))
+    result = train(project, "device=cpu", f"engine.urls={servers.urls['builtin']}", env=servers.env)
+    assert result.returncode == 1 and "rms_norm_eps is 0.001 in the checkpoint and 1e-06 on the server" in result.stderr
+
+
+@pytest.mark.parametrize("name", ["sglang", "vllm"])
+def test_requests_that_would_kill_a_server_get_400(servers, name):
+    completion = {"prompt": [1, 2], "max_tokens": 4}
+    chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
+    settings = [{"temperature": 1e-40}, {"temperature": 1e40}, {"repetition_penalty": "1e-40"}]
+    asked = [("/v1/completions", completion | {"prompt": bad}) for bad in ([10**6], [259], [-1], [[1], [10**6]])]
+    asked += [("/v1/completions", completion | each) for each in settings]
+    asked += [("/v1/chat/completions", chat | each) for each in settings]
+    if name == "sglang":
+        asked.append(("/generate", {"input_ids": [10**6]}))
+        asked.append(("/generate", {"input_ids": [1], "sampling_params": {"temperature": 1e-40}}))
+        asked.append(("/v1/completions", completion | {"seed": 5}))  # this build has no kernel for it
+    else:
+        asked.append(("/v1/completions", completion | {"allowed_token_ids": [258], "min_tokens": 2}))
+    for route, body in asked:
+        assert servers.status(name, route, body) == 400, body
+    assert servers.status(name, "/v1/completions", completion | {"temperature": 1e-7}) == 200
+
+
 def test_a_checkpoint_that_does_not_fit_is_refused_by_name_and_the_old_weights_serve(servers, model_folder, tmp_path):
     version = version_pushed(servers.push(model_folder(seed=4)), "shm")
-    larger = save_model(tmp_path, intermediate_size=256)
+    larger = with_config(save_model(tmp_path / "a", intermediate_size=256), tmp_path / "b", intermediate_size=128)
     result, samples = servers.under_load(lambda: servers.push(larger))
     assert result.returncode == 1 and "3 of 3 servers did not take" in result.stderr
     for name, some in samples.items():

@@ -6,17 +6,19 @@ libraries and its other processes do to its log.
 
 import logging
 import os
+import re
 import socket
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import msgspec
 
 FILE_VARIABLE = "PITSTOP_ANNOUNCEMENTS"
+LISTENING = "pitstop worker listening at "
 
 
 class Announced(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -27,7 +29,7 @@ class Announced(msgspec.Struct, frozen=True, omit_defaults=True):
 def announce(host: str, port: int) -> None:
     """Tells the launcher which port the OS gave this worker."""
     url = f"http://{host}:{port}"
-    print(f"pitstop worker listening at {url}", flush=True)  # for people who read the log
+    print(LISTENING + url, flush=True)  # for people who read the log
     _append(Announced(url=url))
 
 
@@ -63,12 +65,15 @@ def announcing_failure() -> Iterator[None]:
         sys.exit(1)
 
 
-def announce_logged_failures(logger: str, is_fatal: Callable[[str], bool]) -> None:
-    """Announces the errors that a library catches and logs, if `is_fatal` says of their text that it will not go on."""
+def announce_logged_failures(logger: str, pattern: str) -> None:
+    """Announces the errors that a library catches and logs, if their text and traceback begin with `pattern`."""
 
     def notice(record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.ERROR and is_fatal(text := logging.Formatter().format(record)):
-            announce_failure(sys.exception() or text)
+        if record.levelno >= logging.ERROR:
+            with suppress(TypeError, ValueError):  # its arguments do not fit its format, which logging reports itself
+                text = logging.Formatter().format(record)
+                if re.match(pattern, text, re.DOTALL):
+                    announce_failure(sys.exception() or text)
         return True
 
     if FILE_VARIABLE in os.environ:
@@ -99,6 +104,7 @@ def _summary(error: BaseException) -> str:
     parts = []
     link: traceback.TracebackException | None = traceback.TracebackException.from_exception(error)
     while link:
+        link.__notes__ = []  # vLLM puts the whole traceback there
         place = [f"  in {frame.name} ({frame.filename}:{frame.lineno})" for frame in link.stack[-1:]]
         parts.append("\n".join(["".join(link.format_exception_only()).strip()[:2000], *place]))
         link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)

@@ -97,6 +97,7 @@ class Commit(msgspec.Struct, frozen=True, tag=True):
 class EngineInfo(msgspec.Struct, frozen=True):
     ranks: int
     dtype: str
+    config: str | None = None  # the JSON of the model config that it started with, if it can say
 
 
 class EngineStatus(EngineInfo, frozen=True):

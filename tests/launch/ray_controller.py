@@ -19,7 +19,8 @@ memory = SharedMemory(create=True, size=1)
 if not os.fork():
     seen = [os.environ[name] for name in ("CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME")]
     with open(os.environ["PITSTOP_ANNOUNCEMENTS"], "a") as file:
-        print(json.dumps({"url": ";".join([*seen, "/dev/shm/" + memory.name, tempfile.mkdtemp(), file.name])}), file=file)
+        url = ";".join([*seen, "/dev/shm/" + memory.name, tempfile.mkdtemp(), file.name])
+        print(json.dumps({"url": url}), file=file)
 time.sleep(600)
 """
 

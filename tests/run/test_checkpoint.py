@@ -1,11 +1,12 @@
 import json
+import math
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from pitstop.errors import InputError
-from pitstop.run.checkpoint import read_checkpoint
+from pitstop.run.checkpoint import check_range, peaks_of, read_checkpoint
 from tests.support.models import random_model
 from tests.support.tensors import assert_same_bits, copy_of
 
@@ -62,3 +63,22 @@ def test_a_damaged_folder_is_named(tied, tmp_path, files, message):
             (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
         read_checkpoint(str(tmp_path))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e5m2])
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+def test_one_value_that_is_not_finite_is_refused_by_name(dtype, value):
+    bad = torch.ones(10_001)
+    bad[5_000] = value
+    with pytest.raises(InputError, match="a NaN or an infinity in bad;"):
+        peaks_of({"good": torch.ones(3), "empty": torch.ones(0), "ids": torch.arange(3), "bad": bad.to(dtype)})
+
+
+@pytest.mark.parametrize(
+    ("value", "fits", "overflows"), [(-7e4, "bfloat16", "float16"), (3.4e38, "float32", "bfloat16")]
+)
+def test_a_value_that_overflows_a_servers_dtype_is_refused_by_name(value, fits, overflows):
+    peaks = peaks_of({"small": torch.ones(2), "large": torch.tensor([1.0, value])})
+    check_range(peaks, fits)
+    with pytest.raises(InputError, match=f"^large would be infinite in its dtype, {overflows}"):
+        check_range(peaks, overflows)

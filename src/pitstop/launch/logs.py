@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from pitstop.announcement import LISTENING
+
 _CAUSE = re.compile(r"^(\[rank\d+\]: |\(\w+ pid=\d+\) )?[\w.]*(Error|Exception)\b|: error: ")
 _BEFORE, _AFTER, _WIDTH = 6, 4, 400
 _RECENT_BYTES = 1 << 16
@@ -16,7 +18,9 @@ def recent_lines(log: Path, offset: int) -> list[str]:
 
 
 def errors_in(lines: list[str]) -> list[int]:
-    return [index for index, line in enumerate(lines) if _CAUSE.search(line)]
+    """Returns the indices of the lines that name an error, but not of those that the worker survived at its start."""
+    started = max((index for index, line in enumerate(lines) if LISTENING in line), default=0)
+    return [index for index in range(started, len(lines)) if _CAUSE.search(lines[index])]
 
 
 def excerpt(log: Path, lines: list[str]) -> str:

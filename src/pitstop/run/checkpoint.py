@@ -1,7 +1,9 @@
 """Reads the tensors of a Hugging Face folder as they are stored, less those that no engine loads."""
 
 import json
+import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -36,6 +38,29 @@ def read_checkpoint(name: str) -> dict[str, torch.Tensor]:
         if alias in tensors and torch.equal(tensors.setdefault(first, tensors[alias]), tensors[alias]):
             del tensors[alias]
     return {name: tensor for name, tensor in tensors.items() if not _ROTARY.search(name)}
+
+
+def peaks_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, float]:
+    """Returns each tensor's largest magnitude. Raises if one has a NaN or an infinity, which would ruin a server."""
+    peaks = {}
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and tensor.numel():
+            least, most = torch.aminmax(tensor.float() if tensor.itemsize == 1 else tensor)  # both keep a NaN
+            peaks[name] = max(-least.item(), most.item())
+    if bad := [name for name, peak in peaks.items() if not math.isfinite(peak)]:
+        raise InputError(f"the checkpoint has a NaN or an infinity in {listing(bad)}; no server was changed")
+    return peaks
+
+
+def check_range(peaks: Mapping[str, float], dtype: str) -> None:
+    """Raises if a value would become infinite in a server's dtype."""
+    if not isinstance(kind := getattr(torch, dtype, None), torch.dtype):  # an engine may leave it at "auto"
+        return
+    held = torch.tensor(list(peaks.values()), dtype=torch.float64).to(kind).isfinite()
+    if bad := [name for name, fits in zip(peaks, held.tolist(), strict=True) if not fits]:
+        raise InputError(
+            f"{listing(bad)} would be infinite in its dtype, {dtype}: the checkpoint has a value of {peaks[bad[0]]:g}"
+        )
 
 
 def _files(folder: Path) -> list[Path]:

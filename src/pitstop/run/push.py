@@ -4,7 +4,7 @@ import asyncio
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.metadata import entry_points
 
@@ -12,12 +12,16 @@ from pitstop import rpc
 from pitstop.backends import find_backend
 from pitstop.errors import InputError, NoRouteError, WorkerError
 from pitstop.loop.replica import Replica
+from pitstop.models import download_model
 from pitstop.protocols import Recognisable
 from pitstop.refit import Publisher, RefitError, transports
 from pitstop.refit.hosts import is_loopback
 from pitstop.run.addresses import host_for
-from pitstop.run.checkpoint import read_checkpoint
+from pitstop.run.checkpoint import check_range, peaks_of, read_checkpoint
+from pitstop.run.same_model import check_same_model
 from pitstop.run.tokens import user_token
+
+Check = Callable[[Replica], None]  # raises if the checkpoint is not for that server
 
 
 def push(checkpoint: str, urls: Sequence[str], transport: str, timeout_s: float) -> None:
@@ -27,22 +31,29 @@ def push(checkpoint: str, urls: Sequence[str], transport: str, timeout_s: float)
     token = user_token(create=False)
     try:
         transport = transports.choose(transport, on_gpu=False, one_host=is_loopback(host))
-        with Publisher(read_checkpoint(checkpoint), transport, host=host) as publisher:
-            asyncio.run(_push(publisher, urls, token, timeout_s))
+        tensors = read_checkpoint(checkpoint)
+        folder, peaks = download_model(checkpoint), peaks_of(tensors)
+
+        def check(replica: Replica) -> None:
+            check_same_model(replica.info, folder, "it")
+            check_range(peaks, replica.info.dtype)
+
+        with Publisher(tensors, transport, host=host) as publisher:
+            asyncio.run(_push(publisher, check, urls, token, timeout_s))
     except RefitError as error:
         raise InputError(str(error)) from None
     except asyncio.CancelledError:
         raise KeyboardInterrupt from None
 
 
-async def _push(publisher: Publisher, urls: Sequence[str], token: str, timeout_s: float) -> None:
+async def _push(publisher: Publisher, check: Check, urls: Sequence[str], token: str, timeout_s: float) -> None:
     if task := asyncio.current_task():  # so that it unwinds as after Ctrl-C
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     async with rpc.session() as session:
         clients = [rpc.Client(session, "the server", url, token) for url in urls]
         replicas = await rpc.together(_connect(client, timeout_s) for client in clients)
         version = publisher.publish(time.time_ns() // 10**6)  # no record of earlier pushes is needed to exceed them
-        taken = await rpc.together(_refit(replica, publisher.address, version) for replica in replicas)
+        taken = await rpc.together(_refit(replica, check, publisher.address, version) for replica in replicas)
     if not all(taken):
         raise WorkerError(f"{taken.count(False)} of {len(taken)} servers did not take the checkpoint")
 
@@ -57,13 +68,14 @@ async def _connect(client: rpc.Client, timeout_s: float) -> Replica:
     raise WorkerError(f"{client.url} is none of the engines {', '.join(names)}; start it with `pitstop serve`")
 
 
-async def _refit(replica: Replica, address: str, version: int) -> bool:
+async def _refit(replica: Replica, check: Check, address: str, version: int) -> bool:
     try:
+        check(replica)
         began = time.perf_counter()
         await replica.attach(address)
         attach_s = time.perf_counter() - began
         refit = await replica.refit(version)
-    except (WorkerError, RefitError) as error:
+    except (InputError, WorkerError, RefitError) as error:
         print(f"{replica.name}: failed: {error}", file=sys.stderr, flush=True)
         return False
     print(

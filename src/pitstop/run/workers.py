@@ -26,6 +26,7 @@ from pitstop.run.commands import command, start_gang
 from pitstop.run.placement import Seat, threads_for
 from pitstop.run.plan import Plan
 from pitstop.run.rendezvous import rendezvous
+from pitstop.run.same_model import check_same_model
 from pitstop.run.tokens import user_token
 from pitstop.trainers.ranks import Ranks
 
@@ -89,8 +90,13 @@ class Workers:
 
     async def guest(self, name: str, url: str, token: str, section: str = "engine") -> Member:
         """A server that someone else started, and so must start again if it is lost."""
-        connect = functools.partial(self._connect, section, Client(self.session, name, url, token))
         patience_s = self.plan.config.cluster.patience_s
+
+        async def connect() -> Replica:
+            replica = await self._connect(section, Client(self.session, name, url, token))
+            if section == "engine":
+                check_same_model(replica.info, self.folders[self.plan.config.model], f"{name} ({url})")
+            return replica
 
         async def awaited() -> Replica:
             with suppress(TimeoutError):

@@ -4,15 +4,18 @@ import asyncio
 import logging
 import sys
 
+from pitstop.announcement import announcing_failure
 from pitstop.engines.builtin.runner import Runner
-from pitstop.front.args import Args
+from pitstop.engines.model_config import served_config
 from pitstop.front.device import use_device
+from pitstop.front.memory import sized_args
 from pitstop.front.rank_weights import RankWeights
 from pitstop.front.server import Server
 from pitstop.models import load_model
 from pitstop.protocols import EngineInfo, EngineSpec
 
 
+@announcing_failure()
 def main() -> None:
     logging.basicConfig(level=logging.INFO)
     spec = EngineSpec.model_validate_json(sys.argv[1])
@@ -20,8 +23,8 @@ def main() -> None:
     model = load_model(spec.model, spec.dtype).to(device).requires_grad_(False)
     runner = Runner(model)
     weights = RankWeights(model, model.parameters(), before_release=runner.release)
-    info = EngineInfo(ranks=1, dtype=str(model.dtype).removeprefix("torch."))
-    asyncio.run(Server(runner, weights, info, Args.model_validate(spec.args)).run(spec.host, spec.port))
+    info = EngineInfo(ranks=1, dtype=str(model.dtype).removeprefix("torch."), config=served_config(spec.model))
+    asyncio.run(Server(runner, weights, info, sized_args(spec, runner)).run(spec.host, spec.port))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from pitstop.announcement import announcing_failure
 from pitstop.engines.megatron import orders
 from pitstop.engines.megatron.batch import StaticBatch
 from pitstop.front.device import use_device
@@ -70,6 +71,7 @@ class Rank:
                     raise
 
 
+@announcing_failure()
 def main() -> None:
     logging.basicConfig(level=logging.INFO)
     spec, index, rendezvous = EngineSpec.model_validate_json(sys.argv[1]), int(sys.argv[2]), sys.argv[3]

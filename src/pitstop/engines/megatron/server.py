@@ -3,13 +3,15 @@
 import asyncio
 import logging
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
 from typing import IO
 
-from pitstop.front.args import Args
+from pitstop.announcement import announce_failure, announcing_failure
+from pitstop.engines.model_config import served_config
 from pitstop.front.server import Server
 from pitstop.protocols import EngineInfo, EngineSpec
 
@@ -23,7 +25,10 @@ def _start_rank(spec: EngineSpec, index: int, rendezvous: str) -> IO[bytes]:
     process = subprocess.Popen(argv, stdin=subprocess.PIPE)
 
     def watch() -> None:
-        log.error("rank %d exited with code %d", index, process.wait())
+        code = process.wait()
+        ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        announce_failure(f"rank {index} {ending}")
+        log.error("rank %d %s", index, ending)
         os._exit(1)  # the engine's thread may be waiting for it in a collective
 
     threading.Thread(target=watch, daemon=True).start()
@@ -31,6 +36,7 @@ def _start_rank(spec: EngineSpec, index: int, rendezvous: str) -> IO[bytes]:
     return process.stdin
 
 
+@announcing_failure()
 def main() -> None:
     logging.basicConfig(level=logging.INFO)
     spec = EngineSpec.model_validate_json(sys.argv[1])
@@ -42,9 +48,11 @@ def main() -> None:
         # Only now, so that all ranks sit through Megatron's slow import at the same time.
         from pitstop.engines.megatron.rank import Rank
         from pitstop.engines.megatron.replica import Replica
+        from pitstop.front.memory import sized_args
 
         replica = Replica(Rank(spec, 0, rendezvous), others)
-        server = Server(replica, replica, EngineInfo(spec.tp, spec.dtype), Args.model_validate(spec.args))
+        info = EngineInfo(spec.tp, spec.dtype, config=served_config(spec.model))
+        server = Server(replica, replica, info, sized_args(spec, replica))
         asyncio.run(server.run(spec.host, spec.port))
 
 

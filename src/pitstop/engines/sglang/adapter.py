@@ -28,6 +28,8 @@ class _ServerInfo(msgspec.Struct):
     dtype: str
     dp_size: int = 1
     pp_size: int = 1
+    pitstop_dtype: str | None = None  # `dtype` may be "auto"
+    pitstop_config: str | None = None
 
 
 class _SchedulerState(msgspec.Struct):
@@ -75,7 +77,7 @@ class SGLang:
         info = await self._client.call("/server_info", None, _ServerInfo, self.timeout_s, method="GET")
         if info.dp_size != 1 or info.pp_size != 1:
             raise InputError(f"{self._client.name} uses data or pipeline parallelism; run several TP servers instead")
-        return EngineInfo(info.tp_size, info.dtype)
+        return EngineInfo(info.tp_size, info.pitstop_dtype or info.dtype, config=info.pitstop_config)
 
     async def progress(self) -> int:
         states = await self._client.call("/server_info", None, _States, None, method="GET")
@@ -114,7 +116,9 @@ class SGLang:
             await self._call_plugin({"payload": Attach(address, replica, timeout_s)}, 2 * timeout_s)
         except WorkerError as error:
             if "must run between" in str(error):  # the plugin would have opened the session
-                raise WorkerError(f"{self._client.name} lacks Pitstop's plugin; install Pitstop beside it") from None
+                raise WorkerError(
+                    f"{self._client.name} lacks Pitstop's plugin, or its hooks; install Pitstop beside sglang==1.0.1"
+                ) from None
             raise
 
     async def commit(self, version: int, timeout_s: float) -> None:

@@ -7,11 +7,16 @@ in the one call, between two forward passes.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import msgspec
 
+from pitstop.announcement import announce_logged_failures
+from pitstop.engines.limits import check_sampling, check_tokens
+from pitstop.engines.model_config import served_config
 from pitstop.engines.sglang.adapter import HANDLER
+from pitstop.engines.sglang.refusals import refused_layers, refused_settings
 from pitstop.engines.sglang.session import Session
 from pitstop.engines.shapes import with_shapes_of
 from pitstop.protocols import Attach, Commit
@@ -19,6 +24,13 @@ from pitstop.refit import RefitError
 from pitstop.refit.follower import Follower
 
 _MANAGERS = "sglang.srt.managers"
+# SGLang catches an exception, logs it in these words, and then kills all its processes with SIGKILL.
+_LAST_WORDS = {
+    f"{_MANAGERS}.scheduler": "Scheduler hit an exception",
+    f"{_MANAGERS}.tokenizer_manager": "TokenizerManager hit an exception",
+    f"{_MANAGERS}.detokenizer_manager": "DetokenizerManager hit an exception",
+    "sglang.srt.utils.watchdog": "Subprocess .* crashed",
+}
 
 
 class Discard(msgspec.Struct, tag=True): ...
@@ -34,14 +46,52 @@ class _Rank:
 def register() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    handlers = "sglang.srt.platforms.interface.SRTPlatform.get_weight_update_handlers"
-    HookRegistry.register(handlers, lambda known, *_: {**known, HANDLER: _handle}, HookType.AFTER)
-    for target, hook in {
+    for logger, words in _LAST_WORDS.items():
+        announce_logged_failures(logger, words)
+    for target, hook in _hooks().items():
+        HookRegistry.register(target, hook, HookType.AROUND)
+
+
+def _hooks() -> dict[str, Callable[..., Any]]:
+    in_managers: dict[str, Callable[..., Any]] = {
         "tokenizer_control_mixin.TokenizerControlMixin._weight_update_session_replies": _without_draining,
+        "tokenizer_manager.TokenizerManager._validate_one_request": _within_limits,
         "scheduler_components.weight_updater.SchedulerWeightUpdaterManager.plugin_weight_update": _in_one_step,
         "scheduler.Scheduler.continue_generation": _unless_torn,
-    }.items():
-        HookRegistry.register(f"{_MANAGERS}.{target}", hook, HookType.AROUND)
+        "scheduler.Scheduler.get_init_info": _with_model,
+        "scheduler.Scheduler.get_internal_state": _with_progress,
+    }
+    handlers = "sglang.srt.platforms.interface.SRTPlatform.get_weight_update_handlers"
+    return {handlers: _with_handler} | {f"{_MANAGERS}.{target}": hook for target, hook in in_managers.items()}
+
+
+def _with_handler(known: Callable[[Any], dict[str, Any]], platform: Any) -> dict[str, Any]:
+    return {**known(platform), HANDLER: _handle}
+
+
+def _with_model(describe: Callable[[Any], dict[str, Any]], scheduler: Any) -> dict[str, Any]:
+    """Adds to what a scheduler says when it has started, which `/server_info` repeats."""
+    model = scheduler.model_config
+    config = served_config(model.model_path, model.revision, model.model_override_args)
+    return describe(scheduler) | {"pitstop_config": config, "pitstop_dtype": str(model.dtype).removeprefix("torch.")}
+
+
+def _with_progress(get: Callable[[Any, Any], Any], scheduler: Any, request: Any) -> Any:
+    """Adds the count of forward passes to `/server_info`. SGLang's own counters leave out slow steps."""
+    reply = get(scheduler, request)
+    reply.internal_state["pitstop_progress"] = scheduler.forward_ct
+    return reply
+
+
+def _within_limits(validate: Callable[..., None], manager: Any, request: Any, tokens: Any, **options: Any) -> None:
+    """Checks a request in the HTTP server's process. Every route's come here, and a ValueError becomes a 400."""
+    vocabulary, sampling = manager.model_config.vocab_size, request.sampling_params
+    # A processor's placeholders for images need not be in the vocabulary.
+    check_tokens("the prompt", (request.input_ids if options.get("is_multimodal") else tokens) or (), vocabulary)
+    check_sampling(sampling)
+    if sampling.get("sampling_seed") is not None and not find_spec("sgl_kernel"):
+        raise ValueError("a seed needs sglang-kernel, which this server lacks; leave it out")
+    validate(manager, request, tokens, **options)
 
 
 def _without_draining(send: Callable[..., Any], manager: Any, communicator: Any, request: Any) -> Any:
@@ -59,6 +109,8 @@ def _in_one_step(update: Callable[[Any, Any], Any], updater: Any, request: Any) 
 
     scheduler = updater.scheduler
     if HANDLER not in updater._plugin_state:
+        if causes := _refusals(updater):  # before a session, whose end would shuffle the weights that now serve
+            return io_struct.PluginWeightUpdateReqOutput(success=False, message="; ".join(causes))
         follower = Follower(updater.tp_cpu_group)
         updater._plugin_state[HANDLER] = _Rank(follower, Session(updater, follower))
     rank = updater._plugin_state[HANDLER]
@@ -73,6 +125,19 @@ def _in_one_step(update: Callable[[Any, Any], Any], updater: Any, request: Any) 
     if rank.owes_a_resume:
         scheduler.continue_generation(io_struct.ContinueGenerationReqInput(torch_empty_cache=False))
     return reply
+
+
+def _refusals(updater: Any) -> list[str]:
+    """Says why this server cannot be refitted. That is settled at its start, and alike on all ranks."""
+    from sglang.srt.plugins.hook_registry import HookRegistry
+
+    # SGLang only logs a hook that it could not apply. Its other processes apply the same ones as this.
+    if missing := [target for target in _hooks() if target not in getattr(HookRegistry, "_patched", ())]:
+        return [f"Pitstop's plugin could not hook {', '.join(missing)}; install sglang==1.0.1"]
+    from sglang.srt.runtime_context import get_context
+
+    settings = refused_settings(get_context().resolved_server_args_dict())
+    return settings + refused_layers(updater.tp_worker.model_runner.model)
 
 
 def _commit_directly(updater: Any, request: Any, follower: Follower) -> Any:
@@ -104,7 +169,7 @@ def _handle(*, context: Any, payload: dict[str, Any]) -> list[Any]:
             loader = with_shapes_of(runner.model_config.model_path, runner.model.load_weights)
             rank.follower.attach(runner.model, loader, address, replica, timeout_s)
         case Commit(version):
-            rank.follower.commit(version)
+            rank.follower.commit(version, repacks=True)
         case Discard():
             rank.follower.discard()
     return []

@@ -7,6 +7,7 @@ import tempfile
 
 from pitstop import announcement, rpc
 from pitstop.engines.flags import flags_of
+from pitstop.engines.sglang.memory import memory_flags
 from pitstop.protocols import EngineSpec
 from pitstop.refit.hosts import LOOPBACK
 
@@ -31,14 +32,14 @@ def _flags(spec: EngineSpec, port: int) -> list[str]:
     if spec.gpus:
         ours["base_gpu_id"] = spec.gpus[0]
         ours["enable_memory_saver"] = spec.colocated  # without it, releasing memory frees none
-        if spec.gpu_share < 1:
-            ours["mem_fraction_static"] = round(0.7 * spec.gpu_share, 3)
     else:
         ours |= {"device": "cpu", "disable_decode_cuda_graph": True, "disable_prefill_cuda_graph": True}
         ours["sleep_on_idle"] = True  # an idle scheduler would spin on the trainer's cores
+    ours |= memory_flags(spec)
     return [*flags_of(ours), *flags_of(spec.args), f"--api-key={token}", f"--admin-api-key={token}"]
 
 
+@announcement.announcing_failure()
 def main() -> None:
     spec = EngineSpec.model_validate_json(sys.argv[1])
     # Bound but never listening: SGLang can bind it too, and the OS will give it to nobody else.

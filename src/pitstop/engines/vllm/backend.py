@@ -7,7 +7,7 @@ from vllm.distributed import get_tp_group
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 
 from pitstop.engines.shapes import with_shapes_of
-from pitstop.engines.vllm.repacking import check_not_repacked
+from pitstop.engines.vllm.repacking import check_not_repacked, check_settings
 from pitstop.refit.follower import Follower
 
 
@@ -34,6 +34,7 @@ class Backend(WeightTransferEngine):
         self._loader = with_shapes_of(self.model_config.model, self.model.load_weights)
 
     def init_transfer_engine(self, attach: Attach) -> None:
+        check_settings(self.vllm_config)
         check_not_repacked(self.model)
         self.follower.attach(self.model, self._loader, attach.address, attach.replica, attach.timeout_s)
 

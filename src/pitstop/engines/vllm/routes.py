@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from pitstop.engines.model_config import served_config
 from pitstop.errors import WorkerError
 from pitstop.protocols import EngineStatus
 
@@ -89,7 +90,11 @@ def _status(config: Any, progress: int) -> EngineStatus:
     parallel = config.parallel_config
     if parallel.world_size_across_dp != parallel.tensor_parallel_size:
         raise WorkerError("it uses more than tensor parallelism; run several TP servers instead")
-    return EngineStatus(parallel.tensor_parallel_size, str(config.model_config.dtype).removeprefix("torch."), progress)
+    model = config.model_config
+    served = served_config(model.model, model.revision, model.hf_overrides)
+    return EngineStatus(
+        parallel.tensor_parallel_size, str(model.dtype).removeprefix("torch."), config=served, progress=progress
+    )
 
 
 async def _on_workers(engine: Any, step: str, body: dict[str, Any]) -> None:

@@ -9,9 +9,14 @@ from urllib.parse import urlsplit
 
 from pitstop import announcement
 from pitstop.engines.flags import flags_of
+from pitstop.engines.model_config import served_config
+from pitstop.engines.vllm.memory import fit_memory
 from pitstop.engines.vllm.plugin import BACKEND
 from pitstop.protocols import EngineSpec
 from pitstop.refit.hosts import LOOPBACK
+
+# The last is the outermost, so the token is checked before any other runs, the user's too.
+_MIDDLEWARE = ("guard.Limits", "routes.Routes", "guard.Guard")
 
 
 def _flags(spec: EngineSpec, port: int) -> list[str]:
@@ -37,9 +42,8 @@ def _flags(spec: EngineSpec, port: int) -> list[str]:
     if spec.gpus:
         ours |= {"device_ids": ",".join(map(str, spec.gpus)), "enable_sleep_mode": spec.colocated}
         if spec.gpu_share < 1:
-            ours["gpu_memory_utilization"] = round(0.7 * spec.gpu_share, 3)
-    # The last middleware is the outermost, so the token is checked before any of the user's runs.
-    middleware = [f"--middleware=pitstop.engines.vllm.{name}" for name in ("routes.Routes", "guard.Guard")]
+            ours["gpu_memory_utilization"] = round(spec.gpu_share, 3)
+    middleware = [f"--middleware=pitstop.engines.vllm.{name}" for name in _MIDDLEWARE]
     return [*flags_of(ours), *flags_of(spec.args, negate=True), *middleware]
 
 
@@ -49,6 +53,7 @@ def _check_plugin() -> None:
         sys.exit(f"vLLM cannot load Pitstop's plugin; install Pitstop beside it, and keep {BACKEND} in VLLM_PLUGINS")
 
 
+@announcement.announcing_failure()
 def main() -> None:
     spec = EngineSpec.model_validate_json(sys.argv[1])
     _check_plugin()
@@ -76,9 +81,11 @@ def main() -> None:
 
     cli_env_setup()
     arguments = make_arg_parser(FlexibleArgumentParser(prog="vllm")).parse_args(_flags(spec, port))
+    fit_memory(arguments, spec)
     configure_logging_from_args(arguments)
     validate_parsed_serve_args(arguments)
     set_ulimit()
+    served_config(arguments.model, arguments.revision)
     if spec.node:  # it has workers only, and the first node waits for them
         announcement.announce(spec.host, port)
         arguments.api_server_count = 0

@@ -1,0 +1,63 @@
+"""Finds the settings and the layers of an SGLang server with which a refit would give wrong results."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from pitstop.refit.errors import listing
+
+_PLACES_EXPERTS = "takes experts out of the places to which a refit writes them"
+_KEEPS_CACHE = "can keep what the old weights computed past a refit"
+# Each setting, with its value when it is off, and what it does otherwise.
+_SETTINGS: dict[str, tuple[Any, str]] = {
+    "enable_eplb": (False, _PLACES_EXPERTS),
+    "ep_num_redundant_experts": (0, _PLACES_EXPERTS),
+    "init_expert_location": ("trivial", _PLACES_EXPERTS),
+    "elastic_ep_backend": (None, _PLACES_EXPERTS),
+    "enable_elastic_expert_backup": (False, _PLACES_EXPERTS),
+    "enable_paged_experts": (False, _PLACES_EXPERTS),
+    "kt_weight_path": (None, _PLACES_EXPERTS),
+    "dwdp_size": (1, _PLACES_EXPERTS),
+    "enable_hierarchical_cache": (False, _KEEPS_CACHE),
+    "enable_lmcache": (False, _KEEPS_CACHE),
+    "enable_flexkv": (False, _KEEPS_CACHE),
+    "enable_unified_cache_external_linker": (False, _KEEPS_CACHE),
+    "radix_cache_backend": (None, _KEEPS_CACHE),
+    "enable_mm_global_cache": (False, _KEEPS_CACHE),
+    "disaggregation_mode": ("null", _KEEPS_CACHE),
+}
+
+
+def refused_settings(resolved: Mapping[str, Any]) -> list[str]:
+    """`resolved` has the server's settings after SGLang's own decisions, which can turn one on unasked."""
+    return [
+        f"{name} = {resolved[name]!r} {effect}, so start the server without it"
+        for name, (off, effect) in _SETTINGS.items()
+        if resolved.get(name) and resolved[name] != off
+    ]
+
+
+def refused_layers(model: nn.Module) -> list[str]:
+    """SGLang shuffles these weights after every update, and never unshuffles them before one."""
+    layers: dict[str, list[str]] = {}
+    for name, layer in model.named_modules():
+        if remedy := _shuffled(layer):
+            layers.setdefault(remedy, []).append(name)
+    return [
+        f"SGLang has shuffled the weights of {listing(names, 2)} and cannot undo that, so {remedy}"
+        for remedy, names in layers.items()
+    ]
+
+
+def _shuffled(layer: nn.Module) -> str | None:
+    """Returns what to do instead, if the layer has one of the marks that SGLang leaves as it shuffles."""
+    if getattr(getattr(layer, "quant_method", None), "w13_swiglu_interleaved", False):
+        return "start the server with SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED=0"
+    if getattr(layer, "_gluon_moe_backend", None) is not None or any(
+        getattr(weight, "is_shuffled", False) for weight in layer.parameters(recurse=False)
+    ):
+        return 'start the server with moe_runner_backend = "triton"'
+    if getattr(layer, "use_intel_amx_backend", False):
+        return "use a GPU or another engine, and not SGLang's AMX kernels"
+    return None

@@ -1,0 +1,118 @@
+"""What the controller is told when a real engine raises, or cannot be refitted."""
+
+import asyncio
+import os
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from pitstop import rpc
+from pitstop.engines.sglang.refusals import refused_layers, refused_settings
+from pitstop.errors import UnreachableError, WorkerError
+from pitstop.protocols import GenerateRequest
+from pitstop.refit import Publisher
+from pitstop.run.commands import command
+from tests.support import cluster as clusters
+from tests.support.cluster import PYTHONS, ROOT, Cluster
+from tests.support.models import random_model
+
+REQUEST = GenerateRequest([1, 2, 3], [0], 2, 1.0)
+FIRST_CAUSE = r"^engine-\w+ failed: FloatingPointError: the first cause\n  in strike "
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch, model_folder):
+    """Starts a replica through tests/support/faulty_engine.py. Its cluster is `start.cluster`."""
+
+    def faulty(*arguments, **options):
+        made = command(*arguments, **options)
+        return replace(made, argv=[*made.argv[:3], "tests.support.faulty_engine", *made.argv[3:]])
+
+    def start(backend, family="llama", **spec):
+        return cluster.run(cluster.replica(backend, model_folder(family), PYTHONS.get(backend), **spec))
+
+    monkeypatch.setattr(clusters, "command", faulty)
+    monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}:{ROOT}")
+    monkeypatch.setenv("FAULT_FILE", str(tmp_path / "fault"))
+    with Cluster(tmp_path) as cluster:
+        start.cluster = cluster
+        yield start
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["builtin", "sglang", "vllm", "megatron"])
+def test_an_engine_that_raises_at_its_start_is_reported_with_that_exception(start, tmp_path, backend):
+    (tmp_path / "fault").touch()
+    with pytest.raises(UnreachableError, match=FIRST_CAUSE):
+        start(backend)
+    assert "the first cause" in next(tmp_path.glob("*.log")).read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "tp"), [("builtin", 1), ("sglang", 2), ("vllm", 2), ("megatron", 2)])
+def test_an_exception_in_the_last_rank_is_reported_and_not_what_follows_from_it(start, tmp_path, backend, tp):
+    replica = start(backend, tp=tp)
+    (tmp_path / "fault").touch()
+
+    async def ask_and_watch():
+        asking = asyncio.ensure_future(replica.engine.generate(REQUEST))
+        try:
+            await asyncio.wait_for(replica.process.failure(), 100)
+        finally:
+            await rpc.cancel(asking)
+
+    with pytest.raises(UnreachableError, match=FIRST_CAUSE):
+        start.cluster.run(ask_and_watch())
+
+
+def assert_refused_and_serving(start, replica, family, message):
+    with Publisher(random_model(family)) as publisher, pytest.raises(WorkerError, match=message):
+        start.cluster.run(replica.attach(publisher.address))
+    assert len(start.cluster.run(replica.engine.generate(REQUEST))) == 1
+
+
+@pytest.mark.slow
+def test_sglang_is_refused_if_it_could_not_apply_a_hook(start, monkeypatch):
+    monkeypatch.setenv("FAULT_HOOK", "continue_generation")
+    assert_refused_and_serving(start, start("sglang"), "llama", r"could not hook \S+\.continue_generation; install")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "args", "message"),
+    [
+        ("sglang", {"ep_num_redundant_experts": 4}, "ep_num_redundant_experts = 4 takes experts out of"),
+        ("vllm", {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}}, "can keep what"),
+    ],
+)
+def test_a_server_that_moves_experts_or_keeps_caches_is_refused(
+    start, monkeypatch, tmp_path, backend, args, message
+):
+    monkeypatch.chdir(tmp_path)
+    assert_refused_and_serving(start, start(backend, "qwen3_moe", args=args), "qwen3_moe", message)
+
+
+@pytest.mark.parametrize("name", ["enable_eplb", "enable_hierarchical_cache", "enable_lmcache", "enable_paged_experts"])
+def test_settings_of_sglang_that_need_a_gpu_are_refused_by_name(name):
+    usual = {"init_expert_location": "trivial", "disaggregation_mode": "null", "dwdp_size": 1, "enable_flexkv": False}
+    assert refused_settings(usual | {name: False}) == []
+    [cause] = refused_settings(usual | {name: True})
+    assert cause.startswith(f"{name} = True")
+
+
+@pytest.mark.parametrize(
+    ("shuffle", "remedy"),
+    [
+        (lambda layer: setattr(layer.weight, "is_shuffled", True), "triton"),
+        (lambda layer: setattr(layer, "quant_method", SimpleNamespace(w13_swiglu_interleaved=True)), "INTERLEAVED=0"),
+        (lambda layer: setattr(layer, "use_intel_amx_backend", True), "AMX"),
+    ],
+)
+def test_layers_that_sglang_has_shuffled_are_refused_by_name(shuffle, remedy):
+    model = torch.nn.ModuleDict({"dense": torch.nn.Linear(2, 2), "experts": torch.nn.Linear(2, 2)})
+    assert refused_layers(model) == []
+    shuffle(model["experts"])
+    [cause] = refused_layers(model)
+    assert "weights of experts and" in cause and remedy in cause
