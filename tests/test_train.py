@@ -69,7 +69,7 @@ def test_a_run_on_two_ranks_and_two_replicas_learns_and_leaves_its_folder(projec
         halfway, load(model_folder()).lm_head.weight
     )
 
-    assert_failed(train(project, "trainer.lr=1e-4"), "already holds a run", "trainer.lr was 0.005")
+    assert_failed(train(project, "seed=1"), "already holds a run", "seed was 0")
     assert "already taken its 8 steps" in train(project).stdout
     assert rows(project, "rollouts") == rollouts
 

@@ -17,6 +17,8 @@ def train(
 ) -> Path:
     """Does what `pitstop train` does, and returns the folder of the trained model. A failure raises PitstopError.
 
+    Ctrl-C saves the run first, and then raises KeyboardInterrupt.
+
     Args:
         config: A TOML file, or a dict that is laid out as one or has dotted keys.
         overrides: As on the command line, such as "trainer.lr=1e-5".

@@ -1,5 +1,7 @@
 """Errors that are shown to the user as a message, without a traceback."""
 
+from signal import Signals
+
 
 class PitstopError(Exception):
     """Says what happened, where, and what to try."""
@@ -27,6 +29,13 @@ class NoRouteError(WorkerError):
 
 class TerminatedError(PitstopError):
     """The run was asked to stop, and has saved what it could."""
+
+    def __init__(self, signal: Signals) -> None:
+        super().__init__(signal)
+        self.signal = signal
+
+    def __str__(self) -> str:
+        return f"stopped by {self.signal.name}"
 
 
 class LogprobGapError(PitstopError):

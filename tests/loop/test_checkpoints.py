@@ -1,9 +1,11 @@
 """Which checkpoint a run goes on from, and what its folder then holds."""
 
 import asyncio
+import errno
 import json
 import os
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +13,7 @@ import pytest
 from pitstop.errors import InputError
 from pitstop.loop.checkpoints import Checkpoints, newest_whole
 from pitstop.loop.manifest import Position, describe, folder_of
+from pitstop.loop.squad import Restarts
 from pitstop.report.folder import RunFolder
 from pitstop.run.export import export
 from tests.support.cluster import config_for
@@ -25,8 +28,8 @@ DAMAGE = {
 }
 
 
-def opened(path, **identity):
-    return RunFolder(config_for("unused", out=str(path)), {"seed": 0} | identity, None)
+def opened(path):
+    return RunFolder(config_for("unused", out=str(path)), None)
 
 
 @pytest.fixture
@@ -54,6 +57,43 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(run, damage):
     DAMAGE[damage](folder_of(run, 4))
     assert newest_whole(run, (said := []).append) == Position(2, 16)
     assert "Falling back to step-000002" in said[0] and (run / "checkpoints/step-000004.damaged-1").is_dir()
+
+
+def test_with_no_whole_checkpoint_the_run_stops_every_time_and_nothing_changes(run):
+    for step in (2, 4):
+        DAMAGE["a changed byte"](folder_of(run, step))
+    before = sorted(run.rglob("*"))
+    with pytest.raises(InputError, match=r"no whole checkpoint:\n  step-000004 is damaged.*\n  step-000002 is damaged"):
+        newest_whole(run, pytest.fail)
+    assert sorted(run.rglob("*")) == before
+    for step in (2, 4):  # as earlier releases left them
+        folder_of(run, step).rename(folder_of(run, step).with_suffix(f".damaged-{step}"))
+    with pytest.raises(InputError, match="set aside earlier"):
+        newest_whole(run, pytest.fail)
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.ESTALE, errno.EACCES, errno.EMFILE])
+@pytest.mark.parametrize("call", ["open", "iterdir"])
+def test_a_fault_of_the_storage_is_not_damage(run, monkeypatch, call, code):
+    def failing(path, *arguments, **named):
+        if next(faults, False):
+            raise OSError(code, os.strerror(code), str(path))
+        return working(path, *arguments, **named)
+
+    working = getattr(Path, call)
+    monkeypatch.setattr(Path, call, failing)
+    monkeypatch.setattr("pitstop.loop.checkpoints._REREAD_S", 0)
+    faults = iter([True] * 100)
+    with pytest.raises(InputError, match=f"cannot read the checkpoints.*{os.strerror(code)}"):
+        newest_whole(run, pytest.fail)
+    faults = iter([True] * 2)
+    assert newest_whole(run, pytest.fail) == Position(4, 32)
+
+
+def test_the_trainers_restarts_are_counted_anew_after_twenty_further_steps():
+    assert list(map(Restarts(1).take, [5, 25, 45, 64])) == [True, True, True, False]
+    assert list(map(Restarts(2).take, [49, 49, 49])) == [True, True, False]  # each time from the checkpoint of step 0
+    assert not Restarts(0).take(100)
 
 
 def test_a_checkpoint_of_a_later_format_is_refused_and_left_alone(run):
@@ -103,8 +143,6 @@ def test_rows_after_the_checkpoint_move_to_the_logs(run):
 
 def test_a_folder_is_neither_shared_nor_taken_over(run):
     with opened(run), pytest.raises(InputError, match="another run is using"), opened(run):
-        pass
-    with pytest.raises(InputError, match="other settings: seed was 0"), opened(run, seed=1):
         pass
     with pytest.raises(InputError, match="holds other files"), opened(run.parent):
         pass

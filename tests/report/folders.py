@@ -18,6 +18,7 @@ def metrics_row(step, **changes):
         "completion/tokens": 20 - step % 5,
         "entropy": 1 / step,
         "grad_norm": 0.5,
+        "logprob_gap/mean": 1e-6 * (1 + step % 3),
         "logprob_gap/max": 1e-5 * (1 + step % 3),
         "refit/stall_s": 0.02,
         "refit/transport": "shm",

@@ -67,8 +67,9 @@ def test_a_run_has_its_curves_its_timeline_and_a_browser_of_samples(tmp_path, op
     page = opened(write_run(tmp_path / "first"))
     expect(page.locator("header")).to_contain_text("finished, 3 steps")
     assert drawn(page, "reward/mean") == [[[1, 2, 3], [0.25, 0.4, 0.5]], [[0, 3], pytest.approx([0.1, 0.8])]]
-    for metric in ("completion/tokens", "entropy", "logprob_gap/max"):
+    for metric in ("completion/tokens", "entropy", "logprob_gap/mean"):
         assert drawn(page, metric) == [[[1, 2, 3], [metrics_row(step)[metric] for step in (1, 2, 3)]]]
+    expect(page.locator(".tiles .card", has_text="Logprob gap")).to_contain_text("mean; worst step")
     expect(page.locator("#timeline .bars .point")).to_have_count(12)
     bars = page.locator("#timeline .plot").evaluate("plot => plot.data.map(({name, base, x}) => [name, base[1], x[1]])")
     assert bars == [["generation", 10, 4], ["rollout", 10, 4], ["train", 14, 5], ["refit", 19, 1]]

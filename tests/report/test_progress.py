@@ -8,7 +8,8 @@ from pitstop.report.progress import Progress
 ROW = {
     "reward/mean": 0.5,
     "rewards/[red]mine": 0.5,
-    "logprob_gap/max": 2e-5,
+    "logprob_gap/mean": 2e-5,
+    "logprob_gap/max": 0.3,
     "groups/tied": 1,
     "time/step": 10,
     "time/rollout": 3,
@@ -32,3 +33,12 @@ def test_each_step_shows_its_reward_and_where_the_time_went(terminal):
     text = shown(terminal)
     assert line in text and text.count("nothing is being learned") == 1
     assert ("\x1b" in text) == ("train 60%" in text) == terminal
+
+
+def test_skipped_updates_are_counted_on_the_console():
+    console = Console(file=io.StringIO())
+    with Progress(5, console) as progress:
+        for step, skipped in [(1, 2), (2, 0), (3, 1)]:
+            progress.stepped(ROW | {"step": step, "updates/skipped": skipped})
+    text = console.file.getvalue()
+    assert "step 3 skipped 1 of its updates (3 so far)" in text and "step 2 skipped" not in text

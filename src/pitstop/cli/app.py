@@ -30,7 +30,7 @@ def reported() -> Iterator[None]:
         raise typer.Exit(130) from None
     except TerminatedError as error:
         print(error, file=sys.stderr)
-        raise typer.Exit(143) from None
+        raise typer.Exit(128 + error.signal) from None
     except (PitstopError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise typer.Exit(1) from None

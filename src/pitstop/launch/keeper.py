@@ -62,13 +62,17 @@ def main(argv: list[str]) -> int:
             process_group=0,
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         )
-        signal.signal(signal.SIGTERM, lambda *_: command.kill())
+        # A scheduler signals every process of a job, and the controller still needs the trainer to save.
+        for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
         # The pipe may also be open in a process that the controller has forked.
         while command.poll() is None and os.getppid() == controller and not select.select([sys.stdin], [], [], 0.05)[0]:
             pass
         command.kill()
         code = command.wait()
         end_group(command.pid)
+    if announcements := os.environ.get("PITSTOP_ANNOUNCEMENTS"):  # the launcher, if it lives, has the file open
+        Path(announcements).unlink(missing_ok=True)
     return code if code >= 0 else 128 - code
 
 

@@ -2,31 +2,78 @@
 
 import asyncio
 import shutil
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
-from pitstop.errors import UnreachableError
-from pitstop.loop.manifest import DAMAGE, Position, checkpoints_of, describe, folder_of, position_of, sync, verify
+from pitstop.errors import InputError, UnreachableError
+from pitstop.loop.manifest import (
+    DAMAGE,
+    Position,
+    checkpoints_of,
+    describe,
+    entries_of,
+    folder_of,
+    position_of,
+    sync,
+    verify,
+)
+from pitstop.models import add_tokenizer
 from pitstop.protocols import Trainer
 from pitstop.report.folder import RunFolder
 from pitstop.rpc import cancel
 
+_READS, _REREAD_S = 4, 1.0
 
-def newest_whole(run: Path, say: Callable[[str], None]) -> Position:
-    """Damaged checkpoints are set aside, and never deleted."""
-    for partial in run.glob("checkpoints/*.partial"):
-        shutil.rmtree(partial, ignore_errors=True)
+
+def newest_whole(run: Path, say: Callable[[str], None], tidy: bool = True) -> Position:
+    """Returns where the run goes on from. It raises if the run has checkpoints and none is whole.
+
+    With `tidy`, half-written checkpoints are removed, and damaged ones that are newer are set aside.
+    """
+    for left in reversed(range(_READS)):
+        try:
+            at, damaged = _survey(run)
+            break
+        except OSError as error:
+            if not left:
+                raise InputError(
+                    f"cannot read the checkpoints in {run}: {error}. Nothing has been changed; give the same command "
+                    "again once the storage answers"
+                ) from None
+            time.sleep(_REREAD_S)
+    for folder, damage in damaged.items():
+        aside = folder.with_suffix(f".damaged-{len(_set_aside(run)) + 1}")
+        moved = f"; it is now {folder.rename(aside).name}" if tidy else ""
+        say(f"checkpoint {folder.name} is damaged ({damage}){moved}. Falling back to {folder_of(run, at.step).name}.")
+    for path in entries_of(run) if tidy else ():
+        if path.suffix == ".partial":
+            shutil.rmtree(path, ignore_errors=True)
+    return at
+
+
+def _survey(run: Path) -> tuple[Position, dict[Path, str]]:
+    """Returns the newest whole checkpoint's position, and what is wrong with each newer one."""
+    damaged: dict[Path, str] = {}
     for folder in reversed(checkpoints_of(run)):
         try:
             verify(folder)
-            return position_of(folder)
+            return position_of(folder), damaged
         except DAMAGE as error:
-            aside = folder.with_suffix(f".damaged-{len(list(folder.parent.glob('*.damaged-*'))) + 1}")
-            folder.rename(aside)
-            before = checkpoints_of(run)[-1].name if checkpoints_of(run) else "the start"
-            say(f"checkpoint {folder.name} is damaged ({error}); it is now {aside.name}. Falling back to {before}.")
-    return Position()
+            damaged[folder] = str(error)
+    damaged |= dict.fromkeys(_set_aside(run), "it was set aside earlier; take the suffix off to have it checked again")
+    if damaged:
+        listed = "".join(f"\n  {folder.name} is damaged ({damage})" for folder, damage in damaged.items())
+        raise InputError(
+            f"the run in {run} has no whole checkpoint:{listed}\nNothing has been changed. Restore one from a copy or, "
+            f"to start again from step 0, remove {run / 'checkpoints'}"
+        )
+    return Position(), {}
+
+
+def _set_aside(run: Path) -> list[Path]:
+    return sorted(path for path in entries_of(run) if path.suffix.startswith(".damaged-"))
 
 
 class Checkpoints:
@@ -52,7 +99,7 @@ class Checkpoints:
     async def take(self, position: Position) -> None:
         """Returns once the trainer has a copy of its state, and may go on."""
         await self.written()
-        if not self.has(position):
+        if not self.has(position) and self._taken != position:
             await self._trainer.checkpoint(self._partial(position))
             self._taken = position
 
@@ -82,13 +129,13 @@ class Checkpoints:
         try:
             await self._trainer.checkpointed()
             self._needs_trainer = False
-            self._folder.tokenizer.save_pretrained(partial / "model")
+            add_tokenizer(self._folder.tokenizer, partial / "model")
             await asyncio.to_thread(describe, partial, position)
             self._folder.flush()
         except UnreachableError:
             raise
         except Exception as error:  # the tokenizer's are of no particular type
-            self._say(f"the checkpoint of step {position.step} could not be written, and the run goes on: {error}")
+            self._say(f"the checkpoint of step {position.step} could not be written: {error}")
             await asyncio.to_thread(shutil.rmtree, partial, ignore_errors=True)
             return
         partial.rename(partial.with_suffix(""))

@@ -24,8 +24,10 @@ class Journal:
     def timed(self, phase: str, key: str | None = None) -> Iterator[None]:
         self._progress.doing(phase)
         began = time.perf_counter()
-        yield
-        self._times[key or f"time/{phase}"] = time.perf_counter() - began
+        try:
+            yield
+        finally:
+            self._times[key or f"time/{phase}"] = time.perf_counter() - began
 
     def stepped(self, step: int, lessons: Sequence[Lesson], metrics: dict[str, Any]) -> None:
         rollouts = [lesson.rollout for lesson in lessons]
@@ -45,8 +47,8 @@ class Journal:
         self._progress.stepped(row)
         self._trackers.stepped(row)
 
-    def evaluated(self, step: int, rollouts: Sequence[Rollout]) -> None:
-        row = {"step": step, "tasks": len(rollouts)} | summary(rollouts, self._multi_turn)
+    def evaluated(self, step: int, rollouts: Sequence[Rollout], left_out: int) -> None:
+        row = {"step": step, "tasks": len(rollouts), "left_out": left_out} | summary(rollouts, self._multi_turn)
         self.folder.append("eval", [row])
         self._progress.evaluated(row)
         self._trackers.evaluated(row)

@@ -10,7 +10,8 @@ import xxhash
 from pitstop.errors import InputError
 
 FORMAT = 1
-DAMAGE = (OSError, ValueError, msgspec.DecodeError)  # what reading a damaged one raises
+# Reading a damaged checkpoint raises one of these. Any other OSError is a fault of the storage, which may pass.
+DAMAGE = (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError, msgspec.DecodeError)
 _MANIFEST, _POSITION = "checkpoint.json", "position.json"
 
 
@@ -37,10 +38,17 @@ def step_of(folder: Path) -> int:
     return int(folder.name.removeprefix("step-"))
 
 
+def entries_of(run: Path) -> list[Path]:
+    """Lists all that is in `checkpoints/`. A glob would take a folder that cannot be read for an empty one."""
+    try:
+        return [path for path in (run / "checkpoints").iterdir() if path.name.startswith("step-")]
+    except FileNotFoundError:
+        return []
+
+
 def checkpoints_of(run: Path) -> list[Path]:
-    """The oldest first."""
-    folders = (folder for folder in run.glob("checkpoints/step-*") if folder.name.removeprefix("step-").isdecimal())
-    return sorted(folders, key=step_of)
+    """Lists the checkpoints that have their name, the oldest first."""
+    return sorted((path for path in entries_of(run) if path.name.removeprefix("step-").isdecimal()), key=step_of)
 
 
 def is_checkpoint(folder: Path) -> bool:

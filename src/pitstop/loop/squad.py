@@ -8,6 +8,7 @@ from typing import TypeVar
 from pitstop.errors import UnreachableError, WorkerError
 from pitstop.loop.fleet import FAULTS, GRACE_S
 from pitstop.loop.health import stuck
+from pitstop.loop.warden import HEALTHY_STEPS
 from pitstop.protocols import Process, Trainer
 from pitstop.rpc import cancel, first
 
@@ -16,6 +17,25 @@ T = TypeVar("T")
 
 class TrainerLostError(WorkerError):
     """A rank died or was stuck, and all have been stopped."""
+
+
+@dataclass
+class Restarts:
+    """Counts the trainer's restarts, and starts again from 0 after HEALTHY_STEPS steps without one.
+
+    Steps that are taken again do not count, or a fault that returns at the same step would be retried for ever.
+    """
+
+    most: int
+    used: int = 0
+    _furthest: int = 0
+
+    def take(self, step: int) -> bool:
+        """Tells whether a trainer that was lost after `step` may start again."""
+        if step >= self._furthest + HEALTHY_STEPS:
+            self.used = 0
+        self.used, self._furthest = self.used + 1, max(self._furthest, step)
+        return self.used <= self.most
 
 
 @dataclass(frozen=True)

@@ -15,17 +15,62 @@ import tomli_w
 
 from pitstop.config import Config
 from pitstop.errors import InputError
+from pitstop.models import add_tokenizer
+from pitstop.report.rows import Row, RowFile
 
-FORMAT = 2
+FORMAT = 3
+START_ANEW = "choose another folder with out=..., or remove that one"
 _MARKER = "run.json"
 Rows = Literal["metrics", "rollouts", "eval"]
 
 
-class _Marker(msgspec.Struct):
+class Change(msgspec.Struct, frozen=True):
+    step: int  # the first that has the new value
+    key: str
+    was: Any
+    now: Any
+
+    def __str__(self) -> str:
+        was, now = ("its default" if value in (None, []) else json.dumps(value) for value in (self.was, self.now))
+        return f"{self.key} changes from {was} to {now} at step {self.step}"
+
+
+class Marker(msgspec.Struct):
+    """Holds the content of run.json."""
+
     format: int
-    identity: dict[str, Any] = {}
+    identity: dict[str, Any] = {}  # what a resumed run must keep
     finished: int = 0  # the step at which it did
     published: str | None = None  # the `refit.folder` in which it has stored versions
+    settings: dict[str, Any] = {}  # those that a resumed run may change, as they are now
+    changes: list[Change] = []
+
+    def going_on(self, step: int, settings: dict[str, Any]) -> "Marker":
+        """Returns the marker of a run that has `settings` after `step`. Changes at later steps are undone with them."""
+        before = self.settings | {change.key: change.was for change in reversed(self.changes) if change.step > step}
+        changes = [change for change in self.changes if change.step <= step]
+        for key, now in settings.items():
+            if step and before.get(key, now) != now:
+                changes.append(Change(step + 1, key, before[key], now))
+        return msgspec.structs.replace(self, settings=settings, changes=changes)
+
+
+def read_marker(path: Path) -> Marker:
+    try:
+        return msgspec.json.decode((path / _MARKER).read_bytes(), type=Marker)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{path / _MARKER} is damaged: {error}") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path / _MARKER}: {error.strerror}") from None
+
+
+def check_unused(path: Path) -> None:
+    if path.is_dir() and in_use(path):
+        raise _used(path)
+
+
+def _used(path: Path) -> InputError:
+    return InputError(f"another run is using {path}; choose another folder with out=...")
 
 
 def in_use(path: Path) -> bool:
@@ -49,15 +94,6 @@ def is_run(path: Path) -> bool:
     return (path / _MARKER).is_file()
 
 
-def finished_at(path: Path) -> int:
-    """The step at which the run there ended, or 0 if it has not."""
-    try:
-        marker = msgspec.json.decode((path / _MARKER).read_bytes(), type=_Marker)
-    except msgspec.DecodeError as error:
-        raise InputError(f"{path / _MARKER} is damaged: {error}") from None
-    return marker.finished
-
-
 def holds_a_run(path: Path) -> bool:
     return any((path / name).exists() for name in ("metrics.jsonl", "model", "checkpoints"))
 
@@ -73,13 +109,14 @@ def check_writable(path: Path) -> None:
 
 
 class RunFolder:
-    """It may be new, left by a run that never finished a step, or hold the run with this `identity`."""
+    """Locks the folder of a run, and writes its files. Set `marker` before anything is written."""
 
-    def __init__(self, config: Config, identity: dict[str, Any], tokenizer: Any) -> None:
+    def __init__(self, config: Config, tokenizer: Any) -> None:
         self.path = Path(config.out)
         self.logs = self.path / "logs"
         self.tokenizer = tokenizer
-        self._config, self._marker = config, _Marker(FORMAT, identity)
+        self.marker = Marker(FORMAT)
+        self._config = config
 
     def __enter__(self) -> Self:
         try:
@@ -88,24 +125,22 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"cannot create {self.path}: {error.strerror}") from None
         try:
-            self._claim()
+            if not _locked(self._lock, fcntl.LOCK_EX):
+                raise _used(self.path)
+            check_writable(self.path)
         except BaseException:
             os.close(self._lock)
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
+        fcntl.flock(self._lock, fcntl.LOCK_UN)  # a process that was forked meanwhile has the descriptor too
         os.close(self._lock)
-
-    @property
-    def finished(self) -> int:
-        """The step at which the run ended, or 0."""
-        return self._marker.finished
 
     def rewind(self, step: int) -> int:
         """Makes it the folder of a run that goes on after `step`. Returns how many later steps it moves to `logs/`."""
-        if self._marker.published and self._marker.published == self._config.refit.folder:
-            for version in Path(self._marker.published).glob("version-*"):
+        if self.marker.published and self.marker.published == self._config.refit.folder:
+            for version in Path(self.marker.published).glob("version-*"):
                 shutil.rmtree(version, ignore_errors=True)
         self.finish(0)
         self.logs.mkdir(exist_ok=True)
@@ -121,16 +156,19 @@ class RunFolder:
 
     def published(self) -> None:
         """Says that a refit has succeeded, so any versions in `refit.folder` are this run's to replace."""
-        self._marker.published = self._config.refit.folder
+        self.marker.published = self._config.refit.folder
         self.finish(0)
 
     def finish(self, step: int) -> None:
-        self._marker.finished = step
-        self._replace(_MARKER, msgspec.json.encode(self._marker) + b"\n")
+        self.marker.finished = step
+        self._replace(_MARKER, msgspec.json.encode(self.marker) + b"\n")
 
     def append(self, name: Rows, rows: Iterable[dict[str, Any]]) -> None:
         with (self.path / f"{name}.jsonl").open("a", encoding="utf-8") as file:
             file.write("".join(json.dumps(row) + "\n" for row in rows))
+
+    def rows(self, name: Rows) -> Iterator[Row]:
+        return iter(RowFile(self.path / f"{name}.jsonl"))
 
     def flush(self) -> None:
         """So that the rows outlast a power cut, as the checkpoint that follows them will."""
@@ -147,37 +185,18 @@ class RunFolder:
         partial.mkdir()
         try:
             yield partial
-            self.tokenizer.save_pretrained(partial)
+            add_tokenizer(self.tokenizer, partial)
             shutil.rmtree(final, ignore_errors=True)  # of this run, when it had fewer steps
             partial.rename(final)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
-    def _claim(self) -> None:
-        if not _locked(self._lock, fcntl.LOCK_EX):
-            raise InputError(f"another run is using {self.path}; choose another folder with out=...")
-        check_writable(self.path)
-        if not holds_a_run(self.path):
-            return
-        advice = "choose another folder with out=..., or remove that one"
-        try:
-            found = msgspec.json.decode((self.path / _MARKER).read_bytes(), type=_Marker)
-        except msgspec.DecodeError as error:
-            raise InputError(
-                f"{self.path} already holds a run, whose {_MARKER} is damaged ({error}); {advice}"
-            ) from None
-        if found.format != FORMAT:
-            raise InputError(f"{self.path} already holds a run, of format {found.format}, which cannot go on; {advice}")
-        ours = self._marker.identity
-        if changed := [f"{key} was {was!r:.60}" for key, was in found.identity.items() if ours.get(key) != was]:
-            raise InputError(
-                f"{self.path} already holds a run with other settings: {'; '.join(changed)}. To start anew, {advice}"
-            )
-        self._marker.finished, self._marker.published = found.finished, found.published
-
     def _replace(self, name: str, content: bytes) -> None:
         draft = self.path / f"{name}.partial"
-        draft.write_bytes(content)
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file)
         draft.replace(self.path / name)
 
 

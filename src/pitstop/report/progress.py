@@ -22,7 +22,8 @@ class Progress:
         self._steps, self._console = steps, console
         self._rewards: list[float] = []
         self._spent: Counter[str] = Counter()
-        self._tied = self._step = 0
+        self._tied = self._skipped = 0
+        self.step = 0  # the last that it has shown
         self._phase, self._since = "start", time.monotonic()
         self._live = Live(get_renderable=self._panel, console=console, transient=True, refresh_per_second=2)
 
@@ -45,28 +46,36 @@ class Progress:
 
     def evaluated(self, row: dict[str, Any]) -> None:
         when = "after" if row["step"] else "before"
-        self.say(f"held-out {when} training, {row['tasks']} tasks: {_rewards(row)}", "bold")
+        left_out = f" ({row['left_out']} left out)" if row.get("left_out") else ""
+        self.say(f"held-out {when} training, {row['tasks']} tasks{left_out}: {_rewards(row)}", "bold")
 
     def stepped(self, row: dict[str, Any]) -> None:
-        self._step = row["step"]
+        self.step = row["step"]
         self._rewards.append(row["reward/mean"])
-        self._spent.update({phase: row[f"time/{phase}"] for phase in _PHASES})
-        phases = ", ".join(f"{phase} {row[f'time/{phase}']:.1f}" for phase in _PHASES)
+        spent = {phase: row.get(f"time/{phase}", 0) for phase in _PHASES}
+        self._spent.update(spent)
+        self._skipped += (skipped := row.get("updates/skipped", 0))
+        phases = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in spent.items())
+        stall = f"stall {row['refit/stall_s'] * 1e3:.0f} ms" if "refit/stall_s" in row else "no refit"
         self.say(
             f"step {row['step']:>{len(str(self._steps))}}/{self._steps}  {_rewards(row)}  "
-            f"gap {row['logprob_gap/max']:.0e}  {row['time/step']:.1f} s ({phases})  "
-            f"stall {row['refit/stall_s'] * 1e3:.0f} ms"
+            f"gap {row['logprob_gap/mean']:.2g}  {row['time/step']:.1f} s ({phases})  {stall}"
         )
+        if skipped:
+            self.warn(
+                f"warning: step {self.step} skipped {skipped} of its updates ({self._skipped} so far), because the "
+                "gradient, the loss or the model's outputs were not finite"
+            )
         self._tied = self._tied + 1 if row["groups/tied"] == 1 else 0
         if self._tied == min(_TIED_STEPS, self._steps):
             self.warn("warning: in each group all samples get the same reward, so nothing is being learned")
 
     def _panel(self) -> RenderableType:
         done, total = len(self._rewards), sum(self._spent.values())
-        left = f", about {timedelta(seconds=round(total / done * (self._steps - self._step)))} left" if done else ""
+        left = f", about {timedelta(seconds=round(total / done * (self._steps - self.step)))} left" if done else ""
         grid = Table.grid(padding=(0, 2))
-        status = f"{self._step}/{self._steps}  {self._phase} {time.monotonic() - self._since:.0f} s{left}"
-        grid.add_row("steps", ProgressBar(self._steps, self._step, width=_WIDTH), status)
+        status = f"{self.step}/{self._steps}  {self._phase} {time.monotonic() - self._since:.0f} s{left}"
+        grid.add_row("steps", ProgressBar(self._steps, self.step, width=_WIDTH), status)
         if done and total:
             recent = self._rewards[-_WIDTH:]
             low, span = min(recent), (max(recent) - min(recent)) or 1

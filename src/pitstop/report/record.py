@@ -10,7 +10,7 @@ from typing import Any
 
 from pitstop.errors import InputError
 from pitstop.report.curves import Curves, read_curves
-from pitstop.report.folder import FORMAT
+from pitstop.report.folder import FORMAT, read_marker
 from pitstop.report.rows import RowFile
 from pitstop.report.samples import Samples, read_samples
 from pitstop.report.settings import public_settings
@@ -26,7 +26,7 @@ class Record:
     held_out: Curves
     timeline: Timeline
     samples: Samples
-    notes: list[str]  # what was left out
+    notes: list[str]  # which settings changed, and what was left out
 
 
 def read_record(path: Path, name: str, room: int) -> Record:
@@ -42,7 +42,8 @@ def read_record(path: Path, name: str, room: int) -> Record:
     texts = {
         key: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False, default=str) for key, v in settings.items()
     }
-    return Record(name, finished, texts, curves, evaluations, timeline, samples, list(_notes(curves, samples, files)))
+    notes = [*(f"{change}." for change in read_marker(path).changes), *_notes(curves, samples, files)]
+    return Record(name, finished, texts, curves, evaluations, timeline, samples, notes)
 
 
 def _is_finished(path: Path) -> bool:

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from pitstop.errors import InputError
 from pitstop.loop.manifest import DAMAGE, checkpoints_of, is_checkpoint, step_of, verify
-from pitstop.report.folder import finished_at, is_run
+from pitstop.report.folder import is_run, read_marker
 
 
 def trained_model(source: Path, step: int | None = None) -> Path:
     """Without a step, a run gives its newest weights. A checkpoint's are verified."""
     if is_run(source):
         found = {step_of(folder): folder for folder in checkpoints_of(source) if is_checkpoint(folder)}
-        if step is None and (source / "model").is_dir() and (finished_at(source) or not found):
+        if step is None and (source / "model").is_dir() and (read_marker(source).finished or not found):
             return source / "model"
         if not found:
             raise InputError(f"the run in {source} has no checkpoint; checkpoint_every sets how often one is written")

@@ -1,71 +1,78 @@
 """Sees a run through: starts its workers, goes back to a checkpoint when the trainer is lost, saves when it ends."""
 
 import asyncio
-import itertools
-from collections.abc import Awaitable, Callable
+import functools
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
 
-from pitstop.errors import InputError, PitstopError, TerminatedError, UnreachableError, WorkerError
-from pitstop.loop.checkpoints import Checkpoints, newest_whole
+from pitstop.errors import InputError, TerminatedError, UnreachableError, WorkerError
+from pitstop.loop.checkpoints import Checkpoints
 from pitstop.loop.controller import Controller
 from pitstop.loop.fleet import Fleet
 from pitstop.loop.journal import Journal
+from pitstop.loop.left_out import LeftOut
 from pitstop.loop.manifest import Position
 from pitstop.loop.sampler import Sampler
-from pitstop.loop.squad import Squad, TrainerLostError
+from pitstop.loop.squad import Restarts, Squad, TrainerLostError
 from pitstop.loop.warden import Warden
 from pitstop.report.folder import RunFolder
 from pitstop.report.progress import Progress
 from pitstop.report.trackers import Trackers
-from pitstop.rpc import first, together
+from pitstop.rpc import cancel, first, together
 from pitstop.run.door import open_door
+from pitstop.run.model_digest import ModelDigest, folder_digests
 from pitstop.run.plan import Plan
+from pitstop.run.resume import rewind
+from pitstop.run.signals import StopSignals
 from pitstop.run.workers import Workers
+
+T = TypeVar("T")
+
+
+class _ImpasseError(WorkerError):
+    """No replica can take the trainer's weights. The trainer can still save before it is restarted."""
 
 
 class Supervisor:
-    def __init__(self, plan: Plan, workers: Workers, folder: RunFolder, progress: Progress) -> None:
-        self._plan, self._config, self._workers = plan, plan.config, workers
-        self._folder, self._progress, self._say = folder, progress, progress.warn
+    def __init__(
+        self,
+        plan: Plan,
+        models: Mapping[str, ModelDigest],
+        workers: Workers,
+        folder: RunFolder,
+        progress: Progress,
+        signals: StopSignals,
+    ) -> None:
+        self._plan, self._config, self._models, self._workers = plan, plan.config, models, workers
+        self._folder, self._progress, self._say, self._signals = folder, progress, progress.warn, signals
         self._wardens: list[Warden] = []  # of the engines, and of the teacher's
-        self.terminate = asyncio.Event()
+        self._left_out = LeftOut(plan.tasks, self._say)  # it outlives a lost trainer
+        self._engines = AsyncExitStack()  # closing it stops the wardens, and the replicas that the run started
 
-    async def run(self) -> None:
-        at = self._rewind()
+    async def run(self, at: Position) -> None:
         self._progress.say(f"starting the trainer and the engine; logs are in {self._folder.logs}")
-        async with AsyncExitStack() as stack:
-            squad: Squad | None = await first([self._terminated(), self._start(stack)])
-            await stack.enter_async_context(open_door(self._folder.path, self._wardens[0], self._workers))
-            restarts, most = itertools.count(1), self._config.cluster.restarts
-            while True:
-                try:
-                    squad = squad or await first([self._terminated(), self._workers.squad()])
-                    with Trackers(self._config, at.step, self._say) as trackers:
-                        return await self._train(squad, at, trackers)
-                except (TrainerLostError, UnreachableError) as error:
-                    if (restart := next(restarts)) > most:
-                        raise
-                    self._say(f"{error}\nthe trainer is lost; restarting it ({restart} of {most})")
-                await self._wardens[0].fleet.detach(release=self._config.cluster.colocate)
-                squad, at = None, self._rewind()
+        async with self._engines:
+            squad: Squad | None = await self._unless_stopped(self._start())
+            async with open_door(self._folder.path, self._wardens[0], self._workers):
+                restarts = Restarts(self._config.cluster.restarts)
+                while True:
+                    try:
+                        squad = squad or await self._unless_stopped(self._start_again("model", self._workers.squad))
+                        with Trackers(self._config, at.step, self._say) as trackers:
+                            return await self._train(squad, at, trackers)
+                    except (TrainerLostError, UnreachableError) as error:
+                        if self._signals.received or not restarts.take(self._progress.step):
+                            raise
+                        self._say(f"{error}\nthe trainer is lost; restarting it ({restarts.used} of {restarts.most})")
+                    await self._unless_stopped(self._wardens[0].fleet.detach(release=self._config.cluster.colocate))
+                    squad, at = None, rewind(self._config, self._folder, self._say)
 
-    def _rewind(self) -> Position:
-        at, path = newest_whole(self._folder.path, self._say), self._folder.path
-        if (reached := max(at.step, self._folder.finished)) > self._config.steps:
-            raise InputError(f"the run in {path} has already taken {reached} steps, and steps = {self._config.steps}")
-        if self._folder.finished and not at.step:
-            raise InputError(
-                f"the run in {path} has finished and has no checkpoint to go on from; to train its model further, set "
-                f"model={path / 'model'} and another out=..."
-            )
-        if undone := self._folder.rewind(at.step):
-            self._say(f"{undone} steps have no checkpoint and will be taken again; their rows are now in logs/")
-        if at.step:
-            self._progress.say(f"resuming from the checkpoint of step {at.step}")
-        return at
+    async def _unless_stopped(self, call: Awaitable[T]) -> T:
+        return await first([self._signals.stop(), call])
 
-    async def _start(self, stack: AsyncExitStack) -> Squad:
+    async def _start(self) -> Squad:
         workers, sections = self._workers, ["engine", "teacher"] if self._plan.teacher else ["engine"]
         # Engines that take turns with the trainer size themselves by what it leaves.
         early = await workers.squad() if self._plan.placement.take_turns else None
@@ -73,43 +80,84 @@ class Supervisor:
         started = await together(starting)
         for section, members in zip(sections, started, strict=False):
             fleet = Fleet([member.replica for member in members], has_weights=section == "teacher")
-            self._wardens.append(
-                warden := await stack.enter_async_context(Warden(fleet, self._config.cluster, self._say))
-            )
+            warden = await self._engines.enter_async_context(Warden(fleet, self._config.cluster, self._say))
+            self._wardens.append(warden)
             for member in members:
+                if fleet.has_weights and member.replica.process:  # no refit replaces what it loads
+                    member.start = functools.partial(self._start_again, "teacher.model", member.start)
                 warden.keep(member)
         return early or started[-1]
 
+    async def _start_again(self, key: str, start: Callable[[], Awaitable[T]]) -> T:
+        """Starts a worker that loads the model which `key` names, provided that this is still the run's model."""
+        await self._check_model(key)
+        started = await start()
+        await self._check_model(key)  # it may have been overwritten while the worker loaded it
+        return started
+
+    async def _check_model(self, key: str) -> None:
+        was = self._models[key]
+        folder = Path(self._workers.folders[was.name])
+        now = ModelDigest(was.name, was.revision, await asyncio.to_thread(folder_digests, folder))
+        if parts := was.differences(now):
+            raise InputError(
+                f"a lost worker cannot start again: since the run began, {key} in {folder} has changed in its "
+                f"{', '.join(parts)}. Put the original back, or set {key}= to a copy of it, and resume the run"
+            )
+
     async def _train(self, squad: Squad, at: Position, trackers: Trackers) -> None:
         plan, (fleet, *teachers) = self._plan, (warden.fleet for warden in self._wardens)
-        sampler = Sampler(self._config, fleet, teachers[0] if teachers else None, plan.environment, plan.rewards)
+        teacher = teachers[0] if teachers else None
+        sampler = Sampler(self._config, fleet, teacher, plan.environment, plan.rewards, self._left_out)
         journal = Journal(self._folder, self._progress, trackers, multi_turn=not plan.environment.plain)
         async with Checkpoints(self._folder, squad.trainer, self._config.keep_checkpoints, self._say) as checkpoints:
             controller = Controller(self._config, squad.trainer, fleet, sampler, checkpoints, journal)
-            endings = [
-                self._terminated(controller.halt),
-                fleet.impasse(),
-                *(warden.failure() for warden in self._wardens),
-            ]
+            running = asyncio.create_task(controller.run(plan.tasks, plan.held_out, at))
+            endings = [self._signals.stop(), _impasse(fleet), *(warden.failure() for warden in self._wardens)]
             try:
-                await squad.watching(first([controller.run(plan.tasks, plan.held_out, at), *endings]))
+                # An ending must not cancel the loop inside a call to the trainer, which only some ranks may have got.
+                await squad.watching(first([asyncio.shield(running), *endings]))
             except TrainerLostError:
+                await cancel(running)
                 await checkpoints.salvage()
                 raise
-            except PitstopError:
-                await self._save(squad, controller)
+            except _ImpasseError as error:
+                await self._save(squad, controller, running, ending=False)
+                await squad.process.stop()
+                raise TrainerLostError(str(error)) from None
+            except Exception as error:
+                if isinstance(error, TerminatedError):
+                    self._progress.say("saving once the trainer has finished any step; a second Ctrl-C ends at once")
+                await self._save(squad, controller, running, ending=True)
                 raise
+            finally:
+                await cancel(running)
 
-    async def _save(self, squad: Squad, controller: Controller) -> None:
+    async def _save(self, squad: Squad, controller: Controller, running: asyncio.Task[None], ending: bool) -> None:
+        """Stops the loop, and writes a checkpoint of the last whole step. Every ending of a live trainer comes here."""
+
+        async def save() -> int:
+            await controller.halt()
+            await cancel(running)
+            if ending:  # they may be half dead, and stopping them frees a shared GPU without their help
+                await self._engines.aclose()
+            return await controller.save()
+
+        for warden in self._wardens:
+            warden.ending = ending
         try:
-            if step := await squad.watching(controller.save()):
-                self._progress.say(f"step {step} is saved; the same command goes on from there")
-        except WorkerError as error:
+            step = await squad.watching(save())
+        except Exception as error:  # it must not hide what ended the run
             self._say(f"could not save a last checkpoint: {error}")
+            if isinstance(error, TrainerLostError):
+                await controller.checkpoints.salvage()
+            return
+        if step:
+            self._progress.say(f"step {step} is saved" + ("; the same command goes on from there" if ending else ""))
 
-    async def _terminated(self, halt: Callable[[], Awaitable[None]] | None = None) -> NoReturn:
-        await self.terminate.wait()
-        if halt:
-            self._progress.say("stopping at the end of any step that is being learned")
-            await halt()
-        raise TerminatedError("stopped by SIGTERM")
+
+async def _impasse(fleet: Fleet) -> NoReturn:
+    try:
+        await fleet.impasse()
+    except UnreachableError as error:
+        raise _ImpasseError(str(error)) from None

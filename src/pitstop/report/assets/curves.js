@@ -4,7 +4,7 @@ const LEADING = new Map([
   ["reward/mean", ["Reward", "mean"]],
   ["completion/tokens", ["Completion length", "tokens"]],
   ["entropy", ["Entropy", "nats per token"]],
-  ["logprob_gap/max", ["Logprob gap", "trainer to engine, largest"]],
+  ["logprob_gap/mean", ["Logprob gap", "trainer to engine, mean"]],
   ["kl/reference", ["KL to the reference", "nats per token"]],
   ["kl/teacher", ["KL to the teacher", "nats per token"]],
 ]);
@@ -68,7 +68,7 @@ function charts(runs, onStep) {
   const rewards = [...metrics].filter((metric) => metric.startsWith("rewards/") && !isTotal(metric));
   const [total, ...rest] = LEADING.keys();
   const leading = [total, ...rewards, ...rest].filter((metric) => metrics.has(metric));
-  const others = [...metrics].filter((metric) => ![...leading, "step", "tasks"].includes(metric)).sort();
+  const others = [...metrics].filter((metric) => ![...leading, "step", "tasks", "left_out"].includes(metric)).sort();
   return [leading, others].map((some) => [
     ...(runs.length > 1 && some.length ? [make("div.legend", runs.map(runKey))] : []),
     ...some.map((metric) => chart(runs, metric, evenly(some.length), onStep)),

@@ -12,7 +12,7 @@ const FIGURES = [
   ["KL to the teacher", "metrics", "kl/teacher", (figure, all) => [change(figure), span(all.step)]],
   ["Step time", "metrics", "time/step", ({ mean, count }) => [duration(mean), `mean; ${duration(mean * count)} in all`]],
   ["Refit stall", "metrics", "refit/stall_s", ({ mean, max }) => [duration(mean), `mean; longest ${duration(max)}`]],
-  ["Logprob gap", "metrics", "logprob_gap/max", ({ max }) => [number(max), "largest of any token"]],
+  ["Logprob gap", "metrics", "logprob_gap/mean", ({ mean, max }) => [number(mean), `mean; worst step ${number(max)}`]],
 ];
 
 function figureOf(run, [, rows, metric, describe]) {

@@ -1,0 +1,79 @@
+"""Turns Ctrl-C, SIGHUP and SIGTERM into a request to stop, so that a run can save before it ends."""
+
+import asyncio
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+from pitstop.errors import PitstopError, TerminatedError
+
+_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+_POLL_S = 0.02
+_ECHO_S = 0.1  # a wrapper such as `timeout` passes on a Ctrl-C that this process also got from the terminal
+_BLOCKED_S = 1.0
+
+
+class StopSignals:
+    """Handles the signals while it is entered, and on leaving raises for the first that came.
+
+    Enter it on the main thread. The event loop, which may be on another as in a notebook, polls it.
+    """
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self.received: signal.Signals | None = None
+        self._say, self._pid = say, os.getpid()
+        self._handlers: dict[signal.Signals, Any] = {}
+        self._interrupted_at: float | None = None
+        self._forced, self._polled_at = False, time.monotonic()
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in _SIGNALS:
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):  # `nohup` still works
+                    self._handlers[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._restore()
+        if not self.received or (error and not isinstance(error, PitstopError)):
+            return
+        if error and not isinstance(error, TerminatedError):  # often of a worker that got the same signal
+            self._say(str(error))
+        if self.received == signal.SIGINT or self._forced:
+            raise KeyboardInterrupt from None
+        raise TerminatedError(self.received) from None
+
+    async def stop(self) -> NoReturn:
+        """Raises TerminatedError once a signal has come."""
+        while not self.received:
+            await asyncio.sleep(_POLL_S)
+        raise TerminatedError(self.received)
+
+    async def forced_stop(self) -> NoReturn:
+        """Raises TerminatedError at a second Ctrl-C."""
+        while not self._forced:
+            self._polled_at = time.monotonic()
+            await asyncio.sleep(_POLL_S)
+        raise TerminatedError(signal.SIGINT)
+
+    def _handle(self, number: int, _: object) -> None:
+        if os.getpid() != self._pid:  # this is a fork that the user's code made
+            self._restore()
+            signal.raise_signal(number)
+            return
+        self.received, now = self.received or signal.Signals(number), time.monotonic()
+        if number != signal.SIGINT:
+            return
+        if self._interrupted_at is None:
+            self._interrupted_at = now
+        elif now - self._interrupted_at > _ECHO_S:
+            self._forced = True
+            if now - self._polled_at > _BLOCKED_S:  # the event loop would not notice
+                raise KeyboardInterrupt
+
+    def _restore(self) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
