@@ -44,3 +44,10 @@ def test_a_context_beside_a_prompt_is_refused_unless_a_reward_may_read_it(summar
 def test_a_shown_prompt_cannot_drive_or_flood_the_terminal():
     assert shown("\x1b[2J\\frac\nb") == "\\x1b[2J\\frac\n          b"
     assert "[8,000 characters are not shown here]" in shown("a" * 10_000)
+
+
+def test_an_engine_that_shares_its_gpu_is_shown_with_its_share(summary, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    row = {"prompt": "a", "answer": "1"}
+    assert summary(row, "device=cuda", "refit.transport=shm")["engine"].endswith("% of each GPU's memory")
+    assert "memory" not in summary(row)["engine"]

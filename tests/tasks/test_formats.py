@@ -107,6 +107,7 @@ REFUSED = {
     "shifted-spare.csv": ("prompt,answer,note,\nAdd 1,2,3,\nb,2,\n", "line 2 has 4 cells"),
     "shifted-answer.csv": ("prompt,answer,note\na,1,\nb,1,000,\n", "line 3 has 4 cells"),
     "shifted-short.csv": ("prompt,answer,note\nWhat is 1,000 + 1?,1001\n", "line 2 seems to have its prompt cut"),
+    "fenced.csv": (f"```csv\n{table()}```\n", "line 7 is the fence"),
     "totals.csv": (table(rows=[*TASKS, ("Total", "9.5")]), "line 6 is a row of totals"),
     "text.parquet": (LINES, "cannot read"),
 }

@@ -74,7 +74,7 @@ def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run, rewa
     for reward in loaded:
         for some in filter(None, (tasks, held_out)):
             run(reward.check(some))
-    unused = unused_columns([*tasks, *held_out], [run(reward._described())[0] for reward in loaded], asked)
+    unused = unused_columns([*tasks, *held_out], [run(reward.signature()) for reward in loaded], asked)
 
     host, nodes = host_for(asked.engine.urls), launcher.nodes()
     config, placement = _placed(asked, nodes, host)

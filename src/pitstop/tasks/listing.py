@@ -15,7 +15,8 @@ def listing(tasks: Iterable[Task], system: str | None) -> Iterator[bytes]:
         # As text, or whatever reads the listing would spell it anew.
         answer = str(task.answer) if isinstance(task.answer, SpelledFloat) else task.answer
         others = {name: value for name, value in sorted(task.columns.items()) if name not in task.taken_from}
-        row = {"id": task.id, "messages": messages_of(task, system), "answer": answer, "columns": others}
+        turns = [{"role": turn["role"]} | dict(sorted(turn.items())) for turn in messages_of(task, system)]
+        row = {"id": task.id, "messages": turns, "answer": answer, "columns": others}
         if task.tools:
             row["tools"] = task.tools
         if task.template_args:

@@ -63,6 +63,8 @@ class _Shape:
 
     def row(self, cells: list[str], where: str) -> Row:
         count = len(self._names)
+        if cells == ["```"] and count > 1:
+            raise InputError(f"{where} is the fence of a Markdown code block; remove it")
         if not count <= len(cells) <= self._most or "".join(cells[count:]).strip():
             raise self._refusal(f"{where} has {len(cells)} cells, but the header names {count} columns")
         self._first = first, width = self._first or (where, len(cells))
