@@ -51,7 +51,8 @@ def settled(options, device="cpu"):
 @pytest.mark.parametrize(
     "options", [{"delta": "off"}, {"delta": "auto"}, {"delta": "on"}, {"mode": "streamed"}], ids=str
 )
-def test_they_are_sent_and_written_once(route, options):
+def test_they_are_sent_and_written_once(route, options, monkeypatch):
+    monkeypatch.setattr(staged_copy, "_SHORT_S", 1e9)  # or on a busy machine `auto` would take the link for a slow one
     if (route.transport, options) == ("disk", {"mode": "streamed"}):
         pytest.skip("disk cannot stream")
     source, target = weights(route.device), weights(route.device)

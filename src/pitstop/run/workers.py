@@ -13,6 +13,7 @@ from pathlib import Path
 import aiohttp
 
 from pitstop import rpc
+from pitstop.config import RefitConfig
 from pitstop.errors import UnreachableError
 from pitstop.loop.replica import Replica
 from pitstop.loop.squad import Squad
@@ -138,6 +139,8 @@ class Workers:
                 tp=settings.tp,
                 gpus=seats[node].gpus,
                 gpu_share=placement.share(seats[node]),
+                staged_copy=not teaches and _copies_to_the_gpu(config.refit),
+                context=self.plan.context,
                 colocated=config.cluster.colocate and not teaches,
                 seed=config.seed + index,
                 args=settings.args,
@@ -165,3 +168,10 @@ class Workers:
         except TimeoutError:
             raise UnreachableError(f"{client.name} ({client.url}) does not answer (cluster.patience_s)") from None
         return Replica(client.name, client.url, engine, info, config.refit.timeout_s, process)
+
+
+def _copies_to_the_gpu(refit: RefitConfig) -> bool:
+    """Says whether an engine rank stages each version in GPU memory of its own, and does not map the publisher's."""
+    transport = transports.find(refit.transport)
+    maps = not transport.crosses_hosts and refit.delta != "on"
+    return not (maps or transport.in_host_memory or refit.mode == "streamed")
