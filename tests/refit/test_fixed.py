@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from pitstop.refit import Publisher, Receiver, TornError, load_published
+from pitstop.refit import Publisher, Receiver, TornError, load_published, staged_copy
 from pitstop.refit.follower import Follower
 from pitstop.refit.switchboard import stage_replica
 from pitstop.refit.target import Target
