@@ -24,10 +24,11 @@ _MARKS = 64  # of each kind, counted from the end
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?: *\{| +(?P<bare>[^\s${]+))")
 _TAG = re.compile(r"<answer>((?:(?!</?answer>).)*)(?:</answer>|\Z)", re.DOTALL | re.IGNORECASE)
 _LABEL = re.compile(
-    r"""(?: (?P<label> (?<!\#)\#{4}(?!\#) | \b(?:answers?|ans)["']?\ ?[:=] | 答案[:：]
+    r"""(?: (?P<label> (?<!\#)\#{4}(?!\#) | \b(?:answers?|ans)["']?\ ?(?:[:=]|[-—]\ ) | 答案[:：]
                      | ^[\#\ ]*(?:final\ )?answer\ *$ )
           | (?:\b(?:the|my|our|final|correct)\ )?(?:(?:final|correct)\ )?
-            (?: \banswers?(?:\ to\ [^\n?]{1,80}?)? | (?<=correct\ )(?:option|choice) )\ (?:is|are)\b:? | 答案[是为] )
+            (?: \banswers?(?:\ to\ [^\n?]{1,80}?)? | (?<=correct\ )(?:option|choice) )\ (?:is|are)\b(?::|\.\.\.)?
+          | 答案[是为] )
         \s*(?P<rough>(?:approximately|about|roughly)\ )?(?:(?:simply|just|indeed|therefore|thus|then|still)\ )?""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )

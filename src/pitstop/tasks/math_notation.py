@@ -31,8 +31,9 @@ _TEXT = "\ue003"  # a private character, which stands before what was written as
 _UNIT = re.compile(
     rf"""(?: (?<=[\w}})\]%!])\ *(?:/\ *)?{_TEXT}(?![ei]\b)\(? | (?<=\d)\ (?=[mgshLNJWVK]\b)
            | (?<=\d)(?=m(?:\^\{{[23]\}}|/s))
-           | (?<=[\d}})])\ ?(?=(?:{"|".join(unit for unit in _UNITS if len(unit) > 1)}|mL|mph|Hz|st|nd|rd|th)s?\b)
-           | (?:(?<=[\d}})\]%])|(?<=\\pi))\ \(?(?=sq\b|[A-Za-z]{{3}})(?!(?:{FUNCTIONS}|abc|xyz)\b) )
+           | (?<=[\d}})])\ ?(?=(?:{"|".join(unit for unit in _UNITS if len(unit) > 1)}|st|nd|rd|th)s?\b)
+           | (?<=[\d}})])\ ?(?=(?:mph|[kmMG][WVLJNB]|[kMG]?Hz|Pa)\b|[\u4e00-\u9fff](?<![万亿千百]))
+           | (?:(?<=[\d}})\]%])|(?<=\\pi))\ \(?(?=sq\b|[A-Z]-[a-z]{{3}}|[A-Za-z]{{3}})(?!(?:{FUNCTIONS}|abc|xyz)\b) )
         (?!squared|cubed|factorial|hal[fv]|third|fourth|fifth|tenth)
         (?P<words>[^\W\d_](?:[^\W\d_]|[\ ./'{_TEXT}-]|\^\{{?-?\d\}}?|\\cdot)*+)\)?(?=$|,|\ ?=)""",
     re.VERBOSE,
@@ -55,9 +56,10 @@ _MARKUP = [
     (r"(?<!\\)\\[,;: ]|\\q?quad\b|~|\s+", " "),
     (r"\\[dtc]frac", r"\\frac"),
     (r"\\([lg]e)q(?:slant)?\b", r"\\\1"),
+    (r"\\varnothing\b|∅", r"\\emptyset"),
     (r"\\lt\b", "<"),
     (r"\\gt\b", ">"),
-    (r" != |\\neq\b", r" \\ne "),
+    (r" != |(?<=[a-z])!=|\\neq\b", r" \\ne "),
     (r"<=", r"\\le "),
     (r">=", r"\\ge "),
     (r"\\(?:mathbf|boldsymbol|bm|mathit|underline) *\{((?:[^{}]|\{[^{}]*\})*)\}", r"\1"),
@@ -70,7 +72,7 @@ _WORDING: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (rf"(?i)^{_TEXT}?(?:(?:final )?answer(?: is)?:?|about|approx(?:imately|\.)?|option|choice|rs\.?|usd) ", ""),
     (r"^\{([^{},]*)\}$", r"\1"),
     (r"(?<=\d) \(([A-Za-z][A-Za-z .'/-]{2,})\)$", rf" {_TEXT}of \1"),  # as in `9 (apples)`
-    (r"(?<=\d)/(?=[a-z]{3,}$)", f" {_TEXT}per "),
+    (r"(?<=\d)/(?=(?:[a-z]{3,}|hr|kg|lb)$)", f" {_TEXT}per "),
     (r"^(?:=|\\approx|\+(?=\d)) ?", ""),
     (rf"(?i) ?{_TEXT}?\bper ?cent\b| ?\\?%", "%"),
     (rf"(?i) {_TEXT}?and a half", r" \\frac{1}{2}"),
@@ -90,7 +92,7 @@ _WORDING: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     ),
     (r"(\d*)\.(\d*)\\(?:overline|bar) ?\{(\d+)\}", lambda found: _repeating(*found.groups())),
     (r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}"),
-    (rf"(?i)(?<=\d) {_TEXT}?({'|'.join(_SCALES)})\b", lambda found: rf"\times 10^{{{_SCALES[found[1].lower()]}}}"),
+    (rf"(?ai)(?<=\d) {_TEXT}?({'|'.join(_SCALES)})\b", lambda found: rf"\times 10^{{{_SCALES[found[1].lower()]}}}"),
     (rf"(?i)(?<=\d) ?{_TEXT}?([ap])\.?m\b\.?", lambda found: f"{found[1].lower()}m"),
 ]
 _GROUPED = re.compile(r"(?<![\d.,])(?:[1-9]\d{0,2}(?:(?:,\d{3})+|(?:[ ']\d{3})+)|[1-9]\d?(?:,\d\d)+,\d{3})(?!,?\d)")
@@ -148,7 +150,7 @@ def read(text: str) -> Written:
     for pattern, replacement in _MARKUP:
         text = re.sub(pattern, replacement, text)
     text = _trimmed(text)
-    text = re.sub(rf"(?i)^((?:negative )?){_TEXT}?({NUMBER_WORDS})(?=$| (?-i:[^A-Z]))", _in_digits, text)
+    text = re.sub(rf"(?ai)^((?:negative )?){_TEXT}?({NUMBER_WORDS})(?=$| (?-i:[^A-Z]))", _in_digits, text)
     for pattern, wording in _WORDING:
         text = re.sub(pattern, wording, text)
     if not re.search(r"[(\[]|\\\{", text) or ", " in text or not re.search(r"\d[)\]]|\\\}", text):
@@ -171,7 +173,7 @@ def _repeating(whole: str, once: str, period: str) -> str:
 
 
 def _in_digits(found: re.Match[str]) -> str:
-    return found[1] + str(sum(_NUMBERS[word] for word in re.split("[- ]", found[2].casefold())))
+    return found[1] + str(sum(_NUMBERS[word] for word in re.split("[- ]", found[2].lower())))
 
 
 def _trimmed(text: str) -> str:

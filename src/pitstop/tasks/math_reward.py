@@ -31,6 +31,7 @@ _REFUSED = {
 }
 _CHOICE = re.compile(r"\(?([A-Ja-d])\)?|(?:\(([A-J])\)|([A-J])[.):](?= )) ?(?!,|.*\b[A-J][.)])(.+)")
 _WORDS = re.compile(r"(?=.*(?:[^\W\d_]{3}|[A-Z]{2})|(?i:no)$)[^\W\d_](?:[^\W\d_]|[ '.,-])*")
+_SPACING = re.compile(r" |(?<=[a-z]{3}),")
 _TIME = re.compile(r"([01]?\d|2[0-4])(?::([0-5]\d(?::[0-5]\d)?)|(?=[ap]m))([ap]m)?")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d?/\d\d?/\d{4}")
 _BASED = re.compile(r"\(?(\d[\dA-F.]*|[A-F][\dA-F]+)\)?_\{?(\w+)\}?")
@@ -125,7 +126,7 @@ def _may_restate_the_question(given: Written, reference: Written) -> bool:
 def _equal(reference: Written, given: Written) -> bool:
     if reference.units and given.units and not reference.units & given.units:
         return False
-    if reference.compact == given.compact or reference.whole.replace(" ", "") == given.whole.replace(" ", ""):
+    if reference.compact == given.compact or _SPACING.sub("", reference.whole) == _SPACING.sub("", given.whole):
         return bool(reference.compact)
     wanted, chosen = _CHOICE.fullmatch(reference.whole), _CHOICE.fullmatch(given.whole)
     if wanted and chosen:
@@ -137,11 +138,12 @@ def _equal(reference: Written, given: Written) -> bool:
     if "\\approx" in reference.latex:
         return any(_equal(side, given) for side in _exact_and_rough(reference))
     if re.fullmatch(r"[^<>]*=[^=]*", given.latex) and not re.search(r"[=<>,]|\\(?:[lgn]e|in)\b", reference.latex):
-        left, _, right = given.whole.rpartition("=")
-        return not re.search(r"=.*,|!$", left) and _equal(reference, read(right))
+        results = {given.latex.rpartition("=")[2], given.whole.rpartition("=")[2]}
+        is_list = re.search(r"=.*,.*=", given.latex)
+        return not is_list and any(_equal(reference, read(result)) for result in results)
     if re.fullmatch(r"\\?[A-Za-z]+(?:_\S+)? ?=[^=,]*", reference.latex) and "=" not in given.latex:
         return _equal(read(reference.whole.partition("=")[2]), given)
-    for compare in (_as_percentages, _as_words, _as_times, _as_based, _as_numbers):
+    for compare in (_as_percentages, _as_words, _as_times, _as_proportions, _as_based, _as_numbers):
         if (verdict := compare(reference, given)) is not None:
             return verdict
     return _as_formulas(reference, given)
@@ -202,6 +204,16 @@ def _as_times(reference: Written, given: Written) -> bool | None:
     return not time[3] and str(other.number) == ratio
 
 
+def _as_proportions(reference: Written, given: Written) -> bool | None:
+    """`1:2:3` is not a chain of divisions."""
+    if not any(re.fullmatch(r"\d+(?::\d+){2,}", each.compact) for each in (reference, given)):
+        return None
+    wanted, found = ([read(part).number for part in each.compact.split(":")] for each in (reference, given))
+    if len(wanted) != len(found) or not all(wanted + found):
+        return False
+    return len({a / b for a, b in zip(wanted, found, strict=True) if a and b}) == 1
+
+
 def _as_based(reference: Written, given: Written) -> bool | None:
     """A base may be left out, as a unit may, but not changed."""
     wanted, found = _BASED.fullmatch(reference.compact), _BASED.fullmatch(given.compact)
@@ -237,7 +249,7 @@ def _as_formulas(reference: Written, given: Written) -> bool:
         return False
     from math_verify import verify
 
-    with suppress(_TooSlow, ArithmeticError, TypeError, ValueError, RecursionError), _cpu_limit():
+    with suppress(_TooSlow, Exception), _cpu_limit():  # sympy raises errors of every kind for what has no value
         if _is_huge(wanted) or _is_huge(found):
             return bool(wanted == found)
         if getattr(wanted, "is_number", False) and getattr(found, "is_number", False):

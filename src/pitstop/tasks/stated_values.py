@@ -81,7 +81,8 @@ _PLANS = re.compile(
 )
 _REMARK = re.compile(
     r"\W*(?:(?:to |let's |let me |let us |we can |you can |quick |double[- ]|sanity )*(?:check|verif|confirm)"
-    r"|note\b|indeed|let me know|(?:I )?hope|feel free|(?:this|that)(?:'s| is)? (?:because|why|match|check|consis))",
+    r"|note\b|indeed|let me know|(?:I )?hope|feel free"
+    r"|(?:this|that)(?:'s| is)? (?:because|why|match|check|consistent|assum))",
     re.IGNORECASE,
 )
 _CONCLUDES = re.compile(r"\b(?:so|therefore|thus|hence)\b.*\d")
@@ -95,8 +96,9 @@ _NOT_ARITHMETIC = re.compile(
     r"\\(?!times|cdot|div|left|right|[d]?frac)[a-z]|[π√]|sqrt|10\^|\d[a-z]|\b[A-Za-wyz]\b|x\W*$"
 )
 _CHOICE = re.compile(
-    r"\(([A-J])\)|(?i:option|choice) ([A-J])\b|(?:^|(?<=is )|(?<=or )|(?<=and )|(?<=, ))([A-H])(?=[.):,!]| or | and |$"
-    r"| is (?:the )?(?:correct|right|answer)| because| since| [-—(])"
+    r"\(([A-J])\)|(?i:option|choice|choose|pick|go with) ([A-J])\b"
+    r"|(?:^|(?<=is )|(?<=or )|(?<=and )|(?<=, ))([A-H])"
+    r"(?=[.):,!]| or | and |$| is (?:the )?(?:correct|right|answer)| because| since| [-—(])"
 )
 
 
@@ -109,7 +111,7 @@ class Prose:
 
     @classmethod
     def of(cls, text: str) -> Self:
-        text = re.sub(r"<<[^<>\n]*>>|</?[a-z]{1,10}>", "", text.translate(_PLAIN))  # GSM8K's, HTML
+        text = re.sub(r"<<[^<>\n]*>>|</?[a-z]{1,10}>|<\|\w+\|>", "", text.translate(_PLAIN))  # calculators and tags
         text = re.sub(r"(?<=[\w)])\*\*(?=\d)", "^", text)
         text = re.sub(r"\*\*(?=-?[\d$€£\\][^*\n:]{0,40}\*\*)", _BOLD, text)
         text = re.sub(r"(?<![\w*)])\*([^\s*]+)\*(?![\w*(])", r"\1", text)
@@ -135,11 +137,12 @@ class _Standing(IntEnum):
     """How firmly a sentence puts a value forward."""
 
     MENTIONED = 0  # it does not count
-    CIRCUMSTANCE = 1  # after a preposition
-    ASIDE = 2  # in a subordinate clause
-    PRESENT = 3
-    ASSERTED = 4
-    BOLD = 5
+    REASON = 1  # after "because", before "so", or in brackets
+    CIRCUMSTANCE = 2  # after a preposition
+    ASIDE = 3  # in another subordinate clause
+    PRESENT = 4
+    ASSERTED = 5
+    BOLD = 6
 
 
 @dataclass(frozen=True)
@@ -187,6 +190,7 @@ def last_stated(prose: Prose) -> tuple[tuple[str, ...], bool]:
     lists = _lists(prose)
     ends = [0, *(found.end() for found in SENTENCE_END.finditer(prose.outline))]
     remarked: tuple[tuple[str, ...], bool] = (), False
+    present: tuple[str, ...] = ()  # what a later sentence has without asserting it; only a bold value goes before it
     while lists:
         end = ends.pop()
         start = ends[-1]
@@ -199,11 +203,15 @@ def last_stated(prose: Prose) -> tuple[tuple[str, ...], bool]:
         if not ranked or sentence.rstrip().endswith("?"):
             continue
         standing, _, written = max(ranked)
-        if standing > _Standing.MENTIONED and not _REMARK.match(sentence):
-            return written, standing >= _Standing.ASSERTED
-        if standing >= _Standing.ASSERTED:
-            remarked = written, True
-    return remarked
+        if _REMARK.match(sentence):
+            remarked = (written, True) if standing >= _Standing.ASSERTED else remarked
+        elif standing == _Standing.BOLD or (standing == _Standing.ASSERTED and not present):
+            return written, True
+        elif standing > _Standing.MENTIONED:
+            present = present or written
+            if standing == _Standing.ASSERTED or _CONCLUDES.search(sentence[:300].lower()) or "=" in sentence:
+                break
+    return (present, False) if present else remarked
 
 
 def stated_words(text: str, follows_label: bool = False) -> tuple[str, ...]:
@@ -216,7 +224,7 @@ def stated_words(text: str, follows_label: bool = False) -> tuple[str, ...]:
     if not sentences or sentences[-1].endswith("?"):
         return ()
     sentence = sentences[-1]
-    plain = re.sub(r"[*`$]|\\[()\[\]]|\\[a-z]+\{|\}", "", sentence).strip()
+    plain = re.sub(r"[*`$]|\\[()\[\]]|\\[a-z]+\{|[{}]", "", sentence).strip()
     main = re.split(r",? (?:because|since|which|as)\b|, not\b|; ", plain)[0]
     if len(sentences) > 1 and _CHOICE.match(main) and _CHOICE.match(sentences[-2]):
         return ()  # it restates the options
@@ -249,6 +257,8 @@ def _lists(prose: Prose) -> list[list[_Value]]:
             continue
         if re.fullmatch(r"[$(\\ ]*[A-Za-z]?[$)\\ ]*", written) and found.end() < len(prose.outline.rstrip(". \n")):
             continue  # the name of a variable
+        if (turned := re.fullmatch(r"(-?[\d.,]+) ?=([^=]+)", written)) and _is_arithmetic(turned[2]):
+            written = turned[1]  # as in `11 = 5 + 6`
         unit = _UNIT.match(prose.outline, found.end())
         value = _Value(found.start(), (unit or found).end(), written, unit[1] if unit else "", _BOLD in found[0])
         if lists and _is_listed_with(lists[-1][-1], value, prose.outline):
@@ -268,8 +278,8 @@ def _is_listed_with(earlier: _Value, later: _Value, outline: str) -> bool:
     if HEDGE.search(gap):  # "90 minutes, or 1.5 hours" says one thing twice
         restates = earlier.unit and later.unit and earlier.unit.rstrip("s") != later.unit.rstrip("s")
         return not restates and words <= {"it", "is", "s", "be", "also", "but", "and", "even", "else", "i", "though"}
-    if re.fullmatch(r",? and |[,;] ?", gap):
-        return "and" in gap or not later.unit or later.unit == earlier.unit
+    if re.fullmatch(r",? and | to |[,;] ?", gap):
+        return "," not in gap or "and" in gap or not later.unit or later.unit == earlier.unit
     return not (re.search(r"[^\s.!?]", gap) or later.unit or "=" in earlier.written + later.written)
 
 
@@ -292,13 +302,15 @@ def _standing(values: list[_Value], before: str, after: str) -> _Standing:
         return _Standing.MENTIONED
     if re.search(r"\b(?:solve|equation|given(?: that)?):? $", clause, re.IGNORECASE) and is_equation:
         return _Standing.MENTIONED
+    if _UNFINISHED.search(after[-20:]) and re.search(r"(?:first|second) (?:number )?is $", before):
+        return _Standing.MENTIONED
     if last.is_bold and not _CONCLUDES.search(after):
         return _Standing.BOLD
     if not asserted and (_PLANS.search(before) or _UNFINISHED.search(after[-20:])):
         return _Standing.MENTIONED
     is_reason = re.search(r"\b(?:because|since|where)\b", clause, re.IGNORECASE) or _CONCLUDES.search(after)
     if is_reason or (before.strip() and re.fullmatch(r"\([^,]*\)", last.written) and not asserted):
-        return _Standing.ASIDE
+        return _Standing.REASON
     if not asserted and _PREPOSITION.search(before[-40:]):
         return _Standing.CIRCUMSTANCE
     if _SUBORDINATE.match(clause) and not is_equation:
