@@ -8,6 +8,7 @@ from tokenizers import processors
 from pitstop.errors import InputError
 from pitstop.run import prompts
 from pitstop.tasks.chat import Chat
+from pitstop.tasks.episodes import Environment
 from tests.support.cluster import config_for
 from tests.support.episodes import TASK, model_with, template
 from tests.support.families import FAMILIES, ONLY_TAKE_PARTS, family, model_of, tokens_of
@@ -220,3 +221,11 @@ def test_lfm2s_calls_are_run(play, name):
     replies = ended(model, "<|tool_call_start|>[add(a=1, b=2)]<|tool_call_end|>", "It is 3.")
     episode, [text] = play(replies, model=model)
     assert (episode.tool_calls, episode.messages[1]["content"]) == (1, "3") and text.count("[add(a=1, b=2)]") == 1
+
+
+def test_the_configs_arguments_turn_qwen3s_thinking_off_unless_a_row_turns_it_on():
+    config = config_for("unused")
+    data = config.data.model_copy(update={"template_args": {"enable_thinking": False}})
+    chat = Environment(config.model_copy(update={"data": data}), family("qwen3")).chat
+    assert chat.text(TASK) == RENDERED + "<think>\n\n</think>\n\n"
+    assert chat.text(task(template_args={"enable_thinking": True})) == RENDERED

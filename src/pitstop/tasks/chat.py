@@ -185,7 +185,7 @@ class Chat:
 
     def _tools_of(self, task: Task) -> Tools:
         """Returns the environment's tools and the task's. Where both have a name, the task's description stands."""
-        own = [tool if "function" in tool else {"type": "function", "function": tool} for tool in task.tools]
+        own: Tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in task.tools]
         return list({tool["function"]["name"]: tool for tool in [*self._tools, *own]}.values())
 
     def _opened(self, text: str, last: Message) -> str:
