@@ -17,7 +17,7 @@ from multiprocessing.shared_memory import SharedMemory
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 memory = SharedMemory(create=True, size=1)
 if not os.fork():
-    seen = [os.environ[name] for name in ("CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME")]
+    seen = [os.environ[name] for name in ("CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME", "PATH")]
     with open(os.environ["PITSTOP_ANNOUNCEMENTS"], "a") as file:
         url = ";".join([*seen, "/dev/shm/" + memory.name, tempfile.mkdtemp(), file.name])
         print(json.dumps({"url": url}), file=file)

@@ -86,7 +86,9 @@ def test_sigkill_of_the_controller_leaves_nothing_on_any_node(nodes, tmp_path):
     head, worker = nodes
     with another_job(head, tmp_path, (head.host.address, 2, 0), (worker.host.address, 1, 2)) as announced:
         assert [seen[:2] for seen in announced] == [["", "eth0"], ["0,1", "eth0"]]
-        files = [node.path(file) for node, seen in zip(nodes, announced, strict=True) for file in seen[2:]]
+        for node, seen in zip(nodes, announced, strict=True):
+            assert seen[2] == f"{Path(sys.executable).parent}:{node.env['PATH']}"
+        files = [node.path(file) for node, seen in zip(nodes, announced, strict=True) for file in seen[3:]]
         assert all(file.exists() for file in files) and workers_on(head) and workers_on(worker)
     wait_until(lambda: not workers_on(*nodes), 10)
     assert not any(file.exists() for file in files)

@@ -43,8 +43,11 @@ def check(tmp_path, family, server, checkpoint, overrides=None):
         ("qwen2", {}, WINDOW, "sliding_window"),
         ("qwen2", WINDOW, WINDOW | {"max_window_layers": 1}, "layer_types"),
         ("qwen3_moe", {}, {"num_experts_per_tok": 4}, "num_experts_per_tok"),
+        ("qwen3_moe", {}, {"num_experts": 4}, "num_local_experts"),
         ("gemma2", {}, {"final_logit_softcapping": None}, "final_logit_softcapping"),
         ("gemma3", {}, {"text_config": {"rope_local_base_freq": 5.0}}, "text_config.*sliding_attention.rope_theta"),
+        ("deepseek_v3", {"scoring_func": "sigmoid"}, {"scoring_func": "softmax"}, "scoring_func"),
+        ("gemma4_text", {}, {"global_head_dim": 64}, "per_layer_config.*head_dim"),
         ("gemma3", {}, {"vision_config": {"layer_norm_eps": 0.1}}, "vision_config.layer_norm_eps"),
     ],
 )
@@ -69,7 +72,7 @@ def test_other_differences_pass(tmp_path, family, server, checkpoint):
     check(tmp_path, family, server, checkpoint)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gpt_oss", "deepseek_v3", "qwen3_5", "phi3", "mamba2"])
+@pytest.mark.parametrize("family", ["gemma3", "gpt_oss", "deepseek_v3", "qwen3_5", "phi3", "mamba2", "gemma4"])
 def test_a_config_passes_after_transformers_has_saved_it_again(tmp_path, family):
     server = write(tmp_path / "a", family, {})
     transformers.AutoConfig.from_pretrained(server).save_pretrained(tmp_path / "b")

@@ -16,10 +16,13 @@ _HARMLESS = re.compile(
     r"transformers_version|architectures|dtype|use_cache|return_dict|output_\w*(states|attentions|logits)"
     r"|id2label|label2id|problem_type|summary_\w+|chunk_size_feed_forward|pretraining_tp|\w+_token_(id|ids|index)"
     r"|\w*(dropout|pdrop|layerdrop|jitter|loss_coef|loss_alpha)\w*|initializer_\w+|init_std"
-    r"|use_sliding_window|max_window_layers"  # they have gone into sliding_window and layer_types
+    r"|max_window_layers"  # it has gone into layer_types
 )
 # Models and engines read these even from a config whose class does not declare them.
-_UNDECLARED = ("model_type", "rope_parameters", "sliding_window", "quantization_config", "dual_chunk_attention_config")
+_UNDECLARED = (
+    *("model_type", "per_layer_config", "quantization_config", "rope_parameters", "sliding_window", "is_causal"),
+    *("dual_chunk_attention_config", "attention_chunk_size", "logit_scale", "scoring_func", "topk_method"),
+)
 _SCALED_BY_CONTEXT = ("dynamic", "yarn", "longrope")
 
 
@@ -56,12 +59,15 @@ def differences(ours: Any, theirs: Any) -> list[str]:
 
 def _settings(config: Any) -> dict[str, Any]:
     """Returns the settings that count, under dotted names. The config's class has filled in its defaults."""
-    names = {field.name for field in dataclasses.fields(config)}.union(_UNDECLARED)
-    settings = _flat({name: getattr(config, name, None) for name in names if not _HARMLESS.fullmatch(name)})
+    declared = {field.name for field in dataclasses.fields(config)}
+    names = {*declared, *(config.attribute_map.get(name, name) for name in declared), *_UNDECLARED}
+    values = config.to_dict() | {name: getattr(config, name, None) for name in config.sub_configs}
+    settings = _flat({name: values.get(name) for name in names if not _HARMLESS.fullmatch(name)})
     if not any(name.endswith("rope_type") and value in _SCALED_BY_CONTEXT for name, value in settings.items()):
         settings.pop("max_position_embeddings", None)  # it is only a limit, or else shows in a tensor's shape
     if set(settings.get("layer_types", ())) == {"full_attention"}:
         settings.pop("sliding_window", None)
+        settings.pop("use_sliding_window", None)
     return settings
 
 
