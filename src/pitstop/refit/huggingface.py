@@ -5,7 +5,7 @@ The two differ where transformers converts on load: it stacks a mixture's expert
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -80,6 +80,17 @@ def destinations(model: Any, names: Iterable[str]) -> dict[str, Loaded]:
         elif name in state:
             found[name] = Loaded(name, False)
     return found
+
+
+def as_published(model: Any, tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], set[str]]:
+    """Returns a checkpoint's tensors for engines to load, and the names of those that `model` has no place for.
+
+    A checkpoint may lack the prefix of the model's names, as GPT-2's does. A trainer publishes them with it.
+    """
+    loaded, prefix = destinations(model, tensors), f"{model.base_model_prefix}."
+    bare = {name for name, (key, _) in loaded.items() if key == prefix + name}
+    named = {prefix + name if name in bare else name: tensor for name, tensor in tensors.items()}
+    return named, tensors.keys() - loaded.keys()
 
 
 class _KeepViews(TorchDispatchMode):

@@ -24,6 +24,10 @@ def stored_tensors(folder: Path) -> dict[str, torch.Tensor]:
     return tensors
 
 
+def is_quantised(folder: Path) -> bool:
+    return any(part.get("quantization_config") for part in _parts(json.loads((folder / "config.json").read_bytes())))
+
+
 class Source:
     """Holds a folder's config, its side files and some of its tensors, as they are when the trainer starts.
 
@@ -51,9 +55,14 @@ def _is_side_file(path: Path) -> bool:
     return _WEIGHTS.isdisjoint(path.suffixes) and path.stat().st_size <= _SIDE_FILE_BYTES
 
 
+def _parts(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns a config and those within it, such as its text model's."""
+    return [config, *(part for part in config.values() if isinstance(part, dict))]
+
+
 def _config_for(content: bytes, dtype: str, quantised: bool) -> bytes:
     config = json.loads(content)
-    parts: list[dict[str, Any]] = [config, *(part for part in config.values() if isinstance(part, dict))]
+    parts = _parts(config)
     stated = [(part, key) for part in parts for key in ("dtype", "torch_dtype") if part.get(key)]
     for part, key in stated or [(config, "dtype")]:
         part[key] = dtype

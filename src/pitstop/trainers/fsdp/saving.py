@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
 from pitstop.models import write_weights
-from pitstop.refit.huggingface import destinations
+from pitstop.refit.huggingface import Loaded, destinations
 from pitstop.trainers.fsdp.twin import without_parameters
-from pitstop.trainers.source import Source, stored_tensors
+from pitstop.trainers.source import Source, is_quantised, stored_tensors
 
 
 class Saver:
@@ -22,7 +23,11 @@ class Saver:
     def __init__(self, model: Any, folder: Path, dtype: torch.dtype) -> None:
         self._twin, self._dtype = without_parameters(model, dtype), dtype
         stored = stored_tensors(folder)
-        loaded = destinations(model, stored)
+        self._quantised = hasattr(model.config, "quantization_config")
+        if is_quantised(folder) and not self._quantised:
+            loaded = self._dequantised(stored)
+        else:
+            loaded = destinations(model, stored)
         self._names = set(stored)
         self._keys = {name: key for name, (key, converted) in loaded.items() if not converted}
         parts = [model.get_decoder(), model.get_output_embeddings()]
@@ -41,7 +46,18 @@ class Saver:
             if name not in tensors or torch.equal(tensors[name], original.to(tensors[name].dtype)):
                 tensors[name] = original
         write_weights(folder, {name: tensors[name].nbytes for name in sorted(tensors)}, tensors.__getitem__)
-        self._source.write_files(folder, self._dtype, quantised=hasattr(self._twin.config, "quantization_config"))
+        self._source.write_files(folder, self._dtype, self._quantised)
+
+    def _dequantised(self, stored: dict[str, torch.Tensor]) -> dict[str, Loaded]:
+        """Finds again the conversions that transformers forgets when it dequantises, and removes the scales."""
+        self._twin._weight_conversions = conversions = get_model_conversion_mapping(self._twin)
+        loaded = destinations(self._twin, stored)
+        self._twin._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
+        layers = {name.rpartition(".")[0] for name in loaded}
+        for name in stored.keys() - loaded.keys():
+            if name.rpartition(".")[0] in layers:
+                del stored[name]
+        return loaded
 
     def _converted(self, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Undoes what transformers did on loading, such as stacking the experts."""
