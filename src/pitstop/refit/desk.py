@@ -1,5 +1,7 @@
 """What a publisher rank answers to receivers, followers and the controller."""
 
+from collections.abc import Collection
+
 from pitstop.refit import wire
 from pitstop.refit.errors import RefitError
 from pitstop.refit.shelf import Shelf
@@ -9,9 +11,9 @@ from pitstop.refit.wire import Channel
 
 
 class Desk:
-    def __init__(self, offer: wire.Offer, shelf: Shelf) -> None:
+    def __init__(self, offer: wire.Offer, shelf: Shelf, spare: Collection[str]) -> None:
         self._offer, self._shelf = offer, shelf
-        self._switchboard, self._tracker = Switchboard(), Tracker()
+        self._switchboard, self._tracker = Switchboard(spare), Tracker()
 
     def answer(self, channel: Channel, request: wire.Message) -> wire.Message | None:
         match request:

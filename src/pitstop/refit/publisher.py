@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import threading
+from collections.abc import Collection
 from contextlib import ExitStack
 from typing import Literal, Self
 
@@ -41,6 +42,7 @@ class Publisher:
         folder: Where `disk` stores versions; by default, a temporary folder.
         keep: How many versions `disk` keeps, besides those in use.
         group: The ranks that publish together; by default, all.
+        spare: The names of tensors that an engine need not take, such as a tower that it may not have loaded.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class Publisher:
         folder: str | os.PathLike[str] | None = None,
         keep: int = 2,
         group: "dist.ProcessGroup | None" = None,
+        spare: Collection[str] = (),
     ) -> None:
         check_options(mode, bucket_mb, delta, keep)
         self._source = source = Source(model, dtype)
@@ -92,7 +95,7 @@ class Publisher:
                 aliases=source.aliases,
             )
             self._shelf = Shelf(mover, offer, source.device, source.frozen)
-            stack.callback(Service(listener, address.token, Desk(offer, self._shelf)).close)
+            stack.callback(Service(listener, address.token, Desk(offer, self._shelf, spare)).close)
             self._resources = stack.pop_all()
 
     def publish(self, version: int | None = None) -> int:

@@ -6,6 +6,7 @@ An engine's own control routes block its scheduler, so they cannot be used while
 import asyncio
 import functools
 import itertools
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -40,7 +41,8 @@ async def _order(address: str, request: wire.OrderReplica) -> wire.Staged:
 
 
 class Switchboard:
-    def __init__(self) -> None:
+    def __init__(self, spare: Collection[str]) -> None:
+        self._spare = frozenset(spare)
         self._followers: dict[tuple[str, int], Channel] = {}
         self._orders = itertools.count(1)
 
@@ -58,7 +60,7 @@ class Switchboard:
         except RefitError as error:
             return wire.Staged(order.id, str(error), torn=isinstance(error, TornError))
         # One rank may skip another's experts, but a tensor that every rank skips is being left out.
-        if unused := set.intersection(*(set(report.unused) for report in reports)):
+        if unused := set.intersection(*(set(report.unused) for report in reports)) - self._spare:
             return wire.Staged(order.id, f"{request.replica} has no place for the trainer's {listing(sorted(unused))}")
         mode = "streamed" if any(report.mode == "streamed" for report in reports) else "staged"
         sent, relayed = sum(report.bytes for report in reports), sum(report.relayed for report in reports)
