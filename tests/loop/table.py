@@ -7,6 +7,7 @@ import random
 
 import msgspec
 import torch
+import torch.nn.functional as F
 
 from pitstop.algorithms.objective import Objective
 from pitstop.loop.fleet import Fleet
@@ -31,7 +32,8 @@ class TableTrainer:
 
     def outputs(self, trajectory, role):
         tokens, table = torch.tensor(trajectory.tokens), self.tables[role]
-        found = table[tokens[:-1]] if role == "value" else table.log_softmax(-1)[tokens[:-1], tokens[1:]]
+        rows = table[tokens[:-1]]
+        found = rows if role == "value" else -F.cross_entropy(rows, tokens[1:], reduction="none")
         return found[torch.tensor(trajectory.sampled[1:])]
 
     async def score(self, trajectories, role="policy"):

@@ -1,6 +1,7 @@
 """Tiny model folders that have what real ones have beside a text model: towers, MTP layers, other names, side files."""
 
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -42,19 +43,36 @@ _TOWER = {"hidden_size": 64, "intermediate_size": 128}
 _QWEN_TOWER = _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 128, "num_position_embeddings": 16}
 
 
-def qwen3_5(folder):
-    config = transformers.Qwen3_5Config(text_config=_QWEN | {"intermediate_size": 256}, vision_config=_QWEN_TOWER)
+def qwen3_5(folder, **settings):
+    text = _QWEN | {"intermediate_size": 256} | settings
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=_QWEN_TOWER)
     transformers.Qwen3_5ForConditionalGeneration(config).bfloat16().save_pretrained(folder)
     _edit(folder, lambda tensors: tensors | {"mtp.fc.weight": torch.randn(128, 256).bfloat16()})
 
 
-def qwen3_5_moe(folder):
+def qwen3_5_moe(folder, stacked=True):
     """The decoder's experts are stacked, and the MTP layer's are not."""
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     text = _QWEN | experts | {"shared_expert_intermediate_size": 32}
     config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=_QWEN_TOWER)
-    transformers.Qwen3_5MoeForConditionalGeneration(config).save_pretrained(folder, save_original_format=False)
+    transformers.Qwen3_5MoeForConditionalGeneration(config).save_pretrained(folder, save_original_format=not stacked)
     _edit(folder, lambda tensors: tensors | {"mtp.layers.0.mlp.experts.0.down_proj.weight": torch.randn(128, 32)})
+
+
+def fp8(folder):
+    """Like Qwen3.5's FP8 releases, it has a scale beside each matrix. On a CPU, transformers dequantises it."""
+    qwen3_5_moe(folder, stacked=False)
+
+    def quantised(tensors):
+        for name in [name for name in tensors if re.search(r"language_model.*mlp.*_proj", name)]:
+            tensors[name] = (tensors[name] * 100).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = torch.full([size // 32 for size in tensors[name].shape], 0.01)
+        return tensors
+
+    _edit(folder, quantised)
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def gemma3(folder):
