@@ -90,17 +90,19 @@ def test_the_soft_limit_is_raised(case):
 
 
 async def many_episodes():
-    async with served(patience_s=5) as world, Route(world.fleet, 1024) as route:
-        asking = asyncio.ensure_future(rpc.together(route.ask(lambda e: e.generate(REQUEST)) for _ in range(1024)))
+    async def open_the_gate():
         while world.waiting < 256:
             await asyncio.sleep(0.01)
         checks = world.checks
         while world.checks < checks + 2:
             await asyncio.sleep(0.01)
-        waiting = world.waiting
-        assert not asking.done()
         world.gate.set()
-        return waiting, len(await asking), world.said
+        return world.waiting
+
+    async with served(patience_s=5) as world, Route(world.fleet, 1024) as route:
+        requests = (route.ask(lambda engine: engine.generate(REQUEST)) for _ in range(1024))
+        at_once, *answers = await rpc.together([open_the_gate(), *requests])
+        return at_once, len(answers), world.said
 
 
 def test_under_a_low_hard_limit_requests_take_turns_and_health_checks_go_through():

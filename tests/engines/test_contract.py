@@ -260,6 +260,31 @@ def test_requests_in_flight_go_on_under_the_new_weights_and_label_each_token(rig
             assert gap(models[version], sample)[torch.tensor(sample.versions) == version].max() < 1e-3
 
 
+@pytest.mark.parametrize("rig", ENGINES, ids=label, indirect=True)
+def test_a_request_has_no_deadline_and_progress_shows_only_while_the_model_works(rig, served):
+    hasty = type(rig.engine)(rig.cluster.clients[rig.replica.name], 1e-3)
+
+    async def progress_during(request):
+        seen, asking = [await hasty.progress()], asyncio.ensure_future(request)
+        while not asking.done():
+            seen.append(await hasty.progress())
+        assert await asking
+        return {*seen, await hasty.progress()}
+
+    async def progress_while_paused():
+        await rig.replica.release()
+        before, waiting = await hasty.progress(), asyncio.ensure_future(rig.generate())
+        assert not (await asyncio.wait([waiting], timeout=0.3))[0]
+        after = await hasty.progress()
+        await rig.replica.refit(rig.publisher.publish())
+        await waiting
+        return after - before
+
+    assert len(rig.run(progress_during(hasty.generate(GenerateRequest(PROMPT, [0, 1], 60, 1.0))))) > 2
+    assert len(rig.run(progress_during(hasty.score(SCORED[0])))) > 1
+    assert rig.run(progress_while_paused()) == 0
+
+
 def test_a_commit_of_a_version_that_is_not_staged_leaves_the_old_one_serving(rig, served):
     with pytest.raises(WorkerError, match="version 2 is not staged"):
         rig.run(rig.engine.commit(2, 30))

@@ -1,6 +1,7 @@
 """The engines behind the shared front, as real servers: mixed batches, and giving up their memory."""
 
 import asyncio
+import re
 import sys
 from types import SimpleNamespace
 
@@ -74,6 +75,37 @@ def test_rows_of_any_length_join_and_leave_a_batch_with_the_checkpoints_logprobs
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("field", "value", "cause"),
+    [
+        ("temperature", 1e-40, "temperature is 1e-40"),
+        ("temperature", 5e-324, "temperature"),
+        ("temperature", 1e300, r"temperature is 1e\+300"),
+        ("temperature", -1, "temperature"),
+        ("prompt", [1_000_000], "token 1000000 is outside"),
+        ("prompt", [10**30], "is outside"),
+        ("stop_tokens", [1_000_000], "token 1000000 is outside"),
+        ("stop_tokens", [1] * 5000, "stop_tokens"),
+        ("seeds", [10**30], "seeds"),
+        ("max_tokens", 10**6, "max_tokens"),
+        ("max_tokens", 10**30, "max_tokens"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_request_out_of_range_gets_a_400_and_the_server_lives(rig, field, value, cause):
+    async def post():
+        body = {"prompt": [1], "seeds": [0], "max_tokens": 2, "temperature": 1, field: value}
+        headers = {"Authorization": f"Bearer {rig.cluster.token}"}
+        async with rig.cluster.session.post(f"{rig.replica.url}/generate", json=body, headers=headers) as reply:
+            return reply.status, await reply.text()
+
+    status, message = rig.run(post())
+    assert status == 400 and re.search(cause, message)
+    for temperature in (1e-6, 1e6):
+        assert len(rig.run(rig.engine.generate(GenerateRequest([1], [0], 2, temperature)))[0].tokens) == 2
+
+
+@pytest.mark.slow
 def test_after_a_release_only_a_commit_brings_the_replica_back(rig):
     model, engine, asked = random_model(rig.family).to(rig.device), rig.engine, request(8, 10)
 
@@ -123,7 +155,7 @@ def test_a_replica_ends_when_one_of_its_ranks_dies(rig):
         pytest.skip("it has no other rank")
     [other] = [p for p in psutil.Process().children(recursive=True) if "pitstop.engines.megatron.rank" in p.cmdline()]
     other.kill()
-    with pytest.raises(WorkerError, match="rank 1 exited"):
+    with pytest.raises(WorkerError, match="rank 1 was killed by SIGKILL"):
         rig.run(asyncio.wait_for(rig.replica.process.failure(), 30))
 
 
