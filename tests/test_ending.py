@@ -123,6 +123,13 @@ def test_a_step_that_fails_between_its_updates_is_not_saved_as_a_whole_one(proje
     assert "step 2 failed after some of its updates" in capsys.readouterr().out and not checkpoints_of(project / "out")
 
 
+def test_updates_that_are_never_finite_are_counted_and_then_save_and_stop(project, capsys):
+    (project / "own.py").write_text("def loss(logprobs):\n    return logprobs * float('inf')\n")
+    with pytest.raises(pitstop.PitstopError, match="not finite"):
+        train("algorithm.loss=own.py:loss", "data.eval=")
+    assert "step 3 skipped 1 of its updates (3 so far)" in capsys.readouterr().out and saved(project) == 3
+
+
 def test_a_trainer_whose_weights_no_replica_takes_saves_before_it_restarts(project, monkeypatch, capsys):
     def refuse(version):
         if version == 2 and not checkpoints_of(project / "out"):

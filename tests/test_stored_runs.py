@@ -72,6 +72,16 @@ def test_its_migration_says_which_tasks_are_now_read_differently(tmp_path, monke
     assert (project / "out/run.json").read_bytes() == (STORED / "fsdp/run.json").read_bytes()
 
 
+def test_its_migration_allows_for_prompts_that_have_grown_past_the_limit(tmp_path, monkeypatch, capsys):
+    project = copied(tmp_path, monkeypatch)
+    edit(project / "out/config.toml", "[data]\n", "[data]\nmax_prompt_tokens = 20\n")  # too few for a system turn
+    check("out=out", "data.max_prompt_tokens=20")
+    said = capsys.readouterr().out
+    assert "3 too long" in said and "now skips other tasks" in said
+    with pytest.raises(pitstop.PitstopError, match="other prompts or answers"):
+        check("out=out", "data.max_prompt_tokens=21")
+
+
 def test_its_migration_still_refuses_another_run(tmp_path, monkeypatch):
     project = copied(tmp_path, monkeypatch)
     with pytest.raises(pitstop.PitstopError, match="seed was 0"):

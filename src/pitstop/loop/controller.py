@@ -110,11 +110,12 @@ class Controller:
 
     async def _end(self, held_out: Sequence[Task]) -> None:
         await self._evaluate(held_out, self.config.steps)
-        with self.journal.timed("save"), self.journal.folder.model() as path:
-            await self.checkpoints.written()
-            await self._trainers_turn()
-            await self.trainer.save(path)
-        self.journal.folder.finish(self.config.steps)
+        async with self._stepping:
+            with self.journal.timed("save"), self.journal.folder.model() as path:
+                await self.checkpoints.written()
+                await self._unless_halting(self._trainers_turn())
+                await self.trainer.save(path)
+            self.journal.folder.finish(self.config.steps)
 
     def _buffer(self, tasks: Sequence[Task], at: Position) -> Buffer[Group]:
         return Buffer(

@@ -11,6 +11,7 @@ import re
 import tomllib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ import xxhash
 from pitstop.report.folder import FORMAT, Marker
 from pitstop.run.identity import Identity, placeless
 from pitstop.run.model_digest import model_digest
-from pitstop.tasks.dataset import Task
+from pitstop.run.plan import Plan
+from pitstop.tasks.dataset import Task, read_tasks
 from pitstop.tasks.reading.columns import plain
 from pitstop.tasks.reading.json_rows import decoded
 
@@ -30,9 +32,9 @@ _ANSWERS = ("answer", "label", "ground_truth", "solution", "reward_model.ground_
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
 
 
-def from_format_2(old: Marker, run: Path, now: Identity, tasks: Sequence[Task], say: Callable[[str], None]) -> Marker:
+def from_format_2(old: Marker, plan: Plan, now: Identity, say: Callable[[str], None]) -> Marker:
     """Returns the marker that the run would have today. What format 2 did not record is taken to be as it is `now`."""
-    recorded, config = dict(old.identity), _stored_config(run)
+    recorded, config = dict(old.identity), _stored_config(Path(plan.config.out))
     settings = {key: recorded.pop(key) for key in now.settings if key in recorded}
     models = {}
     for key, path in (("model", config.get("model")), ("teacher.model", config.get("teacher", {}).get("model"))):
@@ -45,13 +47,31 @@ def from_format_2(old: Marker, run: Path, now: Identity, tasks: Sequence[Task], 
         elif name != placeless(now.models[key].name):
             settings[key] = name  # it cannot be shown to be the same, and no setting of today equals this one
 
-    then = [_as_it_was_read(task, config.get("data", {})) for task in tasks]
-    same_tasks = _digest(then) == recorded.pop(_DIGEST, None)
     say("this run's folder has format 2, which does not record what the model's files or the rewards' columns held")
-    if same_tasks and (count := sum(map(_is_read_differently, tasks, then))):
-        say(f"{count:,} tasks are now read differently, as docs/data.md describes; `pitstop data` shows them")
+    same_tasks = _has_same_tasks(plan, config.get("data", {}), recorded.pop(_DIGEST, ""), say)
     was = Identity(settings, models, tasks={} if same_tasks else {"prompts or answers": ""}, columns={})
     return Marker(FORMAT, msgspec.to_builtins(was), old.finished, old.published, settings=recorded)
+
+
+def _has_same_tasks(plan: Plan, data: dict[str, Any], digest: str, say: Callable[[str], None]) -> bool:
+    """`data` is that section of the run's own config, and `digest` is what the run recorded."""
+    then = [_as_it_was_read(task, data) for task in plan.tasks]
+    if _digest(then) != digest:
+        if not (cap := plan.config.data.max_prompt_tokens) or cap != data.get("max_prompt_tokens"):
+            return False
+        tasks = read_tasks(plan.config.data.train, plan.config.data)
+        pairs = ((task, _as_it_was_read(task, data)) for task in tasks)
+        if _digest([old for task, old in pairs if _length_then(plan, task, old[0]) <= cap]) != digest:
+            return False
+        say("data.max_prompt_tokens now skips other tasks, so the rest of this epoch has another order")
+    if count := sum(map(_is_read_differently, plan.tasks, then)):
+        say(f"{count:,} tasks are now read differently, as docs/data.md describes; `pitstop data` shows them")
+    return True
+
+
+def _length_then(plan: Plan, task: Task, prompt: Any) -> int:
+    prompt = prompt if isinstance(prompt, str) else task.prompt
+    return len(plan.environment.chat.encode(replace(task, prompt=prompt, system=None, tools=(), template_args={})))
 
 
 def _stored_config(run: Path) -> dict[str, Any]:

@@ -25,14 +25,14 @@ def marker_for(plan: Plan, now: Identity, run: Run, say: Say) -> Marker:
         return Marker(FORMAT, msgspec.to_builtins(now))
     marker = read_marker(path)
     if marker.format == 2:
-        marker = from_format_2(marker, path, now, plan.tasks, say)
+        marker = from_format_2(marker, plan, now, say)
     if marker.format != FORMAT:
         raise InputError(f"{path} already holds a run, of format {marker.format}, which cannot go on; {START_ANEW}")
     try:
         was = msgspec.convert(marker.identity, Identity)
     except msgspec.ValidationError as error:
         raise InputError(f"{path} already holds a run, whose run.json is damaged ({error}); {START_ANEW}") from None
-    signatures = [run(reward._described())[0] for reward in plan.rewards]
+    signatures = [run(reward.signature()) for reward in plan.rewards]
 
     def is_read(column: str) -> bool:  # an environment is handed the whole task
         return bool(plan.config.environment.function) or any(reads(each, column) for each in signatures)
