@@ -1,8 +1,9 @@
 """The streamed mode: a version moves bucket by bucket during the commit, where there is no room to stage it."""
 
-import functools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -10,11 +11,11 @@ from pitstop.refit import threads, wire
 from pitstop.refit.boxes import Held
 from pitstop.refit.buckets import Bucket, lay_out
 from pitstop.refit.copies import Copies
-from pitstop.refit.digest import digest
+from pitstop.refit.digest import digester
 from pitstop.refit.errors import RefitError
 from pitstop.refit.landing import Landing
 from pitstop.refit.links import Link, Links, read_over
-from pitstop.refit.readback import Readback
+from pitstop.refit.readback import Digests, Readback
 from pitstop.refit.shards import Shard, by_name, dtype_name, unpack
 from pitstop.refit.stamps import HEADER_BYTES, stamp_in
 from pitstop.refit.target import Target
@@ -25,6 +26,15 @@ from pitstop.refit.wire import Deadline
 Route = list[tuple[Link, Bucket]]
 
 
+class _Arrival(NamedTuple):
+    """Holds what is worked out once for a bucket in a window."""
+
+    sources: list[Shard]
+    whole: Callable[[], list[int]]
+    slices: Callable[[], Digests]
+    dtypes: list[torch.dtype]  # the target's, which the slices' digests depend on
+
+
 class Streaming:
     mode = "streamed"
 
@@ -33,6 +43,7 @@ class Streaming:
     ) -> None:
         self._readback = readback
         self._links, self._target, self._landing, self._bucket_bytes = links, target, landing, bucket_bytes
+        self._arrivals: dict[tuple[int, int], _Arrival] = {}
         self._live: dict[int, list[bytes]] = {}  # each rank's windows
         self._routes_without: dict[frozenset[str], dict[str | None, Route]] = {}
 
@@ -75,6 +86,7 @@ class Streaming:
         )
 
     def close(self) -> None:
+        self._arrivals = {}
         self._landing.close()
 
     def _stream(self, route: Route, destinations: Callable[[list[Shard]], list[Shard]], deadline: Deadline) -> None:
@@ -82,16 +94,28 @@ class Streaming:
             channel = self._links.channel(link, deadline)
             filled = channel.call(wire.Fill(bucket, 0.95 * deadline.left), wire.Filled, deadline)
             window = self._window(link, filled, HEADER_BYTES + bucket.nbytes, deadline)
-            data = window[HEADER_BYTES:]
-            sources = unpack([bucket], [data])
-            # Beside each other, so that the slices' digests add little to the pause.
-            whole = threads.start(functools.partial(digest, method=filled.method), data, data.device)
-            self._readback.expected |= self._readback.digester(sources)()
-            self._links.verify(link, [bucket], filled.digests, [whole.result()])
+            sources = self._verified(link, bucket, window[HEADER_BYTES:], filled)
             Copies(destinations(sources), by_name(sources)).run()
             if stamp_in(window) != filled.stamp:
                 raise RefitError("the lease ran out and the publisher gave its window to another receiver")
             channel.send(wire.Vacate(), deadline)
+
+    def _verified(self, link: Link, bucket: Bucket, data: torch.Tensor, filled: wire.Filled) -> list[Shard]:
+        """Checks a bucket's digest, notes those of its slices for the readback, and returns its pieces."""
+        key, dtypes = (id(bucket), data.data_ptr()), self._target.dtypes
+        if key not in self._arrivals or self._arrivals[key].dtypes is not dtypes:
+            sources = unpack([bucket], [data])
+            digests = digester([data], filled.method), self._readback.digester(sources)
+            self._arrivals[key] = _Arrival(sources, *digests, dtypes)
+        arrival = self._arrivals[key]
+        if data.is_cuda:
+            whole, slices = arrival.whole(), arrival.slices()
+        else:  # side by side, so that the second pass does not lengthen the pause
+            hashing = threads.start(operator.call, arrival.whole, data.device, lane="bucket")
+            slices, whole = arrival.slices(), hashing.result()
+        self._links.verify(link, [bucket], filled.digests, whole)
+        self._readback.expected |= slices
+        return arrival.sources
 
     def _window(self, link: Link, filled: wire.Filled, nbytes: int, deadline: Deadline) -> torch.Tensor:
         self._live[link.rank] = filled.live_regions
@@ -99,6 +123,8 @@ class Streaming:
         reader, channel = self._links.reader, self._links.channel(link, deadline)
         if isinstance(reader, MappingReader):
             return reader.map(channel.peer, filled.region, [(0, nbytes)], live)[0]
+        if nbytes > self._landing.nbytes:  # they would keep the smaller buffer alive
+            self._arrivals = {}
         self._landing.reserve(nbytes, self._target.device if filled.on_gpu else torch.device("cpu"))
         reader.copy(
             [read_over(channel, filled.region, [Span(0, 0, nbytes)], deadline)], self._landing.region, live, deadline
