@@ -43,8 +43,8 @@ _TOWER = {"hidden_size": 64, "intermediate_size": 128}
 _QWEN_TOWER = _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 128, "num_position_embeddings": 16}
 
 
-def qwen3_5(folder, **settings):
-    text = _QWEN | {"intermediate_size": 256} | settings
+def qwen3_5(folder):
+    text = _QWEN | {"intermediate_size": 256}
     config = transformers.Qwen3_5Config(text_config=text, vision_config=_QWEN_TOWER)
     transformers.Qwen3_5ForConditionalGeneration(config).bfloat16().save_pretrained(folder)
     _edit(folder, lambda tensors: tensors | {"mtp.fc.weight": torch.randn(128, 256).bfloat16()})

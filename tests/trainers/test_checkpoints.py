@@ -86,9 +86,7 @@ def weights_in(folder):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_restored_trainer_skips_an_update_and_goes_on_as_if_never_interrupted(
-    case, cluster, model_folder, tmp_path
-):
+def test_a_restored_trainer_skips_an_update_and_goes_on_as_if_never_interrupted(case, cluster, model_folder, tmp_path):
     family, dtype, settings, layout, others = CASES[case]
     run, model, checkpoint = cluster.run, model_folder(family), tmp_path / "checkpoint"
     first = start(cluster, model, dtype, **settings, **layout)

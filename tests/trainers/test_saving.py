@@ -1,13 +1,17 @@
 """A saved model is its source with other values in the tensors that were trained."""
 
 import functools
+import os
 import sys
 
 import pytest
+import torch
 
+from pitstop.protocols import ScoreRequest
 from tests.support import sources
-from tests.support.cluster import MEGATRON_PYTHON
+from tests.support.cluster import MEGATRON_PYTHON, ROOT, SGLANG_PYTHON, Cluster, config_for
 from tests.support.ranks import run_cases
+from tests.trainers.test_checkpoints import examples_of, train
 
 pytestmark = pytest.mark.slow
 CASES = {
@@ -15,6 +19,7 @@ CASES = {
         "qwen3_5": (sources.qwen3_5, "float32", {}),
         "qwen3_5-lora": (sources.qwen3_5, "bfloat16", {"lora_rank": 2}),
         "qwen3_5_moe": (sources.qwen3_5_moe, "float32", {}),
+        "fp8": (sources.fp8, "float32", {}),
         "gemma3": (sources.gemma3, "bfloat16", {}),
         "gpt2": (sources.gpt2, "float32", {}),
         "tied_with_head": (sources.tied_with_head, "float32", {}),
@@ -50,3 +55,20 @@ def results(tmp_path_factory):
 def test_a_saved_model_has_the_names_untrained_tensors_config_and_files_of_its_source(results, backend, case):
     if problem := results(backend)[case]:
         pytest.fail(problem, pytrace=False)
+
+
+def test_sglang_gives_the_trainers_logprobs_from_a_saved_qwen3_5(tmp_path, monkeypatch):
+    source, trajectory = sources.save_source(tmp_path / "source", sources.qwen3_5), examples_of(0)[0].trajectory
+    with Cluster(tmp_path) as cluster:
+        run, ranks = cluster.run, cluster.run(cluster.trainer(config_for(source)))
+        untrained = torch.tensor(run(ranks.score([trajectory])))
+        run(train(ranks, 1, roles=["policy"]))
+        trained = torch.tensor(run(ranks.score([trajectory])))
+        run(ranks.save(tmp_path / "saved"))
+        monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}:{ROOT}")
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+        monkeypatch.setenv("SGLANG_EXTERNAL_MODEL_PACKAGE", "tests.support.sglang_qwen3_5")
+        args = {"json_model_override_args": '{"language_model_only": true}'}
+        replica = run(cluster.replica("sglang", str(tmp_path / "saved"), SGLANG_PYTHON, args=args))
+        served = torch.tensor(run(replica.engine.score(ScoreRequest(trajectory.tokens[:6], [trajectory.tokens[6:]]))))
+    assert (served - trained).abs().max() < 1e-3 and (served - untrained).abs().max() > 0.1

@@ -1,0 +1,1 @@
+"""A package of models for SGLANG_EXTERNAL_MODEL_PACKAGE."""
