@@ -153,6 +153,8 @@ def test_two_pushes_under_load_fail_no_request_and_change_every_server(servers, 
     }
     file = tmp_path / "second/model.safetensors"
     save_file({name: tensor.clone() for name, tensor in load_file(file).items()} | extras, file)
+    bare = {name.removeprefix("model."): tensor.clone() for name, tensor in load_file(file).items()}  # as GPT-2's are
+    save_file(bare, file)
     each = [part for url in servers.urls.values() for part in ("--to", url)]
 
     for model, transport, work in [
@@ -166,6 +168,11 @@ def test_two_pushes_under_load_fail_no_request_and_change_every_server(servers, 
         for some in samples.values():
             assert set(some[0].versions) == {earlier} and set(some[-1].versions) == {version}
             assert_sampled_from(models, some)
+
+    # A saved model keeps its source's MTP layer. vLLM's loader skips one only in the families that have them.
+    save_file(bare | {"model.layers.2.eh_proj.weight": torch.zeros(4, 8)}, file)
+    result = servers.push(tmp_path / "second", "--to", servers.urls["builtin"], servers.urls["sglang"])
+    assert result.returncode == 0, result.stderr
 
 
 def with_config(model, folder, **settings):

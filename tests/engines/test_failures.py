@@ -80,18 +80,17 @@ def test_sglang_is_refused_if_it_could_not_apply_a_hook(start, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("backend", "args", "message"),
-    [
-        ("sglang", {"ep_num_redundant_experts": 4}, "ep_num_redundant_experts = 4 takes experts out of"),
-        ("vllm", {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}}, "can keep what"),
-    ],
-)
-def test_a_server_that_moves_experts_or_keeps_caches_is_refused(
-    start, monkeypatch, tmp_path, backend, args, message
-):
-    monkeypatch.chdir(tmp_path)
-    assert_refused_and_serving(start, start(backend, "qwen3_moe", args=args), "qwen3_moe", message)
+def test_sglang_is_refused_if_it_moves_experts(start):
+    replica = start("sglang", "qwen3_moe", args={"ep_num_redundant_experts": 4})
+    assert_refused_and_serving(start, replica, "qwen3_moe", "ep_num_redundant_experts = 4 takes experts out of")
+
+
+@pytest.mark.slow
+def test_vllm_is_refused_if_it_keeps_its_cache_elsewhere(start, tmp_path):
+    storage = {"shared_storage_path": str(tmp_path / "cache")}
+    connector = {"kv_connector": "ExampleConnector", "kv_role": "kv_both", "kv_connector_extra_config": storage}
+    replica = start("vllm", args={"kv_transfer_config": connector})
+    assert_refused_and_serving(start, replica, "llama", "ExampleConnector can keep what the old weights computed")
 
 
 @pytest.mark.parametrize("name", ["enable_eplb", "enable_hierarchical_cache", "enable_lmcache", "enable_paged_experts"])

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -33,7 +34,7 @@ def read_checkpoint(name: str) -> dict[str, torch.Tensor]:
             raise InputError(f"{folder} has {listing(twice)} in two files")
         tensors |= part
 
-    for alias, first in _ties(folder).items():
+    for alias, first in skeleton_of(folder).all_tied_weights_keys.items():
         # Savers keep either name of a tied pair, or both. A pair that differs stays, for a tied server to refuse.
         if alias in tensors and torch.equal(tensors.setdefault(first, tensors[alias]), tensors[alias]):
             del tensors[alias]
@@ -75,8 +76,8 @@ def _files(folder: Path) -> list[Path]:
         raise InputError(f"{folder / _INDEX} is not an index of tensors: {error!r}") from None
 
 
-def _ties(folder: Path) -> dict[str, str]:
-    """Each tied tensor's later name, with its first."""
+def skeleton_of(folder: Path) -> Any:
+    """Builds the causal language model that the folder's config describes, without weights."""
     if not (folder / "config.json").is_file():
         raise InputError(f"the checkpoint {folder} has no config.json")
     import transformers
@@ -88,4 +89,4 @@ def _ties(folder: Path) -> dict[str, str]:
             model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"{folder / 'config.json'} is not a causal language model's: {error!s:.200}") from None
-    return model.all_tied_weights_keys
+    return model

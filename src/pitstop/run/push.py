@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.metadata import entry_points
+from pathlib import Path
 
 from pitstop import rpc
 from pitstop.backends import find_backend
@@ -16,8 +17,9 @@ from pitstop.models import download_model
 from pitstop.protocols import Recognisable
 from pitstop.refit import Publisher, RefitError, transports
 from pitstop.refit.hosts import is_loopback
+from pitstop.refit.huggingface import as_published
 from pitstop.run.addresses import host_for
-from pitstop.run.checkpoint import check_range, peaks_of, read_checkpoint
+from pitstop.run.checkpoint import check_range, peaks_of, read_checkpoint, skeleton_of
 from pitstop.run.same_model import check_same_model
 from pitstop.run.tokens import user_token
 
@@ -33,12 +35,13 @@ def push(checkpoint: str, urls: Sequence[str], transport: str, timeout_s: float)
         transport = transports.choose(transport, on_gpu=False, one_host=is_loopback(host))
         tensors = read_checkpoint(checkpoint)
         folder, peaks = download_model(checkpoint), peaks_of(tensors)
+        tensors, spare = as_published(skeleton_of(Path(folder)), tensors)
 
         def check(replica: Replica) -> None:
             check_same_model(replica.info, folder, "it")
             check_range(peaks, replica.info.dtype)
 
-        with Publisher(tensors, transport, host=host) as publisher:
+        with Publisher(tensors, transport, host=host, spare=spare) as publisher:
             asyncio.run(_push(publisher, check, urls, token, timeout_s))
     except RefitError as error:
         raise InputError(str(error)) from None

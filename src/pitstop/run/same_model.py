@@ -72,7 +72,7 @@ def _settings(config: Any) -> dict[str, Any]:
 
 
 def _flat(table: dict[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in table.items():
         if dataclasses.is_dataclass(value):
             flat |= {f"{name}.{inner}": each for inner, each in _settings(value).items()}
