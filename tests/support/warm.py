@@ -8,6 +8,7 @@ The fork is not the stand-in's child, so a test of what a process leaves behind 
 """
 
 import os
+import resource
 import subprocess
 import tempfile
 from contextlib import ExitStack, contextmanager
@@ -15,7 +16,6 @@ from pathlib import Path
 
 import psutil
 
-from pitstop import descriptors
 from tests.support.startup.stand_in import FOLDER_VARIABLE
 
 WARM = {"PITSTOP_TEST_WARM": "1"}
@@ -25,7 +25,8 @@ _SERVER = Path(__file__).parent / "startup/fork_server.py"
 @contextmanager
 def fork_servers(pythons):
     """`pythons` has an interpreter for each function in preloads.py. A server imports nothing until it is needed."""
-    descriptors.raise_limit()  # as a controller will; a server fits only a process that has its limits
+    # A controller raises its limit on open files, and a server fits only a process that has its own limits.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with tempfile.TemporaryDirectory(prefix="forks-") as folder, ExitStack() as stack:
         os.environ[FOLDER_VARIABLE] = folder
         stack.callback(os.environ.pop, FOLDER_VARIABLE)

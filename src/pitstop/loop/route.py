@@ -1,7 +1,7 @@
 """Sends one group's requests to a replica, repeats those that fail, and finds the one that is at fault."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
@@ -13,7 +13,7 @@ from pitstop.loop.stay import Attempts
 from pitstop.protocols import Engine, GenerateRequest
 
 T = TypeVar("T")
-Request = Callable[[Engine], Awaitable[T]]
+Request = Callable[[Engine], Coroutine[Any, Any, T]]
 _REFUSALS = 3  # of one request, the last of them alone on a replica, after which the request is at fault
 _TRIVIAL = GenerateRequest(prompt=[1], seeds=[0], max_tokens=2, temperature=1.0)
 

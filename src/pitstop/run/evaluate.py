@@ -74,7 +74,9 @@ async def sample_all(plan: Plan, greedy: bool) -> list[Group]:
             for member in members:
                 warden.keep(member)
             groups = await first([together(map(sample, plan.tasks)), warden.failure()])
-    if not sampler.left_out:
+    if sampler.left_out:
+        say(f"the engines' logs are in {logs}")
+    else:
         shutil.rmtree(logs)
     return [group for group in groups if group]
 
