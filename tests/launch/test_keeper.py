@@ -1,3 +1,5 @@
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -24,3 +26,12 @@ def test_shared_memory_is_removed_even_if_a_descendant_has_to_be_killed():
     left = memory.exists()
     memory.unlink(missing_ok=True)
     assert not left
+
+
+def test_sigterm_ends_only_a_command_that_has_nothing_to_save():
+    command = [sys.executable, "-I", "-S", keeper.__file__, "sh", "-c", "sleep 0.3; echo started; sleep 1; exit 7"]
+    for env, code in [({}, 7), ({keeper.EXPENDABLE_VARIABLE: "1"}, 128 + signal.SIGKILL)]:
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | env) as process:
+            process.stdout.readline()
+            process.terminate()
+            assert process.wait() == code

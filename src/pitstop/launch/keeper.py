@@ -15,6 +15,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+EXPENDABLE_VARIABLE = "PITSTOP_EXPENDABLE"  # set for a command that has nothing to save
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _GRACE_S = 1.5
 
@@ -62,9 +63,11 @@ def main(argv: list[str]) -> int:
             process_group=0,
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         )
-        # A scheduler signals every process of a job, and the controller still needs the trainer to save.
+        # A scheduler signals every process of a job. The controller still needs the trainer to save. An engine is
+        # killed now, because its own shutdown would kill the resource tracker that removes its shared memory.
+        expendable = EXPENDABLE_VARIABLE in os.environ
         for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_IGN)
+            signal.signal(number, (lambda *_: command.kill()) if expendable else signal.SIG_IGN)
         # The pipe may also be open in a process that the controller has forked.
         while command.poll() is None and os.getppid() == controller and not select.select([sys.stdin], [], [], 0.05)[0]:
             pass
