@@ -83,8 +83,11 @@ def gemma3(folder):
 
 
 def gpt2(folder):
-    """As on the hub, it has no prefix, and holds its masks."""
+    """As on the hub, it has no prefix, holds its masks, and states no dtype."""
     random_model("gpt2").save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text())
+    del config["dtype"]
+    (folder / "config.json").write_text(json.dumps(config))
     mask = {"h.0.attn.bias": torch.ones(1, 1, 8, 8).tril()}
     _edit(folder, lambda tensors: {name.removeprefix("transformer."): t for name, t in tensors.items()} | mask)
 
@@ -105,6 +108,7 @@ def experts_with_mtp(folder):
 
 def pickled(folder):
     model = random_model("llama")
+    model.config.dtype = torch.float32
     model.config.save_pretrained(folder)
     rotary = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.rand(8)}
     torch.save(model.state_dict() | rotary, folder / "pytorch_model.bin")

@@ -76,7 +76,7 @@ def check(out, device, source, dtype, **trainer):
     assert all(files[name] == expected[name] for name in files.keys() - adapter - {"config.json"})
     in_our_dtype = json.loads(re.sub(r'dtype": "\w+"', f'dtype": "{dtype}"', expected["config.json"].decode()))
     in_our_dtype.pop("quantization_config", None)
-    assert json.loads(files["config.json"]) in (in_our_dtype, in_our_dtype | {"dtype": dtype})
+    assert json.loads(files["config.json"]) == in_our_dtype
     assert transformers.AutoModelForCausalLM.from_pretrained(saved).dtype == getattr(torch, dtype)
 
     prompt, tokens, _ = episodes()[0]

@@ -46,10 +46,11 @@ class Lesson:
         return Outcome(rollout.reward, rollout.episode.longest_turn, rollout.logprobs, self.reference, self.values)
 
     def examples(self) -> Iterator[Example]:
-        lists, start = (self.advantages, self.old, self.reference, self.returns), 0
+        start = 0
         for segment in self.segments:
             span = slice(start, start := start + sum(segment.sampled))
-            yield Example(segment, self.weight, *(values[span] for values in lists), log_ratio=self.log_ratio)
+            advantages, old, reference = self.advantages[span], self.old[span], self.reference[span]
+            yield Example(segment, self.weight, advantages, old, reference, self.returns[span], self.log_ratio)
 
 
 def finite(*lists: Iterable[float]) -> bool:

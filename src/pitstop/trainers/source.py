@@ -36,6 +36,7 @@ class Source:
 
     def __init__(self, folder: Path, stored: Mapping[str, torch.Tensor], untrained: Iterable[str]) -> None:
         self.untrained = {name: stored[name].clone(memory_format=torch.contiguous_format) for name in untrained}
+        self._dtypes = {tensor.dtype for tensor in stored.values() if tensor.is_floating_point()}
         paths = filter(_is_side_file, [*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
         self._files = {path.relative_to(folder): path.read_bytes() for path in paths}
 
@@ -43,7 +44,7 @@ class Source:
         """Writes all but the weights. The config changes only where it says how the weights are stored."""
         for name, content in self._files.items():
             if name == Path("config.json"):
-                content = _config_for(content, str(dtype).removeprefix("torch."), quantised)
+                content = _config_for(content, dtype, self._dtypes != {dtype}, quantised)
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
 
@@ -60,12 +61,14 @@ def _parts(config: dict[str, Any]) -> list[dict[str, Any]]:
     return [config, *(part for part in config.values() if isinstance(part, dict))]
 
 
-def _config_for(content: bytes, dtype: str, quantised: bool) -> bytes:
+def _config_for(content: bytes, dtype: torch.dtype, cast: bool, quantised: bool) -> bytes:
     config = json.loads(content)
     parts = _parts(config)
     stated = [(part, key) for part in parts for key in ("dtype", "torch_dtype") if part.get(key)]
-    for part, key in stated or [(config, "dtype")]:
-        part[key] = dtype
+    if cast and not stated:
+        stated = [(config, "dtype")]
+    for part, key in stated:
+        part[key] = str(dtype).removeprefix("torch.")
     config.pop("transformers_weights", None)
     for part in parts:
         if part.get("quantization_config") and not quantised:
