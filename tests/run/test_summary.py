@@ -41,6 +41,21 @@ def test_a_context_beside_a_prompt_is_refused_unless_a_reward_may_read_it(summar
     assert summary(row, rewards=[lambda completion, **kwargs: 0.0])["unused"].startswith("context (unless read by")
 
 
+@pytest.mark.parametrize(
+    ("column", "reward", "prompt"),
+    [
+        ({"Context": "Ann did."}, lambda completion, context: 0.0, "Who?"),
+        ({"input": "1 2"}, lambda completions, input, **kwargs: [0.0], "Who?"),
+        ({"expected": "plot.png"}, lambda completion, expected: 0.0, "Who?"),
+        ({"context": "Ann did."}, lambda completion, **kwargs: 0.0, "Ann did. Who?"),
+        ({"Body": "Ann did."}, lambda completion, body: 0.0, "Ann did. Who?"),
+    ],
+)
+def test_a_column_that_a_reward_names_is_left_to_it_unless_the_task_needs_it(summary, column, reward, prompt):
+    lines = summary({"question": "Who?", "answer": "Ann"} | column, rewards=[reward])
+    assert " ".join(lines["prompt"].split()).endswith(f"<start>u:{prompt}<end><start>a:")
+
+
 def test_a_shown_prompt_cannot_drive_or_flood_the_terminal():
     assert shown("\x1b[2J\\frac\nb") == "\\x1b[2J\\frac\n          b"
     assert "[8,000 characters are not shown here]" in shown("a" * 10_000)

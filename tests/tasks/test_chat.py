@@ -59,6 +59,21 @@ def test_an_episode_goes_on_from_a_prompt_that_holds_the_template(play, name):
     assert play(replies, AGAIN, model, task(Chat(model, "Be brief.").text(TASK)), tools=())[1] == expected
 
 
+DIALOGUE = (
+    "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n\n{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+
+
+def test_a_prompt_that_only_quotes_the_templates_marks_is_templated():
+    for model, prompt in [
+        (model_of(DIALOGUE), "User: Hello\nAssistant: What?\nWas that polite?"),
+        (family("deepseekv3"), "Explain <\uff5cUser\uff5c> and <\uff5cAssistant\uff5c> to me."),
+    ]:
+        text = model.tokenizer.apply_chat_template([turn("user", prompt)], add_generation_prompt=True, tokenize=False)
+        assert Chat(model, None).text(task(prompt)) == Chat(model, None).text(task(text)) == text
+
+
 def test_an_episode_goes_on_from_a_prefill_which_may_begin_a_call(play):
     prompt = [USER, turn("assistant", '<tool_call>{"name": "add",')]
     _, [text] = play(['"arguments": {"a": 1, "b": 2}}</tool_call>', "3"], task=task(prompt))

@@ -74,7 +74,8 @@ SAVED = {
     "table.csv.gz": gzip.compress(table(";").encode("utf-8-sig")),
 }
 REFUSED = {
-    "cyrillic.csv": (table(rows=[*TASKS[1:] * 99, ("Сколько будет два плюс два?", "4")]).encode("cp1251"), "not UTF-8"),
+    "cyrillic.csv": (table(rows=[("Сколько будет два плюс два?", "4")]).encode("cp1251"), "not UTF-8"),
+    "chinese.csv": (table(rows=[("二加二等于几", "4")]).encode("gb18030"), "not UTF-8"),
     "short.csv": ("prompt,answer\na,1\nb\n", "line 3 has 1 cells"),
     "long.csv": ("prompt,answer\nWhat is 1,000 + 1?,1001\n", "line 2 has 3 cells"),
     "quote.csv": ('prompt,answer\n"a,1\nb,2\n', "line 2 has a stray quote"),
@@ -101,8 +102,6 @@ REFUSED = {
     "ragged.json": (json.dumps({"prompt": ["a", "b"], "answer": [1]}), "columns do not make a table"),
     "comma.json": ('[{"prompt": "a",}]', "remove the comma"),
     "root.jsonl": (r'{"prompt": "\sqrt{4}?"}', "double each backslash"),
-    "mixed.csv": (table().encode() + "Crème?,1\n".encode("cp1252"), "UTF-8"),
-    "polish.csv": ("prompt\nIle to jest dwa dodać pięć? Łatwe\n".encode("cp1250"), "save it as UTF-8"),
     "shifted.csv": ("prompt,answer,note\nWhat is 1,000 + 1?,1001,\n", "line 2 has 4 cells"),
     "shifted-spare.csv": ("prompt,answer,note,\nAdd 1,2,3,\nb,2,\n", "line 2 has 4 cells"),
     "shifted-answer.csv": ("prompt,answer,note\na,1,\nb,1,000,\n", "line 3 has 4 cells"),
@@ -154,9 +153,21 @@ def test_a_table_in_utf_8_is_never_taken_for_another_encoding(tmp_path_factory, 
     assert pairs(path) == [(f"a{text}", "1")]
 
 
-@pytest.mark.parametrize("text", ["6 ÷ 3?", "x² + ½?", "Tom\u2019s £4?", "Wie groß?", "¿Cuántos años?", "naïve", "5 €"])
+@pytest.mark.parametrize(
+    "text", ["Café: 6 ÷ 3?", "x² + ½?", "Tom\u2019s £4?", "Wie groß?", "¿Cuántos años?", "naïve", "5 €"]
+)
 def test_excels_plain_csv_is_read_with_one_accent_to_go_by(tmp_path, text):
     assert pairs(saved(tmp_path / "a.csv", table(rows=[(text, "1")]).encode("cp1252"))) == [(text, "1")]
+
+
+@pytest.mark.parametrize("text", ["é", '<meta charset="windows-1251">', '<meta charset="cp1252">é', "\x01\x02\x1b"])
+def test_a_short_table_in_utf_8_is_read_whatever_it_quotes(tmp_path, text):
+    assert pairs(saved(tmp_path / "a.csv", f"prompt,answer\n{text},1\n")) == [(text, "1")]
+
+
+def test_a_last_task_that_is_the_word_sum_is_no_row_of_totals(tmp_path):
+    words = [("cat", "chat"), ("sum", "somme")]
+    assert pairs(saved(tmp_path / "a.csv", table(rows=words))) == words
 
 
 def test_a_workbooks_values_are_spelled_as_excel_spells_them(tmp_path):

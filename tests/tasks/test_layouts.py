@@ -147,6 +147,27 @@ def test_a_rows_settings_are_read_from_any_format(read, kind):
     ]
 
 
+@pytest.mark.parametrize("kind", ["jsonl", "csv"])
+@pytest.mark.parametrize("names", [["add", "search"], "add"])
+def test_tools_that_are_only_named_are_an_ordinary_column(read, kind, names):
+    [task] = read({"prompt": "a", "tools": names}, kind=kind)
+    assert (task.tools, task.taken_from) == ((), ("prompt",))
+
+
+def test_a_system_that_is_a_number_is_an_ordinary_column(read):
+    [task] = read({"prompt": "Write 5 in this number system.", "system": 2})
+    assert (task.system, task.taken_from) == (None, ("prompt",))
+
+
+def test_the_data_command_leaves_a_configs_rewards_their_columns(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"question": "Who?", "context": "Ann did."}))
+    (tmp_path / "mine.py").write_text("def quotes(completion, context): return 0.0")
+    (run := tmp_path / "a.toml").write_text(
+        'model = "m"\ndata.train = "a.jsonl"\nreward.functions = ["mine.py:quotes"]'
+    )
+    assert json.loads(CliRunner().invoke(app, ["data", str(run)]).stdout)["messages"] == [user("Who?")]
+
+
 @pytest.mark.parametrize(
     "override", ["data.template_args.enable_thinking=false", "template_args.enable_thinking=False"]
 )
@@ -242,9 +263,9 @@ def test_a_template_finds_its_header_and_its_lists_in_a_table(read):
         ([{"q": [user("a")]}], {"prompt_template": "Solve {q}"}, "holds messages"),
         ([{"Body": "a", "Question": "b"}, {"Question": "c"}], {}, "line 2: 'Body' is missing"),
         ([{"prompt": [system("a"), user([])]}], {}, "no text from the user"),
-        ([{"prompt": "a", "system": 2}], {}, "a system turn is text"),
+        ([{"prompt": "a", "system": {"text": "b"}}], {}, "a system turn is text"),
         ([{"prompt": "a", "tools": [{"type": "search"}]}], {}, "not the schema of a function"),
-        ([{"prompt": "a", "tools": "hammer"}], {}, "not written as JSON"),
+        ([{"prompt": "a", "tools": "[{'name': 'add'}]"}], {}, "not written as JSON"),
         ([{"prompt": "a", "chat_template_kwargs": [1]}], {}, "write an object"),
         ([{"prompt": "a", "chat_template_kwargs": {"enable_thinking": "false"}}], {}, "without quotes"),
         ([{"prompt": "a"}], {"template_args": {"enable_thinking": "False"}}, "without quotes"),

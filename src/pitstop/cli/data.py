@@ -1,5 +1,7 @@
 """`pitstop data`."""
 
+import asyncio
+import functools
 import signal
 import sys
 from pathlib import Path
@@ -18,10 +20,17 @@ def data(source: Source, overrides: Overrides = None) -> None:
     from pitstop.config_file import data_config, load_config
     from pitstop.tasks.dataset import read_tasks
     from pitstop.tasks.listing import listing
+    from pitstop.tasks.rewards import load_rewards, parameters_of
 
     with reported():
         given = overrides or []
-        config = load_config(Path(source), given).data if source.endswith(".toml") else data_config(source, given)
-        tasks = read_tasks(config.train, config)
+        if source.endswith(".toml"):
+            run = load_config(Path(source), given)
+            config = run.data
+            parameters = functools.cache(lambda: asyncio.run(parameters_of(load_rewards(run))))
+            tasks = read_tasks(config.train, config, parameters)
+        else:
+            config = data_config(source, given)
+            tasks = read_tasks(config.train, config)
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` is no error
         sys.stdout.buffer.writelines(listing(tasks, config.system))

@@ -59,7 +59,7 @@ def _has_same_tasks(plan: Plan, data: dict[str, Any], digest: str, say: Callable
     if _digest(then) != digest:
         if not (cap := plan.config.data.max_prompt_tokens) or cap != data.get("max_prompt_tokens"):
             return False
-        tasks = read_tasks(plan.config.data.train, plan.config.data)
+        tasks = read_tasks(plan.config.data.train, plan.config.data, lambda: plan.reward_parameters)
         pairs = ((task, _as_it_was_read(task, data)) for task in tasks)
         if _digest([old for task, old in pairs if _length_then(plan, task, old[0]) <= cap]) != digest:
             return False

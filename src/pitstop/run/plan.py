@@ -31,7 +31,7 @@ from pitstop.run.summary import shown, summary
 from pitstop.tasks.dataset import Task, read_tasks
 from pitstop.tasks.episodes import Environment
 from pitstop.tasks.reward_function import Source
-from pitstop.tasks.rewards import Reward, load_rewards
+from pitstop.tasks.rewards import Reward, load_rewards, parameters_of
 from pitstop.tasks.unused import unused_columns
 
 
@@ -50,6 +50,7 @@ class Plan:
     held_out: list[Task]
     context: int  # the most tokens that a request can come to
     rewards: list[Reward]
+    reward_parameters: set[str]  # every name that they take
     summary: dict[str, str]  # for the user to read
 
 
@@ -68,9 +69,9 @@ def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run, rewa
     trainer = find_backend("trainer", asked.trainer.backend)
     engine = find_backend("engine", asked.engine.backend)
     launcher = find_backend("launcher", asked.cluster.launcher)
-    tasks = read_tasks(asked.data.train, asked.data)
-    held_out = read_tasks(asked.data.eval, asked.data) if asked.data.eval else []
     loaded = load_rewards(asked, rewards)
+    tasks = read_tasks(asked.data.train, asked.data, lambda: run(parameters_of(loaded)))
+    held_out = read_tasks(asked.data.eval, asked.data, lambda: run(parameters_of(loaded))) if asked.data.eval else []
     for reward in loaded:
         for some in filter(None, (tasks, held_out)):
             run(reward.check(some))
@@ -117,6 +118,7 @@ def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run, rewa
         held_out=held_out,
         context=min(one_reply, environment.context_tokens) if environment.plain else environment.context_tokens,
         rewards=loaded,
+        reward_parameters=run(parameters_of(loaded)),
         summary=summary(asked, config, model, placement, list(map(str, loaded)), on_data),
     )
 

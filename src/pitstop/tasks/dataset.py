@@ -9,7 +9,7 @@ from typing import Any
 from pitstop.config import DataConfig
 from pitstop.errors import InputError
 from pitstop.tasks.reading.cells import Message, as_answer, as_system, as_template_args, as_tools, check_backslashes
-from pitstop.tasks.reading.columns import Column, Columns, plain, value_at
+from pitstop.tasks.reading.columns import Column, Columns, RewardParameters, plain, value_at
 from pitstop.tasks.reading.layout import Layout, find_layout
 from pitstop.tasks.reading.limits import MAX_COLUMNS, Row
 from pitstop.tasks.reading.media import check_no_media
@@ -33,12 +33,15 @@ class Task:
     system: str | None = None  # from the row's `system`
 
 
-def read_tasks(sources: Sources, config: DataConfig) -> list[Task]:
-    """Each file's columns are found on their own, so that files of several layouts can be mixed."""
+def read_tasks(sources: Sources, config: DataConfig, reward_parameters: RewardParameters = tuple) -> list[Task]:
+    """Reads each file with a layout of its own, so that layouts can be mixed.
+
+    A column that is among the `reward_parameters` is not taken for media, or for a part of the prompt.
+    """
     tasks: list[Task] = []
     as_template_args(config.template_args, "data.template_args", "the config")
     for table in tables(sources, config):
-        tasks += _tasks(table, config, first_id=len(tasks))
+        tasks += _tasks(table, config, reward_parameters, first_id=len(tasks))
     names = _names("the tasks", (task.columns for task in tasks))
     for task in tasks:
         if len(task.columns) < len(names):
@@ -64,7 +67,7 @@ def in_training_order(tasks: Sequence[Task], seed: int) -> Iterator[Task]:
         yield from random.Random(f"{seed} {epoch}").sample(tasks, len(tasks))
 
 
-def _tasks(table: Table, config: DataConfig, first_id: int) -> list[Task]:
+def _tasks(table: Table, config: DataConfig, reward_parameters: RewardParameters, first_id: int) -> list[Task]:
     places, rows = [], []
     for where, row in table.rows:
         if any(value is not None for value in row.values()):  # a blank row of a sheet, after it was converted
@@ -73,8 +76,9 @@ def _tasks(table: Table, config: DataConfig, first_id: int) -> list[Task]:
     if not rows:
         raise InputError(f"{table.name} has no tasks")
     names = _names(table.name, rows)
-    layout = find_layout(Columns(table.name, rows, names), config)
-    check_no_media(places, rows, names, layout.taken)
+    columns = Columns(table.name, rows, names, reward_parameters)
+    layout = find_layout(columns, config)
+    check_no_media(places, columns, layout.taken)
     renamed = [name for name in names if plain(name) in _ASKED_FOR_BY_NAME and plain(name) not in names]
     escaped = [column for column in (*layout.prompt, layout.system) if column and table.is_json]
 
@@ -86,7 +90,7 @@ def _tasks(table: Table, config: DataConfig, first_id: int) -> list[Task]:
         for name in renamed:
             if name in row:
                 row[plain(name)] = row.pop(name)
-    if not table.is_json and len(tasks) > 1 and str(tasks[-1].prompt).strip(" :").casefold() in _FOOTERS:
+    if not table.is_json and len(tasks) > 1 and _is_a_footer(tasks[-1]):
         raise InputError(f"{tasks[-1].where} is a row of totals ({tasks[-1].prompt!r}), not a task; remove it")
     chats = ((task.where, task.prompt, task.answer) for task in tasks if isinstance(task.prompt, list))
     check_prefills([chat for chat in chats if chat[1][-1]["role"] == "assistant"])
@@ -112,6 +116,11 @@ def _task(number: int, where: str, row: Row, layout: Layout, config: DataConfig)
         template_args=config.template_args | own_args if own_args else config.template_args,
         system=system,
     )
+
+
+def _is_a_footer(task: Task) -> bool:
+    """Tells a row of totals from a task such as the word "sum" to translate, whose answer is a word."""
+    return str(task.prompt).strip(" :").casefold() in _FOOTERS and not str(task.answer or "")[:1].isalpha()
 
 
 def _cell(read: Callable[[Any, str, str], Any], column: Column | None, row: Row, where: str) -> Any:

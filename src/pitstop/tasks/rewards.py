@@ -143,6 +143,12 @@ def load_rewards(config: Config, given: Sequence[Source] = ()) -> list[Reward]:
     ]
 
 
+async def parameters_of(rewards: Sequence[Reward]) -> set[str]:
+    """Returns every name that the rewards take. It imports their files."""
+    signatures = [await reward.signature() for reward in rewards]
+    return {name for signature in signatures for name in signature.takes}
+
+
 def _distinct(names: list[str], taken: list[str]) -> list[str]:
     chosen = list(taken)
     for name in names:

@@ -16,7 +16,7 @@ _FIRST_MARK = re.compile(r"<[^<>]+>|\[[^\[\]]+\]|\S+")
 
 class Turns:
     def __init__(self, tokenizer: Any, thinking: Thinking, render: Render) -> None:
-        self._tokenizer, self._render = tokenizer, render
+        self._tokenizer, self._thinking, self._render = tokenizer, thinking, render
         template = str(tokenizer.chat_template)
         self._controls = {
             number: token.content
@@ -65,7 +65,10 @@ class Turns:
             return None
         at = self.header_end(text)
         if at is not None and not any(mark in text[at:] for mark in [*self._ends, *self._starts]):
-            return text if has_bos else self._bos + text
+            # Text after the header is a prefill only where the start leaves no doubt. Else it may quote a dialogue.
+            certain = has_bos or (marked and start.startswith(("<", "[")))
+            if certain or not self._thinking.before_marks(text[at:]).strip():
+                return text if has_bos else self._bos + text
         if marked and (has_bos or any(end in text for end in self._ends)):
             raise ValueError(
                 "it already holds the chat template, but does not end in an open turn of the assistant's; "

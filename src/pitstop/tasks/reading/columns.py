@@ -1,7 +1,7 @@
 """Finds a file's columns by name."""
 
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ _INSTRUCTION = "instruction"  # the prompt only where none of those is
 _ANSWERS = ("answer", "label", "ground_truth", "solution", "reward_model.ground_truth")
 
 Column = tuple[str, ...]  # a name, and then the names within it
+RewardParameters = Callable[[], Collection[str]]  # called only where a column is in doubt, since it imports the rewards
 
 
 def plain(name: str) -> str:
@@ -51,6 +52,10 @@ class Columns:
     table: str
     rows: Sequence[Row]
     names: list[str]
+    reward_parameters: RewardParameters
+
+    def is_for_a_reward(self, name: str) -> bool:
+        return not {name, plain(name)}.isdisjoint(self.reward_parameters())
 
     @property
     def listed(self) -> str:

@@ -3,7 +3,7 @@
 import functools
 import re
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,15 +79,19 @@ def find_layout(columns: Columns, config: DataConfig) -> Layout:
             answer = columns.find(("output", "response"), "set data.answer_column to the one to use")
         prompt = _with_its_parts(main, answer, columns)
 
-    def setting(*names: str) -> Column | None:
-        return columns.find(names, "rename all but one", but=[*prompt, answer])
+    def setting(*names: str, unless: Callable[[Any], bool] = lambda cell: False) -> Column | None:
+        """Returns the column of one of these names, unless all that it holds is of another kind."""
+        column = columns.find(names, "rename all but one", but=[*prompt, answer])
+        cells = [value_at(row, column) for row in columns.rows] if column else []
+        filled = [cell for cell in cells if not is_empty(cell)]
+        return None if filled and all(map(unless, filled)) else column
 
     return Layout(
         prompt=prompt,
         template=template,
         answer=answer,
-        system=setting("system", "system_prompt", "system_message"),
-        tools=setting("tools"),
+        system=setting("system", "system_prompt", "system_message", unless=lambda cell: isinstance(cell, int | float)),
+        tools=setting("tools", unless=lambda cell: "{" not in str(cell)),  # only their names, with no schema
         template_args=setting("chat_template_kwargs"),
     )
 
@@ -143,7 +147,8 @@ def _with_its_parts(main: Column, answer: Column | None, columns: Columns) -> li
     """Joins the layouts that have only one reading, and refuses the rest."""
     others = [name for name in columns.names if (name,) not in (main, answer)]
     parts, name = missing_parts(main, others, columns.rows), ".".join(main)
-    # Beside a column called `prompt` these may well be for a reward, which only the run's plan can tell.
+    parts = [part for part in parts if _is_never_hidden(part, name) or not columns.is_for_a_reward(part)]
+    # Beside a column called `prompt` these may be for a reward's **kwargs, which only the run's plan can tell.
     if not parts or (plain(name) == "prompt" and not any(_is_choices(part, letters=True) for part in parts)):
         return [main]
     cells = [row.get(parts[0]) for row in columns.rows]
@@ -154,6 +159,11 @@ def _with_its_parts(main: Column, answer: Column | None, columns: Columns) -> li
             return [main, (parts[0],)]
     answers = [value_at(row, answer) for row in columns.rows] if answer else []
     raise half_a_prompt(columns.table, name, parts, columns.rows[0], answers)
+
+
+def _is_never_hidden(part: str, main: str) -> bool:
+    """Tells whether the task makes no sense without this column, so that it is shown even if a reward reads it."""
+    return plain(part) == "body" or _is_choices(part) or (plain(main), plain(part)) == ("instruction", "input")
 
 
 def _is_choices(name: str, letters: bool = False) -> bool:

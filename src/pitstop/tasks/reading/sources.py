@@ -4,7 +4,6 @@ import codecs
 import glob
 import gzip
 import io
-import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -25,10 +24,9 @@ from pitstop.tasks.reading.workbook_rows import workbook_rows
 Sources = str | Path | Sequence[str | Path]
 
 _SAMPLE_BYTES = 1 << 24
-_READ = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
-_REFUSED = ("cp874", "cp932", "cp949", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "big5", "gb18030")
-_UTF8_ACCENT = re.compile(rb"[\xc2\xc3][\xa0-\xbf]|\xe2[\x80-\x89][\x80-\xbf]")
-_TOO_CLOSE_TO_CALL = 0.03  # with only an accent or two to go by, chardet ranks several code pages about equally
+# chardet is offered the last five so that Cyrillic, Greek or Chinese is refused, and not read as Western accents.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "cp932", "cp949", "big5", "gb18030")
+_BESIDES_UTF_8 = ("utf-16", "cp1252")  # Excel's Unicode text and its plain CSV
 
 
 @dataclass(frozen=True)
@@ -91,26 +89,14 @@ def _json_rows(path: Path, config: DataConfig) -> Rows:
 
 
 def _csv_rows(path: Path, config: DataConfig) -> Rows:
-    with _opened(path) as file:
-        encoding = _encoding(file.read(_SAMPLE_BYTES), path)
-        file.seek(0)
-        yield from csv_rows(io.TextIOWrapper(file, encoding), str(path), config)
-
-
-def _encoding(sample: bytes, path: Path) -> str:
-    """Returns Unicode's or Windows-1252. Other code pages are too easily taken for each other, and are refused."""
     import chardet
 
-    telling = b"".join(line for line in sample.splitlines(keepends=True) if not line.isascii())
-    guesses = chardet.detect_all(
-        telling, ignore_threshold=True, include_encodings=_READ + _REFUSED, compat_names=False, no_match_encoding=None
-    )
-    for guess in guesses:
-        if guess["encoding"] in _READ and guess["confidence"] > guesses[0]["confidence"] - _TOO_CLOSE_TO_CALL:
-            if guess["encoding"] == "cp1252" and _UTF8_ACCENT.search(telling):
-                raise InputError(f"{path} is UTF-8 only in part; was it joined from two files? Save each as UTF-8")
-            return guess["encoding"]
-    raise InputError(f'{path} is not UTF-8, UTF-16 or Windows-1252 text; save it as UTF-8 (in Excel, "CSV UTF-8")')
+    with _opened(path) as file:
+        sample = file.read(_SAMPLE_BYTES)
+        found = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS, compat_names=False)
+        encoding = found["encoding"] if found["encoding"] in _BESIDES_UTF_8 else "utf-8-sig"
+        file.seek(0)
+        yield from csv_rows(io.TextIOWrapper(file, encoding), str(path), config)
 
 
 @contextmanager
@@ -122,5 +108,6 @@ def _opened(path: Path) -> Iterator[Any]:
         raise InputError(f"cannot read the tasks in {path}: {getattr(error, 'strerror', None) or error}") from None
     except UnicodeDecodeError:
         raise InputError(
-            f"{path} is not UTF-8 text; save it as UTF-8, or name it .gz, .parquet or .xlsx if that is what it is"
+            f"{path} is not UTF-8 text; save it as UTF-8 (in Excel, as CSV UTF-8), or name it .gz, .parquet or .xlsx "
+            "if that is what it is"
         ) from None
