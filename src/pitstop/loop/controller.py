@@ -104,7 +104,8 @@ class Controller:
             with self.journal.timed("refit"):
                 metrics |= await self._refit(at.step)
         finally:
-            self.journal.stepped(at.step, lessons, metrics | {"tasks/left_out": len(self.sampler.left_out)})
+            counts = {"replicas": len(self.fleet.replicas), "tasks/left_out": len(self.sampler.left_out)}
+            self.journal.stepped(at.step, lessons, metrics | counts)
         self.checkpoints.seal()
         self.sampler.stepped()
 
@@ -160,7 +161,7 @@ class Controller:
         with self.journal.timed("refit", "refit/publish_s"):
             await self.trainer.publish(version)
         refit = await self._unless_halting(self.fleet.refit(version))
-        return {f"refit/{name}": value for name, value in vars(refit).items()} | {"replicas": len(self.fleet.replicas)}
+        return {f"refit/{name}": value for name, value in vars(refit).items()}
 
     async def _evaluate(self, tasks: Sequence[Task], step: int) -> None:
         if tasks:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
+from pitstop.launch.keeper import EXPENDABLE_VARIABLE
 from pitstop.protocols import Command, EngineSpec, Launcher, Process, TrainerSpec
 from pitstop.refit.hosts import is_loopback
 from pitstop.rpc import TOKEN_VARIABLE, first, together
@@ -21,6 +22,8 @@ def command(
         "NO_PROXY": "*",
         "no_proxy": "*",
     }
+    if isinstance(spec, EngineSpec):
+        env[EXPENDABLE_VARIABLE] = "1"
     if is_loopback(spec.host):
         env["NCCL_SOCKET_IFNAME"] = "lo"
     if spec.rendezvous.startswith("tcp:"):

@@ -97,7 +97,7 @@ def placeless(value: Any) -> Any:
 
 
 def _flattened(config: Config, include: dict[str, Any]) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in config.model_dump(include=include).items():
         found |= {f"{name}.{key}": inner for key, inner in value.items()} if isinstance(value, dict) else {name: value}
     return {key: placeless(value) for key, value in found.items()}

@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 from importlib.metadata import entry_points, version
+from multiprocessing import resource_tracker
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -79,6 +80,8 @@ def main() -> None:
     except ImportError as error:
         sys.exit(f"vLLM {version('vllm')} cannot be started ({error}); install vllm==0.33.0")
 
+    # Otherwise the engine core would start it, and on shutdown vLLM kills the core's descendants with it.
+    resource_tracker.ensure_running()
     cli_env_setup()
     arguments = make_arg_parser(FlexibleArgumentParser(prog="vllm")).parse_args(_flags(spec, port))
     fit_memory(arguments, spec)
