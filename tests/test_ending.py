@@ -16,6 +16,7 @@ from pitstop.loop.manifest import checkpoints_of, step_of
 from pitstop.loop.proof import Proof
 from pitstop.loop.replica import Replica
 from pitstop.refit import RefitError
+from pitstop.report.folder import RunFolder
 from pitstop.trainers.ranks import Ranks
 from tests.support.live import Live, is_alive, wait_for
 from tests.support.models import load, save_model
@@ -121,6 +122,14 @@ def test_a_step_that_fails_between_its_updates_is_not_saved_as_a_whole_one(proje
     with pytest.raises(ZeroDivisionError):
         train("algorithm.mini_batches=2", "data.eval=")
     assert "step 2 failed after some of its updates" in capsys.readouterr().out and not checkpoints_of(project / "out")
+
+
+def test_rows_that_could_not_be_written_are_written_before_their_step_is_saved(project, monkeypatch):
+    append, fail_once = RunFolder.append, at_call(4, raising(OSError("the disk was full for a moment")))
+    monkeypatch.setattr(RunFolder, "append", lambda *arguments: fail_once() or append(*arguments))
+    with pytest.raises(OSError, match="for a moment"):
+        train("data.eval=")
+    assert saved(project) == 2 and len(rows(project, "rollouts")) == 2 * 32
 
 
 def test_updates_that_are_never_finite_are_counted_and_then_save_and_stop(project, capsys):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from pitstop.errors import LogprobGapError
+from pitstop.loop.gap import Baseline
 from pitstop.loop.learning import Learning
 from pitstop.loop.proof import Proof
 from pitstop.loop.rollouts import Rollout
@@ -35,7 +36,7 @@ def step(rewards, engines=None, number=1, served=None, segments=1, **algorithm):
         batch = [await group(*pair) for pair in enumerate(rewards)]
         if served:
             vars(fleet.replicas[0].engine).update(vars(served))
-        async with Proof(config, trainer, fleet, [7], number) as proof:
+        async with Proof(config, trainer, fleet, [7], number, Baseline()) as proof:
             return await Learning(config, trainer).step(number, batch, proof)
 
     return trainer, asyncio.run(run())[1]

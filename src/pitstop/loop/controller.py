@@ -79,6 +79,7 @@ class Controller:
                     f"step {at.step + 1} failed after some of its updates, so the weights belong to no step; the same "
                     "command goes on from the newest checkpoint"
                 )
+            self.journal.write()
             await self._trainers_turn()
             await self.checkpoints.take(at)
             self.checkpoints.seal()

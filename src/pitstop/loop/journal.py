@@ -7,7 +7,7 @@ from typing import Any
 
 from pitstop.loop.lessons import Lesson
 from pitstop.loop.rollouts import Rollout, summary
-from pitstop.report.folder import RunFolder
+from pitstop.report.folder import Rows, RunFolder
 from pitstop.report.progress import Progress
 from pitstop.report.trackers import Trackers
 
@@ -15,6 +15,7 @@ from pitstop.report.trackers import Trackers
 class Journal:
     def __init__(self, folder: RunFolder, progress: Progress, trackers: Trackers, multi_turn: bool) -> None:
         self.folder, self._progress, self._trackers, self._multi_turn = folder, progress, trackers, multi_turn
+        self._unwritten: list[tuple[Rows, list[dict[str, Any]]]] = []
         self.begin_step()
 
     def begin_step(self) -> None:
@@ -42,10 +43,16 @@ class Journal:
             "time/generation_began": min(rollout.span[0] for rollout in rollouts),
             "time/generation_ended": max(rollout.span[1] for rollout in rollouts),
         }
-        self.folder.append("rollouts", [self._sample(step, lesson) for lesson in lessons])
-        self.folder.append("metrics", [row])
+        self._unwritten += [("rollouts", [self._sample(step, lesson) for lesson in lessons]), ("metrics", [row])]
+        self.write()
         self._progress.stepped(row)
         self._trackers.stepped(row)
+
+    def write(self) -> None:
+        """Writes the last step's rows, or those of them that an earlier attempt could not."""
+        while self._unwritten:
+            self.folder.append(*self._unwritten[0])
+            del self._unwritten[0]
 
     def evaluated(self, step: int, rollouts: Sequence[Rollout], left_out: int) -> None:
         row = {"step": step, "tasks": len(rollouts), "left_out": left_out} | summary(rollouts, self._multi_turn)

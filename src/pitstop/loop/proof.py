@@ -32,9 +32,9 @@ class Proof:
         fleet: Fleet,
         prompt: list[int],
         step: int,
-        baseline: Baseline | None = None,
+        baseline: Baseline,
     ) -> None:
-        self._baseline = baseline or Baseline()
+        self._baseline = baseline
         self._config, self._trainer, self._fleet, self._step = config, trainer, fleet, step
         tokens = min(_PROBE_TOKENS, config.rollout.max_tokens)
         self._probe = GenerateRequest(

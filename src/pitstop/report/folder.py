@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -164,8 +164,16 @@ class RunFolder:
         self._replace(_MARKER, msgspec.json.encode(self.marker) + b"\n")
 
     def append(self, name: Rows, rows: Iterable[dict[str, Any]]) -> None:
-        with (self.path / f"{name}.jsonl").open("a", encoding="utf-8") as file:
-            file.write("".join(json.dumps(row) + "\n" for row in rows))
+        """Writes all of the rows, or none."""
+        path = self.path / f"{name}.jsonl"
+        size = path.stat().st_size if path.exists() else 0
+        try:
+            with path.open("a", encoding="utf-8") as file:
+                file.write("".join(json.dumps(row) + "\n" for row in rows))
+        except OSError:
+            with suppress(OSError):
+                os.truncate(path, size)
+            raise
 
     def rows(self, name: Rows) -> Iterator[Row]:
         return iter(RowFile(self.path / f"{name}.jsonl"))
