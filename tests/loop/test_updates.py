@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from pitstop.errors import LogprobGapError
+from pitstop.loop.gap import Baseline
 from pitstop.loop.learning import Learning, NotFiniteError
 from pitstop.loop.proof import Proof
 from pitstop.loop.rollouts import Rollout
@@ -55,7 +56,7 @@ class Run:
             episodes = [episode_of(whole, self.cuts if index else ()) for index, whole in enumerate(wholes)]
             batch.append([Rollout(None, e, "engine-0", r, {"r": r}) for e, r in zip(episodes, rewards, strict=True)])
             self.sampled.append([torch.tensor(whole.tokens) for whole in wholes])
-        async with Proof(self.config, self.trainer, fleet, [7], self.number) as proof:
+        async with Proof(self.config, self.trainer, fleet, [7], self.number, Baseline()) as proof:
             return await self.learning.step(self.number, batch, proof)
 
 
