@@ -76,6 +76,7 @@ SAVED = {
 REFUSED = {
     "cyrillic.csv": (table(rows=[("Сколько будет два плюс два?", "4")]).encode("cp1251"), "not UTF-8"),
     "chinese.csv": (table(rows=[("二加二等于几", "4")]).encode("gb18030"), "not UTF-8"),
+    "cut-answer.csv": ("prompt,answer,note\n500 + 500?,1,000\n2 + 3?,5,\n", "line 2 seems to have its answer cut"),
     "short.csv": ("prompt,answer\na,1\nb\n", "line 3 has 1 cells"),
     "long.csv": ("prompt,answer\nWhat is 1,000 + 1?,1001\n", "line 2 has 3 cells"),
     "quote.csv": ('prompt,answer\n"a,1\nb,2\n', "line 2 has a stray quote"),
@@ -158,6 +159,12 @@ def test_a_table_in_utf_8_is_never_taken_for_another_encoding(tmp_path_factory, 
 )
 def test_excels_plain_csv_is_read_with_one_accent_to_go_by(tmp_path, text):
     assert pairs(saved(tmp_path / "a.csv", table(rows=[(text, "1")]).encode("cp1252"))) == [(text, "1")]
+
+
+@pytest.mark.parametrize("notes", [("200", "15"), ("007", "120"), ("120", "", "25")])
+def test_a_column_of_numbers_after_the_answer_is_not_taken_for_its_thousands(tmp_path, notes):
+    text = "prompt,answer,note\n" + "".join(f"q{n}?,{n + 1},{note}\n" for n, note in enumerate(notes))
+    assert [answer for _, answer in pairs(saved(tmp_path / "a.csv", text))] == ["1", "2", "3"][: len(notes)]
 
 
 @pytest.mark.parametrize("text", ["é", '<meta charset="windows-1251">', '<meta charset="cp1252">é', "\x01\x02\x1b"])

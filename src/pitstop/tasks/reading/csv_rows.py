@@ -18,6 +18,7 @@ from pitstop.tasks.reading.limits import MAX_ROW_CHARS, Row, Rows, too_long
 
 _DELIMITERS = ",;\t|"
 _REST_OF_A_QUESTION = re.compile(r"(\d{3}\b| [a-z]).*\?")  # of "What is 1,000 + 1?", in a row that omits a cell
+_THOUSANDS = re.compile(r"[-$]*[1-9]\d{0,2},\d{3}(\.\d+)?")
 HEADER_LINES = 20  # a title and notes may stand above the header
 
 
@@ -49,6 +50,8 @@ def csv_rows(file: TextIO, name: str, config: DataConfig) -> Rows:
         raise InputError(
             f'{where} has a stray quote ({error}); put the whole cell in "quotes", and double those inside it'
         ) from None
+    if shape:
+        shape.finish()
 
 
 class _Shape:
@@ -59,7 +62,9 @@ class _Shape:
         # A delimiter at the end of every row looks like a shift of an empty last cell, unless that is the answer.
         self._most = math.inf if answer_candidates(self._names[-1:], config) else len(header)
         self._prompts = [self._names.index(name) for name in prompt_candidates(self._names[:-1], config)]
+        self._answers = [self._names.index(name) for name in answer_candidates(self._names[:-1], config)]
         self._first: tuple[str, int] | None = None
+        self._after_answers: dict[str, str] = {}  # each kind of cell that follows an answer, and where it first did
 
     def row(self, cells: list[str], where: str) -> Row:
         count = len(self._names)
@@ -75,7 +80,21 @@ class _Shape:
             prompt, following = cells[place : place + 2]
             if self._delimiter == "," and prompt[-1:].isalnum() and _REST_OF_A_QUESTION.fullmatch(following):
                 raise self._refusal(f"{where} seems to have its prompt cut in two, before {following!r:.60}")
+        for place in self._answers if self._delimiter == "," else ():
+            answer, following = cells[place : place + 2]
+            kind = "number" if following[:1].isdigit() else "other"
+            self._after_answers.setdefault(
+                "thousands" if _THOUSANDS.fullmatch(f"{answer},{following}") else kind, where
+            )
         return {key: cell or None for key, cell in zip(self._names, cells, strict=False)}
+
+    def finish(self) -> None:
+        """Refuses an answer such as 1,000 that has spilled into a column which otherwise holds no numbers."""
+        if self._after_answers.keys() == {"thousands", "other"}:
+            raise self._refusal(
+                f"{self._after_answers['thousands']} seems to have its answer cut in two at a thousands separator (if "
+                "those are two cells, move the answer's column to the end)"
+            )
 
     def _refusal(self, problem: str) -> InputError:
         return InputError(
