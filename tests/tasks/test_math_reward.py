@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -68,7 +69,12 @@ def test_each_shared_case_gets_its_right_reward():
         ("n/a", "empty cell"),
         ("#DIV/0!", "empty cell"),
         ("-", "empty cell"),
+        ("n.a.", "empty cell"),
         ("02-Jan", "spreadsheet"),
+        ("02. Jan", "spreadsheet"),
+        ("Jan-2024", "spreadsheet"),
+        ("2024-01-02 00:00:00", "spreadsheet"),
+        ("(5%)", "may be negative"),
         ("(5)", "may be negative"),
         ("($1,200)", "may be negative"),
         (["1", "2"], "alternatives or parts"),
@@ -93,6 +99,11 @@ def test_a_reference_that_a_right_answer_would_miss_is_refused(answer, cause):
 )
 def test_what_would_take_hours_to_work_out_scores_zero(completion):
     assert math(completion, "7") == 0
+
+
+def test_math_can_be_called_from_a_thread():
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(math, "\\boxed{\\sqrt{44}}", "2\\sqrt{11}").result() == 1
 
 
 PIECES = (

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from pitstop.tasks.stated_values import (
+    ASSIGNMENT,
     HEDGE,
     SENTENCE_END,
     Prose,
@@ -23,7 +24,7 @@ _MARKS = 64  # of each kind, counted from the end
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?: *\{| +(?P<bare>[^\s${]+))")
 _TAG = re.compile(r"<answer>((?:(?!</?answer>).)*)(?:</answer>|\Z)", re.DOTALL | re.IGNORECASE)
-_LABEL = re.compile(
+_LABEL = re.compile(  # a label such as `Answer:`, or a phrase such as "the answer is"
     r"""(?: (?P<label> (?<!\#)\#{4}(?!\#) | \b(?:answers?|ans)["']?\ ?(?:[:=]|[-—]\ ) | 答案[:：]
                      | ^[\#\ ]*(?:final\ )?answer\ *$ )
           | (?:\b(?:the|my|our|final|correct)\ )?(?:(?:final|correct)\ )?
@@ -32,23 +33,26 @@ _LABEL = re.compile(
         \s*(?P<rough>(?:approximately|about|roughly)\ )?(?:(?:simply|just|indeed|therefore|thus|then|still)\ )?""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
-_SUPPOSED = re.compile(
-    r"(?:\b(?:if|whether|suppose|assume|otherwise,?|(?:check|verify|confirm)(?:ing)?)|(?:not|n't) think)"
-    r"(?: that)?(?: (?:the|our|my|this))? $",
+_NOT_MEANT = re.compile(  # what stands before a label that is only supposed, or that names another's answer
+    r"(?:\b(?:if|whether|suppose|assume|otherwise,?|(?:check|verify|confirm)(?:ing)?|hope|wrong|incorrect|other)"
+    r"|(?:not|n't) think)(?: that)?(?: (?:the|our|my|this))? $",
     re.IGNORECASE,
 )
+# It opens its sentence, or follows a word of doubt there: "some say 5, but that is wrong" takes nothing back.
 _RETRACTION = re.compile(
-    r"""(?<!if\ )\b(?: (?:that|this)(?:['’]s|\ is|\ was)\ (?:wrong|incorrect|not\ right|not\ correct|a\ mistake)\b
-                     | wait,?\ no\b(?=[.,!:]) | no,?\ wait\b | I\ made\ an?\ (?:mistake|error) | scratch\ that
-                     | correction: | I\ meant?\ (?=[-\d$\\])
-                     | (?:actually|no|sorry|oops),?\ (?=it(?:['’]s|\ is|\ should\ be)\ [-\d$\\*]) )""",
+    r"""[.!?\n}$][\ ,*]{0,4}
+        (?: (?:but|wait|hmm|oh|no|oops|sorry|actually|however|on\ second|I\ think)\b[^.!?\n]{0,80}?(?<!if\ )\b )?
+        (?: (?:that|this)(?:['’]s|\ is|\ was)\ (?:wrong|incorrect|not\ right|not\ correct|a\ mistake)\b
+          | I\ (?:made\ an?\ (?:mistake|error)|miscounted|miscalculated) | scratch\ that | correction: )
+      | \b(?: wait,?\ no\b(?=[.,!:]) | no,?\ wait\b | I\ meant?\ (?=[-\d$\\])
+            | (?:actually|no|sorry|oops),?\ (?=(?:it['’]s|it\ is|it\ should\ be|there\ are)\ [-\d$\\*]|[-\d.]+$) )""",
     re.IGNORECASE | re.VERBOSE,
 )
-_CORRECTION = re.compile(r"\b(?:wait|no|actually|rather|wrong|instead|sorry|mistake|so|thus|therefore)\b", re.I)
+_CORRECTION = re.compile(r"\b(?:wait|hmm|no|actually|rather|wrong|instead|sorry|mistake|so|thus|therefore)\b", re.I)
 _OTHER_GUESS = re.compile(r"(?:\\\)|[ $,(])*or (?:maybe |perhaps |possibly )?")
 _NUMBERED = re.compile(r"\d{1,2}[.)] \S")
 _BULLET = re.compile(rf"[-*•] |{_NUMBERED.pattern}")
-_GLOSS = re.compile(r"^([-$\d.,/%]+) \([^A-Za-z\\]*\)$")  # as in `12 (3 * 4)`
+_GLOSS = re.compile(r"^([-$\d.,/%]+) \([^A-Za-z\\]*\d ?[-+*/×÷][^A-Za-z\\]*\)$")  # as in `12 (3 * 4)`
 _CHOICE = re.compile(r"\W*[A-J]\W*")
 
 
@@ -140,17 +144,16 @@ def _labelled(text: str, in_words: bool, follows_mark: bool) -> tuple[str, ...]:
         assert end
         sentence = rest[: end.end()]
         is_last = not rest.outline[end.end() :].strip()
-        if "?" in end[0] or _SUPPOSED.search(prose.outline[max(label.start() - 30, 0) : label.start()]):
+        if "?" in end[0] or _NOT_MEANT.search(prose.outline[max(label.start() - 30, 0) : label.start()]):
             continue
         if label["label"]:
             values = _after_label(label["label"], sentence, is_last, in_words)
-        elif (marks or follows_mark) and label["rough"]:
-            continue
+        elif (marks or follows_mark) and (label["rough"] or (in_words and _is_long(sentence))):
+            continue  # it remarks on the answer that has been given
         else:
             values = _after_phrase(sentence, in_words)
-        if values and not in_words:
-            values += _further_guesses(rest[end.end() :])
         if values:
+            values += _further_guesses(rest[end.end() :], in_words)
             marks.append(_Mark((label["label"] or "phrase").lower(), label.start(), label.end() + end.end(), values))
     return _listed(marks, prose.outline) if marks else ()
 
@@ -158,8 +161,9 @@ def _labelled(text: str, in_words: bool, follows_mark: bool) -> tuple[str, ...]:
 def _after_label(label: str, sentence: Prose, is_last: bool, in_words: bool) -> tuple[str, ...]:
     """Four hashes also start a heading, and `Answer:` may start a worked solution. Neither gives an answer."""
     whole = _GLOSS.sub(r"\1", sentence.plain())
-    is_working = "=" in whole and not re.fullmatch(r"\W*[A-Za-z] ?=[^=]*", whole)
-    if not is_last and (is_working or (label == "####" and has_words(sentence))):
+    is_working = "=" in whole and not ASSIGNMENT.fullmatch(whole)
+    is_heading = label == "####" and has_words(sentence) and (not is_last or (whole[:1].isupper() and not in_words))
+    if is_heading or (is_working and not is_last):
         return ()
     if in_words:
         return stated_words(sentence.text, follows_label=True)
@@ -183,10 +187,19 @@ def _after_phrase(sentence: Prose, in_words: bool) -> tuple[str, ...]:
     return (whole,) if re.search(r"\w|\\|∞", whole) and not _CHOICE.fullmatch(whole) else ()
 
 
-def _further_guesses(rest: Prose) -> tuple[str, ...]:
+def _is_long(sentence: Prose) -> bool:
+    return len(sentence.text.split()) > 3 and not _CHOICE.fullmatch(sentence.text.split()[0])
+
+
+def _further_guesses(rest: Prose, in_words: bool) -> tuple[str, ...]:
     """Returns the 12 of "The answer is 11. Or maybe 12."."""
+    if re.fullmatch(r"(?:\n?-?\d++)+\s*", rest.text):  # one on each line
+        return tuple(rest.text.split())
     hedge = re.match(rf"\s*(?:(?:{HEDGE.pattern}|it|is|be|also)[ ,]+)+", rest.outline, re.IGNORECASE)
-    return leading_values(rest[hedge.end() :]) if hedge and HEDGE.search(hedge[0]) else ()
+    if not (hedge and HEDGE.search(hedge[0])):
+        return ()
+    guess = rest[hedge.end() :]
+    return tuple(re.findall(r"^\W*([A-J]|yes|no)\W*$", guess.text)) if in_words else leading_values(guess)
 
 
 def _listed(marks: list[_Mark], text: str) -> tuple[str, ...]:
@@ -204,4 +217,6 @@ def _continues_list(gap: str) -> bool:
     if len(gap) > 80 or _CORRECTION.search(gap):
         return False
     words = set(re.findall(r"(?<![\\A-Za-z])[A-Za-z]{2,}", gap)) - {"and"}
-    return bool(HEDGE.search(gap)) or not (words or ("=" in gap and not re.search(r",|\band\b", gap)))
+    is_hedged = HEDGE.search(gap.rpartition(". ")[2])
+    is_next_step = "=" in gap and not re.search(r",|\band\b", gap)
+    return bool(is_hedged) or not (words or is_next_step)

@@ -10,6 +10,7 @@ import functools
 import logging
 import re
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
@@ -25,16 +26,20 @@ _CPU_S = 2.0  # for one parse or comparison
 
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 _REFUSED = {
-    r"(?i)|n/a|na|nan|null|<na>|tbd|todo|#[a-z/0]+[!?]?|[-?._*#\s]+": "marks an empty cell",
-    rf"(?i)\d{{1,2}}-{_MONTH}(?:-\d+)?|{_MONTH}-\d{{1,2}}": "is a date that a spreadsheet made; type it as text",
-    r"\((?:\$[\d,]+|\d+|[\d,]+(?=\.\d\d\)))(?:\.\d+)?\)": "may be negative, as in accounts; write it without brackets",
+    r"(?i)|n[/.]?a\.?|nan|null|<na>|tbd|todo|#[a-z/0]+[!?]?|[-\u2013\u2014?._*#\s]+": "marks an empty cell",
+    rf"(?i)\d\d?(?:-|\. ?){_MONTH}(?:-\d+)?|{_MONTH}-\d+|[-\d/]+[ T]0?0:00:00": (
+        "is a date that a spreadsheet made; type it as text"
+    ),
+    r"\((?:[$€£][\d,]+|\d+|[\d,]+(?=\.\d\d\)))(?:\.\d+)?%?\)": "may be negative, as in accounts; drop the brackets",
 }
-_CHOICE = re.compile(r"\(?([A-Ja-d])\)?|(?:\(([A-J])\)|([A-J])[.):](?= )) ?(?!,|.*\b[A-J][.)])(.+)")
+_CHOICE = re.compile(r"\(?([A-Ja-d])\)?|(?:\(([A-J])\)|([A-J])[.):](?= )) ?(?!,|.*\b[A-J][.)])(.+)")  # (B) 12
 _WORDS = re.compile(r"(?=.*(?:[^\W\d_]{3}|[A-Z]{2})|(?i:no)$)[^\W\d_](?:[^\W\d_]|[ '.,-])*")
+_RELATION_OR_LIST = re.compile(r"[=<>,]|\\(?:[lgn]eq?|[lg]t|in)\b")
+_SOLVED = re.compile(r"(?:\\?[A-Za-z]+(?:_\S+)? ?|[^A-Za-z=<>]+)=[^=,]*")  # x = 12, or 5 + 7 = 12
 _SPACING = re.compile(r" |(?<=[a-z]{3}),")
 _TIME = re.compile(r"([01]?\d|2[0-4])(?::([0-5]\d(?::[0-5]\d)?)|(?=[ap]m))([ap]m)?")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d?/\d\d?/\d{4}")
-_BASED = re.compile(r"\(?(\d[\dA-F.]*|[A-F][\dA-F]+)\)?_\{?(\w+)\}?")
+_BASED = re.compile(r"\(?(\d[\dA-F.]*|[A-F][\dA-F]+)\)?_\{?(\w+)\}?")  # 31_5
 
 
 class _TooSlow(BaseException):
@@ -133,17 +138,17 @@ def _equal(reference: Written, given: Written) -> bool:
         return (wanted[1] or "").upper() == (chosen[1] or chosen[2] or chosen[3]).upper()
     if chosen and chosen[4]:
         return _equal(reference, read(chosen[4]))
-    if "\\approx" in given.latex and "\\approx" not in reference.latex:
-        return any(_equal(reference, side) for side in _exact_and_rough(given))
     if "\\approx" in reference.latex:
         return any(_equal(side, given) for side in _exact_and_rough(reference))
-    if re.fullmatch(r"[^<>]*=[^=]*", given.latex) and not re.search(r"[=<>,]|\\(?:[lgn]e|in)\b", reference.latex):
+    if "\\approx" in given.latex:
+        return any(_equal(reference, side) for side in _exact_and_rough(given))
+    if re.fullmatch(r"[^<>]*=[^=]*", given.latex) and not _RELATION_OR_LIST.search(reference.latex):  # x = 5 for 5
         results = {given.latex.rpartition("=")[2], given.whole.rpartition("=")[2]}
         is_list = re.search(r"=.*,.*=", given.latex)
         return not is_list and any(_equal(reference, read(result)) for result in results)
-    if re.fullmatch(r"\\?[A-Za-z]+(?:_\S+)? ?=[^=,]*", reference.latex) and "=" not in given.latex:
+    if _SOLVED.fullmatch(reference.latex) and "=" not in given.latex:
         return _equal(read(reference.whole.partition("=")[2]), given)
-    for compare in (_as_percentages, _as_words, _as_times, _as_proportions, _as_based, _as_numbers):
+    for compare in (_as_percentages, _as_words, _as_times, _as_ratios, _as_based, _as_numbers):
         if (verdict := compare(reference, given)) is not None:
             return verdict
     return _as_formulas(reference, given)
@@ -204,14 +209,15 @@ def _as_times(reference: Written, given: Written) -> bool | None:
     return not time[3] and str(other.number) == ratio
 
 
-def _as_proportions(reference: Written, given: Written) -> bool | None:
-    """`1:2:3` is not a chain of divisions."""
-    if not any(re.fullmatch(r"\d+(?::\d+){2,}", each.compact) for each in (reference, given)):
-        return None
-    wanted, found = ([read(part).number for part in each.compact.split(":")] for each in (reference, given))
-    if len(wanted) != len(found) or not all(wanted + found):
-        return False
-    return len({a / b for a, b in zip(wanted, found, strict=True) if a and b}) == 1
+def _as_ratios(reference: Written, given: Written) -> bool | None:
+    """`6:8` equals `3:4`. `25:50` may be a duration, so it is not scaled, and `1:2:3` is not a chain of divisions."""
+    texts = reference.compact, given.compact
+    if not all(re.fullmatch(r"\d+(?::\d+)+", text) for text in texts):
+        return False if any(re.fullmatch(r"\d+(?::\d+){2,}", text) for text in texts) else None
+    wanted, found = (list(map(int, text.split(":"))) for text in texts)
+    if all(re.search(r":\d\d$", text) for text in texts) or not (any(wanted) and any(found)):
+        return wanted == found
+    return [part * sum(found) for part in wanted] == [part * sum(wanted) for part in found]
 
 
 def _as_based(reference: Written, given: Written) -> bool | None:
@@ -292,6 +298,10 @@ def _parsed(latex: str) -> Any:
 @contextmanager
 def _cpu_limit() -> Iterator[None]:
     """Raises _TooSlow by CPU time. math-verify's own limit is by the clock, so a busy host would change rewards."""
+
+    if threading.current_thread() is not threading.main_thread():  # only that one gets signals; a run always uses it
+        yield
+        return
 
     def interrupt(*_: object) -> None:
         raise _TooSlow

@@ -50,7 +50,7 @@ class RewardFunction:
             try:
                 self._check_answer(answer)
             except ValueError as error:
-                raise RewardError(f"{where}: {error}, which {self._label} needs") from None
+                raise RewardError(f"{where}: {error} (checked for {self._label})") from None
 
     def call(self, arguments: dict[str, Any], size: int) -> list[Verdict | None]:
         logbook = Logbook(size)
