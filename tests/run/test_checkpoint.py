@@ -6,7 +6,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pitstop.errors import InputError
-from pitstop.run.checkpoint import check_range, peaks_of, read_checkpoint
+from pitstop.models import load_model
+from pitstop.refit import Publisher, Receiver
+from pitstop.run.checkpoint import check_range, peaks_of, read_checkpoint, spare_tensors
+from tests.support import sources
 from tests.support.models import random_model
 from tests.support.tensors import assert_same_bits, copy_of
 
@@ -32,6 +35,22 @@ def test_a_head_that_differs_is_kept_and_rotary_buffers_are_not(tied, tmp_path):
     stale = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
     save_file(untied | stale, tmp_path / "model.safetensors")
     assert_same_bits(read_checkpoint(str(tmp_path)), untied)
+
+
+@pytest.mark.parametrize("source", ["gemma3", "llama4", "qwen3_5", "qwen3_5_moe", "gpt2", "gpt2_with_head"])
+def test_a_checkpoint_under_its_stored_names_fills_the_model_that_transformers_loads_from_it(source, tmp_path):
+    folder = sources.save_source(tmp_path, getattr(sources, source))
+    model, tensors = load_model(folder, "float32").requires_grad_(False), read_checkpoint(folder)
+    expected = copy_of(model.state_dict())
+    for parameter in model.parameters():
+        parameter.data = torch.full_like(parameter, math.nan)
+
+    with Publisher(tensors, "shm") as publisher, Receiver(model, publisher.address, partial=True) as receiver:
+        receiver.stage(publisher.publish())
+        receiver.commit()
+        receiver.verify()
+    assert_same_bits(model.state_dict(), expected)
+    assert set(receiver.unused) == spare_tensors(tmp_path, tensors)
 
 
 def test_shards_are_found_through_the_index(tied, tmp_path):

@@ -82,6 +82,15 @@ def gemma3(folder):
     transformers.Gemma3ForConditionalGeneration(config).save_pretrained(folder, max_shard_size="500KB")
 
 
+def llama4(folder):
+    """Its names have a prefix that the text model's lack."""
+    tower = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    tower |= dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 64)
+    text = _TEXT | {"intermediate_size": 32, "intermediate_size_mlp": 64, "num_local_experts": 2}
+    config = transformers.Llama4Config(text_config=text, vision_config=tower)
+    transformers.Llama4ForConditionalGeneration(config).save_pretrained(folder)
+
+
 def gpt2(folder):
     """As on the hub, it has no prefix, holds its masks, and states no dtype."""
     random_model("gpt2").save_pretrained(folder)
@@ -96,6 +105,12 @@ def tied_with_head(folder):
     """Like Qwen3-0.6B, it stores its tied head."""
     random_model("qwen3", tie_word_embeddings=True).save_pretrained(folder)
     _edit(folder, lambda tensors: tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()})
+
+
+def gpt2_with_head(folder):
+    """It stores its tied head, beside an embedding that lacks the prefix."""
+    gpt2(folder)
+    _edit(folder, lambda tensors: tensors | {"lm_head.weight": tensors["wte.weight"].clone()})
 
 
 def experts_with_mtp(folder):

@@ -5,7 +5,7 @@ The two differ where transformers converts on load: it stacks a mixture's expert
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ def checkpoint_tensors(model: nn.Module) -> dict[str, list[Stored]]:
 
     A tensor whose conversion is more than slicing is left out, and so keeps the model's name for it.
     """
-    if "transformers" not in sys.modules or not hasattr(model, "save_pretrained"):
+    if not _is_of_transformers(model):
         return {}
     from transformers.core_model_loading import revert_weight_conversion
 
@@ -82,15 +82,15 @@ def destinations(model: Any, names: Iterable[str]) -> dict[str, Loaded]:
     return found
 
 
-def as_published(model: Any, tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], set[str]]:
-    """Returns a checkpoint's tensors for engines to load, and the names of those that `model` has no place for.
+def names_among(model: object, names: Iterable[str]) -> dict[str, str]:
+    """Returns, for each of the model's tensors, the one among `names` that transformers would load into it as it is."""
+    if not _is_of_transformers(model):
+        return {}
+    return {key: name for name, (key, converted) in destinations(model, names).items() if not converted}
 
-    A checkpoint may lack the prefix of the model's names, as GPT-2's does. A trainer publishes them with it.
-    """
-    loaded, prefix = destinations(model, tensors), f"{model.base_model_prefix}."
-    bare = {name for name, (key, _) in loaded.items() if key == prefix + name}
-    named = {prefix + name if name in bare else name: tensor for name, tensor in tensors.items()}
-    return named, tensors.keys() - loaded.keys()
+
+def _is_of_transformers(model: object) -> bool:
+    return "transformers" in sys.modules and hasattr(model, "save_pretrained")
 
 
 class _KeepViews(TorchDispatchMode):

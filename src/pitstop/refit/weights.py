@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pitstop.refit.boxes import Box
 from pitstop.refit.errors import RefitError
-from pitstop.refit.huggingface import checkpoint_tensors
+from pitstop.refit.huggingface import checkpoint_tensors, names_among
 from pitstop.refit.shards import Shard, identity
 
 
@@ -70,15 +70,17 @@ class Inspector:
         state = self._weights.state_dict(keep_vars=True)
         return {name: tensor for name, tensor in state.items() if isinstance(tensor, torch.Tensor)}
 
-    def inventory(self) -> Inventory:
+    def inventory(self, offered: Collection[str] = ()) -> Inventory:
+        """Lists the shards. A tensor that transformers would load from one of the `offered` names takes that name."""
         if isinstance(self._weights, Sharded):
             return self._weights.inventory()
-        found = Inventory()
+        found, renamed = Inventory(), names_among(self._weights, offered) if offered else {}
         first: dict[Hashable, str] = {}
         for key, tensor in self._state().items():
             if not isinstance(tensor, torch.Tensor) or tensor.is_meta:
                 raise RefitError(f"{key} is not a tensor with data: {tensor!r:.80}")
-            for name, shape, shard in self._checkpoint_shards(self._local(key, tensor), tuple(tensor.shape)):
+            local = self._local(key, tensor)
+            for name, shape, shard in self._checkpoint_shards(local, tuple(tensor.shape), renamed.get(key)):
                 if shard and (earlier := first.setdefault(identity(shard.data), name)) != name:
                     found.aliases[name] = earlier
                     continue
@@ -119,10 +121,13 @@ class Inspector:
     def _local(self, name: str, tensor: torch.Tensor) -> Shard:
         return Shard(name, local_box(name, tensor), self._memory(tensor))
 
-    def _checkpoint_shards(self, local: Shard, shape: tuple[int, ...]) -> list[tuple[str, tuple, Shard | None]]:
+    def _checkpoint_shards(
+        self, local: Shard, shape: tuple[int, ...], renamed: str | None
+    ) -> list[tuple[str, tuple, Shard | None]]:
         """Each checkpoint tensor that a tensor is stored as: its name, its shape, and what `local` holds of it."""
-        if local.name not in self._stored_as:
-            return [(local.name, shape, local if local.box.numel else None)]
+        if renamed or local.name not in self._stored_as:
+            name = renamed or local.name
+            return [(name, shape, local._replace(name=name) if local.box.numel else None)]
         found = []
         for name, stored_shape, location in self._stored_as[local.name]:
             shard = None

@@ -79,6 +79,8 @@ class SameNames:
 
     def wire(self, catalog: Catalog) -> Wiring:
         own = self._inspector.inventory()
+        if own.shapes.keys() - catalog.shapes.keys() - catalog.aliases.keys():
+            own = self._inspector.inventory(catalog.shapes)  # a checkpoint may have another prefix, or stacked experts
         names = {name: [name] for name in own.shapes}
         for alias, name in own.aliases.items():
             names[name].append(alias)

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from pitstop.errors import InputError
 from pitstop.models import download_model
 from pitstop.refit.errors import listing
+from pitstop.refit.huggingface import destinations, names_among
 
 _INDEX = "model.safetensors.index.json"
 _ROTARY = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")  # older transformers saved these
@@ -34,11 +35,19 @@ def read_checkpoint(name: str) -> dict[str, torch.Tensor]:
             raise InputError(f"{folder} has {listing(twice)} in two files")
         tensors |= part
 
-    for alias, first in skeleton_of(folder).all_tied_weights_keys.items():
+    model = _skeleton_of(folder)
+    stored = names_among(model, tensors)
+    for pair in model.all_tied_weights_keys.items():
+        alias, first = (stored.get(key, key) for key in pair)
         # Savers keep either name of a tied pair, or both. A pair that differs stays, for a tied server to refuse.
         if alias in tensors and torch.equal(tensors.setdefault(first, tensors[alias]), tensors[alias]):
             del tensors[alias]
     return {name: tensor for name, tensor in tensors.items() if not _ROTARY.search(name)}
+
+
+def spare_tensors(folder: Path, names: Collection[str]) -> set[str]:
+    """Returns the names of those that the causal language model has no place for, such as a vision tower's."""
+    return set(names) - destinations(_skeleton_of(folder), names).keys()
 
 
 def peaks_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, float]:
@@ -76,7 +85,7 @@ def _files(folder: Path) -> list[Path]:
         raise InputError(f"{folder / _INDEX} is not an index of tensors: {error!r}") from None
 
 
-def skeleton_of(folder: Path) -> Any:
+def _skeleton_of(folder: Path) -> Any:
     """Builds the causal language model that the folder's config describes, without weights."""
     if not (folder / "config.json").is_file():
         raise InputError(f"the checkpoint {folder} has no config.json")

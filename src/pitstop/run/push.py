@@ -17,9 +17,8 @@ from pitstop.models import download_model
 from pitstop.protocols import Recognisable
 from pitstop.refit import Publisher, RefitError, transports
 from pitstop.refit.hosts import is_loopback
-from pitstop.refit.huggingface import as_published
 from pitstop.run.addresses import host_for
-from pitstop.run.checkpoint import check_range, peaks_of, read_checkpoint, skeleton_of
+from pitstop.run.checkpoint import check_range, peaks_of, read_checkpoint, spare_tensors
 from pitstop.run.same_model import check_same_model
 from pitstop.run.tokens import user_token
 
@@ -35,7 +34,7 @@ def push(checkpoint: str, urls: Sequence[str], transport: str, timeout_s: float)
         transport = transports.choose(transport, on_gpu=False, one_host=is_loopback(host))
         tensors = read_checkpoint(checkpoint)
         folder, peaks = download_model(checkpoint), peaks_of(tensors)
-        tensors, spare = as_published(skeleton_of(Path(folder)), tensors)
+        spare = spare_tensors(Path(folder), tensors)
 
         def check(replica: Replica) -> None:
             check_same_model(replica.info, folder, "it")
