@@ -106,7 +106,10 @@ def weight_files(folder: Path) -> list[Path]:
     usual = [name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
     for path in (folder / name for name in ([chosen] if chosen else usual)):
         if path.is_file() and path.suffix == ".json":
-            return sorted({folder / name for name in json.loads(path.read_bytes())["weight_map"].values()})
+            try:
+                return sorted({folder / name for name in json.loads(path.read_bytes())["weight_map"].values()})
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
+                raise InputError(f"{path} is not an index of tensors: {error!r}") from None
         if path.is_file():
             return [path]
     raise InputError(f"the model folder {folder} has no {chosen or 'model.safetensors, and no index of its parts'}")

@@ -69,7 +69,8 @@ def test_shards_are_found_through_the_index(tied, tmp_path):
     ("files", "message"),
     [
         ({"model.safetensors": b"half"}, "cannot read .*model.safetensors"),
-        ({"model.safetensors": None}, "has neither model.safetensors nor"),
+        ({"model.safetensors": None}, "has no model.safetensors, and no index"),
+        ({"model.safetensors": None, "pytorch_model.bin": b"pickled"}, "pytorch_model.bin; save them as safetensors"),
         ({"model.safetensors": None, "model.safetensors.index.json": b"[]"}, "is not an index"),
         ({"config.json": None}, "has no config.json"),
         ({"config.json": b"{}"}, "is not a causal language model's"),

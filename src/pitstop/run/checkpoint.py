@@ -1,6 +1,5 @@
 """Reads the tensors of a Hugging Face folder as they are stored, less those that no engine loads."""
 
-import json
 import math
 import re
 from collections.abc import Collection, Mapping
@@ -12,11 +11,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from pitstop.errors import InputError
-from pitstop.models import download_model
+from pitstop.models import download_model, weight_files
 from pitstop.refit.errors import listing
 from pitstop.refit.huggingface import destinations, names_among
 
-_INDEX = "model.safetensors.index.json"
 _ROTARY = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")  # older transformers saved these
 
 
@@ -25,8 +23,11 @@ def read_checkpoint(name: str) -> dict[str, torch.Tensor]:
     if Path(name).is_absolute() and not Path(name).is_dir():
         raise InputError(f"the checkpoint {name} is not a folder")
     folder = Path(download_model(name))
+    model = _skeleton_of(folder)
     tensors: dict[str, torch.Tensor] = {}
-    for path in _files(folder):
+    for path in weight_files(folder):
+        if path.suffix != ".safetensors":
+            raise InputError(f"the checkpoint {folder} has its weights in {path.name}; save them as safetensors")
         try:
             part = load_file(path)
         except (SafetensorError, OSError) as error:
@@ -35,7 +36,6 @@ def read_checkpoint(name: str) -> dict[str, torch.Tensor]:
             raise InputError(f"{folder} has {listing(twice)} in two files")
         tensors |= part
 
-    model = _skeleton_of(folder)
     stored = names_among(model, tensors)
     for pair in model.all_tied_weights_keys.items():
         alias, first = (stored.get(key, key) for key in pair)
@@ -71,18 +71,6 @@ def check_range(peaks: Mapping[str, float], dtype: str) -> None:
         raise InputError(
             f"{listing(bad)} would be infinite in its dtype, {dtype}: the checkpoint has a value of {peaks[bad[0]]:g}"
         )
-
-
-def _files(folder: Path) -> list[Path]:
-    """In transformers' order of preference. Other safetensors files may be copies in another format."""
-    if (single := folder / "model.safetensors").is_file():
-        return [single]
-    if not (folder / _INDEX).is_file():
-        raise InputError(f"the checkpoint {folder} has neither model.safetensors nor {_INDEX}")
-    try:
-        return sorted({folder / file for file in json.loads((folder / _INDEX).read_bytes())["weight_map"].values()})
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise InputError(f"{folder / _INDEX} is not an index of tensors: {error!r}") from None
 
 
 def _skeleton_of(folder: Path) -> Any:
