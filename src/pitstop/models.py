@@ -34,12 +34,18 @@ def context_of(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
+def layer_configs(config: Any) -> list[Any]:
+    """Returns each layer's config where they differ, as Gemma 4's do, and otherwise the one that all have."""
+    return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+
+
 def check_heads(config: Any, tp: int) -> None:
     """Tensor parallelism splits the heads evenly, and repeats the key-value heads if they are fewer than the ranks."""
-    heads = getattr(config, "num_attention_heads", tp)
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    if heads % tp or (kv_heads % tp and tp % kv_heads):
-        raise InputError(f"engine.tp = {tp} does not divide {heads} heads and {kv_heads} key-value heads")
+    for layer in layer_configs(config):
+        heads = getattr(layer, "num_attention_heads", tp)
+        kv_heads = getattr(layer, "num_key_value_heads", None) or heads
+        if heads % tp or (kv_heads % tp and tp % kv_heads):
+            raise InputError(f"engine.tp = {tp} does not divide {heads} heads and {kv_heads} key-value heads")
 
 
 def inspect_model(name: str) -> ModelInfo:

@@ -4,11 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 
 from pitstop.engines.builtin.runner import Runner
 from pitstop.engines.sglang.memory import memory_flags
 from pitstop.errors import InputError
 from pitstop.front.memory import GIB, cache_bytes, context_for, sized_args, token_bytes
+from pitstop.models import check_heads, write_weights
 from pitstop.protocols import EngineSpec
 from tests.support.models import load
 
@@ -55,3 +57,25 @@ def test_sglang_gets_a_number_of_tokens_unless_the_user_has_sized_it(spec, monke
     assert 18 * GIB < flags["max_total_tokens"] * token_bytes(spec()) < 19 * GIB and "mem_fraction_static" not in flags
     assert memory_flags(spec("lfm2", **shared))["mem_fraction_static"] == 0.25
     assert memory_flags(spec(**shared, args={"mem_fraction_static": 0.3})) == memory_flags(spec(gpus=[0])) == {}
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "gemma3n_text", "falcon_mamba", "gpt2", "deepseek_v3"])
+def test_a_config_whose_sizes_are_unusual_gets_a_cache(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * GIB))
+    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
+    write_weights(tmp_path, {"weight": 4}, lambda _: torch.ones(1))
+    flags = memory_flags(EngineSpec(model=str(tmp_path), dtype="bfloat16", gpus=[0], gpu_share=0.25))
+    assert flags["max_total_tokens"] > 10_000
+    assert ("mem_fraction_static" in flags) == (family == "falcon_mamba")
+
+
+def test_layers_that_differ_in_their_heads_each_count(tmp_path):
+    sizes = {"num_attention_heads": 12, "num_key_value_heads": 6, "head_dim": 16, "attention_k_eq_v": True}
+    sizes |= {"num_global_key_value_heads": 4, "global_head_dim": 32}
+    layers = ["sliding_attention", "sliding_attention", "full_attention"]
+    config = transformers.Gemma4TextConfig(num_hidden_layers=3, layer_types=layers, **sizes)
+    config.save_pretrained(tmp_path)
+    assert token_bytes(EngineSpec(model=str(tmp_path), dtype="float32")) == 2 * 4 * (2 * 6 * 16 + 4 * 32)
+    check_heads(config, 2)
+    with pytest.raises(InputError, match="does not divide 12 heads and 4 key-value heads"):
+        check_heads(config, 3)

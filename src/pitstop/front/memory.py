@@ -6,6 +6,7 @@ started yet, so it plays no part.
 
 import logging
 import math
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from safetensors import safe_open
 from pitstop.errors import InputError
 from pitstop.front.args import Args
 from pitstop.front.model import Runner
-from pitstop.models import context_of, weight_files
+from pitstop.models import context_of, layer_configs, weight_files
 from pitstop.protocols import EngineSpec
 from pitstop.refit.memory import free_bytes
 
@@ -46,7 +47,7 @@ def cache_bytes(spec: EngineSpec, budget: float, rows: int, batch_tokens: int, k
     `key` is the engine's own setting for the size of its cache.
     """
     config, weights = _text_config(spec), _weight_bytes(spec)
-    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    inner = max(map(_inner_size, layer_configs(config)))
     activations = batch_tokens * _itemsize(spec) * (12 * config.hidden_size + 4 * inner // spec.tp)
     working = _OUTSIDE_TORCH + activations + rows * config.vocab_size * _BYTES_PER_LOGIT
     if (room := int(budget) - weights - working) < _LEAST_CACHE:
@@ -64,12 +65,8 @@ def cache_bytes(spec: EngineSpec, budget: float, rows: int, batch_tokens: int, k
 def token_bytes(spec: EngineSpec) -> int:
     """Returns what a token takes of a rank's cache. A window or a compressed cache can only make it less."""
     config = _text_config(spec)
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    per_layer = 2 * max(1, heads // spec.tp) * size
-    if latent := getattr(config, "kv_lora_rank", None):  # MLA keeps one latent and one rotary key, on every rank
-        per_layer = latent + config.qk_rope_head_dim
-    return config.num_hidden_layers * per_layer * _itemsize(spec)
+    per_layer = statistics.fmean(_cached_values(layer, spec.tp) for layer in layer_configs(config))
+    return max(1, round(config.num_hidden_layers * per_layer) * _itemsize(spec))
 
 
 def has_recurrent_layers(spec: EngineSpec) -> bool:
@@ -106,6 +103,22 @@ def _text_config(spec: EngineSpec) -> Any:
     import transformers
 
     return transformers.AutoConfig.from_pretrained(spec.model, trust_remote_code=False).get_text_config()
+
+
+def _inner_size(layer: Any) -> int:
+    size = getattr(layer, "intermediate_size", None) or 4 * layer.hidden_size
+    return max(size) if isinstance(size, list) else size  # Gemma 3n lists each layer's
+
+
+def _cached_values(layer: Any, tp: int) -> int:
+    """Returns how many numbers a layer keeps of a token on one rank."""
+    if latent := getattr(layer, "kv_lora_rank", None):  # MLA keeps one latent and one rotary key, on every rank
+        return latent + layer.qk_rope_head_dim
+    if not hasattr(layer, "num_attention_heads"):  # it has only a recurrent state
+        return 0
+    heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
+    size = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+    return 2 * max(1, heads // tp) * size
 
 
 def _itemsize(spec: EngineSpec) -> int:
