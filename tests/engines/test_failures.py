@@ -10,9 +10,10 @@ import torch
 
 from pitstop import rpc
 from pitstop.engines.sglang.refusals import refused_layers, refused_settings
+from pitstop.engines.vllm.refusals import check_settings
 from pitstop.errors import UnreachableError, WorkerError
 from pitstop.protocols import GenerateRequest
-from pitstop.refit import Publisher
+from pitstop.refit import Publisher, RefitError
 from pitstop.run.commands import command
 from tests.support import cluster as clusters
 from tests.support.cluster import PYTHONS, ROOT, Cluster
@@ -91,6 +92,21 @@ def test_vllm_is_refused_if_it_keeps_its_cache_elsewhere(start, tmp_path):
     connector = {"kv_connector": "ExampleConnector", "kv_role": "kv_both", "kv_connector_extra_config": storage}
     replica = start("vllm", args={"kv_transfer_config": connector})
     assert_refused_and_serving(start, replica, "llama", "ExampleConnector can keep what the old weights computed")
+
+
+@pytest.mark.parametrize(
+    ("part", "setting", "value", "message"),
+    [
+        ("parallel_config", "enable_eplb", True, "enable_eplb takes experts out of"),
+        ("ec_transfer_config", "ec_connector", "ECExampleConnector", "ECExampleConnector .* ec_transfer_config"),
+    ],
+)
+def test_settings_of_vllm_that_need_a_gpu_or_images_are_refused_by_name(part, setting, value, message):
+    parallel = SimpleNamespace(enable_eplb=False)
+    usual = {"parallel_config": parallel, "kv_transfer_config": None, "ec_transfer_config": None}
+    check_settings(SimpleNamespace(**usual))
+    with pytest.raises(RefitError, match=message):
+        check_settings(SimpleNamespace(**usual | {part: SimpleNamespace(**{setting: value})}))
 
 
 @pytest.mark.parametrize("name", ["enable_eplb", "enable_hierarchical_cache", "enable_lmcache", "enable_paged_experts"])

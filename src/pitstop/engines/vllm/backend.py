@@ -7,7 +7,8 @@ from vllm.distributed import get_tp_group
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 
 from pitstop.engines.shapes import with_shapes_of
-from pitstop.engines.vllm.repacking import check_not_repacked, check_settings
+from pitstop.engines.vllm.refusals import check_settings
+from pitstop.engines.vllm.repacking import check_not_repacked
 from pitstop.refit.follower import Follower
 
 

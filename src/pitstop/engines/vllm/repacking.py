@@ -1,7 +1,6 @@
-"""Finds the settings and the layers of a vLLM server with which a refit would give wrong results.
+"""Finds the layers that vLLM rearranged after loading. Writing to them as its loader does would be wrong.
 
-Writing as its loader does would be wrong for a layer that vLLM has rearranged since. Only what is known to be left
-alone is allowed, so a new kernel is refused until someone has looked at it.
+Only what is known to be left alone is allowed, so a new kernel is refused until someone has looked at it.
 """
 
 from typing import Any
@@ -17,25 +16,6 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 from pitstop.refit.errors import RefitError, listing
 
 _PLAIN_EXPERTS = ("TRITON", "BATCHED_TRITON", "CPU")
-
-
-def check_settings(config: Any) -> None:
-    """`config` is the resolved one, in which `kv_offloading_size`, for one, has become a connector."""
-    if config.parallel_config.enable_eplb:
-        raise RefitError(
-            "enable_eplb takes experts out of the places to which a refit writes them, so start the server without it"
-        )
-    # Most connectors cannot be reset, and vLLM counts that as a success.
-    if config.kv_transfer_config and (connector := config.kv_transfer_config.kv_connector):
-        raise RefitError(
-            f"{connector} can keep what the old weights computed past a refit, so start the server without "
-            "kv_transfer_config and kv_offloading_size"
-        )
-    if config.ec_transfer_config and (connector := config.ec_transfer_config.ec_connector):
-        raise RefitError(
-            f"{connector} can keep what the old weights computed past a refit, so start the server without "
-            "ec_transfer_config"
-        )
 
 
 def check_not_repacked(model: nn.Module) -> None:
