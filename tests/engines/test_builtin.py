@@ -123,6 +123,16 @@ def test_a_sequence_that_the_cache_cannot_hold_is_refused_with_the_size_that_wou
     Scheduler(Runner(model), Args(cache_mb=2)).add(asked)
 
 
+def test_by_default_a_sequence_longer_than_the_cache_runs_alone_and_batches_stay_within_it(monkeypatch):
+    monkeypatch.setattr("pitstop.front.scheduler._CACHE_MB", 1)  # 2,048 tokens
+    scheduler = Scheduler(Runner(model := random_model(max_position_embeddings=8192)), Args())
+    shapes = watch_inputs(model)
+    for length, most in [(2100, 1), (500, 4)]:
+        sequences = scheduler.add(GenerateRequest([1] * length, list(range(5)), 3, 1.0))
+        drain(scheduler)
+        assert max(rows for rows, _ in shapes) == most and all(len(s.sample.tokens) == 3 for s in sequences)
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "lfm2"])
 def test_long_prompts_are_computed_in_pieces_where_the_model_allows(family, monkeypatch):
     monkeypatch.setattr(batch, "PIECE_TOKENS", 8)

@@ -42,12 +42,14 @@ def test_a_tokens_size_is_that_of_the_models_real_cache(spec, model_folder):
     assert token_bytes(spec()) == Runner(load(model_folder())).token_bytes == 2 * token_bytes(spec(tp=2))
 
 
-def test_the_default_cache_holds_the_runs_longest_sequence_and_the_users_size_stands(spec, model_folder):
+def test_a_gpus_default_cache_holds_the_longest_sequence_and_the_users_size_stands(spec, model_folder, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=10 * GIB))
     runner = Runner(load(model_folder()))
     runner.token_bytes = 2**20
-    assert sized_args(spec(context=64), runner).cache_mb == 2048
-    assert sized_args(spec(context=2560), runner).cache_mb == 2560
-    assert sized_args(spec(args={"cache_mb": 7}), runner).cache_mb == 7
+    assert sized_args(spec(gpus=[0], context=64), runner).cache_mb == 2048
+    assert sized_args(spec(gpus=[0], context=2560), runner).cache_mb == 2560
+    assert sized_args(spec(gpus=[0], args={"cache_mb": 7}), runner).cache_mb == 7
+    assert sized_args(spec(context=2560), runner).cache_mb is None
 
 
 def test_sglang_gets_a_number_of_tokens_unless_the_user_has_sized_it(spec, monkeypatch):

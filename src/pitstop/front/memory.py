@@ -82,11 +82,11 @@ def limit_memory(spec: EngineSpec, device: torch.device) -> None:
 
 
 def sized_args(spec: EngineSpec, runner: Runner) -> Args:
-    """Returns the arguments of an engine behind the front, with `cache_mb` filled in."""
-    if (args := Args.model_validate(spec.args)).cache_mb:
+    """Returns the arguments of an engine behind the front, with `cache_mb` filled in if it is on a GPU."""
+    if (args := Args.model_validate(spec.args)).cache_mb or not spec.gpus:
         return args
     context, device = spec.context or runner.context or 0, runner.device
-    total = torch.cuda.get_device_properties(device).total_memory if spec.gpus else 0
+    total = torch.cuda.get_device_properties(device).total_memory
     if shares_a_gpu(spec):
         room = cache_bytes(spec, spec.gpu_share * total, args.max_running, args.max_prefill_tokens, "cache_mb")
         # New prompts have a cache of their own until they join the batch, and moving rows copies a layer at a time.
@@ -95,7 +95,7 @@ def sized_args(spec: EngineSpec, runner: Runner) -> Args:
         room = room * layers // (layers + 2)
     else:
         longest = runner.cache_tokens(1, context) * runner.token_bytes
-        room = min(max(total // 5 if spec.gpus else 2 * GIB, longest), free_bytes(device) * 3 // 4)
+        room = min(max(total // 5, longest), free_bytes(device) * 3 // 4)
     return args.model_copy(update={"cache_mb": math.ceil(room / 2**20)})
 
 

@@ -13,7 +13,7 @@ from pitstop.front.model import Batch, Runner, check_tokens
 from pitstop.front.sampling import sample
 from pitstop.protocols import NO_VERSION, GenerateRequest, Sample
 
-_CACHE_MB = 2048  # a server has its own default; see memory.py
+_CACHE_MB = 2048  # a server on a GPU has its own default; see memory.py
 
 
 @dataclass(eq=False)
@@ -44,7 +44,9 @@ class Scheduler:
         self._waiting: deque[Sequence] = deque()
         self._running: list[tuple[list[Sequence], Batch]] = []
         self.version = NO_VERSION
-        self._cache_tokens = ((args.cache_mb or _CACHE_MB) << 20) // runner.token_bytes
+        self._batch_tokens = self._cache_tokens = ((args.cache_mb or _CACHE_MB) << 20) // runner.token_bytes
+        if not args.cache_mb:  # a sequence may take more alone; host memory costs nothing until it is touched
+            self._cache_tokens = max(self._batch_tokens, runner.cache_tokens(1, runner.context or 0))
         fullest = runner.cache_tokens(args.max_running, runner.context or self._cache_tokens)
         runner.reserve(min(self._cache_tokens, fullest))
 
@@ -110,8 +112,8 @@ class Scheduler:
             contexts += not shares_prompt
             rows, widest = len(running) + len(joining) + 1, max(widest, sequence.length)
             longest = max(longest, sequence.full_length)
-            fits = rows <= self._args.max_running and self._runner.cache_tokens(rows, longest) <= self._cache_tokens
-            if not fits or (contexts > 1 and contexts * widest > self._args.max_prefill_tokens):
+            fits = rows <= self._args.max_running and self._runner.cache_tokens(rows, longest) <= self._batch_tokens
+            if (rows > 1 and not fits) or (contexts > 1 and contexts * widest > self._args.max_prefill_tokens):
                 break
             joining.append(self._waiting.popleft())
         # The last bits of a row depend on its place in the batch, so that must not depend on who arrived first.
