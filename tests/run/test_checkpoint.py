@@ -37,8 +37,8 @@ def test_a_head_that_differs_is_kept_and_rotary_buffers_are_not(tied, tmp_path):
     assert_same_bits(read_checkpoint(str(tmp_path)), untied)
 
 
-@pytest.mark.parametrize("source", ["gemma3", "llama4", "qwen3_5", "qwen3_5_moe", "gpt2", "gpt2_with_head"])
-def test_a_checkpoint_under_its_stored_names_fills_the_model_that_transformers_loads_from_it(source, tmp_path):
+@pytest.mark.parametrize("source", ["gemma3", "llama4", "qwen3_5", "qwen3_5_moe", "gpt2", "gemma3_with_head"])
+def test_a_checkpoint_fills_the_model_that_transformers_loads_from_it(source, tmp_path):
     folder = sources.save_source(tmp_path, getattr(sources, source))
     model, tensors = load_model(folder, "float32").requires_grad_(False), read_checkpoint(folder)
     expected = copy_of(model.state_dict())
@@ -51,6 +51,19 @@ def test_a_checkpoint_under_its_stored_names_fills_the_model_that_transformers_l
         receiver.verify()
     assert_same_bits(model.state_dict(), expected)
     assert set(receiver.unused) == spare_tensors(tmp_path, tensors)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_a_checkpoint_that_lacks_the_models_prefix_gets_it(family, tmp_path):
+    random_model(family, tie_word_embeddings=False).save_pretrained(tmp_path)
+    usual = copy_of(load_file(file := tmp_path / "model.safetensors"))
+    save_file({name.removeprefix("model."): tensor for name, tensor in usual.items()}, file)
+    assert_same_bits(read_checkpoint(str(tmp_path)), usual)
+
+
+def test_a_checkpoint_in_which_only_the_tower_lacks_the_prefix_keeps_its_names(tmp_path):
+    sources.save_source(tmp_path, sources.gemma3)
+    assert read_checkpoint(str(tmp_path)).keys() == sources.tensors_in(tmp_path).keys()
 
 
 def test_shards_are_found_through_the_index(tied, tmp_path):

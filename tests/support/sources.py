@@ -107,10 +107,14 @@ def tied_with_head(folder):
     _edit(folder, lambda tensors: tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()})
 
 
-def gpt2_with_head(folder):
-    """It stores its tied head, beside an embedding that lacks the prefix."""
-    gpt2(folder)
-    _edit(folder, lambda tensors: tensors | {"lm_head.weight": tensors["wte.weight"].clone()})
+def gemma3_with_head(folder):
+    """It stores its tied head, and neither that nor the embedding has the model's own name."""
+    gemma3(folder)
+    tensors = {name: tensor.clone() for name, tensor in tensors_in(folder).items()}
+    tensors["language_model.lm_head.weight"] = tensors["language_model.model.embed_tokens.weight"].clone()
+    for file in folder.glob("model*.safetensors*"):
+        file.unlink()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def experts_with_mtp(folder):

@@ -36,6 +36,7 @@ def read_checkpoint(name: str) -> dict[str, torch.Tensor]:
             raise InputError(f"{folder} has {listing(twice)} in two files")
         tensors |= part
 
+    tensors = _with_prefix(model, tensors)
     stored = names_among(model, tensors)
     for pair in model.all_tied_weights_keys.items():
         alias, first = (stored.get(key, key) for key in pair)
@@ -71,6 +72,18 @@ def check_range(peaks: Mapping[str, float], dtype: str) -> None:
         raise InputError(
             f"{listing(bad)} would be infinite in its dtype, {dtype}: the checkpoint has a value of {peaks[bad[0]]:g}"
         )
+
+
+def _with_prefix(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Adds the prefix of the model's names if the whole checkpoint lacks it, as GPT-2's does.
+
+    Where only some names lack it, as in Gemma 3, engines expect them as they are stored.
+    """
+    prefix = f"{model.base_model_prefix}."
+    inside = {name: place for name, place in destinations(model, tensors).items() if place.key.startswith(prefix)}
+    if not all(converted or key == prefix + name for name, (key, converted) in inside.items()):
+        return tensors
+    return {prefix + name if name in inside else name: tensor for name, tensor in tensors.items()}
 
 
 def _skeleton_of(folder: Path) -> Any:
