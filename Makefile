@@ -13,7 +13,7 @@ TWO_AT_ONCE := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 site_of = $$($(1)/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
-.PHONY: setup engines quickstart test test-fast test-ray support lint
+.PHONY: setup engines quickstart test test-all test-fast test-ray support lint
 
 setup: .venv/ready
 
@@ -26,6 +26,9 @@ quickstart: setup
 test: setup engines
 	$(BIN)/pytest $(TWO_AT_ONCE)
 
+test-all: setup engines
+	$(BIN)/pytest $(TWO_AT_ONCE) --all
+
 test-fast: setup
 	$(BIN)/pytest $(TWO_AT_ONCE) -m "not slow"
 
@@ -33,7 +36,7 @@ test-ray: setup engines
 	$(BIN)/pytest --ray tests/launch/test_ray.py
 
 support: setup engines
-	$(BIN)/pytest tests/engines/test_contract.py -k test_every_cell --support-table docs/support.md
+	$(BIN)/pytest tests/engines/test_contract.py --all -k test_every_cell --support-table docs/support.md
 
 lint: setup
 	$(BIN)/ruff check .

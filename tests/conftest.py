@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -15,6 +16,9 @@ os.environ |= {
 }
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each engine compiles itself again at every start
 os.environ["PYTHONPATH"] = f"{os.environ.get('PYTHONPATH', '')}:{Path(__file__).parent}/support/startup".lstrip(":")
+# Started in the background or under nohup, the tests would pass on signals that are ignored to the runs they stop.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 import hypothesis
 import pytest
@@ -39,6 +43,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the cells that a covering subset leaves out")
     parser.addoption("--ray", action="store_true", help="also run the tests on a Ray cluster; see docs/testing.md")
     parser.addoption("--support-table", type=Path, help="a page in which to write which combinations passed")
 

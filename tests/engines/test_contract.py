@@ -155,7 +155,10 @@ def refit_three_times(rig, trainer, source, earlier):
 
 @pytest.mark.parametrize("source", SOURCES, ids=label)
 @pytest.mark.parametrize("rig", ENGINES, ids=label, indirect=True)
-def test_every_cell(rig, source, trainers, served, record_property):
+def test_every_cell(rig, source, trainers, served, record_property, pytestconfig):
+    row = ENGINES.index(rig.setup)  # two sources for each engine cover every pair of a trainer with either of the rest
+    if source not in (SOURCES[row], SOURCES[-1 - row]) and not pytestconfig.getoption("--all"):
+        pytest.skip("runs with `make test-all`")
     record_property("cell", (source.backend, rig.setup.backend, source.transport))
     record_property("gap", refit_three_times(rig, trainers(source, "llama"), source, served))
 
