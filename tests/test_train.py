@@ -122,8 +122,13 @@ def test_a_run_attaches_to_a_running_server_and_stops_if_that_computes_another_m
     with Cluster(tmp_path) as cluster:
         url = cluster.clients[cluster.run(cluster.replica("builtin", other)).name].url
         attach = {"env": os.environ | {"PITSTOP_TOKEN": cluster.token}}
-        assert_failed(train(project, "device=cpu", f"engine.urls={url}", **attach), "step 1", "logprobs differ")
+        assert_failed(train(project, "device=cpu", f"engine.urls={url}", **attach), "another config", "rms_norm_eps")
         assert_learned(project, train(project, "device=cpu", f"engine.urls={url}", f"model={other}", **attach), "shm")
+
+
+def test_an_engine_that_computes_something_else_from_the_right_weights_stops_the_run(project):
+    result = train(project, "device=cpu", "data.eval=", "refit.transport=saboteur:Miscomputing")
+    assert_failed(result, "step 1", "engine-0's logprobs differ")
 
 
 @pytest.mark.skipif(not GSM8K.exists(), reason="needs GSM8K in ../shared")

@@ -1,4 +1,4 @@
-"""A transport whose receivers commit wrongly. A receiver imports its publisher's transport, so this reaches any engine.
+"""Transports whose receivers go wrong. A receiver imports its publisher's transport, so these reach any engine.
 
 The file that SABOTAGE names says how: `everything` writes nothing, and a tensor's name leaves that tensor out.
 """
@@ -36,3 +36,13 @@ class OnHost(Sabotaging, Shm): ...
 
 
 class OnGpu(Sabotaging, CudaIpc): ...
+
+
+class Miscomputing(Shm):
+    """Its receivers get the right weights, and rotate their keys wrongly."""
+
+    def reader(self, device):
+        from transformers.models.llama import modeling_llama
+
+        modeling_llama.rotate_half = lambda states: states
+        return super().reader(device)
