@@ -14,8 +14,8 @@ from pathlib import Path
 
 import datasets
 
-from pitstop.config import DataConfig
-from pitstop.tasks.dataset import read_tasks
+from pitstop.config.schema import DataConfig
+from pitstop.tasks.data.dataset import read_tasks
 
 
 def write(path, count):

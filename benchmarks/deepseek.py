@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pitstop.refit.boxes import Box, Held, Part
+from pitstop.refit.layout.boxes import Box, Held, Part
 
 # The defaults of transformers' DeepseekV3Config.
 LAYERS, DENSE_LAYERS, EXPERTS, HEADS = 61, 3, 256, 128

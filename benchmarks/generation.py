@@ -10,9 +10,9 @@ import torch
 import transformers
 
 from pitstop.engines.builtin.runner import Runner
-from pitstop.front.args import Args
-from pitstop.front.scheduler import Scheduler
-from pitstop.models import download_model, load_model
+from pitstop.engines.serving.args import Args
+from pitstop.engines.serving.scheduler import Scheduler
+from pitstop.models.huggingface import download_model, load_model
 from pitstop.protocols import GenerateRequest
 
 PROMPTS, SAMPLES, PROMPT_TOKENS, NEW_TOKENS = 4, 8, 22, 16

@@ -21,11 +21,11 @@ from msgspec import msgpack
 
 from benchmarks import deepseek
 from benchmarks.refits.results import resident
-from pitstop.refit import wire
-from pitstop.refit.boxes import Box, Held, Part
-from pitstop.refit.plan import choose_senders, plan, take
-from pitstop.refit.subscriptions import Subscriptions
-from pitstop.refit.wiring import Catalog
+from pitstop.refit.layout.boxes import Box, Held, Part
+from pitstop.refit.layout.buckets import Subscriptions
+from pitstop.refit.layout.plan import choose_senders, plan, take
+from pitstop.refit.model.load_plan import Catalog
+from pitstop.refit.net import messages
 
 BUCKET_BYTES = 40 << 20  # as a publisher chooses for a shard of this size
 PASSED_ON = 1.25
@@ -80,7 +80,7 @@ def alone(work, *arguments):
 def engine_rank(offers, needs):
     """What attaching costs, and the bytes that the rank then receives."""
     with measured() as cost:
-        offers = [msgpack.decode(offer, type=wire.Offer) for offer in offers]
+        offers = [msgpack.decode(offer, type=messages.Offer) for offer in offers]
         catalog = Catalog.of(offers)
         wanted = plan([offer.held for offer in offers], msgpack.decode(needs, type=list[Part]))
     return cost, sum(part.box.numel * catalog.dtypes[part.name].itemsize for parts in wanted for part in parts)
@@ -89,9 +89,9 @@ def engine_rank(offers, needs):
 def trainer_rank(offer, requests):
     """What its subscribers cost, and the bytes of the buckets that the rank then sends with relay and without."""
     with measured() as cost:
-        subscriptions = Subscriptions(msgpack.decode(offer, type=wire.Offer).held, BUCKET_BYTES)
+        subscriptions = Subscriptions(msgpack.decode(offer, type=messages.Offer).held, BUCKET_BYTES)
         for receiver, request in enumerate(requests):
-            subscriptions.add(receiver, msgpack.decode(request, type=wire.Subscribe).parts)
+            subscriptions.add(receiver, msgpack.decode(request, type=messages.Subscribe).parts)
         buckets = subscriptions.layout().buckets
         taken = [index for receiver in range(len(requests)) for index in subscriptions.buckets_of(receiver)]
     return cost, *(sum(buckets[index].nbytes for index in indices) for indices in (set(taken), taken))
@@ -99,7 +99,7 @@ def trainer_rank(offer, requests):
 
 def offers_of(held):
     settings = {"transport": "nixl", "may_stream": False, "delta": "off", "relay": True, "bucket_bytes": BUCKET_BYTES}
-    offers = [wire.Offer(rank, len(held), held=own, aliases={}, **settings) for rank, own in enumerate(held)]
+    offers = [messages.Offer(rank, len(held), held=own, aliases={}, **settings) for rank, own in enumerate(held)]
     return [msgpack.encode(offer) for offer in offers]
 
 
@@ -122,7 +122,7 @@ def run(held, audiences):
 
     offers = offers_of(held)
     engine, received = alone(engine_rank, offers, msgpack.encode(needs))
-    subscribes = [msgpack.encode(wire.Subscribe(parts)) for parts in requests.values()]
+    subscribes = [msgpack.encode(messages.Subscribe(parts)) for parts in requests.values()]
     trainer, relayed, direct = alone(trainer_rank, offers[watched], subscribes)
     assert received == traffic.received[0]
     for laid_out, planned in (relayed, traffic.relayed[watched]), (direct, traffic.direct[watched]):
@@ -168,7 +168,7 @@ def growth_table():
         held = [Held(f"layers.{index}.weight", Box.whole([8, 8]), (8, 8), "bfloat16", 2) for index in range(count)]
         [offer], needs = offers_of([held]), [Part(entry.name, entry.box) for entry in held]
         engine, _ = alone(engine_rank, [offer], msgpack.encode(needs))
-        trainer, *_ = alone(trainer_rank, offer, [msgpack.encode(wire.Subscribe(plan([held], needs)[0]))])
+        trainer, *_ = alone(trainer_rank, offer, [msgpack.encode(messages.Subscribe(plan([held], needs)[0]))])
         show(count, engine, trainer)
 
 

@@ -16,8 +16,8 @@ from pathlib import Path
 import psutil
 
 from pitstop import rpc
-from pitstop.loop.fleet import Fleet
-from pitstop.loop.route import Route
+from pitstop.fleet.pool import Fleet
+from pitstop.fleet.router import Route
 from pitstop.protocols import Example, GenerateRequest, Sample, Trajectory
 from tests.support.cluster import PYTHONS, Cluster, config_for
 from tests.support.models import save_model

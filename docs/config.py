@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pitstop.config import Config
+from pitstop.config.schema import Config
 
 KINDS = {"string": "text", "integer": "integer", "number": "number", "boolean": "true or false", "object": "table"}
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}

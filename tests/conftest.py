@@ -16,9 +16,6 @@ os.environ |= {
 }
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each engine compiles itself again at every start
 os.environ["PYTHONPATH"] = f"{os.environ.get('PYTHONPATH', '')}:{Path(__file__).parent}/support/startup".lstrip(":")
-# Started in the background or under nohup, the tests would pass on signals that are ignored to the runs they stop.
-signal.signal(signal.SIGINT, signal.default_int_handler)
-signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 import hypothesis
 import pytest
@@ -37,6 +34,10 @@ LONGEST = (
     "test_serve.py",
     "test_train.py",
 )
+
+# Started in the background or under nohup, the tests would pass on signals that are ignored to the runs they stop.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 hypothesis.settings.load_profile("seeded")

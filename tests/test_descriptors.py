@@ -13,16 +13,17 @@ from types import SimpleNamespace
 import pytest
 
 from pitstop import descriptors, rpc
-from pitstop.config import ClusterConfig
+from pitstop.config.schema import ClusterConfig
+from pitstop.engines.serving.client import FrontClient
 from pitstop.errors import PitstopError, WorkerError
-from pitstop.front.client import FrontClient
-from pitstop.loop.fleet import Fleet
-from pitstop.loop.replica import Replica
-from pitstop.loop.route import Route
-from pitstop.loop.warden import Member, Warden
+from pitstop.fleet.monitor import Member, Warden
+from pitstop.fleet.pool import Fleet
+from pitstop.fleet.replica import Replica
+from pitstop.fleet.router import Route
 from pitstop.protocols import EngineInfo, GenerateRequest, Sample
-from pitstop.refit import wire
-from pitstop.refit.service import Service, listen
+from pitstop.refit.net import messages
+from pitstop.refit.net.channel import Channel, Deadline
+from pitstop.refit.net.server import Service, listen
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 REQUEST = GenerateRequest([1], [0], 1, 1.0)
@@ -143,8 +144,8 @@ class Agreeable:
 
 
 def greet(connection):
-    channel = wire.Channel(connection, "the service")
-    return channel.call(wire.Hello(wire.PROTOCOL, "token"), wire.Done, wire.Deadline(10))
+    channel = Channel(connection, "the service")
+    return channel.call(messages.Hello(messages.PROTOCOL, "token"), messages.Done, Deadline(10))
 
 
 async def accept_without_descriptors():
@@ -159,7 +160,7 @@ async def accept_without_descriptors():
 
 
 def test_the_publishers_acceptor_outlives_a_lack_of_descriptors():
-    assert limited(accept_without_descriptors, 1024, 1024) == [wire.Done()] * 3
+    assert limited(accept_without_descriptors, 1024, 1024) == [messages.Done()] * 3
 
 
 def test_the_publishers_acceptor_outlives_a_lack_of_threads(monkeypatch):
@@ -173,4 +174,4 @@ def test_the_publishers_acceptor_outlives_a_lack_of_threads(monkeypatch):
             with socket.create_connection(listener.getsockname(), 10) as peer:
                 assert peer.recv(1) == b""
         with socket.create_connection(listener.getsockname(), 10) as peer:
-            assert greet(peer) == wire.Done()
+            assert greet(peer) == messages.Done()

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pitstop.config import DataConfig
-from pitstop.config_file import config_from_dict
+from pitstop.config.load import config_from_dict
+from pitstop.config.schema import DataConfig
 from pitstop.errors import InputError
 from pitstop.escapes import eaten_command
-from pitstop.tasks.dataset import read_tasks
+from pitstop.tasks.data.dataset import read_tasks
 
 EATEN = {
     r"\frac": r"What is \frac{1}{2}?",

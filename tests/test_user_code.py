@@ -4,7 +4,7 @@ import pytest
 
 from pitstop.errors import InputError
 from pitstop.user_code import load_function
-from tests.tasks.test_rewards import totals
+from tests.tasks.rewards.test_rewards import totals
 
 POOLED = """
 import multiprocessing

@@ -13,15 +13,15 @@ from pathlib import Path
 import msgspec
 
 from pitstop.cli import main
-from pitstop.loop import checkpoints
-from pitstop.loop.buffer import Buffer
-from pitstop.loop.controller import Controller
-from pitstop.loop.fleet import Fleet
-from pitstop.loop.journal import Journal
-from pitstop.loop.replica import Replica
-from pitstop.loop.route import Route
+from pitstop.controller import checkpoint as checkpoints
+from pitstop.controller.buffer import Buffer
+from pitstop.controller.loop import Controller
+from pitstop.controller.metrics import Journal
+from pitstop.fleet.pool import Fleet
+from pitstop.fleet.replica import Replica
+from pitstop.fleet.router import Route
 from pitstop.protocols import GenerateRequest
-from pitstop.trainers.ranks import Ranks
+from pitstop.trainers.client import Ranks
 
 SCRATCH = Path(os.environ["CHAOS_SCRATCH"])
 lives = []  # a name for each trainer; one that is restarted publishes the same versions again, with other weights

@@ -20,7 +20,7 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.long_prompts import noise
-from pitstop.tasks.math_reward import math
+from pitstop.tasks.rewards.math.reward import math
 
 FILE, OUT, ON_GPU = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3] == "cuda"
 STEPS, SEED, SETTINGS = map(json.loads, sys.argv[4:])

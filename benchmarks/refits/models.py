@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from pitstop.refit.huggingface import checkpoint_tensors
+from pitstop.refit.model.huggingface import checkpoint_tensors
 
 _QWEN3 = {"vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128}
 CONFIGS = {

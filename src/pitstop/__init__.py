@@ -24,9 +24,9 @@ def train(
         overrides: As on the command line, such as "trainer.lr=1e-5".
         rewards: Functions. They follow those that `reward.functions` names, and displace its default.
     """
-    from pitstop.config_file import config_from_dict, load_config
+    from pitstop.config.load import config_from_dict, load_config
 
     asked = config_from_dict(config, overrides) if isinstance(config, Mapping) else load_config(Path(config), overrides)
-    from pitstop.run.train import train
+    from pitstop.api.train import train
 
     return train(asked, [rewards] if callable(rewards) or isinstance(rewards, str) else rewards)

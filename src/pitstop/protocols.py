@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, NoReturn, Protocol, Self, 
 import msgspec
 from pydantic import BaseModel
 
-from pitstop.config import Config, EngineConfig, TrainerConfig
+from pitstop.config.schema import Config, EngineConfig, TrainerConfig
 from pitstop.rpc import Client
 
 Token = Annotated[int, msgspec.Meta(ge=0)]

@@ -5,7 +5,7 @@ import hmac
 import logging
 import os
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar, get_type_hints
 
@@ -78,32 +78,6 @@ class Client:
         except msgspec.DecodeError as error:
             problem = f"unexpected reply ({error})" if response.ok else f"{response.status} {content[:500]!r}"
         raise WorkerError(f"{where}: {problem}")
-
-
-async def cancel(*tasks: asyncio.Future[Any]) -> None:
-    """Returns once they have ended, however they do."""
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
-
-
-async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
-    """Awaits all at once. The first error cancels the rest and is raised as it is."""
-    tasks = [asyncio.ensure_future(call) for call in calls]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        await cancel(*tasks)
-
-
-async def first(calls: Iterable[Awaitable[T]]) -> T:
-    """The result or the error of whichever ends first, or of the earliest listed among several. Cancels the rest."""
-    tasks = [asyncio.ensure_future(call) for call in calls]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        return next(task for task in tasks if task in done).result()
-    finally:
-        await cancel(*tasks)
 
 
 async def serve(routes: Mapping[str, Handler], host: str = "127.0.0.1", port: int = 0) -> None:

@@ -2,9 +2,9 @@
 
 import torch
 
-from pitstop.algorithms.catalogue import algorithm_of
 from pitstop.algorithms.credit import Assessor
 from pitstop.algorithms.objective import Objective, token_weights
+from pitstop.algorithms.registry import algorithm_of
 from pitstop.protocols import Example, Sample, Trajectory
 
 

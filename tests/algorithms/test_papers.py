@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from pitstop.algorithms import losses
 from pitstop.algorithms.advantages import centred, gae, leave_one_out, overlong_penalty, standardised, whitened
-from pitstop.algorithms.catalogue import ALGORITHMS
 from pitstop.algorithms.credit import Assessor, Outcome
 from pitstop.algorithms.objective import Objective
+from pitstop.algorithms.registry import ALGORITHMS
 from tests.algorithms.batches import examples_for, loss_of
 from tests.support.cluster import config_for
 

@@ -6,11 +6,11 @@ import torch
 
 from pitstop.engines.builtin import batch
 from pitstop.engines.builtin.runner import Runner
+from pitstop.engines.serving import scoring
+from pitstop.engines.serving.args import Args
+from pitstop.engines.serving.sampling import sample
+from pitstop.engines.serving.scheduler import Scheduler
 from pitstop.errors import InputError
-from pitstop.front import scoring
-from pitstop.front.args import Args
-from pitstop.front.sampling import sample
-from pitstop.front.scheduler import Scheduler
 from pitstop.protocols import GenerateRequest, ScoreRequest
 from tests.support.models import FAMILIES, VOCABULARY, logprobs_of, random_model
 
@@ -124,7 +124,7 @@ def test_a_sequence_that_the_cache_cannot_hold_is_refused_with_the_size_that_wou
 
 
 def test_by_default_a_sequence_longer_than_the_cache_runs_alone_and_batches_stay_within_it(monkeypatch):
-    monkeypatch.setattr("pitstop.front.scheduler._CACHE_MB", 1)  # 2,048 tokens
+    monkeypatch.setattr("pitstop.engines.serving.scheduler._CACHE_MB", 1)  # 2,048 tokens
     scheduler = Scheduler(Runner(model := random_model(max_position_embeddings=8192)), Args())
     shapes = watch_inputs(model)
     for length, most in [(2100, 1), (500, 4)]:

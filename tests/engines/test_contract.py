@@ -17,7 +17,7 @@ from pitstop import rpc
 from pitstop.errors import WorkerError
 from pitstop.protocols import GenerateRequest, ScoreRequest
 from pitstop.refit import Publisher, RefitError
-from pitstop.refit.switchboard import stage_replica
+from pitstop.refit.publisher.server import stage_replica
 from tests.support.cluster import PYTHONS, Cluster
 from tests.support.episodes import assert_tool_episodes_train_across_a_refit
 from tests.support.models import EOS, VOCABULARY, load, logprobs_of, random_model

@@ -12,9 +12,9 @@ from pitstop import rpc
 from pitstop.engines.sglang.refusals import refused_layers, refused_settings
 from pitstop.engines.vllm.refusals import check_settings
 from pitstop.errors import UnreachableError, WorkerError
+from pitstop.launch.commands import command
 from pitstop.protocols import GenerateRequest
 from pitstop.refit import Publisher, RefitError
-from pitstop.run.commands import command
 from tests.support import cluster as clusters
 from tests.support.cluster import PYTHONS, ROOT, Cluster
 from tests.support.models import random_model

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from pitstop import rpc
+from pitstop.engines.serving.rank_weights import RankWeights
 from pitstop.errors import WorkerError
-from pitstop.front.rank_weights import RankWeights
 from pitstop.protocols import GenerateRequest, Trajectory
 from pitstop.refit import Publisher
-from pitstop.refit.switchboard import stage_replica
+from pitstop.refit.publisher.server import stage_replica
 from tests.support.cluster import MEGATRON_PYTHON, Cluster, config_for
 from tests.support.models import VOCABULARY, load, logprobs_of, random_model
 from tests.support.rig import learn

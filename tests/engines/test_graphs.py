@@ -7,8 +7,8 @@ import torch
 
 from pitstop.engines.builtin import graphs
 from pitstop.engines.builtin.runner import Runner
-from pitstop.front.args import Args
-from pitstop.front.scheduler import Scheduler
+from pitstop.engines.serving.args import Args
+from pitstop.engines.serving.scheduler import Scheduler
 from pitstop.refit import Receiver
 from pitstop.refit.conformance import Subject
 from pitstop.refit.transports import Settings

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from pitstop.errors import WorkerError
 from pitstop.protocols import GenerateRequest, ScoreRequest
 from pitstop.refit import Publisher, RefitError
-from pitstop.refit.switchboard import stage_replica
+from pitstop.refit.publisher.server import stage_replica
 from tests.support.cluster import Cluster
 from tests.support.models import load, logprobs_of, save_model
 

@@ -8,13 +8,13 @@ import torch
 import transformers
 
 from pitstop import rpc
-from pitstop.config import EngineConfig
-from pitstop.engines.flags import flags_of
+from pitstop.config.schema import EngineConfig
+from pitstop.engines.common.flags import flags_of
 from pitstop.engines.vllm.adapter import VLLM
 from pitstop.errors import InputError, WorkerError
 from pitstop.protocols import GenerateRequest
 from pitstop.refit import Publisher
-from pitstop.refit.switchboard import stage_replica
+from pitstop.refit.publisher.server import stage_replica
 from tests.support.cluster import VLLM_PYTHON, Cluster
 from tests.support.models import VOCABULARY, logprobs_of, random_model
 

@@ -7,7 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pitstop.refit import Publisher, Receiver, RefitError, delta, staged_copy
+from pitstop.refit import Publisher, Receiver, RefitError
+from pitstop.refit.ops import delta
+from pitstop.refit.receiver import staging_buffer
 from tests.refit.test_refit import refit
 from tests.support.tensors import assert_same_bits, copy_of, nudge, scramble
 
@@ -220,7 +222,7 @@ def test_auto_takes_deltas_only_on_a_slow_link_and_only_while_they_are_small(mon
             return sent
 
         with monkeypatch.context() as patch:
-            patch.setattr(staged_copy, "_FAST_LINK", 1)  # whatever this machine is busy with
+            patch.setattr(staging_buffer, "_FAST_LINK", 1)  # whatever this machine is busy with
             dense = sent_after(0.01)
             assert sent_after(0.01) == dense and len(publisher._shelf._snapshots.all) == 1
 

@@ -8,8 +8,9 @@ from contextlib import closing
 import psutil
 import pytest
 
-from pitstop.refit import Publisher, Receiver, RefitError, transports, wire
+from pitstop.refit import Publisher, Receiver, RefitError, transports
 from pitstop.refit.conformance import Subject, a_publisher_that_fails_in_mid_transfer_does_no_harm
+from pitstop.refit.net.channel import Address
 from tests.support.tensors import assert_same_bits, copy_of
 
 SUBJECT = Subject("shm")
@@ -40,7 +41,7 @@ def test_a_nixl_read_over_tcp_ends_when_the_publisher_fails(monkeypatch):
 
 def test_a_wrong_token_is_refused_and_no_error_shows_the_right_one():
     with Publisher(weights(0)) as publisher:
-        token = wire.Address.decode(publisher.address).token
+        token = Address.decode(publisher.address).token
         with pytest.raises(RefitError, match="wrong token"):
             Receiver(weights(1), publisher.address.replace(token, "guess"))
     with pytest.raises(RefitError, match="cannot reach publisher rank 0") as caught:
@@ -52,7 +53,7 @@ def test_a_wrong_token_is_refused_and_no_error_shows_the_right_one():
 def test_junk_ends_its_connection_and_nothing_else(junk):
     source, target = weights(0), weights(1)
     with Publisher(source) as publisher, Receiver(target, publisher.address) as receiver:
-        with closing(socket.create_connection(wire.Address.decode(publisher.address).endpoints[0], 10)) as stranger:
+        with closing(socket.create_connection(Address.decode(publisher.address).endpoints[0], 10)) as stranger:
             stranger.sendall(junk)
             assert stranger.recv(100) == b""
         publisher.publish()

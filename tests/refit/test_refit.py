@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from pitstop.refit import Publisher, Receiver, RefitError, TornError
-from pitstop.refit.target import Target
+from pitstop.refit.receiver.target import Target
 from tests.support.models import FAMILIES, random_model
 from tests.support.tensors import assert_same_bits, copy_of, scramble
 

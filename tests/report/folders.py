@@ -4,7 +4,7 @@ import json
 
 import tomli_w
 
-from pitstop.report.folder import FORMAT
+from pitstop.run_folder import FORMAT
 
 EPOCH = 1_800_000_000.0
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-from pitstop.config import Config
+from pitstop.config.schema import Config
 from pitstop.errors import InputError
 from pitstop.report.trackers import Trackers, check_trackers
 from tests.report.folders import metrics_row

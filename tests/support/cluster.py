@@ -8,12 +8,12 @@ from pathlib import Path
 
 from pitstop import rpc
 from pitstop.backends import find_backend
-from pitstop.config import Config
+from pitstop.config.schema import Config
+from pitstop.fleet.replica import Replica
+from pitstop.launch.commands import command
 from pitstop.launch.local import LocalLauncher
-from pitstop.loop.replica import Replica
 from pitstop.protocols import EngineSpec, TrainerSpec
-from pitstop.run.commands import command
-from pitstop.trainers.ranks import Ranks
+from pitstop.trainers.client import Ranks
 from tests.support.warm import WARM
 
 ROOT = Path(__file__).parents[2]

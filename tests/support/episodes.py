@@ -7,13 +7,13 @@ import itertools
 import torch
 import transformers
 
-from pitstop.loop.fleet import Fleet
-from pitstop.loop.lessons import Lesson
-from pitstop.loop.sampler import Sampler
-from pitstop.models import ModelInfo
+from pitstop.controller.train_step import Lesson
+from pitstop.fleet.pool import Fleet
+from pitstop.models.huggingface import ModelInfo
 from pitstop.protocols import Sample
+from pitstop.rollout.environment import Environment
+from pitstop.rollout.worker import Sampler
 from pitstop.tasks import Reply, Task, ToolCall
-from pitstop.tasks.episodes import Environment
 from tests.support.cluster import config_for
 from tests.support.models import byte_tokenizer, load, logprobs_of
 from tests.support.rig import TEMPERATURE

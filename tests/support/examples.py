@@ -6,9 +6,9 @@ import random
 import torch
 
 from pitstop.algorithms.objective import Objective
-from pitstop.algorithms.packing import pack
 from pitstop.protocols import Example, Sample, Trajectory
 from pitstop.trainers.micro_batch import MicroBatch
+from pitstop.trainers.packing import pack
 from tests.support.cluster import config_for
 from tests.support.models import VOCABULARY
 

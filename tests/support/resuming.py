@@ -3,8 +3,8 @@
 import asyncio
 from pathlib import Path
 
-from pitstop.config_file import load_config
-from pitstop.run import train
+from pitstop.api import train
+from pitstop.config.load import load_config
 
 
 def check(*overrides):

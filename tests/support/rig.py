@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pitstop.loop.gap import Gap
+from pitstop.controller.logprob_check import Gap
 from pitstop.protocols import Example, GenerateRequest, Trajectory
 from tests.support.cluster import PYTHONS, Cluster, config_for
 from tests.support.models import EOS, logprobs_of

@@ -3,7 +3,7 @@ import itertools
 
 import pytest
 
-from pitstop.tasks.episodes import Environment
+from pitstop.rollout.environment import Environment
 from tests.support.cluster import config_for
 from tests.support.episodes import TASK, Script, model_with, template, turns_of
 

@@ -8,15 +8,15 @@ from megatron.core import parallel_state
 from megatron.core.distributed import finalize_model_grads
 from safetensors.torch import load_file
 
-from pitstop.megatron.architecture import Architecture
-from pitstop.megatron.checkpoint import read_boxes, write_boxes
-from pitstop.megatron.weights import MegatronWeights
+from pitstop.models.megatron.architecture import Architecture
+from pitstop.models.megatron.checkpoint import read_boxes, write_boxes
+from pitstop.models.megatron.weights import MegatronWeights
 from pitstop.protocols import TrainerSpec
 from pitstop.refit import Publisher, Receiver
-from pitstop.refit.weights import Inspector
+from pitstop.refit.model.inventory import Inspector
+from pitstop.trainers.client import data_ranks
 from pitstop.trainers.megatron.head import Head
 from pitstop.trainers.megatron.learner import MegatronLearner
-from pitstop.trainers.ranks import data_ranks
 from tests.support.cluster import config_for
 from tests.support.examples import accumulate_share, episodes, examples_from, value_backward
 from tests.support.models import VOCABULARY, load, logprobs_of

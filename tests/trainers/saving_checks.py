@@ -10,8 +10,8 @@ import torch.distributed as dist
 import transformers
 
 from pitstop.protocols import TrainerSpec
+from pitstop.trainers.client import data_ranks
 from pitstop.trainers.micro_batch import MicroBatch
-from pitstop.trainers.ranks import data_ranks
 from tests.support import sources
 from tests.support.cluster import config_for
 from tests.support.examples import accumulate_share, episodes, examples_from

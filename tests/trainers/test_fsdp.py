@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from pitstop.protocols import TrainerSpec
 from pitstop.refit import Publisher, Receiver
-from pitstop.refit.weights import local_tensor
-from pitstop.trainers.checkpointer import Checkpointer
+from pitstop.refit.model.inventory import local_tensor
+from pitstop.trainers.checkpoint import Checkpointer
 from pitstop.trainers.fsdp import store
 from pitstop.trainers.fsdp.learner import FsdpLearner
 from tests.support.cluster import config_for

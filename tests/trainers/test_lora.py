@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from pitstop.config import TrainerConfig
+from pitstop.config.schema import TrainerConfig
 from pitstop.errors import InputError
 from pitstop.protocols import TrainerSpec
 from pitstop.refit import Publisher, Receiver
-from pitstop.refit.weights import local_tensor
+from pitstop.refit.model.inventory import local_tensor
 from pitstop.trainers.fsdp.adapter import Fsdp
 from pitstop.trainers.fsdp.learner import FsdpLearner
 from pitstop.trainers.micro_batch import MicroBatch

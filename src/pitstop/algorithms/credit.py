@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pitstop.algorithms.advantages import gae, overlong_penalty, whitened
-from pitstop.algorithms.catalogue import algorithm_of
-from pitstop.algorithms.own import own_advantage
-from pitstop.config import Config
+from pitstop.algorithms.custom import own_advantage
+from pitstop.algorithms.registry import algorithm_of
+from pitstop.config.schema import Config
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from pitstop.algorithms import losses
-from pitstop.algorithms.catalogue import algorithm_of
-from pitstop.algorithms.own import own_loss
-from pitstop.config import Average, Config
+from pitstop.algorithms.custom import own_loss
+from pitstop.algorithms.registry import algorithm_of
+from pitstop.config.schema import Average, Config
 from pitstop.protocols import Example
 
 _STALE_CAP = 2.0

@@ -1,23 +1,33 @@
-"""What all commands share."""
+"""Declares every command's arguments, and turns errors into messages.
 
+A command imports its own module only when it runs, so that `pitstop --help` does not wait for torch.
+"""
+
+import asyncio
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
+import pitstop
 from pitstop.errors import PitstopError, TerminatedError
+from pitstop.report.streams import forgiving_streams
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as trainer.lr=1e-5.")]
+Tasks = Annotated[str, typer.Argument(metavar="FILE", help="Tasks, named as in data.train, or a config.")]
+Step = Annotated[
+    int | None, typer.Option(help="Of a run, the checkpoint of this step. By default, its newest weights.")
+]
 
 
 @app.callback()
-def pitstop() -> None:
+def _describe() -> None:
     """Train language models with reinforcement learning."""
 
 
@@ -34,3 +44,146 @@ def reported() -> Iterator[None]:
     except (PitstopError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise typer.Exit(1) from None
+
+
+@app.command()
+def train(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Train a model, or go on with the run that is in its folder."""
+    with forgiving_streams(), reported():
+        pitstop.train(config, *overrides or [])
+
+
+@app.command()
+def check(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Check the config, the data, the rewards and any run to resume, and print the plan. Starts nothing."""
+    with reported(), asyncio.Runner() as runner:
+        from pitstop.config.load import load_config
+
+        asked = load_config(config, overrides or [])
+        from pitstop.api.train import check
+
+        check(asked, runner.run)
+
+
+@app.command()
+def data(source: Tasks, overrides: Overrides = None) -> None:
+    """Print the tasks as they are understood, in JSON Lines."""
+    with reported():
+        from pitstop.cli.data import print_tasks
+
+        print_tasks(source, overrides or [])
+
+
+@app.command()
+def doctor(
+    python: Annotated[
+        list[str] | None, typer.Option(help="An interpreter that has a backend; may be repeated.")
+    ] = None,
+) -> None:
+    """Show the devices, backends and transports that can be used here, and how to install the others."""
+    with reported():
+        from pitstop.cli.doctor import doctor
+
+        doctor(python or [])
+
+
+@app.command("eval")
+def evaluate(
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="A run, a checkpoint, a config or a model.")],
+    overrides: Overrides = None,
+    step: Step = None,
+    greedy: Annotated[bool, typer.Option("--greedy", help="One sample for each task, at temperature 0.")] = False,
+    judge: Annotated[str | None, typer.Option(help="The reward that decides a pass. By default, the first.")] = None,
+    threshold: Annotated[float, typer.Option(help="The least of that reward that passes.")] = 1.0,
+    save: Annotated[Path | None, typer.Option(metavar="FILE", help="A new file for the samples.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
+) -> None:
+    """Measure a model on held-out tasks: the mean reward and pass@k, with 95% intervals."""
+    with reported():
+        from pitstop.cli.evaluate import evaluate
+
+        evaluate(target, overrides or [], step, greedy, judge, threshold, save, as_json)
+
+
+@app.command()
+def export(
+    source: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")],
+    out: Annotated[Path, typer.Argument(metavar="FOLDER", help="New, or empty.")],
+    step: Step = None,
+) -> None:
+    """Write a run's model as a plain Hugging Face folder, with its tokenizer and chat template."""
+    with reported():
+        from pitstop.cli.export import export
+
+        print(f"{export(source, out, step)} is now also in {out}")
+
+
+@app.command()
+def fleet(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run that is going on this machine.")],
+    join: Annotated[list[str] | None, typer.Option(metavar="URL", help="A server from `pitstop serve`.")] = None,
+    leave: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A replica's name or URL.")] = None,
+) -> None:
+    """List a running job's replicas, and let replicas join or leave it."""
+    with reported():
+        from pitstop.controller.admin import change_fleet
+
+        for each in asyncio.run(change_fleet(run, join or [], leave or [])):
+            state = f"serving {each.load} samples" if each.serving else "out of service"
+            print(f"{each.name}  {each.url}  {state}, {each.restarts} restarts")
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="The folders of runs, finished or not.")],
+    out: Annotated[Path | None, typer.Option(metavar="PAGE", help="By default, in the first run's folder.")] = None,
+) -> None:
+    """Write one web page about a run, or about several side by side."""
+    with reported():
+        from pitstop.report.page import write_page
+
+        print(write_page(runs, out))
+
+
+@app.command()
+def serve(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face folder or hub name.")],
+    args: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The engine's own.")] = None,
+    engine: Annotated[str, typer.Option(help="Such as builtin, sglang or vllm.")] = "builtin",
+    python: Annotated[str | None, typer.Option(help="The interpreter that has the engine.")] = None,
+    tp: Annotated[int, typer.Option(min=1, help="Tensor-parallel ranks.")] = 1,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 lets the OS choose.")] = 0,
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto",
+    logs: Annotated[Path | None, typer.Option(help="A folder in which to keep the engine's log.")] = None,
+) -> None:
+    """Serve a model whose weights `pitstop push` can replace, until Ctrl-C."""
+    with reported():
+        from pitstop.config.load import engine_args, located
+        from pitstop.config.schema import EngineConfig
+
+        python = located("engine.python", python) if python else None
+        settings = EngineConfig(backend=engine or "builtin", python=python, tp=tp, args=engine_args(args or []))
+        from pitstop.cli.serve import serve
+
+        serve(
+            located("model", model), settings, name=model, device=device, dtype=dtype, host=host, port=port, logs=logs
+        )
+
+
+@app.command()
+def push(
+    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="A Hugging Face folder or hub name.")],
+    to: Annotated[list[str], typer.Option(metavar="URL...", help="The servers.")],
+    # An option takes a fixed number of values, so the URLs after the first arrive as arguments.
+    more: Annotated[list[str] | None, typer.Argument(metavar="[URL]...", hidden=True)] = None,
+    transport: Annotated[str, typer.Option(help="Such as shm or nixl.")] = "auto",
+    timeout: Annotated[float, typer.Option(min=1, max=1e6, help="Seconds to wait for each step.")] = 300,
+) -> None:
+    """Replace the weights of running servers, without failing a request."""
+    with reported():
+        from pitstop.cli.push import push
+        from pitstop.config.load import located
+
+        push(located("model", checkpoint), to + (more or []), transport, timeout)

@@ -1,52 +1,89 @@
-"""`pitstop serve` and `pitstop push`."""
+"""`pitstop serve`: one engine replica with the receiver in it, and no trainer."""
 
+import asyncio
+import os
+import signal
+import socket
+import tempfile
 from pathlib import Path
-from typing import Annotated, Literal
 
-import typer
+import torch
 
-from pitstop.cli.app import app, reported
+from pitstop import rpc
+from pitstop.backends import find_backend
+from pitstop.config.schema import EngineConfig
+from pitstop.errors import InputError
+from pitstop.launch.auth import token_file, user_token
+from pitstop.launch.commands import command
+from pitstop.launch.interpreters import check_interpreter
+from pitstop.launch.local import LocalLauncher
+from pitstop.launch.placement import Seat, this_machine, threads_for
+from pitstop.models.huggingface import download_model, inspect_model
+from pitstop.protocols import Command, EngineSpec
 
 
-@app.command()
 def serve(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face folder or hub name.")],
-    args: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The engine's own.")] = None,
-    engine: Annotated[str, typer.Option(help="Such as builtin, sglang or vllm.")] = "builtin",
-    python: Annotated[str | None, typer.Option(help="The interpreter that has the engine.")] = None,
-    tp: Annotated[int, typer.Option(min=1, help="Tensor-parallel ranks.")] = 1,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 lets the OS choose.")] = 0,
-    device: Literal["auto", "cpu", "cuda"] = "auto",
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto",
-    logs: Annotated[Path | None, typer.Option(help="A folder in which to keep the engine's log.")] = None,
+    model: str, settings: EngineConfig, *, name: str, device: str, dtype: str, host: str, port: int, logs: Path | None
 ) -> None:
-    """Serve a model whose weights `pitstop push` can replace, until Ctrl-C."""
-    with reported():
-        from pitstop.config import EngineConfig
-        from pitstop.config_file import engine_args, located
+    """Returns after SIGINT or SIGTERM. `model` is an absolute path or a hub name, and clients call it `name`."""
+    engine = find_backend("engine", settings.backend)
+    check_interpreter(settings.python, "--python", engine.requires)
+    _check_address(host, port)
+    token = user_token(create=True)
+    engine.check(settings, inspect_model(model).config)
+    gpus = _gpus(device, settings.tp)
+    spec = EngineSpec(
+        model=download_model(model),
+        dtype=dtype if dtype != "auto" else "bfloat16" if gpus else "float32",
+        tp=settings.tp,
+        gpus=gpus,
+        args=settings.args,
+        host=host,
+        port=port,
+        text=True,
+        name=name,
+    )
+    seat = Seat(this_machine(), gpus, settings.tp)
+    name = f"{settings.backend}-{os.getpid()}"
+    to_run = command(name, settings.python, engine.module, spec, token, threads_for(seat, [seat]))
+    if logs:
+        logs.mkdir(parents=True, exist_ok=True)
+    asyncio.run(_until_stopped(to_run, logs, settings.timeout_s))
 
-        python = located("engine.python", python) if python else None
-        settings = EngineConfig(backend=engine or "builtin", python=python, tp=tp, args=engine_args(args or []))
-        from pitstop.run.serve import serve
 
-        serve(
-            located("model", model), settings, name=model, device=device, dtype=dtype, host=host, port=port, logs=logs
-        )
+def _check_address(host: str, port: int) -> None:
+    """For a quick answer only. The server binds the port itself, and fails if it has been taken since."""
+    try:
+        socket.create_server((host, port)).close()
+    except OSError as error:
+        raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from None
 
 
-@app.command()
-def push(
-    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="A Hugging Face folder or hub name.")],
-    to: Annotated[list[str], typer.Option(metavar="URL...", help="The servers.")],
-    # An option takes a fixed number of values, so the URLs after the first arrive as arguments.
-    more: Annotated[list[str] | None, typer.Argument(metavar="[URL]...", hidden=True)] = None,
-    transport: Annotated[str, typer.Option(help="Such as shm or nixl.")] = "auto",
-    timeout: Annotated[float, typer.Option(min=1, max=1e6, help="Seconds to wait for each step.")] = 300,
-) -> None:
-    """Replace the weights of running servers, without failing a request."""
-    with reported():
-        from pitstop.config_file import located
-        from pitstop.run.push import push
+def _gpus(device: str, tp: int) -> list[int]:
+    seen = torch.cuda.device_count()
+    if device == "cpu" or (device == "auto" and not seen):
+        return []
+    if tp > seen:
+        raise InputError(f"--tp {tp} needs as many GPUs, and {seen} can be seen; lower it or use --device cpu")
+    return list(range(tp))
 
-        push(located("model", checkpoint), to + (more or []), transport, timeout)
+
+async def _until_stopped(to_run: Command, logs: Path | None, timeout_s: float) -> None:
+    serving = asyncio.create_task(_supervise(to_run, logs, timeout_s))
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(stop, serving.cancel)
+    await asyncio.wait([serving])
+    if not serving.cancelled():
+        serving.result()
+
+
+async def _supervise(to_run: Command, logs: Path | None, timeout_s: float) -> None:
+    with tempfile.TemporaryDirectory(prefix="pitstop-serve-") as scratch:
+        folder = logs or Path(scratch)
+        print(f"starting the server; its log is in {folder}", flush=True)
+        async with LocalLauncher(folder) as launcher:
+            server = await launcher.start(to_run, timeout_s)
+            print(
+                f"requests need the token in {token_file() or rpc.TOKEN_VARIABLE}\nserving at {server.url}", flush=True
+            )
+            await server.failure()

@@ -12,12 +12,12 @@ from pathlib import Path
 import msgspec
 import torch
 
-from pitstop.refit.boxes import Box
-from pitstop.refit.buckets import Bucket
-from pitstop.refit.copies import Copies
-from pitstop.refit.digest import Method, digests
 from pitstop.refit.errors import RefitError, listing
-from pitstop.refit.shards import Shard, by_name, dtype_named, unpack
+from pitstop.refit.layout.boxes import Box
+from pitstop.refit.layout.buckets import Bucket
+from pitstop.refit.layout.shards import Shard, by_name, dtype_named, unpack
+from pitstop.refit.ops.copies import Copies
+from pitstop.refit.ops.digest import Method, digests
 
 FORMAT = 1
 _SAFETENSORS_DTYPES = {

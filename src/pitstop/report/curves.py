@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from pitstop.report.rows import RowFile, numbers
+from pitstop.run_folder import RowFile, numbers
 
 MAX_POINTS = 1000
 

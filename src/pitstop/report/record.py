@@ -10,11 +10,10 @@ from typing import Any
 
 from pitstop.errors import InputError
 from pitstop.report.curves import Curves, read_curves
-from pitstop.report.folder import FORMAT, read_marker
-from pitstop.report.rows import RowFile
 from pitstop.report.samples import Samples, read_samples
 from pitstop.report.settings import public_settings
 from pitstop.report.timeline import MAX_STEPS, Timeline, timeline_of
+from pitstop.run_folder import FORMAT, RowFile, read_marker
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from pitstop.report.rows import Row, RowFile, is_finite
+from pitstop.run_folder import Row, RowFile, is_finite
 
 MAX_CHARACTERS = 16_000  # of a completion, a prompt or a transcript
 MAX_MESSAGES = 100

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pitstop.report.rows import Row, is_finite
+from pitstop.run_folder import Row, is_finite
 
 MAX_STEPS = 300
 _PAUSE_STEPS = 3  # an interval between two steps is a pause, and is closed up, once it is this many steps long

@@ -9,10 +9,10 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Self
 
-from pitstop.config import Config
+from pitstop.config.schema import Config
 from pitstop.errors import InputError
-from pitstop.report.rows import Row, numbers
 from pitstop.report.settings import public_settings
+from pitstop.run_folder import Row, numbers
 
 CLOSE_S = 60.0
 Log = Callable[[int, dict[str, float]], None]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from pitstop.tasks.dataset import Message
+from pitstop.tasks.task import Message
 
 
 @dataclass(frozen=True)

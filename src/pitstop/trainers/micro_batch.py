@@ -7,7 +7,7 @@ from typing import Self
 import torch
 
 from pitstop.protocols import Trajectory
-from pitstop.trainers.layout import Layout
+from pitstop.trainers.prefix_layout import Layout
 
 
 @dataclass(frozen=True)

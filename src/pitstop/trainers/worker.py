@@ -15,17 +15,17 @@ import torch
 import torch.distributed as dist
 
 from pitstop import rpc
-from pitstop.algorithms.catalogue import roles_of
 from pitstop.algorithms.objective import Objective
+from pitstop.algorithms.registry import roles_of
 from pitstop.errors import InputError, WorkerError
 from pitstop.protocols import Example, Role, TrainerSpec, Trajectory
 from pitstop.refit import Publisher
-from pitstop.refit.weights import Weights
+from pitstop.refit.model.inventory import Weights
 from pitstop.rpc import Empty
-from pitstop.trainers.checkpointer import Checkpointer, Stateful, Store
+from pitstop.trainers.checkpoint import Checkpointer, Stateful, Store
+from pitstop.trainers.heartbeat import Pulse
 from pitstop.trainers.messages import Accumulate, Folder, Info, Publish, Score, Update
 from pitstop.trainers.micro_batch import MicroBatch
-from pitstop.trainers.pulse import Pulse
 
 T = TypeVar("T")
 Loss = Callable[[torch.Tensor], torch.Tensor]

@@ -6,8 +6,8 @@ The file that SABOTAGE names says how: `everything` writes nothing, and a tensor
 import os
 from pathlib import Path
 
-from pitstop.refit.copies import Copies
-from pitstop.refit.target import Target
+from pitstop.refit.ops.copies import Copies
+from pitstop.refit.receiver.target import Target
 from pitstop.refit.transports.cuda_ipc import CudaIpc
 from pitstop.refit.transports.shm import Shm
 

@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar
 
-from pitstop.config import EngineConfig
+from pitstop.config.schema import EngineConfig
+from pitstop.engines.serving.args import check_args
+from pitstop.engines.serving.client import FrontClient
 from pitstop.errors import InputError
-from pitstop.front.args import check_args
-from pitstop.front.client import FrontClient
 
 
 class Builtin(FrontClient):

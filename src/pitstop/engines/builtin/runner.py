@@ -11,7 +11,7 @@ from pitstop.engines.builtin.decoder import Decoder
 from pitstop.engines.builtin.kernels import use_faster_kernels
 from pitstop.engines.builtin.model import Model
 from pitstop.engines.builtin.static_batch import StaticBatch
-from pitstop.models import context_of
+from pitstop.models.huggingface import context_of
 
 
 class Runner:

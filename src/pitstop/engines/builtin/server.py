@@ -6,12 +6,11 @@ import sys
 
 from pitstop.announcement import announcing_failure
 from pitstop.engines.builtin.runner import Runner
-from pitstop.engines.model_config import served_config
-from pitstop.front.device import use_device
-from pitstop.front.memory import sized_args
-from pitstop.front.rank_weights import RankWeights
-from pitstop.front.server import Server
-from pitstop.models import load_model
+from pitstop.engines.common.model_config import served_config
+from pitstop.engines.serving.memory import sized_args, use_device
+from pitstop.engines.serving.rank_weights import RankWeights
+from pitstop.engines.serving.server import Server
+from pitstop.models.huggingface import load_model
 from pitstop.protocols import EngineInfo, EngineSpec
 
 

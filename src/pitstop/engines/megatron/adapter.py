@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar
 
-from pitstop.config import EngineConfig
-from pitstop.front.args import check_args
-from pitstop.front.client import FrontClient
-from pitstop.megatron.architecture import Architecture
+from pitstop.config.schema import EngineConfig
+from pitstop.engines.serving.args import check_args
+from pitstop.engines.serving.client import FrontClient
+from pitstop.models.megatron.architecture import Architecture
 
 
 class Megatron(FrontClient):

@@ -12,13 +12,13 @@ import transformers
 from pitstop.announcement import announcing_failure
 from pitstop.engines.megatron import orders
 from pitstop.engines.megatron.batch import StaticBatch
-from pitstop.front.device import use_device
-from pitstop.front.rank_weights import RankWeights
-from pitstop.megatron.architecture import Architecture
-from pitstop.megatron.model import load_gpt, start_megatron
-from pitstop.megatron.weights import MegatronWeights
+from pitstop.engines.serving.memory import use_device
+from pitstop.engines.serving.rank_weights import RankWeights
+from pitstop.models.megatron.architecture import Architecture
+from pitstop.models.megatron.model import load_gpt, start_megatron
+from pitstop.models.megatron.weights import MegatronWeights
 from pitstop.protocols import EngineSpec
-from pitstop.refit.follower import Follower
+from pitstop.refit.receiver.worker import Follower
 
 log = logging.getLogger("pitstop")
 _TIMEOUT = timedelta(minutes=30)  # of a collective; an idle rank waits on its pipe instead

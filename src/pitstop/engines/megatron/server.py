@@ -11,8 +11,8 @@ import threading
 from typing import IO
 
 from pitstop.announcement import announce_failure, announcing_failure
-from pitstop.engines.model_config import served_config
-from pitstop.front.server import Server
+from pitstop.engines.common.model_config import served_config
+from pitstop.engines.serving.server import Server
 from pitstop.protocols import EngineInfo, EngineSpec
 
 log = logging.getLogger("pitstop")
@@ -48,7 +48,7 @@ def main() -> None:
         # Only now, so that all ranks sit through Megatron's slow import at the same time.
         from pitstop.engines.megatron.rank import Rank
         from pitstop.engines.megatron.replica import Replica
-        from pitstop.front.memory import sized_args
+        from pitstop.engines.serving.memory import sized_args
 
         replica = Replica(Rank(spec, 0, rendezvous), others)
         info = EngineInfo(spec.tp, spec.dtype, config=served_config(spec.model))

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from pitstop.engines.flags import flags_of
-from pitstop.front.memory import cache_bytes, context_for, has_recurrent_layers, shares_a_gpu, token_bytes
+from pitstop.engines.common.flags import flags_of
+from pitstop.engines.serving.memory import cache_bytes, context_for, has_recurrent_layers, shares_a_gpu, token_bytes
 from pitstop.protocols import EngineSpec
 
 _ROWS, _BATCH_TOKENS = 512, 8192

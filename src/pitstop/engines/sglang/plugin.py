@@ -13,15 +13,14 @@ from typing import Any
 import msgspec
 
 from pitstop.announcement import announce_logged_failures
-from pitstop.engines.limits import check_sampling, check_tokens
-from pitstop.engines.model_config import served_config
+from pitstop.engines.common.limits import check_sampling, check_tokens
+from pitstop.engines.common.model_config import served_config, with_shapes_of
 from pitstop.engines.sglang.adapter import HANDLER
 from pitstop.engines.sglang.refusals import refused_layers, refused_settings
 from pitstop.engines.sglang.session import Session
-from pitstop.engines.shapes import with_shapes_of
 from pitstop.protocols import Attach, Commit
 from pitstop.refit import RefitError
-from pitstop.refit.follower import Follower
+from pitstop.refit.receiver.worker import Follower
 
 _MANAGERS = "sglang.srt.managers"
 # SGLang catches an exception, logs it in these words, and then kills all its processes with SIGKILL.

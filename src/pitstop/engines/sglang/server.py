@@ -6,10 +6,10 @@ import sys
 import tempfile
 
 from pitstop import announcement, rpc
-from pitstop.engines.flags import flags_of
+from pitstop.engines.common.flags import flags_of
 from pitstop.engines.sglang.memory import memory_flags
 from pitstop.protocols import EngineSpec
-from pitstop.refit.hosts import LOOPBACK
+from pitstop.refit.net.hosts import LOOPBACK
 
 
 def _flags(spec: EngineSpec, port: int) -> list[str]:

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pitstop.refit.follower import Follower
+from pitstop.refit.receiver.worker import Follower
 
 
 class Session:

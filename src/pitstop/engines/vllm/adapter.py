@@ -4,11 +4,11 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from pitstop.config import EngineConfig
-from pitstop.engines.flags import check_flags
-from pitstop.engines.spans import Span, versions_of
+from pitstop.config.schema import EngineConfig
+from pitstop.engines.common.flags import check_flags
+from pitstop.engines.common.spans import Span, versions_of
 from pitstop.errors import InputError, NoRouteError, WorkerError
-from pitstop.models import check_heads
+from pitstop.models.huggingface import check_heads
 from pitstop.protocols import EngineInfo, EngineStatus, GenerateRequest, Sample, ScoreRequest
 from pitstop.rpc import Client, Empty
 

@@ -6,10 +6,10 @@ from typing import Any
 from vllm.distributed import get_tp_group
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 
-from pitstop.engines.shapes import with_shapes_of
+from pitstop.engines.common.model_config import with_shapes_of
 from pitstop.engines.vllm.refusals import check_settings
 from pitstop.engines.vllm.repacking import check_not_repacked
-from pitstop.refit.follower import Follower
+from pitstop.refit.receiver.worker import Follower
 
 
 @dataclass

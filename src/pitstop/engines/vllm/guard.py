@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pitstop.engines.limits import check_sampling, check_some_token_is_left
+from pitstop.engines.common.limits import check_sampling, check_some_token_is_left
 from pitstop.rpc import TOKEN_VARIABLE
 
 

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from pitstop.front.memory import cache_bytes, context_for, shares_a_gpu
+from pitstop.engines.serving.memory import cache_bytes, context_for, shares_a_gpu
 from pitstop.protocols import EngineSpec
 
 _ROWS, _BATCH_TOKENS = 512, 8192

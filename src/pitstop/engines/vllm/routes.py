@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from pitstop.engines.model_config import served_config
+from pitstop.engines.common.model_config import served_config
 from pitstop.errors import WorkerError
 from pitstop.protocols import EngineStatus
 

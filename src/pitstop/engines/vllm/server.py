@@ -9,12 +9,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pitstop import announcement
-from pitstop.engines.flags import flags_of
-from pitstop.engines.model_config import served_config
+from pitstop.engines.common.flags import flags_of
+from pitstop.engines.common.model_config import served_config
 from pitstop.engines.vllm.memory import fit_memory
 from pitstop.engines.vllm.plugin import BACKEND
 from pitstop.protocols import EngineSpec
-from pitstop.refit.hosts import LOOPBACK
+from pitstop.refit.net.hosts import LOOPBACK
 
 # The last is the outermost, so the token is checked before any other runs, the user's too.
 _MIDDLEWARE = ("guard.Limits", "routes.Routes", "guard.Guard")

@@ -7,13 +7,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
+from pitstop.concurrency import together
 from pitstop.errors import InputError
 from pitstop.launch.process import LoggedProcess
 from pitstop.launch.ray.cluster import free_nodes
 from pitstop.launch.ray.remote import Remote
 from pitstop.launch.ray.reservation import Reservation
 from pitstop.protocols import Claim, Command
-from pitstop.rpc import together
 
 
 class RayLauncher:

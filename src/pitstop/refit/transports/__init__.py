@@ -14,7 +14,7 @@ import torch
 
 from pitstop.refit.archive import Manifest
 from pitstop.refit.errors import RefitError
-from pitstop.refit.wire import Deadline
+from pitstop.refit.net.channel import Deadline
 
 __all__ = ["Deadline", "Read", "Reader", "Region", "Settings", "Span", "Transport"]
 

@@ -19,8 +19,8 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from pitstop.refit import memory
 from pitstop.refit.errors import RefitError
+from pitstop.refit.ops import memory
 from pitstop.refit.transports import Deadline, Read, Reader, Region, Transport
 from pitstop.refit.transports.environment import defaults
 

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import torch
 
-from pitstop.refit import archive, memory
+from pitstop.refit import archive
 from pitstop.refit.errors import RefitError
+from pitstop.refit.ops import memory
 from pitstop.refit.transports import Reader, Region, Settings, Transport
 from pitstop.refit.transports.mapping import MappingReader
 

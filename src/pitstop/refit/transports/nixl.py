@@ -15,9 +15,9 @@ import msgspec
 import numpy as np
 import torch
 
-from pitstop.refit import memory
 from pitstop.refit.errors import RefitError
-from pitstop.refit.hosts import is_loopback
+from pitstop.refit.net.hosts import is_loopback
+from pitstop.refit.ops import memory
 from pitstop.refit.transports import Deadline, Read, Reader, Region, Settings, Transport
 from pitstop.refit.transports.environment import defaults
 

@@ -14,7 +14,7 @@ import msgspec
 import torch
 
 from pitstop.refit.errors import RefitError
-from pitstop.refit.hosts import host_id, require_this_host
+from pitstop.refit.net.hosts import host_id, require_this_host
 from pitstop.refit.transports import Region, Transport
 from pitstop.refit.transports.mapping import MappingReader
 

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from pitstop.config import TrainerConfig
+from pitstop.config.schema import TrainerConfig
 from pitstop.errors import InputError
 
 

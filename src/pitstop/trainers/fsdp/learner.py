@@ -14,13 +14,13 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from pitstop.config import Config
-from pitstop.models import load_model
+from pitstop.config.schema import Config
+from pitstop.models.huggingface import load_model
 from pitstop.protocols import Role, TrainerSpec
-from pitstop.refit.shards import Shard
-from pitstop.refit.weights import Inspector, Inventory, Weights, local_box, local_tensor
+from pitstop.refit.layout.shards import Shard
+from pitstop.refit.model.inventory import Inspector, Inventory, Weights, local_box, local_tensor
 from pitstop.trainers import worker
-from pitstop.trainers.checkpointer import Export
+from pitstop.trainers.checkpoint import Export
 from pitstop.trainers.fsdp import store
 from pitstop.trainers.fsdp.policy import Critic, Policy
 from pitstop.trainers.fsdp.saving import Saver

@@ -13,8 +13,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
-from pitstop.config import Config
-from pitstop.refit.weights import local_box, local_tensor
+from pitstop.config.schema import Config
+from pitstop.refit.model.inventory import local_box, local_tensor
 from pitstop.trainers.fsdp.lora_targets import find_targets
 from pitstop.trainers.fsdp.twin import without_parameters
 

@@ -11,10 +11,10 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
-from pitstop.models import write_weights
-from pitstop.refit.huggingface import Loaded, destinations
+from pitstop.models.huggingface import write_weights
+from pitstop.models.source import Source, is_quantised, stored_tensors
+from pitstop.refit.model.huggingface import Loaded, destinations
 from pitstop.trainers.fsdp.twin import without_parameters
-from pitstop.trainers.source import Source, is_quantised, stored_tensors
 
 
 class Saver:

@@ -11,8 +11,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from pitstop.trainers.attention import attend
-from pitstop.trainers.layout import Layout
+from pitstop.trainers.prefix_attention import attend
+from pitstop.trainers.prefix_layout import Layout
 
 log = logging.getLogger(__name__)
 

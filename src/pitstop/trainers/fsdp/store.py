@@ -9,8 +9,8 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from pitstop.refit.shards import Shard
-from pitstop.refit.weights import Inventory
+from pitstop.refit.layout.shards import Shard
+from pitstop.refit.model.inventory import Inventory
 
 
 def write(state: Inventory, folder: Path, group: dist.ProcessGroup) -> None:

@@ -2,9 +2,9 @@
 
 from typing import Any, ClassVar
 
-from pitstop.config import TrainerConfig
+from pitstop.config.schema import TrainerConfig
 from pitstop.errors import InputError
-from pitstop.megatron.architecture import Architecture
+from pitstop.models.megatron.architecture import Architecture
 
 
 class Megatron:

@@ -16,23 +16,23 @@ from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from pitstop.megatron.architecture import Architecture
-from pitstop.megatron.checkpoint import write_boxes
-from pitstop.megatron.cuts import Run
-from pitstop.megatron.model import load_gpt, start_megatron
-from pitstop.megatron.weights import MegatronWeights
+from pitstop.models.megatron.architecture import Architecture
+from pitstop.models.megatron.checkpoint import write_boxes
+from pitstop.models.megatron.cuts import Run
+from pitstop.models.megatron.model import load_gpt, start_megatron
+from pitstop.models.megatron.weights import MegatronWeights
+from pitstop.models.source import Source, stored_tensors
 from pitstop.protocols import Role, TrainerSpec
-from pitstop.refit.boxes import Box
-from pitstop.refit.weights import Inventory, Weights
+from pitstop.refit.layout.boxes import Box
+from pitstop.refit.model.inventory import Inventory, Weights
 from pitstop.trainers import worker
-from pitstop.trainers.checkpointer import Export, copied_to_host
+from pitstop.trainers.checkpoint import Export, copied_to_host
 from pitstop.trainers.megatron import store
 from pitstop.trainers.megatron.head import Head, ValueHead
 from pitstop.trainers.megatron.sharing import LayoutAttention, run_shared
 from pitstop.trainers.megatron.state import OptimizerState
 from pitstop.trainers.micro_batch import MicroBatch
 from pitstop.trainers.offload import HostCopies
-from pitstop.trainers.source import Source, stored_tensors
 
 
 class MegatronLearner:

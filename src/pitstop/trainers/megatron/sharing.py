@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 
-from pitstop.megatron.attention import TorchAttention
-from pitstop.trainers.attention import attend
-from pitstop.trainers.layout import Layout
+from pitstop.models.megatron.attention import TorchAttention
+from pitstop.trainers.prefix_attention import attend
+from pitstop.trainers.prefix_layout import Layout
 
 
 @dataclass

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from pitstop.megatron.cuts import Run
-from pitstop.refit.boxes import Box
-from pitstop.refit.shards import Shard
-from pitstop.refit.weights import Inventory
+from pitstop.models.megatron.cuts import Run
+from pitstop.refit.layout.boxes import Box
+from pitstop.refit.layout.shards import Shard
+from pitstop.refit.model.inventory import Inventory
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 

@@ -14,7 +14,7 @@ from megatron.core.dist_checkpointing.strategies.torch import (
     mcore_to_pyt_state_dict,
 )
 
-from pitstop.refit.weights import Inventory
+from pitstop.refit.model.inventory import Inventory
 
 
 def write(state: Inventory, folder: Path, group: dist.ProcessGroup) -> None:

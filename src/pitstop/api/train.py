@@ -1,0 +1,61 @@
+"""Plans a run, and carries it out."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+
+from pitstop.concurrency import RunSync, event_loop, first
+from pitstop.config.schema import Config
+from pitstop.controller.checkpoint import Position
+from pitstop.controller.preflight.plan import Plan, make_plan
+from pitstop.controller.resume.decide import check_folder, has_finished, marker_for, rewind
+from pitstop.controller.resume.identity import Identity, identity
+from pitstop.controller.signals import StopSignals
+from pitstop.controller.supervisor import Supervisor
+from pitstop.controller.workers import hired
+from pitstop.report.progress import Progress
+from pitstop.report.streams import forgiving_streams
+from pitstop.run_folder import RunFolder
+from pitstop.tasks.rewards.function import Source
+
+
+def check(asked: Config, run: RunSync, rewards: Sequence[Source] = ()) -> Plan:
+    plan = _printed(make_plan(asked, run, rewards))
+    check_folder(plan, run, print)
+    return plan
+
+
+def train(asked: Config, rewards: Sequence[Source] = ()) -> Path:
+    """Returns the folder of the trained model."""
+    with forgiving_streams(), event_loop() as run:
+        plan = _printed(make_plan(asked, run, rewards))
+        config = plan.config
+        # A notebook gets plain lines. Its kernel sets FORCE_COLOR, which rich would take for a terminal.
+        console = Console(highlight=False, force_jupyter=False, force_terminal=sys.stdout.isatty())
+        ours = identity(plan)
+        with RunFolder(config, plan.model.tokenizer) as folder, Progress(config.steps, console) as progress:
+            folder.marker = marker_for(plan, ours, run, progress.warn)
+            if not has_finished(config, folder.marker, progress.say):
+                at = rewind(config, folder, progress.warn)
+                with StopSignals(progress.warn) as signals:
+                    run(_supervise(plan, ours, folder, progress, signals, at))
+            progress.say(f"the trained model is in {folder.path / 'model'}")
+    return folder.path / "model"
+
+
+def _printed(plan: Plan) -> Plan:
+    for label, text in plan.summary.items():
+        print(f"{label:<9} {text}", flush=True)
+    return plan
+
+
+async def _supervise(
+    plan: Plan, ours: Identity, folder: RunFolder, progress: Progress, signals: StopSignals, at: Position
+) -> None:
+    async def supervise() -> None:
+        async with hired(plan, folder.logs) as workers:
+            await Supervisor(plan, ours.models, workers, folder, progress, signals).run(at)
+
+    await first([supervise(), signals.forced_stop()])

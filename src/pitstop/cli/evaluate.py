@@ -1,0 +1,82 @@
+"""`pitstop eval` measures a model on held-out tasks."""
+
+import asyncio
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from pitstop.cli.export import trained_model
+from pitstop.config.load import config_from_dict, load_config
+from pitstop.config.schema import AlgorithmConfig, Config, RefitConfig, TeacherConfig, TrainerConfig
+from pitstop.controller.checkpoint import is_checkpoint
+from pitstop.controller.evaluation import estimates, judge_of, sample_all
+from pitstop.controller.preflight.plan import make_plan
+from pitstop.errors import InputError
+from pitstop.run_folder import is_run
+
+
+def evaluate(
+    target: str,
+    overrides: Sequence[str],
+    step: int | None,
+    greedy: bool,
+    judge: str | None,
+    threshold: float,
+    save: Path | None,
+    as_json: bool,
+) -> None:
+    with asyncio.Runner() as runner:
+        if save and (save.exists() or not save.parent.is_dir()):
+            raise InputError(f"--save {save} " + ("already exists" if save.exists() else "is in no folder"))
+        plan = make_plan(evaluation_config(target, overrides, step), runner.run)
+        judge = judge_of(plan, judge)
+        for label in ("model", "tasks", "rewards", "engine"):
+            print(f"{label:<9} {plan.summary.get(label, 'none')}", file=sys.stderr, flush=True)
+        groups = runner.run(sample_all(plan, greedy))
+        found = estimates(groups, judge, threshold)
+        left_out = len(plan.tasks) - len(groups)
+        if as_json:
+            counts = {"model": plan.config.model, "tasks": len(groups), "left_out": left_out, "samples": len(groups[0])}
+            print(json.dumps(counts | {name: estimate._asdict() for name, estimate in found.items()}))
+        else:
+            print(f"{len(groups):,} tasks x {len(groups[0])} samples; a pass is {judge} >= {threshold:g}")
+            if left_out:
+                print(f"{left_out:,} more failed on the engine, and are left out of every figure")
+            for name, (value, low, high) in found.items():
+                interval = "" if low is None else f"  (95%: {low:.3f} to {high:.3f})"
+                print(f"{name:<{max(map(len, found))}} {value:7.3f}{interval}")
+        if save:
+            rows = (rollout.row(not plan.environment.plain) for group in groups for rollout in group)
+            save.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def evaluation_config(target: str, overrides: Sequence[str], step: int | None) -> Config:
+    """Its `data.train` is the held-out tasks."""
+    if any(override.startswith("engine.urls") for override in overrides):
+        raise InputError("eval starts its own servers, so that it knows which weights they have; remove engine.urls")
+    path = Path(target)
+    if is_run(path) or is_checkpoint(path) or step is not None:
+        model, run = trained_model(path, step).resolve(), path.resolve().parents[1] if is_checkpoint(path) else path
+        if is_run(run):
+            config = load_config(run / "config.toml", [f"model={model}", *overrides])
+        else:
+            config = config_from_dict({"model": model, "data.train": "unused"}, overrides)
+    elif path.suffix == ".toml":
+        config = load_config(path, overrides)
+    else:
+        config = config_from_dict({"model": target, "data.train": "unused"}, overrides)
+    if not config.data.eval:
+        raise InputError(f"{target} names no held-out tasks; add data.eval=FILE")
+    if not (config.reward.functions or config.environment.function):
+        raise InputError(f"{target} names no reward; add reward.functions=NAME")
+    sections = {
+        "data": config.data.model_copy(update={"train": config.data.eval, "eval": None}),
+        "algorithm": AlgorithmConfig(),
+        "trainer": TrainerConfig().model_copy(update={"ranks": 0}),
+        "engine": config.engine.model_copy(update={"urls": []}),
+        "teacher": TeacherConfig(),
+        "refit": RefitConfig(),
+        "cluster": config.cluster.model_copy(update={"colocate": False}),
+    }
+    return config.model_copy(update=sections)

@@ -1,0 +1,71 @@
+"""Runs coroutines side by side so that none outlives its caller, and runs them from plain code or a notebook."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+RunSync = Callable[[Coroutine], Any]  # runs a coroutine to its end, from plain code
+
+
+async def cancel(*tasks: asyncio.Future[Any]) -> None:
+    """Returns once they have ended, however they do."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
+    """Awaits all at once. The first error cancels the rest and is raised as it is."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await cancel(*tasks)
+
+
+async def first(calls: Iterable[Awaitable[T]]) -> T:
+    """The result or the error of whichever ends first, or of the earliest listed among several. Cancels the rest."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task in done).result()
+    finally:
+        await cancel(*tasks)
+
+
+def event_loop() -> AbstractContextManager[RunSync]:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return _here()
+    return _on_a_thread()
+
+
+@contextmanager
+def _here() -> Iterator[RunSync]:
+    with asyncio.Runner() as runner:
+        yield runner.run
+
+
+@contextmanager
+def _on_a_thread() -> Iterator[RunSync]:
+    runner, interrupted = asyncio.Runner(), asyncio.Event()
+
+    def run(coroutine: Coroutine) -> Any:
+        outcome = thread.submit(runner.run, first([coroutine, interrupted.wait()]))
+        try:
+            return outcome.result()
+        except KeyboardInterrupt:
+            loop.call_soon_threadsafe(interrupted.set)
+            wait([outcome])  # for the workers to be stopped
+            raise
+
+    with ThreadPoolExecutor(1) as thread:
+        loop = thread.submit(runner.get_loop).result()
+        try:
+            yield run
+        finally:
+            thread.submit(runner.close).result()

@@ -1,0 +1,211 @@
+"""Reads a config from a TOML file or a dict, and `key=value` overrides."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from pitstop.config.schema import GYM_PREFIX, HUB_PREFIX, Config, DataConfig, Section
+from pitstop.errors import InputError
+from pitstop.escapes import eaten_command
+
+MAX_BYTES = 1 << 20
+_FUNCTIONS = ("reward.functions", "environment.function", "environment.tools", "algorithm.advantage", "algorithm.loss")
+_SOURCES = ("data.train", "data.eval")
+_MODELS = ("model", "teacher.model")
+
+
+def _keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from _keys(field.annotation, f"{name}.")
+        else:
+            yield prefix + name, field.annotation
+
+
+KEYS = dict(_keys(Config))
+_TABLES = [key for key in KEYS if key.endswith("args")]  # the user chooses their keys
+_SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """Paths in the file are relative to the file, and those in overrides to the current folder."""
+    return _config(_read(path), path.parent, path.stem, overrides)
+
+
+def config_from_dict(settings: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """`settings` is laid out as the file is, or has dotted keys. Paths are relative to the current folder."""
+    return _config(_plain(settings), Path.cwd(), "run", overrides)
+
+
+def data_config(source: str, arguments: Sequence[str]) -> DataConfig:
+    """From a command line, where `data.` may be left out, and a shell may have expanded a glob to several files."""
+    files = [text for text in arguments if "=" not in text or os.path.exists(text)]  # noqa: PTH110
+    given = [text for text in arguments if text not in files]
+    overrides = [f"data.{text}" if re.split("[.=]", text)[0] in DataConfig.model_fields else text for text in given]
+    settings = {"model": "unused", "data.train": [source, *files]}
+    return config_from_dict(settings, overrides).data
+
+
+def _config(settings: dict[str, Any], base: Path, run_name: str, overrides: Sequence[str]) -> Config:
+    values: dict[str, Any] = {}
+    for key, value in _flattened(settings):
+        _set(values, key, _anchored(key, value, base))
+    for override in overrides:
+        key, equals, text = (part.strip() for part in override.partition("="))
+        if not equals:
+            raise InputError(f"{override!r} is not an override; write key=value, as in trainer.lr=1e-5")
+        _set(values, key, _anchored(key, _parsed(key, text), Path.cwd()))
+    values.setdefault("out", str(Path.cwd() / "runs" / run_name))
+
+    if asked := next((f"{key} = {value!r}" for key, value in values.items() if _is_in_process(key, value)), None):
+        raise InputError(
+            f"{asked}: Pitstop has no in-process rollout mode; engines are always HTTP servers. "
+            "Set cluster.colocate = true to share GPUs with the trainer."
+        )
+    if unknown := [key for key in values if key not in KEYS]:
+        raise InputError("\n".join(map(_unknown, unknown)))
+    for key in ("data.system", "data.prompt_template"):
+        if isinstance(prompt := values.get(key), str) and (command := eaten_command(prompt)):
+            raise InputError(
+                f"{key} = {prompt!r:.80} has a control character where {command} was meant; write \\{command}, or put "
+                "LaTeX in 'single quotes'"
+            )
+    tables: dict[str, Any] = {section: {} for section in _SECTIONS}
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (tables[section] if section else tables)[name] = value
+    try:
+        return Config.model_validate(tables)
+    except ValidationError as error:
+        raise InputError(describe(error)) from None
+
+
+def _set(values: dict[str, Any], key: str, value: Any) -> None:
+    """Sets a key. One inside a table such as `engine.args` is added to what the table has."""
+    table = next((name for name in _TABLES if key.startswith(f"{name}.")), None)
+    if table is None:
+        values[key] = value
+    elif isinstance(entries := values.get(table, {}), dict):
+        values[table] = entries | {key.removeprefix(f"{table}."): value}
+    else:
+        raise InputError(f"cannot set {key}, because {table} is not a table")
+
+
+def engine_args(pairs: Sequence[str]) -> dict[str, Any]:
+    """The table `engine.args`, from `key=value` pairs on a command line."""
+    if odd := [pair for pair in pairs if not all(pair.partition("=")[:2])]:
+        raise InputError(f"{odd[0]!r} is not an engine argument; write key=value, as in max_model_len=4096")
+    return {key: _parsed(f"engine.args.{key}", text) for key, _, text in (pair.partition("=") for pair in pairs)}
+
+
+def located(key: str, value: str) -> str:
+    """A command line's value for `key`, made absolute if it is a path."""
+    return _anchored(key, value, Path.cwd())
+
+
+def describe(error: ValidationError, prefix: str = "") -> str:
+    lines: dict[str, str] = {}
+    for problem in error.errors():
+        key = prefix + ".".join(map(str, problem["loc"][:2]))
+        if problem["type"] == "missing":
+            lines[key] = f"{key} is required"
+        elif problem["type"] == "extra_forbidden":
+            lines[key] = f"unknown key {key}"
+        else:
+            lines[key] = f"{key} = {problem['input']!r:.80}: {problem['msg'].removeprefix('Input ')}"
+    return "\n".join(lines.values())
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB, so it is not a config")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read the config {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def _plain(value: Any) -> Any:
+    """Python's ways to write a value, in the types that TOML gives."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _flattened(tables: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in tables.items():
+        if isinstance(value, dict) and name not in KEYS and (value or name in _SECTIONS):
+            yield from ((f"{name}.{key}", inner) for key, inner in value.items())
+        else:
+            yield name, value
+
+
+def _parsed(key: str, text: str) -> Any:
+    """An override's value: TOML, except that text needs no quotes and a list needs no brackets."""
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        value = text
+    if key.startswith("data.template_args.") and text in ("True", "False"):  # as text, both would be true
+        return text == "True"
+    if key in KEYS:
+        items = [item for part in text.strip("[]").split(",") if (item := part.strip(" '\""))]
+        if key in _SOURCES and not isinstance(value, list) and len(items) > 1 and not os.path.exists(text):  # noqa: PTH110
+            return items
+        for reading, strict in ((value, True), (text, False), (items, False)):
+            with suppress(ValidationError):
+                return TypeAdapter(KEYS[key]).validate_python(reading, strict=strict)
+    return value
+
+
+def _anchored(key: str, value: Any, base: Path) -> Any:
+    def absolute(path: str) -> str:  # not resolve(): an environment's python is a link, and must stay one
+        return os.path.abspath(base / os.path.expanduser(path))  # noqa: PTH100, PTH111
+
+    if key in _FUNCTIONS + _SOURCES and isinstance(value, list):
+        return [_anchored(key, item, base) if isinstance(item, str) else item for item in value]
+    if not (isinstance(value, str) and value):
+        return value
+    if key in _FUNCTIONS and ".py:" in value:
+        file, _, function = value.rpartition(":")
+        return f"{absolute(file)}:{function}"
+    is_path = (
+        key in ("out", "refit.folder")
+        or (key in _SOURCES and not value.startswith((HUB_PREFIX, GYM_PREFIX)))
+        or (key.endswith(".python") and "/" in value)
+        or (key in _MODELS and (value.startswith((".", "~")) or os.path.isdir(absolute(value))))  # noqa: PTH112
+    )
+    return absolute(value) if is_path else value
+
+
+def _is_in_process(key: str, value: Any) -> bool:
+    """Whether a setting asks for generation inside the trainer, as other frameworks spell it."""
+    names = ("sync", "spmd", "inprocess", "inproc", "colocate", "offline", "hf")
+    if key in ("rollout.mode", "engine.mode", "engine.backend"):
+        return str(value).lower().replace("-", "").replace("_", "") in names
+    return key.rpartition(".")[2] in ("in_process", "hybrid_engine", "spmd") and key not in KEYS
+
+
+def _unknown(key: str) -> str:
+    if key in _SECTIONS:
+        return f"{key} is a section; its keys are " + ", ".join(name for name in KEYS if name.startswith(f"{key}."))
+    if key.rpartition(".")[2] in ("top_p", "top_k", "min_p", "repetition_penalty"):
+        return f"{key}: Pitstop never truncates or penalises sampling, because the trainer's logprobs would not match"
+    same_name = [name for name in KEYS if name.rpartition(".")[2] == key.lower().rpartition(".")[2]]
+    nearest = difflib.get_close_matches(
+        key.lower(), same_name or [*KEYS, *_SECTIONS], n=1, cutoff=0 if same_name else 0.8
+    )
+    return f"unknown key {key}" + (f"; did you mean {nearest[0]}?" if nearest else "; docs/config.md lists them all")

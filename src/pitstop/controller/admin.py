@@ -1,0 +1,111 @@
+"""How replicas join and leave a running job: the controller's endpoint, and `pitstop fleet`, which calls it."""
+
+import itertools
+import os
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import msgspec
+
+from pitstop import rpc
+from pitstop.controller.workers import Workers
+from pitstop.errors import InputError, WorkerError
+from pitstop.fleet.monitor import Warden
+from pitstop.launch.addresses import host_for
+from pitstop.launch.auth import user_token
+from pitstop.refit import RefitError
+from pitstop.refit.net.hosts import is_loopback
+from pitstop.run_folder import in_use
+
+_ADDRESS = "controller.json"
+_MAX_REQUEST_BYTES = 1 << 16
+
+
+class _Address(msgspec.Struct):
+    url: str
+    token_file: str | None  # outside the run's folder, which people share; None if the environment has the token
+    timeout_s: float
+
+
+class _Join(msgspec.Struct):
+    url: str
+    token: str  # the server's
+
+
+class _Leave(msgspec.Struct):
+    name: str
+
+
+class Standing(msgspec.Struct):
+    name: str
+    url: str
+    serving: bool
+    load: int
+    restarts: int
+
+
+class _Door:
+    def __init__(self, warden: Warden, workers: Workers) -> None:
+        self._warden, self._workers = warden, workers
+        self._numbers, self._joining = itertools.count(len(warden.members)), set[str]()
+
+    async def fleet(self, request: rpc.Empty) -> list[Standing]:
+        serving = self._warden.fleet.replicas
+        members = ((member.replica, member.restarts) for member in self._warden.members)
+        return [Standing(each.name, each.url, each in serving, each.load, restarts) for each, restarts in members]
+
+    async def join(self, request: _Join) -> rpc.Empty:
+        plan, url = self._workers.plan, request.url.rstrip("/")
+        if plan.config.cluster.colocate:
+            raise InputError("a run with cluster.colocate takes only the engines that it starts")
+        if not is_loopback(host_for([url], "--join")) and is_loopback(plan.host) and not plan.placement.remote:
+            raise InputError(f"{url} is on another host, and this run's trainer listens on loopback only")
+        teachers = (each.rstrip("/") for each in plan.config.teacher.urls)
+        if url in (*self._joining, *teachers, *(member.replica.url for member in self._warden.members)):
+            raise InputError(f"{url} is already part of this run")
+        self._joining.add(url)
+        try:
+            await self._warden.admit(await self._workers.guest(f"engine-{next(self._numbers)}", url, request.token))
+        except RefitError as error:
+            raise WorkerError(str(error)) from None
+        finally:
+            self._joining.remove(url)
+        return rpc.Empty()
+
+    async def leave(self, request: _Leave) -> rpc.Empty:
+        await self._warden.remove(request.name)
+        return rpc.Empty()
+
+
+@asynccontextmanager
+async def open_door(run: Path, warden: Warden, workers: Workers) -> AsyncIterator[None]:
+    door, config = _Door(warden, workers), workers.plan.config
+    routes: dict[str, rpc.Handler] = {"/fleet": door.fleet, "/join": door.join, "/leave": door.leave}
+    async with rpc.listening(routes, workers.token, max_bytes=_MAX_REQUEST_BYTES) as port:
+        with tempfile.NamedTemporaryFile("w", prefix="pitstop-token-") as secret:
+            if ours := not os.environ.get(rpc.TOKEN_VARIABLE):
+                print(workers.token, end="", file=secret, flush=True)
+            wait_s = config.trainer.timeout_s + 4 * config.refit.timeout_s  # a step to end, and then a refit
+            address = _Address(f"http://127.0.0.1:{port}", secret.name if ours else None, wait_s)
+            (run / _ADDRESS).write_bytes(msgspec.json.encode(address))
+            try:
+                yield
+            finally:
+                (run / _ADDRESS).unlink(missing_ok=True)
+
+
+async def change_fleet(run: Path, join: Sequence[str], leave: Sequence[str]) -> list[Standing]:
+    """Returns the fleet as it then is."""
+    if not (in_use(run) and (run / _ADDRESS).exists()):
+        raise InputError(f"no run is going in {run}, or its workers are still starting")
+    address = msgspec.json.decode((run / _ADDRESS).read_bytes(), type=_Address)
+    token = Path(address.token_file).read_text() if address.token_file else os.environ.get(rpc.TOKEN_VARIABLE, "")
+    async with rpc.session() as session:
+        client = rpc.Client(session, "the run", address.url, token)
+        for url in join:
+            await client.call("/join", _Join(url, user_token(create=False)), rpc.Empty, address.timeout_s)
+        for name in leave:
+            await client.call("/leave", _Leave(name), rpc.Empty, 60)
+        return await client.call("/fleet", rpc.Empty(), list[Standing], 60)

@@ -1,0 +1,65 @@
+"""Samples a model on held-out tasks, with a run's engines and rewards and no trainer, and sums up the results."""
+
+import functools
+import math
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from pitstop.algorithms.estimates import Estimate, mean_of, pass_at
+from pitstop.concurrency import first, together
+from pitstop.controller.preflight.plan import Plan
+from pitstop.controller.workers import hired
+from pitstop.errors import InputError
+from pitstop.fleet.left_out import LeftOut
+from pitstop.fleet.monitor import Warden
+from pitstop.fleet.pool import Fleet
+from pitstop.rollout.episode import Group
+from pitstop.rollout.worker import Sampler
+from pitstop.tasks.rewards.reward import ENVIRONMENT
+from pitstop.tasks.task import Task
+
+
+async def sample_all(plan: Plan, greedy: bool) -> list[Group]:
+    """Returns a group for each task that is not left out. The engines' logs are kept only after a failure."""
+    logs = Path(tempfile.mkdtemp(prefix="pitstop-eval-"))
+    say = functools.partial(print, file=sys.stderr)
+    async with hired(plan, logs) as workers:
+        members = await workers.replicas("engine")
+        fleet = Fleet([member.replica for member in members], has_weights=True)
+        sampler = Sampler(plan.config, fleet, None, plan.environment, plan.rewards, LeftOut(plan.tasks, say))
+
+        async def sample(task: Task) -> Group | None:
+            return await (sampler.greedy_all([task]) if greedy else sampler.group(task, task.id))
+
+        async with Warden(fleet, plan.config.cluster, say) as warden:
+            for member in members:
+                warden.keep(member)
+            groups = await first([together(map(sample, plan.tasks)), warden.failure()])
+    if sampler.left_out:
+        say(f"the engines' logs are in {logs}")
+    else:
+        shutil.rmtree(logs)
+    return [group for group in groups if group]
+
+
+def estimates(groups: Sequence[Group], judge: str, threshold: float) -> dict[str, Estimate]:
+    """A sample passes if the reward named `judge` gives it `threshold` or more. k doubles up to the samples."""
+    found = {"reward/mean": mean_of([[rollout.reward for rollout in group] for group in groups])}
+    for name in dict.fromkeys(name for group in groups for rollout in group for name in rollout.rewards):
+        given = ([rollout.rewards[name] for rollout in group if name in rollout.rewards] for group in groups)
+        found[f"rewards/{name}"] = mean_of(list(filter(None, given)))
+    passed = [[rollout.rewards.get(judge, -math.inf) >= threshold for rollout in group] for group in groups]
+    samples = len(groups[0])
+    ks = sorted({*(2**power for power in range(samples.bit_length())), samples})
+    return found | {f"pass@{k}": pass_at(k, passed) for k in ks}
+
+
+def judge_of(plan: Plan, asked: str | None) -> str:
+    """By default, the first reward."""
+    names = [reward.name for reward in plan.rewards] + [ENVIRONMENT] * bool(plan.config.environment.function)
+    if asked and asked.partition("/")[0] not in names:
+        raise InputError(f"--judge {asked} is not a reward; choose from {', '.join(names)}")
+    return asked or names[0]

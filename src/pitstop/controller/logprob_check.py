@@ -1,0 +1,174 @@
+"""Compares logprobs on every step, for what digests cannot see: a wrong mapping of tensors, or a stale cache."""
+
+import asyncio
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from pitstop.concurrency import cancel
+from pitstop.config.schema import Config
+from pitstop.errors import LogprobGapError, WorkerError
+from pitstop.fleet.pool import Fleet
+from pitstop.fleet.replica import Replica
+from pitstop.protocols import GenerateRequest, Trainer, Trajectory
+from pitstop.rollout.episode import Rollout
+
+# Limits on the mean over a step's tokens, at temperature 1. In half precision, a sound run's mean depends on its model.
+_FLOAT32_LIMIT = 1e-3
+_FIRST_LIMIT = 0.25  # while there is no baseline; a sound 8B model has 0.05, and other weights give more than 1
+_JUMP = 4  # times the baseline
+_LOWEST_LIMIT, _HIGHEST_LIMIT = 0.05, 0.5
+_OUTLIER = 4.0  # one token can be this far off in a sound run, as when a router's choice flips
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Sums the logprob differences on tokens that the trainer's version sampled, and that the trainer could score."""
+
+    tokens: int = 0
+    total: float = 0.0
+    max: float = 0.0
+
+    @classmethod
+    def of(cls, ours: Sequence[float], theirs: Sequence[float], versions: Sequence[int], version: int) -> Self:
+        gaps = np.abs(np.subtract(ours, theirs))[np.equal(versions, version) & np.isfinite(ours)]
+        return cls(len(gaps), float(gaps.sum()), float(gaps.max(initial=0)))
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.tokens if self.tokens else 0.0
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(self.tokens + other.tokens, self.total + other.total, max(self.max, other.max))
+
+
+class Baseline:
+    """Remembers the highest mean gap of the run's earlier steps, which is what rounding alone has been seen to give."""
+
+    def __init__(self, earlier: Iterable[float] = ()) -> None:
+        self.highest = max(earlier, default=0.0)
+
+    def add(self, gap: Gap) -> None:
+        self.highest = max(self.highest, gap.mean)
+
+
+def gap_tolerance(config: Config, engine_dtypes: Iterable[str], baseline: Baseline, tokens: int) -> float:
+    """Returns the largest mean gap over so many tokens that passes."""
+    if config.algorithm.max_logprob_gap:
+        return config.algorithm.max_logprob_gap
+    sharpening = 1 / min(1, config.rollout.temperature)
+    if all(dtype in ("float32", "float") for dtype in (config.dtype, *engine_dtypes)):
+        return _FLOAT32_LIMIT * sharpening
+    if baseline.highest:
+        limit = min(max(_JUMP * baseline.highest, _LOWEST_LIMIT * sharpening), _HIGHEST_LIMIT * sharpening)
+    else:
+        limit = _FIRST_LIMIT * sharpening
+    return limit + min(_OUTLIER / tokens, limit)
+
+
+def check_gap(gap: Gap, tolerance: float, step: int, replica: str) -> None:
+    if gap.mean <= tolerance:
+        return
+    if step == 1:
+        cause = (
+            "it computes another model from the same weights (quantisation, another config, a wrong mapping of "
+            "tensors), or it changes the distribution it samples (penalties, top-p, logprobs before temperature)"
+        )
+    else:
+        cause = (
+            "it kept something from older weights, such as a cache or a repacked copy, or something else wrote to it"
+        )
+    raise LogprobGapError(
+        f"step {step}: {replica}'s logprobs differ from the trainer's by {gap.mean:.3g} on average "
+        f"(at most {gap.max:.3g}, over {gap.tokens} tokens), past the tolerance of {tolerance:.3g}.\n"
+        f"Most likely {cause}. If the gap is expected, raise algorithm.max_logprob_gap."
+    )
+
+
+_ENOUGH = 64  # tokens of a replica, so that one outlier does not decide
+_PROBE_PROMPT, _PROBE_SAMPLES, _PROBE_TOKENS = 32, 8, 8
+
+
+class Proof:
+    """Of one step, for each replica that sampled some of its batch.
+
+    The logprobs that training computes anyway are usually enough. But it skips groups without signal, which is what
+    a broken replica would give, and where generation runs ahead a batch may have no token of the trainer's version.
+    So each replica is then also sent a short probe, before the step's prompts can fill its queue.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        trainer: Trainer,
+        fleet: Fleet,
+        prompt: list[int],
+        step: int,
+        baseline: Baseline,
+    ) -> None:
+        self._baseline = baseline
+        self._config, self._trainer, self._fleet, self._step = config, trainer, fleet, step
+        tokens = min(_PROBE_TOKENS, config.rollout.max_tokens)
+        self._probe = GenerateRequest(
+            prompt[:_PROBE_PROMPT], [*range(_PROBE_SAMPLES)], tokens, config.rollout.temperature
+        )
+
+    async def __aenter__(self) -> Self:
+        probed = self._fleet.replicas if self._config.algorithm.max_staleness else ()
+        self._probes = {replica.name: asyncio.create_task(self._ask(replica)) for replica in probed}
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await cancel(*self._probes.values())
+
+    async def check(self, rollouts: Mapping[Rollout, Sequence[float]]) -> Gap:
+        """Call it before the step's first update, with the trainer's logprobs of each rollout that it has seen."""
+        version, gaps = self._step - 1, {rollout.replica: Gap() for rollout in rollouts}
+        for rollout, ours in rollouts.items():
+            self._check_versions(rollout.replica, rollout.versions, self._config.algorithm.max_staleness)
+            if ours:
+                gaps[rollout.replica] += Gap.of(ours, rollout.logprobs, rollout.versions, version)
+        unknown = [rollout for rollout, ours in rollouts.items() if not ours]
+        witnesses = [(name, each) for name in gaps for each in await self._witnesses(name, gaps[name].tokens, unknown)]
+        scores = await self._trainer.score([trajectory for _, trajectory in witnesses]) if witnesses else []
+        for (name, trajectory), ours in zip(witnesses, scores, strict=True):
+            gaps[name] += Gap.of(ours, trajectory.sampled_logprobs, trajectory.sampled_versions, version)
+        for name, gap in gaps.items():
+            if gap.tokens:  # one that was lost after sampling only stale tokens has nothing left to prove
+                tolerance = gap_tolerance(self._config, self._fleet.dtypes, self._baseline, gap.tokens)
+                check_gap(gap, tolerance, self._step, name)
+        pooled = sum(gaps.values(), Gap())
+        self._baseline.add(pooled)
+        return pooled
+
+    async def _witnesses(self, replica: str, tokens: int, rollouts: Sequence[Rollout]) -> list[Trajectory]:
+        """What to score, if `tokens` are too few."""
+        found = []
+        for segment in (s for rollout in rollouts if rollout.replica == replica for s in rollout.episode.segments):
+            if tokens < _ENOUGH and (fresh := segment.sampled_versions.count(self._step - 1)):
+                found.append(segment)
+                tokens += fresh
+        if tokens < _ENOUGH and replica in self._probes:
+            found += await self._probes[replica]
+        return found
+
+    async def _ask(self, replica: Replica) -> list[Trajectory]:
+        try:
+            samples = await self._fleet.call(replica, replica.engine.generate(self._probe))
+        except WorkerError as error:
+            self._fleet.drop(replica, error)
+            return []
+        for sample in samples:
+            self._check_versions(replica.name, sample.versions, staleness=0)
+        return [Trajectory.of(self._probe.prompt, sample) for sample in samples]
+
+    def _check_versions(self, replica: str, versions: Sequence[int], staleness: int) -> None:
+        newest = self._step - 1
+        oldest = max(0, newest - staleness)
+        if stray := set(versions) - set(range(oldest, newest + 1)):
+            raise LogprobGapError(
+                f"step {self._step}: {replica} sampled with version {min(stray)}, where this run had given it "
+                f"{oldest} to {newest}. Something else is updating the engine; give each run its own servers."
+            )

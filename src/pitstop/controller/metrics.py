@@ -1,0 +1,70 @@
+"""Turns what happens in a run into rows, for its folder, its display and its trackers."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from pitstop.controller.train_step import Lesson
+from pitstop.report.progress import Progress
+from pitstop.report.trackers import Trackers
+from pitstop.rollout.episode import Rollout, summary
+from pitstop.run_folder import Rows, RunFolder
+
+
+class Journal:
+    def __init__(self, folder: RunFolder, progress: Progress, trackers: Trackers, multi_turn: bool) -> None:
+        self.folder, self._progress, self._trackers, self._multi_turn = folder, progress, trackers, multi_turn
+        self._unwritten: list[tuple[Rows, list[dict[str, Any]]]] = []
+        self.begin_step()
+
+    def begin_step(self) -> None:
+        self._began, self._times = time.perf_counter(), {"time/began": time.time()}
+
+    @contextmanager
+    def timed(self, phase: str, key: str | None = None) -> Iterator[None]:
+        self._progress.doing(phase)
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._times[key or f"time/{phase}"] = time.perf_counter() - began
+
+    def stepped(self, step: int, lessons: Sequence[Lesson], metrics: dict[str, Any]) -> None:
+        rollouts = [lesson.rollout for lesson in lessons]
+        row = {
+            "step": step,
+            "samples": len(rollouts),
+            **summary(rollouts, self._multi_turn),
+            **metrics,
+            "staleness/max": step - 1 - min(min(rollout.versions) for rollout in rollouts),
+            **self._times,
+            "time/step": time.perf_counter() - self._began,
+            "time/generation_began": min(rollout.span[0] for rollout in rollouts),
+            "time/generation_ended": max(rollout.span[1] for rollout in rollouts),
+        }
+        self._unwritten += [("rollouts", [self._sample(step, lesson) for lesson in lessons]), ("metrics", [row])]
+        self.write()
+        self._progress.stepped(row)
+        self._trackers.stepped(row)
+
+    def write(self) -> None:
+        """Writes the last step's rows, or those of them that an earlier attempt could not."""
+        while self._unwritten:
+            self.folder.append(*self._unwritten[0])
+            del self._unwritten[0]
+
+    def evaluated(self, step: int, rollouts: Sequence[Rollout], left_out: int) -> None:
+        row = {"step": step, "tasks": len(rollouts), "left_out": left_out} | summary(rollouts, self._multi_turn)
+        self.folder.append("eval", [row])
+        self._progress.evaluated(row)
+        self._trackers.evaluated(row)
+
+    def _sample(self, step: int, lesson: Lesson) -> dict[str, Any]:
+        rollout = lesson.rollout
+        return {
+            "step": step,
+            **rollout.row(self._multi_turn),
+            "advantage": lesson.advantage,
+            "versions": rollout.versions,
+        }

@@ -1,0 +1,1 @@
+"""Checks and decides all that it can before a process starts. `pitstop check` prints the result."""

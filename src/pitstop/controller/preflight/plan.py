@@ -1,0 +1,141 @@
+"""Everything that can be checked and decided before a process starts."""
+
+import asyncio
+import os
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pitstop.algorithms.custom import try_own_functions
+from pitstop.algorithms.registry import check_algorithm
+from pitstop.backends import find_backend
+from pitstop.config.schema import Config
+from pitstop.controller.preflight.prompts import fitting_tasks
+from pitstop.controller.preflight.servers import check_servers, check_spans, checked_teacher
+from pitstop.controller.preflight.summary import shown, summary
+from pitstop.controller.preflight.unused_columns import unused_columns
+from pitstop.errors import InputError
+from pitstop.launch.addresses import host_for
+from pitstop.launch.interpreters import check_interpreter
+from pitstop.launch.placement import Placement, place, spread
+from pitstop.models.huggingface import ModelInfo, inspect_model
+from pitstop.protocols import Engine, Launcher, Node, TrainerBackend
+from pitstop.refit import RefitError, transports
+from pitstop.refit.net.hosts import is_loopback
+from pitstop.refit.publisher import check_options
+from pitstop.report.trackers import check_trackers
+from pitstop.rollout.environment import Environment
+from pitstop.run_folder import check_writable
+from pitstop.tasks.data.dataset import read_tasks
+from pitstop.tasks.rewards.function import Source
+from pitstop.tasks.rewards.reward import Reward, load_rewards, parameters_of
+from pitstop.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config  # with its device, dtype and transport resolved
+    trainer: type[TrainerBackend]
+    engine: type[Engine]
+    teacher: type[Engine] | None
+    launcher: type[Launcher]
+    placement: Placement
+    host: str
+    model: ModelInfo
+    environment: Environment
+    tasks: list[Task]
+    held_out: list[Task]
+    context: int  # the most tokens that a request can come to
+    rewards: list[Reward]
+    reward_parameters: set[str]  # every name that they take
+    summary: dict[str, str]  # for the user to read
+
+
+def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run, rewards: Sequence[Source] = ()) -> Plan:
+    """The quick checks come first. `run` should use the training's event loop: a reward may bind a client to it.
+
+    `rewards` follow those that `reward.functions` names, and displace its default.
+    """
+    if rewards and "functions" not in asked.reward.model_fields_set:
+        asked = asked.model_copy(update={"reward": asked.reward.model_copy(update={"functions": []})})
+    if asked.trainer.ranks:  # an evaluation has none
+        check_writable(Path(asked.out))
+        check_algorithm(asked, has_own_rewards=bool(rewards))
+        try_own_functions(asked)
+        check_trackers(asked)
+    trainer = find_backend("trainer", asked.trainer.backend)
+    engine = find_backend("engine", asked.engine.backend)
+    launcher = find_backend("launcher", asked.cluster.launcher)
+    loaded = load_rewards(asked, rewards)
+    tasks = read_tasks(asked.data.train, asked.data, lambda: run(parameters_of(loaded)))
+    held_out = read_tasks(asked.data.eval, asked.data, lambda: run(parameters_of(loaded))) if asked.data.eval else []
+    for reward in loaded:
+        for some in filter(None, (tasks, held_out)):
+            run(reward.check(some))
+    unused = unused_columns([*tasks, *held_out], [run(reward.signature()) for reward in loaded], asked)
+
+    host, nodes = host_for(asked.engine.urls), launcher.nodes()
+    config, placement = _placed(asked, nodes, host)
+    transport = transports.find(config.refit.transport)
+    # NCCL_HOSTID makes NCCL take processes for separate hosts, and so lets them share a GPU.
+    if transport.needs_own_gpus and placement.overlaps and "NCCL_HOSTID" not in os.environ:
+        raise InputError(
+            f"transport {config.refit.transport} cannot join two processes on one GPU, and here an engine shares one "
+            "with the trainer; use cuda_ipc"
+        )
+    check_interpreter(config.trainer.python, "trainer.python", trainer.requires | transport.requires)
+    if config.engine.urls and config.cluster.colocate:
+        raise InputError("cluster.colocate is for engines that Pitstop starts; remove it, or engine.urls")
+    check_servers(config.engine, "engine", engine.requires | transport.requires)
+
+    model = inspect_model(config.model)
+    trainer.check(config.trainer, model.config)
+    engine.check(config.engine, model.config)
+    teacher, teachers_context = checked_teacher(config, model)
+    check_spans(engine, placement.replicas, "engine")
+    check_spans(teacher, placement.teachers, "teacher")
+    environment = Environment(config, model)
+    context = min(filter(None, [model.context, teachers_context]), default=None)
+    tasks, on_tasks, longest = fitting_tasks(tasks, config, environment, model, context)
+    held_out, on_held_out, longest_held_out = fitting_tasks(held_out, config, environment, model, context)
+    one_reply = max(longest, longest_held_out) + config.rollout.max_tokens
+    prompt = shown(environment.chat.text(tasks[0]))
+    on_data = {"tasks": on_tasks, "held out": on_held_out, "prompt": prompt, "unused": unused}
+    return Plan(
+        config=config,
+        trainer=trainer,
+        engine=engine,
+        teacher=teacher,
+        launcher=launcher,
+        placement=placement,
+        host=host,
+        model=model,
+        environment=environment,
+        tasks=tasks,
+        held_out=held_out,
+        context=min(one_reply, environment.context_tokens) if environment.plain else environment.context_tokens,
+        rewards=loaded,
+        reward_parameters=run(parameters_of(loaded)),
+        summary=summary(asked, config, model, placement, list(map(str, loaded)), on_data),
+    )
+
+
+def _placed(asked: Config, nodes: Sequence[Node], host: str) -> tuple[Config, Placement]:
+    """The config has its device, dtype and transport resolved."""
+    gpus = sum(node.gpus + node.busy_gpus for node in nodes) if nodes else torch.cuda.device_count()
+    device = asked.device if asked.device != "auto" else "cuda" if gpus else "cpu"
+    dtype = asked.dtype if asked.dtype != "auto" else "bfloat16" if device == "cuda" else "float32"
+    config = asked.model_copy(update={"device": device, "dtype": dtype})
+    placement = spread(config, nodes) if nodes else place(config, gpus)
+    one_host = is_loopback(host) and len(placement.claims) <= 1 and not (placement.remote and config.engine.urls)
+    try:
+        check_options(config.refit.mode, config.refit.bucket_mb, config.refit.delta, config.refit.keep)
+        transport = transports.choose(
+            config.refit.transport, on_gpu=device == "cuda", one_host=one_host, mode=config.refit.mode
+        )
+    except RefitError as error:
+        raise InputError(str(error)) from None
+    return config.model_copy(update={"refit": config.refit.model_copy(update={"transport": transport})}), placement

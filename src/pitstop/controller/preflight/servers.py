@@ -1,0 +1,57 @@
+"""Checks the servers that a run will start or attach to: its engines, and its teacher's."""
+
+from pitstop.backends import find_backend
+from pitstop.config.schema import Config, EngineConfig
+from pitstop.errors import InputError
+from pitstop.launch.addresses import host_for
+from pitstop.launch.auth import user_token
+from pitstop.launch.interpreters import check_interpreter
+from pitstop.launch.placement import Seat
+from pitstop.models.huggingface import ModelInfo, inspect_model
+from pitstop.protocols import Engine
+
+
+def check_servers(settings: EngineConfig, section: str, requires: dict[str, str]) -> None:
+    if not settings.urls:
+        check_interpreter(settings.python, f"{section}.python", requires)
+        return
+    user_token(create=False)
+    urls = {url.rstrip("/") for url in settings.urls}
+    if len(urls) < len(settings.urls):
+        raise InputError(f"{section}.urls names a server twice")
+    if settings.replicas not in (1, len(urls)):
+        raise InputError(f"{section}.replicas is {settings.replicas}, but {section}.urls names {len(urls)}")
+
+
+def check_spans(engine: type[Engine] | None, replicas: list[list[Seat]], section: str) -> None:
+    if engine and (spanned := max(map(len, replicas), default=0)) > 1 and not engine.spans_nodes:
+        raise InputError(
+            f"no node has room for {section}.tp ranks, so a replica would span {spanned} nodes, which this engine "
+            f"cannot; lower {section}.tp, or choose another {section}.backend"
+        )
+
+
+def checked_teacher(config: Config, student: ModelInfo) -> tuple[type[Engine] | None, int | None]:
+    """Its engine, and the most tokens that it takes."""
+    if not (name := config.teacher.model):
+        return None, None
+    engine = find_backend("engine", config.teacher.backend)
+    host_for(config.teacher.urls, "teacher.urls")
+    if {url.rstrip("/") for url in config.teacher.urls} & {url.rstrip("/") for url in config.engine.urls}:
+        raise InputError("teacher.urls and engine.urls name the same server, whose weights the run would replace")
+    check_servers(config.teacher, "teacher", engine.requires)
+    teacher = inspect_model(name)
+    try:
+        engine.check(config.teacher, teacher.config)
+    except InputError as error:
+        raise InputError(f"the teacher: {error}".replace("engine.", "teacher.")) from None
+    theirs = teacher.tokenizer.get_vocab()
+    if odd := [token for token, index in student.tokenizer.get_vocab().items() if theirs.get(token) != index]:
+        raise InputError(
+            f"the teacher {name} has another tokenizer: {len(odd):,} of the student's tokens differ, such as "
+            f"{min(odd)!r}. It scores the student's token ids, so choose one of the same family"
+        )
+    multi_turn = config.environment.function or config.environment.tools
+    if multi_turn and teacher.context and teacher.context < (config.environment.max_tokens or student.context or 0):
+        raise InputError(f"the teacher {name} takes {teacher.context} tokens; set environment.max_tokens to no more")
+    return engine, teacher.context

@@ -1,0 +1,84 @@
+"""A plan in a few lines, for the user to read."""
+
+import itertools
+from pathlib import Path
+
+from pitstop.config.schema import Config, EngineConfig, TrainerConfig
+from pitstop.launch.placement import Placement, Seat
+from pitstop.models.huggingface import ModelInfo
+from pitstop.refit.net.hosts import is_loopback
+from pitstop.run_folder import holds_a_run
+
+_PROMPT_CHARS = 2000
+_INDENT = " " * 10  # as wide as the labels
+
+
+def summary(
+    asked: Config, config: Config, model: ModelInfo, placement: Placement, rewards: list[str], data: dict[str, str]
+) -> dict[str, str]:
+    """Returns the text for each label. `data` holds the lines on the tasks."""
+    rollout, environment = config.rollout, config.environment
+    own = [spec.rpartition(":")[2] for spec in (environment.function, *environment.tools) if spec]
+    lines = {
+        "model": f"{config.model} ({model.config.model_type}), {config.dtype} on {config.device}",
+        **data,
+        "episodes": f"{', '.join(own)}; up to {environment.max_turns} turns" if own else "",
+        "rewards": " + ".join(rewards),
+        "steps": f"{config.steps} of {config.algorithm.name}, each {rollout.prompts} prompts x {rollout.samples} "
+        f"samples x up to {rollout.max_tokens} tokens",
+        "trainer": _trainer(config.trainer, placement),
+        "engine": _servers(config.engine, placement.replicas, placement),
+        "teacher": "",
+        "refit": config.refit.transport,
+        "out": config.out,
+    }
+    if config.algorithm.max_staleness:
+        lines["steps"] += f", staleness up to {config.algorithm.max_staleness}"
+    if config.cluster.colocate:
+        lines["engine"] += ", memory released during training"
+    if config.teacher.model:
+        lines["teacher"] = f"{config.teacher.model} on {_servers(config.teacher, placement.teachers, placement)}"
+    if asked.refit.transport == "auto":
+        lines["refit"] += " (chosen by auto)"
+    if holds_a_run(Path(config.out)):
+        lines["out"] += " (it already holds a run)"
+    return {label: text for label, text in lines.items() if text}
+
+
+def shown(prompt: str) -> str:
+    """Returns a prompt for a terminal: indented, with control characters spelled out, and a long one's middle cut."""
+    if len(prompt) > _PROMPT_CHARS:
+        half = _PROMPT_CHARS // 2
+        prompt = f"{prompt[:half]}\n[{len(prompt) - _PROMPT_CHARS:,} characters are not shown here]\n{prompt[-half:]}"
+    spelled = "".join(each if each.isprintable() or each in "\n\t" else repr(each)[1:-1] for each in prompt)
+    return spelled.replace("\n", f"\n{_INDENT}")
+
+
+def _trainer(settings: TrainerConfig, placement: Placement) -> str:
+    parts = [settings.backend, _processes([[seat] for seat in placement.ranks], "rank")]
+    parts += [f"{key} {ways}" for key in ("tp", "pp", "ep") if (ways := getattr(settings, key)) > 1]
+    parts.append(f"lr {settings.lr:g}")
+    if settings.lora_rank:
+        parts.append(f"LoRA of rank {settings.lora_rank}")
+    if settings.offload:
+        parts.append("offloaded between steps")
+    return ", ".join(parts)
+
+
+def _servers(settings: EngineConfig, replicas: list[list[Seat]], placement: Placement) -> str:
+    if settings.urls:
+        return ", ".join([settings.backend, *settings.urls])
+    line = f"{settings.backend}, {_processes(replicas, 'replica')}, tp {settings.tp}"
+    share = min((placement.share(seat) for seats in replicas for seat in seats if seat.gpus), default=1)
+    return f"{line}, up to {share:.0%} of each GPU's memory" if share < 1 else line
+
+
+def _processes(groups: list[list[Seat]], noun: str) -> str:
+    nodes: dict[str, set[int]] = {}
+    for seat in itertools.chain(*groups):
+        nodes.setdefault(seat.node.address, set()).update(seat.gpus)
+    places = [
+        " of ".join([f"GPU {', '.join(map(str, sorted(gpus)))}"] * bool(gpus) + [node] * (not is_loopback(node)))
+        for node, gpus in nodes.items()
+    ]
+    return f"{len(groups)} {noun}{'s' * (len(groups) != 1)}" + f" on {' and '.join(places)}" * any(places)

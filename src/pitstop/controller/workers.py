@@ -1,0 +1,178 @@
+"""Starts a run's trainer ranks and engine replicas, and connects to them."""
+
+import asyncio
+import functools
+import itertools
+import os
+import secrets
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import aiohttp
+
+from pitstop import rpc
+from pitstop.concurrency import together
+from pitstop.config.schema import RefitConfig
+from pitstop.controller.preflight.plan import Plan
+from pitstop.errors import UnreachableError
+from pitstop.fleet.monitor import Member
+from pitstop.fleet.replica import Replica
+from pitstop.fleet.trainer_group import Squad
+from pitstop.launch.addresses import rendezvous
+from pitstop.launch.auth import user_token
+from pitstop.launch.commands import command, start_gang
+from pitstop.launch.placement import Seat, threads_for
+from pitstop.models.huggingface import download_model
+from pitstop.models.same_model import check_same_model
+from pitstop.protocols import Command, EngineSpec, Launcher, Process, TrainerSpec
+from pitstop.refit import transports
+from pitstop.refit.net.hosts import LOOPBACK
+from pitstop.rpc import TOKEN_VARIABLE, Client
+from pitstop.trainers.client import Ranks
+
+
+@asynccontextmanager
+async def hired(plan: Plan, logs: Path) -> AsyncIterator["Workers"]:
+    """Leaving ends every worker that was started."""
+    names = [plan.config.model, plan.config.teacher.model if plan.placement.teachers else None]
+    folders = {name: download_model(name) for name in names if name}
+    token = os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(16)
+    with ExitStack() as meetings:
+        async with plan.launcher(logs) as launcher, rpc.session() as session:
+            await launcher.reserve(plan.placement.claims, plan.config.cluster.patience_s)
+            yield Workers(plan, folders, launcher, session, token, meetings)
+
+
+@dataclass(frozen=True)
+class Workers:
+    """A `section` is the part of the config that describes some engines: `engine` or `teacher`."""
+
+    plan: Plan
+    folders: Mapping[str, str]  # a model's name -> where it is on this machine
+    launcher: Launcher
+    session: aiohttp.ClientSession
+    token: str
+    meetings: ExitStack
+
+    async def squad(self) -> Squad:
+        config, seats = self.plan.config, self.plan.placement.ranks
+        hosts = await together(map(self._host, seats))
+        meeting = self.meetings.enter_context(rendezvous(hosts))
+        own_loss = (config.algorithm.loss or "").rpartition(":")[0]
+
+        def to_run(rank: int) -> Command:
+            spec = TrainerSpec(
+                config=config,
+                model=self.folders[config.model],
+                rank=rank,
+                gpu=next(iter(seats[rank].gpus), None),
+                rendezvous=meeting,
+                host=hosts[rank] if self.plan.placement.remote else self.plan.host,
+                control_host=hosts[rank],
+            )
+            made = self._command(f"trainer-{rank}", "trainer", spec, seats[rank], seats)
+            return replace(made, reads=[*made.reads, own_loss], shares=[config.out, *made.shares])
+
+        gang = await start_gang(self.launcher, list(map(to_run, range(len(seats)))), config.trainer.timeout_s)
+        clients = [Client(self.session, f"trainer-{n}", each.url, self.token) for n, each in enumerate(gang.processes)]
+        return Squad(Ranks(clients, config.trainer), gang, config.cluster.patience_s)
+
+    async def replicas(self, section: str) -> list[Member]:
+        async def started(index: int) -> Member:
+            start = functools.partial(self._start, section, index)
+            return Member(await start(), start)
+
+        settings = getattr(self.plan.config, section)
+        if not settings.urls:
+            return await together(map(started, range(settings.replicas)))
+        token = user_token(create=False)
+        return await together(self.guest(f"{section}-{n}", url, token, section) for n, url in enumerate(settings.urls))
+
+    async def guest(self, name: str, url: str, token: str, section: str = "engine") -> Member:
+        """A server that someone else started, and so must start again if it is lost."""
+        patience_s = self.plan.config.cluster.patience_s
+
+        async def connect() -> Replica:
+            replica = await self._connect(section, Client(self.session, name, url, token))
+            if section == "engine":
+                check_same_model(replica.info, self.folders[self.plan.config.model], f"{name} ({url})")
+            return replica
+
+        async def awaited() -> Replica:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience_s):
+                    while True:
+                        with suppress(UnreachableError):
+                            return await connect()
+                        await asyncio.sleep(1)
+            raise UnreachableError(f"{name} ({url}) has not come back within {patience_s:g} s (cluster.patience_s)")
+
+        return Member(await connect(), awaited)
+
+    async def _host(self, seat: Seat) -> str:
+        address = await self.launcher.address(seat.node.address)
+        return address if self.plan.placement.remote else LOOPBACK
+
+    def _command(
+        self, name: str, role: str, spec: EngineSpec | TrainerSpec, seat: Seat, fellows: Sequence[Seat]
+    ) -> Command:
+        """Without staleness the roles take turns, so a seat shares its node's cores only with its `fellows`."""
+        config, placement = self.plan.config, self.plan.placement
+        threads = threads_for(seat, placement.ranks + placement.servers if config.algorithm.max_staleness else fellows)
+        made = command(name, getattr(config, role).python, getattr(self.plan, role).module, spec, self.token, threads)
+        stored = role != "teacher" and transports.find(config.refit.transport).stores
+        shares = [config.refit.folder or config.out] if stored else []
+        return replace(made, node=seat.node.address, reads=[spec.model], shares=shares)
+
+    async def _start(self, section: str, index: int) -> Replica:
+        config, placement, teaches = self.plan.config, self.plan.placement, section == "teacher"
+        settings, replicas = getattr(config, section), placement.teachers if teaches else placement.replicas
+        name, seats = f"{section}-{index}", replicas[index]
+        hosts = await together(map(self._host, seats))
+        meeting = self.meetings.enter_context(rendezvous(hosts)) if seats[1:] else ""
+
+        def to_run(node: int) -> Command:
+            spec = EngineSpec(
+                model=self.folders[settings.model if teaches else config.model],
+                dtype=config.dtype,
+                tp=settings.tp,
+                gpus=seats[node].gpus,
+                gpu_share=placement.share(seats[node]),
+                staged_copy=not teaches and _copies_to_the_gpu(config.refit),
+                context=self.plan.context,
+                colocated=config.cluster.colocate and not teaches,
+                seed=config.seed + index,
+                args=settings.args,
+                host=hosts[node],
+                nodes=len(seats),
+                node=node,
+                rendezvous=meeting,
+            )
+            fellows = list(itertools.chain(*replicas))
+            return self._command(f"{name}.{node}" if node else name, section, spec, seats[node], fellows)
+
+        process = await start_gang(self.launcher, list(map(to_run, range(len(seats)))), settings.timeout_s)
+        try:
+            return await self._connect(section, Client(self.session, name, process.url, self.token), process)
+        except BaseException:
+            await process.stop()
+            raise
+
+    async def _connect(self, section: str, client: Client, process: Process | None = None) -> Replica:
+        config = self.plan.config
+        engine = getattr(self.plan, section)(client, getattr(config, section).timeout_s)
+        try:
+            async with asyncio.timeout(config.cluster.patience_s):
+                info = await engine.info()
+        except TimeoutError:
+            raise UnreachableError(f"{client.name} ({client.url}) does not answer (cluster.patience_s)") from None
+        return Replica(client.name, client.url, engine, info, config.refit.timeout_s, process)
+
+
+def _copies_to_the_gpu(refit: RefitConfig) -> bool:
+    """Says whether an engine rank stages each version in GPU memory of its own, and does not map the publisher's."""
+    transport = transports.find(refit.transport)
+    maps = not transport.crosses_hosts and refit.delta != "on"
+    return not (maps or transport.in_host_memory or refit.mode == "streamed")

@@ -1,0 +1,1 @@
+"""Holds what the adapters of several engines share."""

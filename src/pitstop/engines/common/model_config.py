@@ -1,0 +1,59 @@
+"""An engine tells the controller which config its model was built from."""
+
+import functools
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from pitstop.refit.model.trace import Loader
+
+
+def served_config(model: str, revision: str | None = None, overrides: Mapping[str, Any] | None = None) -> str:
+    """Returns the model's config.json, with what the engine's own settings override.
+
+    Call it as the engine starts: the file is read only once, because the folder may later get another checkpoint. The
+    engine's own config object will not do, since engines rewrite it and have other versions of transformers.
+    """
+    return json.dumps(_merged(_stored(model, revision), overrides or {}))
+
+
+@functools.cache
+def _stored(model: str, revision: str | None) -> dict[str, Any]:
+    import transformers
+
+    return transformers.PretrainedConfig.get_config_dict(model, revision=revision)[0]
+
+
+def _merged(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(settings)
+    for key, value in overrides.items():
+        if key == "rope_scaling" and merged.get("rope_parameters"):  # the same setting, under its older name
+            key = "rope_parameters"
+        if key == "rope_parameters" and isinstance(value, dict) and "type" in value:
+            value = {"rope_type": value["type"]} | value
+        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = _merged(merged[key], value) if both_tables else value
+    return merged
+
+
+def with_shapes_of(folder: str, loader: Loader) -> Loader:
+    """Holds a loader to the shapes of the checkpoint that its server started from.
+
+    A parallel loader cuts its slice from whatever it is given, so it would take a corner of a larger model's tensor.
+    """
+    shapes: dict[str, list[int]] = {}
+    for path in Path(folder).glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            shapes |= {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+
+    def checked(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in tensors:
+            if name in shapes and list(tensor.shape) != shapes[name]:
+                raise ValueError(f"this server's is {shapes[name]}")
+            yield name, tensor
+
+    return lambda tensors: loader(checked(tensors))

@@ -1,0 +1,147 @@
+"""Sizes an engine's KV cache so that the engine stays within its share of a GPU.
+
+The sizes follow from the model and the GPU's capacity. What is free at the moment depends on whether the trainer has
+started yet, so it plays no part.
+"""
+
+import logging
+import math
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from pitstop.engines.serving.args import Args
+from pitstop.engines.serving.model import Runner
+from pitstop.errors import InputError
+from pitstop.models.huggingface import context_of, layer_configs, weight_files
+from pitstop.protocols import EngineSpec
+from pitstop.refit.ops.memory import free_bytes
+
+log = logging.getLogger("pitstop")
+GIB = 2**30
+_OUTSIDE_TORCH = 5 * GIB // 4  # a process's CUDA context, its kernels and its recorded graphs
+_BYTES_PER_LOGIT = 24  # sampling holds several copies of a batch's logits, most of them in float32
+_LEAST_CACHE = GIB // 4
+_CONTEXT_SLACK = 16  # tokens; SGLang and vLLM score only what is a few tokens short of their context
+_CONTEXT_STEP = 256  # so that runs which differ a little share an engine's compile cache
+
+
+def shares_a_gpu(spec: EngineSpec) -> bool:
+    return bool(spec.gpus) and spec.gpu_share < 1
+
+
+def context_for(spec: EngineSpec) -> int | None:
+    """Returns the context to start an engine with, if the run needs less than the model allows."""
+    if not spec.context:
+        return None
+    context = math.ceil((spec.context + _CONTEXT_SLACK) / _CONTEXT_STEP) * _CONTEXT_STEP
+    return context if context < (context_of(_text_config(spec)) or 0) else None
+
+
+def cache_bytes(spec: EngineSpec, budget: float, rows: int, batch_tokens: int, key: str) -> int:
+    """Returns what is left of a rank's `budget` after its weights and a forward pass of that many rows and tokens.
+
+    `key` is the engine's own setting for the size of its cache.
+    """
+    config, weights = _text_config(spec), _weight_bytes(spec)
+    inner = max(map(_inner_size, layer_configs(config)))
+    activations = batch_tokens * _itemsize(spec) * (12 * config.hidden_size + 4 * inner // spec.tp)
+    working = _OUTSIDE_TORCH + activations + rows * config.vocab_size * _BYTES_PER_LOGIT
+    if (room := int(budget) - weights - working) < _LEAST_CACHE:
+        raise InputError(
+            f"the engine's share of its GPU, {budget / GIB:.1f} GiB, leaves no room for a KV cache beside "
+            f"{weights / GIB:.1f} GiB of weights and {working / GIB:.1f} GiB to work in. Set cluster.colocate and "
+            f"trainer.offload, use fewer replicas or more GPUs, or choose the cache's size with engine.args.{key}"
+        )
+    if spec.staged_copy and room - weights >= _LEAST_CACHE:
+        room -= weights
+    log.info("of the engine's %.1f GiB on each GPU, %.1f GiB are for the KV cache", budget / GIB, room / GIB)
+    return room
+
+
+def token_bytes(spec: EngineSpec) -> int:
+    """Returns what a token takes of a rank's cache. A window or a compressed cache can only make it less."""
+    config = _text_config(spec)
+    per_layer = statistics.fmean(_cached_values(layer, spec.tp) for layer in layer_configs(config))
+    return max(1, round(config.num_hidden_layers * per_layer) * _itemsize(spec))
+
+
+def has_recurrent_layers(spec: EngineSpec) -> bool:
+    layers = getattr(_text_config(spec), "layer_types", None) or ()
+    return not set(layers) <= {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+def limit_memory(spec: EngineSpec, device: torch.device) -> None:
+    """Makes torch reuse what it has cached before it takes more than the engine's share."""
+    if shares_a_gpu(spec) and not Args.model_validate(spec.args).cache_mb:
+        outside = _OUTSIDE_TORCH / torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(max(spec.gpu_share - outside, outside), device)
+
+
+def sized_args(spec: EngineSpec, runner: Runner) -> Args:
+    """Returns the arguments of an engine behind the front, with `cache_mb` filled in if it is on a GPU."""
+    if (args := Args.model_validate(spec.args)).cache_mb or not spec.gpus:
+        return args
+    context, device = spec.context or runner.context or 0, runner.device
+    total = torch.cuda.get_device_properties(device).total_memory
+    if shares_a_gpu(spec):
+        room = cache_bytes(spec, spec.gpu_share * total, args.max_running, args.max_prefill_tokens, "cache_mb")
+        # New prompts have a cache of their own until they join the batch, and moving rows copies a layer at a time.
+        room -= min(max(args.max_prefill_tokens, context) * runner.token_bytes, room // 2)
+        layers = _text_config(spec).num_hidden_layers
+        room = room * layers // (layers + 2)
+    else:
+        longest = runner.cache_tokens(1, context) * runner.token_bytes
+        room = min(max(total // 5, longest), free_bytes(device) * 3 // 4)
+    return args.model_copy(update={"cache_mb": math.ceil(room / 2**20)})
+
+
+def _text_config(spec: EngineSpec) -> Any:
+    import transformers
+
+    return transformers.AutoConfig.from_pretrained(spec.model, trust_remote_code=False).get_text_config()
+
+
+def _inner_size(layer: Any) -> int:
+    size = getattr(layer, "intermediate_size", None) or 4 * layer.hidden_size
+    return max(size) if isinstance(size, list) else size  # Gemma 3n lists each layer's
+
+
+def _cached_values(layer: Any, tp: int) -> int:
+    """Returns how many numbers a layer keeps of a token on one rank."""
+    if latent := getattr(layer, "kv_lora_rank", None):  # MLA keeps one latent and one rotary key, on every rank
+        return latent + layer.qk_rope_head_dim
+    if not hasattr(layer, "num_attention_heads"):  # it has only a recurrent state
+        return 0
+    heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
+    size = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+    return 2 * max(1, heads // tp) * size
+
+
+def _itemsize(spec: EngineSpec) -> int:
+    return getattr(torch, spec.dtype).itemsize
+
+
+def _weight_bytes(spec: EngineSpec) -> int:
+    elements = 0
+    for path in weight_files(Path(spec.model)):
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                elements += sum(math.prod(file.get_slice(name).get_shape()) for name in file.offset_keys())
+        else:
+            elements += sum(tensor.numel() for tensor in torch.load(path, "meta", weights_only=True).values())
+    return elements * _itemsize(spec) // spec.tp
+
+
+def use_device(spec: EngineSpec, rank: int) -> torch.device:
+    if not spec.gpus:
+        return torch.device("cpu")
+    device = torch.device("cuda", spec.gpus[rank])
+    torch.cuda.set_device(device)
+    limit_memory(spec, device)
+    # cuDNN's attention plans again for every new length, and decoding meets one at each step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    return device

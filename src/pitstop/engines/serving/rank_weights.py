@@ -1,0 +1,62 @@
+"""One rank's weights, which follow a publisher and can give up their memory."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import nn
+
+from pitstop.errors import WorkerError
+from pitstop.refit.model.inventory import Weights
+from pitstop.refit.receiver.worker import Follower
+
+
+class RankWeights:
+    """Only `parameters` are released, so buffers that no refit carries, such as rotary tables, stay as they are."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        parameters: Iterable[nn.Parameter],
+        follower: Follower | None = None,
+        before_release: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._weights, self._parameters, self._follower = weights, list(parameters), follower or Follower()
+        self._before_release = before_release
+        self._released: dict[torch.UntypedStorage, int] = {}
+        for parameter in self._parameters:
+            if not parameter.untyped_storage().resizable():  # it is mapped from the checkpoint's file
+                parameter.data = parameter.data.clone()
+
+    @property
+    def whole(self) -> bool:
+        return not self._follower.torn
+
+    def attach(self, address: str, replica: str, timeout_s: float) -> None:
+        self._need_memory("an attach")
+        self._follower.attach(self._weights, None, address, replica, timeout_s)
+
+    def commit(self, version: int) -> None:
+        self._need_memory("a commit")
+        self._follower.commit(version)
+
+    def release(self) -> None:
+        self._before_release()
+        self._follower.discard()
+        # The receiver has views of the parameters, so the storage itself must shrink for the memory to be free.
+        for storage in (parameter.untyped_storage() for parameter in self._parameters):
+            self._released.setdefault(storage, storage.nbytes())
+            storage.resize_(0)
+        torch.cuda.empty_cache()
+
+    def restore(self) -> None:
+        if not self._released:
+            return
+        for storage, nbytes in self._released.items():
+            storage.resize_(nbytes)
+        self._released = {}
+        for parameter in self._parameters:  # so that anything a commit misses cannot pass for a weight
+            parameter.detach().fill_(torch.nan if parameter.is_floating_point() else 0)
+
+    def _need_memory(self, purpose: str) -> None:
+        if self._released:
+            raise WorkerError(f"the weights' memory is released; restore it before {purpose}")

@@ -1,0 +1,129 @@
+"""Continuous batching: between any two tokens, finished sequences leave and waiting ones join."""
+
+import math
+import random
+from collections import deque
+from dataclasses import dataclass, field
+
+import torch
+
+from pitstop.engines.serving.args import Args
+from pitstop.engines.serving.model import Batch, Runner, check_tokens
+from pitstop.engines.serving.sampling import sample
+from pitstop.errors import InputError
+from pitstop.protocols import NO_VERSION, GenerateRequest, Sample
+
+_CACHE_MB = 2048  # a server on a GPU has its own default; see memory.py
+
+
+@dataclass(eq=False)
+class Sequence:
+    request: GenerateRequest
+    draws: random.Random
+    sample: Sample = field(default_factory=Sample)
+    cancelled: bool = False
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt) + len(self.sample.tokens)
+
+    @property
+    def full_length(self) -> int:
+        return len(self.request.prompt) + self.request.max_tokens
+
+    @property
+    def left(self) -> int:
+        return 0 if self.sample.stopped or self.cancelled else self.request.max_tokens - len(self.sample.tokens)
+
+
+class Scheduler:
+    """`add` may be called from any thread; everything else belongs to the engine's thread."""
+
+    def __init__(self, runner: Runner, args: Args) -> None:
+        self._runner, self._args = runner, args
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[tuple[list[Sequence], Batch]] = []
+        self.version = NO_VERSION
+        self._batch_tokens = self._cache_tokens = ((args.cache_mb or _CACHE_MB) << 20) // runner.token_bytes
+        if not args.cache_mb:  # a sequence may take more alone; host memory costs nothing until it is touched
+            self._cache_tokens = max(self._batch_tokens, runner.cache_tokens(1, runner.context or 0))
+        fullest = runner.cache_tokens(args.max_running, runner.context or self._cache_tokens)
+        runner.reserve(min(self._cache_tokens, fullest))
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def add(self, request: GenerateRequest) -> list[Sequence]:
+        length = len(request.prompt) + request.max_tokens
+        check_tokens(self._runner, max(request.prompt), length, "max_tokens")
+        if (needed := self._runner.cache_tokens(1, length)) > self._cache_tokens:
+            megabytes = math.ceil(needed * self._runner.token_bytes / 2**20)
+            raise InputError(
+                f"the prompt and max_tokens come to {length} tokens, more than the engine's KV cache holds; lower "
+                f"max_tokens, or set engine.args.cache_mb to {megabytes} or more"
+            )
+        sequences = [Sequence(request, random.Random(seed)) for seed in request.seeds]
+        self._waiting.extend(sequences)
+        return sequences
+
+    @torch.inference_mode()
+    def step(self) -> list[Sequence]:
+        """Gives every running sequence one more token. Returns those that have ended."""
+        for sequences, batch in self._running:
+            batch.advance([sequence.sample.tokens[-1] for sequence in sequences])
+        if joining := self._admit():
+            batch = self._runner.prefill([sequence.request.prompt + sequence.sample.tokens for sequence in joining])
+            if self._running and self._runner.can_absorb:
+                self._running[0][0].extend(joining)
+                self._running[0][1].absorb(batch)
+            else:
+                self._running.append((joining, batch))
+
+        ended, running = [], []
+        for sequences, batch in self._running:
+            self._extend(sequences, batch.logits)
+            left = [sequence.left for sequence in sequences]  # read once: another thread may cancel
+            ended += [sequence for sequence, more in zip(sequences, left, strict=True) if not more]
+            batch.keep(rows := [row for row, more in enumerate(left) if more])
+            if rows:
+                running.append(([sequences[row] for row in rows], batch))
+        self._running = running
+        return ended
+
+    def retract(self) -> None:
+        """Drops every cache. Running sequences go back to the head of the queue with the tokens they have."""
+        self._waiting.extendleft(reversed([sequence for sequences, _ in self._running for sequence in sequences]))
+        for _, batch in self._running:
+            batch.keep([])
+        self._running = []
+
+    def _admit(self) -> list[Sequence]:
+        running = [sequence for sequences, _ in self._running for sequence in sequences]
+        longest = max((sequence.full_length for sequence in running), default=0)
+        joining: list[Sequence] = []
+        contexts = widest = 0
+        while self._waiting:
+            sequence = self._waiting[0]
+            if sequence.cancelled:
+                self._waiting.popleft()
+                continue
+            shares_prompt = joining and joining[-1].request is sequence.request and not sequence.sample.tokens
+            contexts += not shares_prompt
+            rows, widest = len(running) + len(joining) + 1, max(widest, sequence.length)
+            longest = max(longest, sequence.full_length)
+            fits = rows <= self._args.max_running and self._runner.cache_tokens(rows, longest) <= self._batch_tokens
+            if (rows > 1 and not fits) or (contexts > 1 and contexts * widest > self._args.max_prefill_tokens):
+                break
+            joining.append(self._waiting.popleft())
+        # The last bits of a row depend on its place in the batch, so that must not depend on who arrived first.
+        return sorted(joining, key=lambda sequence: (sequence.request.prompt, sequence.request.seeds))
+
+    def _extend(self, sequences: list[Sequence], logits: torch.Tensor) -> None:
+        temperatures = [sequence.request.temperature for sequence in sequences]
+        tokens, logprobs = sample(logits, temperatures, [sequence.draws.random() for sequence in sequences])
+        for sequence, token, logprob in zip(sequences, tokens, logprobs, strict=True):
+            sequence.sample.tokens.append(token)
+            sequence.sample.logprobs.append(logprob)
+            sequence.sample.versions.append(self.version)
+            sequence.sample.stopped = token in sequence.request.stop_tokens

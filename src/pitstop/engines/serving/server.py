@@ -1,0 +1,141 @@
+"""The HTTP server. One thread touches the model, so a commit can only fall between two tokens."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import msgspec
+import torch
+
+from pitstop import rpc
+from pitstop.engines.serving.args import Args
+from pitstop.engines.serving.model import Runner, ServedWeights, check_tokens
+from pitstop.engines.serving.sampling import check_temperature
+from pitstop.engines.serving.scheduler import Scheduler, Sequence
+from pitstop.engines.serving.scoring import score
+from pitstop.protocols import Attach, Commit, EngineInfo, EngineStatus, GenerateRequest, Sample, ScoreRequest
+from pitstop.rpc import Empty
+
+T = TypeVar("T")
+_QUIET_S, _MOST_WAITS = 0.01, 10
+
+
+class Server:
+    def __init__(self, runner: Runner, weights: ServedWeights, info: EngineInfo, args: Args) -> None:
+        self._runner, self._weights, self._info, self._args = runner, weights, info, args
+        self._scheduler = Scheduler(runner, args)
+        self._thread = ThreadPoolExecutor(1, initializer=_use_device, initargs=(runner.device,))
+        self._replies: dict[Sequence, asyncio.Future[Sample]] = {}
+        self._wake = asyncio.Event()
+        self._next_commit = asyncio.Event()
+        self._progress = asyncio.Event()
+        self._done = 0  # the tokens of requests that have ended, and the passes that have scored
+
+    async def run(self, host: str, port: int) -> None:
+        self._loop = asyncio.get_running_loop()
+        routes = (self.info, self.generate, self.score, self.attach, self.commit, self.release, self.restore)
+        serving = rpc.serve({f"/{route.__name__}": route for route in routes}, host, port)
+        await rpc.together([self._step_forever(), serving])
+
+    async def info(self, request: Empty) -> EngineStatus:
+        """Answers when the model's thread finishes something, so a queue passes for health and a hang does not."""
+        self._progress.clear()
+        await rpc.first([self._progress.wait(), self._on_thread(int)])
+        progress = self._done + sum(len(sequence.sample.tokens) for sequence in self._replies)
+        return EngineStatus(**msgspec.structs.asdict(self._info), progress=progress)
+
+    async def generate(self, request: GenerateRequest) -> list[Sample]:
+        check_temperature(request.temperature)
+        check_tokens(self._runner, max(request.stop_tokens, default=0), 0, "stop_tokens")
+        sequences = self._scheduler.add(request)
+        replies = {sequence: self._loop.create_future() for sequence in sequences}
+        self._replies |= replies
+        self._wake.set()
+        try:
+            return await asyncio.gather(*replies.values())
+        finally:
+            for sequence in sequences:
+                sequence.cancelled = True
+                self._done += len(sequence.sample.tokens)
+                del self._replies[sequence]
+
+    async def score(self, request: ScoreRequest) -> list[list[float]]:
+        while True:
+            next_commit = self._next_commit
+            if (scores := await self._on_thread(self._score, request)) is not None:
+                return scores
+            await next_commit.wait()
+
+    async def attach(self, request: Attach) -> Empty:
+        await self._on_thread(self._weights.attach, request.address, request.replica, request.timeout_s)
+        return Empty()
+
+    async def commit(self, request: Commit) -> Empty:
+        await self._on_thread(self._commit, request.version)
+        return Empty()
+
+    async def release(self, request: Empty) -> Empty:
+        await self._on_thread(self._release)
+        return Empty()
+
+    async def restore(self, request: Empty) -> Empty:
+        await self._on_thread(self._weights.restore)
+        return Empty()
+
+    def _commit(self, version: int) -> None:
+        self._scheduler.retract()
+        self._weights.commit(version)
+        self._scheduler.version = version
+        self._loop.call_soon_threadsafe(self._resume)  # from here, because the caller may have gone
+
+    def _resume(self) -> None:
+        self._wake.set()
+        self._next_commit.set()
+        self._next_commit = asyncio.Event()
+
+    def _release(self) -> None:
+        self._scheduler.retract()
+        self._weights.release()
+
+    def _score(self, request: ScoreRequest) -> list[list[float]] | None:
+        if not self._weights.whole:
+            return None
+        passed = functools.partial(self._loop.call_soon_threadsafe, self._scored_a_part)
+        return score(self._runner, request, self._args.max_prefill_tokens, passed)
+
+    def _scored_a_part(self) -> None:
+        self._done += 1
+        self._progress.set()
+
+    def _step(self) -> list[Sequence] | None:
+        return self._scheduler.step() if self._weights.whole else None
+
+    async def _step_forever(self) -> None:
+        """A step that fails ends the server: its caches are in an unknown state, and the launcher reports the log."""
+        while True:
+            await self._wake.wait()
+            await self._gather()
+            while self._scheduler.busy and (ended := await self._on_thread(self._step)) is not None:
+                for sequence in ended:
+                    if (reply := self._replies.get(sequence)) and not reply.done():
+                        reply.set_result(sequence.sample)
+
+    async def _gather(self) -> None:
+        """Waits for a pause in the requests, so that those sent together start as one batch, the same in every run."""
+        for _ in range(_MOST_WAITS):
+            self._wake.clear()
+            await asyncio.sleep(_QUIET_S)
+            if not self._wake.is_set():
+                return
+
+    async def _on_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+        result = await self._loop.run_in_executor(self._thread, function, *arguments)
+        self._progress.set()
+        return result
+
+
+def _use_device(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)

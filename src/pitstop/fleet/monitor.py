@@ -1,0 +1,199 @@
+"""Keeps a fleet's replicas in service: watches each, refits one that has fallen behind, restarts one that is lost."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, Self
+
+from pitstop import descriptors
+from pitstop.concurrency import cancel, first
+from pitstop.config.schema import ClusterConfig
+from pitstop.errors import InputError, UnreachableError, WorkerError
+from pitstop.fleet.pool import FAULTS, GRACE_S, Fleet
+from pitstop.fleet.replica import Replica
+from pitstop.fleet.service_period import Stay
+from pitstop.protocols import ReportsProgress
+
+_TICKS = 10
+
+
+async def stuck(
+    name: str, ping: Callable[[], Awaitable[Any]], patience_s: float, excused: Callable[[], bool] = bool
+) -> NoReturn:
+    """Raises when a ping fails, or goes unanswered for `patience_s`.
+
+    Patience is counted in ticks of this loop, so that time for which the controller itself stood still is not held
+    against the worker.
+    """
+    while True:
+        answer, silent = asyncio.ensure_future(ping()), 0
+        try:
+            while not (await asyncio.wait([answer], timeout=patience_s / _TICKS))[0]:
+                if (silent := 0 if excused() or descriptors.exhausted() else silent + 1) == _TICKS:
+                    raise UnreachableError(f"{name} has not answered for {patience_s:g} s (cluster.patience_s)")
+        finally:
+            answer.cancel()
+        answer.result()
+        await asyncio.sleep(patience_s / _TICKS)
+
+
+async def stalled(
+    name: str, progress: Callable[[], Awaitable[object]], has_work: Callable[[], bool], timeout_s: float
+) -> NoReturn:
+    """Raises when a worker has had work for `timeout_s`, and `progress` has given the same answer all that time."""
+    last, still = None, 0
+    while still < _TICKS:
+        await asyncio.sleep(timeout_s / _TICKS)
+        now = await progress() if has_work() and not descriptors.exhausted() else None
+        still = still + 1 if now is not None and now == last else 0
+        last = now
+    raise UnreachableError(f"{name} has requests, and has made no progress for {timeout_s:g} s (its timeout_s)")
+
+
+Start = Callable[[], Awaitable[Replica]]  # starts the replica again, or waits for whoever owns it to
+HEALTHY_STEPS = 20  # in a row, after which a worker's earlier losses no longer count against cluster.restarts
+
+
+@dataclass(eq=False)
+class Member:
+    replica: Replica
+    start: Start
+    proven: bool = False  # it has served; one that never could has a cause that no restart would mend
+    stay: Stay = field(default_factory=Stay)  # its latest
+    losses: list[Stay] = field(default_factory=list)  # since it last served for HEALTHY_STEPS
+
+    @property
+    def restarts(self) -> int:
+        """Counts the losses that no task has been found to have caused."""
+        return sum(not stay.explained for stay in self.losses)
+
+
+class Warden:
+    def __init__(self, fleet: Fleet, config: ClusterConfig, say: Callable[[str], None]) -> None:
+        self.fleet, self._config, self._say = fleet, config, say
+        self.members: dict[Member, asyncio.Task[None]] = {}
+        self.ending = False  # set once the run is ending; a replica that is lost is then not started again
+        self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await cancel(*self.members.values())
+
+    def keep(self, member: Member) -> None:
+        member.proven = self.fleet.has_weights
+        self.members[member] = asyncio.create_task(self._keep(member))
+
+    async def admit(self, member: Member) -> None:
+        """Returns once it serves. If it cannot, the error is the caller's, and the run goes on."""
+        await self.fleet.join(member.replica)
+        self.keep(member)
+        self._say(f"{member.replica.name} ({member.replica.url}) has joined")
+
+    async def remove(self, name: str) -> None:
+        """By its name or its URL. Its requests go on elsewhere."""
+        found = [member for member in self.members if name.rstrip("/") in (member.replica.name, member.replica.url)]
+        if not found:
+            raise InputError(f"no replica is {name}; there are {', '.join(each.replica.name for each in self.members)}")
+        if len(self.members) == 1:
+            raise InputError(f"{name} is the last replica; let another join first")
+        task = self.members.pop(found[0])
+        task.cancel()
+        await asyncio.wait([task])
+        self._say(f"{found[0].replica.name} has left")
+
+    async def failure(self) -> NoReturn:
+        """Raises when the fleet is beyond repair."""
+        error = await asyncio.shield(self._failure)
+        raise WorkerError(str(error)) if isinstance(error, FAULTS) else error
+
+    async def _keep(self, member: Member) -> None:
+        try:
+            await self._restart_until_spent(member)
+        except Exception as error:
+            del self.members[member]
+            if self.members and member.proven and isinstance(error, FAULTS):
+                self._say(f"giving up on {member.replica.name}: {error}")
+            elif not self._failure.done():
+                self._failure.set_result(error)
+
+    async def _restart_until_spent(self, member: Member) -> None:
+        for life in itertools.count():
+            member.stay = Stay()  # for a loss before it has joined
+            try:
+                if life:
+                    member.replica = await member.start()
+                await self._watch(member)
+            except FAULTS as error:
+                member.losses.append(member.stay)
+                if self.ending or not member.proven or not (count := self._allowance(member)):
+                    raise
+                doing = "restarting it" if member.replica.process else "waiting for it"
+                self._say(f"{error}\n{member.replica.name} is lost; {doing} ({count})")
+
+    def _allowance(self, member: Member) -> str | None:
+        """Says why the replica may have another restart, if it may."""
+        most = self._config.restarts
+        if most and member.stay.explained:
+            return "a task caused that, so it does not count"
+        if member.restarts <= most:
+            return f"{member.restarts} of {most}" if most else None
+        if most and member.stay.suspicious and member.restarts == most + 1:
+            return "once more, to see whether a task causes that"
+        return None
+
+    async def _watch(self, member: Member) -> NoReturn:
+        replica = member.replica
+        error: Exception = WorkerError("it has left")
+        try:
+            deaths = [replica.process.failure()] if replica.process else []
+            await first([*deaths, self._unhealthy(replica), self._serve(member), self._forgive(member)])
+        except FAULTS as cause:
+            error = cause
+        finally:
+            member.proven |= replica.latest is not None
+            self.fleet.forget(replica, error)
+            if replica.process:
+                await replica.process.stop()
+        raise error
+
+    async def _unhealthy(self, replica: Replica) -> NoReturn:
+        """Raises when the replica does not answer, or answers but gets nowhere with its requests."""
+        name, engine, fleet = replica.name, replica.engine, self.fleet
+        ping = engine.progress if isinstance(engine, ReportsProgress) else engine.info
+
+        async def progress() -> object:
+            return await ping(), fleet.stay(replica).answers
+
+        checks = [stuck(name, ping, self._config.patience_s, lambda: replica.excused)]
+        if isinstance(engine, ReportsProgress):
+            checks.append(stalled(name, progress, lambda: fleet.waits_for(replica), engine.timeout_s))
+        try:
+            await first(checks)
+        except WorkerError as error:
+            fleet.drop(replica, lost := UnreachableError(str(error)))
+        await asyncio.sleep(GRACE_S)
+        raise lost
+
+    async def _forgive(self, member: Member) -> NoReturn:
+        while True:
+            await self.fleet.until(lambda: member.losses and member.stay.steps >= HEALTHY_STEPS)
+            member.losses.clear()
+
+    async def _serve(self, member: Member) -> NoReturn:
+        """A replica that is dropped joins again, unless it has not managed one refit since it last did."""
+        replica, joined_with = member.replica, None
+        while True:
+            if not self.fleet.knows(replica):
+                await self.fleet.join(replica)
+                joined_with = replica.latest
+                self._say(f"{replica.name} is in service")
+            member.stay = self.fleet.stay(replica)
+            error = await self.fleet.dropped(replica)
+            await asyncio.sleep(2 * GRACE_S)
+            if replica.latest is joined_with:
+                raise error
+            self.fleet.forget(replica, error)
+            self._say(f"{error}\n{replica.name} is out of service until it has been refitted")

@@ -1,0 +1,228 @@
+"""The replicas that are in service: where requests go, and which version they serve."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager, closing
+from typing import Any, NoReturn, TypeVar
+
+from pitstop import descriptors
+from pitstop.concurrency import first, together
+from pitstop.errors import UnreachableError, WorkerError
+from pitstop.fleet.replica import Refit, Replica
+from pitstop.fleet.service_period import Stay
+from pitstop.refit import RefitError
+
+T = TypeVar("T")
+MAX_GROUPS = 128  # in flight, for each replica that the fleet starts with
+FAULTS = (WorkerError, RefitError)
+GRACE_S = 1  # for a death to be noticed, which explains a failure better than the call that met it
+# A fleet's requests take a quarter of the descriptors. The rest are for a teacher's, health checks, refits and tools.
+_DESCRIPTORS_PER_REQUEST = 4
+
+
+class Fleet:
+    """A replica that fails is dropped, and that is all: bringing it back is the warden's job.
+
+    Replicas join only between a refit and the next `hold`, while the version on offer cannot change.
+    """
+
+    def __init__(self, replicas: Sequence[Replica] = (), has_weights: bool = False) -> None:
+        """Replicas that have their weights, as a teacher's do, serve without a refit."""
+        self._stays = {replica: _stay_among(len(replicas)) for replica in replicas}
+        self.has_weights, self._size = has_weights, len(replicas)
+        self.room = asyncio.Semaphore(MAX_GROUPS * max(1, len(replicas)))
+        self._address: str | None = None
+        self._version: int | None = None  # on offer to those who join
+        self.dtypes = {replica.info.dtype for replica in replicas}  # of all that have served
+        self._joining = 0
+        self._refusals: list[RefitError] = []  # since a replica last joined
+        self._released = False
+        self._suspects = 0  # requests that have, or wait for, a replica to themselves
+        self._reserved: Replica | None = None  # for them
+        self._isolation = asyncio.Lock()
+        self._change = asyncio.Event()
+
+    @property
+    def replicas(self) -> list[Replica]:
+        return [replica for replica, stay in self._stays.items() if not stay.error]
+
+    def open_replicas(self) -> list[Replica]:
+        """Returns those in service that take new requests."""
+        reserved = self._reserve()
+        return [replica for replica in self.replicas if replica is not reserved]
+
+    @asynccontextmanager
+    async def isolated(self) -> AsyncIterator[Replica]:
+        """Gives one caller at a time a replica that has no other request. It waits for those in flight there to end."""
+        self._suspects += 1
+        try:
+            async with self._isolation:
+                while not (replica := self._reserve()) or self._stays[replica].requests:
+                    await (self._stays[replica].idle.wait() if replica else self._change.wait())
+                yield replica
+        finally:
+            self._suspects -= 1
+            if not self._suspects:
+                self._reserved = None
+                self._changed()
+
+    def _reserve(self) -> Replica | None:
+        if self._suspects and self._reserved not in self.replicas:
+            self._reserved = min(self.replicas, key=lambda replica: self._stays[replica].requests, default=None)
+        return self._reserved
+
+    async def until(self, condition: Callable[[], Any]) -> None:
+        while not condition():
+            await self._change.wait()
+
+    def _changed(self) -> None:
+        self._change.set()
+        self._change = asyncio.Event()
+
+    async def attach(self, address: str) -> None:
+        self._address = address
+        await self._each(lambda replica: replica.attach(address))
+
+    async def detach(self, release: bool) -> None:
+        """Says that the trainer has gone. With `release`, it makes room for the next."""
+        self._address = None
+        await self.hold()
+        self._refusals = []
+        self._changed()
+        if release:
+            await self.release()
+
+    async def hold(self) -> None:
+        """Call it before the trainer's weights change. Waits for the replicas that are joining."""
+        self._version = None
+        await self.until(lambda: not self._joining)
+
+    async def release(self) -> None:
+        self._released = True
+        await self._each(Replica.release)
+
+    def stepped(self) -> None:
+        """Counts a training step for each replica in service."""
+        for replica in self.replicas:
+            self._stays[replica].steps += 1
+        self._changed()
+
+    async def refit(self, version: int) -> Refit:
+        """Returns once every replica serves `version` or has been dropped. If all have, it waits for one to join."""
+        await self._each(lambda replica: replica.refit(version))
+        self._version, self._released = version, False
+        self._changed()
+        await self.until(lambda: self.replicas)
+        return Refit.of_all([replica.latest for replica in self.replicas if replica.latest])
+
+    async def join(self, replica: Replica) -> None:
+        """Returns once the replica is in service."""
+        while not self.has_weights:
+            await self.until(lambda: self._version is not None)
+            address = self._address
+            try:
+                return await self._bring_up_to_date(replica)
+            except FAULTS as error:
+                if isinstance(error, RefitError) and not self.replicas:
+                    self._refusals.append(error)
+                    self._changed()
+                if self._at_impasse():
+                    await self.until(lambda: not self._at_impasse())
+                await asyncio.sleep(GRACE_S)
+                if self._address == address:  # or else it was the trainer that failed
+                    raise
+        return self._add(replica)
+
+    async def impasse(self) -> NoReturn:
+        """Raises when no replica serves and a second attempt to refit one has failed, which points at the trainer."""
+        await self.until(self._at_impasse)
+        raise UnreachableError(f"no replica can take the trainer's weights: {self._refusals[-1]}")
+
+    def drop(self, replica: Replica, error: Exception) -> None:
+        """Calls that it has not answered fail with `error`."""
+        if replica in self.replicas:
+            self._stays[replica].end(error)
+
+    def forget(self, replica: Replica, error: Exception) -> None:
+        """`error` is the last word on why it was dropped."""
+        self.drop(replica, error)
+        if stay := self._stays.pop(replica, None):
+            stay.error = error
+            self._changed()
+
+    def knows(self, replica: Replica) -> bool:
+        """Whether it is in service, or has been dropped and not yet forgotten."""
+        return replica in self._stays
+
+    def stay(self, replica: Replica) -> Stay:
+        """Returns the replica's stay, or one that has ended if the fleet does not know it."""
+        if not (stay := self._stays.get(replica)):
+            stay = Stay()
+            stay.end(WorkerError("it has left"))
+        return stay
+
+    def waits_for(self, replica: Replica) -> bool:
+        """Says whether the replica has requests, and this run has not paused it."""
+        return bool(self.stay(replica).requests) and not (self._released or replica.excused)
+
+    async def dropped(self, replica: Replica) -> Exception:
+        stay = self.stay(replica)
+        await stay.ended.wait()
+        assert stay.error
+        return stay.error
+
+    async def call(self, replica: Replica, request: Coroutine[Any, Any, T]) -> T:
+        """Sends a request to generate or score. It has no deadline: the warden watches the replica's progress."""
+        stay = self.stay(replica)
+
+        async def in_turn() -> T:
+            async with stay.connections:
+                return await request
+
+        with stay.counting_a_request(), closing(request):  # it is closed in case it never gets its turn
+            return await self._unless_dropped(replica, in_turn())
+
+    async def _unless_dropped(self, replica: Replica, call: Awaitable[T]) -> T:
+        """Ends early if the replica is dropped, and drops one that cannot be reached."""
+
+        async def interruption() -> T:
+            raise UnreachableError(f"{replica.name} is out of service: {await self.dropped(replica)}")
+
+        try:
+            return await first([call, interruption()])
+        except UnreachableError as error:
+            self.drop(replica, error)
+            raise
+
+    def _at_impasse(self) -> bool:
+        return len(self._refusals) > 1
+
+    async def _each(self, action: Callable[[Replica], Awaitable[Any]]) -> None:
+        async def attempt(replica: Replica) -> None:
+            try:
+                await self._unless_dropped(replica, descriptors.patiently(lambda: action(replica)))
+            except FAULTS as error:
+                self.drop(replica, error)
+
+        await together(map(attempt, self.replicas))
+
+    async def _bring_up_to_date(self, replica: Replica) -> None:
+        address, version = self._address, self._version
+        assert address and version is not None
+        self._joining += 1
+        try:
+            await replica.attach(address)
+            await descriptors.patiently(lambda: replica.refit(version))
+            self._add(replica)
+        finally:
+            self._joining -= 1
+            self._changed()
+
+    def _add(self, replica: Replica) -> None:
+        self._stays[replica], self._refusals = _stay_among(max(self._size, len(self._stays) + 1)), []
+        self.dtypes.add(replica.info.dtype)
+        self._changed()
+
+
+def _stay_among(replicas: int) -> Stay:
+    return Stay(connections=max(1, descriptors.limit() // _DESCRIPTORS_PER_REQUEST // replicas))

@@ -1,0 +1,98 @@
+"""One engine replica as the controller sees it, and the one sequence that refits it."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Self
+
+from pitstop.errors import WorkerError
+from pitstop.protocols import Engine, EngineInfo, Process
+from pitstop.refit import TornError
+from pitstop.refit.publisher.server import stage_replica, verify_replica
+
+
+@dataclass(frozen=True)
+class Refit:
+    stall_s: float  # the longest commit, from the call to its answer; a replica is paused for less
+    stage_s: float
+    bytes: int  # to all replicas
+    relayed: int  # how many of them came from other replicas
+    transport: str
+    mode: str
+    verify_s: float = 0.0  # to read the live weights back, while the replica generates
+
+    @classmethod
+    def of_all(cls, refits: Sequence[Self]) -> Self:
+        return cls(
+            stall_s=max(refit.stall_s for refit in refits),
+            stage_s=max(refit.stage_s for refit in refits),
+            verify_s=max(refit.verify_s for refit in refits),
+            bytes=sum(refit.bytes for refit in refits),
+            relayed=sum(refit.relayed for refit in refits),
+            transport=refits[0].transport,
+            mode="streamed" if any(refit.mode == "streamed" for refit in refits) else "staged",
+        )
+
+
+@dataclass(eq=False)
+class Replica:
+    name: str
+    url: str
+    engine: Engine
+    info: EngineInfo
+    timeout_s: float  # for each phase of a refit
+    process: Process | None = None  # if this run started it
+    load: int = 0  # samples in flight
+    latest: Refit | None = None
+    _address: str = ""
+    _released: bool = False
+    _blocked: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def attach(self, address: str) -> None:
+        await self._restore()
+        await self._blocking(self.engine.attach(address, self.name, self.timeout_s))
+        self._address = address
+
+    async def release(self) -> None:
+        """Frees its memory for a trainer on the same GPUs. It stays paused until the next refit."""
+        if not self._released:
+            self._released = True
+            await self._blocking(self.engine.release(self.timeout_s))
+
+    async def refit(self, version: int) -> Refit:
+        """It stages while it generates, switches as soon as all its ranks are ready, and then proves that it has."""
+        began = time.perf_counter()
+        await self._restore()
+        staged = await stage_replica(self._address, self.name, self.info.ranks, version, self.timeout_s)
+        ready = time.perf_counter()
+        await self._blocking(self.engine.commit(version, self.timeout_s))
+        committed = time.perf_counter()
+        await self._verify(version)
+        moved = staged.bytes, staged.relayed, staged.transport, staged.mode
+        self.latest = Refit(committed - ready, ready - began, *moved, verify_s=time.perf_counter() - committed)
+        return self.latest
+
+    @property
+    def excused(self) -> bool:
+        """Whether it is in a call that keeps it from answering others, and that has its own deadline."""
+        return self._blocked.locked()
+
+    async def _verify(self, version: int) -> None:
+        """The version arrived whole, so wrong weights are this replica's fault, and not the trainer's."""
+        try:
+            await verify_replica(self._address, self.name, self.info.ranks, version, self.timeout_s)
+        except TornError as error:
+            with suppress(WorkerError):  # it is refused, and the engine then stays paused as after any torn commit
+                await self._blocking(self.engine.commit(version, self.timeout_s))
+            raise WorkerError(str(error)) from None
+
+    async def _restore(self) -> None:
+        if self._released:
+            await self._blocking(self.engine.restore(self.timeout_s))
+            self._released = False
+
+    async def _blocking(self, call: Awaitable[None]) -> None:
+        async with self._blocked:
+            await call

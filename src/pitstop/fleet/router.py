@@ -1,0 +1,126 @@
+"""Sends one group's requests to a replica, repeats those that fail, and finds the one that is at fault."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, Self, TypeVar
+
+from pitstop.errors import UnreachableError, WorkerError
+from pitstop.fleet.left_out import RequestError, Verdict
+from pitstop.fleet.pool import GRACE_S, Fleet
+from pitstop.fleet.replica import Replica
+from pitstop.fleet.service_period import Attempts
+from pitstop.protocols import Engine, GenerateRequest
+
+T = TypeVar("T")
+Request = Callable[[Engine], Coroutine[Any, Any, T]]
+_REFUSALS = 3  # of one request, the last of them alone on a replica, after which the request is at fault
+_TRIVIAL = GenerateRequest(prompt=[1], seeds=[0], max_tokens=2, temperature=1.0)
+
+
+class Route:
+    """It stays on the replica that was least busy, where its prefixes are cached, for as long as that one serves."""
+
+    def __init__(self, fleet: Fleet, samples: int, verdict: Verdict | None = None) -> None:
+        self._fleet, self._samples, self._verdict = fleet, samples, verdict or Verdict()
+        self._replica: Replica | None = None
+
+    @property
+    def name(self) -> str:
+        """Of the replica that answered last."""
+        return self._replica.name if self._replica else ""
+
+    async def __aenter__(self) -> Self:
+        self._verdict.check()
+        await self._fleet.room.acquire()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._move(None)
+        self._fleet.room.release()
+
+    async def ask(self, request: Request[T], rehearsal: Request[Any] | None = None) -> T:
+        """Returns the answer, however many replicas are lost meanwhile. Raises RequestError if the request is at fault.
+
+        Only what happens to a request alone on a replica can show that. Most losses are no request's doing, so after
+        its first a request is tried alone only as its `rehearsal`, a quick form of it. After a second, it is in full.
+        """
+        attempts = Attempts(self._verdict)
+        while True:
+            with suppress(_Failed):
+                if attempts.unexplained > 1 or len(attempts.refused_by) >= _REFUSALS - 1:
+                    return await self._alone(request, attempts)
+                if not attempts.losses or attempts.rehearsed:
+                    return await self._among_others(request, attempts)
+                if not rehearsal:
+                    return await self._alone(request, attempts)
+                await self._alone(rehearsal, attempts)
+                attempts.rehearsed = True
+
+    async def _among_others(self, request: Request[T], attempts: Attempts) -> T:
+        await self._fleet.until(self._fleet.open_replicas)
+        replica, choices = self._replica, self._fleet.open_replicas()
+        if replica is None or replica not in choices or replica in attempts.refused_by:
+            replica = min(choices, key=lambda replica: (replica in attempts.refused_by, replica.load))
+        return await self._attempt(replica, request, attempts)
+
+    async def _alone(self, request: Request[T], attempts: Attempts) -> T:
+        async with self._fleet.isolated() as replica:
+            self._verdict.check()
+            if not await self._works(replica):
+                raise _Failed
+            stay, attempts.alone = self._fleet.stay(replica), True
+            try:
+                return await self._attempt(replica, request, attempts)
+            except _Failed as failure:
+                if self._verdict.crashes:
+                    await self._await_cause(replica)
+                    self._verdict.crashed(stay.error)
+                elif len(attempts.refused_by) >= _REFUSALS and not stay.error:
+                    self._verdict.error = RequestError(f"its request was refused {_REFUSALS} times: {failure}")
+                self._verdict.check()
+                raise
+            finally:
+                attempts.alone = False
+
+    async def _attempt(self, replica: Replica, request: Request[T], attempts: Attempts) -> T:
+        self._verdict.check()
+        self._move(replica)
+        stay = self._fleet.stay(replica)
+        stay.in_flight.add(attempts)
+        try:
+            return await self._fleet.call(replica, request(replica.engine))
+        except UnreachableError:
+            raise _Failed from None
+        except WorkerError as error:
+            await asyncio.sleep(GRACE_S)  # a server whose model has crashed answers with errors until it exits
+            if not stay.error and (not attempts.alone or await self._works(replica)):
+                attempts.refused_by.append(replica)
+                stay.refused.add(attempts)
+            raise _Failed(error) from None
+        finally:
+            stay.in_flight.remove(attempts)
+
+    async def _works(self, replica: Replica) -> bool:
+        """Drops a replica that cannot answer even a trivial request, so that no task is blamed for its state."""
+        try:
+            await self._fleet.call(replica, replica.engine.generate(_TRIVIAL))
+        except WorkerError as error:
+            self._fleet.drop(replica, UnreachableError(f"{replica.name} fails on a trivial request: {error}"))
+        return replica in self._fleet.replicas
+
+    async def _await_cause(self, replica: Replica) -> None:
+        """Gives the warden a moment to learn why the replica's process ended, which a broken connection cannot say."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(3 * GRACE_S):
+                await self._fleet.until(lambda: not self._fleet.knows(replica))
+
+    def _move(self, replica: Replica | None) -> None:
+        for each, change in ((self._replica, -self._samples), (replica, self._samples)):
+            if each:
+                each.load += change
+        self._replica = replica
+
+
+class _Failed(Exception):
+    """An attempt has failed, and the request gets another."""

@@ -1,0 +1,72 @@
+"""Records a replica's time in service, and which requests were in flight when it ended."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from pitstop.errors import UnreachableError
+from pitstop.fleet.left_out import Verdict
+from pitstop.fleet.replica import Replica
+
+
+@dataclass(eq=False)
+class Attempts:
+    """Holds what has happened to one request so far."""
+
+    verdict: Verdict  # on its task
+    losses: list["Stay"] = field(default_factory=list)  # that it was in flight at
+    refused_by: list[Replica] = field(default_factory=list)
+    rehearsed: bool = False
+    alone: bool = False  # it now has a replica to itself, which has just shown that it works
+
+    @property
+    def unexplained(self) -> int:
+        return sum(not stay.explained for stay in self.losses)
+
+
+class Stay:
+    """Lasts from when a replica joins the fleet until it is dropped."""
+
+    def __init__(self, connections: int = 1) -> None:
+        self.answers = self.steps = 0
+        self.requests = 0  # in flight, probes among them
+        self.in_flight: set[Attempts] = set()  # of those that a route has sent
+        self.refused: set[Attempts] = set()  # since its last answer; a server may outlive its model for a while
+        self.idle, self.ended = asyncio.Event(), asyncio.Event()
+        self.idle.set()
+        self.error: Exception | None = None
+        self.suspicious = False  # a request that was in flight at its end had been at another's
+        self._suspects: list[Verdict] = []
+        self.connections = asyncio.Semaphore(connections)
+
+    @property
+    def explained(self) -> bool:
+        """Says whether a task that was in flight at its end has been found to crash engines."""
+        return any(verdict.crashes for verdict in self._suspects)
+
+    @contextmanager
+    def counting_a_request(self) -> Iterator[None]:
+        self.requests += 1
+        self.idle.clear()
+        try:
+            yield
+            self.answers += 1
+            self.refused.clear()
+        finally:
+            self.requests -= 1
+            if not self.requests:
+                self.idle.set()
+
+    def end(self, error: Exception) -> None:
+        """Holds a crash or a hang against the requests in flight. A failed refit is none of their doing."""
+        self.error = error
+        self.ended.set()
+        if not isinstance(error, UnreachableError):
+            return
+        for attempts in self.in_flight | self.refused:
+            attempts.losses.append(self)
+            self._suspects.append(attempts.verdict)
+            self.suspicious |= attempts.unexplained > 1
+            if attempts.alone and attempts in self.in_flight:
+                attempts.verdict.crashed(error)

@@ -1,0 +1,60 @@
+"""A trainer with its ranks' processes, which live and die together."""
+
+import asyncio
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from pitstop.concurrency import cancel, first
+from pitstop.errors import UnreachableError, WorkerError
+from pitstop.fleet.monitor import HEALTHY_STEPS, stuck
+from pitstop.fleet.pool import FAULTS, GRACE_S
+from pitstop.protocols import Process, Trainer
+
+T = TypeVar("T")
+
+
+class TrainerLostError(WorkerError):
+    """A rank died or was stuck, and all have been stopped."""
+
+
+@dataclass
+class Restarts:
+    """Counts the trainer's restarts, and starts again from 0 after HEALTHY_STEPS steps without one.
+
+    Steps that are taken again do not count, or a fault that returns at the same step would be retried for ever.
+    """
+
+    most: int
+    used: int = 0
+    _furthest: int = 0
+
+    def take(self, step: int) -> bool:
+        """Tells whether a trainer that was lost after `step` may start again."""
+        if step >= self._furthest + HEALTHY_STEPS:
+            self.used = 0
+        self.used, self._furthest = self.used + 1, max(self._furthest, step)
+        return self.used <= self.most
+
+
+@dataclass(frozen=True)
+class Squad:
+    trainer: Trainer
+    process: Process  # all ranks
+    patience_s: float
+
+    async def watching(self, work: Awaitable[T]) -> T:
+        """An UnreachableError of `work` must be about the trainer."""
+        death = asyncio.create_task(self.process.failure())
+        try:
+            return await first([work, asyncio.shield(death), stuck("the trainer", self.trainer.ping, self.patience_s)])
+        except FAULTS as error:
+            await asyncio.wait([death], timeout=2 * GRACE_S)
+            if not (death.done() or isinstance(error, UnreachableError)):
+                raise
+            cause = death.exception() if death.done() else error
+            death.cancel()
+            await self.process.stop()
+            raise TrainerLostError(str(cause)) from None
+        finally:
+            await cancel(death)

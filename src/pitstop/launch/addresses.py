@@ -1,0 +1,48 @@
+"""The address at which other machines reach this one."""
+
+import socket
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import torch.distributed as dist
+
+from pitstop.errors import InputError
+from pitstop.refit.net.hosts import LOOPBACK, is_loopback
+
+
+def route_to(host: str) -> tuple[str, str]:
+    """Our end of the route, and theirs. Nothing is sent."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 9))
+        return probe.getsockname()[0], probe.getpeername()[0]
+
+
+def host_for(urls: list[str], key: str = "engine.urls") -> str:
+    """Loopback, unless one of the servers at `urls` is on another host."""
+    host = LOOPBACK
+    for url in urls:
+        try:
+            parts = urlsplit(url)
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError("write it as http://host:port")
+            if not is_loopback(parts.hostname):
+                ours, theirs = route_to(parts.hostname)
+                host = ours if ours != theirs else host
+        except (ValueError, OSError) as error:
+            raise InputError(f"{key} has {url!r}: {error}") from None
+    return host
+
+
+@contextmanager
+def rendezvous(hosts: Sequence[str]) -> Iterator[str]:
+    """A new one, as an init method: a file if they are all on this machine, or else a store in this process."""
+    if all(map(is_loopback, hosts)):
+        with tempfile.TemporaryDirectory(prefix="pitstop-") as scratch:
+            yield f"file://{scratch}/rendezvous"
+        return
+    listener = socket.create_server((route_to(hosts[0])[0], 0))  # left to itself, a store listens on every interface
+    host, port = listener.getsockname()
+    store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    yield f"tcp://{store.host}:{store.port}"

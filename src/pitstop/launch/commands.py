@@ -1,0 +1,68 @@
+"""The command that starts a worker, whichever launcher runs it."""
+
+import asyncio
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+from pitstop.concurrency import first, together
+from pitstop.launch.keeper import EXPENDABLE_VARIABLE
+from pitstop.protocols import Command, EngineSpec, Launcher, Process, TrainerSpec
+from pitstop.refit.net.hosts import is_loopback
+from pitstop.rpc import TOKEN_VARIABLE
+
+
+def command(
+    name: str, python: str | None, module: str, spec: EngineSpec | TrainerSpec, token: str, threads: str
+) -> Command:
+    env = {
+        TOKEN_VARIABLE: token,
+        "OMP_NUM_THREADS": threads,
+        "HF_HUB_OFFLINE": "1",  # the controller has downloaded the model
+        "NO_PROXY": "*",
+        "no_proxy": "*",
+    }
+    if isinstance(spec, EngineSpec):
+        env[EXPENDABLE_VARIABLE] = "1"
+    if is_loopback(spec.host):
+        env["NCCL_SOCKET_IFNAME"] = "lo"
+    if spec.rendezvous.startswith("tcp:"):
+        env["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # the store is the controller's, so rank 0 must not open one
+    else:
+        env["GLOO_SOCKET_IFNAME"] = "lo"
+    # -P keeps the user's own files in the current folder from standing in for libraries.
+    return Command(name, [python or sys.executable, "-P", "-m", module, spec.model_dump_json()], env)
+
+
+@dataclass
+class Gang:
+    """Commands that live and die together. Its URL is the first one's."""
+
+    processes: Sequence[Process]
+    url: str
+
+    async def failure(self) -> NoReturn:
+        await first(process.failure() for process in self.processes)
+        raise AssertionError("a failure raises")
+
+    async def stop(self) -> None:
+        await together(process.stop() for process in self.processes)
+
+
+async def start_gang(launcher: Launcher, commands: Sequence[Command], timeout_s: float) -> Gang:
+    """If one fails before all have started, all are stopped."""
+    started: list[Process] = []
+    complete = asyncio.Barrier(len(commands))
+
+    async def start(command: Command) -> Process:
+        started.append(process := await launcher.start(command, timeout_s))
+        await first([complete.wait(), process.failure()])
+        return process
+
+    try:
+        processes = await together(map(start, commands))
+    except BaseException:
+        await together(process.stop() for process in started)
+        raise
+    return Gang(processes, processes[0].url)

@@ -1,1 +1,0 @@
-"""The controller. It sees engines and trainers only through their protocols."""

@@ -1,0 +1,102 @@
+"""Reads the tensors of a Hugging Face folder as they are stored, less those that no engine loads."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from pitstop.errors import InputError
+from pitstop.models.huggingface import download_model, weight_files
+from pitstop.refit.errors import listing
+from pitstop.refit.model.huggingface import destinations, names_among
+
+_ROTARY = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")  # older transformers saved these
+
+
+def read_checkpoint(name: str) -> dict[str, torch.Tensor]:
+    """`name` is an absolute path or a hub name. The tensors are mappings of the files."""
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise InputError(f"the checkpoint {name} is not a folder")
+    folder = Path(download_model(name))
+    model = _skeleton_of(folder)
+    tensors: dict[str, torch.Tensor] = {}
+    for path in weight_files(folder):
+        if path.suffix != ".safetensors":
+            raise InputError(f"the checkpoint {folder} has its weights in {path.name}; save them as safetensors")
+        try:
+            part = load_file(path)
+        except (SafetensorError, OSError) as error:
+            raise InputError(f"cannot read {path}; is it still being written? ({error})") from None
+        if twice := sorted(part.keys() & tensors.keys()):
+            raise InputError(f"{folder} has {listing(twice)} in two files")
+        tensors |= part
+
+    tensors = _with_prefix(model, tensors)
+    stored = names_among(model, tensors)
+    for pair in model.all_tied_weights_keys.items():
+        alias, first = (stored.get(key, key) for key in pair)
+        # Savers keep either name of a tied pair, or both. A pair that differs stays, for a tied server to refuse.
+        if alias in tensors and torch.equal(tensors.setdefault(first, tensors[alias]), tensors[alias]):
+            del tensors[alias]
+    return {name: tensor for name, tensor in tensors.items() if not _ROTARY.search(name)}
+
+
+def spare_tensors(folder: Path, names: Collection[str]) -> set[str]:
+    """Returns the names of those that the causal language model has no place for, such as a vision tower's."""
+    return set(names) - destinations(_skeleton_of(folder), names).keys()
+
+
+def peaks_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, float]:
+    """Returns each tensor's largest magnitude. Raises if one has a NaN or an infinity, which would ruin a server."""
+    peaks = {}
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and tensor.numel():
+            least, most = torch.aminmax(tensor.float() if tensor.itemsize == 1 else tensor)  # both keep a NaN
+            peaks[name] = max(-least.item(), most.item())
+    if bad := [name for name, peak in peaks.items() if not math.isfinite(peak)]:
+        raise InputError(f"the checkpoint has a NaN or an infinity in {listing(bad)}; no server was changed")
+    return peaks
+
+
+def check_range(peaks: Mapping[str, float], dtype: str) -> None:
+    """Raises if a value would become infinite in a server's dtype."""
+    if not isinstance(kind := getattr(torch, dtype, None), torch.dtype):  # an engine may leave it at "auto"
+        return
+    held = torch.tensor(list(peaks.values()), dtype=torch.float64).to(kind).isfinite()
+    if bad := [name for name, fits in zip(peaks, held.tolist(), strict=True) if not fits]:
+        raise InputError(
+            f"{listing(bad)} would be infinite in its dtype, {dtype}: the checkpoint has a value of {peaks[bad[0]]:g}"
+        )
+
+
+def _with_prefix(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Adds the prefix of the model's names if the whole checkpoint lacks it, as GPT-2's does.
+
+    Where only some names lack it, as in Gemma 3, engines expect them as they are stored.
+    """
+    prefix = f"{model.base_model_prefix}."
+    inside = {name: place for name, place in destinations(model, tensors).items() if place.key.startswith(prefix)}
+    if not all(converted or key == prefix + name for name, (key, converted) in inside.items()):
+        return tensors
+    return {prefix + name if name in inside else name: tensor for name, tensor in tensors.items()}
+
+
+def _skeleton_of(folder: Path) -> Any:
+    """Builds the causal language model that the folder's config describes, without weights."""
+    if not (folder / "config.json").is_file():
+        raise InputError(f"the checkpoint {folder} has no config.json")
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except Exception as error:
+        raise InputError(f"{folder / 'config.json'} is not a causal language model's: {error!s:.200}") from None
+    return model

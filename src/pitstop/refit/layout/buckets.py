@@ -1,0 +1,149 @@
+"""The layout of a snapshot: one rank's boxes, cut where receivers cut them and packed into buckets.
+
+Each bucket has one audience, so a receiver fetches whole buckets, checks each against one digest, and gets
+nothing it did not ask for. A column slice for a tensor-parallel rank is as contiguous as any other piece.
+Tensors that never change have buckets of their own, which come last.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence, Set
+from dataclasses import dataclass, field
+
+import msgspec
+import torch
+
+from pitstop.refit.errors import RefitError
+from pitstop.refit.layout.boxes import Box, Held, Part, overlay
+
+HEADER_BYTES = 256
+_next = itertools.count(1)
+
+
+def restamp(region: torch.Tensor) -> int:
+    stamp = next(_next)
+    region[:8].view(torch.int64).fill_(stamp)
+    return stamp
+
+
+def stamp_in(region: torch.Tensor) -> int:
+    return int(region[:8].view(torch.int64).item())
+
+
+ALIGNMENT = 16  # enough for every dtype, and for a GPU's widest load
+_HOLDER = -1  # claims all of a held box, so that the elements that nobody wants have a place too
+
+
+class Piece(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A box stored row-major at `offset` bytes into its bucket."""
+
+    name: str
+    box: Box
+    dtype: str
+    offset: int
+
+
+class Bucket(msgspec.Struct, array_like=True):
+    offset: int
+    nbytes: int
+    pieces: list[Piece]
+
+    def only_of(self, names: Set[str]) -> bool:
+        return all(piece.name in names for piece in self.pieces)
+
+
+@dataclass
+class Layout:
+    nbytes: int
+    buckets: list[Bucket] = field(default_factory=list)
+    audiences: list[frozenset[int]] = field(default_factory=list)  # per bucket: the indices of the wants it serves
+    changing: int = 0  # how many of the buckets can differ between versions
+
+    @property
+    def changing_bytes(self) -> int:
+        return self.buckets[self.changing].offset if self.changing < len(self.buckets) else self.nbytes
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def lay_out(held: Sequence[Held], wants: Sequence[Sequence[Part]], bucket_bytes: int, start: int = 0) -> Layout:
+    """Places every held element once, from byte `start` on. `wants` has an entry for each kind of receiver."""
+    asked: dict[str, list[tuple[int, Box]]] = defaultdict(list)
+    for index, parts in enumerate(wants):
+        for part in parts:
+            asked[part.name].append((index, part.box))
+
+    groups: dict[tuple[bool, frozenset[int]], list[tuple[Held, Box]]] = defaultdict(list)
+    for entry in held:
+        inside = [(index, both) for index, box in asked[entry.name] if (both := box & entry.box)]
+        for cell, claimants in overlay([(_HOLDER, entry.box), *inside]).items():
+            groups[entry.fixed, frozenset(claimants - {_HOLDER})].append((entry, cell))
+
+    capacity = max(ALIGNMENT, bucket_bytes // ALIGNMENT * ALIGNMENT)
+    layout = Layout(nbytes=start)
+    for (fixed, audience), cells in sorted(groups.items(), key=lambda group: group[0][0]):
+        bucket = None
+        for entry, cell in cells:
+            for box in _split(cell, capacity // entry.itemsize):
+                nbytes = aligned(box.numel * entry.itemsize)
+                if bucket is None or bucket.nbytes + nbytes > capacity:
+                    bucket = Bucket(layout.nbytes, 0, [])
+                    layout.buckets.append(bucket)
+                    layout.audiences.append(audience)
+                    layout.changing += not fixed
+                bucket.pieces.append(Piece(entry.name, box, entry.dtype, bucket.nbytes))
+                bucket.nbytes += nbytes
+                layout.nbytes += nbytes
+    return layout
+
+
+def _split(box: Box, most: int, dim: int = 0) -> Iterator[Box]:
+    """Cuts `box` into runs of whole rows of at most `most` elements; a row that is longer is cut in turn."""
+    if box.numel <= most:
+        yield box
+        return
+    rows = max(1, most // (box.numel // box.shape[dim]))
+    for first in range(box.start[dim], box.stop[dim], rows):
+        yield from _split(box.along(dim, first, min(first + rows, box.stop[dim])), most, dim + 1)
+
+
+Wants = tuple[Part, ...]
+
+
+class Subscriptions:
+    def __init__(self, held: Sequence[Held], bucket_bytes: int) -> None:
+        self._held, self._bucket_bytes = held, bucket_bytes
+        self._wants: dict[Hashable, Wants] = {}
+        self._kinds: list[Wants] = []  # the distinct wants that the layout serves
+        self._kind_of: dict[Hashable, int] = {}
+        self._layout: Layout | None = None
+        self.layout_id = 0
+
+    def add(self, holder: Hashable, parts: Sequence[Part]) -> None:
+        dimensions = {entry.name: len(entry.shape) for entry in self._held}
+        if any(not len(part.box.start) == len(part.box.stop) == dimensions.get(part.name) for part in parts):
+            raise RefitError("the receiver asked for a box that this rank does not hold")
+        self.remove(holder)
+        self._wants[holder] = tuple(parts)
+
+    def remove(self, holder: Hashable) -> None:
+        self._wants.pop(holder, None)
+        self._kind_of.pop(holder, None)
+
+    def layout(self) -> Layout:
+        """It changes only when a receiver wants something that no earlier one did."""
+        newcomers = {holder: wants for holder, wants in self._wants.items() if holder not in self._kind_of}
+        if self._layout is None or any(wants not in self._kinds for wants in newcomers.values()):
+            self._kinds, newcomers = list(dict.fromkeys(self._wants.values())), self._wants
+            earlier, self._layout = self._layout, lay_out(self._held, self._kinds, self._bucket_bytes, HEADER_BYTES)
+            if earlier is None or earlier.buckets != self._layout.buckets:
+                self.layout_id += 1
+        self._kind_of |= {holder: self._kinds.index(wants) for holder, wants in newcomers.items()}
+        return self._layout
+
+    def buckets_of(self, holder: Hashable) -> list[int]:
+        if holder not in self._wants:
+            raise RefitError("a receiver must subscribe before it takes a lease")
+        return [index for index, audience in enumerate(self.layout().audiences) if self._kind_of[holder] in audience]

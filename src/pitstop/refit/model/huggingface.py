@@ -1,0 +1,102 @@
+"""Relates a transformers model's tensors to those of its checkpoint, which are the names engines load.
+
+The two differ where transformers converts on load: it stacks a mixture's experts into one parameter, for example.
+"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from pitstop.refit.layout.shards import Location, locate
+
+
+class Stored(NamedTuple):
+    """A checkpoint tensor, and where it lies in the model's tensor."""
+
+    name: str
+    shape: tuple[int, ...]
+    location: Location
+
+
+def checkpoint_tensors(model: nn.Module) -> dict[str, list[Stored]]:
+    """For each tensor that is saved under other names, the checkpoint tensors it consists of.
+
+    A tensor whose conversion is more than slicing is left out, and so keeps the model's name for it.
+    """
+    if not _is_of_transformers(model):
+        return {}
+    from transformers.core_model_loading import revert_weight_conversion
+
+    placeholders = {
+        key: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        for key, tensor in model.state_dict().items()
+        if isinstance(tensor, torch.Tensor)
+    }
+    keys = {tensor.untyped_storage()._cdata: key for key, tensor in placeholders.items()}
+    with _KeepViews():
+        saved = revert_weight_conversion(model, dict(placeholders))
+
+    stored: dict[str, list[Stored]] = defaultdict(list)
+    for name, view in saved.items():
+        key = keys.get(view.untyped_storage()._cdata)
+        if key is None or (key == name and view is placeholders[key]):
+            continue
+        if location := locate(view, placeholders[key].shape):
+            stored[key].append(Stored(name, tuple(view.shape), location))
+    return {
+        key: parts
+        for key, parts in stored.items()
+        if sum(part.location.box.numel for part in parts) == placeholders[key].numel()
+    }
+
+
+class Loaded(NamedTuple):
+    """Where transformers loads a checkpoint tensor."""
+
+    key: str  # in the model's state dict
+    converted: bool  # by more than a change of name
+
+
+def destinations(model: Any, names: Iterable[str]) -> dict[str, Loaded]:
+    """Follows transformers' renaming of a checkpoint's tensors. Those that the model has no place for are left out."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    transforms = getattr(model, "_weight_conversions", None)
+    if transforms is None:  # it was built from a config
+        transforms = get_model_conversion_mapping(model)
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    state, found = model.state_dict(), {}
+    for name in names:
+        key, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
+        if key in state:
+            found[name] = Loaded(key, pattern is not None)
+        elif name in state:
+            found[name] = Loaded(name, False)
+    return found
+
+
+def names_among(model: object, names: Iterable[str]) -> dict[str, str]:
+    """Returns, for each of the model's tensors, the one among `names` that transformers would load into it as it is."""
+    if not _is_of_transformers(model):
+        return {}
+    return {key: name for name, (key, converted) in destinations(model, names).items() if not converted}
+
+
+def _is_of_transformers(model: object) -> bool:
+    return "transformers" in sys.modules and hasattr(model, "save_pretrained")
+
+
+class _KeepViews(TorchDispatchMode):
+    """Makes `contiguous` a no-op, so that each result still shows which elements it came from."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.ops.aten.clone.default, torch.ops.aten.contiguous.default):
+            return torch.ops.aten.alias(args[0])
+        return func(*args, **(kwargs or {}))

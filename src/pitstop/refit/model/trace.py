@@ -1,0 +1,258 @@
+"""Learns an engine's weight layout by running its own loader on placeholders and recording what it would write.
+
+Fused projections, parallel slices and padding all show up as copies from a box to a view, with no code for any model.
+Placeholders hold no data, so a recorded copy cannot depend on values: replaying it does what the loader does.
+A tensor to which anything else happens goes whole through the loader at every commit.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from pitstop.refit.errors import RefitError, listing
+from pitstop.refit.layout.shards import Shard, identity, locate, runs
+from pitstop.refit.model.inventory import Addresses
+from pitstop.refit.model.load_plan import Catalog, Wiring
+
+Loader = Callable[[Iterable[tuple[str, torch.Tensor]]], object]
+aten = torch.ops.aten
+log = logging.getLogger("pitstop.refit")
+
+
+class Traced:
+    """A destination with a loader of its own, such as an engine's `load_weights`."""
+
+    def __init__(self, module: nn.Module, loader: Loader) -> None:
+        self._module = module
+        self._loader = loader
+        self.addresses = Addresses(module)
+
+    def tensors(self) -> Iterable[torch.Tensor]:
+        return [*self._module.parameters(), *self._module.buffers()]
+
+    def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        with torch.no_grad():
+            self._loader(tensors)
+
+    def wire(self, catalog: Catalog) -> Wiring:
+        recorder = _Recorder(self._module, catalog)
+        try:
+            with recorder.undoing_assignments(), torch.no_grad(), recorder:
+                self._loader(recorder.placeholders())
+        except Exception as error:
+            name = recorder.current
+            at = f" at {name} {list(catalog.shapes[name])}" if name else ""
+            raise RefitError(f"the engine's loader failed{at}: {type(error).__name__}: {error}") from error
+
+        wiring = Wiring(kept=recorder.kept_names())
+        native = recorder.native_names()
+        wiring.native = [name for name in catalog.shapes if name in native]
+        for writes in recorder.writes.values():
+            wiring.copies += [write.copy for write in writes if write.copy and write.copy.name not in native]
+            wiring.fills += [(write.view, write.fill) for write in writes if write.fill is not None and write.replayed]
+            overwritten = (write for write in writes if write.fill is None and write.replayed)
+            wiring.loaded += [(name, write.view) for write in overwritten for name in sorted(write.names & native)]
+        _check_coverage(self._module, recorder.writes)
+        if wiring.native:
+            log.warning("these go whole through the engine's loader, which is slower: %s", listing(wiring.native))
+        return wiring
+
+
+@dataclass
+class _Write:
+    view: torch.Tensor
+    names: frozenset[str]  # the tensors that the loader was handling
+    copy: Shard | None = None  # set for a plain copy of a box
+    fill: float | None = None  # set for a constant
+    replayed: bool = True
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+class _Recorder(TorchDispatchMode):
+    """Follows placeholders through the loader, and records writes to the module's tensors instead of making them."""
+
+    def __init__(self, module: nn.Module, catalog: Catalog) -> None:
+        super().__init__()
+        self._module, self._catalog = module, catalog
+        self.current: str | None = None
+        self.writes: dict[int, list[_Write]] = {_storage(t): [] for t in (*module.parameters(), *module.buffers())}
+        self._placeholders: dict[int, str] = {}
+        self._derived: dict[int, frozenset[str]] = {}  # storages computed from placeholders
+        self._alive: dict[int, torch.UntypedStorage] = {}  # a freed storage's id could be given to another
+        self._computed_on: set[str] = set()
+        self._used_late: set[str] = set()
+        self._entangled: set[int] = set()  # the module's storages that were read, or changed by more than a copy
+
+    def placeholders(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, shape in self._catalog.shapes.items():
+            self.current = name
+            placeholder = torch.empty(shape, dtype=self._catalog.dtypes[name], device="meta")
+            self._placeholders[_storage(placeholder)] = name
+            self._alive[_storage(placeholder)] = placeholder.untyped_storage()
+            yield name, placeholder
+        self.current = None
+
+    @contextmanager
+    def undoing_assignments(self) -> Iterator[None]:
+        """A loader may assign what it is given to the module. That is for the loader to do, with real tensors."""
+        tables: list[dict[str, Any]] = [
+            table for m in self._module.modules() for table in (vars(m), m._parameters, m._buffers)
+        ]
+        originals = [dict(table) for table in tables]
+        try:
+            yield
+        finally:
+            for table, original in zip(tables, originals, strict=True):
+                for key, value in list(table.items()):
+                    if isinstance(value, torch.Tensor) and (names := self._names(value)):
+                        self._computed_on |= names
+                        self._used_late |= names
+                        table[key] = original.get(key)
+
+    def kept_names(self) -> set[str]:
+        """The tensors that the loader used out of turn, or that it holds even now."""
+        held = {storage for storage in self._alive if torch._C._storage_Use_Count(storage) > 1}
+        derived = (names for storage, names in self._derived.items() if storage in held)
+        return self._used_late.union(*derived, (self._placeholders[s] for s in held & self._placeholders.keys()))
+
+    def native_names(self) -> set[str]:
+        """The tensors that a replay would get wrong. Marks the writes that only the loader may make."""
+        native = set(self._computed_on)
+        for storage, writes in self.writes.items():
+            if storage in self._entangled or _fills_overlap_data(writes):
+                for write in writes:
+                    write.replayed = False
+                    native |= write.names
+        # A loader that holds tensors back may need them all to finish any.
+        return native | self._used_late if native else native
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        names = frozenset().union(*map(self._names, tensors))
+        own = {_storage(tensor) for tensor in tensors} & self.writes.keys()
+        self._used_late |= names - {self.current}
+        if not (names or own):
+            return func(*args, **kwargs)
+        with self:  # in inference mode, operators such as `to` and `reshape` arrive whole and may or may not copy
+            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
+        if func.is_view:
+            return func(*args, **kwargs)
+        handling = names or frozenset([self.current] if self.current else [])
+
+        if (
+            own
+            and own == {_storage(tensors[0])}
+            and func in (aten.copy_.default, aten.fill_.Scalar, aten.zero_.default)
+        ):
+            self._record(func, args, handling)
+            return args[0]
+        self._entangled |= own
+        self._computed_on |= handling
+        if not func._schema.is_mutable and not names:
+            return func(*args, **kwargs)
+        for written in _written(func, args, kwargs):
+            if _storage(written) in self.writes:
+                self.writes[_storage(written)].append(_Write(written, handling))
+        return self._pretend(func, args, kwargs, handling)
+
+    def _names(self, tensor: torch.Tensor) -> frozenset[str]:
+        storage = _storage(tensor)
+        if storage in self._placeholders:
+            return frozenset([self._placeholders[storage]])
+        return self._derived.get(storage, frozenset())
+
+    def _record(self, func: Any, args: Any, handling: frozenset[str]) -> None:
+        view = args[0].detach()
+        if not view.numel():
+            return
+        write = _Write(view, handling)
+        if func is not aten.copy_.default:
+            write.fill = args[1] if func is aten.fill_.Scalar else 0
+            if handling & self._computed_on:  # the constant may have been read from a placeholder
+                self._entangled.add(_storage(view))
+        else:
+            name = self._placeholders.get(_storage(args[1]))
+            # copy_ broadcasts; a replay can follow that only as far as leading dimensions of length 1.
+            source = args[1].expand(view.shape)
+            if name and (location := locate(source, self._catalog.shapes[name])):
+                write.copy = Shard(name, location.box, location.as_base(view))
+            else:
+                self._computed_on |= handling
+                if _storage(args[1]) == _storage(view):
+                    self._entangled.add(_storage(view))
+        writes = self.writes[_storage(view)]
+        if not (write.copy and any(_same_copy(write.copy, other.copy) for other in writes if other.copy)):
+            writes.append(write)
+
+    def _pretend(self, func: Any, args: Any, kwargs: dict[str, Any], names: frozenset[str]) -> Any:
+        """Gives the loader a result of the right shape, so that it goes on to show which parameters it fills."""
+        if func is aten._local_scalar_dense.default:
+            return 1
+        if func._schema.is_mutable and (written := _written(func, args, kwargs)):
+            results = written[0] if len(written) == 1 else tuple(written)
+        else:
+            args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
+            results = func(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs))
+        for result in tree_leaves(results):
+            if isinstance(result, torch.Tensor) and _storage(result) not in self.writes:
+                self._derived[_storage(result)] = names | self._names(result)
+                self._alive[_storage(result)] = result.untyped_storage()
+        return results
+
+
+def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The arguments that an operator changes in place."""
+    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+    changed = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+    return [leaf for leaf in tree_leaves(changed) if isinstance(leaf, torch.Tensor)]
+
+
+def _same_copy(a: Shard, b: Shard) -> bool:
+    return a.name == b.name and a.box == b.box and identity(a.data) == identity(b.data)
+
+
+def _covered(views: Iterable[torch.Tensor]) -> int:
+    """How many bytes the views of one storage cover between them."""
+    spans = np.concatenate([np.zeros((1, 2), np.int64), *map(runs, views)])
+    spans = spans[spans[:, 0].argsort(kind="stable")]
+    reached = np.maximum.accumulate(spans[:, 1])
+    return int(np.maximum(0, spans[1:, 1] - np.maximum(spans[1:, 0], reached[:-1])).sum() + spans[0, 1] - spans[0, 0])
+
+
+def _fills_overlap_data(writes: list[_Write]) -> bool:
+    """Whether constants and loaded data share bytes. Then their order matters, and a replay does not keep it."""
+    loaded = [write.view for write in writes if write.fill is None]
+    fills = [write.view for write in writes if write.fill is not None]
+    return bool(fills) and _covered(loaded + fills) < _covered(loaded) + _covered(fills)
+
+
+def _check_coverage(module: nn.Module, writes: dict[int, list[_Write]]) -> None:
+    missing, doubled = [], []
+    for name, parameter in module.named_parameters():
+        if not parameter.numel():
+            continue
+        into = writes[_storage(parameter)]
+        views = [write.view for write in into]
+        loaded = any(write.fill is None or not write.replayed for write in into)
+        if not loaded or _covered([*views, parameter]) > _covered(views):
+            missing.append(name)
+        copies = [write for write in into if write.fill is None and write.replayed]
+        if _covered(write.view for write in copies) < sum(write.view.nbytes for write in copies):
+            doubled.append(f"{name} (from {listing(n for write in copies for n in sorted(write.names))})")
+    if missing:
+        raise RefitError(f"the published tensors do not fill the engine's {listing(missing)}")
+    if doubled:
+        raise RefitError(f"the engine's loader writes more than once to {listing(doubled)}")

@@ -1,0 +1,1 @@
+"""Carries control messages between publishers, receivers and the controller. No weights travel here."""

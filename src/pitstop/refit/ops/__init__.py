@@ -1,0 +1,1 @@
+"""Copies, digests and compresses tensors, on a CPU or a GPU."""

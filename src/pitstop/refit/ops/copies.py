@@ -1,0 +1,90 @@
+"""Copies between two sets of shards, worked out once and run in a few batched calls."""
+
+import functools
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+
+import torch
+
+from pitstop.refit.layout.shards import Shard, Shards
+from pitstop.refit.ops import threads
+from pitstop.refit.ops.gpu import kernels_for
+from pitstop.refit.ops.memory import bytes_of
+
+Batch = list[tuple[torch.Tensor, torch.Tensor]]  # each target, with its source
+_SMALL = 16 << 10  # bytes; torch takes longer to start a smaller copy than to make it
+_SHARE = 4 << 20  # bytes that one thread takes at a time
+
+
+class Copies:
+    """Fills each destination from the sources that overlap it, casting where dtypes differ.
+
+    It goes by addresses, so the tensors must stay where they are for as long as it is used.
+    """
+
+    def __init__(self, destinations: Iterable[Shard], sources: Shards) -> None:
+        self._batches: dict[Hashable, Batch] = defaultdict(list)
+        for destination in destinations:
+            for source in sources.get(destination.name, ()):
+                if box := source.box & destination.box:
+                    to, of = destination.cut(box), source.cut(box)
+                    self._batches[to.dtype, of.dtype, to.device, of.device, _way(to, of)].append((to, of))
+        self._on_host: list[Callable[[], object]] = []
+        self._on_gpus: list[Callable[[], object]] = []
+        self._gpus: set[torch.device] = set()
+        for batch in self._batches.values():
+            way, gpus = _way(*batch[0]), {tensor.device for tensor in batch[0] if tensor.is_cuda}
+            self._gpus |= gpus
+            if gpus:
+                self._on_gpus.append(way(batch))
+            else:
+                self._on_host += map(way, _shares(batch))
+
+    def run(self) -> None:
+        """Returns when the copies have landed."""
+        with torch.inference_mode():
+            for call in self._on_gpus:
+                call()
+        threads.spread(operator.call, self._on_host, torch.device("cpu"))
+        for device in self._gpus:
+            torch.cuda.current_stream(device).synchronize()
+
+
+def _way(to: torch.Tensor, of: torch.Tensor) -> Callable[[Batch], Callable[[], object]]:
+    if to.device != of.device or not (to.is_contiguous() and of.is_contiguous()):
+        return _by_torch
+    if to.is_cpu:
+        return _as_bytes if to.dtype == of.dtype and to.nbytes < _SMALL else _by_torch
+    suits = to.dtype == of.dtype or (of.dtype, to.dtype) == (torch.float32, torch.bfloat16)
+    aligned = not (to.data_ptr() | of.data_ptr() | to.nbytes) % 16
+    return _by_kernel if suits and aligned and kernels_for(to.device) else _by_torch
+
+
+def _by_torch(batch: Batch) -> Callable[[], object]:
+    targets, sources = zip(*batch, strict=True)
+    return functools.partial(torch._foreach_copy_, targets, sources)
+
+
+def _by_kernel(batch: Batch) -> Callable[[], object]:
+    kernels = kernels_for(batch[0][0].device)
+    assert kernels
+    return kernels.BatchedCopy(*zip(*batch, strict=True))
+
+
+def _as_bytes(batch: Batch) -> Callable[[], object]:
+    targets, sources = (list(map(bytes_of, side)) for side in zip(*batch, strict=True))
+    return lambda: list(map(memoryview.__setitem__, targets, itertools.repeat(slice(None)), sources))
+
+
+def _shares(batch: Batch) -> Iterator[Batch]:
+    share: Batch = []
+    nbytes = 0
+    for pair in batch:
+        share.append(pair)
+        if (nbytes := nbytes + pair[0].nbytes) >= _SHARE:
+            yield share
+            share, nbytes = [], 0
+    if share:
+        yield share

@@ -1,0 +1,110 @@
+"""Digests of buckets and tensors. They catch damage and torn reads; they are not a defence against an attacker."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+import xxhash
+
+from pitstop.refit.ops.gpu import kernels_for
+from pitstop.refit.ops.memory import bytes_of
+from pitstop.refit.ops.threads import THREADS, spread
+
+Method = Literal["xxh3", "mix"]
+_KEYS = (0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9, 0x14D049BB133111EB)  # odd, with bits that look random
+_STRETCH = 1 << 20  # words
+
+
+def method_for(device: torch.device) -> Method:
+    return "xxh3" if device.type == "cpu" else "mix"
+
+
+def digest(bucket: torch.Tensor, method: Method = "xxh3") -> int:
+    """64 bits, of bytes that are aligned and padded to 16.
+
+    `xxh3` hashes the bytes. `mix` suits a GPU: it scrambles each 64-bit word with its position and adds them up.
+    The scrambling can be undone, so a change to one word always changes the sum.
+    """
+    return xxhash.xxh3_64_intdigest(bucket.cpu().numpy().data) if method == "xxh3" else digests([bucket], method)[0]
+
+
+def digests(buckets: Sequence[torch.Tensor], method: Method) -> list[int]:
+    return digester(buckets, method)()
+
+
+def digester(buckets: Sequence[torch.Tensor], method: Method) -> Callable[[], list[int]]:
+    """Gives the digests of buckets on one device, all at once, as often as it is called."""
+    if not buckets or method == "xxh3":
+        return lambda: spread(digest, buckets, buckets[0].device) if buckets else []
+    kernels = kernels_for(buckets[0].device)
+    sums = kernels.MixedSums(buckets, _KEYS) if kernels else lambda: map(_mixed_sum, buckets)
+    return lambda: [total % 2**64 for total in sums()]
+
+
+def tensor_digester(
+    tensors: Sequence[torch.Tensor], dtypes: Sequence[torch.dtype], methods: Sequence[Method]
+) -> Callable[[], list[int]]:
+    """Gives each tensor's digest, as if it were dense and of that dtype, as often as it is called.
+
+    It goes by addresses, so the tensors must stay where they are for as long as it is used.
+    """
+    groups: dict[tuple[Method, torch.device] | None, list[int]] = defaultdict(list)
+    for index, (tensor, dtype, method) in enumerate(zip(tensors, dtypes, methods, strict=True)):
+        groups[(method, tensor.device) if _digestible(tensor, dtype, method) else None].append(index)
+
+    def through_copies(indices: list[int]) -> list[int]:
+        return [_digest_of_a_copy(tensors[index], dtypes[index], methods[index]) for index in indices]
+
+    calls = [
+        _in_place([tensors[index] for index in indices], key[0]) if key else functools.partial(through_copies, indices)
+        for key, indices in groups.items()
+    ]
+
+    def run() -> list[int]:
+        found: dict[int, int] = {}
+        for indices, call in zip(groups.values(), calls, strict=True):
+            found.update(zip(indices, call(), strict=True))
+        return [found[index] for index in range(len(tensors))]
+
+    return run
+
+
+def _digestible(tensor: torch.Tensor, dtype: torch.dtype, method: Method) -> bool:
+    """Says whether the tensor can be digested where it lies."""
+    suits = tensor.is_cpu if method == "xxh3" else not (tensor.data_ptr() | tensor.nbytes) % 16
+    return suits and tensor.dtype == dtype and tensor.is_contiguous()
+
+
+def _in_place(tensors: Sequence[torch.Tensor], method: Method) -> Callable[[], list[int]]:
+    if method == "mix":
+        return digester([_flat(tensor) for tensor in tensors], method)
+    size = -(-len(tensors) // (4 * THREADS))  # a thread's turn for each tensor would cost more than a small one's hash
+    shares = [list(map(bytes_of, tensors[start : start + size])) for start in range(0, len(tensors), size)]
+
+    def hashes(share: list[memoryview]) -> list[int]:
+        return list(map(xxhash.xxh3_64_intdigest, share))
+
+    return lambda: [value for values in spread(hashes, shares, tensors[0].device) for value in values]
+
+
+def _digest_of_a_copy(tensor: torch.Tensor, dtype: torch.dtype, method: Method) -> int:
+    device = "cpu" if method == "xxh3" else tensor.device
+    dense = _flat(torch.empty(tensor.shape, dtype=dtype, device=device).copy_(tensor.detach()))
+    return digest(F.pad(dense, (0, -len(dense) % 16)) if method == "mix" and len(dense) % 16 else dense, method)
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
+def _mixed_sum(bucket: torch.Tensor) -> int:
+    total = 0
+    for number, words in enumerate(bucket.view(torch.int64).split(_STRETCH)):
+        x = words + (torch.arange(len(words), device=words.device) + number * _STRETCH) * _KEYS[0]
+        for key in _KEYS[1:]:
+            x = (x ^ (x >> 33 & 0x7FFFFFFF)) * key
+        total += int((x ^ (x >> 33 & 0x7FFFFFFF)).sum())
+    return total

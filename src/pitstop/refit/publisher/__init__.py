@@ -1,0 +1,160 @@
+"""The trainer's side of a refit."""
+
+import logging
+import os
+import secrets
+import threading
+from collections.abc import Collection
+from contextlib import ExitStack
+from typing import Literal, Self
+
+import torch
+import torch.distributed as dist
+
+from pitstop.refit import transports
+from pitstop.refit.errors import RefitError
+from pitstop.refit.layout.buckets import ALIGNMENT, aligned
+from pitstop.refit.model.inventory import Weights
+from pitstop.refit.net import messages
+from pitstop.refit.net.channel import Address
+from pitstop.refit.net.hosts import LOOPBACK, host_id, is_loopback
+from pitstop.refit.net.server import Service, listen
+from pitstop.refit.ops import memory
+from pitstop.refit.publisher.server import Desk
+from pitstop.refit.publisher.source import Source
+from pitstop.refit.publisher.store import Shelf
+
+log = logging.getLogger("pitstop.refit")
+
+
+class Publisher:
+    """Offers a model's weights to any number of receivers.
+
+    If torch.distributed is initialised, every rank of `group` must create one. Each publishes only what it holds.
+
+    Args:
+        model: A module, or a mapping from names to tensors. DTensors count as their local shards.
+        transport: `shm`, `cuda_ipc`, `nixl`, `collective`, `disk`, `module:Class` or `auto`.
+        mode: `staged` takes snapshots. `streamed` takes none, and the model must not change until the receivers
+            have committed. `auto` streams where there is no room. Attributes of these two names say what is in use.
+        dtype: What floating-point tensors are cast to, except a module's buffers. By default nothing is cast.
+        bucket_mb: The largest size, in MiB, of the units that are fetched and verified.
+        delta: `on` sends only what has changed, at the cost of a second snapshot. `auto` does where that saves time.
+        relay: Whether receivers that copy pass on what they have to each other.
+        host: This machine's address, for receivers on other hosts.
+        folder: Where `disk` stores versions; by default, a temporary folder.
+        keep: How many versions `disk` keeps, besides those in use.
+        group: The ranks that publish together; by default, all.
+        spare: The names of tensors that an engine need not take, such as a tower that it may not have loaded.
+    """
+
+    def __init__(
+        self,
+        model: Weights,
+        transport: str = "auto",
+        *,
+        mode: str = "staged",
+        dtype: torch.dtype | None = None,
+        bucket_mb: float = 256,
+        delta: Literal["auto", "on", "off"] = "auto",
+        relay: bool = True,
+        host: str = LOOPBACK,
+        folder: str | os.PathLike[str] | None = None,
+        keep: int = 2,
+        group: "dist.ProcessGroup | None" = None,
+        spare: Collection[str] = (),
+    ) -> None:
+        check_options(mode, bucket_mb, delta, keep)
+        self._source = source = Source(model, dtype)
+        on_gpu = source.device.type == "cuda"
+        self.version, self._published = 0, False
+        self._publishing = threading.Lock()  # a receiver can have a version before `publish` has counted it
+
+        with ExitStack() as stack:
+            listener = stack.enter_context(listen(host))
+            rank, address, on_gpu = _meet((host, listener.getsockname()[1]), on_gpu, group)
+            self.address = address.encode()
+            self.transport = transports.choose(transport, on_gpu=on_gpu, one_host=is_loopback(host), mode=mode)
+            settings = transports.Settings(host, os.fspath(folder) if folder else None, keep)
+            mover = transports.find(self.transport)(settings)
+            stack.callback(mover.close)
+
+            nbytes = sum(aligned(entry.box.numel * entry.itemsize) for entry in source.held)
+            may_stream = mode != "staged" and mover.streams and delta != "on"
+            streams = may_stream and (mode == "streamed" or not _has_room(nbytes, source, mover))
+            self.mode = "streamed" if streams else "staged"
+            if "auto" in (transport, mode):
+                log.info("chose transport %s and mode %s", self.transport, self.mode)
+
+            offer = messages.Offer(
+                rank=rank,
+                ranks=len(address.endpoints),
+                transport=self.transport,
+                may_stream=may_stream,
+                delta="off" if delta == "auto" and not mover.crosses_hosts else delta,  # a mapping sends nothing
+                relay=relay and mover.relays,
+                bucket_bytes=max(ALIGNMENT, min(int(bucket_mb * 2**20), nbytes)),
+                held=source.held,
+                aliases=source.aliases,
+            )
+            self._shelf = Shelf(mover, offer, source.device, source.frozen)
+            stack.callback(Service(listener, address.token, Desk(offer, self._shelf, spare)).close)
+            self._resources = stack.pop_all()
+
+    def publish(self, version: int | None = None) -> int:
+        """Takes a snapshot and returns its version, by default the last one plus 1. It waits for no receiver,
+        and unless the mode is `streamed` the model may change as soon as it returns."""
+        with self._publishing:
+            if version is None:
+                version = self.version + 1
+            if version < self.version + self._published:
+                raise RefitError(f"versions must rise from 0: {version} cannot follow {self.version}")
+            if self.mode == "streamed":
+                self._source.freeze()
+                self._shelf.put(version, None)
+            else:
+                with self._source.shards() as shards:
+                    self._shelf.put(version, shards)
+            self.version, self._published = version, True
+        return version
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def check_options(mode: str, bucket_mb: float, delta: str, keep: int) -> None:
+    if mode not in ("auto", "staged", "streamed"):
+        raise RefitError(f"mode must be 'auto', 'staged' or 'streamed', not {mode!r}")
+    if not 0 < bucket_mb < float("inf"):
+        raise RefitError(f"bucket_mb must be a positive number, not {bucket_mb}")
+    if delta not in ("auto", "on", "off"):
+        raise RefitError(f"delta must be 'auto', 'on' or 'off', not {delta!r}")
+    if (delta, mode) == ("on", "streamed"):
+        raise RefitError("deltas are made between snapshots, and the streamed mode takes none; use the staged mode")
+    if keep < 1:
+        raise RefitError(f"keep must be at least 1, not {keep}")
+
+
+def _meet(endpoint: tuple[str, int], on_gpu: bool, group: "dist.ProcessGroup | None") -> tuple[int, Address, bool]:
+    """This rank, the address of all ranks, and whether any has weights on a GPU."""
+    rank, everyone = 0, [(endpoint, secrets.token_hex(16), host_id(), on_gpu)]
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1:
+        rank, everyone = dist.get_rank(group), everyone * dist.get_world_size(group)
+        dist.all_gather_object(everyone, everyone[0], group)
+    endpoints, tokens, hosts, gpus = zip(*everyone, strict=True)
+    if len(set(hosts)) > 1 and any(is_loopback(host) for host, _ in endpoints):
+        raise RefitError("the ranks are on several hosts; give each its own address with host=")
+    return rank, Address(tokens[0], endpoints), any(gpus)
+
+
+def _has_room(nbytes: int, source: Source, transport: transports.Transport) -> bool:
+    """Whether a snapshot fits beside the gradients and two Adam moments, which a trainer allocates later."""
+    home = torch.device("cpu") if transport.in_host_memory else source.device
+    to_come = 3 * source.changing_bytes if home == source.device else 0
+    return memory.fits(nbytes + to_come, home)

@@ -1,0 +1,210 @@
+"""The engine's side of a refit."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Self
+
+from torch import nn
+
+from pitstop.refit import transports
+from pitstop.refit.errors import RefitError, TornError, listing
+from pitstop.refit.layout.plan import plan
+from pitstop.refit.model.inventory import Weights
+from pitstop.refit.model.load_plan import Catalog, Destination, SameNames
+from pitstop.refit.model.trace import Loader, Traced
+from pitstop.refit.net.channel import Address, Deadline
+from pitstop.refit.ops import memory
+from pitstop.refit.receiver.connections import Links, describe
+from pitstop.refit.receiver.readback import Readback
+from pitstop.refit.receiver.recv_buffer import Landing
+from pitstop.refit.receiver.relay import Relay
+from pitstop.refit.receiver.staged import Staging
+from pitstop.refit.receiver.staging_buffer import StagedCopy
+from pitstop.refit.receiver.streamed import Streaming
+from pitstop.refit.receiver.target import Target
+from pitstop.refit.transports.mapping import MappingReader
+
+
+@dataclass(frozen=True)
+class Report:
+    version: int
+    bytes: int  # as sent
+    relayed: int  # how many of them came from other receivers
+    transport: str
+    mode: str
+    stage_s: float
+    commit_s: float = 0.0
+
+
+class Receiver:
+    """Brings a publisher's weights into a model, in place. Use it from one thread at a time.
+
+    Creating it attaches: it fails, naming the tensors, unless the two sides fit each other.
+
+    Args:
+        model: A module, or a mapping from names to tensors.
+        address: The publisher's `address`.
+        timeout_s: The longest that attaching, staging or streaming may take, and the length of a lease.
+        loader: For a module laid out unlike the checkpoint, its function that takes (name, tensor) pairs.
+        partial: Allows published tensors that have no place here, as on one stage of a pipeline.
+    """
+
+    def __init__(
+        self,
+        model: Weights,
+        address: str,
+        timeout_s: float = 120,
+        *,
+        loader: Loader | None = None,
+        partial: bool = False,
+    ) -> None:
+        if not 0 < timeout_s <= 1e6:
+            raise RefitError(f"timeout_s must be a positive number of seconds up to 1e6, not {timeout_s}")
+        destination, publisher = _destination(model, loader), Address.decode(address)
+        offers, host = describe(publisher, Deadline(timeout_s))
+        catalog = Catalog.of(offers)
+        self._target = Target(destination, catalog)
+        self.unused = self._target.wiring.unused(catalog)
+        if self.unused and not partial:
+            raise RefitError(f"this model has no place for the publisher's {listing(self.unused)}")
+        wanted = plan([offer.held for offer in offers], self._target.wiring.needs(catalog))
+
+        offer = offers[0]
+        self.transport, self.device, self._may_stream = offer.transport, self._target.device, offer.may_stream
+        self._transport = transports.find(self.transport)(transports.Settings(host))
+        reader = self._transport.reader(self.device)
+        self._links = Links(publisher, wanted, reader, timeout_s)
+        # A relay is read while its engine generates.
+        self._relay = Relay(host, publisher.token) if offer.relay and not reader.exclusive else None
+        maps = isinstance(reader, MappingReader) and offer.delta == "off"  # a patch needs a copy to be applied to
+        copy = None if maps else StagedCopy(self._links, self._transport, self._relay, offer, catalog.fixed)
+        self._readback = Readback(self._target)
+        self._staging = Staging(self._links, self._target, self._readback, copy)
+        windows = [offer.bucket_bytes for offer in offers]
+        self._streaming = Streaming(self._links, self._target, self._readback, Landing(self._transport), windows)
+        self._way: Staging | Streaming = self._staging
+        self._skipped = self._target.settled  # what the staged report does not count
+        self._closed = False
+        self._expected: int | None = None  # the version that was last staged
+        self.staged: Report | None = None
+        self.version: int | None = None  # None before the first commit, and after a torn one
+        try:
+            self._links.connect()
+        except BaseException:
+            self.close()
+            raise
+
+    def stage(self, version: int | None = None, *, engine_busy: bool = False) -> int:
+        """Fetches and verifies the newest version, or waits for `version`, and returns it. Changes no weight.
+
+        If the version is streamed, or `engine_busy` and the transport cannot run beside it, the commit fetches.
+        """
+        if self._closed:
+            raise RefitError("the receiver is closed")
+        began, deadline, self.staged = time.perf_counter(), Deadline(self._links.timeout_s), None
+        if self.version is None:  # the last write may have stopped anywhere
+            self.distrust_model()
+        self._skipped, self._expected = self._target.settled, None
+        self._staging.note_digests()  # of a commit that nobody verified, for the tensors that are not sent again
+        self._readback.begin()
+        self._target.expect_a_version()
+        with self._reset_on_failure():
+            grants = self._links.lease(version or 0, deadline)
+            if version is not None and grants[0].version != version:
+                raise RefitError(f"version {version} is gone: the publisher is at {grants[0].version}")
+            views = [grant.snapshot for grant in grants if grant.snapshot]
+            if len(views) == len(grants) and self._can_stage():
+                self._way = self._staging
+                self._staging.begin(views, deadline, defer=engine_busy and self._links.reader.exclusive)
+            else:
+                self._way = self._streaming
+        seconds = time.perf_counter() - began
+        self.staged = Report(grants[0].version, *self._way.traffic, self.transport, self._way.mode, seconds)
+        self._expected = self.staged.version
+        return self.staged.version
+
+    def commit(self) -> Report:
+        """Writes the staged version into the model. Nothing else may use the model meanwhile."""
+        return self.write(self.check())
+
+    def check(self) -> Report:
+        """The first half of `commit`: all that can fail before a weight changes."""
+        if (staged := self.staged) is None:
+            raise RefitError("nothing is staged; call stage() before each commit()")
+        with self._reset_on_failure():
+            self._target.follow_changes()
+            self._way.check()
+        return staged if self._skipped == self._target.settled else replace(staged, bytes=self._way.traffic[0])
+
+    def write(self, staged: Report) -> Report:
+        """The second half, for ranks that must all pass `check` before any of them writes."""
+        began, self.staged, self.version = time.perf_counter(), None, None
+        with self._reset_on_failure():
+            try:
+                self._way.write()
+            except Exception as error:
+                raise TornError(f"version {staged.version} was only partly written: {error}") from error
+        self._target.settle()
+        self._links.release()
+        self.version = staged.version
+        return replace(staged, commit_s=time.perf_counter() - began)
+
+    def verify(self) -> None:
+        """Reads the model's weights back, and raises TornError unless they are the version that was last staged.
+
+        Call it after `commit`. It changes no weight, so the model may be in use meanwhile.
+        """
+        if self._expected is None or self._closed:
+            raise RefitError("there is nothing to verify; call stage() and commit() first")
+        self._staging.note_digests()
+        if wrong := self._readback.differences():
+            self.version = None
+            self._reset()  # a staged copy may be what was damaged
+            raise TornError(
+                f"after the commit, the live weights differ from version {self._expected} in {listing(wrong)}"
+            )
+
+    def distrust_model(self) -> None:
+        """The next commit also writes the tensors that never change. Another thread may be staging meanwhile."""
+        self._target.unsettle()
+
+    def close(self) -> None:
+        if self._relay and not self._closed:
+            self._relay.stop()
+        self._closed = True
+        self._reset()
+        self._links.reader.close()
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _can_stage(self) -> bool:
+        return not self._may_stream or self._staging.has_room or memory.fits(self._staging.dense_bytes, self.device)
+
+    @contextmanager
+    def _reset_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._reset()
+            raise
+
+    def _reset(self) -> None:
+        self.staged = None
+        self._staging.close()
+        self._streaming.close()
+        self._links.disconnect()
+
+
+def _destination(model: Weights, loader: Loader | None) -> Destination:
+    if loader is None:
+        return SameNames(model)
+    if not isinstance(model, nn.Module):
+        raise RefitError("a loader needs the module that it fills, not a mapping")
+    return Traced(model, loader)

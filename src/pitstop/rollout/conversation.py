@@ -1,0 +1,133 @@
+"""The session behind one episode: it keeps the bounds, and the count of what happened."""
+
+import copy
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pitstop.errors import InputError
+from pitstop.protocols import Sample
+from pitstop.tasks.chat.context import Context
+from pitstop.tasks.chat.prompts import Prompt
+from pitstop.tasks.chat.template import Template, reply_message, result_message
+from pitstop.tasks.clock import Clock
+from pitstop.tasks.data.cells import joined_parts
+from pitstop.tasks.session import LimitReached, Reply, ToolCall
+from pitstop.tasks.task import Message
+from pitstop.tasks.tools import Toolbox
+
+Generate = Callable[[list[int], int], Awaitable[Sample]]  # (context, max_tokens) -> one sample
+
+
+@dataclass(frozen=True)
+class Bounds:
+    turns: int
+    turn_tokens: int
+    context_tokens: int
+    tool_tokens: int
+
+    def room(self, context: list[int]) -> int:
+        return min(self.turn_tokens, self.context_tokens - len(context))
+
+
+class Abandoned(BaseException):
+    """Unwinds the environment after a failure of ours. It is not an Exception, so as to pass the user's handlers."""
+
+
+class Conversation:
+    def __init__(self, prompt: Prompt, template: Template, tools: Toolbox, bounds: Bounds, generate: Generate) -> None:
+        self._prompt, self._chat, self._template = template.chat.messages(prompt.task), template.chat, template
+        self._where = prompt.task.where
+        self._tools, self._bounds, self._generate = tools, bounds, generate
+        self._calls: list[ToolCall] = []  # all that the model has made
+        self._answered = 0  # the number of the call that the next result belongs to
+        self._replying = False
+        self.clock = Clock(tools.timeout_s)  # the environment's own time
+        self.context = Context(template, prompt)
+        self.transcript: list[Message] = []
+        self.samples: list[Sample] = []
+        self.completion = ""  # the last reply's text
+        self.tool_calls = self.tool_errors = 0
+        self.limited = False
+        self.failure: Exception | None = None  # ours; it stands whatever the environment does about it
+
+    @property
+    def messages(self) -> list[Message]:
+        return copy.deepcopy(self._prompt + self.transcript)
+
+    async def reply(self) -> Reply:
+        with self.clock.paused():
+            return await self._reply()
+
+    async def _reply(self) -> Reply:
+        self._check_idle()
+        try:
+            turn = self.context.next_turn() if len(self.samples) < self._bounds.turns else None
+        except InputError as error:
+            raise self._abandon(error) from None
+        if turn is None or (room := self._bounds.room(turn.tokens)) < 1:
+            self.limited = True
+            raise LimitReached
+        self._replying = True
+        try:
+            sample = await self._generate(turn.tokens, room)
+        except Exception as error:
+            raise self._abandon(error) from None
+        finally:
+            self._replying = False
+
+        self.completion = text = self._chat.completions.text(sample, turn.begun)
+        written = turn.begun + self._template.codec.decode(sample.tokens[:-1])
+        said, calls = self._template.read(written) if sample.stopped else ("", [])
+        self.context.record(turn, sample, reply_message(said, calls, len(self._calls)))
+        content = self._chat.thinking.rewritten(said) if calls else text
+        self.transcript.append(reply_message(content, calls, len(self._calls)))
+        self.samples.append(sample)
+        self._answered = len(self._calls)
+        self._calls += calls
+        return Reply(text, sample.stopped, copy.deepcopy(calls))
+
+    async def call_tools(self, reply: Reply) -> list[str]:
+        self._check_idle()
+        results = []
+        for call in reply.tool_calls:
+            try:
+                with self.clock.paused():
+                    result = await self._tools.run(call)
+            except Exception as error:
+                raise self._abandon(error) from None
+            self.tool_calls += 1
+            self.tool_errors += result.failed
+            self.add("tool", result.text)
+            results.append(self.transcript[-1]["content"])
+        return results
+
+    def add(self, role: str, content: str | list[dict[str, Any]]) -> None:
+        self._check_idle()
+        if role not in ("user", "tool", "system", "assistant"):
+            raise ValueError(f"the role of a message is user, tool, system or assistant, not {role!r:.60}")
+        if isinstance(content, list):
+            try:
+                content = joined_parts(content, f"{self._where}: the environment's {role} message")
+            except InputError as error:
+                raise self._abandon(error) from None
+        if not isinstance(content, str):
+            raise TypeError(f"the content of a message is text, not {type(content).__name__}")
+        message: Message = {"role": role, "content": content}
+        if role == "tool":
+            call = self._calls[self._answered] if self._answered < len(self._calls) else ToolCall("")
+            content = self._template.codec.shorten(content, self._bounds.tool_tokens)
+            message = result_message(content, call, self._answered)
+            self._answered += 1
+        self.context.add(message)
+        self.transcript.append(message)
+
+    def _check_idle(self) -> None:
+        if self.failure:
+            raise Abandoned
+        if self._replying:
+            raise RuntimeError("the session is still sampling a reply; await that before using it again")
+
+    def _abandon(self, error: Exception) -> Abandoned:
+        self.failure = error
+        return Abandoned()

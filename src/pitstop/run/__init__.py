@@ -1,1 +1,0 @@
-"""Puts a run together: checks it, places it, starts its processes and hands them to the controller."""

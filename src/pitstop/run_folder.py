@@ -1,0 +1,266 @@
+"""A run's folder. docs/training.md describes what it holds."""
+
+import fcntl
+import itertools
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal, Self, TypeGuard, get_args
+
+import msgspec
+import tomli_w
+
+from pitstop.config.schema import Config
+from pitstop.errors import InputError
+from pitstop.models.huggingface import add_tokenizer
+
+Row = dict[str, Any]
+
+
+class RowFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.damaged = 0  # lines that were not rows
+
+    def lines(self, offset: int = 0) -> Iterator[bytes]:
+        """A last line without its end is still being written, and is left for next time."""
+        if self.path.exists():
+            with self.path.open("rb") as file:
+                file.seek(offset)
+                yield from (line for line in file if line.endswith(b"\n"))
+
+    def parsed(self, line: bytes) -> Row | None:
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError):
+            row = None
+        if isinstance(row, dict) and isinstance(row.get("step"), int):
+            return row
+        self.damaged += bool(line.strip())
+        return None
+
+    def __iter__(self) -> Iterator[Row]:
+        return filter(None, map(self.parsed, self.lines()))
+
+
+def numbers(row: Row) -> dict[str, float]:
+    """What belongs on a chart over steps, which words and clock times do not."""
+    return {key: v for key, v in row.items() if isinstance(v, int | float) and not key.endswith(("began", "_ended"))}
+
+
+def is_finite(value: Any) -> TypeGuard[float]:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+FORMAT = 3
+START_ANEW = "choose another folder with out=..., or remove that one"
+_MARKER = "run.json"
+Rows = Literal["metrics", "rollouts", "eval"]
+
+
+class Change(msgspec.Struct, frozen=True):
+    step: int  # the first that has the new value
+    key: str
+    was: Any
+    now: Any
+
+    def __str__(self) -> str:
+        was, now = ("its default" if value in (None, []) else json.dumps(value) for value in (self.was, self.now))
+        return f"{self.key} changes from {was} to {now} at step {self.step}"
+
+
+class Marker(msgspec.Struct):
+    """Holds the content of run.json."""
+
+    format: int
+    identity: dict[str, Any] = {}  # what a resumed run must keep
+    finished: int = 0  # the step at which it did
+    published: str | None = None  # the `refit.folder` in which it has stored versions
+    settings: dict[str, Any] = {}  # those that a resumed run may change, as they are now
+    changes: list[Change] = []
+
+    def going_on(self, step: int, settings: dict[str, Any]) -> "Marker":
+        """Returns the marker of a run that has `settings` after `step`. Changes at later steps are undone with them."""
+        before = self.settings | {change.key: change.was for change in reversed(self.changes) if change.step > step}
+        changes = [change for change in self.changes if change.step <= step]
+        for key, now in settings.items():
+            if step and before.get(key, now) != now:
+                changes.append(Change(step + 1, key, before[key], now))
+        return msgspec.structs.replace(self, settings=settings, changes=changes)
+
+
+def read_marker(path: Path) -> Marker:
+    try:
+        return msgspec.json.decode((path / _MARKER).read_bytes(), type=Marker)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{path / _MARKER} is damaged: {error}") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path / _MARKER}: {error.strerror}") from None
+
+
+def check_unused(path: Path) -> None:
+    if path.is_dir() and in_use(path):
+        raise _used(path)
+
+
+def _used(path: Path) -> InputError:
+    return InputError(f"another run is using {path}; choose another folder with out=...")
+
+
+def in_use(path: Path) -> bool:
+    """Whether a run is going there."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return not _locked(descriptor, fcntl.LOCK_SH)
+    finally:
+        os.close(descriptor)
+
+
+def _locked(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def is_run(path: Path) -> bool:
+    return (path / _MARKER).is_file()
+
+
+def holds_a_run(path: Path) -> bool:
+    return any((path / name).exists() for name in ("metrics.jsonl", "model", "checkpoints"))
+
+
+def check_writable(path: Path) -> None:
+    nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError(
+            f"out = {path} cannot be written: {nearest} is " + ("read-only" if nearest.is_dir() else "a file")
+        )
+    if path.is_dir() and any(path.iterdir()) and not is_run(path):
+        raise InputError(f"{path} holds other files; choose a new or empty folder with out=...")
+
+
+class RunFolder:
+    """Locks the folder of a run, and writes its files. Set `marker` before anything is written."""
+
+    def __init__(self, config: Config, tokenizer: Any) -> None:
+        self.path = Path(config.out)
+        self.logs = self.path / "logs"
+        self.tokenizer = tokenizer
+        self.marker = Marker(FORMAT)
+        self._config = config
+
+    def __enter__(self) -> Self:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise InputError(f"cannot create {self.path}: {error.strerror}") from None
+        try:
+            if not _locked(self._lock, fcntl.LOCK_EX):
+                raise _used(self.path)
+            check_writable(self.path)
+        except BaseException:
+            os.close(self._lock)
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        fcntl.flock(self._lock, fcntl.LOCK_UN)  # a process that was forked meanwhile has the descriptor too
+        os.close(self._lock)
+
+    def rewind(self, step: int) -> int:
+        """Makes it the folder of a run that goes on after `step`. Returns how many later steps it moves to `logs/`."""
+        if self.marker.published and self.marker.published == self._config.refit.folder:
+            for version in Path(self.marker.published).glob("version-*"):
+                shutil.rmtree(version, ignore_errors=True)
+        self.finish(0)
+        self.logs.mkdir(exist_ok=True)
+        self._replace("config.toml", tomli_w.dumps(self._config.model_dump(exclude_none=True)).encode())
+        shutil.rmtree(self.path / "published", ignore_errors=True)
+        undone = {}
+        for name in get_args(Rows):
+            if (path := self.path / f"{name}.jsonl").exists():
+                # A run that starts at step 0, or that has only to end, evaluates there again.
+                again = name == "eval" and step in (0, self._config.steps)
+                undone[name] = _cut(path, step - again, self.logs / f"undone-{name}.jsonl")
+        return undone.get("metrics", 0)
+
+    def published(self) -> None:
+        """Says that a refit has succeeded, so any versions in `refit.folder` are this run's to replace."""
+        self.marker.published = self._config.refit.folder
+        self.finish(0)
+
+    def finish(self, step: int) -> None:
+        self.marker.finished = step
+        self._replace(_MARKER, msgspec.json.encode(self.marker) + b"\n")
+
+    def append(self, name: Rows, rows: Iterable[dict[str, Any]]) -> None:
+        """Writes all of the rows, or none."""
+        path = self.path / f"{name}.jsonl"
+        size = path.stat().st_size if path.exists() else 0
+        try:
+            with path.open("a", encoding="utf-8") as file:
+                file.write("".join(json.dumps(row) + "\n" for row in rows))
+        except OSError:
+            with suppress(OSError):
+                os.truncate(path, size)
+            raise
+
+    def rows(self, name: Rows) -> Iterator[Row]:
+        return iter(RowFile(self.path / f"{name}.jsonl"))
+
+    def flush(self) -> None:
+        """So that the rows outlast a power cut, as the checkpoint that follows them will."""
+        for path in self.path.glob("*.jsonl"):
+            with path.open("rb") as file:
+                os.fsync(file)
+
+    @contextmanager
+    def model(self) -> Iterator[Path]:
+        """A folder to write the final weights into. It gets the tokenizer, and its name only once it is whole."""
+        final = self.path / "model"
+        partial = final.with_suffix(".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        try:
+            yield partial
+            add_tokenizer(self.tokenizer, partial)
+            shutil.rmtree(final, ignore_errors=True)  # of this run, when it had fewer steps
+            partial.rename(final)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _replace(self, name: str, content: bytes) -> None:
+        draft = self.path / f"{name}.partial"
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file)
+        draft.replace(self.path / name)
+
+
+def _cut(path: Path, step: int, undone: Path) -> int:
+    """At the first row after `step`, or the first that is torn. Returns how many rows that takes away."""
+    with path.open("r+b") as file:
+        kept = sum(map(len, itertools.takewhile(lambda line: _is_kept(line, step), file)))
+        if kept == path.stat().st_size:
+            return 0
+        file.seek(kept)
+        with undone.open("ab") as rest:
+            moved = sum(bool(rest.write(line.rstrip(b"\n") + b"\n")) for line in file)
+        file.truncate(kept)
+    return moved
+
+
+def _is_kept(line: bytes, step: int) -> bool:
+    try:
+        return line.endswith(b"\n") and json.loads(line)["step"] <= step
+    except (ValueError, KeyError, TypeError):
+        return False

@@ -1,0 +1,219 @@
+"""Turns a task into the tokens that the model is prompted with."""
+
+import difflib
+import inspect
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+
+from pitstop.errors import InputError
+from pitstop.models.huggingface import ModelInfo
+from pitstop.tasks.chat.completions import Completions
+from pitstop.tasks.chat.omissions import Omissions, Tools
+from pitstop.tasks.chat.thinking import Thinking
+from pitstop.tasks.chat.turns import Turns
+from pitstop.tasks.task import Message, Task, messages_of
+
+_STAND_IN = "The prompt stands here."
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Holds a task's first context as text, and what an episode needs to go on from it."""
+
+    task: Task
+    text: str
+    messages: list[Message]  # the turns before the first reply
+    begun: str = ""  # the start of that reply, if `text` has one: a prefill, or thinking that the template opened
+    prefilled: bool = False  # `begun` is the task's own text
+    head: str = ""  # of a prompt that came with the template in it: all before `begun`; `messages` only stand in for it
+
+
+class Chat:
+    def __init__(
+        self,
+        model: ModelInfo,
+        system: str | None,
+        tools: Sequence[dict[str, Any]] = (),
+        template_args: dict[str, Any] | None = None,
+    ) -> None:
+        self.tokenizer, self.system = model.tokenizer, system
+        self._tools, self._args = list(tools), template_args or {}
+        source = self.tokenizer.chat_template or ""
+        self._template = "\n".join(source.values()) if isinstance(source, dict) else source  # some models have several
+        self._literals = _literals(self._template)
+        self._reserved = {"messages", *inspect.signature(self.tokenizer.apply_chat_template).parameters} - {"documents"}
+        self._checked_args: set[frozenset[str]] = set()
+        self._check_args(self._args, "data.template_args")
+        self.thinking = Thinking(self.tokenizer.get_added_vocab(), self._template)
+        self.completions = Completions(self.tokenizer, self.thinking)
+        self.turns = Turns(self.tokenizer, self.thinking, lambda messages, ask: self.render(messages, [], ask))
+        self.stop_tokens = sorted({*model.stop_tokens, *self.turns.stop_tokens})
+        self._omissions = Omissions(self._template, self.thinking)
+
+    def messages(self, task: Task) -> list[Message]:
+        return messages_of(task, self.system)
+
+    def prompt(self, task: Task) -> Prompt:
+        """Renders a task. Raises InputError, which names the row, if the model would not see all of it."""
+        self._check_args(self._args | task.template_args, task.where)
+        try:
+            return self._templated(task) if self._template else self._plain(task)
+        except Exception as error:  # a template can raise anything
+            raise InputError(f"{task.where}: cannot render the prompt: {error}") from None
+
+    def kind(self, task: Task) -> int:
+        """Returns a hash that tasks share if the template treats them alike, so that one can be checked for the rest.
+
+        They have the same turns, tools and arguments, and their texts hold the same strings of the template's.
+        """
+        turns = []
+        for message in self.messages(task):
+            content = message.get("content") or ""
+            named = [literal for literal in self._literals if literal in content]
+            alike = content if self.turns.has_marks(content) else bool(content.strip())
+            turns.append(message | {"content": (alike, named)})
+        return hash(repr((turns, task.tools, task.template_args)))
+
+    def later(self, prompt: Prompt, messages: list[Message], sampled: Collection[int]) -> tuple[str, str]:
+        """Renders a later turn of an episode, and returns its text and the thinking that the template has opened.
+
+        `messages` start with the prompt's, and `sampled` are the places of the model's replies among them.
+        """
+        try:
+            text = self._checked(prompt.task, messages, sampled)
+            if prompt.head:
+                after = text.partition(_STAND_IN)[2]
+                text = prompt.head + after[self.turns.header_end(after, last=False) :]
+        except Exception as error:
+            raise InputError(f"{prompt.task.where}: cannot render the episode's next turn: {error}") from None
+        return text, self._opened(text, messages[-1])
+
+    def text(self, task: Task) -> str:
+        """Returns the prompt as the model reads it, with its special tokens spelled out."""
+        return self.tokenizer.decode(self.encode(task), clean_up_tokenization_spaces=False)
+
+    def encode(self, task: Task) -> list[int]:
+        return self.encode_all([self.prompt(task)])[0]
+
+    def encode_all(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+        texts = [prompt.text for prompt in prompts]
+        try:
+            encoded = self.tokenizer(texts, add_special_tokens=not self._template, return_attention_mask=False)
+        except Exception as error:
+            if len(prompts) == 1:
+                raise InputError(f"{prompts[0].task.where}: cannot tokenise the prompt: {error}") from None
+            return [self.encode_all([prompt])[0] for prompt in prompts]  # to find the one at fault
+        if self._template:
+            return encoded["input_ids"]
+        twice = [self.tokenizer.bos_token_id] * 2  # the text had one, and the tokenizer added another
+        return [tokens[1:] if tokens[:2] == twice else tokens for tokens in encoded["input_ids"]]
+
+    def render(
+        self, messages: Sequence[Message], tools: Tools, ask: bool = True, args: dict[str, Any] | None = None
+    ) -> str:
+        """Applies the template, and checks nothing."""
+        return self.tokenizer.apply_chat_template(
+            list(messages), tools=tools or None, add_generation_prompt=ask, tokenize=False, **self._args | (args or {})
+        )
+
+    def _templated(self, task: Task) -> Prompt:
+        messages = self.messages(task)
+        *earlier, last = messages
+        if last["role"] == "assistant":
+            return self._prefilled(task, earlier, last)
+        if last["role"] == "user" and all(message["role"] == "system" for message in earlier):
+            text = self.turns.already_rendered(last["content"])
+            if text is not None:
+                return self._as_it_is(task, text, earlier)
+        text = self._checked(task, messages)
+        return Prompt(task, text, messages, self._opened(text, last))
+
+    def _prefilled(self, task: Task, earlier: list[Message], last: Message) -> Prompt:
+        prefill = last.get("content") or ""
+        if last.get("tool_calls"):
+            raise ValueError("it ends with the assistant's tool call; add the tool's result, or remove the call")
+        if not earlier:
+            raise ValueError("its only message is the assistant's; add the user's question")
+        text = self._checked(task, earlier)
+        opened = self._opened(text, earlier[-1])
+        if not prefill.strip():
+            return Prompt(task, text, earlier, opened)
+        if self.thinking.before_marks(prefill) != prefill:
+            # Given as a message, thinking would be dropped, or be put behind an empty one. It displaces the template's.
+            asked = self._after_header(text, earlier[-1]) or opened
+            text = text.removesuffix(asked) + self.thinking.before_marks(asked) + prefill
+        else:
+            args = task.template_args | {"continue_final_message": True}
+            text = self.render([*earlier, last], self._tools_of(task), ask=False, args=args)
+            if self.thinking.just_opened(text.rstrip().removesuffix(prefill.strip())):
+                prefill = self.thinking.unclosed(text)  # the template puts a reply's text in its thinking
+        return Prompt(task, text, earlier, prefill, prefilled=True)
+
+    def _as_it_is(self, task: Task, text: str, system: list[Message]) -> Prompt:
+        absent = ["the system message" for message in system if not self._omissions.shows(text, message)]
+        names = [tool["function"]["name"] for tool in self._tools_of(task)]
+        absent += [f"the tool {name}" for name in names if name not in text]
+        if absent:
+            raise ValueError(
+                f"it already holds the chat template, so {absent[0]} cannot be added to it; give its messages instead"
+            )
+        at = self.turns.header_end(text)
+        stand_in = [{"role": "user", "content": _STAND_IN}]
+        return Prompt(task, text, stand_in, text[at:].lstrip(), prefilled=True, head=text[:at])
+
+    def _plain(self, task: Task) -> Prompt:
+        messages = self.messages(task)
+        if [message["role"] for message in messages] not in (["user"], ["system", "user"]):
+            raise ValueError("it is a conversation, but the model has no chat template")
+        if task.tools:
+            raise ValueError("it has tools, but the model has no chat template to describe them")
+        text = "\n\n".join(message["content"] for message in messages if message["content"])
+        return Prompt(task, text, messages, self.thinking.just_opened(text))
+
+    def _checked(self, task: Task, messages: list[Message], sampled: Collection[int] = ()) -> str:
+        def render(messages: Sequence[Message], tools: Tools) -> str:
+            return self.render(messages, tools, args=task.template_args)
+
+        tools = self._tools_of(task)
+        text = render(messages, tools)
+        self._omissions.check(text, messages, tools, task.template_args, render, sampled)
+        return text
+
+    def _tools_of(self, task: Task) -> Tools:
+        """Returns the environment's tools and the task's. Where both have a name, the task's description stands."""
+        own: Tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in task.tools]
+        return list({tool["function"]["name"]: tool for tool in [*self._tools, *own]}.values())
+
+    def _opened(self, text: str, last: Message) -> str:
+        """Returns the thinking that the template has opened. A `<think>` in a message opens nothing."""
+        return self.thinking.unclosed(self._after_header(text, last)) or self.thinking.just_opened(text)
+
+    def _after_header(self, text: str, last: Message) -> str:
+        """Returns what the template has written of the reply that follows the last message."""
+        content = (last.get("content") or "").strip()
+        at = self.turns.header_end(text)
+        return text[at:] if at is not None and content and content in text[:at] and content not in text[at:] else ""
+
+    def _check_args(self, args: dict[str, Any], where: str) -> None:
+        if frozenset(args) in self._checked_args:
+            return
+        words = set(re.findall(r"\w+", self._template))
+        for name in args:
+            if name in self._reserved:
+                raise InputError(f"{where}: {name} is not an argument for the chat template; Pitstop sets it itself")
+            if name not in words and (near := difflib.get_close_matches(name, words - set(args), 1, cutoff=0.85)):
+                raise InputError(f"{where}: the model's chat template has no argument {name}; did you mean {near[0]}?")
+        self._checked_args.add(frozenset(args))
+
+
+def _literals(template: str) -> list[str]:
+    """Returns the strings in a template's code. A template can react only to these, and to a text's length."""
+    try:
+        tokens = jinja2.Environment().lexer.tokenize(template)
+        return sorted({token.value for token in tokens if token.type == "string" and token.value})
+    except jinja2.TemplateSyntaxError as error:
+        raise InputError(f"the model's chat template is not valid Jinja: {error}") from None

@@ -1,0 +1,165 @@
+"""Checks the cells of a row that the model and the rewards depend on, and gives each one form."""
+
+import math
+import re
+import unicodedata
+from typing import Any
+
+from pitstop.errors import InputError
+from pitstop.escapes import eaten_command
+from pitstop.tasks.data.json_rows import decoded
+from pitstop.tasks.data.media import text_only
+from pitstop.tasks.task import Message
+
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "ai": "assistant", "bot": "assistant"}
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_MESSAGE_MEDIA = ("image", "images", "audio", "video", "videos")
+
+
+def is_empty(value: Any) -> bool:
+    """Tells whether a cell holds nothing. NaN is pandas' empty cell."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def holds_messages(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(_WRITTEN_MESSAGES.match(value)) and value.rstrip().endswith("]")
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and "role" in map(str.lower, first)
+
+
+def as_prompt(value: Any, column: str, where: str) -> str | list[Message]:
+    if isinstance(value, str) and holds_messages(value):
+        value = _from_json(value, column, "messages", where)
+        check_backslashes(value, column, where)
+    if isinstance(value, str) and value.strip():
+        return value
+    turns = [_turn(given, where) for given in value] if isinstance(value, list) else []
+    if not (turns and all(turns)):
+        found = "is missing" if value is None else f"is {value!r:.60}"
+        raise InputError(f"{where}: {column!r} {found}; it must be text, or messages with role and content")
+    if turns[-1]["role"] == "assistant" and _is_blank(turns[-1]):  # it only marks where the reply goes
+        turns.pop()
+    if all(_is_blank(turn) for turn in [turn for turn in turns if turn["role"] == "user"] or turns):
+        raise InputError(f"{where}: the messages in {column!r} hold no text from the user")
+    return value if turns == value else turns
+
+
+def as_answer(value: Any, column: str, where: str) -> Any:
+    check_backslashes(value, column, where)
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def as_system(value: Any, column: str, where: str) -> str | None:
+    text = joined_parts(value, where) if isinstance(value, list) else value
+    if is_empty(text):
+        return None
+    if not isinstance(text, str):
+        raise InputError(f"{where}: {column!r} is {value!r:.60}, but a system turn is text; {_or_rename(column)}")
+    return text
+
+
+def as_tools(value: Any, column: str, where: str) -> tuple[dict[str, Any], ...]:
+    """Returns the schemas of a list, which may be written as JSON, as may each of its items."""
+    if is_empty(value):
+        return ()
+    given = _from_json(value, column, "tools", where) or []
+    tools = [_from_json(tool, column, "tools", where) for tool in (given if isinstance(given, list) else [given])]
+    for tool in tools:
+        function = (tool.get("function") or tool) if isinstance(tool, dict) else None
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            raise InputError(
+                f"{where}: {column!r} holds {tool!r:.60}, which is not the schema of a function with a name; "
+                f"{_or_rename(column)}"
+            )
+    return tuple(map(_without_nulls, tools))
+
+
+def as_template_args(value: Any, column: str, where: str) -> dict[str, Any]:
+    if is_empty(value):
+        return {}
+    given = _from_json(value, column, "arguments", where) or {}
+    if not isinstance(given, dict):
+        raise InputError(f'{where}: {column!r} is {value!r:.60}; write an object, as in {{"enable_thinking": false}}')
+    for name, argument in given.items():
+        if isinstance(argument, str) and argument.lower() in ("true", "false"):
+            raise InputError(
+                f"{where}: {name} in {column!r} is the text {argument!r}, which a chat template does not take for "
+                f"{argument.lower()}; write {argument.lower()} without quotes"
+            )
+    return {name: argument for name, argument in given.items() if argument is not None}
+
+
+def check_backslashes(value: Any, column: str, where: str) -> None:
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            check_backslashes(inner, column, where)
+    elif isinstance(value, str) and not value.isprintable() and (command := eaten_command(value)):
+        raise InputError(
+            f"{where}: {column!r} has a control character where {command} was meant; in JSON, write {command} as "
+            f"\\{command}, and double every other backslash of LaTeX too"
+        )
+
+
+def _from_json(value: Any, column: str, what: str, where: str) -> Any:
+    try:
+        return decoded(value, where) if isinstance(value, str) else value
+    except ValueError as error:
+        raise InputError(
+            f"{where}: {column!r} must hold {what}, but {value!r:.60} is not written as JSON: {error}"
+        ) from None
+
+
+def _or_rename(column: str) -> str:
+    return f"rename the column {column!r} if it is not for the model"
+
+
+def _turn(given: Any, where: str) -> Message:
+    """Empty if it is not one. Parquet gives each message every key that any has, and a template may test for a key."""
+    if not isinstance(given, dict):
+        return {}
+    turn = {key.lower(): value for key, value in given.items() if value is not None or key == "content"}
+    if media := [key for key in _MESSAGE_MEDIA if turn.get(key)]:
+        raise text_only(where, f"a message with {media[0]!r}")
+    if isinstance(turn.get("content"), list):
+        turn["content"] = joined_parts(turn["content"], where)
+    if isinstance(turn.get("role"), str) and (isinstance(turn.get("content"), str) or turn.get("tool_calls")):
+        role = unicodedata.normalize("NFKC", turn["role"]).strip(" .:").lower()
+        return turn | {"role": _ROLES.get(role, role)}
+    return {}
+
+
+def _is_blank(turn: Message) -> bool:
+    return is_empty(turn.get("content")) and not turn.get("tool_calls")
+
+
+def joined_parts(parts: list[Any], where: str) -> str:
+    """Returns the text of a list of parts, with a newline between two that would otherwise run together."""
+    pieces: list[str] = []
+    for text in filter(None, (_text_of(part, where) for part in parts)):
+        if pieces and not (pieces[-1][-1].isspace() or text[0].isspace()):
+            pieces.append("\n")
+        pieces.append(text)
+    return "".join(pieces)
+
+
+def _text_of(part: Any, where: str) -> str:
+    if isinstance(part, str):
+        return part
+    fields = {key.lower(): value for key, value in part.items() if value is not None} if isinstance(part, dict) else {}
+    kind = fields.get("type") or next((key for key in fields if key != "text"), "text")
+    if str(kind).lower() not in _TEXT_PARTS:
+        raise text_only(where, f"a part of the type {kind!r:.60}")
+    if not isinstance(fields.get("text"), str):
+        raise InputError(f'{where} has the part {part!r:.60}; write it as {{"type": "text", "text": "..."}}')
+    return fields["text"]
+
+
+def _without_nulls(schema: Any) -> Any:
+    """Parquet gives each tool every parameter that any has, as a null. Only a default is null in its own right."""
+    if isinstance(schema, dict):
+        return {key: _without_nulls(value) for key, value in schema.items() if value is not None or key == "default"}
+    return list(map(_without_nulls, schema)) if isinstance(schema, list) else schema

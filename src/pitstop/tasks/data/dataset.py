@@ -1,0 +1,110 @@
+"""Tasks, from the rows of the user's files. docs/data.md says what is understood."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from pitstop.config.schema import DataConfig
+from pitstop.errors import InputError
+from pitstop.tasks.data.cells import as_answer, as_system, as_template_args, as_tools, check_backslashes
+from pitstop.tasks.data.columns import Column, Columns, RewardParameters, plain, value_at
+from pitstop.tasks.data.limits import MAX_COLUMNS, Row
+from pitstop.tasks.data.media import check_no_media
+from pitstop.tasks.data.prefills import check_prefills
+from pitstop.tasks.data.row_layout import Layout, find_layout
+from pitstop.tasks.data.sources import Sources, Table, tables
+from pitstop.tasks.task import Task
+
+_ASKED_FOR_BY_NAME = ("data_source", "extra_info")  # by verl's rewards
+_FOOTERS = ("total", "totals", "grand total", "subtotal", "sum", "average")  # as a sheet's last row starts
+
+
+def read_tasks(sources: Sources, config: DataConfig, reward_parameters: RewardParameters = tuple) -> list[Task]:
+    """Reads each file with a layout of its own, so that layouts can be mixed.
+
+    A column that is among the `reward_parameters` is not taken for media, or for a part of the prompt.
+    """
+    tasks: list[Task] = []
+    as_template_args(config.template_args, "data.template_args", "the config")
+    for table in tables(sources, config):
+        tasks += _tasks(table, config, reward_parameters, first_id=len(tasks))
+    names = _names("the tasks", (task.columns for task in tasks))
+    for task in tasks:
+        if len(task.columns) < len(names):
+            task.columns.update({name: None for name in names if name not in task.columns})
+    return tasks
+
+
+def in_training_order(tasks: Sequence[Task], seed: int) -> Iterator[Task]:
+    """Every task once in each epoch, shuffled anew, without end."""
+    for epoch in itertools.count():
+        yield from random.Random(f"{seed} {epoch}").sample(tasks, len(tasks))
+
+
+def _tasks(table: Table, config: DataConfig, reward_parameters: RewardParameters, first_id: int) -> list[Task]:
+    places, rows = [], []
+    for where, row in table.rows:
+        if any(value is not None for value in row.values()):  # a blank row of a sheet, after it was converted
+            places.append(where)
+            rows.append(row)
+    if not rows:
+        raise InputError(f"{table.name} has no tasks")
+    names = _names(table.name, rows)
+    columns = Columns(table.name, rows, names, reward_parameters)
+    layout = find_layout(columns, config)
+    check_no_media(places, columns, layout.taken)
+    renamed = [name for name in names if plain(name) in _ASKED_FOR_BY_NAME and plain(name) not in names]
+    escaped = [column for column in (*layout.prompt, layout.system) if column and table.is_json]
+
+    tasks = []
+    for number, (where, row) in enumerate(zip(places, rows, strict=True), first_id):
+        for column in escaped:
+            _cell(check_backslashes, column, row, where)
+        tasks.append(_task(number, where, row, layout, config))
+        for name in renamed:
+            if name in row:
+                row[plain(name)] = row.pop(name)
+    if not table.is_json and len(tasks) > 1 and _is_a_footer(tasks[-1]):
+        raise InputError(f"{tasks[-1].where} is a row of totals ({tasks[-1].prompt!r}), not a task; remove it")
+    chats = ((task.where, task.prompt, task.answer) for task in tasks if isinstance(task.prompt, list))
+    check_prefills([chat for chat in chats if chat[1][-1]["role"] == "assistant"])
+    return tasks
+
+
+def _task(number: int, where: str, row: Row, layout: Layout, config: DataConfig) -> Task:
+    prompt, taken = layout.prompt_of(row, where), layout.taken
+    system = _cell(as_system, layout.system, row, where)
+    own_args = _cell(as_template_args, layout.template_args, row, where)
+    if system and isinstance(prompt, list) and prompt[0]["role"] == "system":
+        if system != prompt[0].get("content"):  # so that `check` names the column as unused
+            taken = tuple(name for name in taken if (name,) != layout.system)
+        system = None
+    return Task(
+        id=number,
+        where=where,
+        prompt=prompt,
+        answer=_cell(as_answer, layout.answer, row, where),
+        columns=row,
+        taken_from=taken,
+        tools=_cell(as_tools, layout.tools, row, where) or (),
+        template_args=config.template_args | own_args if own_args else config.template_args,
+        system=system,
+    )
+
+
+def _is_a_footer(task: Task) -> bool:
+    """Tells a row of totals from a task such as the word "sum" to translate, whose answer is a word."""
+    return str(task.prompt).strip(" :").casefold() in _FOOTERS and not str(task.answer or "")[:1].isalpha()
+
+
+def _cell(read: Callable[[Any, str, str], Any], column: Column | None, row: Row, where: str) -> Any:
+    return read(value_at(row, column), ".".join(column), where) if column else None
+
+
+def _names(table: str, rows: Iterable[Row]) -> list[str]:
+    """Every row is given every column, so without a limit rows with names of their own would cost their square."""
+    names = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
+    if len(names) > MAX_COLUMNS:
+        raise InputError(f"there are {len(names):,} columns in {table}, and the limit is {MAX_COLUMNS:,}")
+    return names

@@ -1,0 +1,131 @@
+"""What a reward function is given and what it returns: in Pitstop's convention, in TRL's and in verl's."""
+
+import inspect
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any, Self
+
+from pitstop.config.schema import Config
+from pitstop.tasks.data.columns import plain
+from pitstop.tasks.task import Message, Task, messages_of
+from pitstop.user_code import as_number
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What rewards see of an episode."""
+
+    completion: str
+    stopped: bool
+    transcript: list[Message]
+    ids: list[int]  # all that were sampled
+    version: int  # of the weights that sampled the last
+
+
+@dataclass(frozen=True)
+class Verdict:
+    value: float
+    details: dict[str, float] = field(default_factory=dict)  # logged, and not learned from
+
+
+@dataclass(frozen=True)
+class Signature:
+    takes: frozenset[str]
+    needs: frozenset[str]
+    takes_all: bool
+    is_async: bool
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> Self:
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        return cls(
+            takes=frozenset(parameter.name for parameter in named),
+            needs=frozenset(parameter.name for parameter in named if parameter.default is parameter.empty),
+            takes_all=any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters),
+            is_async=any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
+        )
+
+    @property
+    def is_trl(self) -> bool:
+        lists = {"completions", "completion_ids", "prompts"}
+        return bool(self.takes & lists) and not self.takes & {"completion", "solution_str"}
+
+    def chosen(self, offered: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in offered.items() if self.takes_all or name in self.takes}
+
+
+def for_one(signature: Signature, task: Task, attempt: Attempt) -> dict[str, Any]:
+    """The arguments on offer to a function that scores one completion."""
+    columns = _columns(task)
+    ours = {"completion": attempt.completion, "prompt": task.prompt, "answer": task.answer, "stopped": attempt.stopped}
+    # A column wins over these two: datasets of meetings and of speech have a transcript.
+    offered = ours | {"transcript": attempt.transcript, "completion_tokens": len(attempt.ids)} | columns | ours
+    if "solution_str" not in signature.takes:
+        return offered
+    # verl passes no column, so none may displace a default such as `score=1.0`.
+    return {name: value for name, value in offered.items() if name in signature.needs} | {
+        "data_source": columns.get("data_source"),
+        "solution_str": attempt.completion,
+        "ground_truth": task.answer,
+        "extra_info": columns.get("extra_info") or {},
+    }
+
+
+def for_group(task: Task, attempts: Sequence[Attempt], config: Config, as_messages: bool) -> dict[str, Any]:
+    """The arguments that TRL's GRPOTrainer passes, but for those of a `Logbook`."""
+    as_messages = as_messages or not isinstance(task.prompt, str)
+    columns = {"answer": task.answer} | _columns(task)
+    return {
+        **{name: [value] * len(attempts) for name, value in columns.items() if name not in ("prompt", "completion")},
+        "prompts": [messages_of(task, config.data.system) if as_messages else task.prompt] * len(attempts),
+        "completions": [attempt.transcript if as_messages else attempt.completion for attempt in attempts],
+        "completion_ids": [attempt.ids for attempt in attempts],
+        "trainer_state": SimpleNamespace(global_step=attempts[-1].version, max_steps=config.steps),
+    }
+
+
+def _columns(task: Task) -> dict[str, Any]:
+    """Each also under its plain name, as `max_words` for `Max Words`, unless two have the same."""
+    uses = Counter(map(plain, task.columns))
+    return task.columns | {plain(name): value for name, value in task.columns.items() if uses[plain(name)] == 1}
+
+
+class Logbook:
+    """Takes what a TRL function logs about a group."""
+
+    def __init__(self, size: int) -> None:
+        self.rows: list[dict[str, Any]] = [{} for _ in range(size)]
+        self.arguments = {"log_extra": self._log_extra, "log_metric": self._log_metric}
+
+    def _log_extra(self, column: str, values: Sequence[Any]) -> None:
+        for row, value in zip(self.rows, values, strict=False):
+            row[column] = value
+
+    def _log_metric(self, name: str, value: float) -> None:
+        self._log_extra(name, [value] * len(self.rows))
+
+
+def verdict_of(result: Any, logged: Mapping[str, Any]) -> Verdict:
+    """From a number, or verl's dict. Raises ValueError with what the result is not."""
+    if isinstance(result, Mapping):
+        if "score" not in result:
+            raise ValueError('has no "score"')
+        result, logged = result["score"], {key: value for key, value in result.items() if key != "score"}
+    if not math.isfinite(value := as_number(result)):
+        raise ValueError("is not a finite number")
+    return Verdict(value, {key: number for key, each in logged.items() if math.isfinite(number := as_number(each))})
+
+
+def verdicts_of(results: Any, logbook: Logbook) -> list[Verdict | None]:
+    """From TRL's list, in which None means that the reward does not apply. Raises ValueError likewise."""
+    results = results.tolist() if hasattr(results, "tolist") else results
+    if not isinstance(results, list | tuple) or len(results) != len(logbook.rows):
+        raise ValueError(f"is not a list of {len(logbook.rows)}, one for each completion")
+    try:
+        return [r if r is None else verdict_of(r, row) for r, row in zip(results, logbook.rows, strict=True)]
+    except ValueError as error:
+        raise ValueError(f"holds a value that {error}") from None

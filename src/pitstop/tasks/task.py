@@ -1,0 +1,31 @@
+"""A task is one row of the data: a prompt, and what the rewards need to judge a reply."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    id: int  # its place among the tasks of all the files, from 0
+    where: str  # file and line, for error messages
+    prompt: str | list[Message]  # as the file has it, or made from several of its columns
+    answer: Any
+    columns: dict[str, Any]  # the whole row; a column that only other rows have is None
+    taken_from: tuple[str, ...] = ()  # the columns from which the other fields come; a dot reaches into one
+    tools: tuple[dict[str, Any], ...] = ()  # schemas from the row's `tools`, for the chat template
+    template_args: dict[str, Any] = field(default_factory=dict)  # data.template_args, then the row's own
+    system: str | None = None  # from the row's `system`
+
+
+def messages_of(task: Task, system: str | None) -> list[Message]:
+    """Returns the prompt's turns. The system turn is the first given: the prompt's own, the row's, or `system`.
+
+    An empty `system` is still a turn: it displaces the template's default.
+    """
+    system = task.system or system
+    turns = [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else task.prompt
+    if system is None or turns[0]["role"] == "system":
+        return turns
+    return [{"role": "system", "content": system}, *turns]

@@ -1,0 +1,102 @@
+"""Shares a batch out between ranks and cuts each share into micro-batches."""
+
+import math
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+
+def by_prefix(sequences: Sequence[Sequence[int]]) -> Iterator[tuple[int, int]]:
+    """Each sequence's index, and how many leading tokens it has in common with the one given before it.
+
+    They come in dictionary order, in which no earlier sequence has more in common with one than its neighbour has.
+    """
+    previous: Sequence[int] = ()
+    for index in sorted(range(len(sequences)), key=lambda index: tuple(sequences[index])):
+        yield index, _common(previous, sequences[index])
+        previous = sequences[index]
+
+
+def _common(first: Sequence[int], second: Sequence[int]) -> int:
+    differences = (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differences, min(len(first), len(second)))
+
+
+def pack(sequences: Sequence[Sequence[int]], ranks: int, budget: int, shared: bool) -> list[list[list[int]]]:
+    """For each rank, its micro-batches, as indices into `sequences`.
+
+    A micro-batch has at most `budget` tokens to compute, unless it is one longer sequence. If `shared`, leading tokens
+    that its sequences have in common count once; otherwise each is padded to the longest.
+    Ranks run their collectives in step, so all get the same number of micro-batches, some perhaps empty.
+    """
+    inputs = [sequence[:-1] for sequence in sequences]  # the last token is only predicted
+    shares = (_shared if shared else _padded)(inputs, ranks, budget)
+    most = max(1, *map(len, shares))
+    return [share + [[] for _ in range(most - len(share))] for share in shares]
+
+
+def _padded(inputs: Sequence[Sequence[int]], ranks: int, budget: int) -> list[list[list[int]]]:
+    longest_first = sorted(range(len(inputs)), key=lambda index: -len(inputs[index]))
+    shares = []
+    for rank in range(ranks):
+        share, micro_batches = longest_first[rank::ranks], []
+        while share:
+            rows = max(1, budget // max(1, len(inputs[share[0]])))
+            micro_batches.append(share[:rows])
+            share = share[rows:]
+        shares.append(micro_batches)
+    return shares
+
+
+def _shared(inputs: Sequence[Sequence[int]], ranks: int, budget: int) -> list[list[list[int]]]:
+    order = _Order(inputs)
+    runs = order.cut(budget)
+    if ranks > 1 and runs:
+        # A round lasts as long as its largest micro-batch, so take the least limit that needs no more rounds.
+        slots = ranks * math.ceil(len(runs) / ranks)
+        limits = range(min(budget, max(map(len, inputs))), budget + 1)
+        runs = order.cut(limits[bisect_left(limits[:-1], True, key=lambda limit: len(order.cut(limit)) <= slots)])
+    runs.sort(key=lambda run: -order.tokens(*run))
+    shares: list[list[list[int]]] = [[] for _ in range(ranks)]
+    for number, (start, stop) in enumerate(runs):
+        round_, seat = divmod(number, ranks)
+        shares[-1 - seat if round_ % 2 else seat].append(order.indices[start:stop])
+    return shares
+
+
+class _Order:
+    """Sequences in dictionary order. A group is a run of it, and so is each micro-batch."""
+
+    def __init__(self, inputs: Sequence[Sequence[int]]) -> None:
+        pairs = list(by_prefix(inputs))
+        self.indices = [index for index, _ in pairs]
+        self._common = [common for _, common in pairs]
+        self._new_before = [0, *accumulate(len(inputs[index]) - common for index, common in pairs)]
+
+    def tokens(self, start: int, stop: int) -> int:
+        return self._common[start] + self._new_before[stop] - self._new_before[start]
+
+    def cut(self, limit: int) -> list[tuple[int, int]]:
+        """The runs of at most `limit` tokens that compute the fewest tokens again, and then are fewest.
+
+        A cut costs the tokens that its two sides have in common, so cuts fall between groups where they can.
+        """
+        # The cost of cutting up all that comes before a place, and where its last run then starts.
+        cost, last_start = (0, 0), [0]
+        # Places where the last run may still start, with the cost of that: cheapest and earliest first.
+        starts: deque[tuple[tuple[int, int], int]] = deque()
+        for place, common in enumerate(self._common):
+            cost = (cost[0] + common, cost[1] + 1)
+            while starts and starts[-1][0] > cost:
+                starts.pop()
+            starts.append((cost, place))
+            while len(starts) > 1 and self.tokens(starts[0][1], place + 1) > limit:
+                starts.popleft()
+            cost, start = starts[0]
+            last_start.append(start)
+        runs, stop = [], len(self.indices)
+        while stop:
+            runs.append((last_start[stop], stop))
+            stop = last_start[stop]
+        return runs

@@ -1,0 +1,58 @@
+import math
+
+import pytest
+
+from pitstop.controller.logprob_check import Baseline, Gap, check_gap, gap_tolerance
+from pitstop.errors import LogprobGapError
+from tests.support.cluster import config_for
+
+
+def steps_passed(means, tokens=10_000, dtype="bfloat16", earlier=(), **settings):
+    config, baseline = config_for("m", **settings), Baseline(earlier)
+    for passed, mean in enumerate(means):
+        gap = Gap(tokens, mean * tokens, max=1.0)
+        try:
+            check_gap(gap, gap_tolerance(config, [dtype], baseline, tokens), passed + 1, "engine-0")
+        except LogprobGapError:
+            return passed
+        baseline.add(gap)
+    return len(means)
+
+
+def test_a_large_model_that_rounds_coarsely_is_not_stopped_even_as_its_gap_drifts():
+    assert steps_passed([0.12, 0.09, 0.15, 0.001, 0.2, 0.3]) == 6
+
+
+def test_a_jump_from_the_runs_own_baseline_stops_it():
+    assert steps_passed([0.005, 0.006, 0.08]) == 2
+    assert steps_passed([0.054, 0.08, 0.4]) == 2
+
+
+def test_a_gap_is_never_its_own_excuse():
+    assert steps_passed([1.2]) == 0
+    assert steps_passed([0.2, 0.4, 0.8]) == 2
+
+
+def test_a_resumed_run_keeps_its_baseline():
+    assert steps_passed([0.08], earlier=[0.005]) == 0
+    assert steps_passed([0.3], earlier=[0.1, 0.28]) == 1
+
+
+def test_one_outlier_among_few_tokens_passes():
+    assert steps_passed([0.005, 0.005 + 3 / 64], tokens=64) == 2
+
+
+def test_the_limit_is_fixed_in_float32_grows_as_temperature_sharpens_and_can_be_set():
+    assert steps_passed([9e-4, 2e-3], dtype="float32") == 1
+    assert steps_passed([1.9e-3, 2.1e-3], dtype="float32", rollout={"temperature": 0.5}) == 1
+    assert steps_passed([0.001, 0.9, 1.1], algorithm={"max_logprob_gap": 1.0}) == 2
+
+
+def test_tokens_that_the_trainer_could_not_score_are_left_out():
+    assert Gap.of([-1.0, math.nan, -2.0], [-1.5, -1.0, -3.0], [2, 2, 1], version=2) == Gap(1, 0.5, 0.5)
+
+
+def test_one_outlier_passes_and_a_gap_across_the_batch_does_not():
+    check_gap(Gap(tokens=1000, total=0.6, max=0.5), 1e-3, 3, "engine-0")
+    with pytest.raises(LogprobGapError, match=r"(?s)step 3.* by 0.002 on average.*older weights"):
+        check_gap(Gap(tokens=1000, total=2.0, max=0.01), 1e-3, 3, "engine-0")

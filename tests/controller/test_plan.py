@@ -1,0 +1,115 @@
+"""What is refused before any process starts."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from pitstop.config.load import load_config
+from pitstop.config.schema import TrainerConfig
+from pitstop.controller.preflight.plan import make_plan
+from pitstop.errors import PitstopError
+from pitstop.trainers.megatron.adapter import Megatron
+from tests.support.cluster import ROOT
+from tests.support.models import save_model
+
+
+@pytest.fixture
+def plan(model_folder):
+    base = [f"model={model_folder()}", "device=cpu"]
+    return lambda *overrides: make_plan(load_config(ROOT / "examples/quickstart.toml", [*base, *overrides]))
+
+
+def test_the_plan_counts_distinct_prompts_and_says_what_auto_chose(plan, tmp_path):
+    (tmp_path / "tasks.jsonl").write_text('{"prompt": "a", "answer": 1}\n' * 5 + '{"prompt": "bb", "answer": 1}\n')
+    summary = plan(f"data.train={tmp_path}/tasks.jsonl").summary
+    assert summary["tasks"].startswith("6, with 2 distinct prompts") and summary["refit"] == "shm (chosen by auto)"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["data.train=/no/tasks.jsonl"], "cannot read the tasks in /no/tasks.jsonl"),
+        (["model=/no/model"], "the model folder /no/model does not exist"),
+        (["model=nobody/nothing"], "the model nobody/nothing is not a folder here, and the hub did not give it"),
+        (["engine.backend=sglnag"], "unknown engine 'sglnag'; choose from builtin, megatron, sglang"),
+        (["trainer.backend=no_such:Trainer"], "cannot load the trainer no_such:Trainer"),
+        (["engine.backend=sglang", "engine.python=/no/python"], "engine.python = /no/python cannot be run"),
+        (["engine.tp=2"], "no tensor parallelism"),
+        (["engine.args.speed=11"], "unknown key engine.args.speed"),
+        (["refit.transport=cuda_ipc"], "needs the weights on a GPU; use shm"),
+        (["refit.transport=disk", "refit.mode=streamed"], "cannot stream"),
+        (["refit.delta=on", "refit.mode=streamed"], "the streamed mode takes none"),
+        (["rollout.samples=1"], "grpo compares the samples of a prompt"),
+        (["algorithm.mini_batches=5"], "more than the 4 rollout.prompts"),
+        (["algorithm.overlong_tokens=17"], "more than rollout.max_tokens"),
+        (["algorithm.gae_lambda=0.5"], "algorithm.gae_lambda has no effect with grpo"),
+        (["algorithm.name=ppo", "algorithm.advantage=a.py:b"], "algorithm.advantage has no effect with ppo"),
+        (["algorithm.loss=/no/own.py:loss"], "the loss file /no/own.py does not exist"),
+        (["reward.functions=[]"], "grpo learns from rewards"),
+        (["algorithm.max_staleness=1", "cluster.colocate=true"], "cannot generate ahead"),
+        (["algorithm.name=distill"], "distill needs teacher.model"),
+        (["teacher.model=m"], "grpo has no teacher"),
+        (["algorithm.name=distill", "teacher.model=/no/teacher"], "the model folder /no/teacher does not exist"),
+        (["algorithm.name=distill", "teacher.model=m", "rollout.temperature=0.7"], "needs rollout.temperature = 1"),
+        (["out=/dev/null/run"], "/dev/null is a file"),
+        (["rollout.max_tokens=2040"], "80 prompts are too long: .*train.jsonl, line 1"),
+        (["engine.urls=http://127.0.0.1:1"], "PITSTOP_TOKEN"),
+        (["engine.urls=127.0.0.1:1"], "write it as http://host:port"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_its_cause(plan, overrides, message, monkeypatch):
+    monkeypatch.delenv("PITSTOP_TOKEN", raising=False)
+    with pytest.raises(PitstopError, match=message):
+        plan(*overrides)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"), [("engine.tp=3", "does not divide 4 heads"), ("engine.args.port=1", "cannot set --port")]
+)
+def test_sglangs_own_limits_are_checked(plan, override, message, monkeypatch):
+    monkeypatch.setenv("PITSTOP_TOKEN", "key")
+    with pytest.raises(PitstopError, match=message):
+        plan("engine.backend=sglang", "engine.urls=http://127.0.0.1:1", override)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [("model.safetensors", "version https://git-lfs", "Git LFS"), ("generation_config.json", "{", "bad generation")],
+)
+def test_a_damaged_model_folder_is_refused(plan, model_folder, tmp_path, file, content, message):
+    (shutil.copytree(Path(model_folder()), tmp_path / "model") / file).write_text(content)
+    with pytest.raises(PitstopError, match=message):
+        plan(f"model={tmp_path}/model")
+
+
+def test_nccl_is_refused_where_an_engine_shares_the_trainers_gpu(plan, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.delenv("NCCL_HOSTID", raising=False)
+    with pytest.raises(PitstopError, match=r"cannot join two processes on one GPU.* use cuda_ipc"):
+        plan("device=cuda", "refit.transport=collective")
+
+
+def test_an_interpreter_without_the_engine_is_named(plan):
+    with pytest.raises(PitstopError, match=f"{sys.executable} lacks sglang.*set engine.python"):
+        plan("engine.backend=sglang")
+
+
+def test_a_trainer_without_lora_refuses_it():
+    with pytest.raises(PitstopError, match="the Megatron trainer has no LoRA"):
+        Megatron.check(TrainerConfig(lora_rank=8), None)
+
+
+def test_a_teacher_must_read_the_students_tokens_and_have_room_for_them(plan, tmp_path):
+    teacher = save_model(tmp_path, max_position_embeddings=64)
+    distill = ["algorithm.name=distill", f"teacher.model={teacher}"]
+    assert plan(*distill).summary["teacher"].endswith("on builtin, 1 replica, tp 1")
+    with pytest.raises(PitstopError, match=r"leave no room .* 64 tokens"):
+        plan(*distill, "rollout.max_tokens=60")
+    with pytest.raises(PitstopError, match=r"the teacher: .* use teacher.replicas"):
+        plan(*distill, "teacher.tp=2")
+    tokenizer = tmp_path / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace("<pad>", "<gap>"))
+    with pytest.raises(PitstopError, match="another tokenizer: 1 of the student's tokens differ, such as '<pad>'"):
+        plan(*distill)

@@ -1,0 +1,116 @@
+"""What one step asks of the trainer, and what it refuses to learn from."""
+
+import asyncio
+
+import pytest
+import torch
+
+from pitstop.controller.logprob_check import Baseline, Proof
+from pitstop.controller.train_step import Learning
+from pitstop.errors import LogprobGapError
+from pitstop.protocols import GenerateRequest, Trajectory
+from pitstop.rollout.environment import Episode
+from pitstop.rollout.episode import Rollout
+from tests.controller.table import TableEngine, TableTrainer, fleet_of, random_table
+from tests.support.cluster import config_for
+
+MIXED, TIED = [0.0, 1.0, 3.0, 0.5], [1.0] * 4
+ACCUMULATE_ALL, UPDATE = ("accumulate", "policy", 12), ("update", "policy")
+
+
+def step(rewards, engines=None, number=1, served=None, segments=1, **algorithm):
+    """Takes one step on a group for each list of rewards. The replicas take the groups in turn."""
+    config = config_for("m", algorithm=algorithm, rollout={"max_tokens": 8}, trainer={"lr": 5.0})
+    trainer, fleet = TableTrainer(config), fleet_of(*engines or [TableEngine(random_table())])
+
+    async def group(index, its_rewards):
+        replica = fleet.replicas[index % len(fleet.replicas)]
+        samples = await replica.engine.generate(GenerateRequest([index], [*range(4)], 8, 1.0))
+        return [
+            Rollout(None, episode_of(Trajectory.of([index], sample), segments), replica.name, reward, {"r": reward})
+            for sample, reward in zip(samples, its_rewards, strict=True)
+        ]
+
+    async def run():
+        batch = [await group(*pair) for pair in enumerate(rewards)]
+        if served:
+            vars(fleet.replicas[0].engine).update(vars(served))
+        async with Proof(config, trainer, fleet, [7], number, Baseline()) as proof:
+            return await Learning(config, trainer).step(number, batch, proof)
+
+    return trainer, asyncio.run(run())[1]
+
+
+def episode_of(whole, segments):
+    """In two segments, the second has the first's tokens as its prompt."""
+    first = Trajectory(whole.tokens[:4], whole.sampled[:4], whole.logprobs[:4], whole.versions[:4])
+    second = Trajectory(whole.tokens, [False] * 4 + whole.sampled[4:], whole.logprobs, whole.versions)
+    return Episode([whole] if segments == 1 else [first, second], "", True, [], None, 1, 0, 0, 8)
+
+
+def test_groups_without_signal_are_skipped_and_the_update_is_the_same():
+    skipping, metrics = step([MIXED, TIED, MIXED])
+    assert skipping.calls == [("accumulate", "policy", 8), UPDATE] and metrics["groups/tied"] == pytest.approx(1 / 3)
+    needing_all, _ = step([MIXED, TIED, MIXED], kl=1e-12)
+    assert needing_all.calls == [("score", "reference", 12), ACCUMULATE_ALL, UPDATE]
+    torch.testing.assert_close(skipping.tables["policy"], needing_all.tables["policy"])
+    assert not torch.allclose(skipping.tables["policy"], random_table())
+
+
+def test_only_what_comes_after_the_first_update_needs_a_forward_pass_of_its_own():
+    trainer, metrics = step([MIXED] * 3, epochs=3)
+    assert trainer.calls == [ACCUMULATE_ALL, UPDATE] * 3 and metrics["drift/updates"] > 0.01
+    trainer, _ = step([MIXED] * 3, mini_batches=3)
+    assert trainer.calls == [("score", "policy", 8), *[("accumulate", "policy", 4), UPDATE] * 3]
+
+
+def test_many_updates_on_a_batch_stop_at_the_clip():
+    drifts = [step([MIXED], epochs=200, clip_low=clip, clip_high=clip)[1]["drift/updates"] for clip in (0.2, 0.6)]
+    assert 0.15 < drifts[0] < 0.4 < drifts[1] < 1
+
+
+@pytest.mark.parametrize("name", ["grpo", "gspo", "rloo", "reinforce++", "ppo"])
+def test_an_episode_teaches_the_same_in_one_segment_as_in_two(name):
+    settings = {"name": name, "kl": 0.1, "epochs": 3}  # in a first update every ratio is 1
+    whole, split = (step([MIXED, MIXED], segments=segments, **settings)[0] for segments in (1, 2))
+    torch.testing.assert_close(whole.tables, split.tables)
+
+
+def test_ppo_also_trains_the_value_model():
+    trainer, metrics = step([MIXED] * 3, name="ppo", value_lr=1.0)
+    value = [("accumulate", "value", 12), ("update", "value")]
+    assert trainer.calls == [("score", "value", 12), ACCUMULATE_ALL, UPDATE, *value]
+    assert trainer.tables["value"].max() > 0 and metrics["value/loss"] > 0
+
+
+def test_dapo_leaves_tied_groups_out_of_the_average():
+    with_tied, without = (step(batch, name="dapo")[0] for batch in ([MIXED, TIED], [MIXED]))
+    torch.testing.assert_close(with_tied.tables, without.tables)
+
+
+@pytest.mark.parametrize("name", ["grpo", "dapo"])
+def test_a_batch_without_signal_is_still_checked(name):
+    trainer, metrics = step([TIED] * 3, name=name)
+    assert trainer.calls == [("accumulate", "policy", 0), ("score", "policy", 8), UPDATE]
+    assert metrics["grad_norm"] == 0 and metrics["groups/tied"] == 1
+
+
+def test_a_broken_replica_is_named_though_its_groups_are_skipped():
+    with pytest.raises(LogprobGapError, match="engine-1's logprobs differ"):
+        step([MIXED, TIED] * 2, [TableEngine(random_table()), TableEngine(random_table(5))])
+
+
+def test_a_batch_that_is_all_stale_is_proved_by_a_probe():
+    def stale_step(served):
+        return step([MIXED], [TableEngine(random_table(5), 1)], 4, TableEngine(served, 3), max_staleness=2)[1]
+
+    metrics = stale_step(random_table())
+    assert metrics["logprob_gap/max"] < 1e-5 and metrics["drift/sampling"] > 0.5
+    with pytest.raises(LogprobGapError, match="engine-0's logprobs differ"):
+        stale_step(random_table(5))
+
+
+@pytest.mark.parametrize("version", [-1, 0, 4])
+def test_tokens_from_outside_the_bound_are_never_trained_on(version):
+    with pytest.raises(LogprobGapError, match=f"sampled with version {version}, where this run had given it 1 to 3"):
+        step([MIXED], [TableEngine(random_table(), version)], 4, max_staleness=2)

@@ -1,0 +1,81 @@
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from pitstop.trainers.prefix_attention import attend
+from pitstop.trainers.prefix_layout import Layout
+
+
+def forest():
+    """Sequences that branch from one another anywhere, end inside one another, and repeat."""
+    draws, sequences = random.Random(0), [[]]
+    for _ in range(20):
+        stem = draws.choice(sequences)[: draws.randint(1, 200)]
+        sequences.append(stem + [draws.randrange(9) for _ in range(draws.choice([0 if stem else 1, 1, 30, 150]))])
+    return sequences[1:]
+
+
+def apart(query, key, value, path, window):
+    distance = torch.arange(len(path))[:, None] - torch.arange(len(path))
+    visible = (distance >= 0) & (distance < (window or len(path)))
+    parts = (part.float()[path].transpose(0, 1) for part in (query, key, value))
+    return F.scaled_dot_product_attention(*parts, visible.to(query.device), scale=0.2, enable_gqa=True).transpose(0, 1)
+
+
+def test_the_row_holds_each_prefix_once():
+    layout = Layout(sequences := forest(), torch.device("cpu"))
+    assert len(layout.tokens) == len({tuple(each[: stop + 1]) for each in sequences for stop in range(len(each))})
+    for sequence, path in zip(sequences, layout.paths, strict=True):
+        assert layout.tokens[path].tolist() == sequence
+        assert layout.positions[path].tolist() == list(range(len(sequence)))
+
+
+@pytest.mark.parametrize("most", [1, 700, 1 << 15])
+def test_bundles_give_each_place_its_path_and_keep_to_their_size(most, monkeypatch):
+    monkeypatch.setattr("pitstop.trainers.prefix_layout.BUNDLE_KEYS", most)
+    layout, seen = Layout(forest(), torch.device("cpu")), []
+    for bundle in layout.bundles:
+        places, (queries, keys) = torch.arange(len(layout.tokens))[bundle.queries], bundle.bounds.diff().tolist()
+        assert (max(queries), max(keys)) == (bundle.most_queries, bundle.most_keys)
+        assert len(keys) == 1 or sum(keys) <= most
+        for branch, path in zip(places.split(queries), bundle.keys.split(keys), strict=True):
+            assert torch.equal(path[-len(branch) :], branch) and any(torch.equal(path, p) for p in layout.paths)
+            seen += branch.tolist()
+    assert seen == list(range(len(layout.tokens)))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("window", "value_size"), [(None, 16), (7, 16), (160, 8)])
+@pytest.mark.parametrize("sequences", [forest(), [[0]], [[0], [1]]], ids=["forest", "one token", "two roots"])
+def test_outputs_and_gradients_are_those_of_each_sequence_apart(
+    sequences, window, value_size, dtype, device, monkeypatch
+):
+    monkeypatch.setattr("pitstop.trainers.prefix_layout.BUNDLE_KEYS", 700)
+    torch.manual_seed(0)
+    layout = Layout(sequences, torch.device(device))
+    shapes = [(len(layout.tokens), *shape) for shape in ((4, 16), (2, 16), (2, value_size))]
+    inputs = [torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
+    actual = attend(*inputs, layout, 0.2, window).float()[torch.cat(layout.paths)]
+    expected = torch.cat([apart(*inputs, path, window) for path in layout.paths])
+    weights = torch.randn_like(expected)
+    results = [(output, *torch.autograd.grad(output, inputs, weights)) for output in (actual, expected)]
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).norm() <= (1e-5 if dtype == torch.float32 else 2e-2) * (theirs.norm() + 1)
+    took_flash = "bundles" in vars(layout)
+    assert took_flash == (device == "cuda" and dtype == torch.bfloat16)
+
+
+def test_work_and_memory_grow_with_the_row_and_not_with_its_square():
+    def cost(groups):
+        sequences = [[group] * 200 + [sample] * 50 for group in range(groups) for sample in range(100, 104)]
+        layout, kept = Layout(sequences, torch.device("cpu")), []
+        states = torch.randn(len(layout.tokens), 1, 8, requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.numel()), lambda _: None):
+            attend(states, states, states, layout)
+        assert sum(kept) == 3 * states.numel()
+        return sum(layout.visible(tile, None).numel() for tile in layout.tiles)
+
+    assert cost(32) < 4.4 * cost(8)
