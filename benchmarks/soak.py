@@ -37,8 +37,8 @@ async def hire(cluster, model, engine, replicas, transport):
     async def step():
         await fleet.refit(version := next(versions))
         assert fleet.replicas == started, [await fleet.dropped(each) for each in started if each not in fleet.replicas]
-        await trainer.accumulate(LESSON)
-        await trainer.update(1e-4)
+        await trainer.forward_backward(LESSON)
+        await trainer.optim_step(1e-4)
         await trainer.publish(version + 1)
         return version
 

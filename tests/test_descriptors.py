@@ -14,9 +14,9 @@ import pytest
 
 from pitstop import descriptors, rpc
 from pitstop.config.schema import ClusterConfig
-from pitstop.engines.serving.client import FrontClient
+from pitstop.engines.serving.client import ServingClient
 from pitstop.errors import PitstopError, WorkerError
-from pitstop.fleet.monitor import Member, Warden
+from pitstop.fleet.monitor import HealthMonitor, Member
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
 from pitstop.fleet.router import Route
@@ -67,10 +67,10 @@ async def served(patience_s=1):
             return await route.ask(lambda engine: engine.generate(REQUEST))
 
     async with rpc.listening({"/info": info, "/generate": generate}, "token") as port, rpc.session() as session:
-        engine = FrontClient(rpc.Client(session, "engine-0", f"http://127.0.0.1:{port}", "token"), 60)
+        engine = ServingClient(rpc.Client(session, "engine-0", f"http://127.0.0.1:{port}", "token"), 60)
         world.replica = Replica("engine-0", "", engine, EngineInfo(1, "float32"), 10)
         world.fleet, world.ask = Fleet([world.replica], has_weights=True), ask
-        async with Warden(world.fleet, ClusterConfig(patience_s=patience_s), world.said.append) as warden:
+        async with HealthMonitor(world.fleet, ClusterConfig(patience_s=patience_s), world.said.append) as warden:
             warden.keep(Member(world.replica, None))
             yield world
 

@@ -16,12 +16,12 @@ from pitstop.cli import main
 from pitstop.controller import checkpoint as checkpoints
 from pitstop.controller.buffer import Buffer
 from pitstop.controller.loop import Controller
-from pitstop.controller.metrics import Journal
+from pitstop.controller.metrics import MetricsLogger
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
 from pitstop.fleet.router import Route
 from pitstop.protocols import GenerateRequest
-from pitstop.trainers.client import Ranks
+from pitstop.trainers.client import TrainerClient
 
 SCRATCH = Path(os.environ["CHAOS_SCRATCH"])
 lives = []  # a name for each trainer; one that is restarted publishes the same versions again, with other weights
@@ -51,14 +51,14 @@ def around(owner, name):
     return patch
 
 
-@around(Ranks, "publish")
+@around(TrainerClient, "publish")
 async def publish(original, ranks, version):
     await ranks.save(SCRATCH / "weights" / f"{lives[-1]}-{version}")
     tell("publish")
     await original(ranks, version)
 
 
-@around(Journal, "stepped")
+@around(MetricsLogger, "stepped")
 def stepped(original, journal, step, lessons, metrics):
     original(journal, step, lessons, metrics)
     tell("stepped", step=step, replicas=metrics["replicas"])
@@ -104,9 +104,9 @@ async def run(original, controller, *arguments):
 
 for owner, name, phase in [
     (Buffer, "take", "rollout"),
-    (Ranks, "update", "train"),
-    (Ranks, "checkpoint", "copy"),
-    (Ranks, "checkpointed", "write"),
+    (TrainerClient, "optim_step", "train"),
+    (TrainerClient, "checkpoint", "copy"),
+    (TrainerClient, "checkpointed", "write"),
     (checkpoints, "describe", "seal"),
     (Fleet, "refit", "stage"),
 ]:

@@ -164,7 +164,7 @@ class Engine(Protocol):
         """For a teacher."""
 
     async def attach(self, address: str, replica: str, timeout_s: float) -> None:
-        """Starts a Follower of that publisher in every rank."""
+        """Starts a RefitWorker of that publisher in every rank."""
 
     async def commit(self, version: int, timeout_s: float) -> None:
         """Writes the staged version and drops every cache. Requests in flight keep their tokens, and go on."""
@@ -215,13 +215,13 @@ class Trainer(Protocol):
     async def ping(self) -> None:
         """Every rank answers within moments, even while it works, as long as it reaches the others."""
 
-    async def score(self, trajectories: Sequence[Trajectory], role: Role = "policy") -> list[list[float]]:
+    async def forward(self, trajectories: Sequence[Trajectory], role: Role = "policy") -> list[list[float]]:
         """Returns each sampled token's logprob after temperature, or the value before it; NaN if that is not finite."""
 
-    async def accumulate(self, examples: Sequence[Example], role: Role = "policy") -> list[list[float]]:
-        """Adds to the gradient. Returns what `score` would."""
+    async def forward_backward(self, examples: Sequence[Example], role: Role = "policy") -> list[list[float]]:
+        """Adds to the gradient. Returns what `forward` would."""
 
-    async def update(self, lr: float, role: Role = "policy") -> float:
+    async def optim_step(self, lr: float, role: Role = "policy") -> float:
         """Clips and applies the gradient, and returns its norm before clipping.
 
         If the gradient, a loss or an output since the last update was not finite, it drops the gradient, changes

@@ -36,12 +36,12 @@ class TableTrainer:
         found = rows if role == "value" else -F.cross_entropy(rows, tokens[1:], reduction="none")
         return found[torch.tensor(trajectory.sampled[1:])]
 
-    async def score(self, trajectories, role="policy"):
-        self.calls.append(("score", role, len(trajectories)))
+    async def forward(self, trajectories, role="policy"):
+        self.calls.append(("forward", role, len(trajectories)))
         return [self.outputs(trajectory, role).tolist() for trajectory in trajectories]
 
-    async def accumulate(self, examples, role="policy"):
-        self.calls.append(("accumulate", role, len(examples)))
+    async def forward_backward(self, examples, role="policy"):
+        self.calls.append(("forward_backward", role, len(examples)))
         examples = msgspec.json.decode(msgspec.json.encode(examples), type=list[Example])  # which refuses a NaN
         outputs = [self.outputs(example.trajectory, role) for example in examples]
         for start in range(0, len(examples), MICRO_BATCH):
@@ -49,8 +49,8 @@ class TableTrainer:
             getattr(self._objective, role)(examples[some], torch.cat(outputs[some])).backward()
         return [output.tolist() for output in outputs]
 
-    async def update(self, lr, role="policy"):
-        self.calls.append(("update", role))
+    async def optim_step(self, lr, role="policy"):
+        self.calls.append(("optim_step", role))
         table = self.tables[role]
         norm = table.grad.norm().item()
         if math.isfinite(norm):

@@ -11,7 +11,7 @@ from pitstop.controller.preflight.plan import make_plan
 from pitstop.engines.megatron.adapter import Megatron as MegatronEngine
 from pitstop.errors import InputError
 from pitstop.models.megatron.checkpoint import read_boxes
-from pitstop.refit.model.inventory import Inspector
+from pitstop.refit.model.inventory import StateDictView
 from pitstop.trainers.megatron.adapter import Megatron as MegatronTrainer
 from tests.support.cluster import ROOT
 
@@ -85,4 +85,4 @@ def test_a_checkpoint_that_does_not_fit_its_config_is_refused(stored, message, t
     if stored:
         save_file(stored, tmp_path / "model.safetensors")
     with pytest.raises(InputError, match=message):
-        read_boxes(tmp_path, Inspector({"a": torch.zeros(2)}).inventory())
+        read_boxes(tmp_path, StateDictView({"a": torch.zeros(2)}).inventory())

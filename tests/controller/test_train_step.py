@@ -5,8 +5,8 @@ import asyncio
 import pytest
 import torch
 
-from pitstop.controller.logprob_check import Baseline, Proof
-from pitstop.controller.train_step import Learning
+from pitstop.controller.logprob_check import Baseline, LogprobCheck
+from pitstop.controller.train_step import TrainStep
 from pitstop.errors import LogprobGapError
 from pitstop.protocols import GenerateRequest, Trajectory
 from pitstop.rollout.environment import Episode
@@ -15,7 +15,7 @@ from tests.controller.table import TableEngine, TableTrainer, fleet_of, random_t
 from tests.support.cluster import config_for
 
 MIXED, TIED = [0.0, 1.0, 3.0, 0.5], [1.0] * 4
-ACCUMULATE_ALL, UPDATE = ("accumulate", "policy", 12), ("update", "policy")
+ACCUMULATE_ALL, UPDATE = ("forward_backward", "policy", 12), ("optim_step", "policy")
 
 
 def step(rewards, engines=None, number=1, served=None, segments=1, **algorithm):
@@ -35,8 +35,8 @@ def step(rewards, engines=None, number=1, served=None, segments=1, **algorithm):
         batch = [await group(*pair) for pair in enumerate(rewards)]
         if served:
             vars(fleet.replicas[0].engine).update(vars(served))
-        async with Proof(config, trainer, fleet, [7], number, Baseline()) as proof:
-            return await Learning(config, trainer).step(number, batch, proof)
+        async with LogprobCheck(config, trainer, fleet, [7], number, Baseline()) as proof:
+            return await TrainStep(config, trainer).step(number, batch, proof)
 
     return trainer, asyncio.run(run())[1]
 
@@ -50,9 +50,11 @@ def episode_of(whole, segments):
 
 def test_groups_without_signal_are_skipped_and_the_update_is_the_same():
     skipping, metrics = step([MIXED, TIED, MIXED])
-    assert skipping.calls == [("accumulate", "policy", 8), UPDATE] and metrics["groups/tied"] == pytest.approx(1 / 3)
+    assert skipping.calls == [("forward_backward", "policy", 8), UPDATE] and metrics["groups/tied"] == pytest.approx(
+        1 / 3
+    )
     needing_all, _ = step([MIXED, TIED, MIXED], kl=1e-12)
-    assert needing_all.calls == [("score", "reference", 12), ACCUMULATE_ALL, UPDATE]
+    assert needing_all.calls == [("forward", "reference", 12), ACCUMULATE_ALL, UPDATE]
     torch.testing.assert_close(skipping.tables["policy"], needing_all.tables["policy"])
     assert not torch.allclose(skipping.tables["policy"], random_table())
 
@@ -61,7 +63,7 @@ def test_only_what_comes_after_the_first_update_needs_a_forward_pass_of_its_own(
     trainer, metrics = step([MIXED] * 3, epochs=3)
     assert trainer.calls == [ACCUMULATE_ALL, UPDATE] * 3 and metrics["drift/updates"] > 0.01
     trainer, _ = step([MIXED] * 3, mini_batches=3)
-    assert trainer.calls == [("score", "policy", 8), *[("accumulate", "policy", 4), UPDATE] * 3]
+    assert trainer.calls == [("forward", "policy", 8), *[("forward_backward", "policy", 4), UPDATE] * 3]
 
 
 def test_many_updates_on_a_batch_stop_at_the_clip():
@@ -78,8 +80,8 @@ def test_an_episode_teaches_the_same_in_one_segment_as_in_two(name):
 
 def test_ppo_also_trains_the_value_model():
     trainer, metrics = step([MIXED] * 3, name="ppo", value_lr=1.0)
-    value = [("accumulate", "value", 12), ("update", "value")]
-    assert trainer.calls == [("score", "value", 12), ACCUMULATE_ALL, UPDATE, *value]
+    value = [("forward_backward", "value", 12), ("optim_step", "value")]
+    assert trainer.calls == [("forward", "value", 12), ACCUMULATE_ALL, UPDATE, *value]
     assert trainer.tables["value"].max() > 0 and metrics["value/loss"] > 0
 
 
@@ -91,7 +93,7 @@ def test_dapo_leaves_tied_groups_out_of_the_average():
 @pytest.mark.parametrize("name", ["grpo", "dapo"])
 def test_a_batch_without_signal_is_still_checked(name):
     trainer, metrics = step([TIED] * 3, name=name)
-    assert trainer.calls == [("accumulate", "policy", 0), ("score", "policy", 8), UPDATE]
+    assert trainer.calls == [("forward_backward", "policy", 0), ("forward", "policy", 8), UPDATE]
     assert metrics["grad_norm"] == 0 and metrics["groups/tied"] == 1
 
 

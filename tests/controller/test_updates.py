@@ -8,8 +8,8 @@ import math
 import pytest
 import torch
 
-from pitstop.controller.logprob_check import Baseline, Proof
-from pitstop.controller.train_step import Learning, NotFiniteError
+from pitstop.controller.logprob_check import Baseline, LogprobCheck
+from pitstop.controller.train_step import NotFiniteError, TrainStep
 from pitstop.errors import LogprobGapError
 from pitstop.protocols import GenerateRequest, Trajectory
 from pitstop.rollout.environment import Episode
@@ -38,7 +38,7 @@ class Run:
     def __init__(self, lr=1.0, cuts=(), **algorithm):
         self.config = config_for("m", algorithm=algorithm, rollout={"max_tokens": LENGTH}, trainer={"lr": lr})
         self.trainer, self.engine = TableTrainer(self.config), TableEngine(random_table())
-        self.learning, self.cuts, self.number = Learning(self.config, self.trainer), cuts, 0
+        self.learning, self.cuts, self.number = TrainStep(self.config, self.trainer), cuts, 0
 
     def step(self, rewards=REWARDS):
         self.engine.version, self.number = self.number, self.number + 1
@@ -55,7 +55,7 @@ class Run:
             episodes = [episode_of(whole, self.cuts if index else ()) for index, whole in enumerate(wholes)]
             batch.append([Rollout(None, e, "engine-0", r, {"r": r}) for e, r in zip(episodes, rewards, strict=True)])
             self.sampled.append([torch.tensor(whole.tokens) for whole in wholes])
-        async with Proof(self.config, self.trainer, fleet, [7], self.number, Baseline()) as proof:
+        async with LogprobCheck(self.config, self.trainer, fleet, [7], self.number, Baseline()) as proof:
             return await self.learning.step(self.number, batch, proof)
 
 
@@ -104,7 +104,7 @@ def test_an_episode_has_one_ratio_however_it_is_cut(name, lr, mini_batches, cuts
 def test_no_other_update_pays_for_a_pass_ahead(algorithm, cuts):
     run = Run(cuts=cuts, **algorithm)
     run.step()
-    assert {call[0] for call in run.trainer.calls} == {"accumulate", "update"}
+    assert {call[0] for call in run.trainer.calls} == {"forward_backward", "optim_step"}
 
 
 @pytest.mark.parametrize("loss", ["infinite_gradient", "infinite_value", "finite_whatever_the_outputs"])
@@ -167,14 +167,14 @@ def test_a_step_that_is_cut_short_says_whether_the_trainer_has_moved():
     assert not run.learning.moved
 
     run = Run(epochs=2)
-    accumulate = run.trainer.accumulate
+    accumulate = run.trainer.forward_backward
 
     async def fail_after_an_update(*given):
-        if ("update", "policy") in run.trainer.calls:
+        if ("optim_step", "policy") in run.trainer.calls:
             raise MemoryError
         return await accumulate(*given)
 
-    run.trainer.accumulate = fail_after_an_update
+    run.trainer.forward_backward = fail_after_an_update
     with pytest.raises(MemoryError):
         run.step()
     assert run.learning.moved

@@ -98,7 +98,7 @@ def test_an_export_gives_the_trainers_distribution_in_plain_transformers(trainer
         ranks = cluster.run(cluster.trainer(config_for(model_folder(), trainer=trainer)))
         cluster.run(ranks.restore(project / "out/checkpoints/step-000001"))
         each_token = [Trajectory.of(prompt, Sample([token], [0], [0])) for token in range(VOCABULARY)]
-        trainers = torch.tensor(cluster.run(ranks.score(each_token)))[:, 0]
+        trainers = torch.tensor(cluster.run(ranks.forward(each_token)))[:, 0]
 
     def gap(folder):
         return (load(folder)(torch.tensor([prompt])).logits[0, -1].log_softmax(-1) - trainers).abs().max()

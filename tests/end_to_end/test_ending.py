@@ -12,12 +12,12 @@ import pytest
 
 import pitstop
 from pitstop.controller.checkpoint import checkpoints_of, step_of
-from pitstop.controller.logprob_check import Proof
+from pitstop.controller.logprob_check import LogprobCheck
 from pitstop.errors import LogprobGapError, WorkerError
 from pitstop.fleet.replica import Replica
 from pitstop.refit import RefitError
 from pitstop.run_folder import RunFolder
-from pitstop.trainers.client import Ranks
+from pitstop.trainers.client import TrainerClient
 from tests.support.live import Live, is_alive, wait_for
 from tests.support.models import load, save_model
 from tests.support.runs import PITSTOP, assert_each_step_and_task_once, rows, write_project
@@ -99,11 +99,11 @@ def test_errors_and_ctrl_c_lose_no_step_and_change_no_bit(project, monkeypatch, 
     (project / "own.py").write_text(LOSS)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     for owner, method, call, action, start, error, step in [
-        (Proof, "check", 2, raising(LogprobGapError("a gap")), command, LogprobGapError, 1),
+        (LogprobCheck, "check", 2, raising(LogprobGapError("a gap")), command, LogprobGapError, 1),
         (Replica, "refit", 2, raising(ZeroDivisionError("a bug, after the updates")), command, ZeroDivisionError, 2),
-        (Ranks, "accumulate", 2, (project / "broken").touch, command, WorkerError, 3),
-        (Ranks, "accumulate", 1, interrupt, command, KeyboardInterrupt, 4),
-        (Ranks, "update", 1, interrupt, in_a_notebook, KeyboardInterrupt, 5),
+        (TrainerClient, "forward_backward", 2, (project / "broken").touch, command, WorkerError, 3),
+        (TrainerClient, "forward_backward", 1, interrupt, command, KeyboardInterrupt, 4),
+        (TrainerClient, "optim_step", 1, interrupt, in_a_notebook, KeyboardInterrupt, 5),
     ]:
         with monkeypatch.context() as patch, pytest.raises(error):
             before(patch, owner, method, at_call(call, action))
@@ -118,7 +118,7 @@ def test_errors_and_ctrl_c_lose_no_step_and_change_no_bit(project, monkeypatch, 
 
 
 def test_a_step_that_fails_between_its_updates_is_not_saved_as_a_whole_one(project, monkeypatch, capsys):
-    before(monkeypatch, Ranks, "update", at_call(4, raising(ZeroDivisionError())))
+    before(monkeypatch, TrainerClient, "optim_step", at_call(4, raising(ZeroDivisionError())))
     with pytest.raises(ZeroDivisionError):
         train("algorithm.mini_batches=2", "data.eval=")
     assert "step 2 failed after some of its updates" in capsys.readouterr().out and not checkpoints_of(project / "out")
@@ -154,7 +154,7 @@ def test_a_trainer_whose_weights_no_replica_takes_saves_before_it_restarts(proje
 def test_a_colocated_trainer_is_restored_while_the_engines_have_released_their_memory(project, monkeypatch):
     settings, events = ["data.eval=", "cluster.colocate=true", "trainer.offload=true"], []
     train("steps=1", *settings)
-    for owner, method in [(Replica, "attach"), (Replica, "release"), (Ranks, "restore"), (Replica, "refit")]:
+    for owner, method in [(Replica, "attach"), (Replica, "release"), (TrainerClient, "restore"), (Replica, "refit")]:
         before(monkeypatch, owner, method, lambda *_, method=method: events.append(method))
     train("steps=2", *settings)
     assert events[:4] == ["attach", "release", "restore", "refit"] and saved(project) == 2

@@ -13,12 +13,12 @@ from pitstop.controller.buffer import Buffer
 from pitstop.errors import UnreachableError, WorkerError
 from pitstop.fleet import monitor, pool, router
 from pitstop.fleet.left_out import LeftOut
-from pitstop.fleet.monitor import HEALTHY_STEPS, Member, Warden
+from pitstop.fleet.monitor import HEALTHY_STEPS, HealthMonitor, Member
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
 from pitstop.protocols import EngineInfo, GenerateRequest, Sample
 from pitstop.rollout.environment import Environment
-from pitstop.rollout.worker import Sampler
+from pitstop.rollout.worker import RolloutWorker
 from pitstop.tasks.data.dataset import in_training_order
 from pitstop.tasks.task import Task
 from tests.support.cluster import config_for
@@ -119,7 +119,7 @@ class World:
         self.fleet, *teachers = (warden.fleet for warden in self.wardens)
         self.members = [member for warden in self.wardens for member in warden.members]
         environment, left_out = Environment(self.config, model()), LeftOut(self.tasks, self.said.append)
-        self.sampler = Sampler(self.config, self.fleet, next(iter(teachers), None), environment, [], left_out)
+        self.sampler = RolloutWorker(self.config, self.fleet, next(iter(teachers), None), environment, [], left_out)
         return self
 
     async def __aexit__(self, *error):
@@ -132,7 +132,7 @@ class World:
         starts = [functools.partial(start, f"{role}-{n}") for n in range(self.replicas)]
         members = [Member(await each(), each) for each in starts]
         fleet = Fleet([member.replica for member in members], has_weights=True)
-        warden = await self._stack.enter_async_context(Warden(fleet, self.config.cluster, self.said.append))
+        warden = await self._stack.enter_async_context(HealthMonitor(fleet, self.config.cluster, self.said.append))
         for member in members:
             warden.keep(member)
         return warden

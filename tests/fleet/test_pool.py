@@ -9,7 +9,7 @@ import pytest
 from pitstop.config.schema import ClusterConfig
 from pitstop.errors import UnreachableError, WorkerError
 from pitstop.fleet import monitor, pool, router
-from pitstop.fleet.monitor import Member, Warden
+from pitstop.fleet.monitor import HealthMonitor, Member
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Refit
 from pitstop.fleet.router import Route
@@ -72,7 +72,7 @@ def on_a_fleet(names, restarts=1):
                 return Scripted(f"{name}+")
 
             config = ClusterConfig(restarts=restarts, patience_s=0.2)
-            async with asyncio.timeout(30), Warden(fleet := Fleet(replicas), config, print) as warden:
+            async with asyncio.timeout(30), HealthMonitor(fleet := Fleet(replicas), config, print) as warden:
                 for replica in replicas:
                     warden.keep(Member(replica, functools.partial(start, replica.name)))
                 await fleet.attach("trainer")

@@ -13,7 +13,7 @@ from pitstop.fleet.replica import Replica
 from pitstop.launch.commands import command
 from pitstop.launch.local import LocalLauncher
 from pitstop.protocols import EngineSpec, TrainerSpec
-from pitstop.trainers.client import Ranks
+from pitstop.trainers.client import TrainerClient
 from tests.support.warm import WARM
 
 ROOT = Path(__file__).parents[2]
@@ -66,7 +66,7 @@ class Cluster:
             for rank in range(config.trainer.ranks)
         ]
         starting = (self._start("trainer", config.trainer.python, module, spec) for spec in specs)
-        return Ranks(await rpc.together(starting), config.trainer)
+        return TrainerClient(await rpc.together(starting), config.trainer)
 
     async def _start(self, role, python, module, spec):
         name = f"{role}-{secrets.token_hex(2)}"

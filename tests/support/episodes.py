@@ -12,7 +12,7 @@ from pitstop.fleet.pool import Fleet
 from pitstop.models.huggingface import ModelInfo
 from pitstop.protocols import Sample
 from pitstop.rollout.environment import Environment
-from pitstop.rollout.worker import Sampler
+from pitstop.rollout.worker import RolloutWorker
 from pitstop.tasks import Reply, Task, ToolCall
 from tests.support.cluster import config_for
 from tests.support.models import byte_tokenizer, load, logprobs_of
@@ -121,7 +121,7 @@ def assert_tool_episodes_train_across_a_refit(rig, trainer):
 
         engine = Watched(rig.engine, environment.prompt(TASK), refit)
         fleet = Fleet([dataclasses.replace(rig.replica, engine=engine)])
-        group = rig.run(Sampler(config, fleet, None, environment, []).group(TASK, step))
+        group = rig.run(RolloutWorker(config, fleet, None, environment, []).group(TASK, step))
         lessons = [Lesson(r, advantages=[n - 1.0] * len(r.logprobs), weight=0.02) for n, r in enumerate(group)]
         examples = [example for lesson in lessons for example in lesson.examples()]
 
@@ -134,8 +134,8 @@ def assert_tool_episodes_train_across_a_refit(rig, trainer):
                 expected = logprobs_of(models[versions[0]], context, tokens, TEMPERATURE)
             assert (expected - torch.tensor(logprobs)).abs().max() < 1e-3
 
-        for ours, rollout in zip(trainer.run(trainer.ranks.accumulate(examples)), group, strict=True):
+        for ours, rollout in zip(trainer.run(trainer.ranks.forward_backward(examples)), group, strict=True):
             gaps = (torch.tensor(ours) - torch.tensor(rollout.logprobs)).abs()
             current = torch.tensor(rollout.versions) == version
             assert gaps[current].max() < 1e-3 and (step == 0 or gaps[~current].max() > 1e-3)
-        assert trainer.run(trainer.ranks.update(lr=3e-3)) > 0
+        assert trainer.run(trainer.ranks.optim_step(lr=3e-3)) > 0

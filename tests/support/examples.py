@@ -56,4 +56,4 @@ def accumulate_share(learner, examples, rank, ranks, budget, device, role="polic
     share = [[examples[index] for index in some] for some in indices]
     batches = [MicroBatch.of([e.trajectory for e in some], device, learner.shares_prefix) for some in share]
     loss = getattr(Objective(config_for("unused")), role)
-    return share, learner.accumulate(batches, [functools.partial(loss, some) for some in share])
+    return share, learner.forward_backward(batches, [functools.partial(loss, some) for some in share])

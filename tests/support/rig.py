@@ -81,8 +81,8 @@ class Trainer:
 def learn(run, ranks, trajectories, version):
     counts = [sum(trajectory.sampled) for trajectory in trajectories]
     examples = [Example(t, 1 / sum(counts), [i % 3 - 1.0] * counts[i]) for i, t in enumerate(trajectories)]
-    pairs = zip(run(ranks.accumulate(examples)), trajectories, strict=True)
-    assert run(ranks.update(lr=3e-3)) > 0
+    pairs = zip(run(ranks.forward_backward(examples)), trajectories, strict=True)
+    assert run(ranks.optim_step(lr=3e-3)) > 0
     return sum((Gap.of(ours, t.sampled_logprobs, t.sampled_versions, version) for ours, t in pairs), Gap())
 
 

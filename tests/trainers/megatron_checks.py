@@ -13,7 +13,7 @@ from pitstop.models.megatron.checkpoint import read_boxes, write_boxes
 from pitstop.models.megatron.weights import MegatronWeights
 from pitstop.protocols import TrainerSpec
 from pitstop.refit import Publisher, Receiver
-from pitstop.refit.model.inventory import Inspector
+from pitstop.refit.model.inventory import StateDictView
 from pitstop.trainers.client import data_ranks
 from pitstop.trainers.megatron.head import Head
 from pitstop.trainers.megatron.learner import MegatronLearner
@@ -67,7 +67,7 @@ def gradient_views(reference):
     twin = type(reference)(reference.config)
     for ours, theirs in zip(twin.parameters(), reference.parameters(), strict=True):
         ours.data = theirs.grad
-    return {shard.name: shard.data for shard in Inspector(twin).inventory().shards}
+    return {shard.name: shard.data for shard in StateDictView(twin).inventory().shards}
 
 
 def check_the_value_model(spec, device, out, hosts):
@@ -150,7 +150,7 @@ def check(out, device, model, dtype="float32", critic=False, **trainer):
             if step == 1:  # with a gradient waiting
                 offload(learner, device)
                 learner.onload()
-            assert abs(learner.update(LR) - norm) < (1e-4 if exact else 1e-2) * norm and norm > MAX_NORM
+            assert abs(learner.optim_step(LR) - norm) < (1e-4 if exact else 1e-2) * norm and norm > MAX_NORM
 
             offload(learner, device)
             receiver.stage(publisher.publish())

@@ -55,7 +55,7 @@ def check(out, device, source, dtype, **trainer):
 
     examples = examples_from([(prompt, tokens, [0.0] * len(tokens), a) for prompt, tokens, a in episodes()])
     accumulate_share(learner, examples, whose[dist.get_rank()], max(whose) + 1, 1000, device)
-    assert learner.update(1e-2) > 0
+    assert learner.optim_step(1e-2) > 0
     learner.save(str(saved))
     dist.barrier()
 
@@ -80,7 +80,7 @@ def check(out, device, source, dtype, **trainer):
     assert transformers.AutoModelForCausalLM.from_pretrained(saved).dtype == getattr(torch, dtype)
 
     prompt, tokens, _ = episodes()[0]
-    for ours in learner.score([MicroBatch.of([examples[0].trajectory], device, learner.shares_prefix)]):
+    for ours in learner.forward([MicroBatch.of([examples[0].trajectory], device, learner.shares_prefix)]):
         gap, moved = ((ours - logprobs_of(load(each), prompt, tokens)).abs().mean() for each in (saved, source))
         assert gap < (1e-4 if dtype == "float32" else 0.1) and moved > 5 * gap, (gap, moved)
 

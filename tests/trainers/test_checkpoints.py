@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from pitstop.errors import WorkerError
 from pitstop.protocols import Example, Sample, Trajectory
-from pitstop.trainers.messages import Update
+from pitstop.trainers.messages import OptimStep
 from tests.support.cluster import PYTHONS, Cluster, config_for
 from tests.support.models import VOCABULARY, load
 from tests.support.tensors import assert_same_bits
@@ -58,8 +58,8 @@ def examples_of(step):
 async def train(ranks, *steps, roles=("policy", "value")):
     for step in steps:
         for role in roles:
-            await ranks.accumulate(examples_of(step), role)
-            assert await ranks.update(LR, role) > 0
+            await ranks.forward_backward(examples_of(step), role)
+            assert await ranks.optim_step(LR, role) > 0
         await ranks.publish(next(VERSIONS))  # which offloads
 
 
@@ -68,13 +68,13 @@ async def skip_an_update(ranks):
     first, *others = examples_of(9)
     for role in ("policy", "value"):
         huge = msgspec.structs.replace(first, advantages=[1e60] * 6, returns=[1e60] * 6)
-        await ranks.accumulate([huge, *others], role)
-        assert math.isnan(await ranks.update(LR, role))
+        await ranks.forward_backward([huge, *others], role)
+        assert math.isnan(await ranks.optim_step(LR, role))
 
 
 async def outputs(ranks, roles=("policy", "value", "reference")):
     trajectories = [example.trajectory for example in examples_of(0)]
-    return {role: torch.tensor(await ranks.score(trajectories, role)) for role in roles}
+    return {role: torch.tensor(await ranks.forward(trajectories, role)) for role in roles}
 
 
 def weights_in(folder):
@@ -138,8 +138,10 @@ def test_the_trainer_goes_on_through_writes_that_stall_or_fail_and_folders_that_
         os.mkfifo(pipe)  # opening it waits for a reader
         await ranks.checkpoint(pipe.parents[1])
         waiting = asyncio.ensure_future(ranks.checkpointed())
-        await ranks.accumulate(examples_of(2))
-        updates = [client.call("/update", Update(LR, "policy"), float, 120) for client in cluster.clients.values()]
+        await ranks.forward_backward(examples_of(2))
+        updates = [
+            client.call("/optim_step", OptimStep(LR, "policy"), float, 120) for client in cluster.clients.values()
+        ]
         busy = asyncio.ensure_future(updates[0])  # until the other rank joins it
         await ranks.ping()
         await ranks.ping()

@@ -41,18 +41,18 @@ def test_a_checkpoint_after_a_failed_pass_is_that_of_the_last_update_or_is_refus
         run(train(ranks, 1, roles=POLICY))
         before, expected = state_in("before"), run(outputs(ranks, POLICY))
         with pytest.raises(WorkerError, match=r"the loss mine\.py:picky raised"):  # on one rank
-            run(ranks.accumulate([*examples_of(2), one_token_after([2])]))
+            run(ranks.forward_backward([*examples_of(2), one_token_after([2])]))
         assert state_in("after-the-loss") == before
-        assert math.isnan(run(ranks.update(LR)))
+        assert math.isnan(run(ranks.optim_step(LR)))
         assert_same_bits(run(outputs(ranks, POLICY)), expected)
 
-        run(ranks.accumulate(examples_of(2)))
-        run(ranks.update(1e60))
+        run(ranks.forward_backward(examples_of(2)))
+        run(ranks.optim_step(1e60))
         assert torch.isnan(run(outputs(ranks, POLICY))["policy"]).all()
         run(ranks.restore(tmp_path / "before"))
 
         with pytest.raises(WorkerError, match="IndexError"):  # halfway through a pass, as when memory runs out
-            run(ranks.accumulate([one_token_after([VOCABULARY])]))
+            run(ranks.forward_backward([one_token_after([VOCABULARY])]))
         if count == 1:
             assert state_in("after-the-pass") == before
         else:

@@ -78,7 +78,7 @@ def steps_are_clipped_adamw_and_are_saved_and_published_while_offloaded(folder, 
                 parameter.grad = gradient.clone()
             norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), MAX_NORM)
             optimizer.step()
-            assert learner.update(LR) == pytest.approx(norm.item(), rel=1e-4) and norm > MAX_NORM
+            assert learner.optim_step(LR) == pytest.approx(norm.item(), rel=1e-4) and norm > MAX_NORM
             learner.save(saved := f"{out}/{step}")
             learner.offload()
             assert not any(local_tensor(p).untyped_storage().nbytes() for p in learner._model.parameters())

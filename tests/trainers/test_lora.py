@@ -72,11 +72,11 @@ def trains_saves_and_publishes_like_peft(folder, out, device, targets, expected,
     sent = []
     with Publisher(learner.weights, "shm", mode=mode) as publisher, Receiver(served, publisher.address) as receiver:
         for step, budget in enumerate([1, 10_000, 25]):
-            torch.testing.assert_close(learner.score_base([batch]), [unadapted], atol=1e-4, rtol=0)
+            torch.testing.assert_close(learner.forward_base([batch]), [unadapted], atol=1e-4, rtol=0)
             reference_backward(reference)
             gradients = {n: p.grad for n, p in reference.get_base_model().named_parameters() if p.grad is not None}
             torch.testing.assert_close(backward(learner, device, budget), gradients, atol=1e-5, rtol=1e-3)
-            assert learner.update(LR) > 0 and len(learner._optimizer.state) == len(gradients)
+            assert learner.optim_step(LR) > 0 and len(learner._optimizer.state) == len(gradients)
             reference = saved_adapter(learner, folder, saved := f"{out}/{step}")
 
             learner.offload()
@@ -109,7 +109,7 @@ def half_precision_has_float32_adapters_that_start_as_on_one_rank_and_rounds_onc
     assert_same_bits(start.state_dict(), alone.state_dict())
 
     backward(learner, device)
-    learner.update(LR)
+    learner.optim_step(LR)
     adapted = saved_adapter(learner, folder, f"{out}/half")
     for name, parameter in adapted.named_parameters():
         if "lora_" not in name:

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from pitstop.trainers.prefix_attention import attend
-from pitstop.trainers.prefix_layout import Layout
+from pitstop.trainers.prefix_layout import PrefixLayout
 
 
 def forest():
@@ -25,7 +25,7 @@ def apart(query, key, value, path, window):
 
 
 def test_the_row_holds_each_prefix_once():
-    layout = Layout(sequences := forest(), torch.device("cpu"))
+    layout = PrefixLayout(sequences := forest(), torch.device("cpu"))
     assert len(layout.tokens) == len({tuple(each[: stop + 1]) for each in sequences for stop in range(len(each))})
     for sequence, path in zip(sequences, layout.paths, strict=True):
         assert layout.tokens[path].tolist() == sequence
@@ -35,7 +35,7 @@ def test_the_row_holds_each_prefix_once():
 @pytest.mark.parametrize("most", [1, 700, 1 << 15])
 def test_bundles_give_each_place_its_path_and_keep_to_their_size(most, monkeypatch):
     monkeypatch.setattr("pitstop.trainers.prefix_layout.BUNDLE_KEYS", most)
-    layout, seen = Layout(forest(), torch.device("cpu")), []
+    layout, seen = PrefixLayout(forest(), torch.device("cpu")), []
     for bundle in layout.bundles:
         places, (queries, keys) = torch.arange(len(layout.tokens))[bundle.queries], bundle.bounds.diff().tolist()
         assert (max(queries), max(keys)) == (bundle.most_queries, bundle.most_keys)
@@ -55,7 +55,7 @@ def test_outputs_and_gradients_are_those_of_each_sequence_apart(
 ):
     monkeypatch.setattr("pitstop.trainers.prefix_layout.BUNDLE_KEYS", 700)
     torch.manual_seed(0)
-    layout = Layout(sequences, torch.device(device))
+    layout = PrefixLayout(sequences, torch.device(device))
     shapes = [(len(layout.tokens), *shape) for shape in ((4, 16), (2, 16), (2, value_size))]
     inputs = [torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
     actual = attend(*inputs, layout, 0.2, window).float()[torch.cat(layout.paths)]
@@ -71,7 +71,7 @@ def test_outputs_and_gradients_are_those_of_each_sequence_apart(
 def test_work_and_memory_grow_with_the_row_and_not_with_its_square():
     def cost(groups):
         sequences = [[group] * 200 + [sample] * 50 for group in range(groups) for sample in range(100, 104)]
-        layout, kept = Layout(sequences, torch.device("cpu")), []
+        layout, kept = PrefixLayout(sequences, torch.device("cpu")), []
         states = torch.randn(len(layout.tokens), 1, 8, requires_grad=True)
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.numel()), lambda _: None):
             attend(states, states, states, layout)

@@ -61,9 +61,9 @@ def test_sglang_gives_the_trainers_logprobs_from_a_saved_qwen3_5(tmp_path, monke
     source, trajectory = sources.save_source(tmp_path / "source", sources.qwen3_5), examples_of(0)[0].trajectory
     with Cluster(tmp_path) as cluster:
         run, ranks = cluster.run, cluster.run(cluster.trainer(config_for(source)))
-        untrained = torch.tensor(run(ranks.score([trajectory])))
+        untrained = torch.tensor(run(ranks.forward([trajectory])))
         run(train(ranks, 1, roles=["policy"]))
-        trained = torch.tensor(run(ranks.score([trajectory])))
+        trained = torch.tensor(run(ranks.forward([trajectory])))
         run(ranks.save(tmp_path / "saved"))
         monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}:{ROOT}")
         monkeypatch.setenv("TRITON_INTERPRET", "1")

@@ -17,7 +17,7 @@ from pitstop.launch.auth import token_file, user_token
 from pitstop.launch.commands import command
 from pitstop.launch.interpreters import check_interpreter
 from pitstop.launch.local import LocalLauncher
-from pitstop.launch.placement import Seat, this_machine, threads_for
+from pitstop.launch.placement import Assignment, this_machine, threads_for
 from pitstop.models.huggingface import download_model, inspect_model
 from pitstop.protocols import Command, EngineSpec
 
@@ -43,7 +43,7 @@ def serve(
         text=True,
         name=name,
     )
-    seat = Seat(this_machine(), gpus, settings.tp)
+    seat = Assignment(this_machine(), gpus, settings.tp)
     name = f"{settings.backend}-{os.getpid()}"
     to_run = command(name, settings.python, engine.module, spec, token, threads_for(seat, [seat]))
     if logs:

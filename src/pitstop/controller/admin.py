@@ -12,7 +12,7 @@ import msgspec
 from pitstop import rpc
 from pitstop.controller.workers import Workers
 from pitstop.errors import InputError, WorkerError
-from pitstop.fleet.monitor import Warden
+from pitstop.fleet.monitor import HealthMonitor
 from pitstop.launch.addresses import host_for
 from pitstop.launch.auth import user_token
 from pitstop.refit import RefitError
@@ -38,7 +38,7 @@ class _Leave(msgspec.Struct):
     name: str
 
 
-class Standing(msgspec.Struct):
+class ReplicaStatus(msgspec.Struct):
     name: str
     url: str
     serving: bool
@@ -47,14 +47,14 @@ class Standing(msgspec.Struct):
 
 
 class _Door:
-    def __init__(self, warden: Warden, workers: Workers) -> None:
+    def __init__(self, warden: HealthMonitor, workers: Workers) -> None:
         self._warden, self._workers = warden, workers
         self._numbers, self._joining = itertools.count(len(warden.members)), set[str]()
 
-    async def fleet(self, request: rpc.Empty) -> list[Standing]:
+    async def fleet(self, request: rpc.Empty) -> list[ReplicaStatus]:
         serving = self._warden.fleet.replicas
         members = ((member.replica, member.restarts) for member in self._warden.members)
-        return [Standing(each.name, each.url, each in serving, each.load, restarts) for each, restarts in members]
+        return [ReplicaStatus(each.name, each.url, each in serving, each.load, restarts) for each, restarts in members]
 
     async def join(self, request: _Join) -> rpc.Empty:
         plan, url = self._workers.plan, request.url.rstrip("/")
@@ -80,7 +80,7 @@ class _Door:
 
 
 @asynccontextmanager
-async def open_door(run: Path, warden: Warden, workers: Workers) -> AsyncIterator[None]:
+async def open_door(run: Path, warden: HealthMonitor, workers: Workers) -> AsyncIterator[None]:
     door, config = _Door(warden, workers), workers.plan.config
     routes: dict[str, rpc.Handler] = {"/fleet": door.fleet, "/join": door.join, "/leave": door.leave}
     async with rpc.listening(routes, workers.token, max_bytes=_MAX_REQUEST_BYTES) as port:
@@ -96,7 +96,7 @@ async def open_door(run: Path, warden: Warden, workers: Workers) -> AsyncIterato
                 (run / _ADDRESS).unlink(missing_ok=True)
 
 
-async def change_fleet(run: Path, join: Sequence[str], leave: Sequence[str]) -> list[Standing]:
+async def change_fleet(run: Path, join: Sequence[str], leave: Sequence[str]) -> list[ReplicaStatus]:
     """Returns the fleet as it then is."""
     if not (in_use(run) and (run / _ADDRESS).exists()):
         raise InputError(f"no run is going in {run}, or its workers are still starting")
@@ -108,4 +108,4 @@ async def change_fleet(run: Path, join: Sequence[str], leave: Sequence[str]) -> 
             await client.call("/join", _Join(url, user_token(create=False)), rpc.Empty, address.timeout_s)
         for name in leave:
             await client.call("/leave", _Leave(name), rpc.Empty, 60)
-        return await client.call("/fleet", rpc.Empty(), list[Standing], 60)
+        return await client.call("/fleet", rpc.Empty(), list[ReplicaStatus], 60)

@@ -14,10 +14,10 @@ from pitstop.controller.preflight.plan import Plan
 from pitstop.controller.workers import hired
 from pitstop.errors import InputError
 from pitstop.fleet.left_out import LeftOut
-from pitstop.fleet.monitor import Warden
+from pitstop.fleet.monitor import HealthMonitor
 from pitstop.fleet.pool import Fleet
 from pitstop.rollout.episode import Group
-from pitstop.rollout.worker import Sampler
+from pitstop.rollout.worker import RolloutWorker
 from pitstop.tasks.rewards.reward import ENVIRONMENT
 from pitstop.tasks.task import Task
 
@@ -29,12 +29,12 @@ async def sample_all(plan: Plan, greedy: bool) -> list[Group]:
     async with hired(plan, logs) as workers:
         members = await workers.replicas("engine")
         fleet = Fleet([member.replica for member in members], has_weights=True)
-        sampler = Sampler(plan.config, fleet, None, plan.environment, plan.rewards, LeftOut(plan.tasks, say))
+        sampler = RolloutWorker(plan.config, fleet, None, plan.environment, plan.rewards, LeftOut(plan.tasks, say))
 
         async def sample(task: Task) -> Group | None:
             return await (sampler.greedy_all([task]) if greedy else sampler.group(task, task.id))
 
-        async with Warden(fleet, plan.config.cluster, say) as warden:
+        async with HealthMonitor(fleet, plan.config.cluster, say) as warden:
             for member in members:
                 warden.keep(member)
             groups = await first([together(map(sample, plan.tasks)), warden.failure()])

@@ -91,7 +91,7 @@ _ENOUGH = 64  # tokens of a replica, so that one outlier does not decide
 _PROBE_PROMPT, _PROBE_SAMPLES, _PROBE_TOKENS = 32, 8, 8
 
 
-class Proof:
+class LogprobCheck:
     """Of one step, for each replica that sampled some of its batch.
 
     The logprobs that training computes anyway are usually enough. But it skips groups without signal, which is what
@@ -132,7 +132,7 @@ class Proof:
                 gaps[rollout.replica] += Gap.of(ours, rollout.logprobs, rollout.versions, version)
         unknown = [rollout for rollout, ours in rollouts.items() if not ours]
         witnesses = [(name, each) for name in gaps for each in await self._witnesses(name, gaps[name].tokens, unknown)]
-        scores = await self._trainer.score([trajectory for _, trajectory in witnesses]) if witnesses else []
+        scores = await self._trainer.forward([trajectory for _, trajectory in witnesses]) if witnesses else []
         for (name, trajectory), ours in zip(witnesses, scores, strict=True):
             gaps[name] += Gap.of(ours, trajectory.sampled_logprobs, trajectory.sampled_versions, version)
         for name, gap in gaps.items():

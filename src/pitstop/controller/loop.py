@@ -11,14 +11,14 @@ from pitstop.concurrency import first
 from pitstop.config.schema import Config
 from pitstop.controller.buffer import Buffer
 from pitstop.controller.checkpoint import Checkpoints, Position
-from pitstop.controller.logprob_check import Baseline, Proof
-from pitstop.controller.metrics import Journal
-from pitstop.controller.train_step import Learning, Lesson
+from pitstop.controller.logprob_check import Baseline, LogprobCheck
+from pitstop.controller.metrics import MetricsLogger
+from pitstop.controller.train_step import Lesson, TrainStep
 from pitstop.errors import WorkerError
 from pitstop.fleet.pool import Fleet
 from pitstop.protocols import Trainer
 from pitstop.rollout.episode import Group, is_tied
-from pitstop.rollout.worker import Sampler
+from pitstop.rollout.worker import RolloutWorker
 from pitstop.tasks.data.dataset import in_training_order
 from pitstop.tasks.task import Task
 
@@ -33,23 +33,23 @@ class Controller:
     config: Config
     trainer: Trainer
     fleet: Fleet
-    sampler: Sampler
+    sampler: RolloutWorker
     checkpoints: Checkpoints
-    journal: Journal
+    journal: MetricsLogger
     _settled: Position = field(default_factory=Position)  # after the last step whose updates have all been applied
     _torn: bool = False  # the next step failed after some of its updates
     _stepping: asyncio.Lock = field(default_factory=asyncio.Lock)
     _halting: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def run(self, tasks: Sequence[Task], held_out: Sequence[Task], at: Position) -> None:
-        config, learning, timed = self.config, Learning(self.config, self.trainer), self.journal.timed
+        config, learning, timed = self.config, TrainStep(self.config, self.trainer), self.journal.timed
         self._settled, probe = at, self.sampler.probe(tasks[0])
         baseline = Baseline(row["logprob_gap/mean"] for row in self.journal.folder.rows("metrics"))
         await self._begin(at, held_out)
         async with self._buffer(tasks, at) as buffer:
             for step in range(at.step + 1, config.steps + 1):
                 self.journal.begin_step()
-                async with Proof(config, self.trainer, self.fleet, probe, step, baseline) as proof:
+                async with LogprobCheck(config, self.trainer, self.fleet, probe, step, baseline) as proof:
                     buffer.admit(served=step - 1)
                     with timed("rollout"):
                         batch = await buffer.take(is_tied, algorithm_of(config).resamples)
@@ -129,7 +129,7 @@ class Controller:
         )
 
     @contextmanager
-    def _moving_to(self, position: Position, learning: Learning) -> Iterator[None]:
+    def _moving_to(self, position: Position, learning: TrainStep) -> Iterator[None]:
         try:
             yield
         except BaseException:

@@ -12,7 +12,7 @@ from pitstop.rollout.episode import Rollout, summary
 from pitstop.run_folder import Rows, RunFolder
 
 
-class Journal:
+class MetricsLogger:
     def __init__(self, folder: RunFolder, progress: Progress, trackers: Trackers, multi_turn: bool) -> None:
         self.folder, self._progress, self._trackers, self._multi_turn = folder, progress, trackers, multi_turn
         self._unwritten: list[tuple[Rows, list[dict[str, Any]]]] = []

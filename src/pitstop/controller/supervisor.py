@@ -11,20 +11,20 @@ from pitstop.concurrency import cancel, first, together
 from pitstop.controller.admin import open_door
 from pitstop.controller.checkpoint import Checkpoints, Position
 from pitstop.controller.loop import Controller
-from pitstop.controller.metrics import Journal
+from pitstop.controller.metrics import MetricsLogger
 from pitstop.controller.preflight.plan import Plan
 from pitstop.controller.resume.decide import rewind
 from pitstop.controller.signals import StopSignals
 from pitstop.controller.workers import Workers
 from pitstop.errors import InputError, TerminatedError, UnreachableError, WorkerError
 from pitstop.fleet.left_out import LeftOut
-from pitstop.fleet.monitor import Warden
+from pitstop.fleet.monitor import HealthMonitor
 from pitstop.fleet.pool import Fleet
-from pitstop.fleet.trainer_group import Restarts, Squad, TrainerLostError
+from pitstop.fleet.trainer_group import Restarts, TrainerGroup, TrainerLostError
 from pitstop.models.digest import ModelDigest, folder_digests
 from pitstop.report.progress import Progress
 from pitstop.report.trackers import Trackers
-from pitstop.rollout.worker import Sampler
+from pitstop.rollout.worker import RolloutWorker
 from pitstop.run_folder import RunFolder
 
 T = TypeVar("T")
@@ -46,14 +46,14 @@ class Supervisor:
     ) -> None:
         self._plan, self._config, self._models, self._workers = plan, plan.config, models, workers
         self._folder, self._progress, self._say, self._signals = folder, progress, progress.warn, signals
-        self._wardens: list[Warden] = []  # of the engines, and of the teacher's
+        self._wardens: list[HealthMonitor] = []  # of the engines, and of the teacher's
         self._left_out = LeftOut(plan.tasks, self._say)  # it outlives a lost trainer
         self._engines = AsyncExitStack()  # closing it stops the wardens, and the replicas that the run started
 
     async def run(self, at: Position) -> None:
         self._progress.say(f"starting the trainer and the engine; logs are in {self._folder.logs}")
         async with self._engines:
-            squad: Squad | None = await self._unless_stopped(self._start())
+            squad: TrainerGroup | None = await self._unless_stopped(self._start())
             async with open_door(self._folder.path, self._wardens[0], self._workers):
                 restarts = Restarts(self._config.cluster.restarts)
                 while True:
@@ -71,7 +71,7 @@ class Supervisor:
     async def _unless_stopped(self, call: Awaitable[T]) -> T:
         return await first([self._signals.stop(), call])
 
-    async def _start(self) -> Squad:
+    async def _start(self) -> TrainerGroup:
         workers, sections = self._workers, ["engine", "teacher"] if self._plan.teacher else ["engine"]
         # Engines that take turns with the trainer size themselves by what it leaves.
         early = await workers.squad() if self._plan.placement.take_turns else None
@@ -79,7 +79,7 @@ class Supervisor:
         started = await together(starting)
         for section, members in zip(sections, started, strict=False):
             fleet = Fleet([member.replica for member in members], has_weights=section == "teacher")
-            warden = await self._engines.enter_async_context(Warden(fleet, self._config.cluster, self._say))
+            warden = await self._engines.enter_async_context(HealthMonitor(fleet, self._config.cluster, self._say))
             self._wardens.append(warden)
             for member in members:
                 if fleet.has_weights and member.replica.process:  # no refit replaces what it loads
@@ -104,11 +104,11 @@ class Supervisor:
                 f"{', '.join(parts)}. Put the original back, or set {key}= to a copy of it, and resume the run"
             )
 
-    async def _train(self, squad: Squad, at: Position, trackers: Trackers) -> None:
+    async def _train(self, squad: TrainerGroup, at: Position, trackers: Trackers) -> None:
         plan, (fleet, *teachers) = self._plan, (warden.fleet for warden in self._wardens)
         teacher = teachers[0] if teachers else None
-        sampler = Sampler(self._config, fleet, teacher, plan.environment, plan.rewards, self._left_out)
-        journal = Journal(self._folder, self._progress, trackers, multi_turn=not plan.environment.plain)
+        sampler = RolloutWorker(self._config, fleet, teacher, plan.environment, plan.rewards, self._left_out)
+        journal = MetricsLogger(self._folder, self._progress, trackers, multi_turn=not plan.environment.plain)
         async with Checkpoints(self._folder, squad.trainer, self._config.keep_checkpoints, self._say) as checkpoints:
             controller = Controller(self._config, squad.trainer, fleet, sampler, checkpoints, journal)
             running = asyncio.create_task(controller.run(plan.tasks, plan.held_out, at))
@@ -132,7 +132,9 @@ class Supervisor:
             finally:
                 await cancel(running)
 
-    async def _save(self, squad: Squad, controller: Controller, running: asyncio.Task[None], ending: bool) -> None:
+    async def _save(
+        self, squad: TrainerGroup, controller: Controller, running: asyncio.Task[None], ending: bool
+    ) -> None:
         """Stops the loop, and writes a checkpoint of the last whole step. Every ending of a live trainer comes here."""
 
         async def save() -> int:

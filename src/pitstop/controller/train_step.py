@@ -16,7 +16,7 @@ from pitstop.algorithms.objective import Objective, token_weights
 from pitstop.algorithms.registry import algorithm_of, roles_of
 from pitstop.algorithms.schedule import lr_factor
 from pitstop.config.schema import Config
-from pitstop.controller.logprob_check import Proof
+from pitstop.controller.logprob_check import LogprobCheck
 from pitstop.errors import PitstopError
 from pitstop.protocols import Example, Role, Trainer, Trajectory
 from pitstop.rollout.episode import Group, Rollout, is_tied
@@ -98,7 +98,7 @@ class NotFiniteError(PitstopError):
     """Step after step, a model has had no update that was finite."""
 
 
-class Learning:
+class TrainStep:
     """Takes steps. If one is cut short while `moved` is false, the trainer's state is that of the step before."""
 
     def __init__(self, config: Config, trainer: Trainer) -> None:
@@ -109,7 +109,7 @@ class Learning:
         self._skipped_steps: dict[Role, int] = {"policy": 0, "value": 0}  # in a row
         self.moved = False
 
-    async def step(self, step: int, batch: Sequence[Group], proof: Proof) -> tuple[Lessons, dict[str, Any]]:
+    async def step(self, step: int, batch: Sequence[Group], proof: LogprobCheck) -> tuple[Lessons, dict[str, Any]]:
         """Returns a lesson for each rollout, and the step's metrics."""
         self.moved = False
         groups = [[Lesson(rollout, reference=rollout.teacher) for rollout in group] for group in batch]
@@ -185,7 +185,7 @@ class Learning:
 
     async def _update(self, lr: float, role: Role) -> float:
         had_moved, self.moved = self.moved, True  # a call that fails may have been carried out
-        norm = await self._trainer.update(lr, role)
+        norm = await self._trainer.optim_step(lr, role)
         self.moved = had_moved or math.isfinite(norm)
         return norm
 
@@ -233,11 +233,11 @@ class Learning:
         if not (lessons and role in self._roles):
             return []
         segments = [segment for lesson in lessons for segment in lesson.segments]
-        return list(by_lesson(lessons, await self._trainer.score(segments, role)))
+        return list(by_lesson(lessons, await self._trainer.forward(segments, role)))
 
     async def _accumulate(self, lessons: Lessons, role: Role) -> list[tuple[Lesson, list[float]]]:
         examples = [example for lesson in lessons for example in lesson.examples()]
-        return list(by_lesson(lessons, await self._trainer.accumulate(examples, role)))
+        return list(by_lesson(lessons, await self._trainer.forward_backward(examples, role)))
 
 
 def _joined(groups: Sequence[Lessons]) -> Lessons:

@@ -19,18 +19,18 @@ from pitstop.controller.preflight.plan import Plan
 from pitstop.errors import UnreachableError
 from pitstop.fleet.monitor import Member
 from pitstop.fleet.replica import Replica
-from pitstop.fleet.trainer_group import Squad
+from pitstop.fleet.trainer_group import TrainerGroup
 from pitstop.launch.addresses import rendezvous
 from pitstop.launch.auth import user_token
 from pitstop.launch.commands import command, start_gang
-from pitstop.launch.placement import Seat, threads_for
+from pitstop.launch.placement import Assignment, threads_for
 from pitstop.models.huggingface import download_model
 from pitstop.models.same_model import check_same_model
 from pitstop.protocols import Command, EngineSpec, Launcher, Process, TrainerSpec
 from pitstop.refit import transports
 from pitstop.refit.net.hosts import LOOPBACK
 from pitstop.rpc import TOKEN_VARIABLE, Client
-from pitstop.trainers.client import Ranks
+from pitstop.trainers.client import TrainerClient
 
 
 @asynccontextmanager
@@ -56,7 +56,7 @@ class Workers:
     token: str
     meetings: ExitStack
 
-    async def squad(self) -> Squad:
+    async def squad(self) -> TrainerGroup:
         config, seats = self.plan.config, self.plan.placement.ranks
         hosts = await together(map(self._host, seats))
         meeting = self.meetings.enter_context(rendezvous(hosts))
@@ -77,7 +77,7 @@ class Workers:
 
         gang = await start_gang(self.launcher, list(map(to_run, range(len(seats)))), config.trainer.timeout_s)
         clients = [Client(self.session, f"trainer-{n}", each.url, self.token) for n, each in enumerate(gang.processes)]
-        return Squad(Ranks(clients, config.trainer), gang, config.cluster.patience_s)
+        return TrainerGroup(TrainerClient(clients, config.trainer), gang, config.cluster.patience_s)
 
     async def replicas(self, section: str) -> list[Member]:
         async def started(index: int) -> Member:
@@ -111,12 +111,12 @@ class Workers:
 
         return Member(await connect(), awaited)
 
-    async def _host(self, seat: Seat) -> str:
+    async def _host(self, seat: Assignment) -> str:
         address = await self.launcher.address(seat.node.address)
         return address if self.plan.placement.remote else LOOPBACK
 
     def _command(
-        self, name: str, role: str, spec: EngineSpec | TrainerSpec, seat: Seat, fellows: Sequence[Seat]
+        self, name: str, role: str, spec: EngineSpec | TrainerSpec, seat: Assignment, fellows: Sequence[Assignment]
     ) -> Command:
         """Without staleness the roles take turns, so a seat shares its node's cores only with its `fellows`."""
         config, placement = self.plan.config, self.plan.placement

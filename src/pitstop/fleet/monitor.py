@@ -12,7 +12,7 @@ from pitstop.config.schema import ClusterConfig
 from pitstop.errors import InputError, UnreachableError, WorkerError
 from pitstop.fleet.pool import FAULTS, GRACE_S, Fleet
 from pitstop.fleet.replica import Replica
-from pitstop.fleet.service_period import Stay
+from pitstop.fleet.service_period import ServicePeriod
 from pitstop.protocols import ReportsProgress
 
 _TICKS = 10
@@ -60,8 +60,8 @@ class Member:
     replica: Replica
     start: Start
     proven: bool = False  # it has served; one that never could has a cause that no restart would mend
-    stay: Stay = field(default_factory=Stay)  # its latest
-    losses: list[Stay] = field(default_factory=list)  # since it last served for HEALTHY_STEPS
+    stay: ServicePeriod = field(default_factory=ServicePeriod)  # its latest
+    losses: list[ServicePeriod] = field(default_factory=list)  # since it last served for HEALTHY_STEPS
 
     @property
     def restarts(self) -> int:
@@ -69,7 +69,7 @@ class Member:
         return sum(not stay.explained for stay in self.losses)
 
 
-class Warden:
+class HealthMonitor:
     def __init__(self, fleet: Fleet, config: ClusterConfig, say: Callable[[str], None]) -> None:
         self.fleet, self._config, self._say = fleet, config, say
         self.members: dict[Member, asyncio.Task[None]] = {}
@@ -121,7 +121,7 @@ class Warden:
 
     async def _restart_until_spent(self, member: Member) -> None:
         for life in itertools.count():
-            member.stay = Stay()  # for a loss before it has joined
+            member.stay = ServicePeriod()  # for a loss before it has joined
             try:
                 if life:
                     member.replica = await member.start()

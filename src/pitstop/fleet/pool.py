@@ -9,7 +9,7 @@ from pitstop import descriptors
 from pitstop.concurrency import first, together
 from pitstop.errors import UnreachableError, WorkerError
 from pitstop.fleet.replica import Refit, Replica
-from pitstop.fleet.service_period import Stay
+from pitstop.fleet.service_period import ServicePeriod
 from pitstop.refit import RefitError
 
 T = TypeVar("T")
@@ -154,10 +154,10 @@ class Fleet:
         """Whether it is in service, or has been dropped and not yet forgotten."""
         return replica in self._stays
 
-    def stay(self, replica: Replica) -> Stay:
+    def stay(self, replica: Replica) -> ServicePeriod:
         """Returns the replica's stay, or one that has ended if the fleet does not know it."""
         if not (stay := self._stays.get(replica)):
-            stay = Stay()
+            stay = ServicePeriod()
             stay.end(WorkerError("it has left"))
         return stay
 
@@ -224,5 +224,5 @@ class Fleet:
         self._changed()
 
 
-def _stay_among(replicas: int) -> Stay:
-    return Stay(connections=max(1, descriptors.limit() // _DESCRIPTORS_PER_REQUEST // replicas))
+def _stay_among(replicas: int) -> ServicePeriod:
+    return ServicePeriod(connections=max(1, descriptors.limit() // _DESCRIPTORS_PER_REQUEST // replicas))

@@ -15,7 +15,7 @@ class Attempts:
     """Holds what has happened to one request so far."""
 
     verdict: Verdict  # on its task
-    losses: list["Stay"] = field(default_factory=list)  # that it was in flight at
+    losses: list["ServicePeriod"] = field(default_factory=list)  # that it was in flight at
     refused_by: list[Replica] = field(default_factory=list)
     rehearsed: bool = False
     alone: bool = False  # it now has a replica to itself, which has just shown that it works
@@ -25,7 +25,7 @@ class Attempts:
         return sum(not stay.explained for stay in self.losses)
 
 
-class Stay:
+class ServicePeriod:
     """Lasts from when a replica joins the fleet until it is dropped."""
 
     def __init__(self, connections: int = 1) -> None:

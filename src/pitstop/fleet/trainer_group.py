@@ -38,7 +38,7 @@ class Restarts:
 
 
 @dataclass(frozen=True)
-class Squad:
+class TrainerGroup:
     trainer: Trainer
     process: Process  # all ranks
     patience_s: float

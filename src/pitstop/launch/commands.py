@@ -36,7 +36,7 @@ def command(
 
 
 @dataclass
-class Gang:
+class CommandGroup:
     """Commands that live and die together. Its URL is the first one's."""
 
     processes: Sequence[Process]
@@ -50,7 +50,7 @@ class Gang:
         await together(process.stop() for process in self.processes)
 
 
-async def start_gang(launcher: Launcher, commands: Sequence[Command], timeout_s: float) -> Gang:
+async def start_gang(launcher: Launcher, commands: Sequence[Command], timeout_s: float) -> CommandGroup:
     """If one fails before all have started, all are stopped."""
     started: list[Process] = []
     complete = asyncio.Barrier(len(commands))
@@ -65,4 +65,4 @@ async def start_gang(launcher: Launcher, commands: Sequence[Command], timeout_s:
     except BaseException:
         await together(process.stop() for process in started)
         raise
-    return Gang(processes, processes[0].url)
+    return CommandGroup(processes, processes[0].url)

@@ -16,7 +16,7 @@ _OF_AN_EVEN_SHARE = 0.7  # what a replica takes where it shares a GPU; a trainer
 
 
 @dataclass(frozen=True)
-class Seat:
+class Assignment:
     """Where one command runs."""
 
     node: Node
@@ -26,15 +26,15 @@ class Seat:
 
 @dataclass(frozen=True)
 class Placement:
-    ranks: list[Seat]  # of the trainer
-    replicas: list[list[Seat]]  # for each that Pitstop starts, a seat on every node that it spans
-    teachers: list[list[Seat]]  # likewise
+    ranks: list[Assignment]  # of the trainer
+    replicas: list[list[Assignment]]  # for each that Pitstop starts, a seat on every node that it spans
+    teachers: list[list[Assignment]]  # likewise
     take_turns: bool = False  # the trainer is off the GPUs whenever the engines are on them
     claims: tuple[Claim, ...] = ()  # on a cluster
     remote: bool = False  # some of them are not on the controller's node
 
     @property
-    def servers(self) -> list[Seat]:
+    def servers(self) -> list[Assignment]:
         return list(itertools.chain(*self.replicas, *self.teachers))
 
     @property
@@ -42,7 +42,7 @@ class Placement:
         """Whether an engine is on one of the trainer's GPUs."""
         return bool(set(_gpus(self.ranks)) & set(_gpus(itertools.chain(*self.replicas))))
 
-    def share(self, seat: Seat) -> float:
+    def share(self, seat: Assignment) -> float:
         """Returns the part of each GPU's memory that a replica may use, which is 1 if it has them to itself."""
         servers, trainers = Counter(_gpus(self.servers)), Counter(_gpus(self.ranks))
         weight = _OFFLOADED_TRAINER if self.take_turns else 1
@@ -71,8 +71,8 @@ def place(config: Config, gpus: int) -> Placement:
                 f"{key} = {wanted} needs {wanted} GPUs, and {gpus} can be seen; lower it or set device=cpu"
             )
 
-    def seats(count: int, size: int, start: int) -> list[Seat]:
-        return [Seat(node, each, size) for each in (_runs(count, size, start, gpus) if on_gpus else [[]] * count)]
+    def seats(count: int, size: int, start: int) -> list[Assignment]:
+        return [Assignment(node, each, size) for each in (_runs(count, size, start, gpus) if on_gpus else [[]] * count)]
 
     engines = seats(replicas, tp, 0 if config.cluster.colocate else ranks)
     scorers = seats(teachers, config.teacher.tp, max([ranks - 1, *(gpu for _, gpu in _gpus(engines))]) + 1)
@@ -80,13 +80,13 @@ def place(config: Config, gpus: int) -> Placement:
     return Placement(seats(ranks, 1, 0), [[seat] for seat in engines], [[seat] for seat in scorers], take_turns)
 
 
-def threads_for(seat: Seat, working: Sequence[Seat]) -> str:
+def threads_for(seat: Assignment, working: Sequence[Assignment]) -> str:
     """For each of its ranks, while all those seats work at the same time."""
     ranks = sum(other.ranks for other in working if other.node == seat.node)
     return os.environ.get("OMP_NUM_THREADS") or str(max(1, seat.node.cpus // ranks))
 
 
-def _gpus(seats: Iterable[Seat]) -> list[tuple[Node, int]]:
+def _gpus(seats: Iterable[Assignment]) -> list[tuple[Node, int]]:
     return [(seat.node, gpu) for seat in seats for gpu in seat.gpus]
 
 
@@ -108,15 +108,15 @@ class _Room:
     def size(self, node: Node) -> int:
         return node.gpus if self.on_gpus else node.cpus
 
-    def take(self, ranks: int, nodes: Sequence[Node]) -> Seat:
+    def take(self, ranks: int, nodes: Sequence[Node]) -> Assignment:
         """On the first of the nodes that has room."""
         for node in nodes:
             if (first := self.taken[node]) + ranks <= self.size(node):
                 self.taken[node] += ranks
-                return Seat(node, [*range(first, first + ranks)] * self.on_gpus, ranks)
+                return Assignment(node, [*range(first, first + ranks)] * self.on_gpus, ranks)
         raise _NoRoomError
 
-    def servers(self, count: int, tp: int, nodes: Sequence[Node]) -> list[list[Seat]]:
+    def servers(self, count: int, tp: int, nodes: Sequence[Node]) -> list[list[Assignment]]:
         """A replica spans nodes only if none could hold it, and then in as few equal parts as it can."""
         largest = max(map(self.size, nodes))
         part = max(ranks for ranks in range(1, tp + 1) if tp % ranks == 0 and ranks <= max(1, largest))
@@ -142,7 +142,7 @@ def _layout(config: Config, nodes: Sequence[Node], home: Node) -> Placement:
     room = _Room(on_gpus)
     # Tensor-parallel ranks talk the most, so they stay together as a replica's do.
     groups = room.servers(config.trainer.ranks // config.trainer.tp, config.trainer.tp, nodes)
-    ranks = [Seat(s.node, s.gpus[i : i + 1]) for s in itertools.chain(*groups) for i in range(s.ranks)]
+    ranks = [Assignment(s.node, s.gpus[i : i + 1]) for s in itertools.chain(*groups) for i in range(s.ranks)]
     trainers = room.taken.copy()
     if colocate:
         room.taken.clear()

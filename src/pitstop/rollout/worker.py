@@ -52,7 +52,7 @@ _REHEARSED_TOKENS = 2  # the pass over the prompt, and one step of decoding
 
 
 @dataclass(frozen=True)
-class Sampler:
+class RolloutWorker:
     config: Config
     fleet: Fleet
     teachers: Fleet | None

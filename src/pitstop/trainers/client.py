@@ -10,7 +10,7 @@ from pitstop.concurrency import together
 from pitstop.config.schema import TrainerConfig
 from pitstop.protocols import Example, Role, Trajectory
 from pitstop.rpc import Client, Empty
-from pitstop.trainers.messages import Accumulate, Folder, Info, Publish, Score, Update
+from pitstop.trainers.messages import Folder, Forward, ForwardBackward, Info, OptimStep, Publish
 from pitstop.trainers.packing import pack
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ def data_ranks(config: TrainerConfig) -> list[int]:
     return [rank // config.tp % shares for rank in range(config.ranks)]
 
 
-class Ranks:
+class TrainerClient:
     def __init__(self, clients: Sequence[Client], config: TrainerConfig) -> None:
         self._clients, self._config = clients, config
         self._info: Info | None = None
@@ -37,15 +37,17 @@ class Ranks:
     async def ping(self) -> None:
         await self._each("/ping", [Empty()] * len(self._clients), Empty)
 
-    async def score(self, trajectories: Sequence[Trajectory], role: Role = "policy") -> list[list[float]]:
-        return await self._share_out("/score", trajectories, trajectories, lambda share: Score(share, role))
+    async def forward(self, trajectories: Sequence[Trajectory], role: Role = "policy") -> list[list[float]]:
+        return await self._share_out("/forward", trajectories, trajectories, lambda share: Forward(share, role))
 
-    async def accumulate(self, examples: Sequence[Example], role: Role = "policy") -> list[list[float]]:
+    async def forward_backward(self, examples: Sequence[Example], role: Role = "policy") -> list[list[float]]:
         trajectories = [example.trajectory for example in examples]
-        return await self._share_out("/accumulate", examples, trajectories, lambda share: Accumulate(share, role))
+        return await self._share_out(
+            "/forward_backward", examples, trajectories, lambda share: ForwardBackward(share, role)
+        )
 
-    async def update(self, lr: float, role: Role = "policy") -> float:
-        return _float((await self._each("/update", [Update(lr, role)] * len(self._clients), Number))[0])
+    async def optim_step(self, lr: float, role: Role = "policy") -> float:
+        return _float((await self._each("/optim_step", [OptimStep(lr, role)] * len(self._clients), Number))[0])
 
     async def publish(self, version: int) -> None:
         await self._each("/publish", [Publish(version)] * len(self._clients), Empty)

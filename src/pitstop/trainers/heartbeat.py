@@ -14,7 +14,7 @@ import torch.distributed as dist
 _BEATS_IN_PATIENCE = 20
 
 
-class Pulse:
+class Heartbeat:
     """Creating it is a collective. From then on the ranks meet at short intervals, in a group of their own."""
 
     def __init__(self, patience_s: float, timeout_s: float) -> None:

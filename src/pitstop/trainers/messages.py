@@ -10,17 +10,17 @@ class Info(msgspec.Struct):
     shares_prefix: bool
 
 
-class Score(msgspec.Struct):
+class Forward(msgspec.Struct):
     micro_batches: list[list[Trajectory]]
     role: Role
 
 
-class Accumulate(msgspec.Struct):
+class ForwardBackward(msgspec.Struct):
     micro_batches: list[list[Example]]
     role: Role
 
 
-class Update(msgspec.Struct):
+class OptimStep(msgspec.Struct):
     lr: float
     role: Role
 

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 
 from pitstop.protocols import Trajectory
-from pitstop.trainers.prefix_layout import Layout
+from pitstop.trainers.prefix_layout import PrefixLayout
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class MicroBatch:
     """One row with a layout, or else a row for each trajectory, padded on the right where no token looks."""
 
     inputs: torch.Tensor  # [rows, width]
-    layout: Layout | None
+    layout: PrefixLayout | None
     # One entry for each sampled token, in the order of the trajectories:
     targets: torch.Tensor
     predictors: torch.Tensor  # the place of the token before it, in `inputs` flattened
@@ -24,7 +24,7 @@ class MicroBatch:
     def of(cls, trajectories: Sequence[Trajectory], device: torch.device, shared: bool) -> Self:
         """Without trajectories it is one token that predicts nothing, for a rank that only joins the collectives."""
         sequences = [trajectory.tokens[:-1] for trajectory in trajectories] or [[0]]
-        layout = Layout(sequences, device) if shared else None
+        layout = PrefixLayout(sequences, device) if shared else None
         if layout:
             inputs, paths = layout.tokens[None], layout.paths
         else:

@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
-from pitstop.trainers.prefix_layout import Bundle, Layout, Tile
+from pitstop.trainers.prefix_layout import Bundle, PrefixLayout, Tile
 
 
 def attend(
     query: torch.Tensor,  # [tokens, heads, head size]
     key: torch.Tensor,  # [tokens, key-value heads, head size]
     value: torch.Tensor,  # [tokens, key-value heads, value size]
-    layout: Layout,
+    layout: PrefixLayout,
     scale: float | None = None,
     window: int | None = None,  # how many tokens each attends to at most, itself included
 ) -> torch.Tensor:
@@ -56,7 +56,9 @@ class _InTiles(torch.autograd.Function):
         return torch.cat(of_queries), of_keys.to(gradient.dtype), of_values.to(gradient.dtype), None, None
 
 
-def _masked(layout: Layout, scale: float | None, window: int | None, tile: Tile, *inputs: torch.Tensor) -> torch.Tensor:
+def _masked(
+    layout: PrefixLayout, scale: float | None, window: int | None, tile: Tile, *inputs: torch.Tensor
+) -> torch.Tensor:
     """For any device and dtype: a few queries, under a mask that is only as high as they are."""
     query, key, value = map(_heads_first, inputs)
     visible = layout.visible(tile, window)

@@ -30,7 +30,7 @@ class Bundle(Tile):
     most_keys: int
 
 
-class Layout:
+class PrefixLayout:
     """The sequences form a tree, and the row lists it depth first: each sequence, in dictionary order, adds a branch
     of the tokens that follow what it has in common with the one before. A token attends to its path from the root."""
 

@@ -23,8 +23,8 @@ from pitstop.refit import Publisher
 from pitstop.refit.model.inventory import Weights
 from pitstop.rpc import Empty
 from pitstop.trainers.checkpoint import Checkpointer, Stateful, Store
-from pitstop.trainers.heartbeat import Pulse
-from pitstop.trainers.messages import Accumulate, Folder, Info, Publish, Score, Update
+from pitstop.trainers.heartbeat import Heartbeat
+from pitstop.trainers.messages import Folder, Forward, ForwardBackward, Info, OptimStep, Publish
 from pitstop.trainers.micro_batch import MicroBatch
 
 T = TypeVar("T")
@@ -43,12 +43,12 @@ class Learner(Stateful, Protocol):
     def __init__(self, spec: TrainerSpec, device: torch.device, role: Role = "policy") -> None:
         """The policy is built first. The reference is only ever asked to score."""
 
-    def score(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]: ...
+    def forward(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]: ...
 
-    def accumulate(self, micro_batches: Sequence[MicroBatch], losses: Sequence[Loss]) -> list[torch.Tensor]:
+    def forward_backward(self, micro_batches: Sequence[MicroBatch], losses: Sequence[Loss]) -> list[torch.Tensor]:
         """Adds the gradient of the sum, over all ranks' micro-batches, of each one's loss of its output."""
 
-    def update(self, lr: float) -> float:
+    def optim_step(self, lr: float) -> float:
         """Returns the gradient's norm. If that is not finite, it drops the gradient and changes nothing else."""
 
     def save(self, folder: str) -> None: ...
@@ -62,7 +62,7 @@ class Learner(Stateful, Protocol):
 class Adapted(Protocol):
     """A policy that trains with LoRA, and so is its own reference."""
 
-    def score_base(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
+    def forward_base(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
         """As `score`, with the adapters switched off."""
 
 
@@ -76,7 +76,7 @@ class Worker:
         self._learners, self._publisher = self._thread.submit(self._build, learner, spec).result()
         timeout_s, patience_s = spec.config.trainer.timeout_s, spec.config.cluster.patience_s
         self._checkpointer = Checkpointer(self._learners, store, self._device, timeout_s, patience_s)
-        self._pulse = Pulse(patience_s, timeout_s)
+        self._pulse = Heartbeat(patience_s, timeout_s)
         self._thread.submit(self._make_room).result()
 
     async def ping(self, request: Empty) -> Empty:
@@ -86,12 +86,12 @@ class Worker:
     async def info(self, request: Empty) -> Info:
         return Info(self._publisher.address, self._shares_prefix)
 
-    async def score(self, request: Score) -> list[list[float]]:
+    async def forward(self, request: Forward) -> list[list[float]]:
         learner = self._learners.get(request.role)
-        score = learner.score if learner else cast(Adapted, self._learners["policy"]).score_base
+        score = learner.forward if learner else cast(Adapted, self._learners["policy"]).forward_base
         return await self._on_thread(self._run, score, request.micro_batches)
 
-    async def accumulate(self, request: Accumulate) -> list[list[float]]:
+    async def forward_backward(self, request: ForwardBackward) -> list[list[float]]:
         loss = self._objective.value if request.role == "value" else self._objective.policy
         errors: list[InputError] = []
 
@@ -104,14 +104,14 @@ class Worker:
 
         losses = [functools.partial(loss_of, examples) for examples in request.micro_batches]
         trajectories = [[example.trajectory for example in examples] for examples in request.micro_batches]
-        accumulate = functools.partial(self._learners[request.role].accumulate, losses=losses)
+        accumulate = functools.partial(self._learners[request.role].forward_backward, losses=losses)
         outputs = await self._on_thread(self._run, accumulate, trajectories)
         if errors:
             raise errors[0]
         return outputs
 
-    async def update(self, request: Update) -> float:
-        return await self._on_thread(self._learners[request.role].update, request.lr)
+    async def optim_step(self, request: OptimStep) -> float:
+        return await self._on_thread(self._learners[request.role].optim_step, request.lr)
 
     async def publish(self, request: Publish) -> Empty:
         await self._on_thread(self._publisher.publish, request.version)
@@ -205,6 +205,6 @@ def main(learner: type[Learner], store: Store) -> None:
         signal.signal(number, signal.SIG_IGN)  # the controller needs this rank to save, and then ends it
     logging.basicConfig(level=logging.INFO)
     worker = Worker(learner, store, spec := TrainerSpec.model_validate_json(sys.argv[1]))
-    routes: list[rpc.Handler] = [worker.info, worker.ping, worker.score, worker.accumulate, worker.update]
+    routes: list[rpc.Handler] = [worker.info, worker.ping, worker.forward, worker.forward_backward, worker.optim_step]
     routes += [worker.publish, worker.save, worker.checkpoint, worker.checkpointed, worker.restore]
     asyncio.run(rpc.serve({f"/{route.__name__}": route for route in routes}, spec.control_host))

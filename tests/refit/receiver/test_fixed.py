@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from pitstop.refit import Publisher, Receiver, TornError, load_published
-from pitstop.refit.model.inventory import Inspector
+from pitstop.refit.model.inventory import StateDictView
 from pitstop.refit.publisher.server import stage_replica
 from pitstop.refit.receiver import staging_buffer
 from pitstop.refit.receiver.target import Target
-from pitstop.refit.receiver.worker import Follower
+from pitstop.refit.receiver.worker import RefitWorker
 from tests.support.tensors import assert_same_bits, copy_of, nudge, scramble
 
 SHAPES = {"embedding": (96, 80), "q": (32, 80), "k": (16, 80), "norm": (80,), "scale": ()}
@@ -30,7 +30,7 @@ def weights(device="cpu"):
 
 def publishing(source, **options):
     """Only `q` changes."""
-    return Publisher(Inspector(source, fixed=SHAPES.keys() - {"q"}), **options)
+    return Publisher(StateDictView(source, fixed=SHAPES.keys() - {"q"}), **options)
 
 
 def refit(publisher, receiver, source):
@@ -129,7 +129,7 @@ def test_a_model_that_lost_them_before_or_after_staging_gets_them_again(options,
 
 
 def test_an_engine_that_gave_up_its_memory_gets_them_again():
-    source, target, follower = weights(), weights(), Follower()
+    source, target, follower = weights(), weights(), RefitWorker()
     with publishing(source) as publisher:
         follower.attach(target, None, publisher.address, "engine", 30)
         for _ in range(3):

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from pitstop.refit import Publisher, Receiver, RefitError
 from pitstop.refit.net import messages
 from pitstop.refit.net.channel import Address, Deadline
-from pitstop.refit.publisher.relay_router import Tracker
+from pitstop.refit.publisher.relay_router import RelayRouter
 from pitstop.refit.receiver import download
 from tests.refit.test_delta import size, weights
 from tests.support.tensors import assert_same_bits, nudge
@@ -174,7 +174,7 @@ def hops(port, parents):
 
 @given(st.lists(st.tuples(st.integers(0, 29), st.booleans()), max_size=100), st.integers(0, 2**64 - 1))
 def test_whoever_joins_or_leaves_every_receiver_reaches_the_publisher_which_serves_one(events, digest):
-    tracker, present = Tracker(), set()
+    tracker, present = RelayRouter(), set()
     for port, joins in events:
         if joins:
             parents_of(tracker, port, [digest])
@@ -188,7 +188,7 @@ def test_whoever_joins_or_leaves_every_receiver_reaches_the_publisher_which_serv
 
 
 def test_a_relay_that_failed_is_passed_over_only_for_what_it_failed_at_and_keeps_its_place():
-    tracker = Tracker()
+    tracker = RelayRouter()
     for port in (1, 2, 3):
         parents_of(tracker, port, [10, 11])
     assert tracker.route(3, messages.Route(("host", 3), [10], [("host", 2)])).parents == [("host", 1)]
@@ -196,7 +196,7 @@ def test_a_relay_that_failed_is_passed_over_only_for_what_it_failed_at_and_keeps
 
 
 def test_a_long_line_is_shallow_and_evenly_loaded():
-    tracker, digests = Tracker(), [random.Random(seed).getrandbits(64) for seed in range(128)]
+    tracker, digests = RelayRouter(), [random.Random(seed).getrandbits(64) for seed in range(128)]
     routes = [parents_of(tracker, port, digests) for port in range(256)]
     assert max(Counter(itertools.chain(*routes)).values()) < 1.4 * len(digests)
     assert sum(hops(255, parents) for parents in zip(*routes, strict=True)) < 256 / 4 * len(digests)

@@ -6,7 +6,7 @@ from pitstop.errors import InputError
 from pitstop.launch.addresses import host_for
 from pitstop.launch.auth import user_token
 from pitstop.launch.interpreters import check_interpreter
-from pitstop.launch.placement import Seat
+from pitstop.launch.placement import Assignment
 from pitstop.models.huggingface import ModelInfo, inspect_model
 from pitstop.protocols import Engine
 
@@ -23,7 +23,7 @@ def check_servers(settings: EngineConfig, section: str, requires: dict[str, str]
         raise InputError(f"{section}.replicas is {settings.replicas}, but {section}.urls names {len(urls)}")
 
 
-def check_spans(engine: type[Engine] | None, replicas: list[list[Seat]], section: str) -> None:
+def check_spans(engine: type[Engine] | None, replicas: list[list[Assignment]], section: str) -> None:
     if engine and (spanned := max(map(len, replicas), default=0)) > 1 and not engine.spans_nodes:
         raise InputError(
             f"no node has room for {section}.tp ranks, so a replica would span {spanned} nodes, which this engine "

@@ -4,7 +4,7 @@ import itertools
 from pathlib import Path
 
 from pitstop.config.schema import Config, EngineConfig, TrainerConfig
-from pitstop.launch.placement import Placement, Seat
+from pitstop.launch.placement import Assignment, Placement
 from pitstop.models.huggingface import ModelInfo
 from pitstop.refit.net.hosts import is_loopback
 from pitstop.run_folder import holds_a_run
@@ -65,7 +65,7 @@ def _trainer(settings: TrainerConfig, placement: Placement) -> str:
     return ", ".join(parts)
 
 
-def _servers(settings: EngineConfig, replicas: list[list[Seat]], placement: Placement) -> str:
+def _servers(settings: EngineConfig, replicas: list[list[Assignment]], placement: Placement) -> str:
     if settings.urls:
         return ", ".join([settings.backend, *settings.urls])
     line = f"{settings.backend}, {_processes(replicas, 'replica')}, tp {settings.tp}"
@@ -73,7 +73,7 @@ def _servers(settings: EngineConfig, replicas: list[list[Seat]], placement: Plac
     return f"{line}, up to {share:.0%} of each GPU's memory" if share < 1 else line
 
 
-def _processes(groups: list[list[Seat]], noun: str) -> str:
+def _processes(groups: list[list[Assignment]], noun: str) -> str:
     nodes: dict[str, set[int]] = {}
     for seat in itertools.chain(*groups):
         nodes.setdefault(seat.node.address, set()).update(seat.gpus)

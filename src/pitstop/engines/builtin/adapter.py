@@ -4,11 +4,11 @@ from typing import Any, ClassVar
 
 from pitstop.config.schema import EngineConfig
 from pitstop.engines.serving.args import check_args
-from pitstop.engines.serving.client import FrontClient
+from pitstop.engines.serving.client import ServingClient
 from pitstop.errors import InputError
 
 
-class Builtin(FrontClient):
+class Builtin(ServingClient):
     module = "pitstop.engines.builtin.server"
     requires: ClassVar[dict[str, str]] = {}
     spans_nodes = False

@@ -4,11 +4,11 @@ from typing import Any, ClassVar
 
 from pitstop.config.schema import EngineConfig
 from pitstop.engines.serving.args import check_args
-from pitstop.engines.serving.client import FrontClient
+from pitstop.engines.serving.client import ServingClient
 from pitstop.models.megatron.architecture import Architecture
 
 
-class Megatron(FrontClient):
+class Megatron(ServingClient):
     module = "pitstop.engines.megatron.server"
     requires: ClassVar[dict[str, str]] = {"megatron": "megatron-core", "triton": "triton"}
     spans_nodes = False

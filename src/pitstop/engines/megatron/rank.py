@@ -18,7 +18,7 @@ from pitstop.models.megatron.architecture import Architecture
 from pitstop.models.megatron.model import load_gpt, start_megatron
 from pitstop.models.megatron.weights import MegatronWeights
 from pitstop.protocols import EngineSpec
-from pitstop.refit.receiver.worker import Follower
+from pitstop.refit.receiver.worker import RefitWorker
 
 log = logging.getLogger("pitstop")
 _TIMEOUT = timedelta(minutes=30)  # of a collective; an idle rank waits on its pipe instead
@@ -32,7 +32,7 @@ class Rank:
         )
         self.architecture.check_layout("engine", spec.tp)
         dist.init_process_group("nccl" if spec.gpus else "gloo", rendezvous, _TIMEOUT, spec.tp, index)
-        follower = Follower(dist.new_group(backend="gloo", timeout=_TIMEOUT))
+        follower = RefitWorker(dist.new_group(backend="gloo", timeout=_TIMEOUT))
         self._together = follower.together
         start_megatron(spec.tp, seed=spec.seed, timeout_s=_TIMEOUT.total_seconds())
         # The local layers even where Transformer Engine is installed, because rows need masks of their own.

@@ -4,7 +4,7 @@ from pitstop.protocols import Attach, Commit, EngineInfo, EngineStatus, Generate
 from pitstop.rpc import Client, Empty
 
 
-class FrontClient:
+class ServingClient:
     """An engine's adapter adds how its server starts and what it can do."""
 
     def __init__(self, client: Client, timeout_s: float) -> None:

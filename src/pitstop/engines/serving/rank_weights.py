@@ -7,7 +7,7 @@ from torch import nn
 
 from pitstop.errors import WorkerError
 from pitstop.refit.model.inventory import Weights
-from pitstop.refit.receiver.worker import Follower
+from pitstop.refit.receiver.worker import RefitWorker
 
 
 class RankWeights:
@@ -17,10 +17,10 @@ class RankWeights:
         self,
         weights: Weights,
         parameters: Iterable[nn.Parameter],
-        follower: Follower | None = None,
+        follower: RefitWorker | None = None,
         before_release: Callable[[], None] = lambda: None,
     ) -> None:
-        self._weights, self._parameters, self._follower = weights, list(parameters), follower or Follower()
+        self._weights, self._parameters, self._follower = weights, list(parameters), follower or RefitWorker()
         self._before_release = before_release
         self._released: dict[torch.UntypedStorage, int] = {}
         for parameter in self._parameters:

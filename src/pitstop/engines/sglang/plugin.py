@@ -20,7 +20,7 @@ from pitstop.engines.sglang.refusals import refused_layers, refused_settings
 from pitstop.engines.sglang.session import Session
 from pitstop.protocols import Attach, Commit
 from pitstop.refit import RefitError
-from pitstop.refit.receiver.worker import Follower
+from pitstop.refit.receiver.worker import RefitWorker
 
 _MANAGERS = "sglang.srt.managers"
 # SGLang catches an exception, logs it in these words, and then kills all its processes with SIGKILL.
@@ -37,7 +37,7 @@ class Discard(msgspec.Struct, tag=True): ...
 
 @dataclass
 class _Rank:
-    follower: Follower
+    follower: RefitWorker
     session: Session
     owes_a_resume: bool = False  # the scheduler is paused because the weights are not whole, and for no other reason
 
@@ -110,7 +110,7 @@ def _in_one_step(update: Callable[[Any, Any], Any], updater: Any, request: Any) 
     if HANDLER not in updater._plugin_state:
         if causes := _refusals(updater):  # before a session, whose end would shuffle the weights that now serve
             return io_struct.PluginWeightUpdateReqOutput(success=False, message="; ".join(causes))
-        follower = Follower(updater.tp_cpu_group)
+        follower = RefitWorker(updater.tp_cpu_group)
         updater._plugin_state[HANDLER] = _Rank(follower, Session(updater, follower))
     rank = updater._plugin_state[HANDLER]
     rank.owes_a_resume |= not scheduler.pause_state.paused
@@ -139,7 +139,7 @@ def _refusals(updater: Any) -> list[str]:
     return settings + refused_layers(updater.tp_worker.model_runner.model)
 
 
-def _commit_directly(updater: Any, request: Any, follower: Follower) -> Any:
+def _commit_directly(updater: Any, request: Any, follower: RefitWorker) -> Any:
     """SGLang's own route first asks every layer whether it allows updates. The attach has asked, and that was final."""
     from sglang.srt.managers import io_struct
 

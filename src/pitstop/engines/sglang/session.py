@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pitstop.refit.receiver.worker import Follower
+from pitstop.refit.receiver.worker import RefitWorker
 
 
 class Session:
@@ -17,7 +17,7 @@ class Session:
     So the first is watched, and if no rank touched a weight, `needed` turns false.
     """
 
-    def __init__(self, updater: Any, follower: Follower) -> None:
+    def __init__(self, updater: Any, follower: RefitWorker) -> None:
         self._updater, self._follower = updater, follower
         self._runners = runners = [runner for _, runner in updater._select_runners()]
         # These may repack with kernels that torch does not see, or depending on the weights' values.

@@ -1,4 +1,4 @@
-"""The weight-transfer backend in each of vLLM's workers: a Follower that traces the model's own loader."""
+"""The weight-transfer backend in each of vLLM's workers: a RefitWorker that traces the model's own loader."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTr
 from pitstop.engines.common.model_config import with_shapes_of
 from pitstop.engines.vllm.refusals import check_settings
 from pitstop.engines.vllm.repacking import check_not_repacked
-from pitstop.refit.receiver.worker import Follower
+from pitstop.refit.receiver.worker import RefitWorker
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Backend(WeightTransferEngine):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.follower = Follower(get_tp_group().cpu_group)
+        self.follower = RefitWorker(get_tp_group().cpu_group)
         self.released = False  # whether the worker has given up its memory
         self._loader = with_shapes_of(self.model_config.model, self.model.load_weights)
 
@@ -49,4 +49,4 @@ class Backend(WeightTransferEngine):
         """Nothing is derived from the weights: attaching has checked that."""
 
     def shutdown(self) -> None:
-        """A Follower lets go by itself when its publisher does."""
+        """A RefitWorker lets go by itself when its publisher does."""

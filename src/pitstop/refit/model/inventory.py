@@ -42,7 +42,7 @@ class Sharded(Protocol):
 Weights = nn.Module | Mapping[str, torch.Tensor] | Sharded
 
 
-class Inspector:
+class StateDictView:
     """Looks at the weights afresh on every call, because offloading and FSDP both move parameters."""
 
     def __init__(

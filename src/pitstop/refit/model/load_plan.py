@@ -1,4 +1,4 @@
-"""Wiring: where each published box goes in a receiver's memory."""
+"""A load plan says where each published box goes in a receiver's memory."""
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ import torch
 from pitstop.refit.errors import RefitError, listing
 from pitstop.refit.layout.boxes import Box, Part
 from pitstop.refit.layout.shards import Shard, dtype_named
-from pitstop.refit.model.inventory import Inspector, Weights
+from pitstop.refit.model.inventory import StateDictView, Weights
 from pitstop.refit.net.messages import Offer
 
 
@@ -37,7 +37,7 @@ class Catalog:
 
 
 @dataclass
-class Wiring:
+class LoadPlan:
     copies: list[Shard] = field(default_factory=list)  # each box, and the view it is copied into
     fills: list[tuple[torch.Tensor, float]] = field(default_factory=list)  # padding, set before the copies
     native: list[str] = field(default_factory=list)  # tensors that go whole through the engine's loader
@@ -58,7 +58,7 @@ class Wiring:
 
 
 class Destination(Protocol):
-    def wire(self, catalog: Catalog) -> Wiring:
+    def wire(self, catalog: Catalog) -> LoadPlan:
         """Raises RefitError unless every parameter is written exactly once. Changes no weight."""
 
     def addresses(self) -> list[int]:
@@ -75,9 +75,9 @@ class SameNames:
     """A destination whose tensors go by the publisher's names, so that no loader is needed."""
 
     def __init__(self, weights: Weights) -> None:
-        self._inspector = Inspector(weights)
+        self._inspector = StateDictView(weights)
 
-    def wire(self, catalog: Catalog) -> Wiring:
+    def wire(self, catalog: Catalog) -> LoadPlan:
         own = self._inspector.inventory()
         if own.shapes.keys() - catalog.shapes.keys() - catalog.aliases.keys():
             own = self._inspector.inventory(catalog.shapes)  # a checkpoint may have another prefix, or stacked experts
@@ -107,7 +107,7 @@ class SameNames:
         copies = [shard._replace(name=source_of[shard.name]) for shard in own.shards]
         if cut := [s.name for s in copies if catalog.dtypes[s.name].is_floating_point > s.data.is_floating_point()]:
             raise RefitError(f"{listing(cut)} are integers here, and floating-point at the publisher")
-        return Wiring(copies)
+        return LoadPlan(copies)
 
     def addresses(self) -> list[int]:
         return self._inspector.addresses()

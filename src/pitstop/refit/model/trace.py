@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from pitstop.refit.errors import RefitError, listing
 from pitstop.refit.layout.shards import Shard, identity, locate, runs
 from pitstop.refit.model.inventory import Addresses
-from pitstop.refit.model.load_plan import Catalog, Wiring
+from pitstop.refit.model.load_plan import Catalog, LoadPlan
 
 Loader = Callable[[Iterable[tuple[str, torch.Tensor]]], object]
 aten = torch.ops.aten
@@ -42,7 +42,7 @@ class Traced:
         with torch.no_grad():
             self._loader(tensors)
 
-    def wire(self, catalog: Catalog) -> Wiring:
+    def wire(self, catalog: Catalog) -> LoadPlan:
         recorder = _Recorder(self._module, catalog)
         try:
             with recorder.undoing_assignments(), torch.no_grad(), recorder:
@@ -52,7 +52,7 @@ class Traced:
             at = f" at {name} {list(catalog.shapes[name])}" if name else ""
             raise RefitError(f"the engine's loader failed{at}: {type(error).__name__}: {error}") from error
 
-        wiring = Wiring(kept=recorder.kept_names())
+        wiring = LoadPlan(kept=recorder.kept_names())
         native = recorder.native_names()
         wiring.native = [name for name in catalog.shapes if name in native]
         for writes in recorder.writes.values():

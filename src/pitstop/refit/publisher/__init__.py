@@ -20,9 +20,9 @@ from pitstop.refit.net.channel import Address
 from pitstop.refit.net.hosts import LOOPBACK, host_id, is_loopback
 from pitstop.refit.net.server import Service, listen
 from pitstop.refit.ops import memory
-from pitstop.refit.publisher.server import Desk
+from pitstop.refit.publisher.server import PublisherServer
 from pitstop.refit.publisher.source import Source
-from pitstop.refit.publisher.store import Shelf
+from pitstop.refit.publisher.store import SnapshotStore
 
 log = logging.getLogger("pitstop.refit")
 
@@ -97,8 +97,8 @@ class Publisher:
                 held=source.held,
                 aliases=source.aliases,
             )
-            self._shelf = Shelf(mover, offer, source.device, source.frozen)
-            stack.callback(Service(listener, address.token, Desk(offer, self._shelf, spare)).close)
+            self._shelf = SnapshotStore(mover, offer, source.device, source.frozen)
+            stack.callback(Service(listener, address.token, PublisherServer(offer, self._shelf, spare)).close)
             self._resources = stack.pop_all()
 
     def publish(self, version: int | None = None) -> int:

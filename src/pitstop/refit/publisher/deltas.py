@@ -20,7 +20,7 @@ _SAMPLED = 1 / 128
 _BOTH_SIDES = 2  # the time to make, apply and verify a patch, over the time to make one in a warm cache
 
 
-class Patches:
+class DeltaCache:
     """Those of one snapshot. A later snapshot's take their place; a receiver that was still reading fails to,
     and fetches whole buckets."""
 

@@ -17,7 +17,7 @@ from pitstop.refit.net import messages
 _CHAIN = 8
 
 
-class Tracker:
+class RelayRouter:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._lines: dict[int, list[messages.Endpoint]] = defaultdict(list)

@@ -13,8 +13,8 @@ from contextlib import closing
 from pitstop.refit.errors import RefitError, TornError, listing
 from pitstop.refit.net import messages
 from pitstop.refit.net.channel import Address, Channel, Deadline
-from pitstop.refit.publisher.relay_router import Tracker
-from pitstop.refit.publisher.store import Shelf
+from pitstop.refit.publisher.relay_router import RelayRouter
+from pitstop.refit.publisher.store import SnapshotStore
 
 
 async def stage_replica(address: str, replica: str, ranks: int, version: int, timeout_s: float) -> messages.Staged:
@@ -42,7 +42,7 @@ async def _order(address: str, request: messages.OrderReplica) -> messages.Stage
     return staged
 
 
-class Switchboard:
+class StageCoordinator:
     def __init__(self, spare: Collection[str]) -> None:
         self._spare = frozenset(spare)
         self._followers: dict[tuple[str, int], Channel] = {}
@@ -95,10 +95,10 @@ class Switchboard:
         return reports
 
 
-class Desk:
-    def __init__(self, offer: messages.Offer, shelf: Shelf, spare: Collection[str]) -> None:
+class PublisherServer:
+    def __init__(self, offer: messages.Offer, shelf: SnapshotStore, spare: Collection[str]) -> None:
         self._offer, self._shelf = offer, shelf
-        self._switchboard, self._tracker = Switchboard(spare), Tracker()
+        self._switchboard, self._tracker = StageCoordinator(spare), RelayRouter()
 
     def answer(self, channel: Channel, request: messages.Message) -> messages.Message | None:
         match request:

@@ -10,14 +10,14 @@ import torch
 from pitstop.refit.errors import RefitError, listing
 from pitstop.refit.layout.boxes import Box, Held
 from pitstop.refit.layout.shards import Shard, Shards, by_name, dtype_name
-from pitstop.refit.model.inventory import Inspector, Inventory, Weights
+from pitstop.refit.model.inventory import Inventory, StateDictView, Weights
 
 
 class Source:
     """It keeps no tensor of the model alive, so that a trainer that offloads does free its memory."""
 
     def __init__(self, model: Weights, dtype: torch.dtype | None) -> None:
-        self._inspector, self._dtype = Inspector(model), dtype
+        self._inspector, self._dtype = StateDictView(model), dtype
         inventory = self._inspector.inventory()
         if not inventory.shapes:
             raise RefitError("the model has no tensors to publish")

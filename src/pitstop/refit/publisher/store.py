@@ -16,7 +16,7 @@ from pitstop.refit.net.channel import Deadline
 from pitstop.refit.ops import memory
 from pitstop.refit.ops.copies import Copies
 from pitstop.refit.ops.digest import digest, method_for
-from pitstop.refit.publisher.deltas import Patches
+from pitstop.refit.publisher.deltas import DeltaCache
 from pitstop.refit.publisher.snapshots import Snapshot, Snapshots
 from pitstop.refit.transports import Region, Transport
 
@@ -65,7 +65,7 @@ class _Lease:
     as_base: bool | None = None  # once the receiver has a copy: whether the next patches should start from it
 
 
-class Shelf:
+class SnapshotStore:
     """Called by the trainer's thread and by one thread for each receiver.
 
     `model` gives the shards as they lie at that moment. None is kept longer than a lease, so offloading frees them.
@@ -78,7 +78,7 @@ class Shelf:
         self._subscriptions = Subscriptions(offer.held, _snapshot_bucket_bytes(offer))
         self._snapshots = Snapshots(transport, device)
         self._windows = Windows(transport, device, offer.bucket_bytes)
-        self._patches = Patches(transport)
+        self._patches = DeltaCache(transport)
         self._changed = threading.Condition()
         self._closed = False
         self._version: int | None = None

@@ -16,13 +16,13 @@ from pitstop.refit.model.load_plan import Catalog, Destination, SameNames
 from pitstop.refit.model.trace import Loader, Traced
 from pitstop.refit.net.channel import Address, Deadline
 from pitstop.refit.ops import memory
-from pitstop.refit.receiver.connections import Links, describe
+from pitstop.refit.receiver.connections import PublisherClient, describe
 from pitstop.refit.receiver.readback import Readback
-from pitstop.refit.receiver.recv_buffer import Landing
+from pitstop.refit.receiver.recv_buffer import RecvBuffer
 from pitstop.refit.receiver.relay import Relay
-from pitstop.refit.receiver.staged import Staging
-from pitstop.refit.receiver.staging_buffer import StagedCopy
-from pitstop.refit.receiver.streamed import Streaming
+from pitstop.refit.receiver.staged import StagedRefit
+from pitstop.refit.receiver.staging_buffer import StagingBuffer
+from pitstop.refit.receiver.streamed import StreamedRefit
 from pitstop.refit.receiver.target import Target
 from pitstop.refit.transports.mapping import MappingReader
 
@@ -75,16 +75,16 @@ class Receiver:
         self.transport, self.device, self._may_stream = offer.transport, self._target.device, offer.may_stream
         self._transport = transports.find(self.transport)(transports.Settings(host))
         reader = self._transport.reader(self.device)
-        self._links = Links(publisher, wanted, reader, timeout_s)
+        self._links = PublisherClient(publisher, wanted, reader, timeout_s)
         # A relay is read while its engine generates.
         self._relay = Relay(host, publisher.token) if offer.relay and not reader.exclusive else None
         maps = isinstance(reader, MappingReader) and offer.delta == "off"  # a patch needs a copy to be applied to
-        copy = None if maps else StagedCopy(self._links, self._transport, self._relay, offer, catalog.fixed)
+        copy = None if maps else StagingBuffer(self._links, self._transport, self._relay, offer, catalog.fixed)
         self._readback = Readback(self._target)
-        self._staging = Staging(self._links, self._target, self._readback, copy)
+        self._staging = StagedRefit(self._links, self._target, self._readback, copy)
         windows = [offer.bucket_bytes for offer in offers]
-        self._streaming = Streaming(self._links, self._target, self._readback, Landing(self._transport), windows)
-        self._way: Staging | Streaming = self._staging
+        self._streaming = StreamedRefit(self._links, self._target, self._readback, RecvBuffer(self._transport), windows)
+        self._way: StagedRefit | StreamedRefit = self._staging
         self._skipped = self._target.settled  # what the staged report does not count
         self._closed = False
         self._expected: int | None = None  # the version that was last staged

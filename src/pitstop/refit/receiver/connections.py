@@ -42,7 +42,7 @@ def describe(address: Address, deadline: Deadline) -> tuple[list[messages.Offer]
     return offers, host
 
 
-class Links:
+class PublisherClient:
     """After any failure the connections are dropped, which frees their leases, and are made again when next needed."""
 
     def __init__(self, address: Address, wanted: Sequence[list[Part]], reader: Reader, timeout_s: float) -> None:

@@ -14,9 +14,9 @@ from pitstop.refit.net.channel import Deadline
 from pitstop.refit.net.messages import Endpoint
 from pitstop.refit.ops import threads
 from pitstop.refit.ops.digest import Method, digest
-from pitstop.refit.receiver.connections import Link, Links, read_over
-from pitstop.refit.receiver.recv_buffer import Landing
-from pitstop.refit.receiver.relay import Parents, Relay
+from pitstop.refit.receiver.connections import Link, PublisherClient, read_over
+from pitstop.refit.receiver.recv_buffer import RecvBuffer
+from pitstop.refit.receiver.relay import Relay, RelayClient
 from pitstop.refit.transports import Span
 
 log = logging.getLogger("pitstop.refit")
@@ -57,7 +57,7 @@ class Download:
     """A relay that fails is routed around. Only the publisher's failures are raised."""
 
     def __init__(
-        self, links: Links, parents: Parents, relay: Relay | None, landing: Landing, deadline: Deadline
+        self, links: PublisherClient, parents: RelayClient, relay: Relay | None, landing: RecvBuffer, deadline: Deadline
     ) -> None:
         self._links, self._relay, self._landing, self._deadline = links, relay, landing, deadline
         self._missing: list[Item] = []

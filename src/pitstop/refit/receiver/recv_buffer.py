@@ -6,7 +6,7 @@ from pitstop.refit.errors import RefitError
 from pitstop.refit.transports import Region, Transport
 
 
-class Landing:
+class RecvBuffer:
     """It is a region of the transport, so other receivers can read it in turn."""
 
     def __init__(self, transport: Transport) -> None:

@@ -14,7 +14,7 @@ from pitstop.refit.net import messages
 from pitstop.refit.net.channel import Address, Channel, Deadline
 from pitstop.refit.net.messages import Endpoint
 from pitstop.refit.net.server import Service, listen
-from pitstop.refit.receiver.recv_buffer import Landing
+from pitstop.refit.receiver.recv_buffer import RecvBuffer
 
 _LINGER_S = 5
 
@@ -22,7 +22,7 @@ _LINGER_S = 5
 class Relay:
     def __init__(self, host: str, token: str) -> None:
         self._changed = threading.Condition()
-        self._places: dict[int, tuple[Landing, int] | None] = {}  # by digest; None for one that is on its way
+        self._places: dict[int, tuple[RecvBuffer, int] | None] = {}  # by digest; None for one that is on its way
         self._readers: set[Channel] = set()
         listener = listen(host)
         self.endpoint: messages.Endpoint = host, listener.getsockname()[1]
@@ -32,7 +32,7 @@ class Relay:
         with self._changed:
             self._places = dict.fromkeys(digests) | self._places
 
-    def offer(self, digest: int, landing: Landing, offset: int) -> None:
+    def offer(self, digest: int, landing: RecvBuffer, offset: int) -> None:
         with self._changed:
             self._places[digest] = landing, offset
             self._changed.notify_all()
@@ -88,7 +88,7 @@ class _Parent:
     regions: list[bytes] = field(default_factory=list)  # the last two that were read: its copy and its patches
 
 
-class Parents:
+class RelayClient:
     def __init__(self, address: Address) -> None:
         self._address = address
         self._known: OrderedDict[Endpoint, _Parent] = OrderedDict()  # the last to be used comes last

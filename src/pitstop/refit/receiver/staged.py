@@ -12,9 +12,9 @@ from pitstop.refit.net import messages
 from pitstop.refit.net.channel import Deadline
 from pitstop.refit.ops.copies import Copies
 from pitstop.refit.ops.digest import digester
-from pitstop.refit.receiver.connections import Link, Links
+from pitstop.refit.receiver.connections import Link, PublisherClient
 from pitstop.refit.receiver.readback import Digests, Readback
-from pitstop.refit.receiver.staging_buffer import StagedCopy
+from pitstop.refit.receiver.staging_buffer import StagingBuffer
 from pitstop.refit.receiver.target import Target
 from pitstop.refit.transports.mapping import MappingReader
 
@@ -42,12 +42,12 @@ class _Mapped:
     digests: Callable[[], list[int]]
 
 
-class Staging:
+class StagedRefit:
     """Stages in `copy` or, without one, by mapping the publisher's snapshot, which then stays leased."""
 
     mode = "staged"
 
-    def __init__(self, links: Links, target: Target, readback: Readback, copy: StagedCopy | None) -> None:
+    def __init__(self, links: PublisherClient, target: Target, readback: Readback, copy: StagingBuffer | None) -> None:
         self._links, self._target, self._readback, self._copy = links, target, readback, copy
         self._undigested: _Replay | None = None
         self._replays: dict[Hashable, _Replay] = {}

@@ -18,10 +18,10 @@ from pitstop.refit.net import messages
 from pitstop.refit.net.channel import Deadline
 from pitstop.refit.ops import delta, threads
 from pitstop.refit.ops.digest import digest
-from pitstop.refit.receiver.connections import Link, Links
+from pitstop.refit.receiver.connections import Link, PublisherClient
 from pitstop.refit.receiver.download import Download, Item, Traffic
-from pitstop.refit.receiver.recv_buffer import Landing
-from pitstop.refit.receiver.relay import Parents, Relay
+from pitstop.refit.receiver.recv_buffer import RecvBuffer
+from pitstop.refit.receiver.relay import Relay, RelayClient
 from pitstop.refit.transports import Span, Transport
 
 log = logging.getLogger("pitstop.refit")
@@ -39,17 +39,17 @@ class _Slot:
     digest: int | None = None  # of what it holds
 
 
-class StagedCopy:
+class StagingBuffer:
     def __init__(
-        self, links: Links, transport: Transport, relay: Relay | None, offer: messages.Offer, fixed: Set[str]
+        self, links: PublisherClient, transport: Transport, relay: Relay | None, offer: messages.Offer, fixed: Set[str]
     ) -> None:
         self._links, self._relay, self._delta, self._fixed = links, relay, offer.delta, fixed
         self._changing_bytes = 0
-        self._landing, self._patches = Landing(transport), Landing(transport)
+        self._landing, self._patches = RecvBuffer(transport), RecvBuffer(transport)
         self._slots: dict[Link, list[_Slot]] = {}
         self._wanted: dict[_Slot, Item] = {}
         self._live: set[bytes] = set()
-        self._parents = Parents(links.address)
+        self._parents = RelayClient(links.address)
         self._traffic = Traffic()
         self._link_rate: float | None = None  # bytes a second
 
@@ -173,7 +173,7 @@ class StagedCopy:
             if self._relay:
                 self._relay.offer(wanted.digest, self._landing, slot.offset)
 
-    def _download(self, items: Sequence[Item], landing: Landing, deadline: Deadline) -> Traffic:
+    def _download(self, items: Sequence[Item], landing: RecvBuffer, deadline: Deadline) -> Traffic:
         traffic = Download(self._links, self._parents, self._relay, landing, deadline).run(items, self._live)
         self._traffic.rounds += traffic.rounds
         self._traffic.relayed += traffic.relayed

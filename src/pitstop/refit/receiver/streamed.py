@@ -16,9 +16,9 @@ from pitstop.refit.net.channel import Deadline
 from pitstop.refit.ops import threads
 from pitstop.refit.ops.copies import Copies
 from pitstop.refit.ops.digest import digester
-from pitstop.refit.receiver.connections import Link, Links, read_over
+from pitstop.refit.receiver.connections import Link, PublisherClient, read_over
 from pitstop.refit.receiver.readback import Digests, Readback
-from pitstop.refit.receiver.recv_buffer import Landing
+from pitstop.refit.receiver.recv_buffer import RecvBuffer
 from pitstop.refit.receiver.target import Target
 from pitstop.refit.transports import Span
 from pitstop.refit.transports.mapping import MappingReader
@@ -35,11 +35,16 @@ class _Arrival(NamedTuple):
     dtypes: list[torch.dtype]  # the target's, which the slices' digests depend on
 
 
-class Streaming:
+class StreamedRefit:
     mode = "streamed"
 
     def __init__(
-        self, links: Links, target: Target, readback: Readback, landing: Landing, bucket_bytes: Sequence[int]
+        self,
+        links: PublisherClient,
+        target: Target,
+        readback: Readback,
+        landing: RecvBuffer,
+        bucket_bytes: Sequence[int],
     ) -> None:
         self._readback = readback
         self._links, self._target, self._landing, self._bucket_bytes = links, target, landing, bucket_bytes

@@ -15,7 +15,7 @@ from pitstop.refit.ops.copies import Copies
 _ELEMENTS = 64  # of each view; it is asked while generation is paused
 
 
-class Witness:
+class OverwriteDetector:
     """Remembers how each view begins. That shows a reload, or memory that was freed and taken again at the same
     address, but not an edit to a few weights."""
 
@@ -47,7 +47,7 @@ class Target:
         devices = (shard.data.device for shard in self.wiring.copies if shard.data.is_cuda)
         self.device = next(devices, torch.device("cpu"))
         self.settled: frozenset[str] = frozenset()  # tensors that never change and are in place, which `write` skips
-        self._witness: Witness | None = None
+        self._witness: OverwriteDetector | None = None
         self.unloaded: list[str] = []  # the staged version's tensors that the engine's loader has yet to be given
 
     def expect_a_version(self) -> None:
@@ -67,7 +67,9 @@ class Target:
         """For when a write has succeeded."""
         if self.catalog.fixed and not self._witness:
             settled = self.wiring.skippable(self.catalog.fixed)
-            self._witness = Witness((view.data for view in self.wiring.copies if view.name in settled), self.device)
+            self._witness = OverwriteDetector(
+                (view.data for view in self.wiring.copies if view.name in settled), self.device
+            )
             self.settled = settled
 
     def follow_changes(self) -> None:

@@ -21,7 +21,7 @@ log = logging.getLogger("pitstop.refit")
 T = TypeVar("T")
 
 
-class Follower:
+class RefitWorker:
     """Call `attach` and `commit` on the engine's own thread, with generation paused, on every rank of the replica.
 
     `group` holds those ranks, if there are several, and must take CPU tensors.

@@ -12,7 +12,7 @@ from pitstop.tasks.data.columns import Column, Columns, RewardParameters, plain,
 from pitstop.tasks.data.limits import MAX_COLUMNS, Row
 from pitstop.tasks.data.media import check_no_media
 from pitstop.tasks.data.prefills import check_prefills
-from pitstop.tasks.data.row_layout import Layout, find_layout
+from pitstop.tasks.data.row_layout import RowLayout, find_layout
 from pitstop.tasks.data.sources import Sources, Table, tables
 from pitstop.tasks.task import Task
 
@@ -72,7 +72,7 @@ def _tasks(table: Table, config: DataConfig, reward_parameters: RewardParameters
     return tasks
 
 
-def _task(number: int, where: str, row: Row, layout: Layout, config: DataConfig) -> Task:
+def _task(number: int, where: str, row: Row, layout: RowLayout, config: DataConfig) -> Task:
     prompt, taken = layout.prompt_of(row, where), layout.taken
     system = _cell(as_system, layout.system, row, where)
     own_args = _cell(as_template_args, layout.template_args, row, where)

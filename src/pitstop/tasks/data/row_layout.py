@@ -24,7 +24,7 @@ _LETTERS = ("a", "b", "c", "d", "e")
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     prompt: list[Column]  # the columns that make the prompt, in their order
     template: list[str | Slot] | None  # it has a slot for each of them
     answer: Column | None
@@ -66,7 +66,7 @@ class Layout:
         return "".join(piece if isinstance(piece, str) else next(remaining) for piece in template)
 
 
-def find_layout(columns: Columns, config: DataConfig) -> Layout:
+def find_layout(columns: Columns, config: DataConfig) -> RowLayout:
     template = parse_template(config.prompt_template) if config.prompt_template else None
     if template and config.prompt_column:
         raise InputError("data.prompt_template and data.prompt_column both say what the prompt is; remove one")
@@ -87,7 +87,7 @@ def find_layout(columns: Columns, config: DataConfig) -> Layout:
         filled = [cell for cell in cells if not is_empty(cell)]
         return None if filled and all(map(unless, filled)) else column
 
-    return Layout(
+    return RowLayout(
         prompt=prompt,
         template=template,
         answer=answer,

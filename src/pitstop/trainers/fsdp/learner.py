@@ -18,7 +18,7 @@ from pitstop.config.schema import Config
 from pitstop.models.huggingface import load_model
 from pitstop.protocols import Role, TrainerSpec
 from pitstop.refit.layout.shards import Shard
-from pitstop.refit.model.inventory import Inspector, Inventory, Weights, local_box, local_tensor
+from pitstop.refit.model.inventory import Inventory, StateDictView, Weights, local_box, local_tensor
 from pitstop.trainers import worker
 from pitstop.trainers.checkpoint import Export
 from pitstop.trainers.fsdp import store
@@ -48,7 +48,7 @@ class FsdpLearner:
         self._host = HostCopies()
         if role == "policy":
             self._model = self._lora.merged if self._lora else model  # what is published and saved
-            self.weights: Weights = Inspector(self._model, self._host.view, self._lora.fixed if self._lora else ())
+            self.weights: Weights = StateDictView(self._model, self._host.view, self._lora.fixed if self._lora else ())
 
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         # Inputs are left alone: rotary tables and the like come in the dtype the model wants.
@@ -69,18 +69,20 @@ class FsdpLearner:
             fused=True,
         )
 
-    def score(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
+    def forward(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
         with torch.no_grad():
             outputs = list(map(self._network, micro_batches))
         self._network.reshard()  # it would stay gathered for a backward pass, and so miss the next update
         return outputs
 
-    def score_base(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
+    def forward_base(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
         assert self._lora
         with self._lora.switched_off():
-            return self.score(micro_batches)
+            return self.forward(micro_batches)
 
-    def accumulate(self, micro_batches: Sequence[MicroBatch], losses: Sequence[worker.Loss]) -> list[torch.Tensor]:
+    def forward_backward(
+        self, micro_batches: Sequence[MicroBatch], losses: Sequence[worker.Loss]
+    ) -> list[torch.Tensor]:
         outputs = []
         for batch, loss in zip(micro_batches, losses, strict=True):
             output = self._network(batch)
@@ -88,7 +90,7 @@ class FsdpLearner:
             outputs.append(output.detach())
         return outputs
 
-    def update(self, lr: float) -> float:
+    def optim_step(self, lr: float) -> float:
         norm = _whole(nn.utils.clip_grad_norm_(self._masters.values(), self._max_grad_norm)).item()
         if math.isfinite(norm):  # every rank has the same norm
             for group in self._optimizer.param_groups:

@@ -1,4 +1,4 @@
-"""Makes a transformers model attend over a Layout, if that gives what the model itself computes."""
+"""Makes a transformers model attend over a PrefixLayout, if that gives what the model itself computes."""
 
 import logging
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from pitstop.trainers.prefix_attention import attend
-from pitstop.trainers.prefix_layout import Layout
+from pitstop.trainers.prefix_layout import PrefixLayout
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _TOLERANCE = 1e-4
 
 
 class CannotShare(Exception):
-    """The model asks for something that attention over a Layout does not do."""
+    """The model asks for something that attention over a PrefixLayout does not do."""
 
 
 def share_prefixes(model: Any) -> bool:
@@ -37,7 +37,7 @@ def share_prefixes(model: Any) -> bool:
     own = model.config._attn_implementation
     try:
         _refuse_what_only_long_rows_show(model)
-        layout = Layout(_PROBE, model.device)
+        layout = PrefixLayout(_PROBE, model.device)
         expected = _states(model, input_ids=torch.tensor(_PROBE, device=model.device))
         model.set_attn_implementation(_NAME)
         actual = _states(model, **arguments_for(layout))[0, torch.stack(layout.paths)]
@@ -50,7 +50,7 @@ def share_prefixes(model: Any) -> bool:
     return True
 
 
-def arguments_for(layout: Layout) -> dict[str, Any]:
+def arguments_for(layout: PrefixLayout) -> dict[str, Any]:
     """The layout goes down to attention as an argument, so a layer that is recomputed gets the one it had."""
     row = layout.tokens[None]
     # Without a padding mask, transformers would take positions that fall back for the start of a new sequence.
@@ -114,7 +114,7 @@ def _attention(
     key: torch.Tensor,
     value: torch.Tensor,
     attention_mask: Any,
-    layout: Layout | None = None,
+    layout: PrefixLayout | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     if layout is None and not isinstance(attention_mask, _Causal):

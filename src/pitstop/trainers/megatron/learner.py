@@ -89,15 +89,17 @@ class MegatronLearner:
             group["fused"] = True
         self._state = OptimizerState(self._optimizer, runs)
 
-    def score(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
+    def forward(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
         with torch.no_grad():
             return self._run(micro_batches, [torch.sum] * len(micro_batches), forward_only=True)
 
-    def accumulate(self, micro_batches: Sequence[MicroBatch], losses: Sequence[worker.Loss]) -> list[torch.Tensor]:
+    def forward_backward(
+        self, micro_batches: Sequence[MicroBatch], losses: Sequence[worker.Loss]
+    ) -> list[torch.Tensor]:
         self._has_gradient = True
         return self._run(micro_batches, losses, forward_only=False)
 
-    def update(self, lr: float) -> float:
+    def optim_step(self, lr: float) -> float:
         finalize_model_grads([self._model])  # here, because a gradient that has been scattered cannot be added to
         for group in self._optimizer.param_groups:
             group["lr"] = lr

@@ -1,4 +1,4 @@
-"""Makes a Megatron model with local layers attend over a Layout."""
+"""Makes a Megatron model with local layers attend over a PrefixLayout."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,14 +8,14 @@ from megatron.core.packed_seq_params import PackedSeqParams
 
 from pitstop.models.megatron.attention import TorchAttention
 from pitstop.trainers.prefix_attention import attend
-from pitstop.trainers.prefix_layout import Layout
+from pitstop.trainers.prefix_layout import PrefixLayout
 
 
 @dataclass
 class _Packed(PackedSeqParams):
     """Megatron hands this on to attention, and keeps it with each micro-batch for layers that are recomputed."""
 
-    layout: Layout | None = None
+    layout: PrefixLayout | None = None
 
 
 class LayoutAttention(TorchAttention):
@@ -27,7 +27,7 @@ class LayoutAttention(TorchAttention):
         return attend(query.squeeze(1), key.squeeze(1), value.squeeze(1), packed.layout).flatten(1)[:, None]
 
 
-def run_shared(model: Any, rotary: torch.nn.Module, layout: Layout, **options: Any) -> torch.Tensor:
+def run_shared(model: Any, rotary: torch.nn.Module, layout: PrefixLayout, **options: Any) -> torch.Tensor:
     """Calls `model`, whose rotary embedding is `rotary`, on the layout's row."""
     packed = _Packed(layout=layout)
     packed.max_seqlen_q = packed.max_seqlen_kv = layout.longest
