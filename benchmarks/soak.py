@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from pitstop import rpc
+from pitstop.concurrency import together
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.router import Route
 from pitstop.protocols import Example, GenerateRequest, Sample, Trajectory
@@ -30,7 +30,7 @@ async def hire(cluster, model, engine, replicas, transport):
     """Gives the fleet, and a function that refits it and trains on. All the servers start at once."""
     config = config_for(model, refit={"transport": transport, "folder": str(cluster.logs / "published")})
     servers = (cluster.replica(engine, model, PYTHONS.get(engine)) for _ in range(replicas))
-    trainer, *started = await rpc.together([cluster.trainer(config), *servers])
+    trainer, *started = await together([cluster.trainer(config), *servers])
     fleet, versions = Fleet(started), itertools.count()
     await fleet.attach(await trainer.address())
 
@@ -99,7 +99,7 @@ async def many_requests(cluster, model, engine, replicas, count, refits=5, token
         over.set()
         return version
 
-    done, *_ = await rpc.together([keep_refitting(), *map(keep_asking, range(count))])
+    done, *_ = await together([keep_refitting(), *map(keep_asking, range(count))])
     print(
         f"{sum(len(sample.tokens) == tokens for sample in samples):,} of {len(samples):,} requests complete, {count:,} "
         f"at a time on {replicas} replicas, in {time.monotonic() - began:.1f} s and across {done} refits; "

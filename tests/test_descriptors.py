@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from pitstop import descriptors, rpc
+from pitstop.concurrency import together
 from pitstop.config.schema import ClusterConfig
 from pitstop.engines.serving.client import ServingClient
 from pitstop.errors import PitstopError, WorkerError
@@ -102,7 +103,7 @@ async def many_episodes():
 
     async with served(patience_s=5) as world, Route(world.fleet, 1024) as route:
         requests = (route.ask(lambda engine: engine.generate(REQUEST)) for _ in range(1024))
-        at_once, *answers = await rpc.together([open_the_gate(), *requests])
+        at_once, *answers = await together([open_the_gate(), *requests])
         return at_once, len(answers), world.said
 
 

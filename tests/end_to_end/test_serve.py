@@ -27,6 +27,7 @@ from typer.testing import CliRunner
 from pitstop import rpc
 from pitstop.backends import find_backend
 from pitstop.cli import app
+from pitstop.concurrency import together
 from pitstop.protocols import NO_VERSION, GenerateRequest
 from tests.support.cluster import SGLANG_PYTHON, VLLM_PYTHON
 from tests.support.models import load, logprobs_of, random_model, save_model
@@ -73,9 +74,9 @@ class Servers:
             async with rpc.session() as session:
                 clients = [rpc.Client(session, name, url, self.token) for name, url in self.urls.items()]
                 engines = [find_backend("engine", client.name)(client, 120) for client in clients]
-                first = await rpc.together(engine.generate(REQUEST) for engine in engines)
+                first = await together(engine.generate(REQUEST) for engine in engines)
                 working = asyncio.ensure_future(asyncio.to_thread(work))
-                rest = await rpc.together(rpc.together(ask(engine, working) for _ in range(2)) for engine in engines)
+                rest = await together(together(ask(engine, working) for _ in range(2)) for engine in engines)
                 samples = [before + one + other for before, (one, other) in zip(first, rest, strict=True)]
                 return await working, dict(zip(self.urls, samples, strict=True))
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pitstop import rpc
+from pitstop.concurrency import cancel
 from pitstop.engines.sglang.refusals import refused_layers, refused_settings
 from pitstop.engines.vllm.refusals import check_settings
 from pitstop.errors import UnreachableError, WorkerError
@@ -62,7 +62,7 @@ def test_an_exception_in_the_last_rank_is_reported_and_not_what_follows_from_it(
         try:
             await asyncio.wait_for(replica.process.failure(), 100)
         finally:
-            await rpc.cancel(asking)
+            await cancel(asking)
 
     with pytest.raises(UnreachableError, match=FIRST_CAUSE):
         start.cluster.run(ask_and_watch())

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from pitstop import rpc
+from pitstop.concurrency import together
 from pitstop.engines.serving.rank_weights import RankWeights
 from pitstop.errors import WorkerError
 from pitstop.protocols import GenerateRequest, Trajectory
@@ -70,7 +70,7 @@ def test_rows_of_any_length_join_and_leave_a_batch_with_the_checkpoints_logprobs
         await asyncio.sleep(0.03 * (index // 2))
         return await rig.engine.generate(asked[index])
 
-    for one, samples in zip(asked, rig.run(rpc.together(map(later, range(len(asked))))), strict=True):
+    for one, samples in zip(asked, rig.run(together(map(later, range(len(asked))))), strict=True):
         assert_sampled_from(load(model_folder(rig.family, seed=1)), one, samples)
 
 

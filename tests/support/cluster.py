@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pitstop import rpc
 from pitstop.backends import find_backend
+from pitstop.concurrency import together
 from pitstop.config.schema import Config
 from pitstop.fleet.replica import Replica
 from pitstop.launch.commands import command
@@ -66,7 +67,7 @@ class Cluster:
             for rank in range(config.trainer.ranks)
         ]
         starting = (self._start("trainer", config.trainer.python, module, spec) for spec in specs)
-        return TrainerClient(await rpc.together(starting), config.trainer)
+        return TrainerClient(await together(starting), config.trainer)
 
     async def _start(self, role, python, module, spec):
         name = f"{role}-{secrets.token_hex(2)}"

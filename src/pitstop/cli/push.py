@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pitstop import rpc
 from pitstop.backends import find_backend
+from pitstop.concurrency import together
 from pitstop.errors import InputError, NoRouteError, WorkerError
 from pitstop.fleet.replica import Replica
 from pitstop.launch.addresses import host_for
@@ -53,9 +54,9 @@ async def _push(publisher: Publisher, check: Check, urls: Sequence[str], token: 
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     async with rpc.session() as session:
         clients = [rpc.Client(session, "the server", url, token) for url in urls]
-        replicas = await rpc.together(_connect(client, timeout_s) for client in clients)
+        replicas = await together(_connect(client, timeout_s) for client in clients)
         version = publisher.publish(time.time_ns() // 10**6)  # no record of earlier pushes is needed to exceed them
-        taken = await rpc.together(_refit(replica, check, publisher.address, version) for replica in replicas)
+        taken = await together(_refit(replica, check, publisher.address, version) for replica in replicas)
     if not all(taken):
         raise WorkerError(f"{taken.count(False)} of {len(taken)} servers did not take the checkpoint")
 

@@ -10,6 +10,7 @@ import msgspec
 import torch
 
 from pitstop import rpc
+from pitstop.concurrency import first, together
 from pitstop.engines.serving.args import Args
 from pitstop.engines.serving.model import Runner, ServedWeights, check_tokens
 from pitstop.engines.serving.sampling import check_temperature
@@ -37,12 +38,12 @@ class Server:
         self._loop = asyncio.get_running_loop()
         routes = (self.info, self.generate, self.score, self.attach, self.commit, self.release, self.restore)
         serving = rpc.serve({f"/{route.__name__}": route for route in routes}, host, port)
-        await rpc.together([self._step_forever(), serving])
+        await together([self._step_forever(), serving])
 
     async def info(self, request: Empty) -> EngineStatus:
         """Answers when the model's thread finishes something, so a queue passes for health and a hang does not."""
         self._progress.clear()
-        await rpc.first([self._progress.wait(), self._on_thread(int)])
+        await first([self._progress.wait(), self._on_thread(int)])
         progress = self._done + sum(len(sequence.sample.tokens) for sequence in self._replies)
         return EngineStatus(**msgspec.structs.asdict(self._info), progress=progress)
 
