@@ -26,7 +26,7 @@ LESSON = [Example(Trajectory.of([1, 2], Sample([3, 4], [0, 0], [0, 0])), 0.5, [1
 SPARE_REFITS = 10
 
 
-async def hire(cluster, model, engine, replicas, transport):
+async def start_workers(cluster, model, engine, replicas, transport):
     """Gives the fleet, and a function that refits it and trains on. All the servers start at once."""
     config = config_for(model, refit={"transport": transport, "folder": str(cluster.logs / "published")})
     servers = (cluster.replica(engine, model, PYTHONS.get(engine)) for _ in range(replicas))
@@ -66,7 +66,7 @@ def held():
 
 
 async def many_refits(cluster, model, engine, transport, count):
-    fleet, step = await hire(cluster, model, engine, 1, transport)
+    fleet, step = await start_workers(cluster, model, engine, 1, transport)
     for number in range(1, count + 1):
         version = await step()
         assert set((await ask(fleet, number, 2)).versions) == {version}
@@ -80,8 +80,8 @@ async def many_requests(cluster, model, engine, replicas, count, refits=5, token
     Where this process is the slow one, a commit can find every server idle. So there are up to `SPARE_REFITS` more,
     until one has met a request halfway.
     """
-    fleet, step = await hire(cluster, model, engine, replicas, "nixl")
-    fleet.room = asyncio.Semaphore(count)  # a run would hold some back, and here all are in flight together
+    fleet, step = await start_workers(cluster, model, engine, replicas, "nixl")
+    fleet.group_slots = asyncio.Semaphore(count)  # a run would hold some back, and here all are in flight together
     began, samples, over = time.monotonic(), [], asyncio.Event()
 
     async def keep_asking(seed):

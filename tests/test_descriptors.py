@@ -17,7 +17,7 @@ from pitstop.concurrency import together
 from pitstop.config.schema import ClusterConfig
 from pitstop.engines.serving.client import ServingClient
 from pitstop.errors import PitstopError, WorkerError
-from pitstop.fleet.monitor import HealthMonitor, Member
+from pitstop.fleet.monitor import HealthMonitor, ManagedReplica
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
 from pitstop.fleet.router import Route
@@ -71,8 +71,8 @@ async def served(patience_s=1):
         engine = ServingClient(rpc.Client(session, "engine-0", f"http://127.0.0.1:{port}", "token"), 60)
         world.replica = Replica("engine-0", "", engine, EngineInfo(1, "float32"), 10)
         world.fleet, world.ask = Fleet([world.replica], has_weights=True), ask
-        async with HealthMonitor(world.fleet, ClusterConfig(patience_s=patience_s), world.said.append) as warden:
-            warden.keep(Member(world.replica, None))
+        async with HealthMonitor(world.fleet, ClusterConfig(patience_s=patience_s), world.said.append) as monitor:
+            monitor.add(ManagedReplica(world.replica, None))
             yield world
 
 
@@ -116,7 +116,7 @@ async def passing_shortage():
         world.gate.set()
         with all_descriptors():
             asking = asyncio.create_task(world.ask())
-            await asyncio.sleep(1.5)  # longer than the warden's patience
+            await asyncio.sleep(1.5)  # longer than the monitor's patience
             assert not asking.done()
         return await asking, world.said, world.fleet.replicas == [world.replica]
 

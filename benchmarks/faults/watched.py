@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from pitstop.cli import main
-from pitstop.controller import checkpoint as checkpoints
+from pitstop.controller import checkpoint
 from pitstop.controller.buffer import Buffer
 from pitstop.controller.loop import Controller
 from pitstop.controller.metrics import MetricsLogger
@@ -59,8 +59,8 @@ async def publish(original, ranks, version):
 
 
 @around(MetricsLogger, "stepped")
-def stepped(original, journal, step, lessons, metrics):
-    original(journal, step, lessons, metrics)
+def stepped(original, logger, step, lessons, metrics):
+    original(logger, step, lessons, metrics)
     tell("stepped", step=step, replicas=metrics["replicas"])
 
 
@@ -107,7 +107,7 @@ for owner, name, phase in [
     (TrainerClient, "optim_step", "train"),
     (TrainerClient, "checkpoint", "copy"),
     (TrainerClient, "checkpointed", "write"),
-    (checkpoints, "describe", "seal"),
+    (checkpoint, "write_manifest", "seal"),
     (Fleet, "refit", "stage"),
 ]:
     setattr(owner, name, announced(getattr(owner, name), phase))

@@ -33,7 +33,7 @@ def exhausted() -> bool:
     return False
 
 
-async def patiently(call: Callable[[], Awaitable[T]]) -> T:
+async def retry_if_exhausted(call: Callable[[], Awaitable[T]]) -> T:
     """Repeats a call for up to a minute while it fails for lack of a descriptor."""
     for _ in range(_TRIES):
         try:

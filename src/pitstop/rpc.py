@@ -50,7 +50,7 @@ class Client:
 
     async def call(self, route: str, body: Any, reply: type[T], timeout_s: float | None, method: str = "POST") -> T:
         """Returns the decoded reply. Time spent waiting for a file descriptor does not count against `timeout_s`."""
-        return await descriptors.patiently(lambda: self._call(route, body, reply, timeout_s, method))
+        return await descriptors.retry_if_exhausted(lambda: self._call(route, body, reply, timeout_s, method))
 
     async def _call(self, route: str, body: Any, reply: type[T], timeout_s: float | None, method: str) -> T:
         where = f"{self.name} ({self.url}{route})"

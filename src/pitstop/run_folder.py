@@ -83,7 +83,7 @@ class Marker(msgspec.Struct):
     settings: dict[str, Any] = {}  # those that a resumed run may change, as they are now
     changes: list[Change] = []
 
-    def going_on(self, step: int, settings: dict[str, Any]) -> "Marker":
+    def resumed(self, step: int, settings: dict[str, Any]) -> "Marker":
         """Returns the marker of a run that has `settings` after `step`. Changes at later steps are undone with them."""
         before = self.settings | {change.key: change.was for change in reversed(self.changes) if change.step > step}
         changes = [change for change in self.changes if change.step <= step]

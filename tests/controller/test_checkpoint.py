@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from pitstop.cli.export import export
-from pitstop.controller.checkpoint import Checkpoints, Position, describe, folder_of, newest_whole
+from pitstop.controller.checkpoint import Checkpoints, Position, folder_of, newest_whole, write_manifest
 from pitstop.errors import InputError
 from pitstop.fleet.trainer_group import Restarts
 from pitstop.run_folder import RunFolder
@@ -42,7 +42,7 @@ def run(tmp_path):
     for step in (2, 4):
         (model := folder_of(path, step) / "model").mkdir(parents=True)
         (model / "weights").write_text(str(step))
-        describe(model.parent, Position(step, 8 * step))
+        write_manifest(model.parent, Position(step, 8 * step))
     return path
 
 

@@ -10,7 +10,7 @@ import pytest
 import pitstop
 from pitstop.api import train
 from pitstop.config.load import load_config
-from pitstop.controller.checkpoint import Position, describe, folder_of
+from pitstop.controller.checkpoint import Position, folder_of, write_manifest
 from pitstop.controller.preflight.plan import make_plan
 from pitstop.controller.resume.decide import marker_for, rewind
 from pitstop.controller.resume.identity import identity
@@ -57,7 +57,7 @@ def begin(*overrides):
             folder.marker = marker_for(plan, identity(plan), runner.run, print)
             rewind(plan.config, folder, print)
     folder_of(folder.path, 2).mkdir(parents=True)
-    describe(folder_of(folder.path, 2), Position(2, 8))
+    write_manifest(folder_of(folder.path, 2), Position(2, 8))
 
 
 def assert_allowed(*overrides):
@@ -96,10 +96,10 @@ def test_settings_of_learning_may_change_and_are_printed_and_recorded(project, c
 
 
 def test_a_change_is_undone_with_the_steps_that_had_it():
-    marker = Marker(FORMAT).going_on(0, {"lr": 1}).going_on(10, {"lr": 2}).going_on(20, {"lr": 3})
+    marker = Marker(FORMAT).resumed(0, {"lr": 1}).resumed(10, {"lr": 2}).resumed(20, {"lr": 3})
     assert [(each.step, each.was, each.now) for each in marker.changes] == [(11, 1, 2), (21, 2, 3)]
-    assert [(each.step, each.was, each.now) for each in marker.going_on(10, {"lr": 3}).changes] == [(11, 1, 3)]
-    assert marker.going_on(10, {"lr": 1}).changes == marker.going_on(0, {"lr": 3}).changes == []
+    assert [(each.step, each.was, each.now) for each in marker.resumed(10, {"lr": 3}).changes] == [(11, 1, 3)]
+    assert marker.resumed(10, {"lr": 1}).changes == marker.resumed(0, {"lr": 3}).changes == []
 
 
 def test_check_refuses_what_train_refuses(project):

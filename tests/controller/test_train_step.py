@@ -15,7 +15,7 @@ from tests.controller.table import TableEngine, TableTrainer, fleet_of, random_t
 from tests.support.cluster import config_for
 
 MIXED, TIED = [0.0, 1.0, 3.0, 0.5], [1.0] * 4
-ACCUMULATE_ALL, UPDATE = ("forward_backward", "policy", 12), ("optim_step", "policy")
+BACKWARD_ALL, UPDATE = ("forward_backward", "policy", 12), ("optim_step", "policy")
 
 
 def step(rewards, engines=None, number=1, served=None, segments=1, **algorithm):
@@ -35,8 +35,8 @@ def step(rewards, engines=None, number=1, served=None, segments=1, **algorithm):
         batch = [await group(*pair) for pair in enumerate(rewards)]
         if served:
             vars(fleet.replicas[0].engine).update(vars(served))
-        async with LogprobCheck(config, trainer, fleet, [7], number, Baseline()) as proof:
-            return await TrainStep(config, trainer).step(number, batch, proof)
+        async with LogprobCheck(config, trainer, fleet, [7], number, Baseline()) as logprob_check:
+            return await TrainStep(config, trainer).step(number, batch, logprob_check)
 
     return trainer, asyncio.run(run())[1]
 
@@ -54,14 +54,14 @@ def test_groups_without_signal_are_skipped_and_the_update_is_the_same():
         1 / 3
     )
     needing_all, _ = step([MIXED, TIED, MIXED], kl=1e-12)
-    assert needing_all.calls == [("forward", "reference", 12), ACCUMULATE_ALL, UPDATE]
+    assert needing_all.calls == [("forward", "reference", 12), BACKWARD_ALL, UPDATE]
     torch.testing.assert_close(skipping.tables["policy"], needing_all.tables["policy"])
     assert not torch.allclose(skipping.tables["policy"], random_table())
 
 
 def test_only_what_comes_after_the_first_update_needs_a_forward_pass_of_its_own():
     trainer, metrics = step([MIXED] * 3, epochs=3)
-    assert trainer.calls == [ACCUMULATE_ALL, UPDATE] * 3 and metrics["drift/updates"] > 0.01
+    assert trainer.calls == [BACKWARD_ALL, UPDATE] * 3 and metrics["drift/updates"] > 0.01
     trainer, _ = step([MIXED] * 3, mini_batches=3)
     assert trainer.calls == [("forward", "policy", 8), *[("forward_backward", "policy", 4), UPDATE] * 3]
 
@@ -81,7 +81,7 @@ def test_an_episode_teaches_the_same_in_one_segment_as_in_two(name):
 def test_ppo_also_trains_the_value_model():
     trainer, metrics = step([MIXED] * 3, name="ppo", value_lr=1.0)
     value = [("forward_backward", "value", 12), ("optim_step", "value")]
-    assert trainer.calls == [("forward", "value", 12), ACCUMULATE_ALL, UPDATE, *value]
+    assert trainer.calls == [("forward", "value", 12), BACKWARD_ALL, UPDATE, *value]
     assert trainer.tables["value"].max() > 0 and metrics["value/loss"] > 0
 
 
@@ -102,7 +102,7 @@ def test_a_broken_replica_is_named_though_its_groups_are_skipped():
         step([MIXED, TIED] * 2, [TableEngine(random_table()), TableEngine(random_table(5))])
 
 
-def test_a_batch_that_is_all_stale_is_proved_by_a_probe():
+def test_a_batch_that_is_all_stale_is_checked_by_a_probe():
     def stale_step(served):
         return step([MIXED], [TableEngine(random_table(5), 1)], 4, TableEngine(served, 3), max_staleness=2)[1]
 

@@ -38,7 +38,7 @@ class Run:
     def __init__(self, lr=1.0, cuts=(), **algorithm):
         self.config = config_for("m", algorithm=algorithm, rollout={"max_tokens": LENGTH}, trainer={"lr": lr})
         self.trainer, self.engine = TableTrainer(self.config), TableEngine(random_table())
-        self.learning, self.cuts, self.number = TrainStep(self.config, self.trainer), cuts, 0
+        self.train_step, self.cuts, self.number = TrainStep(self.config, self.trainer), cuts, 0
 
     def step(self, rewards=REWARDS):
         self.engine.version, self.number = self.number, self.number + 1
@@ -55,8 +55,8 @@ class Run:
             episodes = [episode_of(whole, self.cuts if index else ()) for index, whole in enumerate(wholes)]
             batch.append([Rollout(None, e, "engine-0", r, {"r": r}) for e, r in zip(episodes, rewards, strict=True)])
             self.sampled.append([torch.tensor(whole.tokens) for whole in wholes])
-        async with LogprobCheck(self.config, self.trainer, fleet, [7], self.number, Baseline()) as proof:
-            return await self.learning.step(self.number, batch, proof)
+        async with LogprobCheck(self.config, self.trainer, fleet, [7], self.number, Baseline()) as logprob_check:
+            return await self.train_step.step(self.number, batch, logprob_check)
 
 
 def episode_of(whole, cuts):
@@ -115,12 +115,12 @@ def test_updates_that_are_not_finite_are_skipped_and_three_such_steps_stop_the_r
         outputs = run.trainer.outputs
         run.trainer.outputs = lambda *given: outputs(*given) - torch.tensor([0.0] * (LENGTH - 1) + [math.inf])
     for _ in range(3):
-        run.learning.check_finite()
+        run.train_step.check_finite()
         metrics = run.step()
-        assert metrics["updates/skipped"] == 2 and "grad_norm" not in metrics and not run.learning.moved
+        assert metrics["updates/skipped"] == 2 and "grad_norm" not in metrics and not run.train_step.moved
     assert torch.equal(run.trainer.tables["policy"], random_table())
     with pytest.raises(NotFiniteError, match=rf"3 steps in a row.* policy model .*mine.py:{loss}.*lower trainer.lr"):
-        run.learning.check_finite()
+        run.train_step.check_finite()
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_a_step_on_which_a_model_gives_nan_is_whole_and_the_next_one_learns(algo
         for _ in range(2):
             metrics = run.step()
             assert metrics["updates/skipped"] == skipped and metrics["groups/tied"] == 0
-            run.learning.check_finite()
+            run.train_step.check_finite()
         table[257] = sound
         run.engine.table = run.trainer.tables["policy"].detach().clone()
         metrics = run.step()
@@ -152,10 +152,10 @@ def test_a_step_without_a_gradient_does_not_hide_that_nothing_is_learned():
     run = Run(name="dr_grpo")
     beyond_float32 = [0.0, 1e60, 0.0, 0.0]
     for rewards in (beyond_float32, beyond_float32, [1.0] * 4, beyond_float32):
-        run.learning.check_finite()
+        run.train_step.check_finite()
         run.step(rewards)
     with pytest.raises(NotFiniteError):
-        run.learning.check_finite()
+        run.train_step.check_finite()
 
 
 def test_a_step_that_is_cut_short_says_whether_the_trainer_has_moved():
@@ -164,7 +164,7 @@ def test_a_step_that_is_cut_short_says_whether_the_trainer_has_moved():
     run.engine.table = random_table(5)
     with pytest.raises(LogprobGapError):
         run.step()
-    assert not run.learning.moved
+    assert not run.train_step.moved
 
     run = Run(epochs=2)
     accumulate = run.trainer.forward_backward
@@ -177,4 +177,4 @@ def test_a_step_that_is_cut_short_says_whether_the_trainer_has_moved():
     run.trainer.forward_backward = fail_after_an_update
     with pytest.raises(MemoryError):
         run.step()
-    assert run.learning.moved
+    assert run.train_step.moved

@@ -77,8 +77,8 @@ def test_replicas_join_leave_and_are_replaced_and_the_token_shows_nowhere(projec
     for variable in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(variable, raising=False)
     with Cluster(project) as cluster, Live(project, *SETTINGS, "cluster.patience_s=5", gate=2) as run:
-        guest = cluster.run(cluster.replica("builtin", model_folder(seed=1)))
-        kept = Path(os.environ["XDG_STATE_HOME"] + "-guest", "pitstop/token")
+        external = cluster.run(cluster.replica("builtin", model_folder(seed=1)))
+        kept = Path(os.environ["XDG_STATE_HOME"] + "-external", "pitstop/token")
         kept.parent.mkdir(parents=True)
         kept.touch(0o600)
         kept.write_text(cluster.token)
@@ -93,14 +93,14 @@ def test_replicas_join_leave_and_are_replaced_and_the_token_shows_nowhere(projec
             urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
         assert "the last replica" in run.fleet("--leave", "engine-0").stderr
 
-        assert f"engine-1  {guest.url}  serving" in run.fleet("--join", guest.url).stdout
-        assert "already part of this run" in run.fleet("--join", guest.url).stderr
+        assert f"engine-1  {external.url}  serving" in run.fleet("--join", external.url).stdout
+        assert "already part of this run" in run.fleet("--join", external.url).stderr
         run.worker("engine-0").suspend()
         run.reach(4)
         run.until_said("engine-0 is in service")
-        assert guest.url not in run.fleet("--leave", guest.url).stdout
+        assert external.url not in run.fleet("--leave", external.url).stdout
         run.finish()
-        assert cluster.run(guest.engine.info()) == guest.info
+        assert cluster.run(external.engine.info()) == external.info
 
     assert_each_step_and_task_once(project, TASKS)
     assert [rows(project, "metrics")[step - 1]["replicas"] for step in (2, 8)] == [1, 1]

@@ -1,4 +1,4 @@
-"""Long queues, stalls and tasks that fail, with the real fleet, warden, sampler and buffer on simulated engines."""
+"""Long queues, stalls and tasks that fail, with the real fleet, monitor, sampler and buffer on simulated engines."""
 
 import asyncio
 import functools
@@ -13,7 +13,7 @@ from pitstop.controller.buffer import Buffer
 from pitstop.errors import UnreachableError, WorkerError
 from pitstop.fleet import monitor, pool, router
 from pitstop.fleet.left_out import LeftOut
-from pitstop.fleet.monitor import HEALTHY_STEPS, HealthMonitor, Member
+from pitstop.fleet.monitor import HEALTHY_STEPS, HealthMonitor, ManagedReplica
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
 from pitstop.protocols import EngineInfo, GenerateRequest, Sample
@@ -115,35 +115,39 @@ class World:
         )
         self._stack = AsyncExitStack()
         await self._stack.enter_async_context(asyncio.timeout(30))
-        self.wardens = [await self._warden(role) for role in dict.fromkeys(["engine", self.at_fault])]
-        self.fleet, *teachers = (warden.fleet for warden in self.wardens)
-        self.members = [member for warden in self.wardens for member in warden.members]
+        self.monitors = [await self._monitor(role) for role in dict.fromkeys(["engine", self.at_fault])]
+        self.fleet, *teachers = (monitor.fleet for monitor in self.monitors)
+        self.managed = [managed for monitor in self.monitors for managed in monitor.managed]
         environment, left_out = Environment(self.config, model()), LeftOut(self.tasks, self.said.append)
-        self.sampler = RolloutWorker(self.config, self.fleet, next(iter(teachers), None), environment, [], left_out)
+        self.rollout_worker = RolloutWorker(
+            self.config, self.fleet, next(iter(teachers), None), environment, [], left_out
+        )
         return self
 
     async def __aexit__(self, *error):
         await self._stack.__aexit__(*error)
 
-    async def _warden(self, role):
+    async def _monitor(self, role):
         async def start(name):
             return Replica(name, "", engine := Simulated(self), EngineInfo(1, "float32"), 10, engine)
 
         starts = [functools.partial(start, f"{role}-{n}") for n in range(self.replicas)]
-        members = [Member(await each(), each) for each in starts]
-        fleet = Fleet([member.replica for member in members], has_weights=True)
-        warden = await self._stack.enter_async_context(HealthMonitor(fleet, self.config.cluster, self.said.append))
-        for member in members:
-            warden.keep(member)
-        return warden
+        replicas = [ManagedReplica(await each(), each) for each in starts]
+        fleet = Fleet([managed.replica for managed in replicas], has_weights=True)
+        monitor = await self._stack.enter_async_context(HealthMonitor(fleet, self.config.cluster, self.said.append))
+        for managed in replicas:
+            monitor.add(managed)
+        return monitor
 
     async def watched(self, work):
-        return await first([work, *(warden.failure() for warden in self.wardens)])
+        return await first([work, *(monitor.failure() for monitor in self.monitors)])
 
     async def train(self, steps=4, prompts=6, max_staleness=0):
         """Returns the prompts of each batch."""
         order, batches = in_training_order(self.tasks, 0), []
-        async with Buffer(order, self.sampler.group, prompts=prompts, steps=steps, max_staleness=max_staleness) as b:
+        async with Buffer(
+            order, self.rollout_worker.group, prompts=prompts, steps=steps, max_staleness=max_staleness
+        ) as b:
             for version in range(steps):
                 b.admit(version)
                 batches.append([group[0].task.prompt for group in await self.watched(b.take(bool, 0))])
@@ -181,7 +185,7 @@ def fine(count):
 @synchronous
 async def test_a_queue_that_takes_many_timeouts_costs_nothing():
     async with World(fine(20), token_s=TIMEOUT_S / 10) as world:
-        assert len(await world.watched(world.sampler.greedy_all(world.tasks))) == 20 and not world.said
+        assert len(await world.watched(world.rollout_worker.greedy_all(world.tasks))) == 20 and not world.said
 
 
 @synchronous
@@ -207,7 +211,7 @@ async def test_a_probe_counts_as_work():
 async def test_a_pause_that_the_run_asked_for_is_no_stall(pause):
     async with World(fine(1)) as world:
         (replica := world.fleet.replicas[0]).engine.stalled = True
-        waiting = asyncio.create_task(world.sampler.greedy(world.tasks[0]))
+        waiting = asyncio.create_task(world.rollout_worker.greedy(world.tasks[0]))
         if pause == "release":
             await world.fleet.release()
             await asyncio.sleep(5 * TIMEOUT_S)
@@ -227,9 +231,9 @@ async def test_a_task_that_fails_is_named_once_and_left_out_and_uses_no_restart(
         others = (task.prompt for task in in_training_order(world.tasks, 0) if task.prompt != word)
         assert [len(batch) for batch in batches] == [6] * 4
         assert list(itertools.chain(*batches)) == list(itertools.islice(others, 24))
-        assert world.left_out == ["tasks.jsonl, line 5"] and len(world.sampler.left_out) == 1
+        assert world.left_out == ["tasks.jsonl, line 5"] and len(world.rollout_worker.left_out) == 1
         await world.fleet.until(lambda: len(world.fleet.replicas) == replicas)
-        assert [member.restarts for member in world.members] == [0] * replicas
+        assert [managed.restarts for managed in world.managed] == [0] * replicas
         if not max_staleness:
             assert world.crashes == crashes
 
@@ -238,17 +242,17 @@ async def test_a_task_that_fails_is_named_once_and_left_out_and_uses_no_restart(
 async def test_a_crash_is_found_when_the_server_outlives_its_model_and_answers_with_errors():
     async with World([*fine(5), "errs"]) as world:
         await world.train()
-        assert world.left_out == ["tasks.jsonl, line 6"] and world.members[0].restarts == 0
+        assert world.left_out == ["tasks.jsonl, line 6"] and world.managed[0].restarts == 0
 
 
 @synchronous
 async def test_several_tasks_that_fail_are_each_found_also_when_held_out():
     async with World(["crashes 1", *fine(3), "refused", "crashes 2", "later"]) as world:
         for _ in range(2):
-            rollouts = await world.watched(world.sampler.greedy_all(world.tasks))
+            rollouts = await world.watched(world.rollout_worker.greedy_all(world.tasks))
             assert [rollout.task.prompt for rollout in rollouts] == fine(3)
             assert world.left_out == [f"tasks.jsonl, line {n}" for n in (1, 5, 6, 7)]
-        assert world.members[0].restarts == 0
+        assert world.managed[0].restarts == 0
 
 
 @synchronous
@@ -263,10 +267,10 @@ async def test_requests_in_flight_at_losses_that_they_did_not_cause_are_all_answ
     async with World(fine(6), restarts=2, token_s=0.002) as world:
         training = asyncio.create_task(world.train(steps=1))
         for _ in range(2):
-            while world.fleet.stay(world.fleet.replicas[0]).requests < 6:
+            while world.fleet.period_of(world.fleet.replicas[0]).requests < 6:
                 await asyncio.sleep(0)
             await world.lose()
-        assert sorted((await training)[0]) == fine(6) and not world.left_out and world.members[0].restarts == 2
+        assert sorted((await training)[0]) == fine(6) and not world.left_out and world.managed[0].restarts == 2
 
 
 @synchronous
@@ -305,12 +309,12 @@ async def test_a_run_in_which_every_task_fails_stops_with_the_cause(word, tasks,
 @synchronous
 async def test_the_count_of_restarts_resets_after_healthy_steps_and_not_before(role):
     async with World(fine(1), at_fault=role) as world:
-        fleet = world.wardens[-1].fleet
+        fleet = world.monitors[-1].fleet
         for steps in (HEALTHY_STEPS, HEALTHY_STEPS, HEALTHY_STEPS - 1):
             await world.lose(fleet)
-            assert world.members[-1].restarts == 1
+            assert world.managed[-1].restarts == 1
             for _ in range(steps):
-                world.sampler.stepped()
+                world.rollout_worker.stepped()
                 await asyncio.sleep(0)
         with pytest.raises(WorkerError, match="IndexError"):
             await world.lose(fleet)

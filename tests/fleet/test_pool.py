@@ -1,4 +1,4 @@
-"""The fleet, its warden and its routes, with replicas that fail on cue. tests/end_to_end has real ones."""
+"""The fleet, its monitor and its routes, with replicas that fail on cue. tests/end_to_end has real ones."""
 
 import asyncio
 import functools
@@ -9,9 +9,9 @@ import pytest
 from pitstop.config.schema import ClusterConfig
 from pitstop.errors import UnreachableError, WorkerError
 from pitstop.fleet import monitor, pool, router
-from pitstop.fleet.monitor import HealthMonitor, Member
+from pitstop.fleet.monitor import HealthMonitor, ManagedReplica
 from pitstop.fleet.pool import Fleet
-from pitstop.fleet.replica import Refit
+from pitstop.fleet.replica import RefitStats
 from pitstop.fleet.router import Route
 from pitstop.protocols import EngineInfo
 from pitstop.refit import RefitError
@@ -24,10 +24,10 @@ class Scripted:
     name: str
     refusals: int = 0  # of its next refits
     version: int | None = None
-    latest: Refit | None = None
+    latest: RefitStats | None = None
     load: int = 0
     awake: asyncio.Event = field(default_factory=asyncio.Event)
-    url, process, excused, info = "", None, False, EngineInfo(1, "float32")
+    url, process, blocked, info = "", None, False, EngineInfo(1, "float32")
 
     def __post_init__(self):
         self.awake.set()
@@ -40,7 +40,7 @@ class Scripted:
         if self.refusals:
             self.refusals -= 1
             raise RefitError("wrong digest")
-        self.version, self.latest = version, Refit(0, 0, 1, 0, "shm", "staged")
+        self.version, self.latest = version, RefitStats(0, 0, 1, 0, "shm", "staged")
 
 
 @dataclass
@@ -72,12 +72,12 @@ def on_a_fleet(names, restarts=1):
                 return Scripted(f"{name}+")
 
             config = ClusterConfig(restarts=restarts, patience_s=0.2)
-            async with asyncio.timeout(30), HealthMonitor(fleet := Fleet(replicas), config, print) as warden:
+            async with asyncio.timeout(30), HealthMonitor(fleet := Fleet(replicas), config, print) as monitor:
                 for replica in replicas:
-                    warden.keep(Member(replica, functools.partial(start, replica.name)))
+                    monitor.add(ManagedReplica(replica, functools.partial(start, replica.name)))
                 await fleet.attach("trainer")
                 await fleet.refit(0)
-                await test(fleet, warden, *replicas)
+                await test(fleet, monitor, *replicas)
 
         return lambda: asyncio.run(run())
 
@@ -90,7 +90,7 @@ async def ask(fleet):
 
 
 @on_a_fleet("ab")
-async def test_a_stuck_replicas_request_goes_elsewhere_and_its_successor_is_refitted_first(fleet, warden, a, b):
+async def test_a_stuck_replicas_request_goes_elsewhere_and_its_successor_is_refitted_first(fleet, monitor, a, b):
     a.awake.clear()
     assert await ask(fleet) == ("b", 0)
     await fleet.until(lambda: len(fleet.replicas) == 2)
@@ -98,7 +98,7 @@ async def test_a_stuck_replicas_request_goes_elsewhere_and_its_successor_is_refi
 
 
 @on_a_fleet("ab")
-async def test_a_replica_that_misses_a_version_serves_nothing_until_it_has_it(fleet, warden, a, b):
+async def test_a_replica_that_misses_a_version_serves_nothing_until_it_has_it(fleet, monitor, a, b):
     a.refusals = 1
     await fleet.refit(1)
     assert fleet.replicas == [b] and await ask(fleet) == ("b", 1)
@@ -107,9 +107,9 @@ async def test_a_replica_that_misses_a_version_serves_nothing_until_it_has_it(fl
 
 
 @on_a_fleet("a")
-async def test_no_replica_joins_while_the_trainers_weights_change(fleet, warden, a):
+async def test_no_replica_joins_while_the_trainers_weights_change(fleet, monitor, a):
     await fleet.hold()
-    joining = asyncio.create_task(warden.admit(Member(late := Scripted("b"), None)))
+    joining = asyncio.create_task(monitor.admit(ManagedReplica(late := Scripted("b"), None)))
     assert not (await asyncio.wait([joining], timeout=0.05))[0] and late.version is None
     await fleet.refit(1)
     await joining
@@ -117,26 +117,26 @@ async def test_no_replica_joins_while_the_trainers_weights_change(fleet, warden,
 
 
 @on_a_fleet("ab", restarts=0)
-async def test_the_run_goes_on_without_a_spent_replica_and_ends_with_the_last(fleet, warden, a, b):
+async def test_the_run_goes_on_without_a_spent_replica_and_ends_with_the_last(fleet, monitor, a, b):
     a.awake.clear()
     await fleet.refit(1)
     assert await ask(fleet) == ("b", 1)
     b.awake.clear()
     with pytest.raises(WorkerError, match=r"b has not answered for 0\.2 s"):
-        await warden.failure()
+        await monitor.failure()
 
 
 @on_a_fleet("ab")
-async def test_when_no_replica_can_take_its_weights_the_trainer_is_blamed(fleet, warden, a, b):
+async def test_when_no_replica_can_take_its_weights_the_trainer_is_blamed(fleet, monitor, a, b):
     a.refusals = b.refusals = 100
     refitting = asyncio.create_task(fleet.refit(1))
     with pytest.raises(UnreachableError, match="no replica can take the trainer's weights: wrong digest"):
-        await fleet.impasse()
+        await fleet.refit_failure()
     refitting.cancel()
 
 
 @on_a_fleet("a")
-async def test_a_request_that_a_healthy_replica_keeps_refusing_is_an_error(fleet, warden, a):
+async def test_a_request_that_a_healthy_replica_keeps_refusing_is_an_error(fleet, monitor, a):
     async def refused(engine):
         raise WorkerError("too long")
 

@@ -12,7 +12,7 @@ def placed(gpus, ranks, replicas, tp):
 
 
 def gpus_of(groups):
-    return [seat.gpus for group in groups for seat in group]
+    return [assignment.gpus for group in groups for assignment in group]
 
 
 def test_processes_get_their_own_gpus_while_there_are_enough():

@@ -78,7 +78,7 @@ def commands_on(*nodes):
 
 
 def workers_on(*nodes):
-    marks = ("ray::Agent", "keeper.py", "SharedMemory", "resource_tracker", "-m pitstop")
+    marks = ("ray::NodeAgent", "keeper.py", "SharedMemory", "resource_tracker", "-m pitstop")
     return [command for command in commands_on(*nodes) if any(mark in command for mark in marks)]
 
 

@@ -12,8 +12,8 @@ def on_gpus(nodes=NODES, **settings):
     return spread(config_for("unused", device="cuda", **settings), nodes)
 
 
-def where(seats):
-    return [(seat.node.address, seat.gpus) for seat in seats]
+def where(assignments):
+    return [(assignment.node.address, assignment.gpus) for assignment in assignments]
 
 
 def test_a_run_that_fits_on_one_node_takes_only_that():

@@ -9,12 +9,12 @@ from rich.console import Console
 from pitstop.concurrency import RunSync, event_loop, first
 from pitstop.config.schema import Config
 from pitstop.controller.checkpoint import Position
+from pitstop.controller.deployment import deploy
 from pitstop.controller.preflight.plan import Plan, make_plan
 from pitstop.controller.resume.decide import check_folder, has_finished, marker_for, rewind
 from pitstop.controller.resume.identity import Identity, identity
 from pitstop.controller.signals import StopSignals
 from pitstop.controller.supervisor import Supervisor
-from pitstop.controller.workers import hired
 from pitstop.report.progress import Progress
 from pitstop.report.streams import forgiving_streams
 from pitstop.run_folder import RunFolder
@@ -34,13 +34,13 @@ def train(asked: Config, rewards: Sequence[Source] = ()) -> Path:
         config = plan.config
         # A notebook gets plain lines. Its kernel sets FORCE_COLOR, which rich would take for a terminal.
         console = Console(highlight=False, force_jupyter=False, force_terminal=sys.stdout.isatty())
-        ours = identity(plan)
+        run_identity = identity(plan)
         with RunFolder(config, plan.model.tokenizer) as folder, Progress(config.steps, console) as progress:
-            folder.marker = marker_for(plan, ours, run, progress.warn)
+            folder.marker = marker_for(plan, run_identity, run, progress.warn)
             if not has_finished(config, folder.marker, progress.say):
                 at = rewind(config, folder, progress.warn)
                 with StopSignals(progress.warn) as signals:
-                    run(_supervise(plan, ours, folder, progress, signals, at))
+                    run(_supervise(plan, run_identity, folder, progress, signals, at))
             progress.say(f"the trained model is in {folder.path / 'model'}")
     return folder.path / "model"
 
@@ -52,10 +52,10 @@ def _printed(plan: Plan) -> Plan:
 
 
 async def _supervise(
-    plan: Plan, ours: Identity, folder: RunFolder, progress: Progress, signals: StopSignals, at: Position
+    plan: Plan, run_identity: Identity, folder: RunFolder, progress: Progress, signals: StopSignals, at: Position
 ) -> None:
     async def supervise() -> None:
-        async with hired(plan, folder.logs) as workers:
-            await Supervisor(plan, ours.models, workers, folder, progress, signals).run(at)
+        async with deploy(plan, folder.logs) as deployment:
+            await Supervisor(plan, run_identity.models, deployment, folder, progress, signals).run(at)
 
     await first([supervise(), signals.forced_stop()])

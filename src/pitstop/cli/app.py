@@ -160,15 +160,22 @@ def serve(
 ) -> None:
     """Serve a model whose weights `pitstop push` can replace, until Ctrl-C."""
     with reported():
-        from pitstop.config.load import engine_args, located
+        from pitstop.config.load import absolute_if_path, engine_args
         from pitstop.config.schema import EngineConfig
 
-        python = located("engine.python", python) if python else None
+        python = absolute_if_path("engine.python", python) if python else None
         settings = EngineConfig(backend=engine or "builtin", python=python, tp=tp, args=engine_args(args or []))
         from pitstop.cli.serve import serve
 
         serve(
-            located("model", model), settings, name=model, device=device, dtype=dtype, host=host, port=port, logs=logs
+            absolute_if_path("model", model),
+            settings,
+            name=model,
+            device=device,
+            dtype=dtype,
+            host=host,
+            port=port,
+            logs=logs,
         )
 
 
@@ -184,6 +191,6 @@ def push(
     """Replace the weights of running servers, without failing a request."""
     with reported():
         from pitstop.cli.push import push
-        from pitstop.config.load import located
+        from pitstop.config.load import absolute_if_path
 
-        push(located("model", checkpoint), to + (more or []), transport, timeout)
+        push(absolute_if_path("model", checkpoint), to + (more or []), transport, timeout)

@@ -10,7 +10,7 @@ from importlib.metadata import entry_points
 import psutil
 import torch
 
-from pitstop.config.load import located
+from pitstop.config.load import absolute_if_path
 from pitstop.launch.interpreters import lacks, own_source, versions
 from pitstop.refit import speed, transports
 
@@ -21,7 +21,7 @@ _MEASURE_S = 120
 
 
 def doctor(pythons: list[str]) -> None:
-    for title, lines in examine([located("engine.python", each) for each in pythons]).items():
+    for title, lines in examine([absolute_if_path("engine.python", each) for each in pythons]).items():
         print(title)
         for name, text in lines:
             print(f"  {name:<13} {text}", flush=True)

@@ -43,9 +43,9 @@ def serve(
         text=True,
         name=name,
     )
-    seat = Assignment(this_machine(), gpus, settings.tp)
+    assignment = Assignment(this_machine(), gpus, settings.tp)
     name = f"{settings.backend}-{os.getpid()}"
-    to_run = command(name, settings.python, engine.module, spec, token, threads_for(seat, [seat]))
+    to_run = command(name, settings.python, engine.module, spec, token, threads_for(assignment, [assignment]))
     if logs:
         logs.mkdir(parents=True, exist_ok=True)
     asyncio.run(_until_stopped(to_run, logs, settings.timeout_s))

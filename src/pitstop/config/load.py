@@ -105,7 +105,7 @@ def engine_args(pairs: Sequence[str]) -> dict[str, Any]:
     return {key: _parsed(f"engine.args.{key}", text) for key, _, text in (pair.partition("=") for pair in pairs)}
 
 
-def located(key: str, value: str) -> str:
+def absolute_if_path(key: str, value: str) -> str:
     """A command line's value for `key`, made absolute if it is a path."""
     return _anchored(key, value, Path.cwd())
 

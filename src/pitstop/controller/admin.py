@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from pitstop import rpc
-from pitstop.controller.workers import Workers
+from pitstop.controller.deployment import Deployment
 from pitstop.errors import InputError, WorkerError
 from pitstop.fleet.monitor import HealthMonitor
 from pitstop.launch.addresses import host_for
@@ -46,28 +46,30 @@ class ReplicaStatus(msgspec.Struct):
     restarts: int
 
 
-class _Door:
-    def __init__(self, warden: HealthMonitor, workers: Workers) -> None:
-        self._warden, self._workers = warden, workers
-        self._numbers, self._joining = itertools.count(len(warden.members)), set[str]()
+class _AdminApi:
+    def __init__(self, monitor: HealthMonitor, deployment: Deployment) -> None:
+        self._monitor, self._deployment = monitor, deployment
+        self._numbers, self._joining = itertools.count(len(monitor.managed)), set[str]()
 
     async def fleet(self, request: rpc.Empty) -> list[ReplicaStatus]:
-        serving = self._warden.fleet.replicas
-        members = ((member.replica, member.restarts) for member in self._warden.members)
-        return [ReplicaStatus(each.name, each.url, each in serving, each.load, restarts) for each, restarts in members]
+        serving = self._monitor.fleet.replicas
+        replicas = ((managed.replica, managed.restarts) for managed in self._monitor.managed)
+        return [ReplicaStatus(each.name, each.url, each in serving, each.load, restarts) for each, restarts in replicas]
 
     async def join(self, request: _Join) -> rpc.Empty:
-        plan, url = self._workers.plan, request.url.rstrip("/")
+        plan, url = self._deployment.plan, request.url.rstrip("/")
         if plan.config.cluster.colocate:
             raise InputError("a run with cluster.colocate takes only the engines that it starts")
         if not is_loopback(host_for([url], "--join")) and is_loopback(plan.host) and not plan.placement.remote:
             raise InputError(f"{url} is on another host, and this run's trainer listens on loopback only")
         teachers = (each.rstrip("/") for each in plan.config.teacher.urls)
-        if url in (*self._joining, *teachers, *(member.replica.url for member in self._warden.members)):
+        if url in (*self._joining, *teachers, *(managed.replica.url for managed in self._monitor.managed)):
             raise InputError(f"{url} is already part of this run")
         self._joining.add(url)
         try:
-            await self._warden.admit(await self._workers.guest(f"engine-{next(self._numbers)}", url, request.token))
+            await self._monitor.admit(
+                await self._deployment.connect_external(f"engine-{next(self._numbers)}", url, request.token)
+            )
         except RefitError as error:
             raise WorkerError(str(error)) from None
         finally:
@@ -75,18 +77,18 @@ class _Door:
         return rpc.Empty()
 
     async def leave(self, request: _Leave) -> rpc.Empty:
-        await self._warden.remove(request.name)
+        await self._monitor.remove(request.name)
         return rpc.Empty()
 
 
 @asynccontextmanager
-async def open_door(run: Path, warden: HealthMonitor, workers: Workers) -> AsyncIterator[None]:
-    door, config = _Door(warden, workers), workers.plan.config
-    routes: dict[str, rpc.Handler] = {"/fleet": door.fleet, "/join": door.join, "/leave": door.leave}
-    async with rpc.listening(routes, workers.token, max_bytes=_MAX_REQUEST_BYTES) as port:
+async def admin_server(run: Path, monitor: HealthMonitor, deployment: Deployment) -> AsyncIterator[None]:
+    api, config = _AdminApi(monitor, deployment), deployment.plan.config
+    routes: dict[str, rpc.Handler] = {"/fleet": api.fleet, "/join": api.join, "/leave": api.leave}
+    async with rpc.listening(routes, deployment.token, max_bytes=_MAX_REQUEST_BYTES) as port:
         with tempfile.NamedTemporaryFile("w", prefix="pitstop-token-") as secret:
             if ours := not os.environ.get(rpc.TOKEN_VARIABLE):
-                print(workers.token, end="", file=secret, flush=True)
+                print(deployment.token, end="", file=secret, flush=True)
             wait_s = config.trainer.timeout_s + 4 * config.refit.timeout_s  # a step to end, and then a refit
             address = _Address(f"http://127.0.0.1:{port}", secret.name if ours else None, wait_s)
             (run / _ADDRESS).write_bytes(msgspec.json.encode(address))

@@ -64,7 +64,7 @@ def is_checkpoint(folder: Path) -> bool:
     return (folder / _MANIFEST).is_file()
 
 
-def describe(folder: Path, position: Position) -> None:
+def write_manifest(folder: Path, position: Position) -> None:
     (folder / _POSITION).write_bytes(msgspec.json.encode(position))
     digests = {str(path.relative_to(folder)): _digest(path) for path in sorted(folder.rglob("*")) if path.is_file()}
     (folder / _MANIFEST).write_bytes(msgspec.json.encode(_Manifest(FORMAT, digests)))
@@ -109,7 +109,7 @@ def newest_whole(run: Path, say: Callable[[str], None], tidy: bool = True) -> Po
     """
     for left in reversed(range(_READS)):
         try:
-            at, damaged = _survey(run)
+            at, damaged = _find_whole(run)
             break
         except OSError as error:
             if not left:
@@ -128,7 +128,7 @@ def newest_whole(run: Path, say: Callable[[str], None], tidy: bool = True) -> Po
     return at
 
 
-def _survey(run: Path) -> tuple[Position, dict[Path, str]]:
+def _find_whole(run: Path) -> tuple[Position, dict[Path, str]]:
     """Returns the newest whole checkpoint's position, and what is wrong with each newer one."""
     damaged: dict[Path, str] = {}
     for folder in reversed(checkpoints_of(run)):
@@ -205,7 +205,7 @@ class Checkpoints:
             await self._trainer.checkpointed()
             self._needs_trainer = False
             add_tokenizer(self._folder.tokenizer, partial / "model")
-            await asyncio.to_thread(describe, partial, position)
+            await asyncio.to_thread(write_manifest, partial, position)
             self._folder.flush()
         except UnreachableError:
             raise

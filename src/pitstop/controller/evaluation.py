@@ -10,8 +10,8 @@ from pathlib import Path
 
 from pitstop.algorithms.estimates import Estimate, mean_of, pass_at
 from pitstop.concurrency import first, together
+from pitstop.controller.deployment import deploy
 from pitstop.controller.preflight.plan import Plan
-from pitstop.controller.workers import hired
 from pitstop.errors import InputError
 from pitstop.fleet.left_out import LeftOut
 from pitstop.fleet.monitor import HealthMonitor
@@ -26,19 +26,21 @@ async def sample_all(plan: Plan, greedy: bool) -> list[Group]:
     """Returns a group for each task that is not left out. The engines' logs are kept only after a failure."""
     logs = Path(tempfile.mkdtemp(prefix="pitstop-eval-"))
     say = functools.partial(print, file=sys.stderr)
-    async with hired(plan, logs) as workers:
-        members = await workers.replicas("engine")
-        fleet = Fleet([member.replica for member in members], has_weights=True)
-        sampler = RolloutWorker(plan.config, fleet, None, plan.environment, plan.rewards, LeftOut(plan.tasks, say))
+    async with deploy(plan, logs) as deployment:
+        replicas = await deployment.start_replicas("engine")
+        fleet = Fleet([managed.replica for managed in replicas], has_weights=True)
+        rollout_worker = RolloutWorker(
+            plan.config, fleet, None, plan.environment, plan.rewards, LeftOut(plan.tasks, say)
+        )
 
         async def sample(task: Task) -> Group | None:
-            return await (sampler.greedy_all([task]) if greedy else sampler.group(task, task.id))
+            return await (rollout_worker.greedy_all([task]) if greedy else rollout_worker.group(task, task.id))
 
-        async with HealthMonitor(fleet, plan.config.cluster, say) as warden:
-            for member in members:
-                warden.keep(member)
-            groups = await first([together(map(sample, plan.tasks)), warden.failure()])
-    if sampler.left_out:
+        async with HealthMonitor(fleet, plan.config.cluster, say) as monitor:
+            for managed in replicas:
+                monitor.add(managed)
+            groups = await first([together(map(sample, plan.tasks)), monitor.failure()])
+    if rollout_worker.left_out:
         say(f"the engines' logs are in {logs}")
     else:
         shutil.rmtree(logs)

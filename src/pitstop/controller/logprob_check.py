@@ -131,9 +131,9 @@ class LogprobCheck:
             if ours:
                 gaps[rollout.replica] += Gap.of(ours, rollout.logprobs, rollout.versions, version)
         unknown = [rollout for rollout, ours in rollouts.items() if not ours]
-        witnesses = [(name, each) for name in gaps for each in await self._witnesses(name, gaps[name].tokens, unknown)]
-        scores = await self._trainer.forward([trajectory for _, trajectory in witnesses]) if witnesses else []
-        for (name, trajectory), ours in zip(witnesses, scores, strict=True):
+        extra = [(name, each) for name in gaps for each in await self._more_to_score(name, gaps[name].tokens, unknown)]
+        scores = await self._trainer.forward([trajectory for _, trajectory in extra]) if extra else []
+        for (name, trajectory), ours in zip(extra, scores, strict=True):
             gaps[name] += Gap.of(ours, trajectory.sampled_logprobs, trajectory.sampled_versions, version)
         for name, gap in gaps.items():
             if gap.tokens:  # one that was lost after sampling only stale tokens has nothing left to prove
@@ -143,7 +143,7 @@ class LogprobCheck:
         self._baseline.add(pooled)
         return pooled
 
-    async def _witnesses(self, replica: str, tokens: int, rollouts: Sequence[Rollout]) -> list[Trajectory]:
+    async def _more_to_score(self, replica: str, tokens: int, rollouts: Sequence[Rollout]) -> list[Trajectory]:
         """What to score, if `tokens` are too few."""
         found = []
         for segment in (s for rollout in rollouts if rollout.replica == replica for s in rollout.episode.segments):

@@ -33,33 +33,33 @@ class Controller:
     config: Config
     trainer: Trainer
     fleet: Fleet
-    sampler: RolloutWorker
+    rollout_worker: RolloutWorker
     checkpoints: Checkpoints
-    journal: MetricsLogger
-    _settled: Position = field(default_factory=Position)  # after the last step whose updates have all been applied
+    logger: MetricsLogger
+    _last_whole: Position = field(default_factory=Position)  # after the last step whose updates have all been applied
     _torn: bool = False  # the next step failed after some of its updates
     _stepping: asyncio.Lock = field(default_factory=asyncio.Lock)
     _halting: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def run(self, tasks: Sequence[Task], held_out: Sequence[Task], at: Position) -> None:
-        config, learning, timed = self.config, TrainStep(self.config, self.trainer), self.journal.timed
-        self._settled, probe = at, self.sampler.probe(tasks[0])
-        baseline = Baseline(row["logprob_gap/mean"] for row in self.journal.folder.rows("metrics"))
+        config, train_step, timed = self.config, TrainStep(self.config, self.trainer), self.logger.timed
+        self._last_whole, probe = at, self.rollout_worker.probe(tasks[0])
+        baseline = Baseline(row["logprob_gap/mean"] for row in self.logger.folder.rows("metrics"))
         await self._begin(at, held_out)
         async with self._buffer(tasks, at) as buffer:
             for step in range(at.step + 1, config.steps + 1):
-                self.journal.begin_step()
-                async with LogprobCheck(config, self.trainer, self.fleet, probe, step, baseline) as proof:
+                self.logger.begin_step()
+                async with LogprobCheck(config, self.trainer, self.fleet, probe, step, baseline) as logprob_check:
                     buffer.admit(served=step - 1)
                     with timed("rollout"):
                         batch = await buffer.take(is_tied, algorithm_of(config).resamples)
                     async with self._stepping:
                         with timed("train"):
                             await self._unless_halting(self._trainers_turn())
-                            with self._moving_to(at := Position(step, buffer.taken), learning):
-                                lessons, metrics = await learning.step(step, batch, proof)
+                            with self._moving_to(at := Position(step, buffer.taken), train_step):
+                                lessons, metrics = await train_step.step(step, batch, logprob_check)
                         await self._finish_step(at, lessons, metrics)
-                learning.check_finite()
+                train_step.check_finite()
         await self._end(held_out)
 
     async def halt(self) -> None:
@@ -69,7 +69,7 @@ class Controller:
 
     async def save(self) -> int:
         """Writes a checkpoint of the last whole step, once `run` has ended. Returns that step, or 0 if it has none."""
-        at = self._settled
+        at = self._last_whole
         await self.checkpoints.written()
         if at.step and not self.checkpoints.has(at):
             if self._torn:
@@ -77,7 +77,7 @@ class Controller:
                     f"step {at.step + 1} failed after some of its updates, so the weights belong to no step; the same "
                     "command goes on from the newest checkpoint"
                 )
-            self.journal.write()
+            self.logger.write()
             await self._trainers_turn()
             await self.checkpoints.take(at)
             self.checkpoints.seal()
@@ -90,7 +90,7 @@ class Controller:
             await self._trainers_turn()  # restoring takes the room of a step
             await self.checkpoints.restore(at)
         await self._refit(at.step)  # whatever the engines started with, they now serve the trainer's weights
-        self.journal.folder.published()
+        self.logger.folder.published()
         if not at.step:
             await self._evaluate(held_out, 0)
 
@@ -98,29 +98,29 @@ class Controller:
         """Writes the step's rows even if its refit fails, because a checkpoint of it can still be saved."""
         try:
             if self._checkpoint_due(at.step):
-                with self.journal.timed("checkpoint"):
+                with self.logger.timed("checkpoint"):
                     await self.checkpoints.take(at)
-            with self.journal.timed("refit"):
+            with self.logger.timed("refit"):
                 metrics |= await self._refit(at.step)
         finally:
-            counts = {"replicas": len(self.fleet.replicas), "tasks/left_out": len(self.sampler.left_out)}
-            self.journal.stepped(at.step, lessons, metrics | counts)
+            counts = {"replicas": len(self.fleet.replicas), "tasks/left_out": len(self.rollout_worker.left_out)}
+            self.logger.stepped(at.step, lessons, metrics | counts)
         self.checkpoints.seal()
-        self.sampler.stepped()
+        self.rollout_worker.stepped()
 
     async def _end(self, held_out: Sequence[Task]) -> None:
         await self._evaluate(held_out, self.config.steps)
         async with self._stepping:
-            with self.journal.timed("save"), self.journal.folder.model() as path:
+            with self.logger.timed("save"), self.logger.folder.model() as path:
                 await self.checkpoints.written()
                 await self._unless_halting(self._trainers_turn())
                 await self.trainer.save(path)
-            self.journal.folder.finish(self.config.steps)
+            self.logger.folder.finish(self.config.steps)
 
     def _buffer(self, tasks: Sequence[Task], at: Position) -> Buffer[Group]:
         return Buffer(
             in_training_order(tasks, self.config.seed),
-            self.sampler.group,
+            self.rollout_worker.group,
             prompts=self.config.rollout.prompts,
             steps=self.config.steps,
             max_staleness=self.config.algorithm.max_staleness,
@@ -129,13 +129,13 @@ class Controller:
         )
 
     @contextmanager
-    def _moving_to(self, position: Position, learning: TrainStep) -> Iterator[None]:
+    def _moving_to(self, position: Position, train_step: TrainStep) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            self._torn = learning.moved
+            self._torn = train_step.moved
             raise
-        self._settled = position
+        self._last_whole = position
 
     async def _unless_halting(self, call: Awaitable[T]) -> T:
         """Awaits a call to the engines, which a loop that is halting gives only a moment more."""
@@ -157,13 +157,13 @@ class Controller:
             await self.fleet.release()
 
     async def _refit(self, version: int) -> dict[str, Any]:
-        with self.journal.timed("refit", "refit/publish_s"):
+        with self.logger.timed("refit", "refit/publish_s"):
             await self.trainer.publish(version)
         refit = await self._unless_halting(self.fleet.refit(version))
         return {f"refit/{name}": value for name, value in vars(refit).items()}
 
     async def _evaluate(self, tasks: Sequence[Task], step: int) -> None:
         if tasks:
-            with self.journal.timed("evaluate"):
-                if rollouts := await self.sampler.greedy_all(tasks):
-                    self.journal.evaluated(step, rollouts, left_out=len(tasks) - len(rollouts))
+            with self.logger.timed("evaluate"):
+                if rollouts := await self.rollout_worker.greedy_all(tasks):
+                    self.logger.evaluated(step, rollouts, left_out=len(tasks) - len(rollouts))

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from pitstop.concurrency import cancel, first, together
-from pitstop.controller.admin import open_door
+from pitstop.controller.admin import admin_server
 from pitstop.controller.checkpoint import Checkpoints, Position
+from pitstop.controller.deployment import Deployment
 from pitstop.controller.loop import Controller
 from pitstop.controller.metrics import MetricsLogger
 from pitstop.controller.preflight.plan import Plan
 from pitstop.controller.resume.decide import rewind
 from pitstop.controller.signals import StopSignals
-from pitstop.controller.workers import Workers
 from pitstop.errors import InputError, TerminatedError, UnreachableError, WorkerError
 from pitstop.fleet.left_out import LeftOut
 from pitstop.fleet.monitor import HealthMonitor
@@ -30,7 +30,7 @@ from pitstop.run_folder import RunFolder
 T = TypeVar("T")
 
 
-class _ImpasseError(WorkerError):
+class _RefitsFailingError(WorkerError):
     """No replica can take the trainer's weights. The trainer can still save before it is restarted."""
 
 
@@ -39,52 +39,57 @@ class Supervisor:
         self,
         plan: Plan,
         models: Mapping[str, ModelDigest],
-        workers: Workers,
+        deployment: Deployment,
         folder: RunFolder,
         progress: Progress,
         signals: StopSignals,
     ) -> None:
-        self._plan, self._config, self._models, self._workers = plan, plan.config, models, workers
+        self._plan, self._config, self._models, self._deployment = plan, plan.config, models, deployment
         self._folder, self._progress, self._say, self._signals = folder, progress, progress.warn, signals
-        self._wardens: list[HealthMonitor] = []  # of the engines, and of the teacher's
+        self._monitors: list[HealthMonitor] = []  # of the engines, and of the teacher's
         self._left_out = LeftOut(plan.tasks, self._say)  # it outlives a lost trainer
-        self._engines = AsyncExitStack()  # closing it stops the wardens, and the replicas that the run started
+        self._engines = AsyncExitStack()  # closing it stops the monitors, and the replicas that the run started
 
     async def run(self, at: Position) -> None:
         self._progress.say(f"starting the trainer and the engine; logs are in {self._folder.logs}")
         async with self._engines:
-            squad: TrainerGroup | None = await self._unless_stopped(self._start())
-            async with open_door(self._folder.path, self._wardens[0], self._workers):
+            trainer_group: TrainerGroup | None = await self._unless_stopped(self._start())
+            async with admin_server(self._folder.path, self._monitors[0], self._deployment):
                 restarts = Restarts(self._config.cluster.restarts)
                 while True:
                     try:
-                        squad = squad or await self._unless_stopped(self._start_again("model", self._workers.squad))
+                        trainer_group = trainer_group or await self._unless_stopped(
+                            self._start_again("model", self._deployment.start_trainer)
+                        )
                         with Trackers(self._config, at.step, self._say) as trackers:
-                            return await self._train(squad, at, trackers)
+                            return await self._train(trainer_group, at, trackers)
                     except (TrainerLostError, UnreachableError) as error:
                         if self._signals.received or not restarts.take(self._progress.step):
                             raise
                         self._say(f"{error}\nthe trainer is lost; restarting it ({restarts.used} of {restarts.most})")
-                    await self._unless_stopped(self._wardens[0].fleet.detach(release=self._config.cluster.colocate))
-                    squad, at = None, rewind(self._config, self._folder, self._say)
+                    await self._unless_stopped(self._monitors[0].fleet.detach(release=self._config.cluster.colocate))
+                    trainer_group, at = None, rewind(self._config, self._folder, self._say)
 
     async def _unless_stopped(self, call: Awaitable[T]) -> T:
         return await first([self._signals.stop(), call])
 
     async def _start(self) -> TrainerGroup:
-        workers, sections = self._workers, ["engine", "teacher"] if self._plan.teacher else ["engine"]
+        deployment, sections = self._deployment, ["engine", "teacher"] if self._plan.teacher else ["engine"]
         # Engines that take turns with the trainer size themselves by what it leaves.
-        early = await workers.squad() if self._plan.placement.take_turns else None
-        starting: list[Awaitable[Any]] = [*map(workers.replicas, sections), *([] if early else [workers.squad()])]
+        early = await deployment.start_trainer() if self._plan.placement.take_turns else None
+        starting: list[Awaitable[Any]] = [
+            *map(deployment.start_replicas, sections),
+            *([] if early else [deployment.start_trainer()]),
+        ]
         started = await together(starting)
-        for section, members in zip(sections, started, strict=False):
-            fleet = Fleet([member.replica for member in members], has_weights=section == "teacher")
-            warden = await self._engines.enter_async_context(HealthMonitor(fleet, self._config.cluster, self._say))
-            self._wardens.append(warden)
-            for member in members:
-                if fleet.has_weights and member.replica.process:  # no refit replaces what it loads
-                    member.start = functools.partial(self._start_again, "teacher.model", member.start)
-                warden.keep(member)
+        for section, replicas in zip(sections, started, strict=False):
+            fleet = Fleet([managed.replica for managed in replicas], has_weights=section == "teacher")
+            monitor = await self._engines.enter_async_context(HealthMonitor(fleet, self._config.cluster, self._say))
+            self._monitors.append(monitor)
+            for managed in replicas:
+                if fleet.has_weights and managed.replica.process:  # no refit replaces what it loads
+                    managed.start = functools.partial(self._start_again, "teacher.model", managed.start)
+                monitor.add(managed)
         return early or started[-1]
 
     async def _start_again(self, key: str, start: Callable[[], Awaitable[T]]) -> T:
@@ -96,7 +101,7 @@ class Supervisor:
 
     async def _check_model(self, key: str) -> None:
         was = self._models[key]
-        folder = Path(self._workers.folders[was.name])
+        folder = Path(self._deployment.folders[was.name])
         now = ModelDigest(was.name, was.revision, await asyncio.to_thread(folder_digests, folder))
         if parts := was.differences(now):
             raise InputError(
@@ -104,36 +109,38 @@ class Supervisor:
                 f"{', '.join(parts)}. Put the original back, or set {key}= to a copy of it, and resume the run"
             )
 
-    async def _train(self, squad: TrainerGroup, at: Position, trackers: Trackers) -> None:
-        plan, (fleet, *teachers) = self._plan, (warden.fleet for warden in self._wardens)
+    async def _train(self, trainer_group: TrainerGroup, at: Position, trackers: Trackers) -> None:
+        plan, (fleet, *teachers) = self._plan, (monitor.fleet for monitor in self._monitors)
         teacher = teachers[0] if teachers else None
-        sampler = RolloutWorker(self._config, fleet, teacher, plan.environment, plan.rewards, self._left_out)
-        journal = MetricsLogger(self._folder, self._progress, trackers, multi_turn=not plan.environment.plain)
-        async with Checkpoints(self._folder, squad.trainer, self._config.keep_checkpoints, self._say) as checkpoints:
-            controller = Controller(self._config, squad.trainer, fleet, sampler, checkpoints, journal)
+        rollout_worker = RolloutWorker(self._config, fleet, teacher, plan.environment, plan.rewards, self._left_out)
+        logger = MetricsLogger(self._folder, self._progress, trackers, multi_turn=not plan.environment.plain)
+        async with Checkpoints(
+            self._folder, trainer_group.trainer, self._config.keep_checkpoints, self._say
+        ) as checkpoints:
+            controller = Controller(self._config, trainer_group.trainer, fleet, rollout_worker, checkpoints, logger)
             running = asyncio.create_task(controller.run(plan.tasks, plan.held_out, at))
-            endings = [self._signals.stop(), _impasse(fleet), *(warden.failure() for warden in self._wardens)]
+            endings = [self._signals.stop(), _refit_failure(fleet), *(monitor.failure() for monitor in self._monitors)]
             try:
                 # An ending must not cancel the loop inside a call to the trainer, which only some ranks may have got.
-                await squad.watching(first([asyncio.shield(running), *endings]))
+                await trainer_group.watching(first([asyncio.shield(running), *endings]))
             except TrainerLostError:
                 await cancel(running)
                 await checkpoints.salvage()
                 raise
-            except _ImpasseError as error:
-                await self._save(squad, controller, running, ending=False)
-                await squad.process.stop()
+            except _RefitsFailingError as error:
+                await self._save(trainer_group, controller, running, ending=False)
+                await trainer_group.process.stop()
                 raise TrainerLostError(str(error)) from None
             except Exception as error:
                 if isinstance(error, TerminatedError):
                     self._progress.say("saving once the trainer has finished any step; a second Ctrl-C ends at once")
-                await self._save(squad, controller, running, ending=True)
+                await self._save(trainer_group, controller, running, ending=True)
                 raise
             finally:
                 await cancel(running)
 
     async def _save(
-        self, squad: TrainerGroup, controller: Controller, running: asyncio.Task[None], ending: bool
+        self, trainer_group: TrainerGroup, controller: Controller, running: asyncio.Task[None], ending: bool
     ) -> None:
         """Stops the loop, and writes a checkpoint of the last whole step. Every ending of a live trainer comes here."""
 
@@ -144,10 +151,10 @@ class Supervisor:
                 await self._engines.aclose()
             return await controller.save()
 
-        for warden in self._wardens:
-            warden.ending = ending
+        for monitor in self._monitors:
+            monitor.ending = ending
         try:
-            step = await squad.watching(save())
+            step = await trainer_group.watching(save())
         except Exception as error:  # it must not hide what ended the run
             self._say(f"could not save a last checkpoint: {error}")
             if isinstance(error, TrainerLostError):
@@ -157,8 +164,8 @@ class Supervisor:
             self._progress.say(f"step {step} is saved" + ("; the same command goes on from there" if ending else ""))
 
 
-async def _impasse(fleet: Fleet) -> NoReturn:
+async def _refit_failure(fleet: Fleet) -> NoReturn:
     try:
-        await fleet.impasse()
+        await fleet.refit_failure()
     except UnreachableError as error:
-        raise _ImpasseError(str(error)) from None
+        raise _RefitsFailingError(str(error)) from None

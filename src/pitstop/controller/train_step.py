@@ -109,7 +109,9 @@ class TrainStep:
         self._skipped_steps: dict[Role, int] = {"policy": 0, "value": 0}  # in a row
         self.moved = False
 
-    async def step(self, step: int, batch: Sequence[Group], proof: LogprobCheck) -> tuple[Lessons, dict[str, Any]]:
+    async def step(
+        self, step: int, batch: Sequence[Group], logprob_check: LogprobCheck
+    ) -> tuple[Lessons, dict[str, Any]]:
         """Returns a lesson for each rollout, and the step's metrics."""
         self.moved = False
         groups = [[Lesson(rollout, reference=rollout.teacher) for rollout in group] for group in batch]
@@ -124,7 +126,7 @@ class TrainStep:
         for lesson, logprobs in await self._accumulate(first, "policy") if accumulated else ():
             lesson.old = logprobs  # the policy has not moved yet, so these need no pass of their own
         lessons = _joined(groups)
-        gap = await proof.check({lesson.rollout: lesson.old for lesson in lessons})
+        gap = await logprob_check.check({lesson.rollout: lesson.old for lesson in lessons})
 
         settings, epochs = self._config.trainer, self._config.algorithm.epochs
         factor = lr_factor(step, self._config.steps, settings.warmup_steps, settings.schedule)

@@ -16,7 +16,7 @@ class RequestError(WorkerError):
 
 
 @dataclass
-class Verdict:
+class TaskHealth:
     """All groups of a task share one, so that none sends a request once another has been found at fault."""
 
     error: RequestError | None = None
@@ -36,26 +36,26 @@ class LeftOut:
     def __init__(self, tasks: Sequence[Task] = (), say: Callable[[str], None] = print) -> None:
         """`tasks` are those without which the run cannot go on."""
         self._tasks, self._say = tasks, say
-        self._verdicts: dict[tuple[str, int], Verdict] = defaultdict(Verdict)
+        self._health: dict[tuple[str, int], TaskHealth] = defaultdict(TaskHealth)
         self._named: set[tuple[str, int]] = set()
-        self._recent: deque[Verdict] = deque(maxlen=_RECENT)
+        self._recent: deque[TaskHealth] = deque(maxlen=_RECENT)
         self._ending = ""
 
     def __len__(self) -> int:
         return len(self._named)
 
-    def verdict(self, task: Task) -> Verdict:
-        return self._verdicts[_key(task)]
+    def health_of(self, task: Task) -> TaskHealth:
+        return self._health[_key(task)]
 
     def answered(self) -> None:
-        self._recent.append(Verdict())
+        self._recent.append(TaskHealth())
 
     def add(self, task: Task) -> None:
-        """Names a task whose verdict is in, once. Raises if so many have failed that the fault is not theirs."""
+        """Names a task whose health is in, once. Raises if so many have failed that the fault is not theirs."""
         if _key(task) not in self._named:
             self._named.add(_key(task))
-            self._recent.append(self.verdict(task))
-            error = self.verdict(task).error
+            self._recent.append(self.health_of(task))
+            error = self.health_of(task).error
             self._say(f"leaving out {task.where} ({len(self)} so far): {str(error).splitlines()[0]}")
             if not self._ending and (reason := self._reason_to_end()):
                 self._ending = f"{reason}; check the engine's settings and its log. The last was {task.where}: {error}"
@@ -65,9 +65,9 @@ class LeftOut:
     def _reason_to_end(self) -> str | None:
         if self._tasks and all(_key(task) in self._named for task in self._tasks):
             return "every task has failed"
-        if sum(verdict.crashes for verdict in list(self._recent)[-_TOO_MANY:]) == _TOO_MANY:
+        if sum(health.crashes for health in list(self._recent)[-_TOO_MANY:]) == _TOO_MANY:
             return f"{_TOO_MANY} tasks in a row have crashed an engine"
-        failed = sum(verdict.error is not None for verdict in self._recent)
+        failed = sum(health.error is not None for health in self._recent)
         if failed >= _TOO_MANY and 2 * failed > len(self._recent):
             return f"{failed} of the last {len(self._recent)} tasks have failed"
         return None

@@ -18,8 +18,8 @@ from pitstop.protocols import ReportsProgress
 _TICKS = 10
 
 
-async def stuck(
-    name: str, ping: Callable[[], Awaitable[Any]], patience_s: float, excused: Callable[[], bool] = bool
+async def watch_pings(
+    name: str, ping: Callable[[], Awaitable[Any]], patience_s: float, blocked: Callable[[], bool] = bool
 ) -> NoReturn:
     """Raises when a ping fails, or goes unanswered for `patience_s`.
 
@@ -30,7 +30,7 @@ async def stuck(
         answer, silent = asyncio.ensure_future(ping()), 0
         try:
             while not (await asyncio.wait([answer], timeout=patience_s / _TICKS))[0]:
-                if (silent := 0 if excused() or descriptors.exhausted() else silent + 1) == _TICKS:
+                if (silent := 0 if blocked() or descriptors.exhausted() else silent + 1) == _TICKS:
                     raise UnreachableError(f"{name} has not answered for {patience_s:g} s (cluster.patience_s)")
         finally:
             answer.cancel()
@@ -38,7 +38,7 @@ async def stuck(
         await asyncio.sleep(patience_s / _TICKS)
 
 
-async def stalled(
+async def watch_progress(
     name: str, progress: Callable[[], Awaitable[object]], has_work: Callable[[], bool], timeout_s: float
 ) -> NoReturn:
     """Raises when a worker has had work for `timeout_s`, and `progress` has given the same answer all that time."""
@@ -56,23 +56,23 @@ HEALTHY_STEPS = 20  # in a row, after which a worker's earlier losses no longer 
 
 
 @dataclass(eq=False)
-class Member:
+class ManagedReplica:
     replica: Replica
     start: Start
-    proven: bool = False  # it has served; one that never could has a cause that no restart would mend
-    stay: ServicePeriod = field(default_factory=ServicePeriod)  # its latest
+    has_served: bool = False  # it has served; one that never could has a cause that no restart would mend
+    period: ServicePeriod = field(default_factory=ServicePeriod)  # its latest
     losses: list[ServicePeriod] = field(default_factory=list)  # since it last served for HEALTHY_STEPS
 
     @property
     def restarts(self) -> int:
         """Counts the losses that no task has been found to have caused."""
-        return sum(not stay.explained for stay in self.losses)
+        return sum(not period.explained for period in self.losses)
 
 
 class HealthMonitor:
     def __init__(self, fleet: Fleet, config: ClusterConfig, say: Callable[[str], None]) -> None:
         self.fleet, self._config, self._say = fleet, config, say
-        self.members: dict[Member, asyncio.Task[None]] = {}
+        self.managed: dict[ManagedReplica, asyncio.Task[None]] = {}
         self.ending = False  # set once the run is ending; a replica that is lost is then not started again
         self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
 
@@ -80,26 +80,26 @@ class HealthMonitor:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await cancel(*self.members.values())
+        await cancel(*self.managed.values())
 
-    def keep(self, member: Member) -> None:
-        member.proven = self.fleet.has_weights
-        self.members[member] = asyncio.create_task(self._keep(member))
+    def add(self, managed: ManagedReplica) -> None:
+        managed.has_served = self.fleet.has_weights
+        self.managed[managed] = asyncio.create_task(self._manage(managed))
 
-    async def admit(self, member: Member) -> None:
+    async def admit(self, managed: ManagedReplica) -> None:
         """Returns once it serves. If it cannot, the error is the caller's, and the run goes on."""
-        await self.fleet.join(member.replica)
-        self.keep(member)
-        self._say(f"{member.replica.name} ({member.replica.url}) has joined")
+        await self.fleet.join(managed.replica)
+        self.add(managed)
+        self._say(f"{managed.replica.name} ({managed.replica.url}) has joined")
 
     async def remove(self, name: str) -> None:
         """By its name or its URL. Its requests go on elsewhere."""
-        found = [member for member in self.members if name.rstrip("/") in (member.replica.name, member.replica.url)]
+        found = [managed for managed in self.managed if name.rstrip("/") in (managed.replica.name, managed.replica.url)]
         if not found:
-            raise InputError(f"no replica is {name}; there are {', '.join(each.replica.name for each in self.members)}")
-        if len(self.members) == 1:
+            raise InputError(f"no replica is {name}; there are {', '.join(each.replica.name for each in self.managed)}")
+        if len(self.managed) == 1:
             raise InputError(f"{name} is the last replica; let another join first")
-        task = self.members.pop(found[0])
+        task = self.managed.pop(found[0])
         task.cancel()
         await asyncio.wait([task])
         self._say(f"{found[0].replica.name} has left")
@@ -109,51 +109,51 @@ class HealthMonitor:
         error = await asyncio.shield(self._failure)
         raise WorkerError(str(error)) if isinstance(error, FAULTS) else error
 
-    async def _keep(self, member: Member) -> None:
+    async def _manage(self, managed: ManagedReplica) -> None:
         try:
-            await self._restart_until_spent(member)
+            await self._restart_until_spent(managed)
         except Exception as error:
-            del self.members[member]
-            if self.members and member.proven and isinstance(error, FAULTS):
-                self._say(f"giving up on {member.replica.name}: {error}")
+            del self.managed[managed]
+            if self.managed and managed.has_served and isinstance(error, FAULTS):
+                self._say(f"giving up on {managed.replica.name}: {error}")
             elif not self._failure.done():
                 self._failure.set_result(error)
 
-    async def _restart_until_spent(self, member: Member) -> None:
-        for life in itertools.count():
-            member.stay = ServicePeriod()  # for a loss before it has joined
+    async def _restart_until_spent(self, managed: ManagedReplica) -> None:
+        for attempt in itertools.count():
+            managed.period = ServicePeriod()  # for a loss before it has joined
             try:
-                if life:
-                    member.replica = await member.start()
-                await self._watch(member)
+                if attempt:
+                    managed.replica = await managed.start()
+                await self._watch(managed)
             except FAULTS as error:
-                member.losses.append(member.stay)
-                if self.ending or not member.proven or not (count := self._allowance(member)):
+                managed.losses.append(managed.period)
+                if self.ending or not managed.has_served or not (count := self._reason_to_restart(managed)):
                     raise
-                doing = "restarting it" if member.replica.process else "waiting for it"
-                self._say(f"{error}\n{member.replica.name} is lost; {doing} ({count})")
+                doing = "restarting it" if managed.replica.process else "waiting for it"
+                self._say(f"{error}\n{managed.replica.name} is lost; {doing} ({count})")
 
-    def _allowance(self, member: Member) -> str | None:
+    def _reason_to_restart(self, managed: ManagedReplica) -> str | None:
         """Says why the replica may have another restart, if it may."""
         most = self._config.restarts
-        if most and member.stay.explained:
+        if most and managed.period.explained:
             return "a task caused that, so it does not count"
-        if member.restarts <= most:
-            return f"{member.restarts} of {most}" if most else None
-        if most and member.stay.suspicious and member.restarts == most + 1:
+        if managed.restarts <= most:
+            return f"{managed.restarts} of {most}" if most else None
+        if most and managed.period.suspicious and managed.restarts == most + 1:
             return "once more, to see whether a task causes that"
         return None
 
-    async def _watch(self, member: Member) -> NoReturn:
-        replica = member.replica
+    async def _watch(self, managed: ManagedReplica) -> NoReturn:
+        replica = managed.replica
         error: Exception = WorkerError("it has left")
         try:
             deaths = [replica.process.failure()] if replica.process else []
-            await first([*deaths, self._unhealthy(replica), self._serve(member), self._forgive(member)])
+            await first([*deaths, self._unhealthy(replica), self._serve(managed), self._reset_losses(managed)])
         except FAULTS as cause:
             error = cause
         finally:
-            member.proven |= replica.latest is not None
+            managed.has_served |= replica.latest is not None
             self.fleet.forget(replica, error)
             if replica.process:
                 await replica.process.stop()
@@ -165,11 +165,11 @@ class HealthMonitor:
         ping = engine.progress if isinstance(engine, ReportsProgress) else engine.info
 
         async def progress() -> object:
-            return await ping(), fleet.stay(replica).answers
+            return await ping(), fleet.period_of(replica).answers
 
-        checks = [stuck(name, ping, self._config.patience_s, lambda: replica.excused)]
+        checks = [watch_pings(name, ping, self._config.patience_s, lambda: replica.blocked)]
         if isinstance(engine, ReportsProgress):
-            checks.append(stalled(name, progress, lambda: fleet.waits_for(replica), engine.timeout_s))
+            checks.append(watch_progress(name, progress, lambda: fleet.waits_for(replica), engine.timeout_s))
         try:
             await first(checks)
         except WorkerError as error:
@@ -177,20 +177,20 @@ class HealthMonitor:
         await asyncio.sleep(GRACE_S)
         raise lost
 
-    async def _forgive(self, member: Member) -> NoReturn:
+    async def _reset_losses(self, managed: ManagedReplica) -> NoReturn:
         while True:
-            await self.fleet.until(lambda: member.losses and member.stay.steps >= HEALTHY_STEPS)
-            member.losses.clear()
+            await self.fleet.until(lambda: managed.losses and managed.period.steps >= HEALTHY_STEPS)
+            managed.losses.clear()
 
-    async def _serve(self, member: Member) -> NoReturn:
+    async def _serve(self, managed: ManagedReplica) -> NoReturn:
         """A replica that is dropped joins again, unless it has not managed one refit since it last did."""
-        replica, joined_with = member.replica, None
+        replica, joined_with = managed.replica, None
         while True:
             if not self.fleet.knows(replica):
                 await self.fleet.join(replica)
                 joined_with = replica.latest
                 self._say(f"{replica.name} is in service")
-            member.stay = self.fleet.stay(replica)
+            managed.period = self.fleet.period_of(replica)
             error = await self.fleet.dropped(replica)
             await asyncio.sleep(2 * GRACE_S)
             if replica.latest is joined_with:

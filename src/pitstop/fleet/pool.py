@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 from pitstop import descriptors
 from pitstop.concurrency import first, together
 from pitstop.errors import UnreachableError, WorkerError
-from pitstop.fleet.replica import Refit, Replica
+from pitstop.fleet.replica import RefitStats, Replica
 from pitstop.fleet.service_period import ServicePeriod
 from pitstop.refit import RefitError
 
@@ -21,16 +21,16 @@ _DESCRIPTORS_PER_REQUEST = 4
 
 
 class Fleet:
-    """A replica that fails is dropped, and that is all: bringing it back is the warden's job.
+    """A replica that fails is dropped, and that is all: bringing it back is the monitor's job.
 
     Replicas join only between a refit and the next `hold`, while the version on offer cannot change.
     """
 
     def __init__(self, replicas: Sequence[Replica] = (), has_weights: bool = False) -> None:
         """Replicas that have their weights, as a teacher's do, serve without a refit."""
-        self._stays = {replica: _stay_among(len(replicas)) for replica in replicas}
+        self._periods = {replica: _period_among(len(replicas)) for replica in replicas}
         self.has_weights, self._size = has_weights, len(replicas)
-        self.room = asyncio.Semaphore(MAX_GROUPS * max(1, len(replicas)))
+        self.group_slots = asyncio.Semaphore(MAX_GROUPS * max(1, len(replicas)))
         self._address: str | None = None
         self._version: int | None = None  # on offer to those who join
         self.dtypes = {replica.info.dtype for replica in replicas}  # of all that have served
@@ -44,7 +44,7 @@ class Fleet:
 
     @property
     def replicas(self) -> list[Replica]:
-        return [replica for replica, stay in self._stays.items() if not stay.error]
+        return [replica for replica, period in self._periods.items() if not period.error]
 
     def open_replicas(self) -> list[Replica]:
         """Returns those in service that take new requests."""
@@ -57,8 +57,8 @@ class Fleet:
         self._suspects += 1
         try:
             async with self._isolation:
-                while not (replica := self._reserve()) or self._stays[replica].requests:
-                    await (self._stays[replica].idle.wait() if replica else self._change.wait())
+                while not (replica := self._reserve()) or self._periods[replica].requests:
+                    await (self._periods[replica].idle.wait() if replica else self._change.wait())
                 yield replica
         finally:
             self._suspects -= 1
@@ -68,7 +68,7 @@ class Fleet:
 
     def _reserve(self) -> Replica | None:
         if self._suspects and self._reserved not in self.replicas:
-            self._reserved = min(self.replicas, key=lambda replica: self._stays[replica].requests, default=None)
+            self._reserved = min(self.replicas, key=lambda replica: self._periods[replica].requests, default=None)
         return self._reserved
 
     async def until(self, condition: Callable[[], Any]) -> None:
@@ -104,16 +104,16 @@ class Fleet:
     def stepped(self) -> None:
         """Counts a training step for each replica in service."""
         for replica in self.replicas:
-            self._stays[replica].steps += 1
+            self._periods[replica].steps += 1
         self._changed()
 
-    async def refit(self, version: int) -> Refit:
+    async def refit(self, version: int) -> RefitStats:
         """Returns once every replica serves `version` or has been dropped. If all have, it waits for one to join."""
         await self._each(lambda replica: replica.refit(version))
         self._version, self._released = version, False
         self._changed()
         await self.until(lambda: self.replicas)
-        return Refit.of_all([replica.latest for replica in self.replicas if replica.latest])
+        return RefitStats.of_all([replica.latest for replica in self.replicas if replica.latest])
 
     async def join(self, replica: Replica) -> None:
         """Returns once the replica is in service."""
@@ -126,60 +126,60 @@ class Fleet:
                 if isinstance(error, RefitError) and not self.replicas:
                     self._refusals.append(error)
                     self._changed()
-                if self._at_impasse():
-                    await self.until(lambda: not self._at_impasse())
+                if self._refits_are_failing():
+                    await self.until(lambda: not self._refits_are_failing())
                 await asyncio.sleep(GRACE_S)
                 if self._address == address:  # or else it was the trainer that failed
                     raise
         return self._add(replica)
 
-    async def impasse(self) -> NoReturn:
+    async def refit_failure(self) -> NoReturn:
         """Raises when no replica serves and a second attempt to refit one has failed, which points at the trainer."""
-        await self.until(self._at_impasse)
+        await self.until(self._refits_are_failing)
         raise UnreachableError(f"no replica can take the trainer's weights: {self._refusals[-1]}")
 
     def drop(self, replica: Replica, error: Exception) -> None:
         """Calls that it has not answered fail with `error`."""
         if replica in self.replicas:
-            self._stays[replica].end(error)
+            self._periods[replica].end(error)
 
     def forget(self, replica: Replica, error: Exception) -> None:
         """`error` is the last word on why it was dropped."""
         self.drop(replica, error)
-        if stay := self._stays.pop(replica, None):
-            stay.error = error
+        if period := self._periods.pop(replica, None):
+            period.error = error
             self._changed()
 
     def knows(self, replica: Replica) -> bool:
         """Whether it is in service, or has been dropped and not yet forgotten."""
-        return replica in self._stays
+        return replica in self._periods
 
-    def stay(self, replica: Replica) -> ServicePeriod:
-        """Returns the replica's stay, or one that has ended if the fleet does not know it."""
-        if not (stay := self._stays.get(replica)):
-            stay = ServicePeriod()
-            stay.end(WorkerError("it has left"))
-        return stay
+    def period_of(self, replica: Replica) -> ServicePeriod:
+        """Returns the replica's period, or one that has ended if the fleet does not know it."""
+        if not (period := self._periods.get(replica)):
+            period = ServicePeriod()
+            period.end(WorkerError("it has left"))
+        return period
 
     def waits_for(self, replica: Replica) -> bool:
         """Says whether the replica has requests, and this run has not paused it."""
-        return bool(self.stay(replica).requests) and not (self._released or replica.excused)
+        return bool(self.period_of(replica).requests) and not (self._released or replica.blocked)
 
     async def dropped(self, replica: Replica) -> Exception:
-        stay = self.stay(replica)
-        await stay.ended.wait()
-        assert stay.error
-        return stay.error
+        period = self.period_of(replica)
+        await period.ended.wait()
+        assert period.error
+        return period.error
 
     async def call(self, replica: Replica, request: Coroutine[Any, Any, T]) -> T:
-        """Sends a request to generate or score. It has no deadline: the warden watches the replica's progress."""
-        stay = self.stay(replica)
+        """Sends a request to generate or score. It has no deadline: the monitor watches the replica's progress."""
+        period = self.period_of(replica)
 
         async def in_turn() -> T:
-            async with stay.connections:
+            async with period.connections:
                 return await request
 
-        with stay.counting_a_request(), closing(request):  # it is closed in case it never gets its turn
+        with period.counting_a_request(), closing(request):  # it is closed in case it never gets its turn
             return await self._unless_dropped(replica, in_turn())
 
     async def _unless_dropped(self, replica: Replica, call: Awaitable[T]) -> T:
@@ -194,13 +194,13 @@ class Fleet:
             self.drop(replica, error)
             raise
 
-    def _at_impasse(self) -> bool:
+    def _refits_are_failing(self) -> bool:
         return len(self._refusals) > 1
 
     async def _each(self, action: Callable[[Replica], Awaitable[Any]]) -> None:
         async def attempt(replica: Replica) -> None:
             try:
-                await self._unless_dropped(replica, descriptors.patiently(lambda: action(replica)))
+                await self._unless_dropped(replica, descriptors.retry_if_exhausted(lambda: action(replica)))
             except FAULTS as error:
                 self.drop(replica, error)
 
@@ -212,17 +212,17 @@ class Fleet:
         self._joining += 1
         try:
             await replica.attach(address)
-            await descriptors.patiently(lambda: replica.refit(version))
+            await descriptors.retry_if_exhausted(lambda: replica.refit(version))
             self._add(replica)
         finally:
             self._joining -= 1
             self._changed()
 
     def _add(self, replica: Replica) -> None:
-        self._stays[replica], self._refusals = _stay_among(max(self._size, len(self._stays) + 1)), []
+        self._periods[replica], self._refusals = _period_among(max(self._size, len(self._periods) + 1)), []
         self.dtypes.add(replica.info.dtype)
         self._changed()
 
 
-def _stay_among(replicas: int) -> ServicePeriod:
+def _period_among(replicas: int) -> ServicePeriod:
     return ServicePeriod(connections=max(1, descriptors.limit() // _DESCRIPTORS_PER_REQUEST // replicas))

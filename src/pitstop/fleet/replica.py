@@ -14,7 +14,7 @@ from pitstop.refit.publisher.server import stage_replica, verify_replica
 
 
 @dataclass(frozen=True)
-class Refit:
+class RefitStats:
     stall_s: float  # the longest commit, from the call to its answer; a replica is paused for less
     stage_s: float
     bytes: int  # to all replicas
@@ -45,10 +45,10 @@ class Replica:
     timeout_s: float  # for each phase of a refit
     process: Process | None = None  # if this run started it
     load: int = 0  # samples in flight
-    latest: Refit | None = None
+    latest: RefitStats | None = None
     _address: str = ""
     _released: bool = False
-    _blocked: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _blocking_call: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def attach(self, address: str) -> None:
         await self._restore()
@@ -61,7 +61,7 @@ class Replica:
             self._released = True
             await self._blocking(self.engine.release(self.timeout_s))
 
-    async def refit(self, version: int) -> Refit:
+    async def refit(self, version: int) -> RefitStats:
         """It stages while it generates, switches as soon as all its ranks are ready, and then proves that it has."""
         began = time.perf_counter()
         await self._restore()
@@ -71,13 +71,13 @@ class Replica:
         committed = time.perf_counter()
         await self._verify(version)
         moved = staged.bytes, staged.relayed, staged.transport, staged.mode
-        self.latest = Refit(committed - ready, ready - began, *moved, verify_s=time.perf_counter() - committed)
+        self.latest = RefitStats(committed - ready, ready - began, *moved, verify_s=time.perf_counter() - committed)
         return self.latest
 
     @property
-    def excused(self) -> bool:
+    def blocked(self) -> bool:
         """Whether it is in a call that keeps it from answering others, and that has its own deadline."""
-        return self._blocked.locked()
+        return self._blocking_call.locked()
 
     async def _verify(self, version: int) -> None:
         """The version arrived whole, so wrong weights are this replica's fault, and not the trainer's."""
@@ -94,5 +94,5 @@ class Replica:
             self._released = False
 
     async def _blocking(self, call: Awaitable[None]) -> None:
-        async with self._blocked:
+        async with self._blocking_call:
             await call

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 from pitstop.errors import UnreachableError, WorkerError
-from pitstop.fleet.left_out import RequestError, Verdict
+from pitstop.fleet.left_out import RequestError, TaskHealth
 from pitstop.fleet.pool import GRACE_S, Fleet
 from pitstop.fleet.replica import Replica
 from pitstop.fleet.service_period import Attempts
@@ -21,8 +21,8 @@ _TRIVIAL = GenerateRequest(prompt=[1], seeds=[0], max_tokens=2, temperature=1.0)
 class Route:
     """It stays on the replica that was least busy, where its prefixes are cached, for as long as that one serves."""
 
-    def __init__(self, fleet: Fleet, samples: int, verdict: Verdict | None = None) -> None:
-        self._fleet, self._samples, self._verdict = fleet, samples, verdict or Verdict()
+    def __init__(self, fleet: Fleet, samples: int, health: TaskHealth | None = None) -> None:
+        self._fleet, self._samples, self._health = fleet, samples, health or TaskHealth()
         self._replica: Replica | None = None
 
     @property
@@ -31,31 +31,31 @@ class Route:
         return self._replica.name if self._replica else ""
 
     async def __aenter__(self) -> Self:
-        self._verdict.check()
-        await self._fleet.room.acquire()
+        self._health.check()
+        await self._fleet.group_slots.acquire()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._move(None)
-        self._fleet.room.release()
+        self._fleet.group_slots.release()
 
-    async def ask(self, request: Request[T], rehearsal: Request[Any] | None = None) -> T:
+    async def ask(self, request: Request[T], shortened: Request[Any] | None = None) -> T:
         """Returns the answer, however many replicas are lost meanwhile. Raises RequestError if the request is at fault.
 
         Only what happens to a request alone on a replica can show that. Most losses are no request's doing, so after
-        its first a request is tried alone only as its `rehearsal`, a quick form of it. After a second, it is in full.
+        its first a request is tried alone only as its `shortened`, a quick form of it. After a second, it is in full.
         """
-        attempts = Attempts(self._verdict)
+        attempts = Attempts(self._health)
         while True:
             with suppress(_Failed):
                 if attempts.unexplained > 1 or len(attempts.refused_by) >= _REFUSALS - 1:
                     return await self._alone(request, attempts)
-                if not attempts.losses or attempts.rehearsed:
+                if not attempts.losses or attempts.passed_shortened:
                     return await self._among_others(request, attempts)
-                if not rehearsal:
+                if not shortened:
                     return await self._alone(request, attempts)
-                await self._alone(rehearsal, attempts)
-                attempts.rehearsed = True
+                await self._alone(shortened, attempts)
+                attempts.passed_shortened = True
 
     async def _among_others(self, request: Request[T], attempts: Attempts) -> T:
         await self._fleet.until(self._fleet.open_replicas)
@@ -66,40 +66,40 @@ class Route:
 
     async def _alone(self, request: Request[T], attempts: Attempts) -> T:
         async with self._fleet.isolated() as replica:
-            self._verdict.check()
+            self._health.check()
             if not await self._works(replica):
                 raise _Failed
-            stay, attempts.alone = self._fleet.stay(replica), True
+            period, attempts.alone = self._fleet.period_of(replica), True
             try:
                 return await self._attempt(replica, request, attempts)
             except _Failed as failure:
-                if self._verdict.crashes:
+                if self._health.crashes:
                     await self._await_cause(replica)
-                    self._verdict.crashed(stay.error)
-                elif len(attempts.refused_by) >= _REFUSALS and not stay.error:
-                    self._verdict.error = RequestError(f"its request was refused {_REFUSALS} times: {failure}")
-                self._verdict.check()
+                    self._health.crashed(period.error)
+                elif len(attempts.refused_by) >= _REFUSALS and not period.error:
+                    self._health.error = RequestError(f"its request was refused {_REFUSALS} times: {failure}")
+                self._health.check()
                 raise
             finally:
                 attempts.alone = False
 
     async def _attempt(self, replica: Replica, request: Request[T], attempts: Attempts) -> T:
-        self._verdict.check()
+        self._health.check()
         self._move(replica)
-        stay = self._fleet.stay(replica)
-        stay.in_flight.add(attempts)
+        period = self._fleet.period_of(replica)
+        period.in_flight.add(attempts)
         try:
             return await self._fleet.call(replica, request(replica.engine))
         except UnreachableError:
             raise _Failed from None
         except WorkerError as error:
             await asyncio.sleep(GRACE_S)  # a server whose model has crashed answers with errors until it exits
-            if not stay.error and (not attempts.alone or await self._works(replica)):
+            if not period.error and (not attempts.alone or await self._works(replica)):
                 attempts.refused_by.append(replica)
-                stay.refused.add(attempts)
+                period.refused.add(attempts)
             raise _Failed(error) from None
         finally:
-            stay.in_flight.remove(attempts)
+            period.in_flight.remove(attempts)
 
     async def _works(self, replica: Replica) -> bool:
         """Drops a replica that cannot answer even a trivial request, so that no task is blamed for its state."""
@@ -110,7 +110,7 @@ class Route:
         return replica in self._fleet.replicas
 
     async def _await_cause(self, replica: Replica) -> None:
-        """Gives the warden a moment to learn why the replica's process ended, which a broken connection cannot say."""
+        """Gives the monitor a moment to learn why the replica's process ended, which a broken connection cannot say."""
         with suppress(TimeoutError):
             async with asyncio.timeout(3 * GRACE_S):
                 await self._fleet.until(lambda: not self._fleet.knows(replica))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from pitstop.errors import UnreachableError
-from pitstop.fleet.left_out import Verdict
+from pitstop.fleet.left_out import TaskHealth
 from pitstop.fleet.replica import Replica
 
 
@@ -14,15 +14,15 @@ from pitstop.fleet.replica import Replica
 class Attempts:
     """Holds what has happened to one request so far."""
 
-    verdict: Verdict  # on its task
+    health: TaskHealth  # on its task
     losses: list["ServicePeriod"] = field(default_factory=list)  # that it was in flight at
     refused_by: list[Replica] = field(default_factory=list)
-    rehearsed: bool = False
+    passed_shortened: bool = False
     alone: bool = False  # it now has a replica to itself, which has just shown that it works
 
     @property
     def unexplained(self) -> int:
-        return sum(not stay.explained for stay in self.losses)
+        return sum(not period.explained for period in self.losses)
 
 
 class ServicePeriod:
@@ -37,13 +37,13 @@ class ServicePeriod:
         self.idle.set()
         self.error: Exception | None = None
         self.suspicious = False  # a request that was in flight at its end had been at another's
-        self._suspects: list[Verdict] = []
+        self._suspects: list[TaskHealth] = []
         self.connections = asyncio.Semaphore(connections)
 
     @property
     def explained(self) -> bool:
         """Says whether a task that was in flight at its end has been found to crash engines."""
-        return any(verdict.crashes for verdict in self._suspects)
+        return any(health.crashes for health in self._suspects)
 
     @contextmanager
     def counting_a_request(self) -> Iterator[None]:
@@ -66,7 +66,7 @@ class ServicePeriod:
             return
         for attempts in self.in_flight | self.refused:
             attempts.losses.append(self)
-            self._suspects.append(attempts.verdict)
+            self._suspects.append(attempts.health)
             self.suspicious |= attempts.unexplained > 1
             if attempts.alone and attempts in self.in_flight:
-                attempts.verdict.crashed(error)
+                attempts.health.crashed(error)

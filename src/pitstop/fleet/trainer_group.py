@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from pitstop.concurrency import cancel, first
 from pitstop.errors import UnreachableError, WorkerError
-from pitstop.fleet.monitor import HEALTHY_STEPS, stuck
+from pitstop.fleet.monitor import HEALTHY_STEPS, watch_pings
 from pitstop.fleet.pool import FAULTS, GRACE_S
 from pitstop.protocols import Process, Trainer
 
@@ -47,7 +47,9 @@ class TrainerGroup:
         """An UnreachableError of `work` must be about the trainer."""
         death = asyncio.create_task(self.process.failure())
         try:
-            return await first([work, asyncio.shield(death), stuck("the trainer", self.trainer.ping, self.patience_s)])
+            return await first(
+                [work, asyncio.shield(death), watch_pings("the trainer", self.trainer.ping, self.patience_s)]
+            )
         except FAULTS as error:
             await asyncio.wait([death], timeout=2 * GRACE_S)
             if not (death.done() or isinstance(error, UnreachableError)):

@@ -50,7 +50,7 @@ class CommandGroup:
         await together(process.stop() for process in self.processes)
 
 
-async def start_gang(launcher: Launcher, commands: Sequence[Command], timeout_s: float) -> CommandGroup:
+async def start_group(launcher: Launcher, commands: Sequence[Command], timeout_s: float) -> CommandGroup:
     """If one fails before all have started, all are stopped."""
     started: list[Process] = []
     complete = asyncio.Barrier(len(commands))

@@ -27,7 +27,7 @@ class Assignment:
 @dataclass(frozen=True)
 class Placement:
     ranks: list[Assignment]  # of the trainer
-    replicas: list[list[Assignment]]  # for each that Pitstop starts, a seat on every node that it spans
+    replicas: list[list[Assignment]]  # for each that Pitstop starts, a assignment on every node that it spans
     teachers: list[list[Assignment]]  # likewise
     take_turns: bool = False  # the trainer is off the GPUs whenever the engines are on them
     claims: tuple[Claim, ...] = ()  # on a cluster
@@ -42,11 +42,11 @@ class Placement:
         """Whether an engine is on one of the trainer's GPUs."""
         return bool(set(_gpus(self.ranks)) & set(_gpus(itertools.chain(*self.replicas))))
 
-    def share(self, seat: Assignment) -> float:
+    def share(self, assignment: Assignment) -> float:
         """Returns the part of each GPU's memory that a replica may use, which is 1 if it has them to itself."""
         servers, trainers = Counter(_gpus(self.servers)), Counter(_gpus(self.ranks))
         weight = _OFFLOADED_TRAINER if self.take_turns else 1
-        users = max((servers[gpu] + weight * trainers[gpu] for gpu in _gpus([seat])), default=1)
+        users = max((servers[gpu] + weight * trainers[gpu] for gpu in _gpus([assignment])), default=1)
         return _OF_AN_EVEN_SHARE / users if users > 1 else 1
 
 
@@ -71,23 +71,28 @@ def place(config: Config, gpus: int) -> Placement:
                 f"{key} = {wanted} needs {wanted} GPUs, and {gpus} can be seen; lower it or set device=cpu"
             )
 
-    def seats(count: int, size: int, start: int) -> list[Assignment]:
+    def assignments(count: int, size: int, start: int) -> list[Assignment]:
         return [Assignment(node, each, size) for each in (_runs(count, size, start, gpus) if on_gpus else [[]] * count)]
 
-    engines = seats(replicas, tp, 0 if config.cluster.colocate else ranks)
-    scorers = seats(teachers, config.teacher.tp, max([ranks - 1, *(gpu for _, gpu in _gpus(engines))]) + 1)
+    engines = assignments(replicas, tp, 0 if config.cluster.colocate else ranks)
+    scorers = assignments(teachers, config.teacher.tp, max([ranks - 1, *(gpu for _, gpu in _gpus(engines))]) + 1)
     take_turns = on_gpus and config.cluster.colocate and config.trainer.offload
-    return Placement(seats(ranks, 1, 0), [[seat] for seat in engines], [[seat] for seat in scorers], take_turns)
+    return Placement(
+        assignments(ranks, 1, 0),
+        [[assignment] for assignment in engines],
+        [[assignment] for assignment in scorers],
+        take_turns,
+    )
 
 
-def threads_for(seat: Assignment, working: Sequence[Assignment]) -> str:
-    """For each of its ranks, while all those seats work at the same time."""
-    ranks = sum(other.ranks for other in working if other.node == seat.node)
-    return os.environ.get("OMP_NUM_THREADS") or str(max(1, seat.node.cpus // ranks))
+def threads_for(assignment: Assignment, working: Sequence[Assignment]) -> str:
+    """For each of its ranks, while all those assignments work at the same time."""
+    ranks = sum(other.ranks for other in working if other.node == assignment.node)
+    return os.environ.get("OMP_NUM_THREADS") or str(max(1, assignment.node.cpus // ranks))
 
 
-def _gpus(seats: Iterable[Assignment]) -> list[tuple[Node, int]]:
-    return [(seat.node, gpu) for seat in seats for gpu in seat.gpus]
+def _gpus(assignments: Iterable[Assignment]) -> list[tuple[Node, int]]:
+    return [(assignment.node, gpu) for assignment in assignments for gpu in assignment.gpus]
 
 
 def _runs(count: int, size: int, start: int, gpus: int) -> list[list[int]]:
@@ -134,7 +139,9 @@ def spread(config: Config, nodes: Sequence[Node]) -> Placement:
     if not layouts:
         raise InputError(_shortage(config, nodes))
     on_gpus = config.device == "cuda"
-    return min(layouts, key=lambda each: (len({seat.node for seat in each.ranks}), on_gpus and len(each.claims)))
+    return min(
+        layouts, key=lambda each: (len({assignment.node for assignment in each.ranks}), on_gpus and len(each.claims))
+    )
 
 
 def _layout(config: Config, nodes: Sequence[Node], home: Node) -> Placement:

@@ -11,7 +11,7 @@ from pitstop.launch.child import POLL_S
 from pitstop.launch.logs import errors_in, excerpt, recent_lines
 
 
-class Running(Protocol):
+class CommandHandle(Protocol):
     @property
     def announced(self) -> Announced: ...
 
@@ -27,14 +27,14 @@ class LoggedProcess:
     name: str
     log: Path
     offset: int  # at which this command's part of the log begins
-    running: Running
+    handle: CommandHandle
     url: str = ""
 
     async def await_url(self, timeout_s: float) -> None:
         """Waits until the command listens. One that fails to start is stopped."""
         try:
             async with asyncio.timeout(timeout_s):
-                while not (url := self.running.announced.url):
+                while not (url := self.handle.announced.url):
                     await self._pause()
         except BaseException as error:
             await self.stop()
@@ -48,11 +48,11 @@ class LoggedProcess:
             await self._pause()
 
     async def stop(self) -> None:
-        await self.running.stop()
+        await self.handle.stop()
 
     async def _pause(self) -> None:
-        ending = self.running.ending  # read first, so that no announcement can come after it
-        if cause := self.running.announced.failure:
+        ending = self.handle.ending  # read first, so that no announcement can come after it
+        if cause := self.handle.announced.failure:
             raise UnreachableError(f"{self.name} failed: {cause}\nIts log is {self.log}.")
         if ending:
             raise self._error(ending)

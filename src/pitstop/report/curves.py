@@ -11,7 +11,7 @@ MAX_POINTS = 1000
 
 
 @dataclass
-class Figure:
+class MetricSummary:
     """Of one metric, over the rows that have it."""
 
     first: float = math.nan
@@ -31,7 +31,7 @@ class Figure:
 class Curves:
     rows_per_point: int
     points: list[dict[str, float]] = field(default_factory=list)
-    figures: dict[str, Figure] = field(default_factory=lambda: defaultdict(Figure))
+    figures: dict[str, MetricSummary] = field(default_factory=lambda: defaultdict(MetricSummary))
     not_finite: dict[str, int] = field(default_factory=dict)  # the first step at which a metric was not
 
 
@@ -39,7 +39,7 @@ def read_curves(file: RowFile) -> Curves:
     """A point that stands for several steps has their mean, or the largest of a metric that is itself a maximum."""
     curves, rows = Curves(math.ceil(sum(1 for _ in file.lines()) / MAX_POINTS) or 1), iter(file)
     while True:
-        point: dict[str, Figure] = defaultdict(Figure)
+        point: dict[str, MetricSummary] = defaultdict(MetricSummary)
         for row in itertools.islice(rows, curves.rows_per_point):
             for key, value in numbers(row).items():
                 if math.isfinite(value):

@@ -11,7 +11,7 @@ _PAUSE_STEPS = 3  # an interval between two steps is a pause, and is closed up, 
 
 
 @dataclass(frozen=True)
-class Span:
+class PhaseSpan:
     phase: str
     step: int
     start: float
@@ -21,7 +21,7 @@ class Span:
 
 @dataclass
 class Timeline:
-    spans: list[Span] = field(default_factory=list)
+    spans: list[PhaseSpan] = field(default_factory=list)
     pauses: list[tuple[float, float]] = field(default_factory=list)  # where, and how long it really was
 
 
@@ -46,10 +46,10 @@ def timeline_of(rows: Sequence[Row]) -> Timeline:
         lane = next((lane for lane, free in enumerate(lanes) if free <= generation[0]), len(lanes))
         lanes[lane : lane + 1] = [sum(generation)]
         timeline.spans += [
-            Span("generation", step, *generation, lane),
-            Span("rollout", step, start, wait),
-            Span("train", step, start + wait, train),
-            Span("refit", step, end - refit, refit),
+            PhaseSpan("generation", step, *generation, lane),
+            PhaseSpan("rollout", step, start, wait),
+            PhaseSpan("train", step, start + wait, train),
+            PhaseSpan("refit", step, end - refit, refit),
         ]
     return timeline
 

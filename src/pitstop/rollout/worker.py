@@ -16,7 +16,7 @@ import msgspec
 from pitstop.concurrency import cancel, together
 from pitstop.config.schema import Config
 from pitstop.errors import RewardError
-from pitstop.fleet.left_out import LeftOut, RequestError, Verdict
+from pitstop.fleet.left_out import LeftOut, RequestError, TaskHealth
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.router import Route
 from pitstop.protocols import GenerateRequest, Sample, ScoreRequest, Trajectory
@@ -28,7 +28,7 @@ from pitstop.tasks.task import Task
 
 
 async def teacher_logprobs(
-    teachers: Fleet, episodes: Sequence[Sequence[Trajectory]], verdict: Verdict
+    teachers: Fleet, episodes: Sequence[Sequence[Trajectory]], health: TaskHealth
 ) -> list[list[float]]:
     """For each sampled token of each of a group's episodes. Segments with the same prompt share a request."""
     by_prompt: dict[tuple[int, ...], list[Trajectory]] = defaultdict(list)
@@ -36,7 +36,7 @@ async def teacher_logprobs(
         by_prompt[tuple(segment.tokens[: segment.sampled.index(True)])].append(segment)
     found: dict[int, list[float]] = {}
 
-    async with Route(teachers, len(episodes), verdict) as route:
+    async with Route(teachers, len(episodes), health) as route:
 
         async def ask(prompt: tuple[int, ...], segments: list[Trajectory]) -> None:
             request = ScoreRequest(list(prompt), [segment.tokens[len(prompt) :] for segment in segments])
@@ -95,13 +95,13 @@ class RolloutWorker:
         group = await self._play(task, seeds, self.config.rollout.temperature)
         if self.teachers:
             episodes = [rollout.episode.segments for rollout in group]
-            taught = await teacher_logprobs(self.teachers, episodes, self.left_out.verdict(task))
+            taught = await teacher_logprobs(self.teachers, episodes, self.left_out.health_of(task))
             group = [replace(rollout, teacher=logprobs) for rollout, logprobs in zip(group, taught, strict=True)]
         return [replace(rollout, span=(began, time.time())) for rollout in group]
 
     async def _play(self, task: Task, seeds: list[str], temperature: float) -> Group:
         async with (
-            Route(self.fleet, len(seeds), self.left_out.verdict(task)) as route,
+            Route(self.fleet, len(seeds), self.left_out.health_of(task)) as route,
             _Requests(route, temperature, self.environment.stop_tokens) as requests,
         ):
             generators = (functools.partial(requests.sample, random.Random(seed)) for seed in seeds)

@@ -55,7 +55,7 @@ def shown(prompt: str) -> str:
 
 
 def _trainer(settings: TrainerConfig, placement: Placement) -> str:
-    parts = [settings.backend, _processes([[seat] for seat in placement.ranks], "rank")]
+    parts = [settings.backend, _processes([[assignment] for assignment in placement.ranks], "rank")]
     parts += [f"{key} {ways}" for key in ("tp", "pp", "ep") if (ways := getattr(settings, key)) > 1]
     parts.append(f"lr {settings.lr:g}")
     if settings.lora_rank:
@@ -69,14 +69,17 @@ def _servers(settings: EngineConfig, replicas: list[list[Assignment]], placement
     if settings.urls:
         return ", ".join([settings.backend, *settings.urls])
     line = f"{settings.backend}, {_processes(replicas, 'replica')}, tp {settings.tp}"
-    share = min((placement.share(seat) for seats in replicas for seat in seats if seat.gpus), default=1)
+    share = min(
+        (placement.share(assignment) for assignments in replicas for assignment in assignments if assignment.gpus),
+        default=1,
+    )
     return f"{line}, up to {share:.0%} of each GPU's memory" if share < 1 else line
 
 
 def _processes(groups: list[list[Assignment]], noun: str) -> str:
     nodes: dict[str, set[int]] = {}
-    for seat in itertools.chain(*groups):
-        nodes.setdefault(seat.node.address, set()).update(seat.gpus)
+    for assignment in itertools.chain(*groups):
+        nodes.setdefault(assignment.node.address, set()).update(assignment.gpus)
     places = [
         " of ".join([f"GPU {', '.join(map(str, sorted(gpus)))}"] * bool(gpus) + [node] * (not is_loopback(node)))
         for node, gpus in nodes.items()

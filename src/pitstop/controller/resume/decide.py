@@ -55,13 +55,13 @@ def check_folder(plan: Plan, run: RunSync, say: Say) -> None:
     check_unused(path)
     if holds_a_run(path) and not has_finished(config, marker := marker_for(plan, identity(plan), run, say), say):
         at = _starting_point(config, marker, say, tidy=False)
-        _describe(at, marker.going_on(at.step, adjustable_settings(config)), say)
+        _describe(at, marker.resumed(at.step, adjustable_settings(config)), say)
 
 
 def rewind(config: Config, folder: RunFolder, say: Say) -> Position:
     """Takes the folder back to its newest whole checkpoint, and records the settings that change from there on."""
     at = _starting_point(config, folder.marker, say, tidy=True)
-    folder.marker = folder.marker.going_on(at.step, adjustable_settings(config))
+    folder.marker = folder.marker.resumed(at.step, adjustable_settings(config))
     if undone := folder.rewind(at.step):
         say(f"{undone} steps have no checkpoint and will be taken again; their rows are now in logs/")
     _describe(at, folder.marker, say)

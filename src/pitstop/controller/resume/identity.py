@@ -90,9 +90,9 @@ def reads(signature: Signature, column: str) -> bool:
     return signature.takes_all or bool({column, plain(column)} & signature.takes)
 
 
-def placeless(value: Any) -> Any:
+def without_folder(value: Any) -> Any:
     if isinstance(value, list):
-        return list(map(placeless, value))
+        return list(map(without_folder, value))
     return Path(value).name if isinstance(value, str) and value.startswith("/") else value
 
 
@@ -100,7 +100,7 @@ def _flattened(config: Config, include: dict[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in config.model_dump(include=include).items():
         found |= {f"{name}.{key}": inner for key, inner in value.items()} if isinstance(value, dict) else {name: value}
-    return {key: placeless(value) for key, value in found.items()}
+    return {key: without_folder(value) for key, value in found.items()}
 
 
 def _digest(values: Iterable[Any]) -> str:

@@ -19,7 +19,7 @@ import msgspec
 import xxhash
 
 from pitstop.controller.preflight.plan import Plan
-from pitstop.controller.resume.identity import Identity, placeless
+from pitstop.controller.resume.identity import Identity, without_folder
 from pitstop.models.digest import model_digest
 from pitstop.run_folder import FORMAT, Marker
 from pitstop.tasks.data.columns import plain
@@ -45,7 +45,7 @@ def from_format_2(old: Marker, plan: Plan, now: Identity, say: Callable[[str], N
         if path and Path(path).is_absolute() and (Path(path) / "config.json").is_file():
             if path != now.models[key].name:
                 models[key] = model_digest(path)
-        elif name != placeless(now.models[key].name):
+        elif name != without_folder(now.models[key].name):
             settings[key] = name  # it cannot be shown to be the same, and no setting of today equals this one
 
     say("this run's folder has format 2, which does not record what the model's files or the rewards' columns held")

@@ -20,7 +20,7 @@ _CHUNK_BYTES = 64 << 10  # small enough to come back in the reply, and not throu
 _WAIT_S = 1.0
 
 
-class Agent:
+class NodeAgent:
     def __init__(self) -> None:
         self._commands: dict[int, tuple[Child, IO[bytes]]] = {}
         address = ray.util.get_node_ip_address()

@@ -11,7 +11,7 @@ from pitstop.concurrency import together
 from pitstop.errors import InputError
 from pitstop.launch.process import LoggedProcess
 from pitstop.launch.ray.cluster import free_nodes
-from pitstop.launch.ray.remote import Remote
+from pitstop.launch.ray.remote import RemoteCommand
 from pitstop.launch.ray.reservation import Reservation
 from pitstop.protocols import Claim, Command
 
@@ -22,7 +22,7 @@ class RayLauncher:
     def __init__(self, logs: Path) -> None:
         self._logs = logs
         self._reservations: dict[str, Reservation] = {}
-        self._remotes: list[Remote] = []
+        self._remotes: list[RemoteCommand] = []
 
     async def __aenter__(self) -> Self:
         return self
@@ -45,7 +45,7 @@ class RayLauncher:
         await _check_files(command, reservation)
         with log.open("ab") as file:
             earlier = file.tell()
-        self._remotes.append(remote := Remote(reservation.agent, reservation.address, command, log))
+        self._remotes.append(remote := RemoteCommand(reservation.agent, reservation.address, command, log))
         process = LoggedProcess(command.name, log, earlier, remote)
         await process.await_url(timeout_s)
         return process

@@ -15,7 +15,7 @@ from pitstop.protocols import Command
 _numbers = itertools.count()
 
 
-class Remote:
+class RemoteCommand:
     def __init__(self, agent: Any, address: str, command: Command, log: Path) -> None:
         self.announced = Announced()
         self.ending: str | None = None

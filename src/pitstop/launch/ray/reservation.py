@@ -9,7 +9,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from pitstop.errors import UnreachableError
-from pitstop.launch.ray.agent import Agent
+from pitstop.launch.ray.agent import NodeAgent
 from pitstop.launch.ray.cluster import free_nodes
 from pitstop.launch.ray.remote import reason
 from pitstop.protocols import Claim
@@ -34,7 +34,7 @@ class Reservation:
                 f"Ray did not grant {self._claim} on {self.address}; another job may have come first"
             )
         within = PlacementGroupSchedulingStrategy(self._group)
-        self.agent = ray.remote(Agent).options(**wanted, scheduling_strategy=within).remote()
+        self.agent = ray.remote(NodeAgent).options(**wanted, scheduling_strategy=within).remote()
         await self.absent([], _AGENT_S)
 
     def close(self) -> None:

@@ -17,12 +17,12 @@ from pitstop.concurrency import together
 from pitstop.config.schema import RefitConfig
 from pitstop.controller.preflight.plan import Plan
 from pitstop.errors import UnreachableError
-from pitstop.fleet.monitor import Member
+from pitstop.fleet.monitor import ManagedReplica
 from pitstop.fleet.replica import Replica
 from pitstop.fleet.trainer_group import TrainerGroup
 from pitstop.launch.addresses import rendezvous
 from pitstop.launch.auth import user_token
-from pitstop.launch.commands import command, start_gang
+from pitstop.launch.commands import command, start_group
 from pitstop.launch.placement import Assignment, threads_for
 from pitstop.models.huggingface import download_model
 from pitstop.models.same_model import check_same_model
@@ -34,19 +34,19 @@ from pitstop.trainers.client import TrainerClient
 
 
 @asynccontextmanager
-async def hired(plan: Plan, logs: Path) -> AsyncIterator["Workers"]:
+async def deploy(plan: Plan, logs: Path) -> AsyncIterator["Deployment"]:
     """Leaving ends every worker that was started."""
     names = [plan.config.model, plan.config.teacher.model if plan.placement.teachers else None]
     folders = {name: download_model(name) for name in names if name}
     token = os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(16)
-    with ExitStack() as meetings:
+    with ExitStack() as rendezvous_stack:
         async with plan.launcher(logs) as launcher, rpc.session() as session:
             await launcher.reserve(plan.placement.claims, plan.config.cluster.patience_s)
-            yield Workers(plan, folders, launcher, session, token, meetings)
+            yield Deployment(plan, folders, launcher, session, token, rendezvous_stack)
 
 
 @dataclass(frozen=True)
-class Workers:
+class Deployment:
     """A `section` is the part of the config that describes some engines: `engine` or `teacher`."""
 
     plan: Plan
@@ -54,12 +54,12 @@ class Workers:
     launcher: Launcher
     session: aiohttp.ClientSession
     token: str
-    meetings: ExitStack
+    rendezvous_stack: ExitStack
 
-    async def squad(self) -> TrainerGroup:
-        config, seats = self.plan.config, self.plan.placement.ranks
-        hosts = await together(map(self._host, seats))
-        meeting = self.meetings.enter_context(rendezvous(hosts))
+    async def start_trainer(self) -> TrainerGroup:
+        config, assignments = self.plan.config, self.plan.placement.ranks
+        hosts = await together(map(self._host, assignments))
+        init_method = self.rendezvous_stack.enter_context(rendezvous(hosts))
         own_loss = (config.algorithm.loss or "").rpartition(":")[0]
 
         def to_run(rank: int) -> Command:
@@ -67,30 +67,32 @@ class Workers:
                 config=config,
                 model=self.folders[config.model],
                 rank=rank,
-                gpu=next(iter(seats[rank].gpus), None),
-                rendezvous=meeting,
+                gpu=next(iter(assignments[rank].gpus), None),
+                rendezvous=init_method,
                 host=hosts[rank] if self.plan.placement.remote else self.plan.host,
                 control_host=hosts[rank],
             )
-            made = self._command(f"trainer-{rank}", "trainer", spec, seats[rank], seats)
+            made = self._command(f"trainer-{rank}", "trainer", spec, assignments[rank], assignments)
             return replace(made, reads=[*made.reads, own_loss], shares=[config.out, *made.shares])
 
-        gang = await start_gang(self.launcher, list(map(to_run, range(len(seats)))), config.trainer.timeout_s)
-        clients = [Client(self.session, f"trainer-{n}", each.url, self.token) for n, each in enumerate(gang.processes)]
-        return TrainerGroup(TrainerClient(clients, config.trainer), gang, config.cluster.patience_s)
+        ranks = await start_group(self.launcher, list(map(to_run, range(len(assignments)))), config.trainer.timeout_s)
+        clients = [Client(self.session, f"trainer-{n}", each.url, self.token) for n, each in enumerate(ranks.processes)]
+        return TrainerGroup(TrainerClient(clients, config.trainer), ranks, config.cluster.patience_s)
 
-    async def replicas(self, section: str) -> list[Member]:
-        async def started(index: int) -> Member:
+    async def start_replicas(self, section: str) -> list[ManagedReplica]:
+        async def started(index: int) -> ManagedReplica:
             start = functools.partial(self._start, section, index)
-            return Member(await start(), start)
+            return ManagedReplica(await start(), start)
 
         settings = getattr(self.plan.config, section)
         if not settings.urls:
             return await together(map(started, range(settings.replicas)))
         token = user_token(create=False)
-        return await together(self.guest(f"{section}-{n}", url, token, section) for n, url in enumerate(settings.urls))
+        return await together(
+            self.connect_external(f"{section}-{n}", url, token, section) for n, url in enumerate(settings.urls)
+        )
 
-    async def guest(self, name: str, url: str, token: str, section: str = "engine") -> Member:
+    async def connect_external(self, name: str, url: str, token: str, section: str = "engine") -> ManagedReplica:
         """A server that someone else started, and so must start again if it is lost."""
         patience_s = self.plan.config.cluster.patience_s
 
@@ -100,7 +102,7 @@ class Workers:
                 check_same_model(replica.info, self.folders[self.plan.config.model], f"{name} ({url})")
             return replica
 
-        async def awaited() -> Replica:
+        async def await_return() -> Replica:
             with suppress(TimeoutError):
                 async with asyncio.timeout(patience_s):
                     while True:
@@ -109,51 +111,53 @@ class Workers:
                         await asyncio.sleep(1)
             raise UnreachableError(f"{name} ({url}) has not come back within {patience_s:g} s (cluster.patience_s)")
 
-        return Member(await connect(), awaited)
+        return ManagedReplica(await connect(), await_return)
 
-    async def _host(self, seat: Assignment) -> str:
-        address = await self.launcher.address(seat.node.address)
+    async def _host(self, assignment: Assignment) -> str:
+        address = await self.launcher.address(assignment.node.address)
         return address if self.plan.placement.remote else LOOPBACK
 
     def _command(
-        self, name: str, role: str, spec: EngineSpec | TrainerSpec, seat: Assignment, fellows: Sequence[Assignment]
+        self, name: str, role: str, spec: EngineSpec | TrainerSpec, assignment: Assignment, peers: Sequence[Assignment]
     ) -> Command:
-        """Without staleness the roles take turns, so a seat shares its node's cores only with its `fellows`."""
+        """Without staleness the roles take turns, so a assignment shares its node's cores only with its `peers`."""
         config, placement = self.plan.config, self.plan.placement
-        threads = threads_for(seat, placement.ranks + placement.servers if config.algorithm.max_staleness else fellows)
+        threads = threads_for(
+            assignment, placement.ranks + placement.servers if config.algorithm.max_staleness else peers
+        )
         made = command(name, getattr(config, role).python, getattr(self.plan, role).module, spec, self.token, threads)
         stored = role != "teacher" and transports.find(config.refit.transport).stores
         shares = [config.refit.folder or config.out] if stored else []
-        return replace(made, node=seat.node.address, reads=[spec.model], shares=shares)
+        return replace(made, node=assignment.node.address, reads=[spec.model], shares=shares)
 
     async def _start(self, section: str, index: int) -> Replica:
         config, placement, teaches = self.plan.config, self.plan.placement, section == "teacher"
         settings, replicas = getattr(config, section), placement.teachers if teaches else placement.replicas
-        name, seats = f"{section}-{index}", replicas[index]
-        hosts = await together(map(self._host, seats))
-        meeting = self.meetings.enter_context(rendezvous(hosts)) if seats[1:] else ""
+        name, assignments = f"{section}-{index}", replicas[index]
+        hosts = await together(map(self._host, assignments))
+        init_method = self.rendezvous_stack.enter_context(rendezvous(hosts)) if assignments[1:] else ""
 
         def to_run(node: int) -> Command:
             spec = EngineSpec(
                 model=self.folders[settings.model if teaches else config.model],
                 dtype=config.dtype,
                 tp=settings.tp,
-                gpus=seats[node].gpus,
-                gpu_share=placement.share(seats[node]),
+                gpus=assignments[node].gpus,
+                gpu_share=placement.share(assignments[node]),
                 staged_copy=not teaches and _copies_to_the_gpu(config.refit),
                 context=self.plan.context,
                 colocated=config.cluster.colocate and not teaches,
                 seed=config.seed + index,
                 args=settings.args,
                 host=hosts[node],
-                nodes=len(seats),
+                nodes=len(assignments),
                 node=node,
-                rendezvous=meeting,
+                rendezvous=init_method,
             )
-            fellows = list(itertools.chain(*replicas))
-            return self._command(f"{name}.{node}" if node else name, section, spec, seats[node], fellows)
+            peers = list(itertools.chain(*replicas))
+            return self._command(f"{name}.{node}" if node else name, section, spec, assignments[node], peers)
 
-        process = await start_gang(self.launcher, list(map(to_run, range(len(seats)))), settings.timeout_s)
+        process = await start_group(self.launcher, list(map(to_run, range(len(assignments)))), settings.timeout_s)
         try:
             return await self._connect(section, Client(self.session, name, process.url, self.token), process)
         except BaseException:
