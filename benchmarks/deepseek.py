@@ -1,4 +1,4 @@
-"""DeepSeek-V3's checkpoint tensors, and the boxes of them that trainers hold and engines need. No weights exist."""
+"""Lists DeepSeek-V3's checkpoint tensors, and the boxes that trainers hold and engines need. No weights exist."""
 
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ ROWS, COLUMNS = 0, 1
 
 
 class Tensor(NamedTuple):
+    """Describes one checkpoint tensor, and how parallel layouts cut it."""
+
     name: str
     shape: tuple[int, ...]
     layer: int  # the embedding goes with the first, and the head with the last
@@ -25,7 +27,7 @@ class Tensor(NamedTuple):
         return Box.whole(self.shape)
 
     def chunk(self, dim, rank, ranks):
-        """As `torch.chunk` cuts, which may leave nothing for the last ranks."""
+        """Returns a rank's box as `torch.chunk` cuts it, which may leave nothing for the last ranks."""
         size = self.shape[dim]
         step = -(-size // ranks)
         return self.whole.along(dim, min(rank * step, size), min((rank + 1) * step, size))
@@ -34,7 +36,7 @@ class Tensor(NamedTuple):
         return Held(self.name, box, self.shape, DTYPE, ITEMSIZE)
 
     def belongs_to(self, rank, ranks):
-        """Under expert parallelism, where every rank has all that is not a routed expert."""
+        """Says whether an expert-parallel rank has this tensor. Every rank has all that is not a routed expert."""
         return self.expert is None or self.expert * ranks // EXPERTS == rank
 
 
@@ -97,7 +99,7 @@ def megatron(pp, ep, copies=1):
 
 
 def tensor_parallel(tp, replicas=1):
-    """Each set of engine ranks that need the same parts, with those parts. Every expert is sliced."""
+    """Yields each set of engine ranks that need the same parts, with those parts. Every expert is sliced."""
     yield range(tp * replicas), [Part(t.name, t.whole) for t in TENSORS if t.cut is None]
     for rank in range(tp):
         slices = [Part(t.name, t.chunk(t.cut, rank, tp)) for t in TENSORS if t.cut is not None]
@@ -105,7 +107,7 @@ def tensor_parallel(tp, replicas=1):
 
 
 def expert_parallel(ep):
-    """Each set of engine ranks that need the same parts, with those parts. All but routed experts is replicated."""
+    """Yields each set of engine ranks that need the same parts, with those parts. Only routed experts are split."""
     yield range(ep), [Part(t.name, t.whole) for t in TENSORS if t.expert is None]
     for rank in range(ep):
         yield [rank], [Part(t.name, t.whole) for t in TENSORS if t.expert is not None and t.belongs_to(rank, ep)]

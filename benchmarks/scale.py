@@ -44,6 +44,8 @@ ENGINES = {
 
 @dataclass
 class Cost:
+    """Holds the time and memory that one rank's planning took."""
+
     wall_s: float = 0.0
     cpu_s: float = 0.0
     peak: int = 0  # of the whole process, torch included
@@ -55,7 +57,7 @@ class Cost:
 
 @dataclass
 class Traffic:
-    """The bytes on each rank's link."""
+    """Counts the bytes on each rank's network link."""
 
     relayed: Counter = field(default_factory=Counter)
     direct: Counter = field(default_factory=Counter)
@@ -78,7 +80,7 @@ def alone(work, *arguments):
 
 
 def engine_rank(offers, needs):
-    """What attaching costs, and the bytes that the rank then receives."""
+    """Returns what attaching costs, and the bytes that the rank then receives."""
     with measured() as cost:
         offers = [msgpack.decode(offer, type=messages.Offer) for offer in offers]
         catalog = Catalog.of(offers)
@@ -87,7 +89,7 @@ def engine_rank(offers, needs):
 
 
 def trainer_rank(offer, requests):
-    """What its subscribers cost, and the bytes of the buckets that the rank then sends with relay and without."""
+    """Returns what its subscribers cost, and the bytes that the rank then sends with relay and without."""
     with measured() as cost:
         subscriptions = Subscriptions(msgpack.decode(offer, type=messages.Offer).held, BUCKET_BYTES)
         for receiver, request in enumerate(requests):
@@ -114,7 +116,8 @@ def run(held, audiences):
         traffic.relayed.update(dict(enumerate(sizes)))
         traffic.direct.update({sender: size * len(receivers) for sender, size in enumerate(sizes)})
         traffic.received.update(dict.fromkeys(receivers, sum(sizes)))
-        traffic.passed_on.update(dict.fromkeys(receivers, PASSED_ON * sum(sizes) * (len(receivers) > 1)))
+        passed_on = PASSED_ON * sum(sizes) if len(receivers) > 1 else 0
+        traffic.passed_on.update(dict.fromkeys(receivers, passed_on))
         for receiver in receivers:
             requests[receiver] += wanted[watched]
         if 0 in receivers:

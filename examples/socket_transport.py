@@ -15,6 +15,8 @@ from pitstop.refit.transports import Reader, Region, Transport
 
 
 class SocketRegion(Region):
+    """Holds bytes, and sends the spans that a reader asks for."""
+
     def __init__(self, nbytes):
         self.data = torch.zeros(nbytes, dtype=torch.uint8)
         self.handle = secrets.token_bytes(8)
@@ -32,6 +34,8 @@ class SocketRegion(Region):
 
 
 class SocketReader(Reader):
+    """Listens on a port, asks the region's owner to connect to it, and receives the spans."""
+
     def __init__(self, host):
         self._host = host
 
@@ -57,6 +61,8 @@ class SocketReader(Reader):
 
 
 class Sockets(Transport):
+    """Moves bytes between host memories over plain TCP."""
+
     in_host_memory = True
 
     def allocate(self, nbytes, device):

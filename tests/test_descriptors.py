@@ -24,7 +24,7 @@ from pitstop.fleet.router import Route
 from pitstop.protocols import EngineInfo, GenerateRequest, Sample
 from pitstop.refit.net import messages
 from pitstop.refit.net.channel import Channel, Deadline
-from pitstop.refit.net.server import Service, listen
+from pitstop.refit.net.server import MessageServer, listen
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 REQUEST = GenerateRequest([1], [0], 1, 1.0)
@@ -152,7 +152,7 @@ def greet(connection):
 async def accept_without_descriptors():
     listener, peers = listen("127.0.0.1"), [socket.socket() for _ in range(3)]
     with all_descriptors():
-        service = Service(listener, "token", Agreeable())
+        service = MessageServer(listener, "token", Agreeable())
         for peer in peers:
             peer.connect(listener.getsockname())
         await asyncio.sleep(0.3)
@@ -169,7 +169,7 @@ def test_the_publishers_acceptor_outlives_a_lack_of_threads(monkeypatch):
         raise RuntimeError("can't start new thread")
 
     listener = listen("127.0.0.1")
-    with closing(Service(listener, "token", Agreeable())):
+    with closing(MessageServer(listener, "token", Agreeable())):
         with monkeypatch.context() as patch:
             patch.setattr(threading.Thread, "start", refuse)
             with socket.create_connection(listener.getsockname(), 10) as peer:

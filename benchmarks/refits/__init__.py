@@ -1,1 +1,1 @@
-"""The cases of benchmarks/refit.py."""
+"""Holds the cases of benchmarks/refit.py."""

@@ -1,4 +1,4 @@
-"""Deltas and relay, over NIXL between network namespaces."""
+"""Times deltas and relay, over NIXL between network namespaces."""
 
 import json
 import subprocess
@@ -19,7 +19,7 @@ SHARE = 0.01
 
 
 def _layers(count, tiny):
-    """30 MB each."""
+    """Returns the shapes of a model with `count` layers of 30 MB each."""
     return shapes_of(config_of("Qwen2.5-0.5B", tiny, num_hidden_layers=count, vocab_size=1024))
 
 
@@ -52,7 +52,7 @@ def auto(options):
 
 
 def relay(options):
-    """`sent` is what the trainer's link carried."""
+    """Refits eight receivers with and without relay. `sent` is what the trainer's link carried."""
     shapes = _layers(2, options.tiny)
     for relays in (False, True):
         with hosts(9, SLOW_MBIT) as network, pitstop(shapes, network, delta="off", relay=relays) as pair:
@@ -62,7 +62,7 @@ def relay(options):
 
 
 def grpo(options):
-    """The quickstart in bfloat16 at a rate of 1e-6, with every version kept so that changes can be counted."""
+    """Runs the quickstart in bfloat16 at a rate of 1e-6, and keeps every version to count what changed."""
     steps = 2 if options.tiny else 12
     settings = (
         f"steps={steps} dtype=bfloat16 trainer.lr=1e-6 refit.transport=disk refit.delta=on refit.keep={steps + 1}"

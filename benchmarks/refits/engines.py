@@ -29,14 +29,16 @@ REQUEST = GenerateRequest([5, 6, 7], [0], 4, 1.0)
 
 
 class Server:
+    """Runs one engine replica, and times Pitstop's refits of it."""
+
     def __init__(self, cluster, backend, folder, **args):
         self.run = cluster.run
-        self.replica = self.run(cluster.replica(backend, folder, dtype=DTYPE, gpus=[0] * GPU, args=args))
+        self.replica = self.run(cluster.replica(backend, folder, dtype=DTYPE, gpus=[0] if GPU else [], args=args))
         self._client = cluster.clients[self.replica.name]
         self._log = cluster.logs / f"{self.replica.name}.log"
 
     def last_pause(self):
-        """Only SGLang's GPU rig logs it."""
+        """Returns the scheduler's own measure of its last pause, which only SGLang's GPU rig logs."""
         time.sleep(0.02)  # SGLang answers `continue_generation` before its scheduler has read it
         pauses = re.findall(r"the scheduler was paused for (\S+) s", self._log.read_text())
         return {"paused": float(pauses[-1])} if pauses else {}
@@ -65,6 +67,8 @@ class Server:
 
 
 class SGLang(Server):
+    """Also times SGLang's own weight update, and reads its checksums."""
+
     def paused(self, update):
         self.post("/pause_generation", mode="retract")
         self.post("/begin_weight_update")
@@ -88,7 +92,7 @@ class SGLang(Server):
         )
 
     def stock(self, weights, bucket_mb, repeats):
-        """The route that RL frameworks use on one host: flatten a bucket, share it by IPC, and post its handle."""
+        """Times the route that RL frameworks use on one host: flatten a bucket, share it by IPC, post its handle."""
         from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
 
         buckets, size = [[]], 0
@@ -115,7 +119,7 @@ class SGLang(Server):
 
 
 def _in_use():
-    """On the GPU, by all processes."""
+    """Returns the bytes of GPU memory that all processes use."""
     free, total = torch.cuda.mem_get_info() if GPU else (0, 0)
     return total - free
 

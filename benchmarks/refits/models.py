@@ -1,4 +1,4 @@
-"""The shapes that are refitted. Their values are random."""
+"""Gives the shapes of the models that are refitted. Their values are random."""
 
 import torch
 import transformers
@@ -59,7 +59,7 @@ def config_of(model, tiny=False, **changes):
 
 
 def shapes_of(config):
-    """Those of its checkpoint."""
+    """Returns the shapes of the tensors in a model's checkpoint."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     stored = checkpoint_tensors(model)

@@ -1,4 +1,4 @@
-"""Hosts in network namespaces, joined by a bridge that leads nowhere else. It needs root and iproute2."""
+"""Makes hosts out of network namespaces, joined by a bridge that leads nowhere else. It needs root and iproute2."""
 
 import json
 import secrets
@@ -12,12 +12,14 @@ def _run(command):
 
 
 class Host(NamedTuple):
+    """Controls the network interface of one namespace."""
+
     namespace: str
     address: str
     interface: str = "eth0"
 
     def limit(self, mbit):
-        """What it sends, in Mbit/s."""
+        """Limits the rate at which it sends, in Mbit/s."""
         burst = max(64, mbit // 2)
         _run(f"tc -n {self.namespace} qdisc replace dev eth0 root tbf rate {mbit}mbit burst {burst}kb latency 20ms")
 
@@ -25,7 +27,7 @@ class Host(NamedTuple):
         _run(f"ip -n {self.namespace} link set eth0 down")
 
     def sent(self):
-        """In bytes on the wire."""
+        """Returns the bytes that it has put on the wire."""
         return json.loads(_run(f"ip -n {self.namespace} -json -stats link show eth0"))[0]["stats64"]["tx"]["bytes"]
 
 

@@ -1,4 +1,4 @@
-"""NIXL between two processes on a CPU, beside verl's NIXL checkpoint engine."""
+"""Times NIXL between two processes on a CPU, beside verl's NIXL checkpoint engine."""
 
 import math
 import time
@@ -18,11 +18,13 @@ def small(count):
 
 
 class Pitstop:
+    """Drives a trainer's process and its engines' processes through refits."""
+
     def __init__(self, trainer, engines, attach_s):
         self.trainer, self.engines, self.attach_s = trainer, engines, attach_s
 
     def refit(self, share=1):
-        """After that share of the weights has changed."""
+        """Changes that share of the weights, and times a refit."""
         self.trainer("change", share)
         waiting = [engine.start("refit") for engine in self.engines]
         began, published = self.trainer("refit")

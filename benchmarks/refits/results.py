@@ -1,4 +1,4 @@
-"""What is reported of a route, and how."""
+"""Measures, summarises and prints the results of a route."""
 
 import re
 import statistics
@@ -23,7 +23,7 @@ UNITS = {
 
 
 def row(route, trials, **once):
-    """`trials` has a dictionary of measures for each refit."""
+    """Summarises `trials`, which has a dictionary of measures for each refit."""
     values = {name: [trial[name] for trial in trials] for name in trials[0]} | {k: [v] for k, v in once.items()}
     summary = {"route": route}
     for name, (_, scale) in UNITS.items():
@@ -56,7 +56,7 @@ def timed(function):
 
 
 def resident(key):
-    """From /proc, because the peak that `getrusage` gives a child starts at its parent's."""
+    """Reads a memory figure from /proc, because the peak that `getrusage` gives a child starts at its parent's."""
     return int(re.search(rf"{key}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
 
 

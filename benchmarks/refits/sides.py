@@ -1,4 +1,4 @@
-"""The trainer's and the engine's side of a refit, each in a process of its own."""
+"""Runs the trainer's and the engine's side of a refit, each in a process of its own."""
 
 import ctypes
 import multiprocessing
@@ -19,7 +19,7 @@ _NEW_NETWORK = 0x40000000
 
 
 class Side:
-    """Times are `perf_counter`'s, which all processes of a host share."""
+    """Holds one process's weights. Times are `perf_counter`'s, which all processes of a host share."""
 
     def __init__(self, shapes):
         self.weights = {
@@ -49,6 +49,8 @@ class Side:
 
 
 class Trainer(Side):
+    """Publishes its weights."""
+
     def open(self, transport, options):
         self._publisher = Publisher(self.weights, transport, **options)
         return self._publisher.address
@@ -60,6 +62,8 @@ class Trainer(Side):
 
 
 class Engine(Side):
+    """Receives into its weights."""
+
     def open(self, address):
         self._receiver = Receiver(self.weights, address, timeout_s=900)
 
@@ -71,6 +75,8 @@ class Engine(Side):
 
 
 class Verl(Side):
+    """Sends or receives with verl's checkpoint engine."""
+
     def open(self, role, bucket_mb, calm):
         from benchmarks.peers import verl_nixl
 
@@ -88,6 +94,8 @@ class Verl(Side):
 
 
 class Remote:
+    """Calls the methods of a `Side` in another process."""
+
     def __init__(self, pipe):
         self._pipe = pipe
 

@@ -186,9 +186,9 @@ def test_a_streamed_refit_follows_a_release_and_one_that_is_torn_keeps_the_repli
         assert max(gap(model, sample).max() for sample in rig.run(rig.generate())) < 1e-3
 
         model.load_state_dict(random_model(rig.setup.family, seed=4).state_dict())
-        fill, fills = publisher._shelf.fill, itertools.count()
+        fill, fills = publisher._store.fill, itertools.count()
         with monkeypatch.context() as patch, pytest.raises(WorkerError, match="only partly written"):
-            patch.setattr(publisher._shelf, "fill", lambda *arguments: fill(*arguments) if next(fills) < 3 else 1 / 0)
+            patch.setattr(publisher._store, "fill", lambda *arguments: fill(*arguments) if next(fills) < 3 else 1 / 0)
             rig.run(rig.replica.refit(publisher.publish()))
 
         async def ask_and_then_mend():
@@ -302,7 +302,7 @@ def test_after_a_failed_transfer_and_malformed_calls_the_replica_answers_bit_for
     cold, warm = answer(), answer()  # the prefix cache changes the last bits, and a failed call may empty it
     served.load_state_dict(random_model(rig.setup.family, seed=5).state_dict())
     version = rig.publisher.publish()
-    rig.publisher._shelf._newest.region.data[::4096] ^= 1
+    rig.publisher._store._newest.region.data[::4096] ^= 1
     with pytest.raises(RefitError, match="wrong digest"):
         rig.run(rig.replica.refit(version))
     with pytest.raises(WorkerError):

@@ -3,23 +3,26 @@ from typing import NamedTuple
 import pytest
 
 
-class Route(NamedTuple):
+class TransportOnDevice(NamedTuple):
+    """Names a transport, and the device that the weights are on."""
+
     transport: str
     device: str
 
 
 @pytest.fixture(
     params=[
-        Route("shm", "cpu"),
-        Route("nixl", "cpu"),
-        Route("collective", "cpu"),
-        Route("disk", "cpu"),
-        pytest.param(Route("disk", "cuda"), marks=pytest.mark.gpu),
-        pytest.param(Route("cuda_ipc", "cuda"), marks=pytest.mark.gpu),
-        pytest.param(Route("shm", "cuda"), marks=pytest.mark.gpu),
-        pytest.param(Route("nixl", "cuda"), marks=pytest.mark.gpu),
+        TransportOnDevice("shm", "cpu"),
+        TransportOnDevice("nixl", "cpu"),
+        TransportOnDevice("collective", "cpu"),
+        TransportOnDevice("disk", "cpu"),
+        pytest.param(TransportOnDevice("disk", "cuda"), marks=pytest.mark.gpu),
+        pytest.param(TransportOnDevice("cuda_ipc", "cuda"), marks=pytest.mark.gpu),
+        pytest.param(TransportOnDevice("shm", "cuda"), marks=pytest.mark.gpu),
+        pytest.param(TransportOnDevice("nixl", "cuda"), marks=pytest.mark.gpu),
     ],
     ids="-".join,
 )
-def route(request):
+def via(request):
+    """Runs a test over every transport, on each device that it supports."""
     return request.param

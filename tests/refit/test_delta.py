@@ -57,10 +57,10 @@ def test_a_damaged_patch_is_refused_or_stays_inside_its_bucket(place, value, cut
     assert not memory[0].any() and not memory[2].any()
 
 
-def test_one_weight_in_a_hundred_moved_by_its_last_bit_travels_eighty_times_smaller(route):
-    source, target = weights(route.device), weights(route.device)
+def test_one_weight_in_a_hundred_moved_by_its_last_bit_travels_eighty_times_smaller(via):
+    source, target = weights(via.device), weights(via.device)
     with (
-        Publisher(source, route.transport, delta="on", bucket_mb=0.25) as publisher,
+        Publisher(source, via.transport, delta="on", bucket_mb=0.25) as publisher,
         Receiver(target, publisher.address) as receiver,
     ):
         dense = refit(publisher, receiver).bytes
@@ -84,7 +84,7 @@ def test_after_a_hundred_deltas_the_weights_are_the_trainers_after_the_cast(tran
             for tensor in master.values():  # every master weight moves, and few move far enough to round differently
                 tensor.mul_(1 + 2e-4 * torch.randn_like(tensor))
             assert 0 < refit(publisher, receiver).bytes < size(target) / 10
-        assert len(publisher._shelf._snapshots.all) == 2
+        assert len(publisher._store._snapshots.all) == 2
     assert_same_bits(target, {name: tensor.bfloat16() for name, tensor in master.items()})
 
 
@@ -157,15 +157,15 @@ def test_damage_anywhere_in_a_delta_costs_only_whole_buckets(where, monkeypatch)
         Receiver(target, publisher.address) as receiver,
     ):
         dense = refit(publisher, receiver).bytes
-        patches = publisher._shelf._patches
-        store = patches._store
+        patches = publisher._store._deltas
+        write = patches._write_region
         match where:
             case "base at the publisher":
-                publisher._shelf._newest.region.data[1000] ^= 1
+                publisher._store._newest.region.data[1000] ^= 1
             case "base at the receiver":
-                receiver._staging._copy._landing.region.data[1000] ^= 1
+                receiver._staged_refit._buffer._data.region.data[1000] ^= 1
             case "patch":
-                monkeypatch.setattr(patches, "_store", lambda packed: store(packed.flip(0)))
+                monkeypatch.setattr(patches, "_write_region", lambda packed: write(packed.flip(0)))
         nudge(source, 0.01)
         assert 2**17 < refit(publisher, receiver).bytes <= (dense if where == "patch" else dense / 4)
     assert_same_bits(target, source)
@@ -183,7 +183,7 @@ def test_patches_that_a_later_version_replaces_cost_only_whole_buckets(transport
         second.stage()
         nudge(source, 0.001)
         refit(publisher, first)
-        expected, copy = copy_of(source), second._links.reader.copy
+        expected, copy = copy_of(source), second._client.reader.copy
 
         def overtaken(*arguments):
             monkeypatch.undo()
@@ -191,7 +191,7 @@ def test_patches_that_a_later_version_replaces_cost_only_whole_buckets(transport
             refit(publisher, first)
             copy(*arguments)
 
-        monkeypatch.setattr(second._links.reader, "copy", overtaken)
+        monkeypatch.setattr(second._client.reader, "copy", overtaken)
         assert second.stage() == 2 and second.commit().bytes >= size(source)
     assert_same_bits(slow, expected)
 
@@ -224,20 +224,20 @@ def test_auto_takes_deltas_only_on_a_slow_link_and_only_while_they_are_small(mon
         with monkeypatch.context() as patch:
             patch.setattr(staging_buffer, "_FAST_LINK", 1)  # whatever this machine is busy with
             dense = sent_after(0.01)
-            assert sent_after(0.01) == dense and len(publisher._shelf._snapshots.all) == 1
+            assert sent_after(0.01) == dense and len(publisher._store._snapshots.all) == 1
 
-        copy = receiver._links.reader.copy
+        copy = receiver._client.reader.copy
 
         def slowly(reads, *rest):
             time.sleep(sum(span.nbytes for read in reads for span in read.spans) / 1e6)
             copy(reads, *rest)
 
-        monkeypatch.setattr(receiver._links.reader, "copy", slowly)
+        monkeypatch.setattr(receiver._client.reader, "copy", slowly)
         assert sent_after(0.01) == dense  # by which it learns of the link
         assert sent_after(0.01) < dense / 80
         for tensor in source.values():
             tensor.view(torch.int16).random_()
         monkeypatch.setattr(
-            publisher._shelf._patches, "_make", lambda *_: pytest.fail("the sample should have sufficed")
+            publisher._store._deltas, "_make", lambda *_: pytest.fail("the sample should have sufficed")
         )
         assert sent_after(0) == dense

@@ -64,7 +64,8 @@ def test_junk_ends_its_connection_and_nothing_else(junk):
 
 def test_shared_memory_works_in_a_python_built_as_condas_is(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
-    with Publisher(weights(0), "shm") as publisher, Receiver(target := weights(1), publisher.address) as receiver:
+    target = weights(1)
+    with Publisher(weights(0), "shm") as publisher, Receiver(target, publisher.address) as receiver:
         receiver.stage(publisher.publish())
         receiver.commit()
     assert_same_bits(target, weights(0))

@@ -38,15 +38,15 @@ def assert_three_refits(source, target, transport, **options):
     return report
 
 
-def test_a_tensor_larger_than_a_bucket_is_split(route):
-    source, target = (weights(route.device, embedding=(24576, 576), wide=(2, 400_000)) for _ in range(2))
+def test_a_tensor_larger_than_a_bucket_is_split(via):
+    source, target = (weights(via.device, embedding=(24576, 576), wide=(2, 400_000)) for _ in range(2))
     assert source["embedding"].nbytes == 54 << 20
-    report = assert_three_refits(source, target, route.transport, bucket_mb=1)
+    report = assert_three_refits(source, target, via.transport, bucket_mb=1)
     assert report.bytes == sum(tensor.nbytes for tensor in source.values())
 
 
 @pytest.mark.parametrize("bucket_mb", [1e-5, 1e-4, 256])
-def test_mixed_dtypes_and_odd_shapes_arrive_exactly(route, bucket_mb):
+def test_mixed_dtypes_and_odd_shapes_arrive_exactly(via, bucket_mb):
     def odd():
         kinds = [
             (torch.bfloat16, (3,)),
@@ -59,18 +59,18 @@ def test_mixed_dtypes_and_odd_shapes_arrive_exactly(route, bucket_mb):
             (torch.float16, (1,)),
         ]
         tensors = {
-            f"t{i}": torch.empty(shape, dtype=dtype, device=route.device) for i, (dtype, shape) in enumerate(kinds)
+            f"t{i}": torch.empty(shape, dtype=dtype, device=via.device) for i, (dtype, shape) in enumerate(kinds)
         }
-        return scramble(tensors | {"transposed": torch.empty(3, 5, device=route.device).T})
+        return scramble(tensors | {"transposed": torch.empty(3, 5, device=via.device).T})
 
-    assert_three_refits(odd(), dict(reversed(odd().items())), route.transport, bucket_mb=bucket_mb)
+    assert_three_refits(odd(), dict(reversed(odd().items())), via.transport, bucket_mb=bucket_mb)
 
 
-def test_parameters_are_cast_on_publish_and_buffers_are_not(route):
-    source, target = nn.BatchNorm1d(64).to(route.device), nn.BatchNorm1d(64).to(route.device)
+def test_parameters_are_cast_on_publish_and_buffers_are_not(via):
+    source, target = nn.BatchNorm1d(64).to(via.device), nn.BatchNorm1d(64).to(via.device)
     scramble(source.state_dict())
     with (
-        Publisher(source, route.transport, dtype=torch.bfloat16) as publisher,
+        Publisher(source, via.transport, dtype=torch.bfloat16) as publisher,
         Receiver(target, publisher.address) as receiver,
     ):
         assert refit(publisher, receiver).bytes == 2 * 64 * 2 + 2 * 64 * 4 + 16
@@ -78,9 +78,9 @@ def test_parameters_are_cast_on_publish_and_buffers_are_not(route):
     assert torch.equal(target.running_mean, source.running_mean)
 
 
-def test_tied_embeddings_travel_once_and_stay_tied(route):
-    source, target = (random_model("llama", seed).to(route.device) for seed in (0, 1))
-    with Publisher(source, route.transport) as publisher, Receiver(target, publisher.address) as receiver:
+def test_tied_embeddings_travel_once_and_stay_tied(via):
+    source, target = (random_model("llama", seed).to(via.device) for seed in (0, 1))
+    with Publisher(source, via.transport) as publisher, Receiver(target, publisher.address) as receiver:
         for _ in range(3):
             scramble(source.state_dict())
             assert refit(publisher, receiver).bytes == sum(parameter.nbytes for parameter in source.parameters())
@@ -151,9 +151,9 @@ def test_a_compiled_model_goes_by_its_own_names():
     assert_same_bits(target.state_dict(), source.state_dict())
 
 
-def test_a_partial_receiver_that_joins_late_gets_only_its_part_of_the_published_version(route):
-    source, whole, part = weights(route.device), weights(route.device), weights(route.device, b=(7,))
-    with Publisher(source, route.transport) as publisher, Receiver(whole, publisher.address) as first:
+def test_a_partial_receiver_that_joins_late_gets_only_its_part_of_the_published_version(via):
+    source, whole, part = weights(via.device), weights(via.device), weights(via.device, b=(7,))
+    with Publisher(source, via.transport) as publisher, Receiver(whole, publisher.address) as first:
         publisher.publish()
         first.stage()
         published = copy_of(source)
@@ -171,10 +171,10 @@ def test_a_partial_receiver_that_joins_late_gets_only_its_part_of_the_published_
     assert torch.equal(part["b"], source["b"])
 
 
-def test_staging_changes_no_weight_and_outlasts_later_publishes(route):
-    source, target = weights(route.device), weights(route.device)
+def test_staging_changes_no_weight_and_outlasts_later_publishes(via):
+    source, target = weights(via.device), weights(via.device)
     before, first = copy_of(target), copy_of(source)
-    with Publisher(source, route.transport) as publisher, Receiver(target, publisher.address) as receiver:
+    with Publisher(source, via.transport) as publisher, Receiver(target, publisher.address) as receiver:
         publisher.publish()
         receiver.stage()
         for _ in range(3):
@@ -186,9 +186,9 @@ def test_staging_changes_no_weight_and_outlasts_later_publishes(route):
         assert receiver.stage() == 4
 
 
-def test_a_staged_version_can_be_committed_after_the_publisher_has_closed(route):
-    source, target = weights(route.device), weights(route.device)
-    with Publisher(source, route.transport) as publisher:
+def test_a_staged_version_can_be_committed_after_the_publisher_has_closed(via):
+    source, target = weights(via.device), weights(via.device)
+    with Publisher(source, via.transport) as publisher:
         receiver = Receiver(target, publisher.address)
         publisher.publish()
         receiver.stage()
@@ -197,15 +197,15 @@ def test_a_staged_version_can_be_committed_after_the_publisher_has_closed(route)
     assert_same_bits(target, source)
 
 
-def test_stage_waits_for_a_version_and_gives_up_at_its_deadline(route):
-    source = weights(route.device)
-    with Publisher(source, route.transport) as publisher:
-        with Receiver(weights(route.device), publisher.address, timeout_s=0.3) as receiver:
+def test_stage_waits_for_a_version_and_gives_up_at_its_deadline(via):
+    source = weights(via.device)
+    with Publisher(source, via.transport) as publisher:
+        with Receiver(weights(via.device), publisher.address, timeout_s=0.3) as receiver:
             with pytest.raises(RefitError, match=r"publisher rank 0 at 127\.0\.0\.1"):
                 receiver.stage()
             with pytest.raises(RefitError, match="nothing is staged"):
                 receiver.commit()
-        with Receiver(weights(route.device), publisher.address) as receiver:
+        with Receiver(weights(via.device), publisher.address) as receiver:
             threading.Timer(0.1, publisher.publish, [7]).start()
             assert receiver.stage(7) == 7
             publisher.publish()
@@ -223,15 +223,15 @@ def damage(region):
             file.write(region.data[-20:].numpy())
 
 
-def test_a_damaged_snapshot_is_refused_and_the_next_version_is_taken(route):
-    source, target = weights(route.device), weights(route.device)
+def test_a_damaged_snapshot_is_refused_and_the_next_version_is_taken(via):
+    source, target = weights(via.device), weights(via.device)
     before = copy_of(target)
     with (
-        Publisher(source, route.transport, bucket_mb=1e-3) as publisher,
+        Publisher(source, via.transport, bucket_mb=1e-3) as publisher,
         Receiver(target, publisher.address) as receiver,
     ):
         publisher.publish()
-        damage(publisher._shelf._newest.region)
+        damage(publisher._store._newest.region)
         with pytest.raises(RefitError, match=r"wrong digest.* b$"):
             receiver.stage()
         with pytest.raises(RefitError, match="nothing is staged"):
@@ -266,9 +266,9 @@ def test_a_snapshot_overwritten_during_the_write_is_reported_as_torn(monkeypatch
         refit(publisher, receiver)
 
 
-def test_tensors_that_are_replaced_on_either_side_are_followed(route):
-    source, target = nn.Linear(8, 8, device=route.device), nn.Linear(8, 8, device=route.device)
-    with Publisher(source, route.transport) as publisher, Receiver(target, publisher.address) as receiver:
+def test_tensors_that_are_replaced_on_either_side_are_followed(via):
+    source, target = nn.Linear(8, 8, device=via.device), nn.Linear(8, 8, device=via.device)
+    with Publisher(source, via.transport) as publisher, Receiver(target, publisher.address) as receiver:
         for _ in range(3):
             source.weight = nn.Parameter(torch.randn_like(source.weight))
             target.weight.data = torch.randn_like(target.weight)
@@ -279,9 +279,9 @@ def test_tensors_that_are_replaced_on_either_side_are_followed(route):
             publisher.publish()
 
 
-def test_a_version_staged_while_the_memory_is_released_is_written_where_it_comes_back(route):
-    source, target = weights(route.device), weights(route.device)
-    with Publisher(source, route.transport) as publisher, Receiver(target, publisher.address) as receiver:
+def test_a_version_staged_while_the_memory_is_released_is_written_where_it_comes_back(via):
+    source, target = weights(via.device), weights(via.device)
+    with Publisher(source, via.transport) as publisher, Receiver(target, publisher.address) as receiver:
         for _ in range(3):
             for tensor in target.values():
                 tensor.untyped_storage().resize_(0)
@@ -297,7 +297,7 @@ def test_a_publisher_keeps_alive_neither_the_models_old_tensors_nor_a_snapshot_t
     source = weights("cpu")
     with Publisher(source, "nixl") as publisher:
         publisher.publish()
-        old = [weakref.ref(data.untyped_storage()) for data in (source["a"], publisher._shelf._newest.region.data)]
+        old = [weakref.ref(data.untyped_storage()) for data in (source["a"], publisher._store._newest.region.data)]
         source["a"] = source["a"].clone()
         with Receiver({"b": torch.zeros(7)}, publisher.address, partial=True) as receiver:
             receiver.stage()
@@ -314,11 +314,11 @@ def test_a_model_that_computes_its_state_afresh_is_published_afresh():
             assert torch.equal(target.weight, 2 * source.weight)
 
 
-def test_snapshots_and_descriptors_do_not_pile_up(route):
+def test_snapshots_and_descriptors_do_not_pile_up(via):
     import psutil
 
-    source, target = weights(route.device), weights(route.device)
-    with Publisher(source, route.transport) as publisher, Receiver(target, publisher.address) as receiver:
+    source, target = weights(via.device), weights(via.device)
+    with Publisher(source, via.transport) as publisher, Receiver(target, publisher.address) as receiver:
         opened = []
         for _ in range(60):
             publisher.publish()
@@ -326,7 +326,7 @@ def test_snapshots_and_descriptors_do_not_pile_up(route):
             publisher.publish()
             receiver.commit()
             opened.append(psutil.Process().num_fds())
-        assert len(publisher._shelf._snapshots.all) <= 3
+        assert len(publisher._store._snapshots.all) <= 3
     assert opened[-1] <= opened[29] + 4
 
 

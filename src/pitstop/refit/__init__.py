@@ -1,4 +1,7 @@
-"""The checkpoint engine: moves weights from a trainer's ranks into an engine's ranks. Usable alone."""
+"""Moves weights from a trainer's ranks into an engine's ranks, which others call weight sync.
+
+This package is the checkpoint engine. It can be used without the rest of Pitstop.
+"""
 
 from pitstop.refit.archive import load_published
 from pitstop.refit.errors import RefitError, TornError

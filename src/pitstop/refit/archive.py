@@ -1,4 +1,4 @@
-"""A published version on disk: a folder with a safetensors file and a manifest for each rank.
+"""Writes and reads a published version on disk: a folder with a safetensors file and a manifest for each rank.
 
 A rank's file is its snapshot, byte for byte, so a receiver can map it. The manifest is renamed into place last: a
 version is whole when every rank's is there.
@@ -28,6 +28,8 @@ _SAFETENSORS_DTYPES = {
 
 
 class Manifest(msgspec.Struct, kw_only=True):
+    """Describes one rank's file of a stored version. Its fields are a stored format."""
+
     format: int = FORMAT
     version: int
     rank: int
@@ -54,19 +56,20 @@ def write(folder: Path, data: torch.Tensor, manifest: Manifest) -> Path:
 
 
 def write_bytes(path: Path, data: torch.Tensor, header: bytes = b"") -> None:
+    """Writes `data` atomically, after a header that is framed as in safetensors and padded to 64 bytes."""
     header += b" " * (-(8 + len(header)) % 64)
     _put(path, len(header).to_bytes(8, "little") + header, data.numpy().data)
 
 
 def map_file(path: Path) -> torch.Tensor:
-    """The bytes after the header, mapped privately."""
+    """Maps a file privately and returns the bytes after its header."""
     size = path.stat().st_size
     contents = torch.from_file(str(path), shared=False, size=size, dtype=torch.uint8)
     return contents[min(size, 8 + int.from_bytes(contents[:8].numpy().tobytes(), "little")) :]
 
 
 def load_published(folder: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
-    """The whole tensors of a version that the `disk` transport stored, verified. Tied names share one tensor."""
+    """Verifies a version that the `disk` transport stored and returns its whole tensors. Tied names share one."""
     first = _read_manifest(manifest_path(Path(folder), 0))
     manifests = [first, *(_read_manifest(manifest_path(Path(folder), rank)) for rank in range(1, first.ranks))]
     whole = {

@@ -34,12 +34,14 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Subject:
+    """Names the transport and device under test, and makes the weights and publishers for the checks."""
+
     transport: str
     device: str = "cpu"
     bucket_mb: float = 1
 
     def weights(self, seed: int) -> dict[str, torch.Tensor]:
-        """Seeds that differ by thousands give the same weights but for one."""
+        """Makes weights from a seed. Seeds a multiple of 1000 apart give weights that differ in one element."""
         generator = torch.Generator().manual_seed(seed % 1000)
         noise = {name: 1e4 * torch.randn(shape, generator=generator) for name, (_, shape) in _KINDS.items()}
         noise["several_buckets"][0, 0] = seed
@@ -51,14 +53,15 @@ class Subject:
             raise AssertionError(f"{', '.join(wrong)} do not hold the weights of seed {seed}")
 
     @contextmanager
-    def publisher(self, **options: str) -> Iterator["_Remote"]:
+    def publisher(self, **options: str) -> Iterator["_RemotePublisher"]:
+        """Runs a publisher in another process for the length of the block."""
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
         process = context.Process(target=_publish_on_request, args=(theirs, self, options))
         process.start()
         theirs.close()
         try:
-            yield _Remote(ours.recv(), ours, process)
+            yield _RemotePublisher(ours.recv(), ours, process)
         finally:
             ours.close()
             process.join(_TIMEOUT_S)
@@ -67,8 +70,8 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class _Remote:
-    """A publisher in another process."""
+class _RemotePublisher:
+    """Controls a publisher in another process."""
 
     address: str
     pipe: Any
@@ -147,17 +150,17 @@ def a_staged_version_outlasts_later_ones_and_its_publisher(subject: Subject) -> 
 
 
 def a_publisher_that_fails_in_mid_transfer_does_no_harm(subject: Subject) -> None:
-    """It halts between the grant and the read. The read may succeed, or fail in time; it may not hang or lie."""
+    """Halts the publisher between the grant and the read, which may succeed or fail in time, but not hang or lie."""
     target = subject.weights(100)
     with subject.publisher() as publisher, Receiver(target, publisher.address, _TIMEOUT_S) as receiver:
-        staging: Any = receiver._staging
-        fetch = staging._fetch
+        staged_refit: Any = receiver._staged_refit
+        fetch = staged_refit._fetch
         for seed, how in ((1, signal.SIGSTOP), (3, signal.SIGKILL)):
             publisher.publish(seed)
-            staging._fetch = fetch
+            staged_refit._fetch = fetch
             _refit(receiver)
             publisher.publish(seed + 1)
-            staging._fetch = _after(functools.partial(publisher.halt, how), fetch)
+            staged_refit._fetch = _after(functools.partial(publisher.halt, how), fetch)
             began = time.monotonic()
             try:
                 _refit(receiver)

@@ -1,4 +1,4 @@
-"""How a refit fails."""
+"""Defines the ways in which a refit fails."""
 
 from collections.abc import Iterable
 
@@ -16,7 +16,7 @@ class RefusedError(RefitError):
 
 
 def listing(names: Iterable[str], most: int = 8) -> str:
-    """Tensor names for an error message, cut short when there are many."""
+    """Joins tensor names for an error message, and cuts the list short when there are many."""
     unique = list(dict.fromkeys(names))
     rest = f" and {len(unique) - most} more" if len(unique) > most else ""
     return ", ".join(unique[:most]) + rest

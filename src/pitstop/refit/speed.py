@@ -17,7 +17,9 @@ MEGABYTES = 128
 
 
 @dataclass(frozen=True)
-class _Large(Subject):
+class _LargeSubject(Subject):
+    """Publishes one tensor of `MEGABYTES`."""
+
     bucket_mb: float = 256
 
     def weights(self, seed: int) -> dict[str, torch.Tensor]:
@@ -25,8 +27,8 @@ class _Large(Subject):
 
 
 def bytes_a_second(transport: str, device: str) -> float:
-    """From the publish to the end of the commit, with verification: the median of three, after two to warm up."""
-    subject, seconds = _Large(transport, device), []
+    """Times verified refits from publish to commit, and returns the median rate of three, after two to warm up."""
+    subject, seconds = _LargeSubject(transport, device), []
     target = {name: tensor.contiguous() for name, tensor in subject.weights(0).items()}
     with subject.publisher(delta="off") as publisher, Receiver(target, publisher.address, timeout_s=30) as receiver:
         for seed in range(1, 6):

@@ -1,3 +1,5 @@
+"""The planner and the bucket layout place every element exactly once."""
+
 import itertools
 
 import numpy as np

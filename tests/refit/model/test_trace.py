@@ -74,9 +74,9 @@ def assert_refits_like_the_loader(engine, transport="shm", device="cpu", **optio
 
 @pytest.mark.parametrize("bucket_mb", [1e-5, 1e-4, 1])
 @pytest.mark.parametrize("rank", [0, 1])
-def test_fused_sliced_and_padded_layers_replay_without_the_loader(route, rank, bucket_mb):
+def test_fused_sliced_and_padded_layers_replay_without_the_loader(via, rank, bucket_mb):
     engine = Engine(rank)
-    assert_refits_like_the_loader(engine, *route, bucket_mb=bucket_mb)
+    assert_refits_like_the_loader(engine, *via, bucket_mb=bucket_mb)
     assert engine.loaded == []
 
 
@@ -152,9 +152,9 @@ MORE_THAN_COPIES = {
 
 
 @pytest.mark.parametrize(("handlers", "native"), MORE_THAN_COPIES.values(), ids=MORE_THAN_COPIES)
-def test_loading_that_is_more_than_copies_goes_through_the_loader(handlers, native, route):
+def test_loading_that_is_more_than_copies_goes_through_the_loader(handlers, native, via):
     engine = Engine(**handlers)
-    assert_refits_like_the_loader(engine, *route)
+    assert_refits_like_the_loader(engine, *via)
     assert engine.loaded == native
 
 

@@ -17,7 +17,7 @@ from tests.support.tensors import assert_same_bits, copy_of, nudge, scramble
 
 SHAPES = {"embedding": (96, 80), "q": (32, 80), "k": (16, 80), "norm": (80,), "scale": ()}
 Q_BYTES, ALL_BYTES = 2 * 32 * 80, 2 * 145 * 80 + 16
-WAYS = [
+MODES = [
     pytest.param({"transport": "shm"}, id="mapped"),
     pytest.param({"transport": "disk"}, id="copied"),
     pytest.param({"transport": "shm", "mode": "streamed"}, id="streamed"),
@@ -52,15 +52,14 @@ def settled(options, device="cpu"):
 @pytest.mark.parametrize(
     "options", [{"delta": "off"}, {"delta": "auto"}, {"delta": "on"}, {"mode": "streamed"}], ids=str
 )
-def test_they_are_sent_and_written_once(route, options, monkeypatch):
-    monkeypatch.setattr(
-        staging_buffer, "_SHORT_S", 1e9
-    )  # or on a busy machine `auto` would take the link for a slow one
-    if (route.transport, options) == ("disk", {"mode": "streamed"}):
+def test_they_are_sent_and_written_once(via, options, monkeypatch):
+    # Otherwise, on a busy machine, `auto` would take the link for a slow one.
+    monkeypatch.setattr(staging_buffer, "_SHORT_S", 1e9)
+    if (via.transport, options) == ("disk", {"mode": "streamed"}):
         pytest.skip("disk cannot stream")
-    source, target = weights(route.device), weights(route.device)
+    source, target = weights(via.device), weights(via.device)
     with (
-        publishing(source, transport=route.transport, bucket_mb=0.004, **options) as publisher,
+        publishing(source, transport=via.transport, bucket_mb=0.004, **options) as publisher,
         Receiver(target, publisher.address) as receiver,
     ):
         assert refit(publisher, receiver, source) == ALL_BYTES
@@ -76,15 +75,15 @@ def test_they_are_sent_and_written_once(route, options, monkeypatch):
         refit(publisher, receiver, source)
         assert_same_bits(target, source)
         if "mode" not in options:
-            with Receiver(late := weights(route.device), publisher.address) as newcomer:
+            with Receiver(late := weights(via.device), publisher.address) as newcomer:
                 newcomer.stage()
                 assert newcomer.commit().bytes == ALL_BYTES
             assert_same_bits(late, source)
 
 
-def test_a_snapshot_takes_them_once(route):
-    source, target = weights(route.device), weights(route.device)
-    with publishing(source, transport=route.transport) as publisher:
+def test_a_snapshot_takes_them_once(via):
+    source, target = weights(via.device), weights(via.device)
+    with publishing(source, transport=via.transport) as publisher:
         publisher.publish()
         first = copy_of(source)
         for _ in range(2):
@@ -110,7 +109,7 @@ def distrusted(target, receiver):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("options", WAYS)
+@pytest.mark.parametrize("options", MODES)
 @pytest.mark.parametrize("lose", [replaced, reloaded, distrusted])
 def test_a_model_that_lost_them_before_or_after_staging_gets_them_again(options, lose, device):
     with settled(options, device) as (source, target, publisher, receiver):
@@ -129,18 +128,18 @@ def test_a_model_that_lost_them_before_or_after_staging_gets_them_again(options,
 
 
 def test_an_engine_that_gave_up_its_memory_gets_them_again():
-    source, target, follower = weights(), weights(), RefitWorker()
+    source, target, worker = weights(), weights(), RefitWorker()
     with publishing(source) as publisher:
-        follower.attach(target, None, publisher.address, "engine", 30)
+        worker.attach(target, None, publisher.address, "engine", 30)
         for _ in range(3):
-            follower.discard()
+            worker.discard()
             target["k"][-1] = torch.nan
             asyncio.run(stage_replica(publisher.address, "engine", 1, version := publisher.publish(), 30))
-            follower.commit(version)
+            worker.commit(version)
             assert_same_bits(target, source)
 
 
-@pytest.mark.parametrize("options", WAYS)
+@pytest.mark.parametrize("options", MODES)
 def test_a_torn_model_gets_them_again(options, monkeypatch):
     with settled(options) as (source, target, publisher, receiver):
         with monkeypatch.context() as patch, pytest.raises(TornError):
@@ -168,7 +167,7 @@ class Fused(nn.Module):
                 self.places[name].copy_(tensor * 2 if name in self.computed else tensor)
 
 
-@pytest.mark.parametrize("options", WAYS)
+@pytest.mark.parametrize("options", MODES)
 @pytest.mark.parametrize("computed", [[], ["embedding"], ["q"], ["q", "k"]], ids=str)
 def test_a_fused_parameter_is_right_whichever_of_its_parts_go_through_the_loader(options, computed):
     source, engine, expected = weights(), Fused(computed), Fused(computed)
@@ -180,7 +179,7 @@ def test_a_fused_parameter_is_right_whichever_of_its_parts_go_through_the_loader
             sent = refit(publisher, receiver, source)
             expected.load(source.items())
             assert_same_bits(engine.places, expected.places)
-    loader_needs_k = computed == ["q", "k"] and options["transport"] != "disk"  # which has it in the staged copy
+    loader_needs_k = computed == ["q", "k"] and options["transport"] != "disk"  # which has it in its staging buffer
     assert sent > Q_BYTES if loader_needs_k else sent == Q_BYTES
 
 

@@ -44,11 +44,11 @@ def flip_a_bit(tensor):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("mode", MODES)
-def test_one_wrong_bit_is_found_in_any_tensor_and_the_next_refit_mends_it(route, mode, dtype):
-    if (route.transport, mode) == ("disk", "streamed"):
+def test_one_wrong_bit_is_found_in_any_tensor_and_the_next_refit_mends_it(via, mode, dtype):
+    if (via.transport, mode) == ("disk", "streamed"):
         pytest.skip("disk does not stream")
-    source, target = tensors(route.device, dtype), tensors(route.device)
-    with refitted(source, target, route.transport, mode=mode) as (stage, receiver):
+    source, target = tensors(via.device, dtype), tensors(via.device)
+    with refitted(source, target, via.transport, mode=mode) as (stage, receiver):
         for name, tensor in target.items():
             stage()
             version = receiver.commit().version
@@ -82,7 +82,7 @@ def test_it_does_not_rely_on_the_copies_that_wrote_the_model(monkeypatch):
 def test_bytes_that_are_damaged_between_staging_and_the_commit_are_found():
     with refitted(tensors("cpu"), tensors("cpu"), "nixl") as (stage, receiver):
         stage()
-        flip_a_bit(receiver._staging._replay.sources["large"][0].data)
+        flip_a_bit(receiver._staged_refit._replay.sources["large"][0].data)
         receiver.commit()
         with pytest.raises(TornError, match=r"in large$"):
             receiver.verify()
@@ -95,7 +95,7 @@ def test_a_commit_into_memory_that_the_model_no_longer_uses_is_found(monkeypatch
     engine = Engine()
     with refitted(checkpoint(), engine, loader=engine.load_weights) as (stage, receiver):
         engine.o.data = engine.o.data.clone()
-        monkeypatch.setattr(Target, "follow_changes", lambda _: None)
+        monkeypatch.setattr(Target, "track_changes", lambda _: None)
         stage()
         receiver.commit()
         with pytest.raises(TornError, match=r"in o$"):

@@ -90,7 +90,7 @@ def test_a_relay_whose_bytes_are_wrong_is_routed_around():
     with Publisher(source, "nixl", bucket_mb=0.1) as publisher, fleet(publisher, targets) as (first, *others):
         publisher.publish()
         refit(first)
-        first._staging._copy._landing.region.data[::1000] ^= 1
+        first._staged_refit._buffer._data.region.data[::1000] ^= 1
         assert from_the_publisher([refit(receiver) for receiver in others]) < 1.01 * size(source)
     for target in targets[1:]:
         assert_same_bits(target, source)
@@ -124,7 +124,7 @@ def test_a_relay_that_stops_or_dies_before_or_during_a_read_is_routed_around(tra
             os.waitid(os.P_PID, relay.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
         try:
-            copy = receivers[0]._links.reader.copy
+            copy = receivers[0]._client.reader.copy
             for how, at_read in ((signal.SIGSTOP, None), (signal.SIGSTOP, 3), (signal.SIGKILL, 3)):
                 nudge(source, 0.5)
                 ours.send(publisher.publish())
@@ -137,7 +137,7 @@ def test_a_relay_that_stops_or_dies_before_or_during_a_read_is_routed_around(tra
                         halt(how)
                     copy(*arguments)
 
-                monkeypatch.setattr(receivers[0]._links.reader, "copy", halting)
+                monkeypatch.setattr(receivers[0]._client.reader, "copy", halting)
                 if at_read is None:
                     halt(how)
                 reports = [refit(receiver) for receiver in receivers]
@@ -163,40 +163,40 @@ def test_a_relay_asks_for_the_token():
             channel.call(messages.Locate([1], 0), messages.Located, deadline)
 
 
-def parents_of(tracker, port, digests):
-    routes = tracker.route(port, messages.Route(("host", port), digests, []))
-    return [parent and parent[1] for parent in routes.parents]
+def upstream_of(router, port, digests):
+    routes = router.route(port, messages.RouteRequest(("host", port), digests, []))
+    return [relay and relay[1] for relay in routes.upstream]
 
 
-def hops(port, parents):
-    return 0 if port is None else 1 + hops(parents[port], parents)
+def hops(port, upstream):
+    return 0 if port is None else 1 + hops(upstream[port], upstream)
 
 
 @given(st.lists(st.tuples(st.integers(0, 29), st.booleans()), max_size=100), st.integers(0, 2**64 - 1))
 def test_whoever_joins_or_leaves_every_receiver_reaches_the_publisher_which_serves_one(events, digest):
-    tracker, present = RelayRouter(), set()
+    router, present = RelayRouter(), set()
     for port, joins in events:
         if joins:
-            parents_of(tracker, port, [digest])
+            upstream_of(router, port, [digest])
             present.add(port)
         else:
-            tracker.forget(port)
+            router.forget(port)
             present.discard(port)
-    parents = {port: parents_of(tracker, port, [digest])[0] for port in present}
-    assert list(parents.values()).count(None) == bool(present)
-    assert all(hops(port, parents) <= len(present) for port in present)
+    upstream = {port: upstream_of(router, port, [digest])[0] for port in present}
+    assert list(upstream.values()).count(None) == bool(present)
+    assert all(hops(port, upstream) <= len(present) for port in present)
 
 
 def test_a_relay_that_failed_is_passed_over_only_for_what_it_failed_at_and_keeps_its_place():
-    tracker = RelayRouter()
+    router = RelayRouter()
     for port in (1, 2, 3):
-        parents_of(tracker, port, [10, 11])
-    assert tracker.route(3, messages.Route(("host", 3), [10], [("host", 2)])).parents == [("host", 1)]
-    assert parents_of(tracker, 3, [10, 11]) == [1, 2] and parents_of(tracker, 2, [10, 11]) == [1, 1]
+        upstream_of(router, port, [10, 11])
+    assert router.route(3, messages.RouteRequest(("host", 3), [10], [("host", 2)])).upstream == [("host", 1)]
+    assert upstream_of(router, 3, [10, 11]) == [1, 2] and upstream_of(router, 2, [10, 11]) == [1, 1]
 
 
 def test_a_long_line_is_shallow_and_evenly_loaded():
-    tracker, digests = RelayRouter(), [random.Random(seed).getrandbits(64) for seed in range(128)]
-    routes = [parents_of(tracker, port, digests) for port in range(256)]
+    router, digests = RelayRouter(), [random.Random(seed).getrandbits(64) for seed in range(128)]
+    routes = [upstream_of(router, port, digests) for port in range(256)]
     assert max(Counter(itertools.chain(*routes)).values()) < 1.4 * len(digests)
-    assert sum(hops(255, parents) for parents in zip(*routes, strict=True)) < 256 / 4 * len(digests)
+    assert sum(hops(255, upstream) for upstream in zip(*routes, strict=True)) < 256 / 4 * len(digests)

@@ -24,8 +24,8 @@ class Broken(Sockets):
 
 
 @pytest.mark.parametrize("check", conformance.CHECKS, ids=lambda check: check.__name__)
-def test_every_transport_conforms(route, check):
-    check(conformance.Subject(*route))
+def test_every_transport_conforms(via, check):
+    check(conformance.Subject(*via))
 
 
 def run(transport, *arguments, **env):

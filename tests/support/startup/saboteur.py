@@ -23,7 +23,7 @@ class Sabotaging:
 
             def run():
                 if (skipped := Path(os.environ[SABOTAGE]).read_text()) != "everything":
-                    Copies((view for view in target.wiring.copies if view.name != skipped), sources).run()
+                    Copies((view for view in target.load_plan.copies if view.name != skipped), sources).run()
 
             copies.run = run
             return copies, addresses

@@ -1,4 +1,4 @@
-"""Boxes: rectangular slices of checkpoint tensors, the one vocabulary that trainers and engines share."""
+"""Defines boxes: rectangular slices of checkpoint tensors, the one vocabulary that trainers and engines share."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import msgspec
 
 
 class Box(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """The elements with `start[d] <= index[d] < stop[d]` in every dimension d."""
+    """Selects the elements with `start[d] <= index[d] < stop[d]` in every dimension d."""
 
     start: tuple[int, ...]
     stop: tuple[int, ...]
@@ -35,18 +35,18 @@ class Box(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return math.prod(map(operator.sub, self.stop, self.start))
 
     def __and__(self, other: Box) -> Box | None:
-        """The elements in both boxes, or None if there are none."""
+        """Returns the elements in both boxes, or None if there are none."""
         if self == other:
             return self if self.numel else None
         start, stop = tuple(map(max, self.start, other.start)), tuple(map(min, self.stop, other.stop))
         return Box(start, stop) if all(map(operator.lt, start, stop)) else None
 
     def along(self, dim: int, start: int, stop: int) -> Box:
-        """This box with another range in one dimension."""
+        """Returns this box with another range in one dimension."""
         return Box((*self.start[:dim], start, *self.start[dim + 1 :]), (*self.stop[:dim], stop, *self.stop[dim + 1 :]))
 
     def without(self, other: Box) -> Iterator[Box]:
-        """Disjoint boxes that cover the elements that are not in `other`."""
+        """Yields disjoint boxes that cover the elements that are not in `other`."""
         if (inner := self & other) is None:
             yield self
             return
@@ -59,7 +59,7 @@ class Box(msgspec.Struct, frozen=True, array_like=True, gc=False):
             rest = rest.along(dim, start, stop)
 
     def within(self, outer: Box) -> tuple[slice, ...]:
-        """The index that picks this box out of a tensor that holds `outer`."""
+        """Returns the index that picks this box out of a tensor that holds `outer`."""
         return tuple(slice(a - o, b - o) for a, b, o in zip(self.start, self.stop, outer.start, strict=True))
 
     def __str__(self) -> str:
@@ -67,14 +67,14 @@ class Box(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Part(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """A box of a named tensor."""
+    """Names a box of a tensor."""
 
     name: str
     box: Box
 
 
 class Held(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """A box that a trainer rank publishes, with the shape and dtype of the tensor it is cut from."""
+    """Describes a box that a trainer rank publishes, with the shape and dtype of the tensor it is cut from."""
 
     name: str
     box: Box

@@ -1,4 +1,4 @@
-"""The planner: which trainer rank sends which boxes to one engine rank."""
+"""Plans which trainer rank sends which boxes to one engine rank."""
 
 import functools
 from collections import defaultdict
@@ -15,8 +15,8 @@ PIECES_PER_HOLDER = 8  # then no holder is more than an eighth above an even sha
 Senders = Mapping[str, Sequence[tuple[int, Box]]]  # for each tensor: disjoint boxes, each with the rank that sends it
 
 
-class _Region(msgspec.Struct, frozen=True, gc=False):
-    """A box whose elements are all held by the same ranks."""
+class _Cell(msgspec.Struct, frozen=True, gc=False):
+    """Names a box whose elements are all held by the same ranks."""
 
     name: str
     box: Box
@@ -28,7 +28,7 @@ class _Region(msgspec.Struct, frozen=True, gc=False):
 
 
 def plan(held: Sequence[Sequence[Held]], needed: Iterable[Part]) -> list[list[Part]]:
-    """For each sender, the parts to take from it. Every needed element is taken exactly once.
+    """Returns, for each sender, the parts to take from it. Every needed element is taken exactly once.
 
     An element's sender depends on `held` alone. So receivers agree on it without talking, and can share a bucket.
     """
@@ -40,8 +40,8 @@ def choose_senders(held: Sequence[Sequence[Held]]) -> Senders:
     senders: dict[str, list[tuple[int, Box]]] = defaultdict(list)
     load = [0] * len(held)
     # What has the fewest holders goes first, and then what is largest, so that the rest can even out the load.
-    for holders, regions in sorted(_by_holders(held).items(), key=lambda group: len(group[0])):
-        for piece in regions if len(holders) == 1 else _pieces(regions, len(holders)):
+    for holders, cells in sorted(_by_holders(held).items(), key=lambda group: len(group[0])):
+        for piece in cells if len(holders) == 1 else _pieces(cells, len(holders)):
             sender = min(holders, key=load.__getitem__)
             senders[piece.name].append((sender, piece.box))
             load[sender] += piece.nbytes
@@ -49,7 +49,7 @@ def choose_senders(held: Sequence[Sequence[Held]]) -> Senders:
 
 
 def take(senders: Senders, needed: Iterable[Part], ranks: int) -> list[list[Part]]:
-    """For each of the ranks, the needed parts that it is the sender of."""
+    """Returns, for each of the ranks, the needed parts that it is the sender of."""
     wanted: list[list[Part]] = [[] for _ in range(ranks)]
     gaps = []
     for name, boxes in _disjoint(needed).items():
@@ -64,28 +64,26 @@ def take(senders: Senders, needed: Iterable[Part], ranks: int) -> list[list[Part
     return wanted
 
 
-def _by_holders(held: Sequence[Sequence[Held]]) -> dict[tuple[int, ...], list[_Region]]:
-    """All held elements, once each, under the ranks that hold them."""
+def _by_holders(held: Sequence[Sequence[Held]]) -> dict[tuple[int, ...], list[_Cell]]:
+    """Groups all held elements, once each, under the ranks that hold them."""
     claims: dict[str, list[tuple[int, Box]]] = defaultdict(list)
     itemsizes = {entry.name: entry.itemsize for entries in held for entry in entries}
     for rank, entries in enumerate(held):
         for entry in entries:
             claims[entry.name].append((rank, entry.box))
-    regions: dict[tuple[int, ...], list[_Region]] = defaultdict(list)
+    cells: dict[tuple[int, ...], list[_Cell]] = defaultdict(list)
     cells_of = functools.cache(overlay)  # layers are alike, so most tensors are cut as an earlier one was
     for name, boxes in claims.items():
-        for cell, holders in cells_of(tuple(boxes)).items():
-            regions[tuple(sorted(holders))].append(_Region(name, cell, itemsizes[name]))
-    return regions
+        for box, holders in cells_of(tuple(boxes)).items():
+            cells[tuple(sorted(holders))].append(_Cell(name, box, itemsizes[name]))
+    return cells
 
 
-def _pieces(regions: Sequence[_Region], holders: int) -> list[_Region]:
-    """The regions, largest first, with those cut that are too large to share out evenly."""
-    most = max(SMALL_BYTES, sum(region.nbytes for region in regions) // (holders * PIECES_PER_HOLDER))
+def _pieces(cells: Sequence[_Cell], holders: int) -> list[_Cell]:
+    """Cuts the cells that are too large to share out evenly, and sorts the result with the largest first."""
+    most = max(SMALL_BYTES, sum(cell.nbytes for cell in cells) // (holders * PIECES_PER_HOLDER))
     pieces = [
-        _Region(region.name, half, region.itemsize)
-        for region in regions
-        for half in _halves(region.box, most // region.itemsize)
+        _Cell(cell.name, half, cell.itemsize) for cell in cells for half in _halves(cell.box, most // cell.itemsize)
     ]
     return sorted(pieces, key=lambda piece: -piece.nbytes)
 
@@ -102,7 +100,7 @@ def _halves(box: Box, most: int) -> Iterator[Box]:
 
 
 def _disjoint(parts: Iterable[Part]) -> dict[str, list[Box]]:
-    """The same elements by name, with overlaps removed: a box that two parameters load travels once."""
+    """Groups the parts by name and removes overlaps, so that a box that two parameters load travels once."""
     kept: dict[str, list[Box]] = defaultdict(list)
     for part in parts:
         if part.box.numel:
@@ -111,7 +109,7 @@ def _disjoint(parts: Iterable[Part]) -> dict[str, list[Box]]:
 
 
 def _outside(box: Box, others: Iterable[Box]) -> list[Box]:
-    """Disjoint boxes that cover the elements of `box` that are in none of the others."""
+    """Returns disjoint boxes that cover the elements of `box` that are in none of the others."""
     left = [box]
     for other in others:
         left = [rest for piece in left for rest in piece.without(other)]

@@ -1,4 +1,8 @@
-"""Reads where a strided view lies in the tensor it was taken from."""
+"""Relates torch tensors to boxes.
+
+A `Shard` is a box with the tensor that holds it. `locate` goes the other way: it reads from a view's strides which box
+of its base the view is.
+"""
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -14,11 +18,14 @@ from pitstop.refit.layout.buckets import Bucket
 
 
 class Shard(NamedTuple):
+    """Pairs a box of a checkpoint tensor with the memory that holds it."""
+
     name: str
     box: Box
     data: torch.Tensor  # has the box's shape
 
     def cut(self, box: Box) -> torch.Tensor:
+        """Returns the view of `data` that holds `box`, which must lie inside this shard."""
         return self.data if box == self.box else self.data[box.within(self.box)]
 
 
@@ -37,12 +44,12 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def identity(view: torch.Tensor) -> Hashable:
-    """Equal for tensors that are the same elements of the same memory."""
+    """Returns a key that is equal for tensors that are the same elements of the same memory."""
     return view.data_ptr(), view.device, view.dtype, view.shape, view.stride()
 
 
 def unpack(buckets: Sequence[Bucket], contents: Sequence[torch.Tensor]) -> list[Shard]:
-    """Views of the pieces in buckets whose bytes are `contents`."""
+    """Returns views of the pieces in buckets whose bytes are `contents`."""
     shards = []
     for bucket, data in zip(buckets, contents, strict=True):
         typed = {name: data.view(dtype_named(name)) for name in {piece.dtype for piece in bucket.pieces}}
@@ -62,19 +69,21 @@ def by_name(shards: Iterable[Shard]) -> Shards:
 
 @dataclass(frozen=True)
 class Location:
-    """A view as a box of its base. `dims[i]` is the base's dimension that the view's dimension i runs along,
-    or None if the view has length 1 there."""
+    """Describes a view as a box of its base.
+
+    `dims[i]` is the base's dimension that the view's dimension i runs along, or None if the view has length 1 there.
+    """
 
     box: Box
     dims: tuple[int | None, ...]
 
     def as_base(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A tensor shaped like the view, with its dimensions arranged as the box's."""
+        """Takes a tensor shaped like the view, and arranges its dimensions as the box's."""
         strides = {dim: tensor.stride(i) for i, dim in enumerate(self.dims)}
         return tensor.as_strided(self.box.shape, [strides.get(dim, 1) for dim in range(len(self.box.start))])
 
     def as_view(self, tensor: torch.Tensor, box: Box) -> tuple[torch.Tensor, Box]:
-        """A tensor that holds `box`, a part of this location, and that box, both in the view's coordinates."""
+        """Takes a tensor that holds `box`, a part of this location, and returns both in the view's coordinates."""
         start = [0 if dim is None else box.start[dim] - self.box.start[dim] for dim in self.dims]
         shape = [1 if dim is None else box.shape[dim] for dim in self.dims]
         strides = [1 if dim is None else tensor.stride(dim) for dim in self.dims]
@@ -82,8 +91,10 @@ class Location:
 
 
 def locate(view: torch.Tensor, base_shape: Sequence[int]) -> Location | None:
-    """Where `view` lies in a contiguous base that starts its storage. None unless it is one box: slices, selections
-    and transposes are, while steps, broadcasts and most reshapes are not."""
+    """Finds where `view` lies in a contiguous base that starts its storage, or returns None if it is not one box.
+
+    Slices, selections and transposes are boxes, while steps, broadcasts and most reshapes are not.
+    """
     strides = [math.prod(base_shape[dim + 1 :]) for dim in range(len(base_shape))]
     by_stride = {stride: dim for dim, stride in enumerate(strides) if base_shape[dim] > 1}
     shape = [1] * len(base_shape)
@@ -101,7 +112,7 @@ def locate(view: torch.Tensor, base_shape: Sequence[int]) -> Location | None:
 
 
 def runs(view: torch.Tensor) -> np.ndarray:
-    """The bytes of its storage that `view` covers, as rows of (start, stop)."""
+    """Returns the bytes of its storage that `view` covers, as rows of (start, stop)."""
     size = view.element_size()
     starts, run = np.array([view.storage_offset()]), 1
     for stride, length in sorted(zip(view.stride(), view.shape, strict=True)):

@@ -1,6 +1,6 @@
 """Relates a transformers model's tensors to those of its checkpoint, which are the names engines load.
 
-The two differ where transformers converts on load: it stacks a mixture's experts into one parameter, for example.
+The two differ where transformers converts on load: it stacks an MoE's experts into one parameter, for example.
 """
 
 import sys
@@ -16,7 +16,7 @@ from pitstop.refit.layout.shards import Location, locate
 
 
 class Stored(NamedTuple):
-    """A checkpoint tensor, and where it lies in the model's tensor."""
+    """Names a checkpoint tensor, and says where it lies in the model's tensor."""
 
     name: str
     shape: tuple[int, ...]
@@ -24,7 +24,7 @@ class Stored(NamedTuple):
 
 
 def checkpoint_tensors(model: nn.Module) -> dict[str, list[Stored]]:
-    """For each tensor that is saved under other names, the checkpoint tensors it consists of.
+    """Returns, for each tensor that is saved under other names, the checkpoint tensors it consists of.
 
     A tensor whose conversion is more than slicing is left out, and so keeps the model's name for it.
     """
@@ -56,7 +56,7 @@ def checkpoint_tensors(model: nn.Module) -> dict[str, list[Stored]]:
 
 
 class Loaded(NamedTuple):
-    """Where transformers loads a checkpoint tensor."""
+    """Says where transformers loads a checkpoint tensor."""
 
     key: str  # in the model's state dict
     converted: bool  # by more than a change of name

@@ -19,7 +19,7 @@ from pitstop.refit.model.huggingface import checkpoint_tensors, names_among
 
 @dataclass
 class Inventory:
-    """What one rank has of a model, under the names of its checkpoint."""
+    """Lists what one rank has of a model, under the names of its checkpoint."""
 
     shards: list[Shard] = field(default_factory=list)
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of whole tensors, held here or not
@@ -30,20 +30,23 @@ class Inventory:
 
 @runtime_checkable
 class Sharded(Protocol):
-    """Weights that know their own boxes, for layouts that names and DTensors cannot describe."""
+    """Describes weights that know their own boxes, for layouts that names and DTensors cannot express."""
 
     def inventory(self) -> Inventory:
-        """Views of the tensors as they lie now. A name may have several shards. Padding is in none."""
+        """Returns views of the tensors as they lie now. A name may have several shards. Padding is in none."""
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
-        """Those that the shards are views of, under any names. While they stay where they are, so do the shards."""
+        """Returns the tensors that the shards are views of, under any names. While they stay put, so do the shards."""
 
 
 Weights = nn.Module | Mapping[str, torch.Tensor] | Sharded
 
 
 class StateDictView:
-    """Looks at the weights afresh on every call, because offloading and FSDP both move parameters."""
+    """Presents a module, a mapping or `Sharded` weights as shards of checkpoint tensors.
+
+    It looks at the weights afresh on every call, because offloading and FSDP both move parameters.
+    """
 
     def __init__(
         self,
@@ -94,7 +97,7 @@ class StateDictView:
         return found
 
     def unreached(self, inventory: Inventory) -> list[str]:
-        """A module's parameters that none of the shards is a view of, as when its `state_dict` makes copies."""
+        """Names a module's parameters that no shard is a view of, as when its `state_dict` makes copies."""
         if not isinstance(self._weights, nn.Module):
             return []
         reached = {shard.data.untyped_storage().data_ptr() for shard in inventory.shards}
@@ -110,7 +113,7 @@ class StateDictView:
         return state
 
     def addresses(self) -> list[int]:
-        """Cheap, and different once a tensor has been replaced."""
+        """Returns the tensors' addresses, which is a cheap way to see that one has been replaced."""
         if self._addresses:
             return self._addresses()
         return list(map(torch.Tensor.data_ptr, self.tensors().values()))
@@ -124,7 +127,7 @@ class StateDictView:
     def _checkpoint_shards(
         self, local: Shard, shape: tuple[int, ...], renamed: str | None
     ) -> list[tuple[str, tuple, Shard | None]]:
-        """Each checkpoint tensor that a tensor is stored as: its name, its shape, and what `local` holds of it."""
+        """Lists the checkpoint tensors that a tensor is stored as: name, shape, and what `local` holds of each."""
         if renamed or local.name not in self._stored_as:
             name = renamed or local.name
             return [(name, shape, local._replace(name=name) if local.box.numel else None)]
@@ -139,17 +142,18 @@ class StateDictView:
 
 
 def _unwrapped(weights: Weights) -> Weights:
-    """The model inside torch.compile's and DDP's wrappers, which would each prefix its names."""
+    """Returns the model inside torch.compile's and DDP's wrappers, which would each prefix its names."""
     inner = weights.module if isinstance(weights, DistributedDataParallel) else getattr(weights, "_orig_mod", None)
     return weights if inner is None else _unwrapped(inner)
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a tensor: all of a plain one, the local shard of a DTensor."""
+    """Returns this rank's part of a tensor: all of a plain one, the local shard of a DTensor."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
 def local_box(name: str, tensor: torch.Tensor) -> Box:
+    """Returns the box of the whole tensor that `local_tensor` holds."""
     if local_tensor(tensor) is tensor:
         return Box.whole(tensor.shape)
     from torch.distributed.tensor import DTensor, Replicate
@@ -164,8 +168,10 @@ def local_box(name: str, tensor: torch.Tensor) -> Box:
 
 
 class Addresses:
-    """Where a module's tensors lie. It is asked while generation is paused, so it walks the module only when one of
-    its parts has been replaced."""
+    """Returns the addresses of a module's tensors when it is called.
+
+    That happens while generation is paused, so it walks the module only when a submodule has been replaced.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module

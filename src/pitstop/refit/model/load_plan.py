@@ -15,7 +15,7 @@ from pitstop.refit.net.messages import Offer
 
 @dataclass(frozen=True)
 class Catalog:
-    """The tensors that a publisher's ranks have between them. A tied tensor is in `shapes` under its first name."""
+    """Lists the tensors that a publisher's ranks have between them. A tied one is in `shapes` under its first name."""
 
     shapes: Mapping[str, tuple[int, ...]]
     dtypes: Mapping[str, torch.dtype]
@@ -38,6 +38,8 @@ class Catalog:
 
 @dataclass
 class LoadPlan:
+    """Lists the writes that bring a published version into one model."""
+
     copies: list[Shard] = field(default_factory=list)  # each box, and the view it is copied into
     fills: list[tuple[torch.Tensor, float]] = field(default_factory=list)  # padding, set before the copies
     native: list[str] = field(default_factory=list)  # tensors that go whole through the engine's loader
@@ -49,7 +51,10 @@ class LoadPlan:
         return [Part(shard.name, shard.box) for shard in self.copies] + whole
 
     def skippable(self, fixed: Set[str]) -> frozenset[str]:
-        """The loader gets all its tensors or none, because it may need one to finish another."""
+        """Returns the `fixed` tensors that later commits can leave out.
+
+        The loader gets all its tensors or none, because it may need one to finish another.
+        """
         return frozenset(fixed if fixed >= set(self.native) else fixed - set(self.native))
 
     def unused(self, catalog: Catalog) -> list[str]:
@@ -58,29 +63,31 @@ class LoadPlan:
 
 
 class Destination(Protocol):
-    def wire(self, catalog: Catalog) -> LoadPlan:
-        """Raises RefitError unless every parameter is written exactly once. Changes no weight."""
+    """Describes a model that a receiver can write to."""
+
+    def plan_load(self, catalog: Catalog) -> LoadPlan:
+        """Returns a load plan, or raises unless each parameter is written exactly once. It changes no weight."""
 
     def addresses(self) -> list[int]:
-        """Cheap, and different once a tensor has been replaced, which leaves a wiring pointing at the old one."""
+        """Returns the tensors' addresses, cheaply. Once they differ, a load plan points at memory that was replaced."""
 
     def tensors(self) -> Iterable[torch.Tensor]:
         """Returns the tensors that the model has now, which are those that it computes with."""
 
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-        """Takes the wiring's native tensors."""
+        """Passes the load plan's `native` tensors to the model's own loader."""
 
 
-class SameNames:
-    """A destination whose tensors go by the publisher's names, so that no loader is needed."""
+class NamedDestination:
+    """Plans the load of a model whose tensors go by the publisher's names, so that no loader is needed."""
 
     def __init__(self, weights: Weights) -> None:
-        self._inspector = StateDictView(weights)
+        self._state_dict = StateDictView(weights)
 
-    def wire(self, catalog: Catalog) -> LoadPlan:
-        own = self._inspector.inventory()
+    def plan_load(self, catalog: Catalog) -> LoadPlan:
+        own = self._state_dict.inventory()
         if own.shapes.keys() - catalog.shapes.keys() - catalog.aliases.keys():
-            own = self._inspector.inventory(catalog.shapes)  # a checkpoint may have another prefix, or stacked experts
+            own = self._state_dict.inventory(catalog.shapes)  # a checkpoint may have another prefix, or stacked experts
         names = {name: [name] for name in own.shapes}
         for alias, name in own.aliases.items():
             names[name].append(alias)
@@ -102,18 +109,19 @@ class SameNames:
             raise RefitError(f"{listing(untied)} are tied here but separate tensors at the publisher")
         if misshapen:
             raise RefitError(f"the publisher has another shape for {listing(misshapen)}")
-        if unreached := self._inspector.unreached(own):
+        if unreached := self._state_dict.unreached(own):
             raise RefitError(f"the module's state_dict does not give the memory of {listing(unreached)}")
         copies = [shard._replace(name=source_of[shard.name]) for shard in own.shards]
-        if cut := [s.name for s in copies if catalog.dtypes[s.name].is_floating_point > s.data.is_floating_point()]:
-            raise RefitError(f"{listing(cut)} are integers here, and floating-point at the publisher")
+        integers = (shard.name for shard in copies if not shard.data.is_floating_point())
+        if truncated := [name for name in integers if catalog.dtypes[name].is_floating_point]:
+            raise RefitError(f"{listing(truncated)} are integers here, and floating-point at the publisher")
         return LoadPlan(copies)
 
     def addresses(self) -> list[int]:
-        return self._inspector.addresses()
+        return self._state_dict.addresses()
 
     def tensors(self) -> Iterable[torch.Tensor]:
-        return self._inspector.tensors().values()
+        return self._state_dict.tensors().values()
 
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-        raise AssertionError("this wiring has no native tensors")
+        raise AssertionError("this load plan has no native tensors")

@@ -27,8 +27,8 @@ aten = torch.ops.aten
 log = logging.getLogger("pitstop.refit")
 
 
-class Traced:
-    """A destination with a loader of its own, such as an engine's `load_weights`."""
+class TracedDestination:
+    """Plans the load of a module by tracing its own loader, such as an engine's `load_weights`."""
 
     def __init__(self, module: nn.Module, loader: Loader) -> None:
         self._module = module
@@ -42,7 +42,7 @@ class Traced:
         with torch.no_grad():
             self._loader(tensors)
 
-    def wire(self, catalog: Catalog) -> LoadPlan:
+    def plan_load(self, catalog: Catalog) -> LoadPlan:
         recorder = _Recorder(self._module, catalog)
         try:
             with recorder.undoing_assignments(), torch.no_grad(), recorder:
@@ -52,22 +52,26 @@ class Traced:
             at = f" at {name} {list(catalog.shapes[name])}" if name else ""
             raise RefitError(f"the engine's loader failed{at}: {type(error).__name__}: {error}") from error
 
-        wiring = LoadPlan(kept=recorder.kept_names())
+        load_plan = LoadPlan(kept=recorder.kept_names())
         native = recorder.native_names()
-        wiring.native = [name for name in catalog.shapes if name in native]
+        load_plan.native = [name for name in catalog.shapes if name in native]
         for writes in recorder.writes.values():
-            wiring.copies += [write.copy for write in writes if write.copy and write.copy.name not in native]
-            wiring.fills += [(write.view, write.fill) for write in writes if write.fill is not None and write.replayed]
+            load_plan.copies += [write.copy for write in writes if write.copy and write.copy.name not in native]
+            load_plan.fills += [
+                (write.view, write.fill) for write in writes if write.fill is not None and write.replayed
+            ]
             overwritten = (write for write in writes if write.fill is None and write.replayed)
-            wiring.loaded += [(name, write.view) for write in overwritten for name in sorted(write.names & native)]
+            load_plan.loaded += [(name, write.view) for write in overwritten for name in sorted(write.names & native)]
         _check_coverage(self._module, recorder.writes)
-        if wiring.native:
-            log.warning("these go whole through the engine's loader, which is slower: %s", listing(wiring.native))
-        return wiring
+        if load_plan.native:
+            log.warning("these go whole through the engine's loader, which is slower: %s", listing(load_plan.native))
+        return load_plan
 
 
 @dataclass
 class _Write:
+    """Records one write that the loader would make to the module."""
+
     view: torch.Tensor
     names: frozenset[str]  # the tensors that the loader was handling
     copy: Shard | None = None  # set for a plain copy of a box
@@ -105,7 +109,7 @@ class _Recorder(TorchDispatchMode):
 
     @contextmanager
     def undoing_assignments(self) -> Iterator[None]:
-        """A loader may assign what it is given to the module. That is for the loader to do, with real tensors."""
+        """Undoes a loader's assignments of placeholders to the module. It makes them again with real tensors."""
         tables: list[dict[str, Any]] = [
             table for m in self._module.modules() for table in (vars(m), m._parameters, m._buffers)
         ]
@@ -121,13 +125,13 @@ class _Recorder(TorchDispatchMode):
                         table[key] = original.get(key)
 
     def kept_names(self) -> set[str]:
-        """The tensors that the loader used out of turn, or that it holds even now."""
+        """Names the tensors that the loader used out of turn, or that it holds even now."""
         held = {storage for storage in self._alive if torch._C._storage_Use_Count(storage) > 1}
         derived = (names for storage, names in self._derived.items() if storage in held)
         return self._used_late.union(*derived, (self._placeholders[s] for s in held & self._placeholders.keys()))
 
     def native_names(self) -> set[str]:
-        """The tensors that a replay would get wrong. Marks the writes that only the loader may make."""
+        """Names the tensors that a replay would get wrong, and marks the writes that only the loader may make."""
         native = set(self._computed_on)
         for storage, writes in self.writes.items():
             if storage in self._entangled or _fills_overlap_data(writes):
@@ -214,7 +218,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """The arguments that an operator changes in place."""
+    """Returns the arguments that an operator changes in place."""
     given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
     changed = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
     return [leaf for leaf in tree_leaves(changed) if isinstance(leaf, torch.Tensor)]
@@ -225,7 +229,7 @@ def _same_copy(a: Shard, b: Shard) -> bool:
 
 
 def _covered(views: Iterable[torch.Tensor]) -> int:
-    """How many bytes the views of one storage cover between them."""
+    """Counts the bytes that views of one storage cover between them."""
     spans = np.concatenate([np.zeros((1, 2), np.int64), *map(runs, views)])
     spans = spans[spans[:, 0].argsort(kind="stable")]
     reached = np.maximum.accumulate(spans[:, 1])
@@ -233,7 +237,7 @@ def _covered(views: Iterable[torch.Tensor]) -> int:
 
 
 def _fills_overlap_data(writes: list[_Write]) -> bool:
-    """Whether constants and loaded data share bytes. Then their order matters, and a replay does not keep it."""
+    """Says whether constants and loaded data share bytes. Then their order matters, and a replay does not keep it."""
     loaded = [write.view for write in writes if write.fill is None]
     fills = [write.view for write in writes if write.fill is not None]
     return bool(fills) and _covered(loaded + fills) < _covered(loaded) + _covered(fills)

@@ -14,14 +14,16 @@ from typing import Any, TypeVar
 import msgspec
 
 from pitstop.refit.errors import RefitError, RefusedError
-from pitstop.refit.net.messages import DECODER, PROTOCOL, Done, Endpoint, Hello, Message, Refused
+from pitstop.refit.net.messages import DECODER, PROTOCOL, ControlMessage, Done, Endpoint, Hello, Refused
 
 MAX_HELLO_BYTES = 1 << 10
 MAX_MESSAGE_BYTES = 1 << 28
-M = TypeVar("M", bound=Message)
+M = TypeVar("M", bound=ControlMessage)
 
 
 class Deadline:
+    """Counts down a timeout, so that several waits can share it."""
+
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self._end = time.monotonic() + seconds
@@ -33,7 +35,7 @@ class Deadline:
 
 @dataclass(frozen=True)
 class Address:
-    """Where a publisher's ranks listen, and the token they ask for."""
+    """Says where a publisher's ranks listen, and holds the token that they ask for."""
 
     token: str = field(repr=False)
     endpoints: tuple[Endpoint, ...]
@@ -53,6 +55,7 @@ class Address:
         return "publisher rank {} at {}:{}".format(rank, *self.endpoints[rank])
 
     def dial(self, rank: int, deadline: Deadline) -> Channel:
+        """Connects to a publisher rank and presents the token."""
         return self._dial(self.endpoints[rank], self.peer(rank), deadline)
 
     def dial_relay(self, endpoint: Endpoint, deadline: Deadline) -> Channel:
@@ -72,7 +75,7 @@ class Address:
 
 
 class Channel:
-    """One connection. Every failure is a RefitError that names the peer."""
+    """Sends and receives messages on one connection. Every failure is a RefitError that names the peer."""
 
     def __init__(self, connection: socket.socket, peer: str) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -80,10 +83,10 @@ class Channel:
         self._socket = connection
         self._received = bytearray()  # outlives a timeout, so that a late reply is still a whole frame
         self.peer = peer
-        self.session: dict[str, Any] = {}  # the transport's
+        self.session: dict[str, Any] = {}  # state that the transport keeps for as long as this connection lasts
         self.local_host: str = connection.getsockname()[0]
 
-    def send(self, message: Message, deadline: Deadline) -> None:
+    def send(self, message: ControlMessage, deadline: Deadline) -> None:
         body = msgspec.msgpack.encode(message)
         try:
             self._socket.settimeout(max(deadline.left, 1e-3))
@@ -92,7 +95,7 @@ class Channel:
             raise RefitError(f"lost {self.peer}: {error}") from error
 
     def receive(self, expected: type[M], deadline: Deadline | None, limit: int = MAX_MESSAGE_BYTES) -> M:
-        """Without a deadline it idles until the peer speaks or the connection closes."""
+        """Returns the next message. Without a deadline it waits until the peer speaks or the connection closes."""
         self._fill(4, deadline)
         size = int.from_bytes(self._received[:4])
         if size > limit:
@@ -109,7 +112,7 @@ class Channel:
             raise RefitError(f"{self.peer} sent {type(message).__name__} in place of {expected.__name__}")
         return message
 
-    def call(self, message: Message, expected: type[M], deadline: Deadline) -> M:
+    def call(self, message: ControlMessage, expected: type[M], deadline: Deadline) -> M:
         self.send(message, deadline)
         return self.receive(expected, deadline)
 

@@ -11,7 +11,7 @@ LOOPBACK = "127.0.0.1"
 
 @functools.cache
 def host_id() -> str:
-    """Equal for processes that can open each other's memory: one kernel, one set of process ids, one loopback."""
+    """Returns an id shared by processes that can open each other's memory: same kernel, process ids and loopback."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return " ".join([boot, *(str(Path("/proc/self/ns", kind).readlink()) for kind in ("pid", "net"))])
 

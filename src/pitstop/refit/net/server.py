@@ -1,4 +1,4 @@
-"""The socket on which a publisher rank, or a relay, answers those who have the token."""
+"""Runs the socket on which a publisher rank or a relay answers peers that have the token."""
 
 import hmac
 import logging
@@ -12,16 +12,18 @@ from pitstop.refit.net import messages
 from pitstop.refit.net.channel import MAX_HELLO_BYTES, Channel, Deadline
 
 log = logging.getLogger("pitstop.refit")
-_PATIENCE_S = 30  # for a peer to say hello, or to take a reply
+_TIMEOUT_S = 30  # for a peer to say hello, or to take a reply
 _RETRY_S = 0.1
 
 
-class Answerer(Protocol):
-    """Called on one thread for each connection."""
+class RequestHandler(Protocol):
+    """Answers a `MessageServer`'s requests. It is called on one thread for each connection."""
 
-    def answer(self, channel: Channel, request: messages.Message) -> messages.Message | None: ...
+    def answer(self, channel: Channel, request: messages.ControlMessage) -> messages.ControlMessage | None:
+        """Returns the reply, or None for a request that has none."""
 
-    def forget(self, channel: Channel) -> None: ...
+    def forget(self, channel: Channel) -> None:
+        """Drops what it holds for a connection that the server no longer reads."""
 
     def close(self) -> None:
         """Wakes the connections that wait in `answer`."""
@@ -34,24 +36,26 @@ def listen(host: str) -> socket.socket:
         raise RefitError(f"cannot listen on {host}: {error}") from error
 
 
-class Service:
-    def __init__(self, listener: socket.socket, token: str, answerer: Answerer) -> None:
-        self._listener, self._token, self._answerer = listener, token, answerer
+class MessageServer:
+    """Accepts connections, checks their token and protocol version, and passes their requests to a handler."""
+
+    def __init__(self, listener: socket.socket, token: str, handler: RequestHandler) -> None:
+        self._listener, self._token, self._handler = listener, token, handler
         self._connections: dict[Channel, threading.Thread] = {}
         self._closing = threading.Event()
-        self._acceptor = threading.Thread(target=self._accept, name="pitstop-service", daemon=True)
+        self._acceptor = threading.Thread(target=self._accept, name="pitstop-server", daemon=True)
         self._acceptor.start()
 
     def close(self) -> None:
         self._closing.set()
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
-        self._acceptor.join(_PATIENCE_S)
+        self._acceptor.join(_TIMEOUT_S)
         self._listener.close()
-        self._answerer.close()
+        self._handler.close()
         for channel, thread in list(self._connections.items()):
             channel.close()
-            thread.join(_PATIENCE_S)
+            thread.join(_TIMEOUT_S)
 
     def _accept(self) -> None:
         """Accepts until `close`. A lack of descriptors, memory or threads passes, and peers wait in the backlog."""
@@ -79,20 +83,20 @@ class Service:
         try:
             self._greet(channel)
             while True:
-                request = channel.receive(messages.Message, None)
+                request = channel.receive(messages.ControlMessage, None)
                 if reply := self._answer(channel, request):
-                    channel.send(reply, Deadline(_PATIENCE_S))
-                elif isinstance(request, messages.Follow):  # the answerer has taken the connection over
+                    channel.send(reply, Deadline(_TIMEOUT_S))
+                elif isinstance(request, messages.RegisterWorker):  # the handler has taken the connection over
                     return
         except RefitError as error:
             log.debug("%s", error)
             channel.close()
         finally:
-            self._answerer.forget(channel)
+            self._handler.forget(channel)
             del self._connections[channel]
 
     def _greet(self, channel: Channel) -> None:
-        deadline = Deadline(_PATIENCE_S)
+        deadline = Deadline(_TIMEOUT_S)
         hello = channel.receive(messages.Hello, deadline, MAX_HELLO_BYTES)
         if not hmac.compare_digest(hello.token.encode(), self._token.encode()):
             reason = "wrong token; the address belongs to another publisher"
@@ -106,9 +110,9 @@ class Service:
         channel.send(messages.Refused(reason), deadline)
         raise RefitError(f"refused {channel.peer}: {reason}")
 
-    def _answer(self, channel: Channel, request: messages.Message) -> messages.Message | None:
+    def _answer(self, channel: Channel, request: messages.ControlMessage) -> messages.ControlMessage | None:
         try:
-            return self._answerer.answer(channel, request)
+            return self._handler.answer(channel, request)
         except RefitError as error:
             return messages.Refused(str(error))
         except Exception as error:  # such as running out of memory while recutting a snapshot

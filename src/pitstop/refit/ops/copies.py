@@ -1,4 +1,4 @@
-"""Copies between two sets of shards, worked out once and run in a few batched calls."""
+"""Copies between two sets of shards. The copies are worked out once and run in a few batched calls."""
 
 import functools
 import itertools
@@ -30,20 +30,20 @@ class Copies:
             for source in sources.get(destination.name, ()):
                 if box := source.box & destination.box:
                     to, of = destination.cut(box), source.cut(box)
-                    self._batches[to.dtype, of.dtype, to.device, of.device, _way(to, of)].append((to, of))
+                    self._batches[to.dtype, of.dtype, to.device, of.device, _copier(to, of)].append((to, of))
         self._on_host: list[Callable[[], object]] = []
         self._on_gpus: list[Callable[[], object]] = []
         self._gpus: set[torch.device] = set()
         for batch in self._batches.values():
-            way, gpus = _way(*batch[0]), {tensor.device for tensor in batch[0] if tensor.is_cuda}
+            copier, gpus = _copier(*batch[0]), {tensor.device for tensor in batch[0] if tensor.is_cuda}
             self._gpus |= gpus
             if gpus:
-                self._on_gpus.append(way(batch))
+                self._on_gpus.append(copier(batch))
             else:
-                self._on_host += map(way, _shares(batch))
+                self._on_host += map(copier, _shares(batch))
 
     def run(self) -> None:
-        """Returns when the copies have landed."""
+        """Makes the copies, and returns when they have finished on every device."""
         with torch.inference_mode():
             for call in self._on_gpus:
                 call()
@@ -52,7 +52,8 @@ class Copies:
             torch.cuda.current_stream(device).synchronize()
 
 
-def _way(to: torch.Tensor, of: torch.Tensor) -> Callable[[Batch], Callable[[], object]]:
+def _copier(to: torch.Tensor, of: torch.Tensor) -> Callable[[Batch], Callable[[], object]]:
+    """Picks the fastest function that can copy between tensors like these."""
     if to.device != of.device or not (to.is_contiguous() and of.is_contiguous()):
         return _by_torch
     if to.is_cpu:
@@ -83,7 +84,8 @@ def _shares(batch: Batch) -> Iterator[Batch]:
     nbytes = 0
     for pair in batch:
         share.append(pair)
-        if (nbytes := nbytes + pair[0].nbytes) >= _SHARE:
+        nbytes += pair[0].nbytes
+        if nbytes >= _SHARE:
             yield share
             share, nbytes = [], 0
     if share:

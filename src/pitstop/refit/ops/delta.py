@@ -1,4 +1,4 @@
-"""The delta codec: the difference between two versions of a bucket, without loss.
+"""Encodes and applies the difference between two versions of a bucket, without loss.
 
 A bucket is read as 16-bit words, whatever its dtypes, one stretch at a time. The words that changed are found on the
 bucket's device, and only they leave it. Each is kept as its gap from the last and its difference from the old word.
@@ -16,12 +16,16 @@ _MOSTLY_CHANGED = 0.98  # past this share a stretch is not worth coding
 
 
 class _Sparse(msgspec.Struct, array_like=True, tag=0):
+    """Holds the changed words of a stretch, as compressed planes of gaps and differences."""
+
     start: int  # in words
     gaps: list[bytes]
     differences: list[bytes]
 
 
 class _Dense(msgspec.Struct, array_like=True, tag=1):
+    """Holds all the new words of a stretch in which too many changed."""
+
     start: int
     words: bytes
 
@@ -30,12 +34,12 @@ _DECODER = msgspec.msgpack.Decoder(list[_Sparse | _Dense])
 
 
 def stretch_bytes(device: torch.device) -> int:
-    """Small enough for a CPU's cache, and large enough to be worth waiting for a GPU."""
+    """Returns a stretch's size: small enough for a CPU's cache, or large enough to be worth waiting for a GPU."""
     return 2 << 20 if device.type == "cpu" else 32 << 20
 
 
 def encode(old: torch.Tensor, new: torch.Tensor) -> bytes | None:
-    """What turns the bytes `old` into `new`, or None if `new` itself is no larger."""
+    """Returns the patch that turns the bytes `old` into `new`, or None if `new` itself is no larger."""
     length = stretch_bytes(new.device) // 2
     pairs = zip(old.view(torch.int16).split(length), new.view(torch.int16).split(length), strict=True)
     compressor = zstandard.ZstdCompressor(level=1)
@@ -78,7 +82,7 @@ def _encode(
 
 
 def _changes(old: torch.Tensor, new: torch.Tensor) -> tuple[np.ndarray, np.ndarray] | None:
-    """Where the words differ and by how much, or None if nearly all do."""
+    """Returns where the words differ and by how much, or None if nearly all do."""
     if new.is_cuda:
         places = (new != old).nonzero()[:, 0]
         if len(places) > _MOSTLY_CHANGED * len(new):
@@ -100,7 +104,7 @@ def _add(words: torch.Tensor, places: np.ndarray, differences: np.ndarray) -> No
 
 
 def _planes(values: np.ndarray, compressor: zstandard.ZstdCompressor) -> list[bytes]:
-    """From the lowest byte up to the highest that any value uses."""
+    """Compresses each byte of the values apart, from the lowest up to the highest that any value uses."""
     used = max(1, -(-int(values.max()).bit_length() // 8))
     return [compressor.compress((values >> 8 * plane).astype(np.uint8).data) for plane in range(used)]
 

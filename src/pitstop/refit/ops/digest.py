@@ -1,4 +1,4 @@
-"""Digests of buckets and tensors. They catch damage and torn reads; they are not a defence against an attacker."""
+"""Computes digests of buckets and tensors. They catch damage and torn reads, and are no defence against an attacker."""
 
 import functools
 from collections import defaultdict
@@ -23,10 +23,10 @@ def method_for(device: torch.device) -> Method:
 
 
 def digest(bucket: torch.Tensor, method: Method = "xxh3") -> int:
-    """64 bits, of bytes that are aligned and padded to 16.
+    """Returns a 64-bit digest of bytes that are aligned and padded to 16.
 
-    `xxh3` hashes the bytes. `mix` suits a GPU: it scrambles each 64-bit word with its position and adds them up.
-    The scrambling can be undone, so a change to one word always changes the sum.
+    `xxh3` hashes the bytes. `mix` suits a GPU: it scrambles each 64-bit word with its position and adds them up. The
+    scrambling can be undone, so a change to one word always changes the sum.
     """
     return xxhash.xxh3_64_intdigest(bucket.cpu().numpy().data) if method == "xxh3" else digests([bucket], method)[0]
 
@@ -36,7 +36,7 @@ def digests(buckets: Sequence[torch.Tensor], method: Method) -> list[int]:
 
 
 def digester(buckets: Sequence[torch.Tensor], method: Method) -> Callable[[], list[int]]:
-    """Gives the digests of buckets on one device, all at once, as often as it is called."""
+    """Returns a function that digests these buckets, which are on one device, all at once."""
     if not buckets or method == "xxh3":
         return lambda: spread(digest, buckets, buckets[0].device) if buckets else []
     kernels = kernels_for(buckets[0].device)
@@ -47,7 +47,7 @@ def digester(buckets: Sequence[torch.Tensor], method: Method) -> Callable[[], li
 def tensor_digester(
     tensors: Sequence[torch.Tensor], dtypes: Sequence[torch.dtype], methods: Sequence[Method]
 ) -> Callable[[], list[int]]:
-    """Gives each tensor's digest, as if it were dense and of that dtype, as often as it is called.
+    """Returns a function that digests each tensor as if it were dense and of that dtype.
 
     It goes by addresses, so the tensors must stay where they are for as long as it is used.
     """

@@ -1,4 +1,4 @@
-"""Gives the Triton kernels where they can run."""
+"""Imports the Triton kernels only where they can run, so that nothing else needs Triton."""
 
 import functools
 import logging
@@ -11,7 +11,7 @@ log = logging.getLogger("pitstop.refit")
 
 @functools.cache
 def kernels_for(device: torch.device) -> ModuleType | None:
-    """None on a CPU, and where Triton cannot build a kernel, as in a container that has no C compiler."""
+    """Returns the `kernels` module, or None on a CPU and where Triton cannot build, as without a C compiler."""
     if device.type != "cuda":
         return None
     try:

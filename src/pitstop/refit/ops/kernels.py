@@ -1,4 +1,4 @@
-"""Triton kernels that go over many tensors in one launch. `copies.py` and `digest.py` have their torch references.
+"""Defines Triton kernels that go over many tensors in one launch. `copies.py` and `digest.py` have torch references.
 
 A kernel finds each tensor by its distance, in 16-byte units, from the table that lists it. Triton knows that the table
 is aligned, and so uses its widest loads.
@@ -52,7 +52,7 @@ def _mix(
 
 
 class BatchedCopy:
-    """Between dense, 16-byte aligned tensors of one GPU whose sizes are multiples of 16 bytes.
+    """Copies, in one launch, between dense, 16-byte aligned tensors of one GPU whose sizes are multiples of 16 bytes.
 
     The two lists have a dtype each. It does not keep the tensors alive.
     """
@@ -87,6 +87,8 @@ class BatchedCopy:
 
 
 class MixedSums:
+    """Computes the sums behind the `mix` digests of many buckets in one launch."""
+
     def __init__(self, buckets: Sequence[torch.Tensor], keys: Sequence[int]) -> None:
         self._buckets, self._keys = buckets, keys
         self._table = torch.empty(2 * len(buckets), dtype=torch.int64, device=buckets[0].device)

@@ -1,4 +1,4 @@
-"""Memory for a snapshot or a staged copy, and how much room there is."""
+"""Allocates memory for snapshots and staging buffers, and measures how much room there is."""
 
 import ctypes
 import mmap
@@ -12,7 +12,10 @@ _MARGIN = 0.8  # of free memory; the rest is for whatever else the process is ab
 
 
 def zeros(nbytes: int, device: torch.device) -> torch.Tensor:
-    """On the host they are in huge pages where possible. A transfer pins each page, which can halve its speed."""
+    """Allocates zeroed bytes.
+
+    On the host they are in huge pages where possible. A transfer pins each page, which can halve its speed.
+    """
     if device.type != "cpu":
         return torch.zeros(nbytes, dtype=torch.uint8, device=device)
     pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
@@ -31,7 +34,7 @@ def fits(nbytes: int, device: torch.device) -> bool:
 
 
 def fits_at_peak(nbytes: int, device: torch.device) -> bool:
-    """Whether it would also have fitted when this process was using the most."""
+    """Says whether `nbytes` would also have fitted when this process was using the most."""
     if device.type == "cuda":
         nbytes += torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
     return fits(nbytes, device)

@@ -1,4 +1,4 @@
-"""Threads for work that lets go of the interpreter lock, such as copying, hashing and compressing."""
+"""Runs work that lets go of the interpreter lock, such as copying, hashing and compressing, on pools of threads."""
 
 import ctypes
 import functools
@@ -18,7 +18,7 @@ _NAME = "pitstop-refit"
 
 
 def start(function: Callable[[T], R], item: T, device: torch.device, lane: str = "") -> Future[R]:
-    """It runs on the caller's stream of `device`, and does not queue behind the work of another lane."""
+    """Runs `function` on a thread, on the caller's stream of `device`. Each `lane` has its own pool and queue."""
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     def run() -> R:
@@ -31,6 +31,7 @@ def start(function: Callable[[T], R], item: T, device: torch.device, lane: str =
 
 
 def spread(function: Callable[[T], R], items: Sequence[T], device: torch.device, lane: str = "") -> list[R]:
+    """Maps `function` over the items on a pool's threads, and waits for all of them."""
     if threading.current_thread().name.startswith(_NAME):  # it could wait for ever for a thread to be free
         return list(map(function, items))
     started = [start(function, item, device, lane) for item in items]
@@ -44,8 +45,11 @@ def _pool(lane: str) -> ThreadPoolExecutor:
 
 
 def _work_alone() -> None:
-    """Left to itself, torch splits each copy between threads that then wait for each other. On cores that an engine or
-    a trainer is using, every such wait can take a time slice. `torch.set_num_threads` would affect other threads."""
+    """Stops torch from splitting this thread's copies between more threads.
+
+    Those would wait for each other, and on cores that an engine or a trainer is using, every such wait can take a time
+    slice. `torch.set_num_threads` would affect other threads.
+    """
     torch.get_num_threads()  # torch sets a thread's own number when it is first asked
     with suppress(AttributeError):  # a build without OpenMP
         ctypes.CDLL(torch._C.__file__).omp_set_num_threads(1)

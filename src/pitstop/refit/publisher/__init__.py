@@ -1,4 +1,4 @@
-"""The trainer's side of a refit."""
+"""Holds the trainer's side of a refit. `Publisher` is its entry point."""
 
 import logging
 import os
@@ -18,10 +18,10 @@ from pitstop.refit.model.inventory import Weights
 from pitstop.refit.net import messages
 from pitstop.refit.net.channel import Address
 from pitstop.refit.net.hosts import LOOPBACK, host_id, is_loopback
-from pitstop.refit.net.server import Service, listen
+from pitstop.refit.net.server import MessageServer, listen
 from pitstop.refit.ops import memory
 from pitstop.refit.publisher.server import PublisherServer
-from pitstop.refit.publisher.source import Source
+from pitstop.refit.publisher.source import SourceModel
 from pitstop.refit.publisher.store import SnapshotStore
 
 log = logging.getLogger("pitstop.refit")
@@ -65,23 +65,23 @@ class Publisher:
         spare: Collection[str] = (),
     ) -> None:
         check_options(mode, bucket_mb, delta, keep)
-        self._source = source = Source(model, dtype)
+        self._source = source = SourceModel(model, dtype)
         on_gpu = source.device.type == "cuda"
         self.version, self._published = 0, False
         self._publishing = threading.Lock()  # a receiver can have a version before `publish` has counted it
 
         with ExitStack() as stack:
             listener = stack.enter_context(listen(host))
-            rank, address, on_gpu = _meet((host, listener.getsockname()[1]), on_gpu, group)
+            rank, address, on_gpu = _gather_addresses((host, listener.getsockname()[1]), on_gpu, group)
             self.address = address.encode()
             self.transport = transports.choose(transport, on_gpu=on_gpu, one_host=is_loopback(host), mode=mode)
             settings = transports.Settings(host, os.fspath(folder) if folder else None, keep)
-            mover = transports.find(self.transport)(settings)
-            stack.callback(mover.close)
+            backend = transports.find(self.transport)(settings)
+            stack.callback(backend.close)
 
             nbytes = sum(aligned(entry.box.numel * entry.itemsize) for entry in source.held)
-            may_stream = mode != "staged" and mover.streams and delta != "on"
-            streams = may_stream and (mode == "streamed" or not _has_room(nbytes, source, mover))
+            may_stream = mode != "staged" and backend.streams and delta != "on"
+            streams = may_stream and (mode == "streamed" or not _has_room(nbytes, source, backend))
             self.mode = "streamed" if streams else "staged"
             if "auto" in (transport, mode):
                 log.info("chose transport %s and mode %s", self.transport, self.mode)
@@ -91,14 +91,14 @@ class Publisher:
                 ranks=len(address.endpoints),
                 transport=self.transport,
                 may_stream=may_stream,
-                delta="off" if delta == "auto" and not mover.crosses_hosts else delta,  # a mapping sends nothing
-                relay=relay and mover.relays,
+                delta="off" if delta == "auto" and not backend.crosses_hosts else delta,  # a mapping sends nothing
+                relay=relay and backend.relays,
                 bucket_bytes=max(ALIGNMENT, min(int(bucket_mb * 2**20), nbytes)),
                 held=source.held,
                 aliases=source.aliases,
             )
-            self._shelf = SnapshotStore(mover, offer, source.device, source.frozen)
-            stack.callback(Service(listener, address.token, PublisherServer(offer, self._shelf, spare)).close)
+            self._store = SnapshotStore(backend, offer, source.device, source.frozen)
+            stack.callback(MessageServer(listener, address.token, PublisherServer(offer, self._store, spare)).close)
             self._resources = stack.pop_all()
 
     def publish(self, version: int | None = None) -> int:
@@ -107,14 +107,14 @@ class Publisher:
         with self._publishing:
             if version is None:
                 version = self.version + 1
-            if version < self.version + self._published:
+            if version < self.version or (self._published and version == self.version):
                 raise RefitError(f"versions must rise from 0: {version} cannot follow {self.version}")
             if self.mode == "streamed":
                 self._source.freeze()
-                self._shelf.put(version, None)
+                self._store.put(version, None)
             else:
                 with self._source.shards() as shards:
-                    self._shelf.put(version, shards)
+                    self._store.put(version, shards)
             self.version, self._published = version, True
         return version
 
@@ -129,6 +129,7 @@ class Publisher:
 
 
 def check_options(mode: str, bucket_mb: float, delta: str, keep: int) -> None:
+    """Raises RefitError for options that no publisher accepts."""
     if mode not in ("auto", "staged", "streamed"):
         raise RefitError(f"mode must be 'auto', 'staged' or 'streamed', not {mode!r}")
     if not 0 < bucket_mb < float("inf"):
@@ -141,8 +142,10 @@ def check_options(mode: str, bucket_mb: float, delta: str, keep: int) -> None:
         raise RefitError(f"keep must be at least 1, not {keep}")
 
 
-def _meet(endpoint: tuple[str, int], on_gpu: bool, group: "dist.ProcessGroup | None") -> tuple[int, Address, bool]:
-    """This rank, the address of all ranks, and whether any has weights on a GPU."""
+def _gather_addresses(
+    endpoint: tuple[str, int], on_gpu: bool, group: "dist.ProcessGroup | None"
+) -> tuple[int, Address, bool]:
+    """Returns this rank, the address of all ranks, and whether any has weights on a GPU. It is a collective."""
     rank, everyone = 0, [(endpoint, secrets.token_hex(16), host_id(), on_gpu)]
     if dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1:
         rank, everyone = dist.get_rank(group), everyone * dist.get_world_size(group)
@@ -153,8 +156,8 @@ def _meet(endpoint: tuple[str, int], on_gpu: bool, group: "dist.ProcessGroup | N
     return rank, Address(tokens[0], endpoints), any(gpus)
 
 
-def _has_room(nbytes: int, source: Source, transport: transports.Transport) -> bool:
-    """Whether a snapshot fits beside the gradients and two Adam moments, which a trainer allocates later."""
+def _has_room(nbytes: int, source: SourceModel, transport: transports.Transport) -> bool:
+    """Says whether a snapshot fits beside the gradients and two Adam moments, which a trainer allocates later."""
     home = torch.device("cpu") if transport.in_host_memory else source.device
     to_come = 3 * source.changing_bytes if home == source.device else 0
     return memory.fits(nbytes + to_come, home)

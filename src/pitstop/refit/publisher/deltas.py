@@ -1,6 +1,6 @@
-"""A publisher rank's deltas: a patch for each bucket, made when a receiver first asks and kept for the others.
+"""Makes a publisher rank's deltas: a patch for each bucket, made when a receiver first asks and kept for the others.
 
-They are made on a receiver's connection, so the trainer does not wait for them.
+They are made on the thread of a receiver's connection, so the trainer does not wait for them.
 """
 
 import threading
@@ -15,14 +15,16 @@ from pitstop.refit.ops.digest import digest
 from pitstop.refit.publisher.snapshots import Snapshot
 from pitstop.refit.transports import Region, Transport
 
-_WINDOW = 1 << 10  # bytes that a sample takes from one place
-_SAMPLED = 1 / 128
+_SAMPLE_BYTES = 1 << 10  # bytes that a sample takes from one place
+_SAMPLED = 1 / 128  # the share of a snapshot that is sampled
 _BOTH_SIDES = 2  # the time to make, apply and verify a patch, over the time to make one in a warm cache
 
 
 class DeltaCache:
-    """Those of one snapshot. A later snapshot's take their place; a receiver that was still reading fails to,
-    and fetches whole buckets."""
+    """Keeps the patches that lead to one snapshot.
+
+    A later snapshot's patches replace them. A receiver that was still reading then fails, and fetches whole buckets.
+    """
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
@@ -32,14 +34,21 @@ class DeltaCache:
         self._stamp = 0
         self._patches: list[messages.Patch | None] = []
 
-    def to(self, snapshot: Snapshot, base: Snapshot | None, link_rate: float | None) -> messages.Patches:
-        """For every bucket. With `link_rate`, in bytes a second, none are made unless they would save time."""
+    def patches_for(self, snapshot: Snapshot, base: Snapshot | None, link_rate: float | None) -> messages.Patches:
+        """Returns an entry for every bucket.
+
+        With `link_rate`, in bytes a second, it makes no patches unless they would save time.
+        """
         if (device := snapshot.region.data.device).type == "cuda":  # beside the trainer's kernels, not behind them
             self._stream = self._stream or torch.cuda.Stream(device)
             torch.cuda.set_stream(self._stream)
         with self._lock:
             if self._stamp != snapshot.stamp:
-                if not base or snapshot.stamp < self._stamp or (link_rate and not _pays(base, snapshot, link_rate)):
+                if (
+                    not base
+                    or snapshot.stamp < self._stamp
+                    or (link_rate and not _saves_time(base, snapshot, link_rate))
+                ):
                     return messages.Patches(b"", [None] * len(snapshot.contents))
                 self._stamp = 0
                 self._patches, self._stamp = self._make(base, snapshot), snapshot.stamp
@@ -67,10 +76,10 @@ class DeltaCache:
             patches.append(messages.Patch(before, len(packed), len(patch), found))
             packed += padded
         if packed:
-            self._store(torch.frombuffer(packed, dtype=torch.uint8))
+            self._write_region(torch.frombuffer(packed, dtype=torch.uint8))
         return patches
 
-    def _store(self, packed: torch.Tensor) -> None:
+    def _write_region(self, packed: torch.Tensor) -> None:
         if self.region is None or len(self.region.data) < len(packed):
             self.close()
             self.region = self._transport.allocate(aligned(len(packed) * 5 // 4), torch.device("cpu"))
@@ -78,12 +87,12 @@ class DeltaCache:
         self.region.flush(len(packed))
 
 
-def _pays(base: Snapshot, snapshot: Snapshot, link_rate: float) -> bool:
-    """Codes an even sample of what can change, and scales up its time and size."""
-    windows, device = snapshot.layout.changing_bytes // _WINDOW, snapshot.region.data.device
-    step = max(round(1 / _SAMPLED), windows * _WINDOW // delta.stretch_bytes(device)) | 1  # odd, to cross rows
-    old, new = (each.region.data[: windows * _WINDOW].view(torch.int64) for each in (base, snapshot))
-    old, new = (words.view(windows, _WINDOW // 8)[1::step].flatten().view(torch.uint8) for words in (old, new))
+def _saves_time(base: Snapshot, snapshot: Snapshot, link_rate: float) -> bool:
+    """Estimates whether patches beat whole buckets, by encoding an even sample of the bytes that can change."""
+    samples, device = snapshot.layout.changing_bytes // _SAMPLE_BYTES, snapshot.region.data.device
+    step = max(round(1 / _SAMPLED), samples * _SAMPLE_BYTES // delta.stretch_bytes(device)) | 1  # odd, to cross rows
+    old, new = (each.region.data[: samples * _SAMPLE_BYTES].view(torch.int64) for each in (base, snapshot))
+    old, new = (words.view(samples, _SAMPLE_BYTES // 8)[1::step].flatten().view(torch.uint8) for words in (old, new))
     patch = delta.encode(old, new)  # untimed, because in so short a run cold code would count for most
     seconds = _BOTH_SIDES * timeit.timeit(lambda: delta.encode(old, new), number=1) / threads.THREADS
     return patch is not None and seconds + len(patch) / link_rate < new.nbytes / link_rate

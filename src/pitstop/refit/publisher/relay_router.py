@@ -14,42 +14,44 @@ from collections.abc import Hashable
 
 from pitstop.refit.net import messages
 
-_CHAIN = 8
+_CHAIN = 8  # one receiver in this many reads from far ahead
 
 
 class RelayRouter:
+    """Keeps a line of receivers for each digest, and gives each receiver a relay that is ahead of it."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._lines: dict[int, list[messages.Endpoint]] = defaultdict(list)
         self._relays: dict[Hashable, messages.Endpoint] = {}
-        self._joined: dict[messages.Endpoint, dict[int, bool]] = defaultdict(
-            dict
-        )  # and whether it is still trusted there
+        # The digests in whose lines each relay stands, and for each whether others may still be sent to it.
+        self._trusted: dict[messages.Endpoint, dict[int, bool]] = defaultdict(dict)
 
-    def route(self, holder: Hashable, request: messages.Route) -> messages.Routes:
+    def route(self, receiver: Hashable, request: messages.RouteRequest) -> messages.RouteReply:
         with self._lock:
-            self._relays[holder] = request.relay
-            # One that has failed keeps its place, so that its own parent stays ahead of it.
-            for trusted in (self._joined[failed] for failed in request.avoid if failed in self._joined):
+            self._relays[receiver] = request.relay
+            # One that has failed keeps its place, so that its own upstream relay stays ahead of it.
+            for trusted in (self._trusted[failed] for failed in request.avoid if failed in self._trusted):
                 trusted |= dict.fromkeys(trusted.keys() & request.digests, False)
-            return messages.Routes([self._parent(request.relay, digest) for digest in request.digests])
+            return messages.RouteReply([self._upstream(request.relay, digest) for digest in request.digests])
 
-    def forget(self, holder: Hashable) -> None:
+    def forget(self, receiver: Hashable) -> None:
+        """Takes a receiver out of every line."""
         with self._lock:
-            if relay := self._relays.pop(holder, None):
-                for digest in self._joined.pop(relay, ()):
+            if relay := self._relays.pop(receiver, None):
+                for digest in self._trusted.pop(relay, ()):
                     self._lines[digest].remove(relay)
                     if not self._lines[digest]:
                         del self._lines[digest]
 
-    def _parent(self, relay: messages.Endpoint, digest: int) -> messages.Endpoint | None:
+    def _upstream(self, relay: messages.Endpoint, digest: int) -> messages.Endpoint | None:
         line = self._lines[digest]
-        if digest not in self._joined[relay]:
-            self._joined[relay][digest] = True
+        if digest not in self._trusted[relay]:
+            self._trusted[relay][digest] = True
             line.append(relay)
         place = line.index(relay)
         while place:
             place = place - 1 if place % _CHAIN else place // 2 + digest % (place // 2)
-            if self._joined[line[place]][digest]:
+            if self._trusted[line[place]][digest]:
                 return line[place]
         return None

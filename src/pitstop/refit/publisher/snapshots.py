@@ -1,11 +1,11 @@
-"""One rank's snapshots: copies of a version, laid out in buckets, in memory that a transport can reach."""
+"""Keeps one rank's snapshots: copies of a version, laid out in buckets, in memory that a transport can reach."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 import torch
 
-from pitstop.refit.layout.buckets import Layout, restamp
+from pitstop.refit.layout.buckets import SnapshotLayout, restamp
 from pitstop.refit.layout.shards import Shard, Shards, unpack
 from pitstop.refit.ops import threads
 from pitstop.refit.ops.copies import Copies
@@ -15,11 +15,13 @@ from pitstop.refit.transports import Region, Transport
 
 @dataclass(eq=False)
 class Snapshot:
+    """Holds one version of a rank's shards in a region, with a digest for each bucket. Later versions reuse it."""
+
     region: Region
-    layout: Layout
+    layout: SnapshotLayout
     layout_id: int
     contents: list[torch.Tensor]  # each bucket's bytes
-    pieces: list[list[Shard]]  # each bucket's
+    pieces: list[list[Shard]]  # each bucket's pieces, as views of those bytes
     stamp: int = 0
     digests: list[int] = field(default_factory=list)
     _source: Shards | None = None
@@ -32,7 +34,7 @@ class Snapshot:
         return [shard for pieces in self.pieces for shard in pieces]
 
     def write(self, source: Shards, source_device: torch.device) -> None:
-        """After the first time, it writes only the buckets that can change."""
+        """Copies and digests the source. After the first time, it writes only the buckets that can change."""
         device, count = self.region.data.device, self.layout.changing if self.digests else len(self.contents)
         if source is not self._source or count != self._count:
             self._prepare(source, count)
@@ -45,7 +47,7 @@ class Snapshot:
         self.digests = written + self.digests[count:]
 
     def forget_source(self) -> None:
-        """For a source that owns its memory, which the copies would keep alive."""
+        """Drops the prepared copies, which would keep alive a source that owns its memory."""
         self._source, self._copies = None, []
 
     def _prepare(self, source: Shards, count: int) -> None:
@@ -57,30 +59,31 @@ class Snapshot:
         self._copies, self._source, self._count = [Copies(part, source) for part in parts], source, count
 
     def _write_bucket(self, index: int) -> int:
-        """Hashes it while it is still in the cache."""
+        """Copies a bucket, and hashes it while it is still in the cache."""
         self._copies[index].run()
         return digest(self.contents[index])
 
 
-class Snapshots:
-    """Keeps one while receivers keep up, and more only while older ones are in use."""
+class SnapshotPool:
+    """Reuses snapshots. It keeps one while receivers keep up, and more only while older ones are in use."""
 
     def __init__(self, transport: Transport, device: torch.device) -> None:
         self._transport, self._device = transport, device
         self.all: list[Snapshot] = []
 
-    def vacant(self, layout: Layout, layout_id: int, busy: Collection[object]) -> Snapshot:
-        """One to write, which is not among the `busy`."""
+    def vacant(self, layout: SnapshotLayout, layout_id: int, busy: Collection[object]) -> Snapshot:
+        """Returns a snapshot with this layout that is not among the `busy`, and so can be written."""
         fitting = [other for other in self.all if other not in busy and other.layout_id == layout_id][:2]
         self.keep([*busy, *fitting])  # the second stays as a spare
         return fitting[0] if fitting else self._allocate(layout, layout_id)
 
     def keep(self, wanted: Collection[object]) -> None:
+        """Frees every snapshot but those that are `wanted`."""
         for snapshot in [snapshot for snapshot in self.all if snapshot not in wanted]:
             self.all.remove(snapshot)
             snapshot.region.close()
 
-    def _allocate(self, layout: Layout, layout_id: int) -> Snapshot:
+    def _allocate(self, layout: SnapshotLayout, layout_id: int) -> Snapshot:
         region = self._transport.allocate(layout.nbytes, self._device)
         contents = [region.data[bucket.offset : bucket.offset + bucket.nbytes] for bucket in layout.buckets]
         pieces = [unpack([bucket], [content]) for bucket, content in zip(layout.buckets, contents, strict=True)]

@@ -1,4 +1,4 @@
-"""The model that a publisher reads from."""
+"""Reads the shards of the model that a publisher publishes."""
 
 import weakref
 from collections.abc import Iterator, Mapping
@@ -13,12 +13,15 @@ from pitstop.refit.layout.shards import Shard, Shards, by_name, dtype_name
 from pitstop.refit.model.inventory import Inventory, StateDictView, Weights
 
 
-class Source:
-    """It keeps no tensor of the model alive, so that a trainer that offloads does free its memory."""
+class SourceModel:
+    """Gives a model's shards as they lie now, and refuses a change to their names, shapes, dtypes or tying.
+
+    It keeps no tensor of the model alive, so that a trainer that offloads does free its memory.
+    """
 
     def __init__(self, model: Weights, dtype: torch.dtype | None) -> None:
-        self._inspector, self._dtype = StateDictView(model), dtype
-        inventory = self._inspector.inventory()
+        self._state_dict, self._dtype = StateDictView(model), dtype
+        inventory = self._state_dict.inventory()
         if not inventory.shapes:
             raise RefitError("the model has no tensors to publish")
         self.held, self.aliases = self._describe(inventory), inventory.aliases
@@ -30,8 +33,8 @@ class Source:
 
     @contextmanager
     def shards(self) -> Iterator[Shards]:
-        """Good only inside the block. It is the same object as last time unless a tensor has moved."""
-        tensors = dict(self._inspector.tensors())
+        """Yields shards that are valid only in the block: the same object as last time, unless a tensor has moved."""
+        tensors = dict(self._state_dict.tensors())
         if (seen := _fingerprint(tensors)) != self._seen:
             self._seen, shards = None, self._checked()
             storages = {tensor.untyped_storage().data_ptr() for tensor in tensors.values()}
@@ -47,8 +50,11 @@ class Source:
         self._edits = _edits_of(self._checked())
 
     def frozen(self) -> Shards:
-        """The model as it is about to be streamed. Tensors that have moved, as by offloading, are taken on trust."""
-        shards = self._inspector.inventory().shards
+        """Returns the shards to stream, or raises if they were edited since `freeze`.
+
+        Tensors that have moved, as by offloading, are taken on trust.
+        """
+        shards = self._state_dict.inventory().shards
         changed = [
             key[0]
             for key, (storage, edits) in _edits_of(shards).items()
@@ -59,7 +65,7 @@ class Source:
         return by_name(shards)
 
     def _checked(self) -> list[Shard]:
-        inventory = self._inspector.inventory()
+        inventory = self._state_dict.inventory()
         held = self._describe(inventory)
         if held != self.held or inventory.aliases != self.aliases:
             changed = {entry.name for entry in set(held) ^ set(self.held)}
@@ -80,7 +86,10 @@ class Source:
 
 
 def _fingerprint(tensors: Mapping[str, torch.Tensor]) -> list[list[object]]:
-    """It holds no tuple for each tensor: so many new objects would set off the garbage collector."""
+    """Returns a value that changes when a tensor moves or changes form.
+
+    It holds no tuple for each tensor: so many new objects would set off the garbage collector.
+    """
     values = tensors.values()
     forms = zip(
         map(torch.Tensor.size, values), map(torch.Tensor.stride, values), map(attrgetter("dtype"), values), strict=True
@@ -89,13 +98,13 @@ def _fingerprint(tensors: Mapping[str, torch.Tensor]) -> list[list[object]]:
 
 
 def _borrowed(shard: Shard) -> Shard:
-    """A view of the same memory that does not own it."""
+    """Returns a view of the same memory that does not own it."""
     data, storage = shard.data, shard.data.untyped_storage()
     unowned = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), data.device, storage.nbytes())
     return shard._replace(data=data.new_empty(0).set_(unowned, data.storage_offset(), data.shape, data.stride()))
 
 
 def _edits_of(shards: list[Shard]) -> dict[tuple[str, Box], tuple[weakref.ref, int]]:
-    """Each shard's storage, and torch's count of the changes made to it in place."""
+    """Returns each shard's storage, and torch's count of the changes made to it in place."""
     counted = (shard for shard in shards if not shard.data.is_inference())
     return {(name, box): (weakref.ref(data.untyped_storage()), data._version) for name, box, data in counted}

@@ -1,4 +1,7 @@
-"""What one publisher rank has on offer, and the leases that keep it from being overwritten."""
+"""Holds the version that one publisher rank offers, and the leases that keep it from being overwritten.
+
+A staged version is read from a snapshot. A streamed one passes through windows, which are regions of one bucket each.
+"""
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -17,56 +20,27 @@ from pitstop.refit.ops import memory
 from pitstop.refit.ops.copies import Copies
 from pitstop.refit.ops.digest import digest, method_for
 from pitstop.refit.publisher.deltas import DeltaCache
-from pitstop.refit.publisher.snapshots import Snapshot, Snapshots
+from pitstop.refit.publisher.snapshots import Snapshot, SnapshotPool
 from pitstop.refit.transports import Region, Transport
 
-_MOST = 2  # the second is made only when receivers stream at the same time
-
-
-class Windows:
-    """A receiver has at most one at a time, so none waits for another in a circle."""
-
-    def __init__(self, transport: Transport, device: torch.device, bucket_bytes: int) -> None:
-        self._transport, self._device, self._bucket_bytes = transport, device, bucket_bytes
-        self.all: list[Region] = []
-        self.lent: dict[Hashable, Region] = {}
-
-    @property
-    def vacant(self) -> bool:
-        return len(self.lent) < _MOST
-
-    def fill(self, holder: Hashable, bucket: Bucket, shards: Shards) -> messages.Filled:
-        if not 0 < bucket.nbytes <= self._bucket_bytes:
-            raise RefitError(f"a bucket of {bucket.nbytes} bytes does not fit a window of {self._bucket_bytes}")
-        if len(self.lent) == len(self.all):
-            self.all.append(self._transport.allocate(HEADER_BYTES + self._bucket_bytes, self._device))
-        self.lent[holder] = window = next(window for window in self.all if window not in self.lent.values())
-        stamp, data = restamp(window.data), window.data.narrow(0, HEADER_BYTES, bucket.nbytes)
-        Copies(unpack([bucket], [data]), shards).run()
-        method = method_for(data.device)
-        return messages.Filled(
-            window.handle, stamp, [other.handle for other in self.all], method, [digest(data, method)]
-        )
-
-    def close(self) -> None:
-        self.lent.clear()
-        while self.all:
-            self.all.pop().close()
+_MAX_WINDOWS = 2  # the second is allocated only when receivers stream at the same time
 
 
 @dataclass
 class _Lease:
+    """Records one receiver's claim on a version, which lasts until it is released or expires."""
+
     version: int
     snapshot: Snapshot | None  # None where the version is the model's own memory
     expiry: Deadline
-    buckets: list[int]  # the receiver's
+    buckets: list[int]  # the indices of those that the receiver takes
     shards: Shards | None = None  # looked up when streaming begins
-    base: Snapshot | None = None  # that patches are being made from
+    base: Snapshot | None = None  # the snapshot that patches are being made from
     as_base: bool | None = None  # once the receiver has a copy: whether the next patches should start from it
 
 
 class SnapshotStore:
-    """Called by the trainer's thread and by one thread for each receiver.
+    """Takes snapshots and leases them to receivers. The trainer's thread and one thread for each receiver call it.
 
     `model` gives the shards as they lie at that moment. None is kept longer than a lease, so offloading frees them.
     """
@@ -76,9 +50,9 @@ class SnapshotStore:
     ) -> None:
         self._offer, self._device, self._model = offer, device, model
         self._subscriptions = Subscriptions(offer.held, _snapshot_bucket_bytes(offer))
-        self._snapshots = Snapshots(transport, device)
-        self._windows = Windows(transport, device, offer.bucket_bytes)
-        self._patches = DeltaCache(transport)
+        self._snapshots = SnapshotPool(transport, device)
+        self._windows = WindowPool(transport, device, offer.bucket_bytes)
+        self._deltas = DeltaCache(transport)
         self._changed = threading.Condition()
         self._closed = False
         self._version: int | None = None
@@ -94,115 +68,119 @@ class SnapshotStore:
             self._version = self._newest = None  # free to be overwritten, unless it is leased
             self._keep_one_base()
             if shards is not None:
-                self._take(version, shards)
+                self._write_snapshot(version, shards)
             self._version = version
             self._changed.notify_all()
 
-    def subscribe(self, holder: Hashable, parts: Sequence[Part]) -> None:
+    def subscribe(self, receiver: Hashable, parts: Sequence[Part]) -> None:
         with self._changed:
-            self._subscriptions.add(holder, parts)
+            self._subscriptions.add(receiver, parts)
 
-    def lease(self, holder: Hashable, request: messages.Lease) -> messages.Grant:
+    def lease(self, receiver: Hashable, request: messages.Lease) -> messages.Grant:
+        """Ends the receiver's last lease, waits for a version that is new enough, and leases it."""
+
         def ready() -> bool:
             return self._closed or (self._version is not None and self._version >= request.at_least)
 
         with self._changed:
-            self.release(holder)
+            self.release(receiver)
             if not self._changed.wait_for(ready, request.wait_s):
                 what = f"version {request.at_least} was not" if request.at_least else "nothing was"
                 raise RefitError(f"{what} published within {request.wait_s:.3g} s")
             if self._version is None:
                 raise RefitError("the publisher is closed")
-            mine = self._subscriptions.buckets_of(holder) if self._newest else []
+            mine = self._subscriptions.buckets_of(receiver) if self._newest else []
             grant = messages.Grant(self._version, self._describe(mine, self._version, request.known_layout))
-            self._leases[holder] = _Lease(self._version, self._newest, Deadline(request.lease_s), mine)
+            self._leases[receiver] = _Lease(self._version, self._newest, Deadline(request.lease_s), mine)
             return grant
 
-    def renew(self, holder: Hashable, seconds: float) -> None:
-        """It does not wait for a snapshot that is being written: the receiver's engine is paused."""
-        lease = self._lease_of(holder)
+    def renew(self, receiver: Hashable, seconds: float) -> None:
+        """Extends a lease. It does not wait for a snapshot that is being written: the receiver's engine is paused."""
+        lease = self._lease_of(receiver)
         lease.expiry = Deadline(seconds)
         if not lease.snapshot:
             with self._changed:
                 lease.shards = self._model()
 
-    def diff(self, holder: Hashable, request: messages.Diff) -> messages.Patches:
+    def patches(self, receiver: Hashable, request: messages.GetPatches) -> messages.Patches:
+        """Returns the patches to the receiver's buckets, from the newest earlier snapshot that is kept as a base."""
         with self._changed:
             self._expire()
-            lease = self._lease_of(holder)
+            lease = self._lease_of(receiver)
             if (snapshot := lease.snapshot) is None:
                 raise RefitError("a version that is streamed has no deltas")
             alike = [base for base in self._bases.values() if base.layout_id == snapshot.layout_id]
             lease.base = _latest([base for base in alike if base.stamp < snapshot.stamp])
-        made = self._patches.to(snapshot, lease.base, request.link_rate)
+        made = self._deltas.patches_for(snapshot, lease.base, request.link_rate)
         lease.base = None
         return messages.Patches(made.region, [made.patches[index] for index in lease.buckets])
 
-    def copied(self, holder: Hashable, as_base: bool) -> None:
-        """It does not wait for a snapshot that is being written. The lease ends when leases are next looked at."""
-        if lease := self._leases.get(holder):
+    def copied(self, receiver: Hashable, as_base: bool) -> None:
+        """Marks a lease as over, without waiting for a snapshot that is being written. `_expire` removes it later."""
+        if lease := self._leases.get(receiver):
             lease.as_base, lease.expiry = as_base, Deadline(0)
 
-    def fill(self, holder: Hashable, request: messages.Fill) -> messages.Filled:
+    def fill(self, receiver: Hashable, request: messages.FillWindow) -> messages.Filled:
+        """Waits for a free window, and copies a bucket of the leased version into it."""
         with self._changed:
-            self.vacate(holder)
+            self.release_window(receiver)
             deadline = Deadline(request.wait_s)
             while not self._windows.vacant:
                 if not deadline.left:
                     raise RefitError(f"other receivers held its windows for {request.wait_s:.3g} s")
                 self._changed.wait(min(deadline.left, 0.1))
                 self._expire()
-            lease = self._lease_of(holder)
+            lease = self._lease_of(receiver)
             lease.shards = lease.shards or (by_name(lease.snapshot.shards) if lease.snapshot else self._model())
-            return self._windows.fill(holder, request.bucket, lease.shards)
+            return self._windows.fill(receiver, request.bucket, lease.shards)
 
-    def vacate(self, holder: Hashable) -> None:
+    def release_window(self, receiver: Hashable) -> None:
         with self._changed:
-            self._windows.lent.pop(holder, None)
+            self._windows.lent.pop(receiver, None)
             self._changed.notify_all()
 
-    def region(self, holder: Hashable, handle: bytes) -> Region:
-        """One that this receiver may read now."""
+    def region(self, receiver: Hashable, handle: bytes) -> Region:
+        """Returns the region with this handle, if the receiver may read it now."""
         with self._changed:
-            snapshot = self._lease_of(holder).snapshot
-            for region in (self._windows.lent.get(holder), snapshot and snapshot.region, self._patches.region):
+            snapshot = self._lease_of(receiver).snapshot
+            for region in (self._windows.lent.get(receiver), snapshot and snapshot.region, self._deltas.region):
                 if region and region.handle == handle:
                     return region
         raise RefitError("there is no such region to read")
 
-    def release(self, holder: Hashable) -> None:
+    def release(self, receiver: Hashable) -> None:
         with self._changed:
-            if (lease := self._leases.pop(holder, None)) and lease.as_base is not None:
-                self._bases.pop(holder, None)
+            if (lease := self._leases.pop(receiver, None)) and lease.as_base is not None:
+                self._bases.pop(receiver, None)
                 if lease.as_base and lease.snapshot:
-                    self._bases[holder] = lease.snapshot
-            self.vacate(holder)
+                    self._bases[receiver] = lease.snapshot
+            self.release_window(receiver)
 
-    def forget(self, holder: Hashable) -> None:
+    def forget(self, receiver: Hashable) -> None:
         with self._changed:
-            self.release(holder)
-            self._bases.pop(holder, None)
-            self._subscriptions.remove(holder)
+            self.release(receiver)
+            self._bases.pop(receiver, None)
+            self._subscriptions.remove(receiver)
 
     def close(self) -> None:
         with self._changed:
             self._closed, self._version, self._newest = True, None, None
             self._leases.clear()
             self._bases.clear()
-            self._patches.close()
+            self._deltas.close()
             self._snapshots.keep([])
             self._windows.close()
             self._changed.notify_all()
 
-    def _lease_of(self, holder: Hashable) -> _Lease:
-        lease = self._leases.get(holder)
+    def _lease_of(self, receiver: Hashable) -> _Lease:
+        lease = self._leases.get(receiver)
         if lease is None or not (lease.snapshot or lease.version == self._version):
             raise RefitError("the lease ran out, or a later version has replaced the model that was being streamed")
         return lease
 
     def _expire(self) -> None:
-        for holder in [holder for holder, lease in self._leases.items() if not lease.expiry.left]:
-            self.release(holder)
+        for receiver in [receiver for receiver, lease in self._leases.items() if not lease.expiry.left]:
+            self.release(receiver)
 
     def _busy(self) -> list[Snapshot | None]:
         self._expire()
@@ -210,14 +188,17 @@ class SnapshotStore:
         return [self._newest, *leased, *self._bases.values()]
 
     def _keep_one_base(self) -> None:
-        """A receiver that is further behind gets whole buckets. With `auto`, so do all if there is no room."""
+        """Keeps only the newest base for deltas, so a receiver that is further behind gets whole buckets.
+
+        With `auto` it keeps none if there is no room for a second snapshot.
+        """
         self._expire()
         base = _latest(list(self._bases.values()))
         if base and self._offer.delta == "auto" and len(self._snapshots.all) == 1:
             base = base if memory.fits_at_peak(base.layout.nbytes, base.region.data.device) else None
-        self._bases = {holder: held for holder, held in self._bases.items() if held is base}
+        self._bases = {receiver: held for receiver, held in self._bases.items() if held is base}
 
-    def _take(self, version: int, shards: Shards) -> None:
+    def _write_snapshot(self, version: int, shards: Shards) -> None:
         layout, offer = self._subscriptions.layout(), self._offer
         snapshot = self._snapshots.vacant(layout, self._subscriptions.layout_id, self._busy())
         snapshot.layout = layout
@@ -242,11 +223,11 @@ class SnapshotStore:
         layout_id = self._subscriptions.layout_id
         if self._newest.layout_id != layout_id:
             # A new kind of receiver came after the publish. The trainer has moved on, so recut the snapshot.
-            self._take(version, by_name(self._newest.shards))
+            self._write_snapshot(version, by_name(self._newest.shards))
             self._newest.forget_source()
             self._snapshots.keep(self._busy())
         buckets = self._newest.layout.buckets
-        regions = [*(snapshot.region for snapshot in self._snapshots.all), self._patches.region]
+        regions = [*(snapshot.region for snapshot in self._snapshots.all), self._deltas.region]
         return messages.SnapshotView(
             region=self._newest.region.handle,
             stamp=self._newest.stamp,
@@ -258,11 +239,45 @@ class SnapshotStore:
         )
 
 
+class WindowPool:
+    """Lends windows to receivers that stream. Each has at most one at a time, so none waits for another in a circle."""
+
+    def __init__(self, transport: Transport, device: torch.device, bucket_bytes: int) -> None:
+        self._transport, self._device, self._bucket_bytes = transport, device, bucket_bytes
+        self.all: list[Region] = []
+        self.lent: dict[Hashable, Region] = {}
+
+    @property
+    def vacant(self) -> bool:
+        return len(self.lent) < _MAX_WINDOWS
+
+    def fill(self, receiver: Hashable, bucket: Bucket, shards: Shards) -> messages.Filled:
+        if not 0 < bucket.nbytes <= self._bucket_bytes:
+            raise RefitError(f"a bucket of {bucket.nbytes} bytes does not fit a window of {self._bucket_bytes}")
+        if len(self.lent) == len(self.all):
+            self.all.append(self._transport.allocate(HEADER_BYTES + self._bucket_bytes, self._device))
+        self.lent[receiver] = window = next(window for window in self.all if window not in self.lent.values())
+        stamp, data = restamp(window.data), window.data.narrow(0, HEADER_BYTES, bucket.nbytes)
+        Copies(unpack([bucket], [data]), shards).run()
+        method = method_for(data.device)
+        return messages.Filled(
+            window.handle, stamp, [other.handle for other in self.all], method, [digest(data, method)]
+        )
+
+    def close(self) -> None:
+        self.lent.clear()
+        while self.all:
+            self.all.pop().close()
+
+
 def _latest(snapshots: list[Snapshot]) -> Snapshot | None:
     return max(snapshots, key=lambda snapshot: snapshot.stamp, default=None)
 
 
 def _snapshot_bucket_bytes(offer: messages.Offer) -> int:
-    """Small enough for copying, hashing, sending and passing on to overlap, and too few for Python's time to count."""
+    """Splits a snapshot into about 128 buckets of at least 4 MiB, unless the offer asks for smaller ones.
+
+    That is enough for copying, hashing, sending and relaying to overlap, and too few for Python's time to count.
+    """
     nbytes = sum(entry.box.numel * entry.itemsize for entry in offer.held)
     return min(offer.bucket_bytes, max(4 << 20, nbytes // 128))

@@ -1,4 +1,4 @@
-"""The engine's side of a refit."""
+"""Holds the engine's side of a refit. `Receiver` is its entry point."""
 
 import time
 from collections.abc import Iterator
@@ -12,8 +12,8 @@ from pitstop.refit import transports
 from pitstop.refit.errors import RefitError, TornError, listing
 from pitstop.refit.layout.plan import plan
 from pitstop.refit.model.inventory import Weights
-from pitstop.refit.model.load_plan import Catalog, Destination, SameNames
-from pitstop.refit.model.trace import Loader, Traced
+from pitstop.refit.model.load_plan import Catalog, Destination, NamedDestination
+from pitstop.refit.model.trace import Loader, TracedDestination
 from pitstop.refit.net.channel import Address, Deadline
 from pitstop.refit.ops import memory
 from pitstop.refit.receiver.connections import PublisherClient, describe
@@ -29,8 +29,10 @@ from pitstop.refit.transports.mapping import MappingReader
 
 @dataclass(frozen=True)
 class Report:
+    """Says what one refit moved, by which transport and mode, and how long it took."""
+
     version: int
-    bytes: int  # as sent
+    bytes: int  # as sent, so a delta counts at its compressed size
     relayed: int  # how many of them came from other receivers
     transport: str
     mode: str
@@ -66,32 +68,34 @@ class Receiver:
         offers, host = describe(publisher, Deadline(timeout_s))
         catalog = Catalog.of(offers)
         self._target = Target(destination, catalog)
-        self.unused = self._target.wiring.unused(catalog)
+        self.unused = self._target.load_plan.unused(catalog)
         if self.unused and not partial:
             raise RefitError(f"this model has no place for the publisher's {listing(self.unused)}")
-        wanted = plan([offer.held for offer in offers], self._target.wiring.needs(catalog))
+        wanted = plan([offer.held for offer in offers], self._target.load_plan.needs(catalog))
 
         offer = offers[0]
         self.transport, self.device, self._may_stream = offer.transport, self._target.device, offer.may_stream
         self._transport = transports.find(self.transport)(transports.Settings(host))
         reader = self._transport.reader(self.device)
-        self._links = PublisherClient(publisher, wanted, reader, timeout_s)
+        self._client = PublisherClient(publisher, wanted, reader, timeout_s)
         # A relay is read while its engine generates.
         self._relay = Relay(host, publisher.token) if offer.relay and not reader.exclusive else None
         maps = isinstance(reader, MappingReader) and offer.delta == "off"  # a patch needs a copy to be applied to
-        copy = None if maps else StagingBuffer(self._links, self._transport, self._relay, offer, catalog.fixed)
+        buffer = None if maps else StagingBuffer(self._client, self._transport, self._relay, offer, catalog.fixed)
         self._readback = Readback(self._target)
-        self._staging = StagedRefit(self._links, self._target, self._readback, copy)
+        self._staged_refit = StagedRefit(self._client, self._target, self._readback, buffer)
         windows = [offer.bucket_bytes for offer in offers]
-        self._streaming = StreamedRefit(self._links, self._target, self._readback, RecvBuffer(self._transport), windows)
-        self._way: StagedRefit | StreamedRefit = self._staging
+        self._streamed_refit = StreamedRefit(
+            self._client, self._target, self._readback, RecvBuffer(self._transport), windows
+        )
+        self._active: StagedRefit | StreamedRefit = self._staged_refit
         self._skipped = self._target.settled  # what the staged report does not count
         self._closed = False
         self._expected: int | None = None  # the version that was last staged
         self.staged: Report | None = None
         self.version: int | None = None  # None before the first commit, and after a torn one
         try:
-            self._links.connect()
+            self._client.connect()
         except BaseException:
             self.close()
             raise
@@ -103,25 +107,25 @@ class Receiver:
         """
         if self._closed:
             raise RefitError("the receiver is closed")
-        began, deadline, self.staged = time.perf_counter(), Deadline(self._links.timeout_s), None
+        began, deadline, self.staged = time.perf_counter(), Deadline(self._client.timeout_s), None
         if self.version is None:  # the last write may have stopped anywhere
             self.distrust_model()
         self._skipped, self._expected = self._target.settled, None
-        self._staging.note_digests()  # of a commit that nobody verified, for the tensors that are not sent again
+        self._staged_refit.note_digests()  # of a commit that nobody verified, for the tensors that are not sent again
         self._readback.begin()
         self._target.expect_a_version()
         with self._reset_on_failure():
-            grants = self._links.lease(version or 0, deadline)
+            grants = self._client.lease(version or 0, deadline)
             if version is not None and grants[0].version != version:
                 raise RefitError(f"version {version} is gone: the publisher is at {grants[0].version}")
             views = [grant.snapshot for grant in grants if grant.snapshot]
             if len(views) == len(grants) and self._can_stage():
-                self._way = self._staging
-                self._staging.begin(views, deadline, defer=engine_busy and self._links.reader.exclusive)
+                self._active = self._staged_refit
+                self._staged_refit.begin(views, deadline, defer=engine_busy and self._client.reader.exclusive)
             else:
-                self._way = self._streaming
+                self._active = self._streamed_refit
         seconds = time.perf_counter() - began
-        self.staged = Report(grants[0].version, *self._way.traffic, self.transport, self._way.mode, seconds)
+        self.staged = Report(grants[0].version, *self._active.traffic, self.transport, self._active.mode, seconds)
         self._expected = self.staged.version
         return self.staged.version
 
@@ -130,24 +134,24 @@ class Receiver:
         return self.write(self.check())
 
     def check(self) -> Report:
-        """The first half of `commit`: all that can fail before a weight changes."""
+        """Does the first half of `commit`: all that can fail before a weight changes."""
         if (staged := self.staged) is None:
             raise RefitError("nothing is staged; call stage() before each commit()")
         with self._reset_on_failure():
-            self._target.follow_changes()
-            self._way.check()
-        return staged if self._skipped == self._target.settled else replace(staged, bytes=self._way.traffic[0])
+            self._target.track_changes()
+            self._active.check()
+        return staged if self._skipped == self._target.settled else replace(staged, bytes=self._active.traffic[0])
 
     def write(self, staged: Report) -> Report:
-        """The second half, for ranks that must all pass `check` before any of them writes."""
+        """Does the second half of `commit`. Ranks that must all pass `check` before any writes call the two apart."""
         began, self.staged, self.version = time.perf_counter(), None, None
         with self._reset_on_failure():
             try:
-                self._way.write()
+                self._active.write()
             except Exception as error:
                 raise TornError(f"version {staged.version} was only partly written: {error}") from error
         self._target.settle()
-        self._links.release()
+        self._client.release()
         self.version = staged.version
         return replace(staged, commit_s=time.perf_counter() - began)
 
@@ -158,16 +162,16 @@ class Receiver:
         """
         if self._expected is None or self._closed:
             raise RefitError("there is nothing to verify; call stage() and commit() first")
-        self._staging.note_digests()
+        self._staged_refit.note_digests()
         if wrong := self._readback.differences():
             self.version = None
-            self._reset()  # a staged copy may be what was damaged
+            self._reset()  # the staging buffer may be what was damaged
             raise TornError(
                 f"after the commit, the live weights differ from version {self._expected} in {listing(wrong)}"
             )
 
     def distrust_model(self) -> None:
-        """The next commit also writes the tensors that never change. Another thread may be staging meanwhile."""
+        """Makes the next commit also write the tensors that never change. Another thread may be staging meanwhile."""
         self._target.unsettle()
 
     def close(self) -> None:
@@ -175,7 +179,7 @@ class Receiver:
             self._relay.stop()
         self._closed = True
         self._reset()
-        self._links.reader.close()
+        self._client.reader.close()
         self._transport.close()
 
     def __enter__(self) -> Self:
@@ -185,7 +189,11 @@ class Receiver:
         self.close()
 
     def _can_stage(self) -> bool:
-        return not self._may_stream or self._staging.has_room or memory.fits(self._staging.dense_bytes, self.device)
+        return (
+            not self._may_stream
+            or self._staged_refit.has_room
+            or memory.fits(self._staged_refit.dense_bytes, self.device)
+        )
 
     @contextmanager
     def _reset_on_failure(self) -> Iterator[None]:
@@ -197,14 +205,14 @@ class Receiver:
 
     def _reset(self) -> None:
         self.staged = None
-        self._staging.close()
-        self._streaming.close()
-        self._links.disconnect()
+        self._staged_refit.close()
+        self._streamed_refit.close()
+        self._client.disconnect()
 
 
 def _destination(model: Weights, loader: Loader | None) -> Destination:
     if loader is None:
-        return SameNames(model)
+        return NamedDestination(model)
     if not isinstance(model, nn.Module):
         raise RefitError("a loader needs the module that it fills, not a mapping")
-    return Traced(model, loader)
+    return TracedDestination(model, loader)

@@ -1,4 +1,4 @@
-"""A receiver's connections to the ranks of one publisher."""
+"""Connects a receiver to the ranks of one publisher."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -8,13 +8,14 @@ from pitstop.refit.errors import RefitError, listing
 from pitstop.refit.layout.boxes import Part
 from pitstop.refit.layout.buckets import Bucket
 from pitstop.refit.net import messages
-from pitstop.refit.net.channel import Address, Channel, Deadline
-from pitstop.refit.net.messages import M
+from pitstop.refit.net.channel import Address, Channel, Deadline, M
 from pitstop.refit.transports import Read, Reader, Span
 
 
 @dataclass(eq=False)
-class Link:
+class Sender:
+    """Holds what a receiver knows of one publisher rank: the parts that it takes there, and their buckets."""
+
     rank: int
     parts: list[Part]
     channel: Channel | None = None
@@ -23,14 +24,16 @@ class Link:
 
 
 def read_over(channel: Channel, handle: bytes, spans: Sequence[Span], deadline: Deadline) -> Read:
+    """Builds a `Read` whose requests to the region's owner travel on `channel`."""
+
     def ask(payload: bytes) -> None:
-        channel.call(messages.Ask(handle, payload), messages.Done, deadline)
+        channel.call(messages.TransportRequest(handle, payload), messages.Done, deadline)
 
     return Read(channel.peer, handle, spans, ask, channel.session)
 
 
 def describe(address: Address, deadline: Deadline) -> tuple[list[messages.Offer], str]:
-    """What each rank offers, and this host's address on the way to rank 0."""
+    """Returns what each rank offers, and this host's address on the way to rank 0."""
     offers, host = [], ""
     for rank in range(len(address.endpoints)):
         channel = address.dial(rank, deadline)
@@ -43,69 +46,79 @@ def describe(address: Address, deadline: Deadline) -> tuple[list[messages.Offer]
 
 
 class PublisherClient:
-    """After any failure the connections are dropped, which frees their leases, and are made again when next needed."""
+    """Makes a receiver's requests to the publisher ranks that send it something.
+
+    After any failure the connections are dropped, which frees their leases, and are made again when next needed.
+    """
 
     def __init__(self, address: Address, wanted: Sequence[list[Part]], reader: Reader, timeout_s: float) -> None:
         self.address, self.reader, self.timeout_s = address, reader, timeout_s
-        self.each = [Link(rank, parts) for rank, parts in enumerate(wanted) if parts] or [Link(0, [])]
+        self.senders = [Sender(rank, parts) for rank, parts in enumerate(wanted) if parts] or [Sender(0, [])]
 
     def connect(self) -> None:
         deadline = Deadline(self.timeout_s)
-        for link in self.each:
-            self.channel(link, deadline)
+        for sender in self.senders:
+            self.channel(sender, deadline)
 
-    def channel(self, link: Link, deadline: Deadline) -> Channel:
-        if link.channel is None:
-            link.channel, link.layout = self.address.dial(link.rank, deadline), 0
-            link.channel.call(messages.Subscribe(link.parts), messages.Done, deadline)
-        return link.channel
+    def channel(self, sender: Sender, deadline: Deadline) -> Channel:
+        """Returns the connection to a sender, after connecting and subscribing if there is none."""
+        if sender.channel is None:
+            sender.channel, sender.layout = self.address.dial(sender.rank, deadline), 0
+            sender.channel.call(messages.Subscribe(sender.parts), messages.Done, deadline)
+        return sender.channel
 
     def lease(self, at_least: int, deadline: Deadline) -> list[messages.Grant]:
         """Leases one version from every rank. Ranks publish one by one, so those behind are asked again."""
         grants: dict[int, messages.Grant] = {}
-        while behind := [link for link in self.each if link.rank not in grants or grants[link.rank].version < at_least]:
+        while behind := [
+            sender for sender in self.senders if sender.rank not in grants or grants[sender.rank].version < at_least
+        ]:
             # The publisher gives up just before we would, because it can say why.
             asks = {
-                link: messages.Lease(at_least, 0.95 * deadline.left, self.timeout_s, link.layout) for link in behind
+                sender: messages.Lease(at_least, 0.95 * deadline.left, self.timeout_s, sender.layout)
+                for sender in behind
             }
-            for link, grant in zip(behind, self.call(asks, messages.Grant, deadline), strict=True):
-                grants[link.rank] = grant
+            for sender, grant in zip(behind, self.call(asks, messages.Grant, deadline), strict=True):
+                grants[sender.rank] = grant
                 if grant.snapshot and grant.snapshot.buckets is not None:
-                    link.layout, link.buckets = grant.snapshot.layout, grant.snapshot.buckets
+                    sender.layout, sender.buckets = grant.snapshot.layout, grant.snapshot.buckets
                 at_least = max(at_least, grant.version)
-        return [grants[link.rank] for link in self.each]
+        return [grants[sender.rank] for sender in self.senders]
 
-    def call(self, requests: Mapping[Link, messages.Message], expected: type[M], deadline: Deadline) -> list[M]:
-        """Asks all those ranks at once."""
-        for link, request in requests.items():
-            self.channel(link, deadline).send(request, deadline)
-        return [self.channel(link, deadline).receive(expected, deadline) for link in requests]
+    def call(
+        self, requests: Mapping[Sender, messages.ControlMessage], expected: type[M], deadline: Deadline
+    ) -> list[M]:
+        """Sends each rank its request, and then collects the replies, so that the ranks work at the same time."""
+        for sender, request in requests.items():
+            self.channel(sender, deadline).send(request, deadline)
+        return [self.channel(sender, deadline).receive(expected, deadline) for sender in requests]
 
-    def verify(self, link: Link, buckets: Sequence[Bucket], sent: list[int], found: list[int]) -> None:
+    def verify(self, sender: Sender, buckets: Sequence[Bucket], sent: list[int], found: list[int]) -> None:
         for bucket, expected, got in zip(buckets, sent, found, strict=True):
             if got != expected:
-                raise self.damage(link, bucket)
+                raise self.damage(sender, bucket)
 
-    def damage(self, link: Link, bucket: Bucket) -> RefitError:
+    def damage(self, sender: Sender, bucket: Bucket) -> RefitError:
         names = listing(piece.name for piece in bucket.pieces)
-        return RefitError(f"wrong digest: {self.address.peer(link.rank)} sent damaged bytes among {names}")
+        return RefitError(f"wrong digest: {self.address.peer(sender.rank)} sent damaged bytes among {names}")
 
     def renew(self, deadline: Deadline) -> None:
-        self.call(dict.fromkeys(self.each, messages.Renew(self.timeout_s)), messages.Done, deadline)
+        self.call(dict.fromkeys(self.senders, messages.Renew(self.timeout_s)), messages.Done, deadline)
 
     def forget_sessions(self) -> None:
-        for link in self.each:
-            if link.channel:
-                link.channel.session.clear()
+        """Clears the transport's state for each connection, which a failed read may have spoiled."""
+        for sender in self.senders:
+            if sender.channel:
+                sender.channel.session.clear()
 
     def release(self) -> None:
-        for link in self.each:
-            if link.channel:
+        for sender in self.senders:
+            if sender.channel:
                 with suppress(RefitError):
-                    link.channel.send(messages.Release(), Deadline(1))
+                    sender.channel.send(messages.DoneReading(), Deadline(1))
 
     def disconnect(self) -> None:
-        for link in self.each:
-            if link.channel:
-                link.channel.close()
-            link.channel = None
+        for sender in self.senders:
+            if sender.channel:
+                sender.channel.close()
+            sender.channel = None

@@ -1,8 +1,8 @@
-"""Proves that a commit has landed, by reading the model's live weights back.
+"""Proves that a commit took effect, by reading the model's live weights back.
 
 Each slice of a version gets a digest of its own, from bytes that have just passed their bucket's. After the commit the
-same slices of the model must give the same digests. None of this goes through `copies.py`, and it only reads, so the
-engine may generate meanwhile.
+same slices of the model must give the same digests. None of this goes through `ops/copies.py`, and it only reads, so
+the engine may generate meanwhile.
 """
 
 from collections import Counter

@@ -1,4 +1,4 @@
-"""The memory into which a receiver copies."""
+"""Manages the memory into which a receiver's transport copies."""
 
 import torch
 
@@ -7,7 +7,7 @@ from pitstop.refit.transports import Region, Transport
 
 
 class RecvBuffer:
-    """It is a region of the transport, so other receivers can read it in turn."""
+    """Holds a region that grows on demand. It belongs to the transport, so other receivers can read it in turn."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
@@ -17,7 +17,7 @@ class RecvBuffer:
     @property
     def region(self) -> Region:
         if self._region is None:
-            raise RefitError("its copy has been dropped")
+            raise RefitError("its buffer has been freed")
         return self._region
 
     @property
@@ -25,13 +25,13 @@ class RecvBuffer:
         return len(self._region.data) if self._region else 0
 
     def reserve(self, nbytes: int, device: torch.device) -> None:
-        """Its contents are lost if it has to grow."""
+        """Makes room for `nbytes` on `device`. The contents are lost if the buffer has to grow or change device."""
         if self._region is None or self.nbytes < nbytes or device != self._device:
             self.close()
             self._region, self._device = self._allocate(max(nbytes, 16), device), device
 
     def move(self) -> None:
-        """Takes its contents to new memory. After a read has failed, it may still write to the old."""
+        """Moves the contents to new memory, because a read that has failed may still write to the old."""
         old, new = self.region, self._allocate(self.nbytes, self._device)
         new.data.copy_(old.data)
         if new.data.is_cuda:

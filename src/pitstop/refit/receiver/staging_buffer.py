@@ -1,7 +1,7 @@
-"""A receiver's own copy of the buckets that it needs, brought from one version to the next.
+"""Keeps a receiver's own copy of the buckets that it needs, and brings it from one version to the next.
 
 Buckets are known by their digests, not by a version number. One that has the digest which a patch starts from is
-patched, and must then have the new digest. Any other is fetched whole. So the copy always holds absolute, verified
+patched, and must then have the new digest. Any other is fetched whole. So the buffer always holds absolute, verified
 values, and a commit from it can be repeated. Buckets of tensors that never change stay as they are.
 """
 
@@ -18,8 +18,8 @@ from pitstop.refit.net import messages
 from pitstop.refit.net.channel import Deadline
 from pitstop.refit.ops import delta, threads
 from pitstop.refit.ops.digest import digest
-from pitstop.refit.receiver.connections import Link, PublisherClient
-from pitstop.refit.receiver.download import Download, Item, Traffic
+from pitstop.refit.receiver.connections import PublisherClient, Sender
+from pitstop.refit.receiver.download import Download, DownloadItem, Traffic
 from pitstop.refit.receiver.recv_buffer import RecvBuffer
 from pitstop.refit.receiver.relay import Relay, RelayClient
 from pitstop.refit.transports import Span, Transport
@@ -32,34 +32,38 @@ _SHORT_S = 0.1
 
 @dataclass(eq=False)
 class _Slot:
-    link: Link
+    """Records where one bucket lies in the staging buffer."""
+
+    sender: Sender
     bucket: Bucket
     offset: int
     fixed: bool
-    digest: int | None = None  # of what it holds
+    digest: int | None = None  # of the bytes that it holds, once they are verified
 
 
 class StagingBuffer:
+    """Holds one version's buckets. `begin` patches those that it can, and `finish` fetches the rest whole."""
+
     def __init__(
-        self, links: PublisherClient, transport: Transport, relay: Relay | None, offer: messages.Offer, fixed: Set[str]
+        self, client: PublisherClient, transport: Transport, relay: Relay | None, offer: messages.Offer, fixed: Set[str]
     ) -> None:
-        self._links, self._relay, self._delta, self._fixed = links, relay, offer.delta, fixed
+        self._client, self._relay, self._delta, self._fixed = client, relay, offer.delta, fixed
         self._changing_bytes = 0
-        self._landing, self._patches = RecvBuffer(transport), RecvBuffer(transport)
-        self._slots: dict[Link, list[_Slot]] = {}
-        self._wanted: dict[_Slot, Item] = {}
+        self._data, self._patch_buffer = RecvBuffer(transport), RecvBuffer(transport)
+        self._slots: dict[Sender, list[_Slot]] = {}
+        self._wanted: dict[_Slot, DownloadItem] = {}
         self._live: set[bytes] = set()
-        self._parents = RelayClient(links.address)
+        self._relay_client = RelayClient(client.address)
         self._traffic = Traffic()
         self._link_rate: float | None = None  # bytes a second
 
     @property
     def allocated(self) -> bool:
-        return bool(self._landing.nbytes)
+        return bool(self._data.nbytes)
 
     @property
     def bytes(self) -> int:
-        """Those that have come, and those that are still to come."""
+        """Counts the bytes that have come and those that are still to come."""
         return self._traffic.bytes + sum(item.span.nbytes for item in self._stale().values())
 
     @property
@@ -67,16 +71,16 @@ class StagingBuffer:
         return self._traffic.relayed
 
     def begin(self, views: Sequence[messages.SnapshotView], device: torch.device, deadline: Deadline) -> None:
-        """Takes whatever it can of a leased version as deltas. They travel between hosts' memories."""
+        """Takes whatever it can of a leased version as deltas, which travel through host memory."""
         if self._relay:
             self._relay.withdraw()
         self._place(device if all(view.on_gpu for view in views) else torch.device("cpu"))
         self._traffic, self._wanted = Traffic(), {}
         self._live = {region for view in views for region in view.live_regions}
-        for (link, slots), view in zip(self._slots.items(), views, strict=True):
+        for (sender, slots), view in zip(self._slots.items(), views, strict=True):
             for slot, wanted in zip(slots, view.digests, strict=True):
                 span = Span(slot.bucket.offset, slot.offset, slot.bucket.nbytes)
-                self._wanted[slot] = Item(link, view.region, span, wanted, view.method, slot.bucket)
+                self._wanted[slot] = DownloadItem(sender, view.region, span, wanted, view.method, slot.bucket)
         changing = [slot for slot in self._wanted if not slot.fixed]
         if self._takes_deltas() and any(slot.digest is not None for slot in changing):
             self._patch(changing, deadline)
@@ -85,107 +89,116 @@ class StagingBuffer:
                 slot.digest = None
         for slot, item in self._wanted.items():
             if self._relay and slot.fixed and slot.digest == item.digest:
-                self._relay.offer(item.digest, self._landing, slot.offset)
+                self._relay.offer(item.digest, self._data, slot.offset)
 
     def finish(self, deadline: Deadline) -> list[list[torch.Tensor]]:
-        """Fetches the rest whole, and gives up the lease. Returns each link's buckets."""
+        """Fetches the rest whole, and gives up the lease. Returns each sender's buckets."""
         stale = self._stale()
-        traffic = self._download(list(stale.values()), self._landing, deadline)
+        traffic = self._download(list(stale.values()), self._data, deadline)
         for slot, item in stale.items():
             slot.digest = item.digest
         if 2 * traffic.bytes > self._changing_bytes:
             self._link_rate = traffic.rate
-        self._say_copied({slot: item for slot, item in self._wanted.items() if slot not in stale})
+        self._report_copied({slot: item for slot, item in self._wanted.items() if slot not in stale})
         return [[self._content(slot) for slot in slots] for slots in self._slots.values()]
 
     def close(self) -> None:
         if self._relay:
             self._relay.withdraw()
         self._slots, self._wanted = {}, {}
-        self._parents.close()
-        self._landing.close()
-        self._patches.close()
+        self._relay_client.close()
+        self._data.close()
+        self._patch_buffer.close()
 
     def _place(self, device: torch.device) -> None:
-        """Gives each bucket a slot. A link's buckets are a new list whenever its layout changes."""
+        """Gives each bucket a slot. A sender's buckets are a new list whenever its layout changes."""
         if self._slots and all(
-            len(slots) == len(link.buckets) and all(s.bucket is b for s, b in zip(slots, link.buckets, strict=True))
-            for link, slots in self._slots.items()
+            len(slots) == len(sender.buckets) and all(s.bucket is b for s, b in zip(slots, sender.buckets, strict=True))
+            for sender, slots in self._slots.items()
         ):
             return
-        self._slots, nbytes = {link: [] for link in self._links.each}, 0
-        for link, slots in self._slots.items():
-            for bucket in link.buckets:
-                slots.append(_Slot(link, bucket, nbytes, bucket.only_of(self._fixed)))
+        self._slots, nbytes = {sender: [] for sender in self._client.senders}, 0
+        for sender, slots in self._slots.items():
+            for bucket in sender.buckets:
+                slots.append(_Slot(sender, bucket, nbytes, bucket.only_of(self._fixed)))
                 nbytes += bucket.nbytes
         self._changing_bytes = sum(s.bucket.nbytes for slots in self._slots.values() for s in slots if not s.fixed)
-        self._landing.reserve(nbytes, device)
+        self._data.reserve(nbytes, device)
 
     def _takes_deltas(self) -> bool:
         if self._delta != "auto" or self._link_rate is None:
             return self._delta == "on"
         return self._link_rate < min(_FAST_LINK, self._changing_bytes / _SHORT_S)
 
-    def _stale(self) -> dict[_Slot, Item]:
+    def _stale(self) -> dict[_Slot, DownloadItem]:
         return {slot: item for slot, item in self._wanted.items() if slot.digest != item.digest}
 
     def _content(self, slot: _Slot) -> torch.Tensor:
-        return self._landing.region.data.narrow(0, slot.offset, slot.bucket.nbytes)
+        return self._data.region.data.narrow(0, slot.offset, slot.bucket.nbytes)
 
     def _patch(self, changing: Sequence[_Slot], deadline: Deadline) -> None:
-        request = messages.Diff(self._link_rate if self._delta == "auto" else None)
-        replies = self._links.call(dict.fromkeys(self._slots, request), messages.Patches, deadline)
-        patches: dict[_Slot, tuple[Item, int]] = {}
+        request = messages.GetPatches(self._link_rate if self._delta == "auto" else None)
+        replies = self._client.call(dict.fromkeys(self._slots, request), messages.Patches, deadline)
+        patches: dict[_Slot, tuple[DownloadItem, int]] = {}
         nbytes = 0
-        for (link, slots), reply in zip(self._slots.items(), replies, strict=True):
+        for (sender, slots), reply in zip(self._slots.items(), replies, strict=True):
             self._live.add(reply.region)
             for slot, patch in zip(slots, reply.patches, strict=True):
                 if patch and patch.base == slot.digest:
                     span = Span(patch.offset, nbytes, aligned(patch.nbytes))
-                    patches[slot] = Item(link, reply.region, span, patch.digest, "xxh3", slot.bucket), patch.nbytes
+                    patches[slot] = (
+                        DownloadItem(sender, reply.region, span, patch.digest, "xxh3", slot.bucket),
+                        patch.nbytes,
+                    )
                     nbytes += span.nbytes
         try:
-            if nbytes > self._patches.nbytes:
-                self._patches.reserve(aligned(nbytes * 5 // 4), torch.device("cpu"))
-            traffic = self._download([item for item, _ in patches.values()], self._patches, deadline)
+            if nbytes > self._patch_buffer.nbytes:
+                self._patch_buffer.reserve(aligned(nbytes * 5 // 4), torch.device("cpu"))
+            traffic = self._download([item for item, _ in patches.values()], self._patch_buffer, deadline)
         except RefitError as error:  # such as patches that a later version's have replaced
             if not deadline.left:
                 raise
             log.warning("fetching whole buckets in place of a delta: %s", error)
-            self._patches.close()
-            self._links.forget_sessions()
+            self._patch_buffer.close()
+            self._client.forget_sessions()
             if self._relay:
                 self._relay.withdraw()
             patches, traffic = {}, Traffic()
         if traffic.bytes and self._link_rate:  # so small a transfer can show only that the link has become faster
             self._link_rate = max(self._link_rate, traffic.rate)
         held = [slot for slot in changing if slot in patches or slot.digest == self._wanted[slot].digest]
-        threads.spread(lambda slot: self._resolve(slot, patches.get(slot)), held, self._landing.region.data.device)
+        threads.spread(lambda slot: self._resolve(slot, patches.get(slot)), held, self._data.region.data.device)
 
-    def _resolve(self, slot: _Slot, patch: tuple[Item, int] | None) -> None:
+    def _resolve(self, slot: _Slot, patch: tuple[DownloadItem, int] | None) -> None:
         content, wanted, slot.digest = self._content(slot), self._wanted[slot], None
         if patch:
-            coded = self._patches.region.data.narrow(0, patch[0].span.target, patch[1]).cpu()
+            coded = self._patch_buffer.region.data.narrow(0, patch[0].span.target, patch[1]).cpu()
             with suppress(RefitError):  # the digest will tell
                 delta.apply(coded.numpy().data, content)
         if digest(content, wanted.method) == wanted.digest:
             slot.digest = wanted.digest
             if self._relay:
-                self._relay.offer(wanted.digest, self._landing, slot.offset)
+                self._relay.offer(wanted.digest, self._data, slot.offset)
 
-    def _download(self, items: Sequence[Item], landing: RecvBuffer, deadline: Deadline) -> Traffic:
-        traffic = Download(self._links, self._parents, self._relay, landing, deadline).run(items, self._live)
+    def _download(self, items: Sequence[DownloadItem], buffer: RecvBuffer, deadline: Deadline) -> Traffic:
+        traffic = Download(self._client, self._relay_client, self._relay, buffer, deadline).run(items, self._live)
         self._traffic.rounds += traffic.rounds
         self._traffic.relayed += traffic.relayed
         return traffic
 
-    def _say_copied(self, patched: dict[_Slot, Item]) -> None:
+    def _report_copied(self, patched: dict[_Slot, DownloadItem]) -> None:
         deadline = Deadline(5)
         try:
             if self._relay and patched:  # joins their lines, so that a newcomer need not go to the publisher
-                has = {link: [patched[s].digest for s in slots if s in patched] for link, slots in self._slots.items()}
-                asks = {link: messages.Route(self._relay.endpoint, digests, []) for link, digests in has.items()}
-                self._links.call(asks, messages.Routes, deadline)
-            self._links.call(dict.fromkeys(self._slots, messages.Copied(self._takes_deltas())), messages.Done, deadline)
+                has = {
+                    sender: [patched[s].digest for s in slots if s in patched] for sender, slots in self._slots.items()
+                }
+                asks = {
+                    sender: messages.RouteRequest(self._relay.endpoint, digests, []) for sender, digests in has.items()
+                }
+                self._client.call(asks, messages.RouteReply, deadline)
+            self._client.call(
+                dict.fromkeys(self._slots, messages.Copied(self._takes_deltas())), messages.Done, deadline
+            )
         except RefitError:  # the version is here, whatever has become of the publisher
-            self._links.disconnect()
+            self._client.disconnect()

@@ -1,4 +1,4 @@
-"""What an engine runs in each of its ranks: a receiver that stages and verifies in the background, on orders."""
+"""Runs a receiver inside each rank of an engine."""
 
 import logging
 import sys
@@ -22,9 +22,10 @@ T = TypeVar("T")
 
 
 class RefitWorker:
-    """Call `attach` and `commit` on the engine's own thread, with generation paused, on every rank of the replica.
+    """Stages and verifies versions in the background on the publisher's orders, and commits when the engine says so.
 
-    `group` holds those ranks, if there are several, and must take CPU tensors.
+    Call `attach` and `commit` on the engine's own thread, with generation paused, on every rank of the replica. `group`
+    holds those ranks, if there are several, and must take CPU tensors.
     """
 
     def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
@@ -38,7 +39,7 @@ class RefitWorker:
         self.torn = False  # the engine must not generate while this is set
 
     def attach(self, model: Weights, loader: Loader | None, address: str, replica: str, timeout_s: float) -> None:
-        """Follows this publisher from now on, in place of any earlier one."""
+        """Takes orders from this publisher from now on, in place of any earlier one."""
         if self._channel:
             self._channel.close()
         self._receiver = self._channel = None
@@ -47,10 +48,10 @@ class RefitWorker:
             deadline = Deadline(timeout_s)
             channel = Address.decode(address).dial(0, deadline)
             stack.callback(channel.close)
-            channel.call(messages.Follow(replica, self._rank), messages.Done, deadline)
+            channel.call(messages.RegisterWorker(replica, self._rank), messages.Done, deadline)
             stack.pop_all()
         self._receiver, self._channel = receiver, channel
-        threading.Thread(target=self._follow, args=[receiver, channel], name="pitstop-stage", daemon=True).start()
+        threading.Thread(target=self._serve_orders, args=[receiver, channel], name="pitstop-stage", daemon=True).start()
 
     def discard(self) -> None:
         """Says that the engine has given up its weights' memory. It must not generate until a commit succeeds."""
@@ -82,7 +83,7 @@ class RefitWorker:
             self.torn, self._found_wrong, self._verified = False, False, version if repacks else None
 
     def together(self, step: Callable[[], T], failure: type[RefitError] = RefitError) -> T:
-        """A collective that runs `step`, and raises on every rank if it raised on any."""
+        """Runs `step`, and raises on every rank if it raised on any. It is a collective."""
         try:
             result = step()
         except Exception:
@@ -93,7 +94,7 @@ class RefitWorker:
         return result
 
     def on_all_ranks(self, holds: bool) -> bool:
-        """A collective."""
+        """Says whether `holds` is true on every rank. It is a collective."""
         if not (self._group and self._group.size() > 1):
             return holds
         failures = torch.tensor([int(not holds)], device="cpu")
@@ -109,33 +110,33 @@ class RefitWorker:
             raise RefitError(f"version {version} is not staged")
         return receiver, receiver.check()
 
-    def _follow(self, receiver: Receiver, channel: Channel) -> None:
+    def _serve_orders(self, receiver: Receiver, channel: Channel) -> None:
         if receiver.device.type == "cuda":  # verify beside the engine's kernels, not behind them
             torch.cuda.set_stream(torch.cuda.Stream(receiver.device))
         with suppress(RefitError):  # the publisher has gone, or another has taken its place
             while True:
                 order = channel.receive(messages.Order, None)
-                obey = self._stage if order.action == "stage" else self._verify
-                channel.send(obey(receiver, order), Deadline(30))
+                handle = self._stage if order.action == "stage" else self._verify
+                channel.send(handle(receiver, order), Deadline(30))
         channel.close()
         with self._busy:
             receiver.close()
 
-    def _stage(self, receiver: Receiver, order: messages.Order) -> messages.Staged:
-        with self._busy, _prompt_turns():
+    def _stage(self, receiver: Receiver, order: messages.Order) -> messages.OrderResult:
+        with self._busy, _short_switch_interval():
             try:
                 self._verified = None
                 receiver.stage(order.version, engine_busy=True)
             except Exception as error:
                 log.exception("could not stage version %d", order.version)
-                return messages.Staged(order.id, str(error))
+                return messages.OrderResult(order.id, str(error))
             staged = receiver.staged
             assert staged is not None
             traffic = staged.bytes, staged.relayed
-            return messages.Staged(order.id, None, staged.transport, staged.mode, *traffic, receiver.unused)
+            return messages.OrderResult(order.id, None, staged.transport, staged.mode, *traffic, receiver.unused)
 
-    def _verify(self, receiver: Receiver, order: messages.Order) -> messages.Staged:
-        with self._busy, self._reading, _prompt_turns():
+    def _verify(self, receiver: Receiver, order: messages.Order) -> messages.OrderResult:
+        with self._busy, self._reading, _short_switch_interval():
             try:
                 if self.torn:
                     raise RefitError("its weights have been released or torn since the commit")
@@ -144,14 +145,17 @@ class RefitWorker:
             except Exception as error:
                 log.exception("could not verify version %d", order.version)
                 self._found_wrong |= isinstance(error, TornError)
-                return messages.Staged(order.id, str(error), torn=isinstance(error, TornError))
-            return messages.Staged(order.id)
+                return messages.OrderResult(order.id, str(error), torn=isinstance(error, TornError))
+            return messages.OrderResult(order.id)
 
 
 @contextmanager
-def _prompt_turns() -> Iterator[None]:
-    """Every torch call gives up the interpreter lock, and beside an engine's busy loop it takes a whole switch interval
-    to get it back. At Python's 5 ms, verifying 16 GB takes over a second."""
+def _short_switch_interval() -> Iterator[None]:
+    """Makes Python switch threads often for the length of the block.
+
+    Every torch call gives up the interpreter lock, and beside an engine's busy loop it takes a whole switch interval to
+    get it back. At Python's 5 ms, verifying 16 GB takes over a second.
+    """
     usual = sys.getswitchinterval()
     sys.setswitchinterval(min(usual, 2e-5))
     try:

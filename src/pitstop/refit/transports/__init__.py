@@ -3,9 +3,12 @@
 To add one, subclass `Transport`, `Region` and `Reader`. docs/transports.md has an example.
 """
 
+import os
 import pkgutil
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any, ClassVar, NamedTuple
@@ -17,36 +20,41 @@ from pitstop.refit.errors import RefitError
 from pitstop.refit.net.channel import Deadline
 
 __all__ = ["Deadline", "Read", "Reader", "Region", "Settings", "Span", "Transport"]
+_environment_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Settings:
+    """Holds what a transport is told when it is created."""
+
     host: str  # this process's address on the way to its peers
     folder: str | None = None  # for a transport that stores versions: where, and how many
     keep: int = 2
 
 
 class Region(ABC):
-    """Memory that receivers can reach, and that a reader can copy into."""
+    """Holds memory that receivers can reach, and that a reader can copy into."""
 
     data: torch.Tensor  # bytes
     handle: bytes  # what a reader needs to find them; never the same for two regions
 
     def seal(self, manifest: Callable[[], Manifest]) -> None:  # noqa: B027
-        """Called when a whole version has been written. A transport that stores versions may set a new `handle`."""
+        """Is called when a whole version has been written. A transport that stores versions may set a new `handle`."""
 
     def flush(self, nbytes: int) -> None:  # noqa: B027
-        """Called when the first bytes hold deltas, which need not be stored. It too may set a new `handle`."""
+        """Is called when the first `nbytes` hold deltas, which need not be stored. It too may set a new `handle`."""
 
     def answer(self, payload: bytes, session: dict[str, Any]) -> None:
-        """The owner's half of `Read.ask`, for a transport in which both sides take part. It must not block."""
+        """Does the owner's half of `Read.ask`, for a transport in which both sides take part. It must not block."""
         raise RefitError("this transport takes no requests")
 
     def close(self) -> None:  # noqa: B027
-        """No receiver will be sent this handle again. Views of `data` must stay valid."""
+        """Is called once no receiver will be sent this handle again. Views of `data` must stay valid."""
 
 
 class Span(NamedTuple):
+    """Describes one range of bytes to copy."""
+
     source: int  # the offset in the region that is read
     target: int  # the offset in the region that is written
     nbytes: int
@@ -54,6 +62,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Read:
+    """Describes the spans to copy from one region of one peer."""
+
     peer: str  # for error messages
     handle: bytes
     spans: Sequence[Span]
@@ -62,6 +72,8 @@ class Read:
 
 
 class Reader(ABC):
+    """Copies bytes from other processes' regions into one of the receiver's own."""
+
     exclusive: bool = False  # a copy into GPU memory must not run while the engine computes
 
     @abstractmethod
@@ -76,6 +88,8 @@ class Reader(ABC):
 
 
 class Transport(ABC):
+    """Allocates regions and makes readers. Its class attributes say what it needs and what it can do."""
+
     needs_gpu: ClassVar[bool] = False
     needs_own_gpus: ClassVar[bool] = False  # a sender and a receiver cannot be on one GPU
     in_host_memory: ClassVar[bool] = False  # regions are in host memory wherever the weights are
@@ -90,17 +104,18 @@ class Transport(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int, device: torch.device) -> Region:
-        """On either side. `device` is where the bytes are wanted, if the transport has the choice."""
+        """Allocates a region on either side. `device` is where the bytes are wanted, if the transport can choose."""
 
     @abstractmethod
     def reader(self, device: torch.device) -> Reader:
-        """On a receiver. `device` is where the weights are going."""
+        """Makes a receiver's reader. `device` is where the weights are going."""
 
     def close(self) -> None:  # noqa: B027
-        """After its regions are closed."""
+        """Frees what the transport holds. It is called after its regions are closed."""
 
 
 def find(name: str) -> type[Transport]:
+    """Returns the transport that is registered under `name`, or that `module:Class` names."""
     known = entry_points(group="pitstop.transports")
     if name not in known.names and ":" not in name:
         names = ", ".join(sorted(known.names))
@@ -128,3 +143,19 @@ def choose(name: str, *, on_gpu: bool, one_host: bool, mode: str = "staged") -> 
     if mode == "streamed" and not transport.streams:
         raise RefitError(f"transport {name} moves whole versions and cannot stream; use {best}, or the staged mode")
     return name
+
+
+@contextmanager
+def environment_defaults(**variables: str) -> Iterator[None]:
+    """Sets environment variables that the user has not, for a library that reads its settings only from there.
+
+    It removes them after the block, so that no other library sees them.
+    """
+    with _environment_lock:
+        added = {name: value for name, value in variables.items() if name not in os.environ}
+        os.environ.update(added)
+        try:
+            yield
+        finally:
+            for name in added:
+                del os.environ[name]

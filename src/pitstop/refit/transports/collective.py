@@ -1,7 +1,7 @@
-"""torch.distributed's sends and receives: NCCL between GPUs, gloo otherwise.
+"""Moves bytes with torch.distributed's sends and receives: NCCL between GPUs, gloo otherwise.
 
-Each receiver forms a group of two with each process it reads from, apart from any group that the trainer or the
-engine has. So a replica can join or die without the others taking part.
+Each receiver forms a group of two with each process it reads from, apart from any group that the trainer or the engine
+has. So a replica can join or die without the others taking part.
 """
 
 import functools
@@ -21,21 +21,24 @@ import torch.distributed as dist
 
 from pitstop.refit.errors import RefitError
 from pitstop.refit.ops import memory
-from pitstop.refit.transports import Deadline, Read, Reader, Region, Transport
-from pitstop.refit.transports.environment import defaults
+from pitstop.refit.transports import Deadline, Read, Reader, Region, Transport, environment_defaults
 
 _SENDER, _RECEIVER = 0, 1
 # Two NCCL kernels that wait on different peers can deadlock one GPU.
 _one_nccl_send = threading.Lock()
 
 
-class _Handle(msgspec.Struct, array_like=True):
+class _CollectiveHandle(msgspec.Struct, array_like=True):
+    """Gives the address of the store through which a reader meets a region's owner."""
+
     host: str
     port: int
     nonce: str
 
 
 class _Request(msgspec.Struct, array_like=True):
+    """Asks a region's owner to send these spans, each an offset and a length, over the group named `pair`."""
+
     pair: str
     backend: Literal["gloo", "nccl"]
     spans: list[tuple[int, int]]
@@ -43,7 +46,7 @@ class _Request(msgspec.Struct, array_like=True):
 
 
 class _Pair:
-    """One end of a group of two. After a failure it is of no more use."""
+    """Holds one end of a process group of two. After a failure it is of no more use."""
 
     def __init__(self, store: Any, request: _Request, rank: int, host: str) -> None:
         self.name = request.pair
@@ -51,7 +54,7 @@ class _Pair:
         self._nccl = request.backend == "nccl"
         if self._nccl:
             # By default torch ends the process when an NCCL peer fails.
-            with defaults(TORCH_NCCL_ASYNC_ERROR_HANDLING="2", TORCH_NCCL_RETHROW_CUDA_ERRORS="0"):
+            with environment_defaults(TORCH_NCCL_ASYNC_ERROR_HANDLING="2", TORCH_NCCL_RETHROW_CUDA_ERRORS="0"):
                 self._group: Any = dist.ProcessGroupNCCL(store, rank, 2, dist.ProcessGroupNCCL.Options())
         else:
             options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
@@ -76,7 +79,7 @@ class _Pair:
 
 
 def _in_background(work: Callable[[], None]) -> Future[None]:
-    """Forming a group can block past any timeout, so it happens on a thread that can be left behind."""
+    """Runs `work` on a thread that can be left behind, because forming a group can block past any timeout."""
     done: Future[None] = Future()
 
     def run() -> None:
@@ -90,10 +93,12 @@ def _in_background(work: Callable[[], None]) -> Future[None]:
     return done
 
 
-class _Region(Region):
+class _CollectiveRegion(Region):
+    """Holds ordinary memory, and sends spans of it on request."""
+
     def __init__(self, nbytes: int, device: torch.device, store: Any, host: str) -> None:
         self.data = memory.zeros(nbytes, device)
-        self.handle = msgspec.msgpack.encode(_Handle(host, store.port, secrets.token_hex(8)))
+        self.handle = msgspec.msgpack.encode(_CollectiveHandle(host, store.port, secrets.token_hex(8)))
         self._store, self._host = store, host
 
     def answer(self, payload: bytes, session: dict[str, Any]) -> None:
@@ -110,7 +115,9 @@ class _Region(Region):
         _in_background(send)  # a failure shows on the receiver, which then reconnects
 
 
-class _Reader(Reader):
+class _CollectiveReader(Reader):
+    """Asks each owner to send, and posts the matching receives."""
+
     def __init__(self, device: torch.device, host: str) -> None:
         self._host = host
         self.exclusive = device.type == "cuda"
@@ -118,7 +125,7 @@ class _Reader(Reader):
     def copy(self, reads: Sequence[Read], into: Region, live: Set[bytes], deadline: Deadline) -> None:
         backend: Literal["gloo", "nccl"] = "nccl" if into.data.is_cuda else "gloo"
         for read in reads:
-            handle = msgspec.msgpack.decode(read.handle, type=_Handle)
+            handle = msgspec.msgpack.decode(read.handle, type=_CollectiveHandle)
             tensors = [into.data.narrow(0, span.target, span.nbytes) for span in read.spans]
             name = read.session[backend].name if backend in read.session else secrets.token_hex(8)
             request = _Request(name, backend, [(s.source, s.nbytes) for s in read.spans], max(deadline.left, 0.01))
@@ -130,7 +137,7 @@ class _Reader(Reader):
                 why = error if deadline.left else f"it did not finish within {deadline.seconds:g} s"
                 raise RefitError(f"the {request.backend} transfer from {read.peer} failed: {why}") from None
 
-    def _receive(self, read: Read, handle: _Handle, request: _Request, tensors: list[torch.Tensor]) -> None:
+    def _receive(self, read: Read, handle: _CollectiveHandle, request: _Request, tensors: list[torch.Tensor]) -> None:
         deadline = Deadline(request.timeout_s)
         if (pair := read.session.pop(request.backend, None)) is None:
             store = dist.TCPStore(handle.host, handle.port, timeout=timedelta(seconds=request.timeout_s))
@@ -140,6 +147,8 @@ class _Reader(Reader):
 
 
 class Collective(Transport):
+    """Moves bytes over NCCL or gloo, with both sides taking part."""
+
     needs_own_gpus = True
 
     @functools.cached_property
@@ -151,10 +160,10 @@ class Collective(Transport):
         )
 
     def allocate(self, nbytes: int, device: torch.device) -> Region:
-        return _Region(nbytes, device, self._store, self.settings.host)
+        return _CollectiveRegion(nbytes, device, self._store, self.settings.host)
 
     def reader(self, device: torch.device) -> Reader:
-        return _Reader(device, self.settings.host)
+        return _CollectiveReader(device, self.settings.host)
 
     def close(self) -> None:
         with suppress(AttributeError):

@@ -1,4 +1,4 @@
-"""GPU memory shared between processes on one host.
+"""Shares GPU memory between processes on one host.
 
 A region is a plain driver allocation, shared by its driver handle. torch's own handles are pickles, and they depend on
 its version and on how its allocator is set up.
@@ -24,11 +24,15 @@ _LAZY_PEER_ACCESS = 1
 _own: weakref.WeakValueDictionary[bytes, torch.Tensor] = weakref.WeakValueDictionary()
 
 
-class _IpcHandle(ctypes.Structure):
+class _DriverHandle(ctypes.Structure):
+    """Mirrors the driver's `CUipcMemHandle`."""
+
     _fields_ = [("reserved", ctypes.c_ubyte * 64)]
 
 
-class _Handle(msgspec.Struct, array_like=True):
+class _CudaIpcHandle(msgspec.Struct, array_like=True):
+    """Tells another process of this host how to open a region."""
+
     host: str
     pid: int
     gpu: str  # a UUID, because each process numbers its GPUs in its own way
@@ -58,7 +62,7 @@ def _context(gpu: int) -> Iterator[None]:
 
 
 class _Memory:
-    """Device memory that is given back, with the driver function `free`, when the last tensor over it dies."""
+    """Wraps device memory, and gives it back with the driver function `free` when the last tensor over it dies."""
 
     def __init__(self, pointer: ctypes.c_uint64, nbytes: int, gpu: int, free: str) -> None:
         self.__cuda_array_interface__ = {
@@ -79,16 +83,18 @@ def _uuid(gpu: int) -> str:
     return str(torch.cuda.get_device_properties(gpu).uuid)
 
 
-class _Region(Region):
+class _CudaIpcRegion(Region):
+    """Holds a driver allocation that other processes can map."""
+
     def __init__(self, nbytes: int, gpu: int) -> None:
-        pointer, ipc = ctypes.c_uint64(), _IpcHandle()
+        pointer, ipc = ctypes.c_uint64(), _DriverHandle()
         with _context(gpu):
             if torch.cuda.mem_get_info(gpu)[0] < nbytes + (256 << 20):
                 torch.cuda.empty_cache()
             _call("cuMemAlloc_v2", ctypes.byref(pointer), ctypes.c_size_t(nbytes))
             self.data = torch.as_tensor(_Memory(pointer, nbytes, gpu, "cuMemFree_v2")).zero_()
             _call("cuIpcGetMemHandle", ctypes.byref(ipc), pointer)
-        handle = _Handle(host_id(), os.getpid(), _uuid(gpu), bytes(ipc), nbytes, secrets.token_bytes(8))
+        handle = _CudaIpcHandle(host_id(), os.getpid(), _uuid(gpu), bytes(ipc), nbytes, secrets.token_bytes(8))
         self.handle = msgspec.msgpack.encode(handle)
         _own[self.handle] = self.data
 
@@ -97,7 +103,7 @@ class _Region(Region):
 
 
 def _open(encoded: bytes) -> torch.Tensor:
-    handle = msgspec.msgpack.decode(encoded, type=_Handle)
+    handle = msgspec.msgpack.decode(encoded, type=_CudaIpcHandle)
     require_this_host(handle.host)
     if handle.pid == os.getpid():  # the driver does not open a process's own handles
         if encoded not in _own:
@@ -109,19 +115,24 @@ def _open(encoded: bytes) -> torch.Tensor:
     pointer = ctypes.c_uint64()
     with _context(gpu):
         _call(
-            "cuIpcOpenMemHandle_v2", ctypes.byref(pointer), _IpcHandle.from_buffer_copy(handle.ipc), _LAZY_PEER_ACCESS
+            "cuIpcOpenMemHandle_v2",
+            ctypes.byref(pointer),
+            _DriverHandle.from_buffer_copy(handle.ipc),
+            _LAZY_PEER_ACCESS,
         )
         return torch.as_tensor(_Memory(pointer, handle.nbytes, gpu, "cuIpcCloseMemHandle"))
 
 
 class CudaIpc(Transport):
+    """Keeps snapshots on the GPU, where receivers on the same host map them."""
+
     needs_gpu = True
     crosses_hosts = False
     relays = False
 
-    def allocate(self, nbytes: int, device: torch.device) -> _Region:
+    def allocate(self, nbytes: int, device: torch.device) -> _CudaIpcRegion:
         try:
-            return _Region(nbytes, device.index if device.type == "cuda" else torch.cuda.current_device())
+            return _CudaIpcRegion(nbytes, device.index if device.type == "cuda" else torch.cuda.current_device())
         except RefitError as error:
             size = f"{nbytes / 1e9:.2f} GB"
             raise RefitError(f"no snapshot of {size} on the GPU ({error}); shm keeps it in host memory") from error

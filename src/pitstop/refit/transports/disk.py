@@ -1,4 +1,7 @@
-"""Files on a file system that both sides see. Every version is stored whole, and the newest one's deltas beside it."""
+"""Moves bytes through a file system that both sides see.
+
+Every version is stored whole, and the newest one's deltas beside it.
+"""
 
 import os
 import secrets
@@ -17,7 +20,9 @@ from pitstop.refit.transports import Reader, Region, Settings, Transport
 from pitstop.refit.transports.mapping import MappingReader
 
 
-class _Region(Region):
+class _DiskRegion(Region):
+    """Holds host memory that is written to a file when it is sealed or flushed. Its handle is that file's path."""
+
     def __init__(self, nbytes: int, disk: "Disk") -> None:
         self.data = memory.zeros(nbytes, torch.device("cpu"))
         self.handle = b""
@@ -43,6 +48,8 @@ class _Region(Region):
 
 
 class Disk(Transport):
+    """Stores versions in a folder, and removes old ones."""
+
     in_host_memory = True
     stores = True
     streams = False
@@ -60,7 +67,7 @@ class Disk(Transport):
         return self._folder
 
     def allocate(self, nbytes: int, device: torch.device) -> Region:
-        return _Region(nbytes, self)
+        return _DiskRegion(nbytes, self)
 
     def reader(self, device: torch.device) -> Reader:
         return MappingReader(lambda handle: archive.map_file(Path(os.fsdecode(handle))))

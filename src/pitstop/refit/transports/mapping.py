@@ -1,4 +1,4 @@
-"""The reader of transports whose regions can be mapped, which spares a copy."""
+"""Reads regions that can be mapped into the receiver's memory, which spares a copy."""
 
 from collections.abc import Callable, Iterable, Sequence, Set
 
@@ -9,14 +9,14 @@ from pitstop.refit.transports import Deadline, Read, Reader, Region
 
 
 class MappingReader(Reader):
-    """`open_region` gives a region's bytes, which stay mapped for as long as any view of them lives."""
+    """Maps regions with `open_region`. Their bytes stay mapped for as long as any view of them lives."""
 
     def __init__(self, open_region: Callable[[bytes], torch.Tensor]) -> None:
         self._open_region = open_region
         self._mapped: dict[bytes, torch.Tensor] = {}
 
     def map(self, peer: str, handle: bytes, spans: Iterable[tuple[int, int]], live: Set[bytes]) -> list[torch.Tensor]:
-        """Views of the region itself, by offset and length."""
+        """Returns views of the region itself, one for each offset and length."""
         self._mapped = {known: data for known, data in self._mapped.items() if known in live}
         try:
             if handle not in self._mapped:

@@ -1,4 +1,4 @@
-"""NIXL: receivers READ from the publisher's memory, over whatever UCX finds between them (RDMA, TCP, shared memory).
+"""Moves bytes with NIXL: receivers READ the publisher's memory over whatever UCX finds (RDMA, TCP, shared memory).
 
 Each buffer has an agent of its own, which is destroyed before the buffer is freed, so no transfer outlives its memory.
 """
@@ -18,15 +18,16 @@ import torch
 from pitstop.refit.errors import RefitError
 from pitstop.refit.net.hosts import is_loopback
 from pitstop.refit.ops import memory
-from pitstop.refit.transports import Deadline, Read, Reader, Region, Settings, Transport
-from pitstop.refit.transports.environment import defaults
+from pitstop.refit.transports import Deadline, Read, Reader, Region, Settings, Transport, environment_defaults
 
 # Buffers with READs that timed out, kept until those end. Releasing a READ does not cancel it, and over TCP, UCX aborts
 # a publisher that comes to a READ whose agent has gone.
-_stranded: dict["_Region", list[int]] = {}
+_stranded: dict["_NixlRegion", list[int]] = {}
 
 
-class _Handle(msgspec.Struct, array_like=True):
+class _NixlHandle(msgspec.Struct, array_like=True):
+    """Gives the metadata of a region's agent, and the region's address."""
+
     metadata: bytes
     address: int
     gpu: int | None
@@ -50,12 +51,17 @@ def _descriptors(kind: Any, spans: Sequence[tuple[int, int]], base: int, gpu: in
 
 
 def _one_host_settings() -> dict[str, str]:
-    """By default UCX listens on every interface, and copies between processes in many short system calls. It warns of
-    a setting for a transport that it was told not to use."""
+    """Returns UCX's settings for a refit within one host.
+
+    By default UCX listens on every interface, and copies between processes in many short system calls. It warns of a
+    setting for a transport that it was told not to use.
+    """
     return {"UCX_NET_DEVICES": "lo"} | ({} if "UCX_TLS" in os.environ else {"UCX_CMA_SEG_SIZE": "8m"})
 
 
-class _Region(Region):
+class _NixlRegion(Region):
+    """Holds memory that is registered with a NIXL agent of its own."""
+
     def __init__(self, nbytes: int, device: torch.device, host: str) -> None:
         nixl = _bindings()
         self.agent: Any = None
@@ -68,13 +74,13 @@ class _Region(Region):
         config.useProgThread, config.pthrDelay = True, 100_000
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
         try:
-            with defaults(**_one_host_settings() if is_loopback(host) else {}):
+            with environment_defaults(**_one_host_settings() if is_loopback(host) else {}):
                 self.agent = nixl.nixlAgent(f"pitstop-{secrets.token_hex(8)}", config)
                 self.agent.createBackend("UCX", {})
             self.agent.registerMem(_descriptors(nixl.nixlRegDList, [(0, nbytes)], self.data.data_ptr(), self.gpu))
         except Exception as error:
             raise RefitError(f"NIXL could not register {nbytes / 1e9:.2f} GB on {device}: {error}") from error
-        self.handle = msgspec.msgpack.encode(_Handle(self.agent.getLocalMD(), self.data.data_ptr(), self.gpu))
+        self.handle = msgspec.msgpack.encode(_NixlHandle(self.agent.getLocalMD(), self.data.data_ptr(), self.gpu))
 
     def close(self) -> None:
         if self not in _stranded:
@@ -84,21 +90,23 @@ class _Region(Region):
         self.agent = None
 
 
-class _Reader(Reader):
+class _NixlReader(Reader):
+    """Posts one-sided READs from the agent of the region that is written, and polls them until the deadline."""
+
     def copy(self, reads: Sequence[Read], into: Region, live: Set[bytes], deadline: Deadline) -> None:
-        assert isinstance(into, _Region)
+        assert isinstance(into, _NixlRegion)
         for gone in into.remotes.keys() - live:
             with suppress(Exception):  # NIXL drops a remote by itself when it disconnects
                 into.agent.invalidateRemoteMD(into.remotes.pop(gone))
         self._read(reads, into, deadline)
 
-    def _read(self, reads: Sequence[Read], buffer: _Region, deadline: Deadline) -> None:
+    def _read(self, reads: Sequence[Read], buffer: _NixlRegion, deadline: Deadline) -> None:
         nixl = _bindings()
         requests: list[tuple[str, int]] = []
         peer = ""
         try:
             for read in reads:
-                peer, handle = read.peer, msgspec.msgpack.decode(read.handle, type=_Handle)
+                peer, handle = read.peer, msgspec.msgpack.decode(read.handle, type=_NixlHandle)
                 if read.handle not in buffer.remotes:
                     buffer.remotes[read.handle] = buffer.agent.loadRemoteMD(handle.metadata)
                 targets, sources = (
@@ -140,6 +148,8 @@ def _release_finished() -> None:
 
 
 class Nixl(Transport):
+    """Moves bytes by one-sided reads, within a host or between hosts."""
+
     requires: ClassVar[Mapping[str, str]] = {"nixl": "nixl"}
 
     def __init__(self, settings: Settings) -> None:
@@ -147,7 +157,7 @@ class Nixl(Transport):
         _bindings()
 
     def allocate(self, nbytes: int, device: torch.device) -> Region:
-        return _Region(nbytes, device, self.settings.host)
+        return _NixlRegion(nbytes, device, self.settings.host)
 
     def reader(self, device: torch.device) -> Reader:
-        return _Reader()
+        return _NixlReader()

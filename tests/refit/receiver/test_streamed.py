@@ -1,3 +1,5 @@
+"""A streamed version arrives through windows during the commit, with no snapshot."""
+
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,45 +15,45 @@ from tests.support.tensors import assert_same_bits, copy_of, scramble
 
 
 @pytest.fixture
-def route(route):
-    if not transports.find(route.transport).streams:
+def via(via):
+    if not transports.find(via.transport).streams:
         pytest.skip("this transport does not stream")
-    return route
+    return via
 
 
-def test_a_streamed_version_arrives_through_one_window_and_no_snapshot(route, monkeypatch):
-    transport, sizes = transports.find(route.transport), []
+def test_a_streamed_version_arrives_through_one_window_and_no_snapshot(via, monkeypatch):
+    transport, sizes = transports.find(via.transport), []
     allocate = transport.allocate
     monkeypatch.setattr(transport, "allocate", lambda *a: sizes.append(a[1]) or allocate(*a))
-    source, target = (weights(route.device, big=(3000, 1000), small=(5,)) for _ in range(2))
-    report = assert_three_refits(source, target, route.transport, mode="streamed", bucket_mb=1)
+    source, target = (weights(via.device, big=(3000, 1000), small=(5,)) for _ in range(2))
+    report = assert_three_refits(source, target, via.transport, mode="streamed", bucket_mb=1)
     assert (report.mode, report.bytes) == ("streamed", 12_000_032)
     assert max(sizes) == 2**20 + 256 and len(sizes) == 1 + transport.crosses_hosts  # a receiver that copies has one too
 
 
 @pytest.mark.parametrize("case", ["quantised", "repacked"])
 @pytest.mark.parametrize("bucket_mb", [1e-5, 1])
-def test_fused_padded_and_native_tensors_stream_like_the_loader(route, case, bucket_mb):
+def test_fused_padded_and_native_tensors_stream_like_the_loader(via, case, bucket_mb):
     handlers, native = MORE_THAN_COPIES[case]
     engine = Engine(1, **handlers)
-    assert assert_refits_like_the_loader(engine, *route, mode="streamed", bucket_mb=bucket_mb).mode == "streamed"
+    assert assert_refits_like_the_loader(engine, *via, mode="streamed", bucket_mb=bucket_mb).mode == "streamed"
     assert engine.loaded == native
 
 
-def test_more_receivers_than_windows_stream_at_once(route):
-    source, targets = weights(route.device), [weights(route.device) for _ in range(5)]
+def test_more_receivers_than_windows_stream_at_once(via):
+    source, targets = weights(via.device), [weights(via.device) for _ in range(5)]
 
-    def follow(target):
+    def receive(target):
         with Receiver(target, publisher.address) as receiver:
             receiver.stage()
             receiver.commit()
 
     with (
-        Publisher(source, route.transport, mode="streamed", bucket_mb=2e-4) as publisher,
+        Publisher(source, via.transport, mode="streamed", bucket_mb=2e-4) as publisher,
         ThreadPoolExecutor(5) as pool,
     ):
         publisher.publish()
-        list(pool.map(follow, targets))
+        list(pool.map(receive, targets))
     for target in targets:
         assert_same_bits(target, source)
 
@@ -66,7 +68,7 @@ def test_more_receivers_than_windows_stream_at_once(route):
         ("disk", [0, 0], "staged", "staged"),
     ],
 )
-def test_auto_streams_where_a_snapshot_or_a_staged_copy_would_not_fit(
+def test_auto_streams_where_a_snapshot_or_a_staging_buffer_would_not_fit(
     transport, free, publishes, receives, monkeypatch
 ):
     source, target = weights("cpu"), weights("cpu")
@@ -114,13 +116,13 @@ def test_damage_in_mid_stream_is_torn_until_a_whole_refit(monkeypatch):
         Publisher(source, "nixl", mode="streamed", bucket_mb=1e-3) as publisher,
         Receiver(target, publisher.address) as receiver,
     ):
-        copy, calls = receiver._links.reader.copy, itertools.count(1)
+        copy, calls = receiver._client.reader.copy, itertools.count(1)
 
         def damage_the_third(reads, into, *rest):
             copy(reads, into, *rest)
             into.data[HEADER_BYTES] ^= next(calls) == 3
 
-        monkeypatch.setattr(receiver._links.reader, "copy", damage_the_third)
+        monkeypatch.setattr(receiver._client.reader, "copy", damage_the_third)
         with pytest.raises(TornError, match="wrong digest"):
             refit(publisher, receiver)
         assert receiver.version is None
