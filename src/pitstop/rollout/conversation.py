@@ -7,9 +7,7 @@ from typing import Any
 
 from pitstop.errors import InputError
 from pitstop.protocols import Sample
-from pitstop.tasks.chat.context import Context
-from pitstop.tasks.chat.prompts import Prompt
-from pitstop.tasks.chat.template import Template, reply_message, result_message
+from pitstop.tasks.chat import Prompt, Renderer, reply_message, result_message
 from pitstop.tasks.clock import Clock
 from pitstop.tasks.data.cells import joined_parts
 from pitstop.tasks.session import LimitReached, Reply, ToolCall
@@ -21,6 +19,8 @@ Generate = Callable[[list[int], int], Awaitable[Sample]]  # (context, max_tokens
 
 @dataclass(frozen=True)
 class Bounds:
+    """Limits an episode's turns, and the tokens of a reply, of its context and of a tool's result."""
+
     turns: int
     turn_tokens: int
     context_tokens: int
@@ -35,15 +35,18 @@ class Abandoned(BaseException):
 
 
 class Conversation:
-    def __init__(self, prompt: Prompt, template: Template, tools: Toolbox, bounds: Bounds, generate: Generate) -> None:
-        self._prompt, self._chat, self._template = template.chat.messages(prompt.task), template.chat, template
-        self._where = prompt.task.where
+    """Implements `Session` for one episode: it samples replies within the bounds, runs tools and keeps counts."""
+
+    def __init__(self, prompt: Prompt, renderer: Renderer, tools: Toolbox, bounds: Bounds, generate: Generate) -> None:
+        task = prompt.first.task
+        self._renderer, self._prompt, self._where = renderer, renderer.messages(task), task.where
         self._tools, self._bounds, self._generate = tools, bounds, generate
         self._calls: list[ToolCall] = []  # all that the model has made
         self._answered = 0  # the number of the call that the next result belongs to
+        self._unseen: list[Message] = []  # added since the last prompt
         self._replying = False
         self.clock = Clock(tools.timeout_s)  # the environment's own time
-        self.context = Context(template, prompt)
+        self.history = renderer.new_history(prompt)
         self.transcript: list[Message] = []
         self.samples: list[Sample] = []
         self.completion = ""  # the last reply's text
@@ -61,31 +64,33 @@ class Conversation:
 
     async def _reply(self) -> Reply:
         self._check_idle()
-        try:
-            turn = self.context.next_turn() if len(self.samples) < self._bounds.turns else None
-        except InputError as error:
-            raise self._abandon(error) from None
-        if turn is None or (room := self._bounds.room(turn.tokens)) < 1:
+        prompt = self._next_prompt() if len(self.samples) < self._bounds.turns else None
+        if prompt is None or (room := self._bounds.room(prompt.tokens)) < 1:
             self.limited = True
             raise LimitReached
         self._replying = True
         try:
-            sample = await self._generate(turn.tokens, room)
+            sample = await self._generate(prompt.tokens, room)
         except Exception as error:
             raise self._abandon(error) from None
         finally:
             self._replying = False
 
-        self.completion = text = self._chat.completions.text(sample, turn.begun)
-        written = turn.begun + self._template.codec.decode(sample.tokens[:-1])
-        said, calls = self._template.read(written) if sample.stopped else ("", [])
-        self.context.record(turn, sample, reply_message(said, calls, len(self._calls)))
-        content = self._chat.thinking.rewritten(said) if calls else text
-        self.transcript.append(reply_message(content, calls, len(self._calls)))
+        reply = self._renderer.parse(prompt, sample)
+        self.completion, calls = reply.completion, reply.tool_calls
+        self.history.add_reply(prompt, sample, reply_message(reply.raw_content, calls, len(self._calls)))
+        self.transcript.append(reply_message(reply.content, calls, len(self._calls)))
         self.samples.append(sample)
         self._answered = len(self._calls)
         self._calls += calls
-        return Reply(text, sample.stopped, copy.deepcopy(calls))
+        return Reply(reply.completion, sample.stopped, copy.deepcopy(calls))
+
+    def _next_prompt(self) -> Prompt:
+        messages, self._unseen = self._unseen, []
+        try:
+            return self._renderer.bridge(self.history, messages)
+        except InputError as error:
+            raise self._abandon(error) from None
 
     async def call_tools(self, reply: Reply) -> list[str]:
         self._check_idle()
@@ -116,10 +121,10 @@ class Conversation:
         message: Message = {"role": role, "content": content}
         if role == "tool":
             call = self._calls[self._answered] if self._answered < len(self._calls) else ToolCall("")
-            content = self._template.codec.shorten(content, self._bounds.tool_tokens)
+            content = self._renderer.shorten(content, self._bounds.tool_tokens)
             message = result_message(content, call, self._answered)
             self._answered += 1
-        self.context.add(message)
+        self._unseen.append(message)
         self.transcript.append(message)
 
     def _check_idle(self) -> None:

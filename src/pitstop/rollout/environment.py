@@ -13,9 +13,7 @@ from pitstop.errors import InputError, PitstopError
 from pitstop.models.huggingface import ModelInfo
 from pitstop.protocols import Trajectory
 from pitstop.rollout.conversation import Abandoned, Bounds, Conversation, Generate
-from pitstop.tasks.chat.codec import Codec
-from pitstop.tasks.chat.prompts import Chat, Prompt
-from pitstop.tasks.chat.template import Template
+from pitstop.tasks.chat import Prompt, Renderer
 from pitstop.tasks.clock import Cancelled, Overdue
 from pitstop.tasks.session import LimitReached, Session
 from pitstop.tasks.task import Message, Task
@@ -44,6 +42,8 @@ class Episode:
 
 
 class Environment:
+    """Plays episodes as the config's `environment` section says."""
+
     def __init__(self, config: Config, model: ModelInfo) -> None:
         settings = config.environment
         if settings.max_tokens and model.context and settings.max_tokens > model.context:
@@ -55,48 +55,25 @@ class Environment:
         self._function = _load(settings.function) if settings.function else use_tools
         self._label = f"the environment {settings.function}" if settings.function else "the loop of tool calls"
         self._tools = Toolbox(settings.tools, settings.tool_timeout_s)
-        self.chat = Chat(model, config.data.system, self._tools.schemas, config.data.template_args)
-        self.stop_tokens = self.chat.stop_tokens
-        self._prompts: OrderedDict[int, tuple[Prompt, list[int]]] = OrderedDict()
-        self._templates: dict[bool, Template] = {}  # by whether there are tools, which a task may bring
-        if not self.plain:
-            if not model.tokenizer.chat_template:
-                raise InputError(
-                    "an environment needs a chat template, and the model has none; use its instruct version"
-                )
-            self._codec = Codec(model.tokenizer)
-            self._templates[bool(settings.tools)] = Template(self.chat, self._codec, bool(settings.tools))
-
-    def checked(self, task: Task) -> Prompt:
-        """Renders a task, and raises InputError if it cannot be played."""
-        prompt = self.chat.prompt(task)
-        if not self.plain:
-            self._template(task)
-        return prompt
+        self.renderer = Renderer(
+            model, config.data.system, self._tools.schemas, config.data.template_args, multi_turn=not self.plain
+        )
+        self.stop_tokens = self.renderer.stop_tokens
+        self._prompts: OrderedDict[int, Prompt] = OrderedDict()
 
     def prompt(self, task: Task) -> list[int]:
-        """Returns the first context, with the tools described."""
-        return self._first(task)[1]
+        """Returns the first context, with the tools described. Raises InputError if it leaves no room for a reply."""
+        tokens = self._rendered(task).tokens
+        if self._bounds.room(tokens) < 1:
+            raise InputError(
+                f"{task.where}: the prompt's {len(tokens)} tokens leave no room for a reply in a context of "
+                f"{self._bounds.context_tokens} (environment.max_tokens, or else the model's)"
+            )
+        return tokens
 
-    def _template(self, task: Task) -> Template:
-        with_tools = bool(self._tools.schemas or task.tools)
-        if with_tools not in self._templates:
-            try:
-                self._templates[with_tools] = Template(self.chat, self._codec, with_tools)
-            except InputError as error:
-                raise InputError(f"{task.where} has tools, but {error}") from None
-        return self._templates[with_tools]
-
-    def _first(self, task: Task) -> tuple[Prompt, list[int]]:
+    def _rendered(self, task: Task) -> Prompt:
         if id(task) not in self._prompts:
-            prompt = self.checked(task)
-            [tokens] = self.chat.encode_all([prompt])
-            if self._bounds.room(tokens) < 1:
-                raise InputError(
-                    f"{task.where}: the prompt's {len(tokens)} tokens leave no room for a reply in a context of "
-                    f"{self._bounds.context_tokens} (environment.max_tokens, or else the model's)"
-                )
-            self._prompts[id(task)] = prompt, tokens  # it holds the task, which keeps its id from being reused
+            self._prompts[id(task)] = self.renderer.render(task)  # it holds the task, so the id cannot be reused
             if len(self._prompts) > _CACHED_PROMPTS:
                 self._prompts.popitem(last=False)
         return self._prompts[id(task)]
@@ -104,7 +81,7 @@ class Environment:
     async def play(self, task: Task, generate: Generate) -> Episode:
         if self.plain:
             return await self._reply_once(task, generate)
-        session = Conversation(self.chat.prompt(task), self._template(task), self._tools, self._bounds, generate)
+        session = Conversation(self._rendered(task), self.renderer, self._tools, self._bounds, generate)
         try:
             reward = await session.clock.run(self._run(task, session))
         except Overdue:
@@ -118,7 +95,7 @@ class Environment:
             why = "left no room for a first reply" if session.limited else "ended without `await session.reply()`"
             raise EpisodeError(f"{self._label} {why}, so there is nothing to train on\n  on {task.where}")
         return Episode(
-            segments=session.context.segments,
+            segments=session.history.segments,
             completion=session.completion,
             stopped=session.samples[-1].stopped and not session.limited,
             messages=session.transcript,
@@ -130,9 +107,9 @@ class Environment:
         )
 
     async def _reply_once(self, task: Task, generate: Generate) -> Episode:
-        prompt, tokens = self._first(task)
+        prompt, tokens = self._rendered(task), self.prompt(task)
         sample = await generate(tokens, self._bounds.room(tokens))
-        text = self.chat.completions.text(sample, prompt.begun)
+        text = self.renderer.parse(prompt, sample).completion
         return Episode(
             segments=[Trajectory.of(tokens, sample)],
             completion=text,

@@ -10,9 +10,9 @@ from typing import Any
 import pydantic
 
 from pitstop.errors import InputError
-from pitstop.tasks.chat.tool_calls import decoded
 from pitstop.tasks.clock import Cancelled, Clock, Overdue
 from pitstop.tasks.data.cells import joined_parts
+from pitstop.tasks.data.json_rows import decoded_if_json
 from pitstop.tasks.forks import Died, Forks, awaited
 from pitstop.tasks.session import ToolCall
 from pitstop.user_code import load_function
@@ -107,7 +107,8 @@ class _Tool:
             return self._explained(error)
 
     def _start(self, given: dict[str, Any]) -> Any:
-        return self._function(**{k: decoded(value) if k in self._not_text else value for k, value in given.items()})
+        arguments = {key: decoded_if_json(value) if key in self._not_text else value for key, value in given.items()}
+        return self._function(**arguments)
 
     def _explained(self, error: BaseException) -> Result:
         if not isinstance(error, pydantic.ValidationError):

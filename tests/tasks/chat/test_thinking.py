@@ -9,17 +9,18 @@ from hypothesis import strategies
 from trl.rewards import think_format_reward
 
 from pitstop.protocols import Sample
-from pitstop.tasks.chat.prompts import Chat
+from pitstop.tasks.chat import Renderer
 from tests.support.episodes import TASK, model_with, template
 from tests.support.families import family, model_of, tokens_of
-from tests.tasks.chat.test_chat import AGAIN, USER, ended, turn
-from tests.tasks.chat.test_context import pieces_tokenizer
+from tests.tasks.chat.test_history import pieces_tokenizer
+from tests.tasks.chat.test_renderer import AGAIN, USER, ended, turn
 
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
 
 
 def text_of(model, tokens):
-    return Chat(model, None).completions.text(Sample(tokens, [], [], False))
+    renderer = Renderer(model)
+    return renderer.parse(renderer.render(TASK), Sample(tokens, [], [], False)).completion
 
 
 @pytest.mark.parametrize(

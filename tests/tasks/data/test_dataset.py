@@ -6,7 +6,7 @@ import pytest
 from pitstop.config.schema import DataConfig
 from pitstop.errors import InputError
 from pitstop.models.huggingface import inspect_model
-from pitstop.tasks.chat.prompts import Chat
+from pitstop.tasks.chat import Renderer
 from pitstop.tasks.data.dataset import in_training_order, read_tasks
 from pitstop.tasks.data.limits import MAX_ROW_CHARS
 
@@ -80,4 +80,4 @@ def test_each_epoch_has_every_task_once_in_a_new_order(read):
 def test_prompts_are_rendered_by_the_models_template(read, model_folder, prompt, system, rendered):
     model = inspect_model(model_folder())
     [task] = read(json.dumps({"prompt": prompt}))
-    assert model.tokenizer.decode(Chat(model, system).encode(task)) == rendered + "<start>a:"
+    assert model.tokenizer.decode(Renderer(model, system).render(task).tokens) == rendered + "<start>a:"

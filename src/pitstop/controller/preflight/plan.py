@@ -102,7 +102,7 @@ def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run, rewa
     tasks, on_tasks, longest = fitting_tasks(tasks, config, environment, model, context)
     held_out, on_held_out, longest_held_out = fitting_tasks(held_out, config, environment, model, context)
     one_reply = max(longest, longest_held_out) + config.rollout.max_tokens
-    prompt = shown(environment.chat.text(tasks[0]))
+    prompt = shown(environment.renderer.text(tasks[0]))
     on_data = {"tasks": on_tasks, "held out": on_held_out, "prompt": prompt, "unused": unused}
     return Plan(
         config=config,

@@ -23,7 +23,7 @@ def fitting_tasks(
     cap = config.data.max_prompt_tokens or math.inf
     fits, reason = _longest_that_fits(config, environment, context)
     sample = range(0, len(tasks), math.ceil(len(tasks) / SAMPLE))
-    kinds, sizes = list(map(environment.chat.kind, tasks)), [_size(task, environment) for task in tasks]
+    kinds, sizes = list(map(environment.renderer.kind, tasks)), [_size(task, environment) for task in tasks]
     longest = {kinds[place]: place for place in sorted(range(len(tasks)), key=lambda place: (sizes[place], -place))}
     lengths = dict(_measured(tasks, sorted({*sample, *longest.values()}), environment, model))
     mean = sum(lengths[place] for place in sample) / len(sample)
@@ -58,8 +58,8 @@ def _measured(
     vocabulary = model.config.vocab_size
     for start in range(0, len(places), _BATCH):
         batch = places[start : start + _BATCH]
-        prompts = [environment.checked(tasks[place]) for place in batch]
-        for place, tokens in zip(batch, environment.chat.encode_all(prompts), strict=True):
+        prompts = environment.renderer.render_all([tasks[place] for place in batch])
+        for place, tokens in zip(batch, (prompt.tokens for prompt in prompts), strict=True):
             if not tokens or max(tokens) >= vocabulary:
                 where = tasks[place].where
                 raise InputError(f"{where}: the tokenizer's tokens do not fit the model; is it the model's own?")
@@ -69,7 +69,7 @@ def _measured(
 def _size(task: Task, environment: Environment) -> int:
     """Returns the bytes of a task's text."""
     try:
-        return sum(len((message.get("content") or "").encode()) for message in environment.chat.messages(task))
+        return sum(len((message.get("content") or "").encode()) for message in environment.renderer.messages(task))
     except UnicodeEncodeError as error:
         raise InputError(f"{task.where}: cannot tokenise the prompt: {error}") from None
 

@@ -72,7 +72,8 @@ def _has_same_tasks(plan: Plan, data: dict[str, Any], digest: str, say: Callable
 
 def _length_then(plan: Plan, task: Task, prompt: Any) -> int:
     prompt = prompt if isinstance(prompt, str) else task.prompt
-    return len(plan.environment.chat.encode(replace(task, prompt=prompt, system=None, tools=(), template_args={})))
+    bare = replace(task, prompt=prompt, system=None, tools=(), template_args={})
+    return len(plan.environment.renderer.render(bare).tokens)
 
 
 def _stored_config(run: Path) -> dict[str, Any]:

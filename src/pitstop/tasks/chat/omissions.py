@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from pitstop.tasks.chat.thinking import Thinking
+from pitstop.tasks.chat.thinking import ThinkingMarks
 from pitstop.tasks.task import Message
 
 Tools = list[dict[str, Any]]
@@ -14,8 +14,10 @@ _SWITCH = re.compile(r"</?\w+>|/(?:no_?)?think")  # such as /no_think, which a t
 _REMEMBERED_SHAPES = 4096
 
 
-class Omissions:
-    def __init__(self, template: str, thinking: Thinking) -> None:
+class OmissionCheck:
+    """Checks that a rendered prompt shows every message, tool and tool call that it was given."""
+
+    def __init__(self, template: str, thinking: ThinkingMarks) -> None:
         self._template, self._thinking = template, thinking
         self._shown: set[str] = set()  # shapes of conversations, of which the template shows every part
 
@@ -49,17 +51,17 @@ class Omissions:
                 self._shown.add(shape)
 
     def shows(self, text: str, message: Message) -> bool:
-        """Tells whether the text has the message's content. A template may respace them, or quote them as JSON."""
+        """Tells whether the text has the message's content. A template may respace it, or quote it as JSON."""
         content = message.get("content") or ""
         if content.strip() in text:
             return True
         if message["role"] == "assistant":  # templates drop the thinking of earlier turns on purpose
             content = self._thinking.split(content)[1]
-        content, shown = content.strip(), self._squeezed(text)
+        content, shown = content.strip(), self._without_spaces(text)
         forms = [content, json.dumps(content, ensure_ascii=False)[1:-1], json.dumps(content)[1:-1]]
-        return any(self._squeezed(form) in shown for form in forms)
+        return any(self._without_spaces(form) in shown for form in forms)
 
-    def _squeezed(self, text: str) -> str:
+    def _without_spaces(self, text: str) -> str:
         """Removes white space, and the switches that the template names."""
         return "".join(_SWITCH.sub(lambda found: "" if found[0] in self._template else found[0], text).split())
 
@@ -70,6 +72,7 @@ def _check_labelled(
     tools: Tools,
     render: Callable[[Sequence[Message], Tools], str],
 ) -> None:
+    """Renders the conversation with a unique label on each part, and raises ValueError if one is missing."""
     labels: dict[str, str] = {}
 
     def label(what: str) -> str:

@@ -1,129 +1,218 @@
-"""Finds, by trial conversations, how a chat template treats an episode's replies, tool calls and results."""
+"""Applies a model's chat template to a task, and to the later turns of its episode."""
 
-import os
+import difflib
+import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
 
 from pitstop.errors import InputError
-from pitstop.tasks.chat import tool_calls
-from pitstop.tasks.chat.codec import Codec
-from pitstop.tasks.chat.prompts import Chat
-from pitstop.tasks.session import ToolCall
-from pitstop.tasks.task import Message
+from pitstop.models.huggingface import ModelInfo
+from pitstop.tasks.chat.omissions import OmissionCheck, Tools
+from pitstop.tasks.chat.thinking import ThinkingMarks
+from pitstop.tasks.chat.turns import TurnMarks
+from pitstop.tasks.task import Message, Task, messages_of
 
-_QUESTION = {"role": "user", "content": "A question."}
-_CALL = ToolCall("trial_tool", {"trial_argument": "trial value"})
-_ARGUMENTS = {"type": "object", "properties": {"trial_argument": {"type": "string", "description": "An argument."}}}
-_TOOL = {"type": "function", "function": {"name": "listed_tool", "description": "A tool.", "parameters": _ARGUMENTS}}
-_RESULT, _THOUGHT = "trial result", "trial thought"
-_HALF_A_TAG = re.compile(r"<\w*\Z")  # <think> and <tool_call> begin alike
+_STAND_IN = "The prompt stands here."
 
 
-class Template:
-    def __init__(self, chat: Chat, codec: Codec, with_tools: bool) -> None:
-        self.chat, self.codec, self._tools = chat, codec, [_TOOL] if with_tools else []
+@dataclass(frozen=True)
+class FirstPrompt:
+    """Holds a task's first prompt as text, and what an episode needs to go on from it."""
+
+    task: Task
+    text: str
+    messages: list[Message]  # the turns before the first reply
+    begun: str = ""  # the start of that reply, if `text` has one: a prefill, or thinking that the template opened
+    prefilled: bool = False  # `begun` is the task's own text
+    head: str = ""  # if the task's text already held the template: all before `begun`, and `messages` are a stand-in
+
+
+class ChatTemplate:
+    """Renders messages as text by the model's chat template, or as plain text if it has none.
+
+    It continues a prefill, does not template a prompt twice, and refuses what the template would leave out.
+    """
+
+    def __init__(
+        self,
+        model: ModelInfo,
+        system: str | None,
+        tools: Sequence[dict[str, Any]] = (),
+        template_args: dict[str, Any] | None = None,
+    ) -> None:
+        self.tokenizer, self.system = model.tokenizer, system
+        self._tools, self._args = list(tools), template_args or {}
+        source = self.tokenizer.chat_template or ""
+        self._source = "\n".join(source.values()) if isinstance(source, dict) else source  # some models have several
+        self._literals = _literals(self._source)
+        self._reserved = {"messages", *inspect.signature(self.tokenizer.apply_chat_template).parameters} - {"documents"}
+        self._checked_args: set[frozenset[str]] = set()
+        self._check_args(self._args, "data.template_args")
+        self.thinking = ThinkingMarks(self.tokenizer.get_added_vocab(), self._source)
+        self.turns = TurnMarks(self.tokenizer, self.thinking, lambda messages, ask: self.apply(messages, [], ask))
+        self.stop_tokens = sorted({*model.stop_tokens, *self.turns.stop_tokens})
+        self._omissions = OmissionCheck(self._source, self.thinking)
+
+    def messages(self, task: Task) -> list[Message]:
+        return messages_of(task, self.system)
+
+    def first_prompt(self, task: Task) -> FirstPrompt:
+        """Renders a task. Raises InputError, which names the row, if the model would not see all of it."""
+        self._check_args(self._args | task.template_args, task.where)
         try:
-            asked = self._render([_QUESTION])
-            answer = reply_message("An answer.") | {"reasoning_content": _THOUGHT}
-            thought = self._render([_QUESTION, answer], ask=False)
+            return self._templated(task) if self._source else self._untemplated(task)
+        except Exception as error:  # a template can raise anything
+            raise InputError(f"{task.where}: cannot render the prompt: {error}") from None
+
+    def kind(self, task: Task) -> int:
+        """Returns a hash that tasks share if the template treats them alike, so that one can be checked for the rest.
+
+        They have the same turns, tools and arguments, and their texts hold the same strings of the template's.
+        """
+        turns = []
+        for message in self.messages(task):
+            content = message.get("content") or ""
+            named = [literal for literal in self._literals if literal in content]
+            alike = content if self.turns.has_marks(content) else bool(content.strip())
+            turns.append(message | {"content": (alike, named)})
+        return hash(repr((turns, task.tools, task.template_args)))
+
+    def later_prompt(self, prompt: FirstPrompt, messages: list[Message], sampled: Collection[int]) -> tuple[str, str]:
+        """Renders a later turn of an episode, and returns its text and the thinking that the template has opened.
+
+        `messages` start with the prompt's, and `sampled` are the places of the model's replies among them.
+        """
+        try:
+            text = self._apply_checked(prompt.task, messages, sampled)
+            if prompt.head:
+                after = text.partition(_STAND_IN)[2]
+                text = prompt.head + after[self.turns.header_end(after, last=False) :]
         except Exception as error:
-            raise InputError(f"the model's chat template cannot render a question and its answer: {error}") from None
-        if with_tools and "listed_tool" not in asked:
-            raise InputError(
-                "the model's chat template ignores tools, so the model would never hear of them; "
-                "use a model whose template takes them, such as Qwen3"
+            raise InputError(f"{prompt.task.where}: cannot render the episode's next turn: {error}") from None
+        return text, self._opened_thinking(text, messages[-1])
+
+    def encode(self, prompts: Sequence[FirstPrompt]) -> list[list[int]]:
+        """Tokenises prompts as one batch. Raises InputError, which names the row, if the tokenizer refuses one."""
+        texts = [prompt.text for prompt in prompts]
+        try:
+            encoded = self.tokenizer(texts, add_special_tokens=not self._source, return_attention_mask=False)
+        except Exception as error:
+            if len(prompts) == 1:
+                raise InputError(f"{prompts[0].task.where}: cannot tokenise the prompt: {error}") from None
+            return [self.encode([prompt])[0] for prompt in prompts]  # to find the one at fault
+        if self._source:
+            return encoded["input_ids"]
+        twice = [self.tokenizer.bos_token_id] * 2  # the text had one, and the tokenizer added another
+        return [tokens[1:] if tokens[:2] == twice else tokens for tokens in encoded["input_ids"]]
+
+    def apply(
+        self, messages: Sequence[Message], tools: Tools, ask: bool = True, args: dict[str, Any] | None = None
+    ) -> str:
+        """Applies the template, and checks nothing. `ask` adds the generation prompt."""
+        return self.tokenizer.apply_chat_template(
+            list(messages), tools=tools or None, add_generation_prompt=ask, tokenize=False, **self._args | (args or {})
+        )
+
+    def _templated(self, task: Task) -> FirstPrompt:
+        messages = self.messages(task)
+        *earlier, last = messages
+        if last["role"] == "assistant":
+            return self._prefilled(task, earlier, last)
+        if last["role"] == "user" and all(message["role"] == "system" for message in earlier):
+            text = self.turns.already_rendered(last["content"])
+            if text is not None:
+                return self._already_templated(task, text, earlier)
+        text = self._apply_checked(task, messages)
+        return FirstPrompt(task, text, messages, self._opened_thinking(text, last))
+
+    def _prefilled(self, task: Task, earlier: list[Message], last: Message) -> FirstPrompt:
+        """Renders a task whose last message is the start of the assistant's reply."""
+        prefill = last.get("content") or ""
+        if last.get("tool_calls"):
+            raise ValueError("it ends with the assistant's tool call; add the tool's result, or remove the call")
+        if not earlier:
+            raise ValueError("its only message is the assistant's; add the user's question")
+        text = self._apply_checked(task, earlier)
+        opened = self._opened_thinking(text, earlier[-1])
+        if not prefill.strip():
+            return FirstPrompt(task, text, earlier, opened)
+        if self.thinking.before_marks(prefill) != prefill:
+            # Given as a message, thinking would be dropped, or be put behind an empty one. It displaces the template's.
+            asked = self._after_header(text, earlier[-1]) or opened
+            text = text.removesuffix(asked) + self.thinking.before_marks(asked) + prefill
+        else:
+            args = task.template_args | {"continue_final_message": True}
+            text = self.apply([*earlier, last], self._tools_of(task), ask=False, args=args)
+            if self.thinking.just_opened(text.rstrip().removesuffix(prefill.strip())):
+                prefill = self.thinking.unclosed(text)  # the template puts a reply's text in its thinking
+        return FirstPrompt(task, text, earlier, prefill, prefilled=True)
+
+    def _already_templated(self, task: Task, text: str, system: list[Message]) -> FirstPrompt:
+        absent = ["the system message" for message in system if not self._omissions.shows(text, message)]
+        names = [tool["function"]["name"] for tool in self._tools_of(task)]
+        absent += [f"the tool {name}" for name in names if name not in text]
+        if absent:
+            raise ValueError(
+                f"it already holds the chat template, so {absent[0]} cannot be added to it; give its messages instead"
             )
-        self._takes_thought_apart = _THOUGHT in thought
-        self.end_of_turn = chat.turns.end_of_turn
-        self._stops = re.compile(
-            "|".join(re.escape(self.codec.decode([stop]).strip()) for stop in chat.stop_tokens) or "(?!)"
-        )
-        self._reader = self._find_reader(asked) if with_tools else None
-        # Most templates take a reply's calls as the text that was sampled. The rest write them out anew.
-        self.rewrites_calls = with_tools and not self._shows_results(reply_message("A call."))
-        if self.rewrites_calls and not self._shows_results(reply_message("", [_CALL])):
-            raise InputError("the model's chat template takes tools, but does not show messages with the role `tool`")
+        at = self.turns.header_end(text)
+        stand_in = [{"role": "user", "content": _STAND_IN}]
+        return FirstPrompt(task, text, stand_in, text[at:].lstrip(), prefilled=True, head=text[:at])
 
-    def read(self, text: str) -> tool_calls.Parsed:
-        return self._after_thinking(self._reader, text) if self._reader else (text, [])
+    def _untemplated(self, task: Task) -> FirstPrompt:
+        messages = self.messages(task)
+        if [message["role"] for message in messages] not in (["user"], ["system", "user"]):
+            raise ValueError("it is a conversation, but the model has no chat template")
+        if task.tools:
+            raise ValueError("it has tools, but the model has no chat template to describe them")
+        text = "\n\n".join(message["content"] for message in messages if message["content"])
+        return FirstPrompt(task, text, messages, self.thinking.just_opened(text))
 
-    def with_thinking(self, reply: Message, begun: str) -> Message:
-        """Returns the reply with its thinking where the template looks for it. The prompt held its start, `begun`."""
-        content = begun + reply["content"]
-        if channels := self.chat.thinking.channels(content):  # the template writes the headers itself
-            return reply | {"reasoning_content": channels[0], "content": channels[1]}
-        thought, end, rest = content.partition("</think>")
-        if self._takes_thought_apart and end and thought.lstrip().startswith("<think>"):
-            return reply | {"reasoning_content": thought.partition("<think>")[2].strip(), "content": rest.lstrip("\n")}
-        return reply | {"content": content}
+    def _apply_checked(self, task: Task, messages: list[Message], sampled: Collection[int] = ()) -> str:
+        def render(messages: Sequence[Message], tools: Tools) -> str:
+            return self.apply(messages, tools, args=task.template_args)
 
-    def end_of_reply(self, text: str, start: int) -> int | None:
-        """Where the model would have stopped, had it written the text from `start` on."""
-        return found.start() if (found := self._stops.search(text, start)) else None
+        tools = self._tools_of(task)
+        text = render(messages, tools)
+        self._omissions.check(text, messages, tools, task.template_args, render, sampled)
+        return text
 
-    def _render(self, messages: Sequence[Message], ask: bool = True) -> str:
-        return self.chat.render(messages, self._tools, ask)
+    def _tools_of(self, task: Task) -> Tools:
+        """Returns the environment's tools and the task's. Where both have a name, the task's description stands."""
+        own: Tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in task.tools]
+        return list({tool["function"]["name"]: tool for tool in [*self._tools, *own]}.values())
 
-    def _after_thinking(self, reader: tool_calls.Reader, text: str) -> tool_calls.Parsed:
-        """Reads the calls after the thinking. One that the model only considers while it thinks is not made."""
-        thought, rest = self.chat.thinking.split(text)
-        said, calls = reader(rest)
-        return (thought + said).strip(), calls
+    def _opened_thinking(self, text: str, last: Message) -> str:
+        """Returns the thinking that the template has opened. A `<think>` in a message opens nothing."""
+        return self.thinking.unclosed(self._after_header(text, last)) or self.thinking.just_opened(text)
 
-    def _find_reader(self, asked: str) -> tool_calls.Reader:
-        """Returns the first reader that reads back a call which the template wrote."""
-        try:
-            text = self._render([_QUESTION, reply_message("", [_CALL])], ask=False)
-        except Exception as error:
-            raise InputError(f"the model's chat template cannot render a tool call: {error}") from None
-        tokenizer = self.chat.tokenizer
-        declared = [tool_calls.declared_by(tokenizer)] if getattr(tokenizer, "response_template", None) else []
-        if _CALL.name not in text:  # it leaves calls to the reply's text
-            return declared[0] if declared else self._described_reader(asked + (self.chat.system or ""))
-        start = len(_HALF_A_TAG.sub("", os.path.commonprefix([asked, text])))  # noqa: RUF071 - of text
-        written = text[start : self.end_of_reply(text, text.index(_CALL.name))]
-        for reader in declared + tool_calls.READERS:
-            if self._after_thinking(reader, written)[1] == [_CALL]:
-                return reader
-        raise InputError(
-            f"the model writes tool calls as {written!r:.200}, which Pitstop cannot read; "
-            "describe the format with a response_template in its tokenizer_config.json"
-        )
+    def _after_header(self, text: str, last: Message) -> str:
+        """Returns what the template has written of the reply that follows the last message."""
+        content = (last.get("content") or "").strip()
+        at = self.turns.header_end(text)
+        return text[at:] if at is not None and content and content in text[:at] and content not in text[at:] else ""
 
-    def _described_reader(self, asked: str) -> tool_calls.Reader:
-        """Returns the reader of the format that the prompt asks for, or for which the model has tokens."""
-        if "<tool_call>" in asked and "<function=" in asked:
-            return tool_calls.qwen_xml
-        if "<tool_call>" in asked and "arguments" in asked:
-            return tool_calls.hermes
-        if "<|tool_list_start|>" in asked or "<|tool_call_start|>" in self.codec.controls.values():
-            return tool_calls.lfm2
-        raise InputError(
-            "the model's chat template neither writes tool calls nor describes a format that Pitstop reads, so no call "
-            "would be run; describe the format with a response_template in its tokenizer_config.json, or ask in "
-            'data.system for calls as <tool_call>{"name": ..., "arguments": ...}</tool_call>'
-        )
-
-    def _shows_results(self, reply: Message) -> bool:
-        result = result_message(_RESULT, _CALL, 0)
-        try:
-            return self._render([_QUESTION, reply, result, reply, result]).count(_RESULT) == 2
-        except Exception:
-            return False
+    def _check_args(self, args: dict[str, Any], where: str) -> None:
+        """Refuses a template argument that Pitstop sets itself, or that looks like a misspelling."""
+        if frozenset(args) in self._checked_args:
+            return
+        words = set(re.findall(r"\w+", self._source))
+        for name in args:
+            if name in self._reserved:
+                raise InputError(f"{where}: {name} is not an argument for the chat template; Pitstop sets it itself")
+            if name not in words and (near := difflib.get_close_matches(name, words - set(args), 1, cutoff=0.85)):
+                raise InputError(f"{where}: the model's chat template has no argument {name}; did you mean {near[0]}?")
+        self._checked_args.add(frozenset(args))
 
 
-def reply_message(content: str, calls: Sequence[ToolCall] = (), first: int = 0) -> Message:
-    """`first` is the number of calls that the episode made before these."""
-    listed = [
-        {"type": "function", "id": _call_id(number), "function": {"name": call.name, "arguments": call.arguments}}
-        for number, call in enumerate(calls, first)
-    ]
-    return {"role": "assistant", "content": content} | ({"tool_calls": listed} if listed else {})
-
-
-def result_message(content: str, call: ToolCall, number: int) -> Message:
-    return {"role": "tool", "content": content, "name": call.name, "tool_call_id": _call_id(number)}
-
-
-def _call_id(number: int) -> str:
-    return f"call{number:05}"  # Mistral's template insists on nine letters and digits
+def _literals(template: str) -> list[str]:
+    """Returns the strings in a template's code. A template can react only to these, and to a text's length."""
+    try:
+        tokens = jinja2.Environment().lexer.tokenize(template)
+        return sorted({token.value for token in tokens if token.type == "string" and token.value})
+    except jinja2.TemplateSyntaxError as error:
+        raise InputError(f"the model's chat template is not valid Jinja: {error}") from None

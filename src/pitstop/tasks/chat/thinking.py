@@ -36,7 +36,7 @@ _RECIPIENT = re.compile(r"to=(?!user\b)[^\s<]+")
 _GLUE = re.compile(rf"(?<=[^\s{GAP}]){GAP}+(?=[^\s{GAP}])")
 
 
-class Thinking:
+class ThinkingMarks:
     """Knows the marks of one model, from its added tokens and the source of its chat template."""
 
     def __init__(self, tokens: Collection[str], template: str) -> None:
@@ -58,8 +58,8 @@ class Thinking:
 
     def unclosed(self, reply: str) -> str:
         """Returns the thinking that the start of a reply leaves open, from its mark on, or else nothing."""
-        *_, last = None, *self._marks.finditer(reply)
-        return reply[last.start() :] if last and self._opens_thinking(last[0]) else ""
+        marks = list(self._marks.finditer(reply))
+        return reply[marks[-1].start() :] if marks and self._opens_thinking(marks[-1][0]) else ""
 
     def just_opened(self, prompt: str) -> str:
         """Returns the opening mark with which a prompt ends, and any white space after it, or else nothing."""
@@ -91,7 +91,8 @@ class Thinking:
     def rewritten(self, text: str, begun: str = "", dropped: Collection[str] = ()) -> str:
         """Returns a reply with `<think>` and `</think>` as its marks, and without the special tokens in `dropped`.
 
-        `begun` is the start of the reply that the prompt held. If it left the thinking open, so does the result begin.
+        `begun` is the start of the reply that the prompt held. If that left the thinking open, the result starts
+        with `<think>`.
         """
         opened = self.unclosed(begun)
         thinking = bool(opened)

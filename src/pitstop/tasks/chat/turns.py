@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from pitstop.tasks.chat.completions import TAGS
-from pitstop.tasks.chat.thinking import Thinking
+from pitstop.tasks.chat.codec import TAGS
+from pitstop.tasks.chat.thinking import ThinkingMarks
 from pitstop.tasks.task import Message
 
 Render = Callable[[list[Message], bool], str]  # (messages, whether to ask for a reply) -> text
@@ -14,8 +14,10 @@ _SYSTEM, _QUESTION, _THOUGHT, _ANSWER = "Trial system.", "Trial question.", "Tri
 _FIRST_MARK = re.compile(r"<[^<>]+>|\[[^\[\]]+\]|\S+")
 
 
-class Turns:
-    def __init__(self, tokenizer: Any, thinking: Thinking, render: Render) -> None:
+class TurnMarks:
+    """Knows the text and the tokens with which one chat template starts and ends a turn."""
+
+    def __init__(self, tokenizer: Any, thinking: ThinkingMarks, render: Render) -> None:
         self._tokenizer, self._thinking, self._render = tokenizer, thinking, render
         template = str(tokenizer.chat_template)
         self._controls = {
@@ -24,9 +26,9 @@ class Turns:
             if token.special or (token.content.strip() and token.content in template)
         }
         question = {"role": "user", "content": _QUESTION}
-        asked, unasked = self._tried([question], True), self._tried([question], False)
+        asked, unasked = self._try_render([question], True), self._try_render([question], False)
         answer = {"role": "assistant", "content": _ANSWER}
-        between = self._tried([question, answer, question], True).partition(_ANSWER)[2].partition(_QUESTION)[0]
+        between = self._try_render([question, answer, question], True).partition(_ANSWER)[2].partition(_QUESTION)[0]
         self.end_of_turn, self.stop_tokens = self._endings(question, answer, between)
         self._ends = [self._controls[token] for token in self.end_of_turn]
 
@@ -37,7 +39,7 @@ class Turns:
 
         bos = tokenizer.bos_token or ""
         self._bos = bos if asked.startswith(bos) else ""
-        instructed = self._tried([{"role": "system", "content": _SYSTEM}, question], True)
+        instructed = self._try_render([{"role": "system", "content": _SYSTEM}, question], True)
         before_user = asked.partition(_QUESTION)[0].removeprefix(self._bos)
         before_system = instructed.partition(_SYSTEM)[0].removeprefix(self._bos)
         firsts = [_FIRST_MARK.search(before_user), _FIRST_MARK.search(before_system)]
@@ -81,10 +83,10 @@ class Turns:
 
         `between` is what the template writes between a reply and the next question.
         """
-        thought = self._tried([question, answer | {"reasoning_content": _THOUGHT, "thinking": _THOUGHT}], False)
+        thought = self._try_render([question, answer | {"reasoning_content": _THOUGHT, "thinking": _THOUGHT}], False)
         # A token that also ends the thinking, such as gpt-oss's <|end|>, does not end the turn.
         inside = self._controls_in(thought.partition(_THOUGHT)[2].partition(_ANSWER)[0])
-        after = self._tried([question, answer], False).partition(_ANSWER)[2]
+        after = self._try_render([question, answer], False).partition(_ANSWER)[2]
         closing = [token for token in self._controls_in(after) if token not in inside][:1]
         following = self._controls_in(between)[:1]
         if closing:  # gpt-oss closes the last reply with one token, and earlier ones with another
@@ -95,8 +97,8 @@ class Turns:
         tokens = self._tokenizer.encode(text, add_special_tokens=False)
         return [token for token in tokens if token in self._controls and self._controls[token] not in TAGS]
 
-    def _tried(self, messages: list[Message], ask: bool) -> str:
-        """Returns nothing if the template refuses the trial. It may still take the user's own conversations."""
+    def _try_render(self, messages: list[Message], ask: bool) -> str:
+        """Renders a trial, or returns nothing if the template refuses it. It may still take the user's messages."""
         try:
             return self._render(messages, ask)
         except Exception:

@@ -11,7 +11,7 @@ import pydantic
 
 from pitstop.config.schema import GYM_PREFIX
 from pitstop.errors import InputError
-from pitstop.tasks.chat.tool_calls import decoded
+from pitstop.tasks.data.json_rows import decoded_if_json
 
 
 def rows(source: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -43,8 +43,9 @@ def generator_of(source: str) -> Any:
     for key, _, text in (pair.partition("=") for pair in query.split("&") if pair):
         if key not in kinds:
             raise InputError(f"{source}: {name} has no setting {key!r}; it has {', '.join(kinds)}")
+        value = text if kinds[key] is str else decoded_if_json(text)
         try:
-            given[key] = pydantic.TypeAdapter(kinds[key]).validate_python(text if kinds[key] is str else decoded(text))
+            given[key] = pydantic.TypeAdapter(kinds[key]).validate_python(value)
         except pydantic.ValidationError as error:
             raise InputError(f"{source}: {key} {error.errors()[0]['msg'].removeprefix('Input ')}") from None
     try:

@@ -57,6 +57,16 @@ def decoded(text: str, where: str) -> Any:
         raise too_deep(where) from None
 
 
+def decoded_if_json(value: Any) -> Any:
+    """Decodes a value that is JSON text, and returns any other value as it is."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        return value
+
+
 class _Cursor:
     """Holds only a little more of the file than one row, since an array is often one line of any length."""
 

@@ -4,7 +4,7 @@ from hypothesis import strategies
 
 from pitstop.errors import InputError
 from pitstop.tasks import ToolCall
-from pitstop.tasks.chat import tool_calls
+from pitstop.tasks.chat import tool_parsers
 from tests.support.episodes import HERMES_CALL, model_with, template
 
 JSON = '{"name": "add", "arguments": {"a": 1, "b": 2}}'
@@ -75,7 +75,7 @@ def test_a_tokenizer_may_declare_a_format_of_its_own(play, written):
     ids=lambda text: text[:20],
 )
 def test_a_malformed_call_says_why(body, reason):
-    _, [call] = tool_calls.hermes(f"<tool_call>{body}</tool_call>")
+    _, [call] = tool_parsers.hermes(f"<tool_call>{body}</tool_call>")
     assert reason in call.error
 
 
@@ -83,7 +83,7 @@ def test_a_malformed_call_says_why(body, reason):
     "body", ["add(1, 2)", "add(a=open('x'))", "add(**{})", "add(a={1})", "add(a=", "[]", "-" * 9999]
 )
 def test_a_python_call_that_is_more_than_names_and_literals_is_malformed(body):
-    _, [call] = tool_calls.lfm2(f"<|tool_call_start|>{body}<|tool_call_end|>")
+    _, [call] = tool_parsers.lfm2(f"<|tool_call_start|>{body}<|tool_call_end|>")
     assert call.error
 
 
@@ -97,7 +97,7 @@ VALUES = strategies.recursive(
 @hypothesis.given(VALUES)
 def test_a_python_call_reads_back_as_it_was_written(value):
     text = f"So <|tool_call_start|>[f(a={value!r}, b=[true, null])]<|tool_call_end|>"
-    assert tool_calls.lfm2(text) == ("So ", [ToolCall("f", {"a": value, "b": [True, None]})])
+    assert tool_parsers.lfm2(text) == ("So ", [ToolCall("f", {"a": value, "b": [True, None]})])
 
 
 FRAGMENTS = ["<tool_call>", "</tool_call>", "<function=f>", "</function>", "<parameter=a>", "[TOOL_CALLS]", "f[ARGS]"]
@@ -107,7 +107,7 @@ FRAGMENTS += ["<|tool_call_start|>", "<|tool_call_end|>", "f(", "a=", *")',\0"]
 
 @hypothesis.given(strategies.lists(strategies.sampled_from(FRAGMENTS)).map("".join))
 def test_any_text_gives_calls_that_are_well_formed_or_say_why_not(text):
-    for reader in tool_calls.READERS:
-        for call in reader(text)[1]:
+    for parser in tool_parsers.PARSERS:
+        for call in parser(text)[1]:
             assert isinstance(call.name, str) and isinstance(call.arguments, dict)
             assert call.error is None or call == ToolCall("", error=call.error)

@@ -1,17 +1,17 @@
-"""Reads tool calls from a reply, in the formats of the common open models. No text makes a reader raise."""
+"""Parses tool calls from a reply, in the formats of the common open models. No text makes a parser raise."""
 
 import ast
-import contextlib
 import json
 import re
 import warnings
 from collections.abc import Callable
 from typing import Any
 
+from pitstop.tasks.data.json_rows import decoded_if_json
 from pitstop.tasks.session import ToolCall
 
 Parsed = tuple[str, list[ToolCall]]  # what the reply says besides its calls, and the calls
-Reader = Callable[[str], Parsed]
+ToolParser = Callable[[str], Parsed]
 
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.DOTALL)
 _FUNCTION = re.compile(r"\s*<function=([^<>]+)>(.*)</function>\s*", re.DOTALL)
@@ -24,23 +24,23 @@ _SEPARATOR = re.compile(r"[\s;]*")
 
 
 def hermes(text: str) -> Parsed:
-    """`<tool_call>{"name": ..., "arguments": ...}</tool_call>`, as Hermes and Qwen write."""
+    """Parses `<tool_call>{"name": ..., "arguments": ...}</tool_call>`, as Hermes and Qwen write."""
     return _TAGGED.sub("", text), [call for body in _TAGGED.findall(text) for call in _from_json(body)]
 
 
 def qwen_xml(text: str) -> Parsed:
-    """`<tool_call><function=f><parameter=x>1</parameter></function></tool_call>`. Every value is text."""
-    calls = [
-        ToolCall(found[1], dict(_PARAMETER.findall(found[2])))
-        if (found := _FUNCTION.fullmatch(body))
-        else _malformed("it has no <function=NAME> ... </function>")
-        for body in _TAGGED.findall(text)
-    ]
+    """Parses `<tool_call><function=f><parameter=x>1</parameter></function></tool_call>`. Every value is text."""
+    calls = []
+    for body in _TAGGED.findall(text):
+        if found := _FUNCTION.fullmatch(body):
+            calls.append(ToolCall(found[1], dict(_PARAMETER.findall(found[2]))))
+        else:
+            calls.append(_malformed("it has no <function=NAME> ... </function>"))
     return _TAGGED.sub("", text), calls
 
 
 def mistral(text: str) -> Parsed:
-    """`[TOOL_CALLS][{"name": ..., "arguments": ...}]`, or in later models `[TOOL_CALLS]name[ARGS]{...}`."""
+    """Parses `[TOOL_CALLS][{"name": ..., "arguments": ...}]`, or later models' `[TOOL_CALLS]name[ARGS]{...}`."""
     said, *bodies = text.split("[TOOL_CALLS]")
     calls = []
     for body in bodies:
@@ -50,27 +50,27 @@ def mistral(text: str) -> Parsed:
 
 
 def llama(text: str) -> Parsed:
-    """A reply that is nothing but `{"name": ..., "parameters": ...}`, perhaps after `<|python_tag|>`."""
+    """Parses a reply that is nothing but `{"name": ..., "parameters": ...}`, perhaps after `<|python_tag|>`."""
     found = _BARE.fullmatch(text)
     is_call = found and any(sign in text for sign in ("<|python_tag|>", '"parameters"', '"arguments"'))
     return ("", _from_json(found[1])) if found and is_call else (text, [])
 
 
 def lfm2(text: str) -> Parsed:
-    """Reads `<|tool_call_start|>[f(x=1), g()]<|tool_call_end|>`. On request, LFM2 writes JSON there instead."""
+    """Parses `<|tool_call_start|>[f(x=1), g()]<|tool_call_end|>`. On request, LFM2 writes JSON there instead."""
     calls = []
     for body in _PYTHONIC.findall(text):
         calls += _from_json(body) if body.lstrip("[ \n").startswith("{") else _from_python(body)
     return _PYTHONIC.sub("", text), calls
 
 
-READERS: list[Reader] = [hermes, qwen_xml, mistral, llama, lfm2]
+PARSERS: list[ToolParser] = [hermes, qwen_xml, mistral, llama, lfm2]
 
 
-def declared_by(tokenizer: Any) -> Reader:
-    """The format that the tokenizer's own `response_template` describes."""
+def declared_by(tokenizer: Any) -> ToolParser:
+    """Returns a parser for the format that the tokenizer's own `response_template` describes."""
 
-    def read(text: str) -> Parsed:
+    def parse(text: str) -> Parsed:
         try:
             message = tokenizer.parse_response(text, prefix="")
             calls = [_call(call.get("function", call)) for call in message.get("tool_calls") or []]
@@ -78,24 +78,18 @@ def declared_by(tokenizer: Any) -> Reader:
             return text, [_malformed(str(error).partition("\n")[0])]
         return message.get("content") or "", calls
 
-    return read
-
-
-def decoded(value: Any) -> Any:
-    """What the value means as JSON, if it is text that means something."""
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(value) if isinstance(value, str) else value
-    return value
+    return parse
 
 
 def _from_json(text: str) -> list[ToolCall]:
-    """One call, a list of them, or several with semicolons between."""
+    """Reads one call, a list of them, or several with semicolons between."""
     values, at, text = [], 0, text.strip()
     try:
         while at < len(text):
             value, end = json.JSONDecoder(strict=False).raw_decode(text, at)
             values += value if isinstance(value, list) else [value]
-            at = gap.end() if (gap := _SEPARATOR.match(text, end)) else end
+            gap = _SEPARATOR.match(text, end)
+            at = gap.end() if gap else end
     except (ValueError, RecursionError) as error:
         return [_malformed(f"it is not JSON ({error})")]
     return [_call(value) for value in values] or [_malformed("it is empty")]
@@ -132,7 +126,7 @@ class _JsonNames(ast.NodeTransformer):
 def _call(value: Any) -> ToolCall:
     if not (isinstance(value, dict) and isinstance(value.get("name"), str)):
         return _malformed('it has no "name"')
-    arguments = decoded(value.get("arguments", value.get("parameters"))) or {}
+    arguments = decoded_if_json(value.get("arguments", value.get("parameters"))) or {}
     if not isinstance(arguments, dict):
         return _malformed("its arguments are not a JSON object")
     return ToolCall(value["name"], arguments)

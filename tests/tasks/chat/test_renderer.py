@@ -8,7 +8,8 @@ from tokenizers import processors
 from pitstop.controller.preflight import prompts
 from pitstop.errors import InputError
 from pitstop.rollout.environment import Environment
-from pitstop.tasks.chat.prompts import Chat
+from pitstop.tasks.chat import Renderer
+from pitstop.tasks.chat.template import ChatTemplate
 from tests.support.cluster import config_for
 from tests.support.episodes import TASK, model_with, template
 from tests.support.families import FAMILIES, ONLY_TAKE_PARTS, family, model_of, tokens_of
@@ -32,22 +33,22 @@ def turn(role, content):
 
 
 def ended(model, *replies):
-    return [tokens_of(model, reply) + Chat(model, None).turns.stop_tokens for reply in replies]
+    return [tokens_of(model, reply) + ChatTemplate(model, None).turns.stop_tokens for reply in replies]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_prompt_is_rendered_once_and_a_prefill_is_continued(name):
     model = family(name)
-    chat = Chat(model, None)
+    renderer = Renderer(model)
     history = [turn("user", ' Say "a"\n\nor é. '), turn("assistant", "<think>Hm.</think>a"), USER]
     text = model.tokenizer.apply_chat_template(history, add_generation_prompt=True, tokenize=False)
     for prompt in (history, text, text.removeprefix("<bos>"), [turn("user", text)]):
-        assert chat.encode(task(prompt)) == tokens_of(model, text)
+        assert renderer.render(task(prompt)).tokens == tokens_of(model, text)
 
     prefilled = [USER, turn("assistant", "It is")]
     continued = model.tokenizer.apply_chat_template(prefilled, continue_final_message=True, tokenize=False)
-    assert chat.text(task(prefilled)) == continued and continued.endswith("It is")
-    thinking = chat.text(task([USER, turn("assistant", "<think>\nHm")])).partition("Go.")[2]
+    assert renderer.text(task(prefilled)) == continued and continued.endswith("It is")
+    thinking = renderer.text(task([USER, turn("assistant", "<think>\nHm")])).partition("Go.")[2]
     assert thinking.endswith("<think>\nHm") and thinking.count("think>") == 1
 
 
@@ -56,7 +57,7 @@ def test_an_episode_goes_on_from_a_prompt_that_holds_the_template(play, name):
     model = family(name)
     replies = ended(model, "Hm.</think>one", "two")
     _, expected = play(replies, AGAIN, model, task(system="Be brief."), tools=())
-    assert play(replies, AGAIN, model, task(Chat(model, "Be brief.").text(TASK)), tools=())[1] == expected
+    assert play(replies, AGAIN, model, task(Renderer(model, "Be brief.").text(TASK)), tools=())[1] == expected
 
 
 DIALOGUE = (
@@ -71,7 +72,7 @@ def test_a_prompt_that_only_quotes_the_templates_marks_is_templated():
         (family("deepseekv3"), "Explain <\uff5cUser\uff5c> and <\uff5cAssistant\uff5c> to me."),
     ]:
         text = model.tokenizer.apply_chat_template([turn("user", prompt)], add_generation_prompt=True, tokenize=False)
-        assert Chat(model, None).text(task(prompt)) == Chat(model, None).text(task(text)) == text
+        assert Renderer(model).text(task(prompt)) == Renderer(model).text(task(text)) == text
 
 
 def test_an_episode_goes_on_from_a_prefill_which_may_begin_a_call(play):
@@ -85,16 +86,16 @@ def test_an_episode_goes_on_from_a_prefill_which_may_begin_a_call(play):
 
 def test_a_prompt_that_only_quotes_the_template_is_a_question():
     quoted = "Explain <|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
-    assert Chat(family("qwen3"), None).text(task(quoted)).startswith(f"<|im_start|>user\n{quoted}<|im_end|>")
+    assert Renderer(family("qwen3")).text(task(quoted)).startswith(f"<|im_start|>user\n{quoted}<|im_end|>")
 
 
 def test_a_model_without_a_template_gets_one_bos():
     model = model_of(None)
     bos = ("<bos>", model.tokenizer.bos_token_id)
     model.tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[bos])
-    chat = Chat(model, None)
-    assert chat.text(task("<bos>Go.")) == chat.text(task("Go.")) == "<bos>Go."
-    assert chat.text(task(system="Be brief.")) == "<bos>Be brief.\n\nGo."
+    renderer = Renderer(model)
+    assert renderer.text(task("<bos>Go.")) == renderer.text(task("Go.")) == "<bos>Go."
+    assert renderer.text(task(system="Be brief.")) == "<bos>Be brief.\n\nGo."
 
 
 CALLED = turn("assistant", "") | {"tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {}}}]}
@@ -120,15 +121,15 @@ RENDERED = "<|im_start|>user\nGo.<|im_end|>\n<|im_start|>assistant\n"
 )
 def test_a_row_that_the_model_would_not_see_whole_is_refused_by_name(name, given, message):
     with pytest.raises(InputError, match=f"tasks.jsonl, line 1: .*{message}"):
-        Chat(family(name), None).encode(given)
+        Renderer(family(name)).render(given)
 
 
 @pytest.mark.parametrize(
     "content", ["m.content | tojson", "m.content | replace('/no_think', '') | trim", "m.content | replace('\\n', ' ')"]
 )
 def test_a_template_may_quote_or_respace_text_and_take_its_switches(content):
-    chat = Chat(model_with(template(f"{{{{ {content} }}}}")), None)
-    assert "brief" in chat.text(task('Be "brief",\n/no_think please. '))
+    renderer = Renderer(model_with(template(f"{{{{ {content} }}}}")))
+    assert "brief" in renderer.text(task('Be "brief",\n/no_think please. '))
 
 
 @pytest.fixture
@@ -186,7 +187,7 @@ def test_a_rows_tools_join_those_of_the_environment(play):
 def test_a_rows_tools_are_refused_if_the_environment_could_not_read_their_calls(environment):
     made = environment(AGAIN, tools=(), model=family("glm4moe"))
     with pytest.raises(InputError, match="line 1 has tools, but the model writes tool calls as"):
-        made.checked(task(tools=(WEATHER,)))
+        made.renderer.render(task(tools=(WEATHER,)))
 
 
 @pytest.mark.parametrize(("name", "role"), [("gptoss", "system"), ("phi3", "tool")])
@@ -227,7 +228,7 @@ def test_one_reply_stops_at_the_end_of_a_turn_that_no_config_lists(environment, 
 def test_a_token_that_also_ends_the_thinking_does_not_stop_a_reply():
     thought = "{% if m.reasoning_content %}{{ m.reasoning_content }}<|block|>{% endif %}{{ m.content }}"
     model = model_of(template(thought, end="<|block|><|turn|>"))
-    assert Chat(model, None).turns.stop_tokens == tokens_of(model, "<|turn|>")
+    assert ChatTemplate(model, None).turns.stop_tokens == tokens_of(model, "<|turn|>")
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name.startswith("lfm2")])
@@ -241,6 +242,6 @@ def test_lfm2s_calls_are_run(play, name):
 def test_the_configs_arguments_turn_qwen3s_thinking_off_unless_a_row_turns_it_on():
     config = config_for("unused")
     data = config.data.model_copy(update={"template_args": {"enable_thinking": False}})
-    chat = Environment(config.model_copy(update={"data": data}), family("qwen3")).chat
-    assert chat.text(TASK) == RENDERED + "<think>\n\n</think>\n\n"
-    assert chat.text(task(template_args={"enable_thinking": True})) == RENDERED
+    renderer = Environment(config.model_copy(update={"data": data}), family("qwen3")).renderer
+    assert renderer.text(TASK) == RENDERED + "<think>\n\n</think>\n\n"
+    assert renderer.text(task(template_args={"enable_thinking": True})) == RENDERED

@@ -1,0 +1,138 @@
+"""Keeps the tokens of a conversation, so that the trainer gets exactly what the engine saw on each turn.
+
+The template renders the whole conversation for every turn, with a mark at the end of each reply. If the text before the
+last mark is what the model has seen and said, only the text after it is tokenised and appended. Otherwise the template
+has rewritten history, and a new segment starts.
+"""
+
+import bisect
+import re
+from dataclasses import dataclass
+
+from pitstop.protocols import NO_VERSION, Sample, Trajectory
+from pitstop.tasks.chat.codec import MARK
+from pitstop.tasks.chat.reply_format import ReplyFormat
+from pitstop.tasks.chat.template import FirstPrompt
+from pitstop.tasks.task import Message
+
+_MARKS = re.compile(f"{MARK}(\\d+){MARK}")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Holds what the model reads before one reply, as text and as tokens."""
+
+    first: FirstPrompt  # the task's own, with which the conversation began
+    text: str  # as the template rendered it
+    begun: str  # the start of the reply that `text` already holds
+    tokens: list[int]
+    continues: bool = False  # the last segment is the start of `tokens`
+
+
+class History:
+    """Holds a conversation so far: its messages for the template, and its `segments` of tokens for the trainer."""
+
+    def __init__(self, reply_format: ReplyFormat, first: FirstPrompt) -> None:
+        self.segments: list[Trajectory] = []
+        self._format, self._codec = reply_format, reply_format.codec
+        self._first = first
+        self._messages = list(first.messages)  # as the template gets them
+        self._sampled: set[int] = set()  # the places of the replies among them
+        self._replies: list[list[int]] = []  # without their stop tokens
+        self._stop: list[int] = []  # of the last reply, unless it was cut off
+        self._asked = ""  # the text that the last reply followed
+        self._said: Message = {}  # the last reply, with its thinking in its content
+
+    def add(self, message: Message) -> None:
+        """Adds a message that the model did not sample."""
+        if self._first.prefilled and self._at_start():  # the model is not asked to continue it, so it is a whole turn
+            self._messages.append({"role": "assistant", "content": self._first.begun})
+        self._messages.append(self._codec.escape(message))
+
+    def next_prompt(self) -> Prompt:
+        """Returns the prompt of the next reply, which continues the last segment if it can."""
+        if self._at_start():
+            text, begun = self._first.text, self._first.begun
+        else:
+            text, begun = self._format.template.later_prompt(self._first, self._messages, self._sampled)
+        if self.segments and (appended := self._after_last_reply(text)) is not None:
+            tokens = self.segments[-1].tokens + self._after_stop(self._codec.encode(appended))
+            return Prompt(self._first, text, begun, tokens, continues=True)
+        return Prompt(self._first, text, begun, self._new_segment(text), continues=False)
+
+    def add_reply(self, prompt: Prompt, sample: Sample, message: Message) -> None:
+        """Adds a sampled reply. `message` has its tool calls, and its other text from `prompt.begun` on."""
+        earlier = self.segments.pop() if prompt.continues else Trajectory([], [], [], [])
+        unsampled = len(prompt.tokens) - len(earlier.tokens)
+        self.segments.append(
+            Trajectory(
+                tokens=prompt.tokens + sample.tokens,
+                sampled=earlier.sampled + [False] * unsampled + [True] * len(sample.tokens),
+                logprobs=earlier.logprobs + [0.0] * unsampled + sample.logprobs,
+                versions=earlier.versions + [NO_VERSION] * unsampled + sample.versions,
+            )
+        )
+        body, self._stop = (sample.tokens[:-1], sample.tokens[-1:]) if sample.stopped else (sample.tokens, [])
+        self._replies.append(body)
+        begun = prompt.begun
+        if self._format.rewrites_calls and "tool_calls" in message:
+            if not message["content"].startswith(begun.strip()):  # a prefill began the call itself
+                begun = ""
+            self._said = self._codec.escape(message | {"content": message["content"].removeprefix(begun.strip())})
+        else:
+            self._said = {"role": "assistant", "content": self._codec.decode_escaped(body) + self._last_mark()}
+        self._asked = prompt.text
+        self._sampled.add(len(self._messages))
+        self._messages.append(self._format.with_thinking(self._said, begun))
+
+    def _at_start(self) -> bool:
+        return len(self._messages) == len(self._first.messages)
+
+    def _last_mark(self) -> str:
+        return f"{MARK}{len(self._replies) - 1}{MARK}"
+
+    def _after_last_reply(self, text: str) -> str | None:
+        """Returns the text that follows the last reply, or None if the template has rewritten what came before.
+
+        A change of white space, or of the way in which a call is written, does not count as rewriting.
+        """
+        if "tool_calls" in self._said:
+            end = self._format.end_of_reply(text, len(self._asked)) if text.startswith(self._asked) else None
+            if end is None:
+                return None
+            written = text[len(self._asked) : end]
+            return text[end:] if _without_spaces(self._said["content"]) in _without_spaces(written) else None
+        before, mark, after = text.partition(self._last_mark())
+        return after if _without_spaces(before + mark) == _without_spaces(self._asked + self._said["content"]) else None
+
+    def _after_stop(self, appended: list[int]) -> list[int]:
+        """Drops the template's end of turn if the reply sampled a stop token, even if that was another token."""
+        if not (self._stop and appended):
+            return appended
+        at = next((at for at, token in enumerate(appended) if self._codec.decode([token]).strip()), 0)
+        return appended[at + 1 :] if appended[at] in (*self._stop, *self._format.end_of_turn) else appended
+
+    def _new_segment(self, text: str) -> list[int]:
+        """Tokenises a rewritten conversation. What the template kept of each reply's end keeps its sampled tokens."""
+        *pieces, rest = _MARKS.split(text)
+        tokens: list[int] = []
+        for piece, number in zip(pieces[::2], pieces[1::2], strict=True):
+            kept = self._kept_suffix(self._replies[int(number)], piece)
+            tokens += self._codec.encode(piece.removesuffix(self._codec.decode_escaped(kept)), first=not tokens) + kept
+        return tokens + self._codec.encode(rest, first=not tokens)
+
+    def _kept_suffix(self, reply: list[int], piece: str) -> list[int]:
+        """Returns the longest suffix of a reply's tokens with whose text `piece` ends."""
+
+        def ends_with(start: int) -> bool:
+            # A cut inside a character decodes to replacement characters, which would mislead the search.
+            return piece.endswith(self._codec.decode_escaped(reply[start:]).lstrip("\ufffd"))
+
+        start = bisect.bisect_left(range(len(reply)), True, key=ends_with)
+        while not piece.endswith(self._codec.decode_escaped(reply[start:])):
+            start += 1
+        return reply[start:]
+
+
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())
