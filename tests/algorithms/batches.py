@@ -2,7 +2,7 @@
 
 import torch
 
-from pitstop.algorithms.credit import Assessor
+from pitstop.algorithms.credit import AdvantageEstimator
 from pitstop.algorithms.objective import Objective, token_weights
 from pitstop.algorithms.registry import algorithm_of
 from pitstop.protocols import Example, Sample, Trajectory
@@ -10,7 +10,7 @@ from pitstop.protocols import Example, Sample, Trajectory
 
 def examples_for(config, groups, old):
     """`groups` are of outcomes, and `old` has the old logprobs of each."""
-    outcomes, credits = [outcome for group in groups for outcome in group], Assessor(config)(groups)
+    outcomes, credits = [outcome for group in groups for outcome in group], AdvantageEstimator(config)(groups)
     lengths = [len(outcome.logprobs) for outcome in outcomes]
     weights = token_weights(lengths, algorithm_of(config).average, config.rollout.max_tokens)
     return [

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from pitstop.algorithms.credit import Outcome
-from pitstop.algorithms.custom import try_own_functions
+from pitstop.algorithms.custom import try_custom_functions
 from pitstop.errors import InputError
 from tests.algorithms.batches import examples_for, loss_of
 from tests.support.cluster import config_for
@@ -34,7 +34,7 @@ def configured(tmp_path):
 
 def test_an_advantage_sees_a_group_and_a_loss_sees_a_sequence(configured):
     config = configured(advantage="best", loss="by_length")
-    try_own_functions(config)
+    try_custom_functions(config)
     examples = examples_for(config, [[Outcome(1, 1, [0.0]), Outcome(2, 4, [0.0] * 4)]], [[], []])
     logprobs = torch.zeros(5, requires_grad=True)
     loss_of(config, examples, [logprobs]).backward()
@@ -56,4 +56,4 @@ def test_an_advantage_sees_a_group_and_a_loss_sees_a_sequence(configured):
 )
 def test_a_mistake_shows_in_the_trial_call(configured, kind, name, message):
     with pytest.raises(InputError, match=message):
-        try_own_functions(configured(**{kind: name}))
+        try_custom_functions(configured(**{kind: name}))

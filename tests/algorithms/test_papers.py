@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from pitstop.algorithms import losses
 from pitstop.algorithms.advantages import centred, gae, leave_one_out, overlong_penalty, standardised, whitened
-from pitstop.algorithms.credit import Assessor, Outcome
+from pitstop.algorithms.credit import AdvantageEstimator, Outcome
 from pitstop.algorithms.objective import Objective
 from pitstop.algorithms.registry import ALGORITHMS
 from tests.algorithms.batches import examples_for, loss_of
@@ -167,7 +167,7 @@ def test_figures_worked_by_hand():
 @given(reward=st.floats(-1e9, 1e9), samples=st.integers(2, 9))
 def test_rewards_that_are_equal_but_for_rounding_give_exactly_zero(name, reward, samples):
     group = [Outcome(reward, 1, [-1.0] * length) for length in range(1, samples)]
-    credits = Assessor(configured(name))([[*group, Outcome(math.nextafter(reward, 0), 1, [-1.0])]])
+    credits = AdvantageEstimator(configured(name))([[*group, Outcome(math.nextafter(reward, 0), 1, [-1.0])]])
     assert not any(advantage for credit in credits for advantage in credit.advantages)
 
 

@@ -1,1 +1,1 @@
-"""The mathematics of training, as pure functions."""
+"""Holds the mathematics of training, as pure functions."""

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pitstop.algorithms.advantages import gae, overlong_penalty, whitened
-from pitstop.algorithms.custom import own_advantage
+from pitstop.algorithms.custom import custom_advantage
 from pitstop.algorithms.registry import algorithm_of
 from pitstop.config.schema import Config
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one episode. Each list is empty, or has a value for each sampled token."""
+    """Holds what one episode's advantages are computed from.
+
+    Each list is empty, or has a value for each sampled token.
+    """
 
     reward: float
     longest_turn: int
@@ -22,28 +25,34 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Credit:
+    """Holds the advantage and the return of each sampled token of one episode."""
+
     advantages: list[float]
     returns: list[float]  # empty without a value model
 
 
-class Assessor:
+class AdvantageEstimator:
+    """Computes a batch's advantages as the configured algorithm does: within each group, or by GAE for each token."""
+
     def __init__(self, config: Config) -> None:
-        self._settings, self._algorithm, self._limit = config.algorithm, algorithm_of(config), config.rollout.max_tokens
-        own = self._settings.advantage
-        self._advantage = own_advantage(own) if own else self._algorithm.advantage
+        self._settings, self._algorithm = config.algorithm, algorithm_of(config)
+        self._max_tokens = config.rollout.max_tokens
+        custom = self._settings.advantage
+        self._advantage = custom_advantage(custom) if custom else self._algorithm.advantage
 
     def __call__(self, groups: Sequence[Sequence[Outcome]]) -> list[Credit]:
-        """For each episode, one group after another."""
+        """Returns the credit of each episode, one group after another."""
         if self._advantage is None:
             return self._by_token([outcome for group in groups for outcome in group])
-        return [
-            Credit([advantage] * len(outcome.logprobs), [])
-            for group in groups
-            for outcome, advantage in zip(group, self._advantage([sum(self._rewards(o)) for o in group]), strict=True)
-        ]
+        credits = []
+        for group in groups:
+            advantages = self._advantage([sum(self._rewards(outcome)) for outcome in group])
+            for outcome, advantage in zip(group, advantages, strict=True):
+                credits.append(Credit([advantage] * len(outcome.logprobs), []))
+        return credits
 
     def _by_token(self, outcomes: Sequence[Outcome]) -> list[Credit]:
-        """Without a value model, GAE at lambda 1 is the discounted return."""
+        """Computes whitened GAE. Without a value model it uses lambda 1, which gives the discounted return."""
         lam = self._settings.gae_lambda if self._algorithm.critic else 1
         raw = [gae(self._rewards(o), o.values or [0.0] * len(o.logprobs), self._settings.gamma, lam) for o in outcomes]
         return [
@@ -52,10 +61,10 @@ class Assessor:
         ]
 
     def _rewards(self, outcome: Outcome) -> list[float]:
-        """For each token. The episode's own comes with the last."""
+        """Returns a reward for each token: any KL penalty, and on the last token the episode's own reward."""
         rewards = [0.0] * len(outcome.logprobs)
         if self._algorithm.kl_in_reward and (kl := self._settings.kl):
             rewards = [kl * (theirs - ours) for ours, theirs in zip(outcome.logprobs, outcome.reference, strict=True)]
-        margin = round(self._algorithm.overlong_share * self._limit)
-        rewards[-1] += outcome.reward + overlong_penalty(outcome.longest_turn, self._limit, margin)
+        margin = round(self._algorithm.overlong_share * self._max_tokens)
+        rewards[-1] += outcome.reward + overlong_penalty(outcome.longest_turn, self._max_tokens, margin)
         return rewards

@@ -1,4 +1,4 @@
-"""A user's own advantage or loss, made to stand where a built-in one does."""
+"""Wraps a user's own advantage or loss function, so that it stands where a built-in one does."""
 
 import inspect
 import math
@@ -17,17 +17,18 @@ from pitstop.user_code import described, load_function
 _TENSORS = ("logprobs", "old_logprobs", "sampling_logprobs", "reference_logprobs", "advantages")
 
 
-def try_own_functions(config: Config) -> None:
-    """Calls each once, so that a mistake shows before any process starts."""
+def try_custom_functions(config: Config) -> None:
+    """Calls the user's advantage and loss once each, so that a mistake shows before any process starts."""
     if config.algorithm.advantage:
-        own_advantage(config.algorithm.advantage)([float(sample % 2) for sample in range(config.rollout.samples)])
+        custom_advantage(config.algorithm.advantage)([float(sample % 2) for sample in range(config.rollout.samples)])
     if config.algorithm.loss:
         logprobs = torch.tensor([-0.5, -1.0, -2.0])
         tokens = Tokens(logprobs.clone().requires_grad_(), logprobs, logprobs, logprobs, torch.ones(3), [3])
-        own_loss(config.algorithm.loss, config)(tokens, 0, 0)
+        custom_loss(config.algorithm.loss, config)(tokens, 0, 0)
 
 
-def own_advantage(spec: str) -> Advantage:
+def custom_advantage(spec: str) -> Advantage:
+    """Loads the user's advantage, and checks on each call that it returns a finite number for each reward."""
     function, label = load_function(spec, "advantage"), f"the advantage {Path(spec).name}"
 
     def advantage(rewards: Sequence[float]) -> list[float]:
@@ -43,8 +44,8 @@ def own_advantage(spec: str) -> Advantage:
     return advantage
 
 
-def own_loss(spec: str, config: Config) -> Loss:
-    """It sees one sequence at a time, so it cannot depend on how a batch is cut."""
+def custom_loss(spec: str, config: Config) -> Loss:
+    """Loads the user's loss. It is called on one sequence at a time, so it cannot depend on how a batch is cut."""
     function, label = load_function(spec, "loss"), f"the loss {Path(spec).name}"
     has_reference = config.algorithm.kl > 0 or algorithm_of(config).teacher
     offered = [name for name in _TENSORS if has_reference or name != "reference_logprobs"]

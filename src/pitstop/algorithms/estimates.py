@@ -1,4 +1,4 @@
-"""What a number of samples for each task say about a model, and how sure that is."""
+"""Estimates a model's mean reward and pass@k from several samples of each task, with confidence intervals."""
 
 import math
 import statistics
@@ -9,7 +9,10 @@ _Z = statistics.NormalDist().inv_cdf(0.975)
 
 
 class Estimate(NamedTuple):
-    """With its 95% interval. Samples of one task are alike, so it is the tasks that count as independent."""
+    """Holds a value and its 95% confidence interval.
+
+    Samples of one task are alike, so it is the tasks that count as independent.
+    """
 
     value: float
     low: float | None
@@ -17,7 +20,7 @@ class Estimate(NamedTuple):
 
 
 def mean_of(by_task: Sequence[Sequence[float]]) -> Estimate:
-    """By the normal approximation. One task gives no interval."""
+    """Estimates the mean, with an interval by the normal approximation. One task gives no interval."""
     means = [statistics.fmean(values) for values in by_task]
     mean = statistics.fmean(means)
     if len(means) < 2:
@@ -27,7 +30,10 @@ def mean_of(by_task: Sequence[Sequence[float]]) -> Estimate:
 
 
 def pass_at(k: int, by_task: Sequence[Sequence[bool]]) -> Estimate:
-    """The chance that one of k samples passes, without bias. Wilson's interval stays wide where all tasks agree."""
+    """Estimates without bias the chance that one of k samples passes.
+
+    The interval is Wilson's, which stays wide where all tasks agree.
+    """
     share = statistics.fmean(1 - math.comb(len(each) - sum(each), k) / math.comb(len(each), k) for each in by_task)
     weight = _Z**2 / len(by_task)
     centre, margin = share + weight / 2, math.sqrt(weight * share * (1 - share) + weight**2 / 4)

@@ -1,4 +1,4 @@
-"""Losses. Each gives a value for every sampled token, which depends on no episode but the token's own."""
+"""Defines the losses. Each gives a value for every sampled token, which depends on no episode but the token's own."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Tokens:
-    """Every tensor has an entry for each sampled token, one sequence after another."""
+    """Holds a loss's inputs. Every tensor has an entry for each sampled token, one sequence after another."""
 
     logprobs: Tensor  # under the policy as it is now; only these have a gradient
     old_logprobs: Tensor  # under the policy before this batch's first update
@@ -25,17 +25,17 @@ class Tokens:
 
 
 def clipped(tokens: Tokens, low: float, high: float) -> Tensor:
-    """PPO's surrogate."""
+    """Returns PPO's clipped surrogate loss."""
     return _surrogate(tokens.log_ratios.exp(), tokens.advantages, low, high)
 
 
 def gspo(tokens: Tokens, low: float, high: float) -> Tensor:
-    """An episode is weighted and clipped as one, by the geometric mean of its tokens' ratios."""
+    """Returns GSPO's loss, which weights and clips an episode as one, by the geometric mean of its tokens' ratios."""
     return _surrogate(_episode_ratios(tokens, EPISODE_REDUCTIONS[gspo]), tokens.advantages, low, high)
 
 
 def rloo(tokens: Tokens, low: float, high: float) -> Tensor:
-    """An episode is one action, so its ratio is the product of its tokens'."""
+    """Returns RLOO's loss. An episode is one action, so its ratio is the product of its tokens' ratios."""
     return _surrogate(_episode_ratios(tokens, EPISODE_REDUCTIONS[rloo]), tokens.advantages, low, high)
 
 
@@ -50,25 +50,25 @@ def episode_log_ratio(logprobs: Sequence[float], old_logprobs: Sequence[float], 
 
 
 def cispo(tokens: Tokens, low: float, high: float) -> Tensor:
-    """It clips the weight of a token's gradient, where PPO drops the gradient."""
+    """Returns CISPO's loss, which clips the weight of a token's gradient where PPO drops the gradient."""
     return -tokens.log_ratios.exp().clamp(1 - low, 1 + high).detach() * tokens.advantages * tokens.logprobs
 
 
 def distill(tokens: Tokens, low: float, high: float) -> Tensor:
-    """The reverse KL to the teacher: a token's advantage is how much likelier the teacher finds it."""
+    """Returns the reverse KL loss to the teacher: a token's advantage is how much likelier the teacher finds it."""
     assert tokens.reference_logprobs is not None
     advantages = tokens.advantages + tokens.reference_logprobs - tokens.old_logprobs
     return _surrogate(tokens.log_ratios.exp(), advantages, low, high)
 
 
 def kl(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
-    """GRPO's estimate of the KL from the policy to the reference, which is never negative."""
+    """Returns GRPO's estimate of the KL from the policy to the reference, which is never negative."""
     log_ratios = (reference_logprobs - logprobs).clamp(max=20)
     return log_ratios.exp() - log_ratios - 1
 
 
 def importance(tokens: Tokens, cap: float) -> Tensor:
-    """Truncated weights that correct for tokens having been sampled by another policy than the old one."""
+    """Returns truncated importance weights, which correct for a sampling policy that is not the old policy."""
     return (tokens.old_logprobs - tokens.sampling_logprobs).exp().clamp(max=cap)
 
 
@@ -85,7 +85,7 @@ def _log_ratios(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
 
 
 def _episode_ratios(tokens: Tokens, reduction: str) -> Tensor:
-    """Each token has its episode's ratio as its value, and its own logprob's gradient."""
+    """Returns for each token its episode's ratio, with the gradient of the token's own logprob."""
     lengths = torch.tensor(tokens.lengths, device=tokens.logprobs.device)
     of_sequences = torch.segment_reduce(tokens.log_ratios.detach(), reduction, lengths=lengths)
     if given := {place: value for place, value in enumerate(tokens.episode_log_ratios) if value is not None}:

@@ -1,4 +1,4 @@
-"""The algorithms that `algorithm.name` chooses between, each as a set of parts."""
+"""Lists the algorithms that `algorithm.name` chooses between, and checks a config against the chosen one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -16,16 +16,18 @@ Loss = Callable[[losses.Tokens, float, float], Tensor]
 
 @dataclass(frozen=True)
 class Algorithm:
-    advantage: Advantage | None  # of a group's rewards; without one, each token gets its own from GAE
+    """Describes an algorithm as a set of parts: an advantage, a loss, a way to average it, and their defaults."""
+
+    advantage: Advantage | None  # computed from a group's rewards; if None, each token gets its own from GAE
     loss: Loss
     average: Average
     clip_low: float = 0.2
     clip_high: float = 0.2
-    kl_in_reward: bool = False  # and otherwise in the loss
+    kl_in_reward: bool = False  # whether the KL penalty is taken from the reward, or added to the loss
     critic: bool = False
     teacher: bool = False
-    resamples: int = 0
-    overlong_share: float = 0.0  # of `rollout.max_tokens`
+    resamples: int = 0  # the default of `algorithm.resamples`
+    overlong_share: float = 0.0  # the last share of `rollout.max_tokens`, in which length is penalised
 
 
 ALGORITHMS = {
@@ -44,7 +46,7 @@ ALGORITHMS = {
 
 
 def algorithm_of(config: Config) -> Algorithm:
-    """With the config's settings, but not yet the user's own functions."""
+    """Returns the named algorithm with the config's settings applied, but not the user's own functions."""
     settings = config.algorithm
     changes = settings.model_dump(include={"average", "clip_low", "clip_high", "resamples"}, exclude_none=True)
     if settings.overlong_tokens is not None:
@@ -53,13 +55,13 @@ def algorithm_of(config: Config) -> Algorithm:
 
 
 def roles_of(config: Config) -> list[Role]:
-    """The models that the trainer holds."""
-    needed: dict[Role, bool] = {
-        "policy": True,
-        "reference": config.algorithm.kl > 0,
-        "value": algorithm_of(config).critic,
-    }
-    return [role for role in needed if needed[role]]
+    """Returns the roles of the models that the trainer holds."""
+    roles: list[Role] = ["policy"]
+    if config.algorithm.kl > 0:
+        roles.append("reference")
+    if algorithm_of(config).critic:
+        roles.append("value")
+    return roles
 
 
 def check_algorithm(config: Config, has_own_rewards: bool = False) -> None:
@@ -69,41 +71,31 @@ def check_algorithm(config: Config, has_own_rewards: bool = False) -> None:
     changed = settings.model_dump(exclude_defaults=True)
     ignored = [] if algorithm.critic else ["gae_lambda", "value_lr"]
     ignored += ["gamma"] if algorithm.advantage else ["advantage"]
-    ignored += ["kl"] * algorithm.teacher + ["clip_low", "clip_high"] * bool(settings.loss)
+    if algorithm.teacher:
+        ignored.append("kl")
+    if settings.loss:
+        ignored += ["clip_low", "clip_high"]
     if key := next((key for key in ignored if key in changed), None):
         beside = "algorithm.loss" if key.startswith("clip") else name
         raise InputError(f"algorithm.{key} has no effect with {beside}; remove it")
-    for wrong, message in [
-        (
-            rollout.samples < 2 and (in_groups or algorithm.resamples),
-            f"rollout.samples = 1, but {name} compares the samples of a prompt; use 2 or more",
-        ),
-        (
-            settings.mini_batches > rollout.prompts,
-            f"algorithm.mini_batches = {settings.mini_batches} is more than the {rollout.prompts} rollout.prompts",
-        ),
-        (
-            algorithm.overlong_share > 1,
-            f"algorithm.overlong_tokens is more than rollout.max_tokens = {rollout.max_tokens}",
-        ),
-        (
-            not (config.reward.functions or has_own_rewards or config.environment.function or algorithm.teacher),
-            f"reward.functions is empty, and {name} learns from rewards",
-        ),
-        (algorithm.teacher and not config.teacher.model, "distill needs teacher.model"),
-        (
-            not algorithm.teacher and config.teacher.model_dump(exclude_defaults=True),
-            f"{name} has no teacher; remove that section, or set algorithm.name = distill",
-        ),
-        (
-            algorithm.teacher and rollout.temperature != 1,
-            "engines score a teacher's tokens at temperature 1, so distill needs rollout.temperature = 1",
-        ),
-        (
-            settings.max_staleness and config.cluster.colocate,
+    if rollout.samples < 2 and (in_groups or algorithm.resamples):
+        raise InputError(f"rollout.samples = 1, but {name} compares the samples of a prompt; use 2 or more")
+    if settings.mini_batches > rollout.prompts:
+        raise InputError(
+            f"algorithm.mini_batches = {settings.mini_batches} is more than the {rollout.prompts} rollout.prompts"
+        )
+    if algorithm.overlong_share > 1:
+        raise InputError(f"algorithm.overlong_tokens is more than rollout.max_tokens = {rollout.max_tokens}")
+    if not (config.reward.functions or has_own_rewards or config.environment.function or algorithm.teacher):
+        raise InputError(f"reward.functions is empty, and {name} learns from rewards")
+    if algorithm.teacher and not config.teacher.model:
+        raise InputError("distill needs teacher.model")
+    if not algorithm.teacher and config.teacher.model_dump(exclude_defaults=True):
+        raise InputError(f"{name} has no teacher; remove that section, or set algorithm.name = distill")
+    if algorithm.teacher and rollout.temperature != 1:
+        raise InputError("engines score a teacher's tokens at temperature 1, so distill needs rollout.temperature = 1")
+    if settings.max_staleness and config.cluster.colocate:
+        raise InputError(
             "colocated engines wait while the trainer runs, so they cannot generate ahead of it; "
-            "remove cluster.colocate, or algorithm.max_staleness",
-        ),
-    ]:
-        if wrong:
-            raise InputError(message)
+            "remove cluster.colocate, or algorithm.max_staleness"
+        )

@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from pitstop.algorithms.credit import Assessor, Outcome
+from pitstop.algorithms.credit import AdvantageEstimator, Outcome
 from pitstop.algorithms.losses import EPISODE_REDUCTIONS, episode_log_ratio
-from pitstop.algorithms.objective import Objective, token_weights
+from pitstop.algorithms.objective import Objective, lr_factor, token_weights
 from pitstop.algorithms.registry import algorithm_of, roles_of
-from pitstop.algorithms.schedule import lr_factor
 from pitstop.config.schema import Config
 from pitstop.controller.logprob_check import LogprobCheck
 from pitstop.errors import PitstopError
@@ -104,7 +103,7 @@ class TrainStep:
     def __init__(self, config: Config, trainer: Trainer) -> None:
         self._config, self._trainer = config, trainer
         self._algorithm, self._roles = algorithm_of(config), roles_of(config)
-        self._assess, self._needs_all = Assessor(config), Objective(config).needs_all
+        self._assess, self._needs_all = AdvantageEstimator(config), Objective(config).needs_all
         self._reduction = None if config.algorithm.loss else EPISODE_REDUCTIONS.get(self._algorithm.loss)
         self._skipped_steps: dict[Role, int] = {"policy": 0, "value": 0}  # in a row
         self.moved = False

@@ -22,11 +22,11 @@ async def scores(rewards: Sequence[Reward], task: Task, episodes: Sequence[Episo
     named = [{} if episode.reward is None else {ENVIRONMENT: episode.reward} for episode in episodes]
     totals = [episode.reward or 0.0 for episode in episodes]
     for reward in rewards:
-        for index, verdict in enumerate(await reward(task, attempts)):
-            if verdict:
-                totals[index] += reward.weight * verdict.value
-                named[index][reward.name] = verdict.value
-                named[index] |= {f"{reward.name}/{key}": value for key, value in verdict.details.items()}
+        for index, result in enumerate(await reward(task, attempts)):
+            if result:
+                totals[index] += reward.weight * result.value
+                named[index][reward.name] = result.value
+                named[index] |= {f"{reward.name}/{key}": value for key, value in result.details.items()}
     neutral = statistics.mean([total for total, names in zip(totals, named, strict=True) if names] or [0.0])
     return [Score(total if names else neutral, names) for total, names in zip(totals, named, strict=True)]
 

@@ -1,4 +1,4 @@
-"""All that an environment sees of its episode."""
+"""Defines all that an environment sees of its episode."""
 
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -8,6 +8,8 @@ from pitstop.tasks.task import Message
 
 @dataclass(frozen=True)
 class ToolCall:
+    """Holds one call that the model wrote: the tool's name and arguments, or why it could not be parsed."""
+
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
     error: str | None = None  # why the model's text is not a call, if it is not
@@ -15,6 +17,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Reply:
+    """Holds one turn of the model's: its text, and the tool calls in it."""
+
     text: str  # all that was sampled, as rewards get it: without special tokens, and with its thinking in <think>
     stopped: bool = True  # the model ended its turn; a reply that was cut off has no calls
     tool_calls: list[ToolCall] = field(default_factory=list)
@@ -28,9 +32,11 @@ class LimitReached(BaseException):
 
 
 class Session(Protocol):
+    """Lets an environment sample replies, run their tool calls, and add messages to its episode."""
+
     @property
     def messages(self) -> list[Message]:
-        """A copy of the conversation so far, with the prompt."""
+        """Returns a copy of the conversation so far, with the prompt."""
 
     async def reply(self) -> Reply:
         """Samples the model's next turn. Raises LimitReached if there is no room for one."""

@@ -1,4 +1,4 @@
-"""A task is one row of the data: a prompt, and what the rewards need to judge a reply."""
+"""Defines a task, and the messages that its prompt stands for."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +8,8 @@ Message = dict[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class Task:
+    """Holds one row of the data: a prompt, and what the rewards need to judge a reply."""
+
     id: int  # its place among the tasks of all the files, from 0
     where: str  # file and line, for error messages
     prompt: str | list[Message]  # as the file has it, or made from several of its columns

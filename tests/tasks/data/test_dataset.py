@@ -8,7 +8,7 @@ from pitstop.errors import InputError
 from pitstop.models.huggingface import inspect_model
 from pitstop.tasks.chat import Renderer
 from pitstop.tasks.data.dataset import in_training_order, read_tasks
-from pitstop.tasks.data.limits import MAX_ROW_CHARS
+from pitstop.tasks.data.table import MAX_ROW_CHARS
 
 CLEAN = '{"prompt": "Café\u2028 1 + 1?", "answer": "2.50"}\n{"prompt": "b", "answer": 3, "level": 1}\n'
 

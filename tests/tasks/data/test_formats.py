@@ -17,9 +17,10 @@ from typer.testing import CliRunner
 from pitstop.cli import app
 from pitstop.config.schema import DataConfig
 from pitstop.errors import InputError
+from pitstop.tasks.data import json_rows
 from pitstop.tasks.data.csv_rows import csv_rows
 from pitstop.tasks.data.dataset import read_tasks
-from pitstop.tasks.data.limits import MAX_ROW_CHARS
+from pitstop.tasks.data.table import MAX_ROW_CHARS
 
 TASKS = [('Café: 1,5 + 1; "précisément"?\nMerci', "2.50"), ("Who is Bond?", "007"), ("Sodium, twice?", "NA")]
 ROWS = [{"prompt": prompt, "answer": answer} for prompt, answer in TASKS]
@@ -146,6 +147,28 @@ CELLS = st.text(' ,;|\t"\nab1é', min_size=1).filter(str.strip)
 def test_whatever_a_csv_writer_wrote_is_read_back(rows, delimiter):
     found = csv_rows(io.StringIO(table(delimiter, rows=rows)), "tasks.csv", DataConfig(train="unused"))
     assert [(row["prompt"], row["answer"]) for _, row in found] == rows
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=8),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+    max_leaves=5,
+)
+OBJECTS = st.lists(st.dictionaries(st.text(max_size=3), VALUES, max_size=3), max_size=4)
+
+
+@given(OBJECTS, st.booleans(), st.sampled_from([None, 2]), st.integers(1, 40))
+def test_whatever_json_wrote_is_read_back_wherever_a_chunk_ends(rows, as_array, indent, chunk):
+    if as_array:
+        text, places = json.dumps(rows, indent=indent), [f"a.json, row {n + 1}" for n in range(len(rows))]
+    else:
+        text, places = "", []
+        for row in rows:
+            places.append(f"a.json, line {len(text.splitlines()) + 1}")
+            text += json.dumps(row, indent=indent) + "\n"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_rows, "_CHUNK_CHARS", chunk)
+        assert list(json_rows.json_rows(io.StringIO(text), "a.json")) == list(zip(places, rows, strict=True))
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff"), max_size=30))

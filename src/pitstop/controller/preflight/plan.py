@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pitstop.algorithms.custom import try_own_functions
+from pitstop.algorithms.custom import try_custom_functions
 from pitstop.algorithms.registry import check_algorithm
 from pitstop.backends import find_backend
 from pitstop.config.schema import Config
@@ -64,7 +64,7 @@ def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run, rewa
     if asked.trainer.ranks:  # an evaluation has none
         check_writable(Path(asked.out))
         check_algorithm(asked, has_own_rewards=bool(rewards))
-        try_own_functions(asked)
+        try_custom_functions(asked)
         check_trackers(asked)
     trainer = find_backend("trainer", asked.trainer.backend)
     engine = find_backend("engine", asked.engine.backend)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from pitstop.config.schema import Config
 from pitstop.tasks.data.cells import is_empty
-from pitstop.tasks.data.columns import plain
 from pitstop.tasks.data.row_layout import half_a_prompt, missing_parts
+from pitstop.tasks.data.table import plain
 from pitstop.tasks.rewards.conventions import Signature
 from pitstop.tasks.task import Task
 

@@ -11,7 +11,7 @@ import xxhash
 from pitstop.config.schema import Config
 from pitstop.controller.preflight.plan import Plan
 from pitstop.models.digest import ModelDigest, model_digest
-from pitstop.tasks.data.columns import plain
+from pitstop.tasks.data.table import plain
 from pitstop.tasks.rewards.conventions import Signature
 
 # The checkpoint's tensors, the order of tasks or the meaning of a reward would not survive a change of these.

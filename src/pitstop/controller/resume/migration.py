@@ -22,9 +22,9 @@ from pitstop.controller.preflight.plan import Plan
 from pitstop.controller.resume.identity import Identity, without_folder
 from pitstop.models.digest import model_digest
 from pitstop.run_folder import FORMAT, Marker
-from pitstop.tasks.data.columns import plain
 from pitstop.tasks.data.dataset import read_tasks
 from pitstop.tasks.data.json_rows import decoded
+from pitstop.tasks.data.table import plain
 from pitstop.tasks.task import Task
 
 _DIGEST = "the digest of data.train"

@@ -8,7 +8,6 @@ from typing import Any
 from pitstop.errors import InputError
 from pitstop.escapes import eaten_command
 from pitstop.tasks.data.json_rows import decoded
-from pitstop.tasks.data.media import text_only
 from pitstop.tasks.task import Message
 
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
@@ -25,6 +24,7 @@ def is_empty(value: Any) -> bool:
 
 
 def holds_messages(value: Any) -> bool:
+    """Tells whether a cell holds a list of messages, which may be written as text."""
     if isinstance(value, str):
         return bool(_WRITTEN_MESSAGES.match(value)) and value.rstrip().endswith("]")
     first = value[0] if isinstance(value, list) and value else None
@@ -32,18 +32,20 @@ def holds_messages(value: Any) -> bool:
 
 
 def as_prompt(value: Any, column: str, where: str) -> str | list[Message]:
+    """Returns a prompt's cell as text, or as messages with the usual roles and text as their content."""
     if isinstance(value, str) and holds_messages(value):
         value = _from_json(value, column, "messages", where)
         check_backslashes(value, column, where)
     if isinstance(value, str) and value.strip():
         return value
-    turns = [_turn(given, where) for given in value] if isinstance(value, list) else []
+    turns = [_message(given, where) for given in value] if isinstance(value, list) else []
     if not (turns and all(turns)):
         found = "is missing" if value is None else f"is {value!r:.60}"
         raise InputError(f"{where}: {column!r} {found}; it must be text, or messages with role and content")
     if turns[-1]["role"] == "assistant" and _is_blank(turns[-1]):  # it only marks where the reply goes
         turns.pop()
-    if all(_is_blank(turn) for turn in [turn for turn in turns if turn["role"] == "user"] or turns):
+    from_user = [turn for turn in turns if turn["role"] == "user"]
+    if all(map(_is_blank, from_user or turns)):
         raise InputError(f"{where}: the messages in {column!r} hold no text from the user")
     return value if turns == value else turns
 
@@ -94,6 +96,7 @@ def as_template_args(value: Any, column: str, where: str) -> dict[str, Any]:
 
 
 def check_backslashes(value: Any, column: str, where: str) -> None:
+    """Refuses text in which JSON has taken a LaTeX command's backslash for an escape."""
     if isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:
             check_backslashes(inner, column, where)
@@ -102,6 +105,10 @@ def check_backslashes(value: Any, column: str, where: str) -> None:
             f"{where}: {column!r} has a control character where {command} was meant; in JSON, write {command} as "
             f"\\{command}, and double every other backslash of LaTeX too"
         )
+
+
+def text_only_error(where: str, what: str) -> InputError:
+    return InputError(f"{where} has {what}, which the model would not see: Pitstop trains on text only")
 
 
 def _from_json(value: Any, column: str, what: str, where: str) -> Any:
@@ -117,13 +124,17 @@ def _or_rename(column: str) -> str:
     return f"rename the column {column!r} if it is not for the model"
 
 
-def _turn(given: Any, where: str) -> Message:
-    """Empty if it is not one. Parquet gives each message every key that any has, and a template may test for a key."""
+def _message(given: Any, where: str) -> Message:
+    """Returns a message in its usual form, or an empty dict if `given` is not a message.
+
+    Keys that are null are dropped: Parquet gives each message every key that any has, and a template may test for a
+    key.
+    """
     if not isinstance(given, dict):
         return {}
     turn = {key.lower(): value for key, value in given.items() if value is not None or key == "content"}
     if media := [key for key in _MESSAGE_MEDIA if turn.get(key)]:
-        raise text_only(where, f"a message with {media[0]!r}")
+        raise text_only_error(where, f"a message with {media[0]!r}")
     if isinstance(turn.get("content"), list):
         turn["content"] = joined_parts(turn["content"], where)
     if isinstance(turn.get("role"), str) and (isinstance(turn.get("content"), str) or turn.get("tool_calls")):
@@ -152,14 +163,14 @@ def _text_of(part: Any, where: str) -> str:
     fields = {key.lower(): value for key, value in part.items() if value is not None} if isinstance(part, dict) else {}
     kind = fields.get("type") or next((key for key in fields if key != "text"), "text")
     if str(kind).lower() not in _TEXT_PARTS:
-        raise text_only(where, f"a part of the type {kind!r:.60}")
+        raise text_only_error(where, f"a part of the type {kind!r:.60}")
     if not isinstance(fields.get("text"), str):
         raise InputError(f'{where} has the part {part!r:.60}; write it as {{"type": "text", "text": "..."}}')
     return fields["text"]
 
 
 def _without_nulls(schema: Any) -> Any:
-    """Parquet gives each tool every parameter that any has, as a null. Only a default is null in its own right."""
+    """Drops the nulls with which Parquet gives each tool every parameter that any has. A null default stays."""
     if isinstance(schema, dict):
         return {key: _without_nulls(value) for key, value in schema.items() if value is not None or key == "default"}
     return list(map(_without_nulls, schema)) if isinstance(schema, list) else schema

@@ -1,6 +1,7 @@
-"""Rows of CSV and TSV. Every cell is text, or None if it is empty.
+"""Reads rows of CSV and TSV. Every cell is text, or None if it is empty.
 
-Not read by `datasets`, whose loader pads a short row, and shifts or cuts a long one, without an error.
+The standard library splits the cells. `datasets` would pad a short row, and shift or cut a long one, without an error.
+The delimiter is the one that yields a header with a prompt column, since `csv.Sniffer` gives up on ordinary tables.
 """
 
 import csv
@@ -13,8 +14,7 @@ from typing import TextIO
 
 from pitstop.config.schema import DataConfig
 from pitstop.errors import InputError
-from pitstop.tasks.data.columns import answer_candidates, prompt_candidates
-from pitstop.tasks.data.limits import MAX_ROW_CHARS, Row, Rows, too_long
+from pitstop.tasks.data.table import MAX_ROW_CHARS, Row, Rows, answer_candidates, prompt_candidates, too_long
 
 _DELIMITERS = ",;\t|"
 _REST_OF_A_QUESTION = re.compile(r"(\d{3}\b| [a-z]).*\?")  # of "What is 1,000 + 1?", in a row that omits a cell
@@ -33,16 +33,16 @@ def csv_rows(file: TextIO, name: str, config: DataConfig) -> Rows:
         itertools.chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=padded, strict=True
     )
     header: list[str] = []
-    shape = None
+    checker = None
     where = f"{name}, line {skipped + 1}"
     try:
         for cells in reader:
             cells = [cell.strip() for cell in cells] if padded else cells
             if "".join(cells).strip() and cells != header:  # files that were joined repeat their header
-                if shape:
-                    yield where, shape.row(cells, where)
+                if checker:
+                    yield where, checker.row(cells, where)
                 else:
-                    header, shape = cells, _Shape(cells, delimiter, where, config)
+                    header, checker = cells, _RowChecker(cells, delimiter, where, config)
             where = f"{name}, line {skipped + reader.line_num + 1}"
     except csv.Error as error:
         if "field limit" in str(error):
@@ -50,43 +50,51 @@ def csv_rows(file: TextIO, name: str, config: DataConfig) -> Rows:
         raise InputError(
             f'{where} has a stray quote ({error}); put the whole cell in "quotes", and double those inside it'
         ) from None
-    if shape:
-        shape.finish()
+    if checker:
+        checker.finish()
 
 
-class _Shape:
-    """Holds each row to the header, so that a delimiter inside an unquoted cell cannot shift the cells after it."""
+class _RowChecker:
+    """Checks each row against the header, so that a delimiter in an unquoted cell cannot shift the later cells."""
 
     def __init__(self, header: list[str], delimiter: str, where: str, config: DataConfig) -> None:
         self._names, self._delimiter = column_names(header, where), delimiter
         # A delimiter at the end of every row looks like a shift of an empty last cell, unless that is the answer.
-        self._most = math.inf if answer_candidates(self._names[-1:], config) else len(header)
+        self._most_cells = math.inf if answer_candidates(self._names[-1:], config) else len(header)
         self._prompts = [self._names.index(name) for name in prompt_candidates(self._names[:-1], config)]
         self._answers = [self._names.index(name) for name in answer_candidates(self._names[:-1], config)]
-        self._first: tuple[str, int] | None = None
+        self._first: tuple[str, int] | None = None  # the location and the width of the first row
         self._after_answers: dict[str, str] = {}  # each kind of cell that follows an answer, and where it first did
 
     def row(self, cells: list[str], where: str) -> Row:
         count = len(self._names)
         if cells == ["```"] and count > 1:
             raise InputError(f"{where} is the fence of a Markdown code block; remove it")
-        if not count <= len(cells) <= self._most or "".join(cells[count:]).strip():
+        if not count <= len(cells) <= self._most_cells or "".join(cells[count:]).strip():
             raise self._refusal(f"{where} has {len(cells)} cells, but the header names {count} columns")
-        self._first = first, width = self._first or (where, len(cells))
+        if self._first is None:
+            self._first = where, len(cells)
+        first, width = self._first
         if len(cells) != width:
             longer, most = (where, len(cells)) if len(cells) > width else (first, width)
             raise self._refusal(f"{longer} has {most} cells, but another row has {min(len(cells), width)}")
+        if self._delimiter == ",":
+            self._check_commas(cells, where)
+        return {key: cell or None for key, cell in zip(self._names, cells, strict=False)}
+
+    def _check_commas(self, cells: list[str], where: str) -> None:
+        """Refuses a prompt that an unquoted comma has cut, and notes what follows each answer for `finish`."""
         for place in self._prompts:
             prompt, following = cells[place : place + 2]
-            if self._delimiter == "," and prompt[-1:].isalnum() and _REST_OF_A_QUESTION.fullmatch(following):
+            if prompt[-1:].isalnum() and _REST_OF_A_QUESTION.fullmatch(following):
                 raise self._refusal(f"{where} seems to have its prompt cut in two, before {following!r:.60}")
-        for place in self._answers if self._delimiter == "," else ():
+        for place in self._answers:
             answer, following = cells[place : place + 2]
-            kind = "number" if following[:1].isdigit() else "other"
-            self._after_answers.setdefault(
-                "thousands" if _THOUSANDS.fullmatch(f"{answer},{following}") else kind, where
-            )
-        return {key: cell or None for key, cell in zip(self._names, cells, strict=False)}
+            if _THOUSANDS.fullmatch(f"{answer},{following}"):
+                kind = "thousands"
+            else:
+                kind = "number" if following[:1].isdigit() else "other"
+            self._after_answers.setdefault(kind, where)
 
     def finish(self) -> None:
         """Refuses an answer such as 1,000 that has spilled into a column which otherwise holds no numbers."""
@@ -103,7 +111,7 @@ class _Shape:
 
 
 def is_header(cells: list[str], widest_above: int, config: DataConfig) -> bool:
-    """Below a line as wide as itself, a cell that says "question" is more likely data."""
+    """Tells whether a line is the header. Below a line as wide, a cell that says "question" is more likely data."""
     return bool(prompt_candidates(cells, config) and (len(cells) > widest_above or answer_candidates(cells, config)))
 
 
@@ -115,7 +123,7 @@ def _lines(file: TextIO, name: str) -> Iterator[str]:
 
 
 def _header(top: list[str], config: DataConfig) -> tuple[int, str]:
-    """The place of the line that names the prompt's column, and the delimiter with which it does."""
+    """Returns the index of the line that names the prompt's column, and the delimiter with which it does."""
     widest = 0
     for place, line in enumerate(top):
         splits = {delimiter: _filled(line, delimiter) for delimiter in _DELIMITERS}
@@ -133,7 +141,10 @@ def _filled(line: str, delimiter: str) -> list[str]:
 
 
 def column_names(header: list[str], where: str) -> list[str]:
-    """Spreadsheets leave columns without a name at the end, and pandas leaves one at the start."""
+    """Returns the names in a header, and refuses a repeated one.
+
+    Unnamed columns at the end, which spreadsheets leave, are dropped. Others, such as pandas' index, get a name.
+    """
     last = max(place for place, cell in enumerate(header) if cell.strip())
     names = [cell.strip() or f"column_{place}" for place, cell in enumerate(header[: last + 1], 1)]
     [(commonest, count)] = Counter(names).most_common(1)

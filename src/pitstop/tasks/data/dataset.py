@@ -1,4 +1,4 @@
-"""Tasks, from the rows of the user's files. docs/data.md says what is understood."""
+"""Makes tasks from the rows of the user's files. docs/data.md says what is understood."""
 
 import itertools
 import random
@@ -8,16 +8,13 @@ from typing import Any
 from pitstop.config.schema import DataConfig
 from pitstop.errors import InputError
 from pitstop.tasks.data.cells import as_answer, as_system, as_template_args, as_tools, check_backslashes
-from pitstop.tasks.data.columns import Column, Columns, RewardParameters, plain, value_at
-from pitstop.tasks.data.limits import MAX_COLUMNS, Row
-from pitstop.tasks.data.media import check_no_media
-from pitstop.tasks.data.prefills import check_prefills
+from pitstop.tasks.data.checks import check_no_media, check_no_totals, check_prefills
 from pitstop.tasks.data.row_layout import RowLayout, find_layout
-from pitstop.tasks.data.sources import Sources, Table, tables
+from pitstop.tasks.data.sources import Sources, tables
+from pitstop.tasks.data.table import MAX_COLUMNS, Column, Columns, RewardParameters, Row, Table, plain, value_at
 from pitstop.tasks.task import Task
 
-_ASKED_FOR_BY_NAME = ("data_source", "extra_info")  # by verl's rewards
-_FOOTERS = ("total", "totals", "grand total", "subtotal", "sum", "average")  # as a sheet's last row starts
+_VERL_COLUMNS = ("data_source", "extra_info")  # verl's rewards ask for these by their exact names
 
 
 def read_tasks(sources: Sources, config: DataConfig, reward_parameters: RewardParameters = tuple) -> list[Task]:
@@ -29,7 +26,7 @@ def read_tasks(sources: Sources, config: DataConfig, reward_parameters: RewardPa
     as_template_args(config.template_args, "data.template_args", "the config")
     for table in tables(sources, config):
         tasks += _tasks(table, config, reward_parameters, first_id=len(tasks))
-    names = _names("the tasks", (task.columns for task in tasks))
+    names = _column_names("the tasks", (task.columns for task in tasks))
     for task in tasks:
         if len(task.columns) < len(names):
             task.columns.update({name: None for name in names if name not in task.columns})
@@ -37,7 +34,7 @@ def read_tasks(sources: Sources, config: DataConfig, reward_parameters: RewardPa
 
 
 def in_training_order(tasks: Sequence[Task], seed: int) -> Iterator[Task]:
-    """Every task once in each epoch, shuffled anew, without end."""
+    """Yields every task once in each epoch, shuffled anew, without end."""
     for epoch in itertools.count():
         yield from random.Random(f"{seed} {epoch}").sample(tasks, len(tasks))
 
@@ -50,11 +47,11 @@ def _tasks(table: Table, config: DataConfig, reward_parameters: RewardParameters
             rows.append(row)
     if not rows:
         raise InputError(f"{table.name} has no tasks")
-    names = _names(table.name, rows)
+    names = _column_names(table.name, rows)
     columns = Columns(table.name, rows, names, reward_parameters)
     layout = find_layout(columns, config)
     check_no_media(places, columns, layout.taken)
-    renamed = [name for name in names if plain(name) in _ASKED_FOR_BY_NAME and plain(name) not in names]
+    renamed = [name for name in names if plain(name) in _VERL_COLUMNS and plain(name) not in names]
     escaped = [column for column in (*layout.prompt, layout.system) if column and table.is_json]
 
     tasks = []
@@ -65,8 +62,8 @@ def _tasks(table: Table, config: DataConfig, reward_parameters: RewardParameters
         for name in renamed:
             if name in row:
                 row[plain(name)] = row.pop(name)
-    if not table.is_json and len(tasks) > 1 and _is_a_footer(tasks[-1]):
-        raise InputError(f"{tasks[-1].where} is a row of totals ({tasks[-1].prompt!r}), not a task; remove it")
+    if not table.is_json and len(tasks) > 1:
+        check_no_totals(tasks[-1])
     chats = ((task.where, task.prompt, task.answer) for task in tasks if isinstance(task.prompt, list))
     check_prefills([chat for chat in chats if chat[1][-1]["role"] == "assistant"])
     return tasks
@@ -93,17 +90,15 @@ def _task(number: int, where: str, row: Row, layout: RowLayout, config: DataConf
     )
 
 
-def _is_a_footer(task: Task) -> bool:
-    """Tells a row of totals from a task such as the word "sum" to translate, whose answer is a word."""
-    return str(task.prompt).strip(" :").casefold() in _FOOTERS and not str(task.answer or "")[:1].isalpha()
-
-
 def _cell(read: Callable[[Any, str, str], Any], column: Column | None, row: Row, where: str) -> Any:
     return read(value_at(row, column), ".".join(column), where) if column else None
 
 
-def _names(table: str, rows: Iterable[Row]) -> list[str]:
-    """Every row is given every column, so without a limit rows with names of their own would cost their square."""
+def _column_names(table: str, rows: Iterable[Row]) -> list[str]:
+    """Returns every name that any row has, and refuses too many.
+
+    Every row is given every column, so without a limit rows with names of their own would cost their square.
+    """
     names = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
     if len(names) > MAX_COLUMNS:
         raise InputError(f"there are {len(names):,} columns in {table}, and the limit is {MAX_COLUMNS:,}")

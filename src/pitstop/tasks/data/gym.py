@@ -1,4 +1,4 @@
-"""Tasks that reasoning-gym generates, named as `gym:NAME?key=value&key=value`."""
+"""Generates tasks with reasoning-gym, for a source written as `gym:NAME?key=value&key=value`."""
 
 import dataclasses
 import difflib
@@ -15,7 +15,7 @@ from pitstop.tasks.data.json_rows import decoded_if_json
 
 
 def rows(source: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Where each task is, for error messages, and its columns."""
+    """Yields each generated task's location, for error messages, and its columns."""
     dataset = generator_of(source)
     for index in range(len(dataset)):
         where = f"{source}, task {index}"
@@ -28,6 +28,7 @@ def rows(source: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 @functools.cache
 def generator_of(source: str) -> Any:
+    """Returns the reasoning-gym dataset that a source names, with the settings in its query."""
     try:
         from reasoning_gym.factory import DATASETS
     except ModuleNotFoundError:

@@ -1,15 +1,18 @@
-"""Rows of JSON: objects one after another, or in an array.
+"""Reads rows of JSON: objects one after another, or in an array.
 
-Not read by `datasets`, whose loader gives a column one type: 1.50 becomes 1.5, 3 becomes 3.0, and a date a timestamp.
+The standard library parses each row, and this module only finds where the next starts. `datasets` would give a column
+one type: 1.50 becomes 1.5, 3 becomes 3.0, and a date a timestamp. Streaming parsers such as ijson name no line in their
+errors, set no limit on a row, and refuse the NaN that Python writes.
 """
 
 import json
 import re
 import sys
+from collections import Counter
 from typing import Any, Self, TextIO
 
 from pitstop.errors import InputError
-from pitstop.tasks.data.limits import MAX_DEPTH, MAX_ROW_CHARS, Row, Rows, too_deep, too_long
+from pitstop.tasks.data.table import MAX_DEPTH, MAX_ROW_CHARS, Row, Rows, too_deep, too_long
 
 _CHUNK_CHARS = 1 << 20
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # files that were joined keep their byte-order marks
@@ -18,7 +21,7 @@ _FORMS = "write one JSON object on each line, or an array of them, or name the f
 
 
 class SpelledFloat(float):
-    """A number that prints as its file spells it, such as 1.50."""
+    """Holds a number that prints as its file spells it, such as 1.50."""
 
     __slots__ = ("_spelling",)
     _spelling: str
@@ -33,24 +36,25 @@ class SpelledFloat(float):
 
 
 def json_rows(file: TextIO, name: str) -> Rows:
-    cursor, in_array = _Cursor(file), False
-    while character := cursor.skip_to_next():
-        where = f"{name}, line {cursor.line}"
+    window, in_array = _JsonWindow(file), False
+    while character := window.skip_to_next():
+        where = f"{name}, line {window.line}"
         if character == "{":
-            yield f"{name}, row {cursor.rows + 1}" if in_array else where, _checked(*cursor.decode(name), where)
-        elif character == "[]"[in_array]:
+            row = _checked(*window.decode(name), where)
+            yield f"{name}, row {window.rows}" if in_array else where, row
+        elif character == ("]" if in_array else "["):
             in_array = not in_array
-            cursor.advance(1)
+            window.advance(1)
         elif character == "[":
             raise InputError(f"{where} has arrays nested too deeply to be rows; {_FORMS}")
         else:
-            raise InputError(f"{where} is not a JSON object, but starts {cursor.ahead(30)!r}; {_FORMS}")
+            raise InputError(f"{where} is not a JSON object, but starts {window.ahead(30)!r}; {_FORMS}")
     if in_array:
         raise InputError(f"{name} ends before its array does; was it cut short?")
 
 
 def decoded(text: str, where: str) -> Any:
-    """A value that a cell holds as JSON."""
+    """Decodes a cell that holds JSON, under the limits of a row."""
     try:
         return _checked(_DECODER.decode(text), text, where)
     except RecursionError:
@@ -67,8 +71,11 @@ def decoded_if_json(value: Any) -> Any:
         return value
 
 
-class _Cursor:
-    """Holds only a little more of the file than one row, since an array is often one line of any length."""
+class _JsonWindow:
+    """Moves through a file of JSON, counting its lines and rows.
+
+    It holds little more than one row, since an array is often one line of any length.
+    """
 
     def __init__(self, file: TextIO) -> None:
         self._file, self._text, self._at = file, "", 0
@@ -82,6 +89,7 @@ class _Cursor:
         self._at += count
 
     def skip_to_next(self) -> str:
+        """Skips what separates rows, and returns the next character, or nothing at the end of the file."""
         while True:
             blank = _BETWEEN_ROWS.match(self._text, self._at)
             assert blank
@@ -90,7 +98,7 @@ class _Cursor:
                 return self._text[self._at : self._at + 1]
 
     def decode(self, name: str) -> tuple[Row, str]:
-        """The object that starts here, and its text."""
+        """Returns the object that starts here and its text, and moves past it."""
         while True:
             try:
                 row, end = _DECODER.raw_decode(self._text, self._at)
@@ -128,6 +136,7 @@ class _Cursor:
 
 
 def _checked(value: Any, text: str, where: str) -> Any:
+    """Returns the value, unless it is too long, too deep or has half of a surrogate pair."""
     if len(text) > MAX_ROW_CHARS:
         raise too_long(where)
     if text.count("{") + text.count("[") > MAX_DEPTH and _is_too_deep(value):
@@ -149,14 +158,15 @@ def _is_too_deep(value: Any) -> bool:
 
 
 def _number(spelling: str) -> float:
-    return number if repr(number := float(spelling)) == spelling else SpelledFloat(spelling)
+    number = float(spelling)
+    return number if repr(number) == spelling else SpelledFloat(spelling)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> Row:
     found = {sys.intern(key): value for key, value in pairs}  # or every row holds its own copy of the names
     if len(found) < len(pairs):
-        twice = next(key for key, _ in pairs if found.pop(key, found) is found)
-        raise ValueError(f"the key {twice!r:.60} is there twice")
+        [(repeated, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {repeated!r:.60} is there twice")
     return found
 
 

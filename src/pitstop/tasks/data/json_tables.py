@@ -6,14 +6,14 @@ from typing import Any
 from pitstop.config.schema import DataConfig
 from pitstop.errors import InputError
 from pitstop.tasks.data.cells import holds_messages
-from pitstop.tasks.data.columns import matches, plain, prompt_names, value_at
-from pitstop.tasks.data.limits import MAX_COLUMNS, Row, Rows
+from pitstop.tasks.data.table import MAX_COLUMNS, Row, Rows, matching_columns, plain, prompt_names, value_at
 
 _WRAPPERS = ("data", "rows", "tasks", "examples", "questions", "items")
 _FOR_THE_MODEL = ("system", "system_prompt", "system_message", "tools", "chat_template_kwargs", "instructions")
 
 
 def unwrapped(rows: Rows, name: str, config: DataConfig) -> Rows:
+    """Yields the rows inside a file's only object, if it wraps a table, and otherwise the file's own rows."""
     first = list(itertools.islice(rows, 2))
     inner = _inner_rows(first[0][1], name, config) if len(first) == 1 else None
     if inner is None:
@@ -23,7 +23,7 @@ def unwrapped(rows: Rows, name: str, config: DataConfig) -> Rows:
 
 
 def _inner_rows(whole: Row, name: str, config: DataConfig) -> list[Row] | None:
-    """Returns None if the object is itself a task."""
+    """Returns the rows that an object wraps, or None if the object is itself a task."""
     if whole.keys() - {"index"} == {"columns", "data"} and not _are_rows(whole["data"]):
         return _records(name, whole["data"], columns=whole["columns"])
     prompts = _prompts(whole, config)
@@ -60,10 +60,11 @@ def _are_rows(value: Any) -> bool:
 
 
 def _prompts(row: Row, config: DataConfig) -> list[Any]:
-    return [value_at(row, column) for wanted in prompt_names(config) for column in matches([row], row, wanted)]
+    return [value_at(row, column) for wanted in prompt_names(config) for column in matching_columns([row], row, wanted)]
 
 
 def _records(name: str, data: Any, columns: Any = None) -> list[Row]:
+    """Turns one of pandas' layouts into rows."""
     import pandas
 
     index = None

@@ -15,17 +15,19 @@ _LABELS: dict[str, Sequence[Any]] = {"A": string.ascii_uppercase, "0": range(10*
 _LABELLED = re.compile(r"\(?[A-Z](\)|[.:] )")
 _WRITTEN_LIST = re.compile(r"\s*[\[{]")
 
-BRACES = r"Double a brace that is text, as in \frac{{1}}{{2}}; an empty {} needs no doubling."
+BRACES_HINT = r"Double a brace that is text, as in \frac{{1}}{{2}}; an empty {} needs no doubling."
 
 
 @dataclass(frozen=True)
 class Slot:
+    """Marks where a column's value goes in a template."""
+
     name: str
     first_label: str = ""  # A in {choices:A}
 
 
 def parse_template(template: str) -> list[str | Slot]:
-    """Follows `str.format`, except that `{}` is text and a name is only ever a column's."""
+    """Splits a template into text and slots as `str.format` would, but `{}` is text and a name is only a column's."""
     pieces = list(_pieces(template))
     if not any(isinstance(piece, Slot) for piece in pieces):
         raise InputError(f"data.prompt_template = {template!r:.80} names no column; write one as {{question}}")
@@ -39,7 +41,8 @@ def slot_text(slot: Slot, value: Any, where: str) -> str:
     if isinstance(value, dict) and value.keys() == {"label", "text"} and isinstance(value["text"], list):  # ARC's
         value = dict(zip(value["label"], value["text"], strict=False))
     if slot.first_label and isinstance(value, list) and not all(_LABELLED.match(str(item)) for item in value):
-        if len(value) > len(labels := _LABELS[slot.first_label]):
+        labels = _LABELS[slot.first_label]
+        if len(value) > len(labels):
             raise InputError(f"{where}: {slot.name!r} has more items than there are letters; write {{{slot.name}:1}}")
         value = dict(zip(labels, value, strict=False))
     if isinstance(value, dict):
@@ -50,11 +53,12 @@ def slot_text(slot: Slot, value: Any, where: str) -> str:
 def _pieces(template: str) -> Iterator[str | Slot]:
     start = 0
     for mark in _MARKS.finditer(template):
-        yield (before := template[start : mark.start()])
+        before = template[start : mark.start()]
+        yield before
         start = mark.end()
         if mark[0] in ("{", "}"):
             near = template[max(mark.start() - 20, 0) : start + 20]
-            raise InputError(f"data.prompt_template has a lone {mark[0]} in {near!r}. {BRACES}")
+            raise InputError(f"data.prompt_template has a lone {mark[0]} in {near!r}. {BRACES_HINT}")
         if not mark[1]:
             yield "{}" if mark[0] == "{}" else mark[0][0]
             continue

@@ -10,9 +10,8 @@ from typing import Any
 from pitstop.config.schema import DataConfig
 from pitstop.errors import InputError
 from pitstop.tasks.data.cells import as_prompt, holds_messages, is_empty
-from pitstop.tasks.data.columns import Column, Columns, plain, value_at
-from pitstop.tasks.data.limits import Row
-from pitstop.tasks.data.prompt_template import BRACES, Slot, parse_template, slot_text
+from pitstop.tasks.data.prompt_template import BRACES_HINT, Slot, parse_template, slot_text
+from pitstop.tasks.data.table import Column, Columns, Row, plain, value_at
 from pitstop.tasks.task import Message
 
 # Published datasets keep part of the task in columns of these names.
@@ -25,6 +24,8 @@ _LETTERS = ("a", "b", "c", "d", "e")
 
 @dataclass(frozen=True)
 class RowLayout:
+    """Says which columns of a file hold the prompt, the answer, the system turn, the tools and template arguments."""
+
     prompt: list[Column]  # the columns that make the prompt, in their order
     template: list[str | Slot] | None  # it has a slot for each of them
     answer: Column | None
@@ -34,6 +35,7 @@ class RowLayout:
 
     @functools.cached_property
     def taken(self) -> tuple[str, ...]:
+        """Names the columns that have one of these uses."""
         columns = (*self.prompt, self.answer, self.system, self.tools, self.template_args)
         return tuple(dict.fromkeys(".".join(column) for column in columns if column))
 
@@ -82,7 +84,7 @@ def find_layout(columns: Columns, config: DataConfig) -> RowLayout:
 
     def setting(*names: str, unless: Callable[[Any], bool] = lambda cell: False) -> Column | None:
         """Returns the column of one of these names, unless all that it holds is of another kind."""
-        column = columns.find(names, "rename all but one", but=[*prompt, answer])
+        column = columns.find(names, "rename all but one", exclude=[*prompt, answer])
         cells = [value_at(row, column) for row in columns.rows] if column else []
         filled = [cell for cell in cells if not is_empty(cell)]
         return None if filled and all(map(unless, filled)) else column
@@ -105,6 +107,7 @@ def missing_parts(prompt: Column, names: Sequence[str], rows: Sequence[Row]) -> 
 
 
 def half_a_prompt(table: str, prompt: str, parts: Sequence[str], row: Row, answers: Iterable[Any] = ()) -> InputError:
+    """Returns the error for a table whose prompt lacks `parts`, with a template that would show them."""
     spelled = set(map(str, answers))
     first = "0" if "0" in spelled and spelled <= set(string.digits) else "A"  # MMLU's answers count from 0
 
@@ -115,25 +118,28 @@ def half_a_prompt(table: str, prompt: str, parts: Sequence[str], row: Row, answe
 
     before = [name for name in parts if plain(name) in _BEFORE]
     whole = "\\n".join(map(slot, [*before, prompt, *(name for name in parts if name not in before)]))
-    labels = "\n  {name:A} labels a list from A. Where answers count from 0 or 1, write {name:0} or {name:1}."
-    return InputError(
+    message = (
         f"{table} seems to keep part of each task in {', '.join(map(repr, parts))}, which the model would not see\n"
         f'  To show it all, set data.prompt_template = "{whole}"\n'
         f'  To show {prompt!r} alone, set data.prompt_template = "{{{prompt}}}"'
-        + (labels if f":{first}}}" in whole else "")
     )
+    if f":{first}}}" in whole:
+        message += "\n  {name:A} labels a list from A. Where answers count from 0 or 1, write {name:0} or {name:1}."
+    return InputError(message)
 
 
 def _named_by(slot: Slot, columns: Columns) -> Column:
     if column := columns.named(slot.name, "spell the one to use exactly in data.prompt_template"):
         return column
     raise InputError(
-        f"{columns.table} has no column {slot.name!r:.60} (data.prompt_template); it has {columns.listed}\n  {BRACES}"
+        f"{columns.table} has no column {slot.name!r:.60} (data.prompt_template); it has {columns.listed}\n"
+        f"  {BRACES_HINT}"
     )
 
 
 def _answer_beside(prompt: list[Column], columns: Columns, config: DataConfig) -> Column | None:
-    if answer := columns.answer(config, but=prompt):
+    """Returns the answer's column, and refuses a template that would show it to the model."""
+    if answer := columns.answer(config, exclude=prompt):
         return answer
     if not (shown := columns.answer(config)):
         return None
@@ -172,6 +178,7 @@ def _is_choices(name: str, letters: bool = False) -> bool:
 
 
 def _lacks(prompt: Any, part: Any) -> bool:
+    """Tells whether a prompt's text lacks any text of `part`."""
     if isinstance(part, dict | list):
         return any(_lacks(prompt, item) for item in (part.values() if isinstance(part, dict) else part))
     return isinstance(prompt, str) and not (is_empty(part) or holds_messages(prompt) or str(part).strip() in prompt)

@@ -1,13 +1,14 @@
-"""Finds the files that `data.train` names, and the reader for each."""
+"""Opens the files and datasets that `data.train` names, each with the reader for its format."""
 
 import codecs
 import glob
 import gzip
 import io
+import re
+import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,32 +16,25 @@ from pitstop.config.schema import GYM_PREFIX, HUB_PREFIX, DataConfig
 from pitstop.errors import InputError
 from pitstop.tasks.data import gym
 from pitstop.tasks.data.csv_rows import csv_rows
-from pitstop.tasks.data.dataset_rows import hub_rows, parquet_rows, saved_rows
 from pitstop.tasks.data.json_rows import json_rows
 from pitstop.tasks.data.json_tables import unwrapped
-from pitstop.tasks.data.limits import Rows
+from pitstop.tasks.data.table import Rows, Table
 from pitstop.tasks.data.workbook_rows import workbook_rows
 
 Sources = str | Path | Sequence[str | Path]
 
+_ON_THE_HUB = re.compile(r"hf:(?P<path>[^:\[]+)(:(?P<name>[^:\[]+))?:(?P<split>[^:\[]+(\[.*)?)")
 _SAMPLE_BYTES = 1 << 24
 # chardet is offered the last five so that Cyrillic, Greek or Chinese is refused, and not read as Western accents.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "cp932", "cp949", "big5", "gb18030")
 _BESIDES_UTF_8 = ("utf-16", "cp1252")  # Excel's Unicode text and its plain CSV
 
 
-@dataclass(frozen=True)
-class Table:
-    name: str
-    rows: Rows
-    is_json: bool = False  # only there can a backslash have been taken for an escape
-
-
 def tables(sources: Sources, config: DataConfig) -> Iterator[Table]:
     """Yields a table for each file, each split on the hub and each generator."""
     for source in map(str, [sources] if isinstance(sources, str | Path) else sources):
         if source.startswith(HUB_PREFIX):
-            yield Table(source, hub_rows(source))
+            yield Table(source, _hub_rows(source))
         elif source.startswith(GYM_PREFIX):
             yield Table(source, gym.rows(source))
         else:
@@ -59,7 +53,7 @@ def _paths(source: str) -> list[Path]:
 
 def _table(path: Path, config: DataConfig) -> Table:
     if (path / "state.json").is_file():
-        return Table(str(path), saved_rows(path))
+        return Table(str(path), _saved_rows(path))
     if path.is_dir():
         inside = ", ".join(sorted(child.name for child in path.iterdir())[:10]) or "nothing"
         raise InputError(
@@ -72,7 +66,7 @@ def _table(path: Path, config: DataConfig) -> Table:
     if kind in (".xlsx", ".xlsm"):
         return Table(str(path), workbook_rows(path, config))
     if kind in (".parquet", ".pq"):
-        return Table(str(path), parquet_rows(path))
+        return Table(str(path), _parquet_rows(path))
     if kind in (".csv", ".tsv") or (kind == ".txt" and not _starts_as_json(path)):
         return Table(str(path), _csv_rows(path, config))
     return Table(str(path), _json_rows(path, config), is_json=True)
@@ -101,8 +95,9 @@ def _csv_rows(path: Path, config: DataConfig) -> Rows:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
+    """Opens a file, through gzip if it is named so, and turns a failure to read or decode it into an InputError."""
     try:
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             yield file
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read the tasks in {path}: {getattr(error, 'strerror', None) or error}") from None
@@ -111,3 +106,37 @@ def _opened(path: Path) -> Iterator[Any]:
             f"{path} is not UTF-8 text; save it as UTF-8 (in Excel, as CSV UTF-8), or name it .gz, .parquet or .xlsx "
             "if that is what it is"
         ) from None
+
+
+def _parquet_rows(path: Path) -> Rows:
+    # Not load_dataset(): it reports each use to a download counter, and leaves a copy of the file in its cache.
+    with tempfile.TemporaryDirectory(prefix="pitstop-") as cache:
+        yield from _library_rows(
+            str(path), lambda library: library.Dataset.from_parquet(glob.escape(str(path)), cache_dir=cache)
+        )
+
+
+def _saved_rows(folder: Path) -> Rows:
+    return _library_rows(str(folder), lambda library: library.Dataset.load_from_disk(str(folder)))
+
+
+def _hub_rows(source: str) -> Rows:
+    if not (parts := _ON_THE_HUB.fullmatch(source)):
+        raise InputError(f"write {source} as hf:NAME:SPLIT or hf:NAME:SUBSET:SPLIT, as in hf:openai/gsm8k:main:train")
+    return _library_rows(source, lambda library: library.load_dataset(**parts.groupdict()))
+
+
+def _library_rows(name: str, load: Callable[[Any], Any]) -> Rows:
+    """Reads rows through the `datasets` library, which is passed to `load`."""
+    import datasets
+
+    had_bars = datasets.is_progress_bar_enabled()
+    datasets.disable_progress_bars()
+    try:
+        rows = load(datasets).to_list()
+    except Exception as error:  # the library's, Arrow's and the hub's have no class in common
+        raise InputError(f"cannot read the tasks in {name}: {error.__cause__ or error}") from None
+    finally:
+        if had_bars:
+            datasets.enable_progress_bars()
+    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))

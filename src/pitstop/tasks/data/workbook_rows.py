@@ -1,4 +1,4 @@
-"""Rows of an Excel workbook. Every cell is text, or None if it is empty, as in the CSV that Excel would save."""
+"""Reads rows of an Excel workbook. Every cell is text, or None if it is empty, as in the CSV that Excel would save."""
 
 import datetime
 import itertools
@@ -11,7 +11,7 @@ from typing import Any
 from pitstop.config.schema import DataConfig
 from pitstop.errors import InputError
 from pitstop.tasks.data.csv_rows import HEADER_LINES, column_names, is_header
-from pitstop.tasks.data.limits import Rows
+from pitstop.tasks.data.table import Rows
 
 MAX_UNPACKED_BYTES = 1 << 28
 
@@ -27,8 +27,9 @@ def workbook_rows(path: Path, config: DataConfig) -> Rows:
             f"{path} has tasks on the sheets {', '.join(map(repr, headers))}, of which some may be held out; "
             "save each as a file of its own"
         )
-    # With no prompt column anywhere, the first sheet gives the names for the error.
-    for title, place in (headers or dict.fromkeys(list(sheets)[:1], 0)).items():
+    if sheets and not headers:  # with no prompt column anywhere, the first sheet gives the names for the error
+        headers = {next(iter(sheets)): 0}
+    for title, place in headers.items():
         yield from _rows(f"{path}, sheet {title!r}", sheets[title][place:])
 
 

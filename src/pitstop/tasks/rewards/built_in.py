@@ -1,4 +1,4 @@
-"""The rewards that a config can name without a file."""
+"""Defines the rewards that a config can name without a file."""
 
 import re
 from collections.abc import Callable
@@ -19,6 +19,7 @@ def is_built_in(spec: str) -> bool:
 
 
 def built_in(spec: str, config: Config) -> tuple[Callable[..., float], AnswerCheck | None]:
+    """Returns a built-in reward, and the check of its answers if it has one."""
     if spec.startswith("regex:"):
         return _matching(spec.removeprefix("regex:"))
     table: dict[str, tuple[Callable[..., float], AnswerCheck | None]] = {
@@ -32,12 +33,13 @@ def built_in(spec: str, config: Config) -> tuple[Callable[..., float], AnswerChe
 
 
 def exact(completion: str, answer: Any) -> float:
+    """Returns 1 if what follows the thinking is the answer, or one of a list of answers, else 0."""
     reply = after_thinking(completion)
     return float(reply is not None and reply.strip() in _accepted(answer))
 
 
 def gym_score(completion: str, question: str, metadata: dict[str, Any], gym: str, answer: Any = None) -> float:
-    """By the task's own scorer. Some tasks have many solutions, and so no answer."""
+    """Scores a reply with reasoning-gym's scorer for its task. Some tasks have many solutions, and so no answer."""
     dataset = generator_of(gym)
     from reasoning_gym.utils import extract_answer
 
@@ -56,6 +58,7 @@ def _accepted(answer: Any) -> list[str]:
 
 
 def _matching(text: str) -> tuple[Callable[..., float], AnswerCheck | None]:
+    """Returns the reward `regex:PATTERN`. A group named `answer` is compared with the task's answer."""
     try:
         pattern = _compiled(text)
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""What a reward function is given and what it returns: in Pitstop's convention, in TRL's and in verl's."""
+"""Builds a reward function's arguments and reads its result, in Pitstop's convention, TRL's and verl's."""
 
 import inspect
 import math
@@ -9,14 +9,14 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 from pitstop.config.schema import Config
-from pitstop.tasks.data.columns import plain
+from pitstop.tasks.data.table import plain
 from pitstop.tasks.task import Message, Task, messages_of
 from pitstop.user_code import as_number
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """What rewards see of an episode."""
+    """Holds what rewards see of an episode."""
 
     completion: str
     stopped: bool
@@ -26,16 +26,20 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class RewardValue:
+    """Holds what one reward function gave one completion."""
+
     value: float
     details: dict[str, float] = field(default_factory=dict)  # logged, and not learned from
 
 
 @dataclass(frozen=True)
 class Signature:
-    takes: frozenset[str]
-    needs: frozenset[str]
-    takes_all: bool
+    """Describes a reward function's parameters, which tell its convention and the arguments that it gets."""
+
+    takes: frozenset[str]  # the names of its parameters
+    needs: frozenset[str]  # those without a default
+    takes_all: bool  # it has **kwargs
     is_async: bool
 
     @classmethod
@@ -55,15 +59,17 @@ class Signature:
         return bool(self.takes & lists) and not self.takes & {"completion", "solution_str"}
 
     def chosen(self, offered: dict[str, Any]) -> dict[str, Any]:
+        """Returns those of the offered arguments that the function takes."""
         return {name: value for name, value in offered.items() if self.takes_all or name in self.takes}
 
 
-def for_one(signature: Signature, task: Task, attempt: Attempt) -> dict[str, Any]:
-    """The arguments on offer to a function that scores one completion."""
+def arguments_for_one(signature: Signature, task: Task, attempt: Attempt) -> dict[str, Any]:
+    """Returns the arguments on offer to a function that scores one completion."""
     columns = _columns(task)
     ours = {"completion": attempt.completion, "prompt": task.prompt, "answer": task.answer, "stopped": attempt.stopped}
     # A column wins over these two: datasets of meetings and of speech have a transcript.
-    offered = ours | {"transcript": attempt.transcript, "completion_tokens": len(attempt.ids)} | columns | ours
+    unless_a_column = {"transcript": attempt.transcript, "completion_tokens": len(attempt.ids)}
+    offered = ours | unless_a_column | columns | ours  # ours come first in error messages, and win over columns
     if "solution_str" not in signature.takes:
         return offered
     # verl passes no column, so none may displace a default such as `score=1.0`.
@@ -75,8 +81,8 @@ def for_one(signature: Signature, task: Task, attempt: Attempt) -> dict[str, Any
     }
 
 
-def for_group(task: Task, attempts: Sequence[Attempt], config: Config, as_messages: bool) -> dict[str, Any]:
-    """The arguments that TRL's GRPOTrainer passes, but for those of a `Logbook`."""
+def arguments_for_group(task: Task, attempts: Sequence[Attempt], config: Config, as_messages: bool) -> dict[str, Any]:
+    """Returns the arguments that TRL's GRPOTrainer passes, except those of a `TrlLog`."""
     as_messages = as_messages or not isinstance(task.prompt, str)
     columns = {"answer": task.answer} | _columns(task)
     return {
@@ -89,13 +95,13 @@ def for_group(task: Task, attempts: Sequence[Attempt], config: Config, as_messag
 
 
 def _columns(task: Task) -> dict[str, Any]:
-    """Each also under its plain name, as `max_words` for `Max Words`, unless two have the same."""
+    """Returns a task's columns, each also under its plain name (`max_words` for `Max Words`) unless two share it."""
     uses = Counter(map(plain, task.columns))
     return task.columns | {plain(name): value for name, value in task.columns.items() if uses[plain(name)] == 1}
 
 
-class Logbook:
-    """Takes what a TRL function logs about a group."""
+class TrlLog:
+    """Collects what a TRL function logs about a group, through `log_extra` and `log_metric`."""
 
     def __init__(self, size: int) -> None:
         self.rows: list[dict[str, Any]] = [{} for _ in range(size)]
@@ -109,23 +115,25 @@ class Logbook:
         self._log_extra(name, [value] * len(self.rows))
 
 
-def verdict_of(result: Any, logged: Mapping[str, Any]) -> Verdict:
-    """From a number, or verl's dict. Raises ValueError with what the result is not."""
+def reward_value_of(result: Any, logged: Mapping[str, Any]) -> RewardValue:
+    """Reads a result that is a number, or verl's dict. Raises ValueError that says what is wrong with it."""
     if isinstance(result, Mapping):
         if "score" not in result:
             raise ValueError('has no "score"')
         result, logged = result["score"], {key: value for key, value in result.items() if key != "score"}
-    if not math.isfinite(value := as_number(result)):
+    value = as_number(result)
+    if not math.isfinite(value):
         raise ValueError("is not a finite number")
-    return Verdict(value, {key: number for key, each in logged.items() if math.isfinite(number := as_number(each))})
+    details = {key: as_number(each) for key, each in logged.items()}
+    return RewardValue(value, {key: number for key, number in details.items() if math.isfinite(number)})
 
 
-def verdicts_of(results: Any, logbook: Logbook) -> list[Verdict | None]:
-    """From TRL's list, in which None means that the reward does not apply. Raises ValueError likewise."""
+def reward_values_of(results: Any, log: TrlLog) -> list[RewardValue | None]:
+    """Reads TRL's list, in which None means that the reward does not apply. Raises ValueError likewise."""
     results = results.tolist() if hasattr(results, "tolist") else results
-    if not isinstance(results, list | tuple) or len(results) != len(logbook.rows):
-        raise ValueError(f"is not a list of {len(logbook.rows)}, one for each completion")
+    if not isinstance(results, list | tuple) or len(results) != len(log.rows):
+        raise ValueError(f"is not a list of {len(log.rows)}, one for each completion")
     try:
-        return [r if r is None else verdict_of(r, row) for r, row in zip(results, logbook.rows, strict=True)]
+        return [r if r is None else reward_value_of(r, row) for r, row in zip(results, log.rows, strict=True)]
     except ValueError as error:
         raise ValueError(f"holds a value that {error}") from None

@@ -10,7 +10,7 @@ from pitstop.config.schema import Config
 from pitstop.errors import InputError, RewardError
 from pitstop.tasks.forks import awaited
 from pitstop.tasks.rewards.built_in import NAMES, built_in, is_built_in
-from pitstop.tasks.rewards.conventions import Logbook, Signature, Verdict, verdict_of, verdicts_of
+from pitstop.tasks.rewards.conventions import RewardValue, Signature, TrlLog, reward_value_of, reward_values_of
 from pitstop.user_code import described, load_function
 
 Source = str | Callable[..., Any]  # as `reward.functions` names it, or the function itself
@@ -52,20 +52,20 @@ class RewardFunction:
             except ValueError as error:
                 raise RewardError(f"{where}: {error} (checked for {self._label})") from None
 
-    def call(self, arguments: dict[str, Any], size: int) -> list[Verdict | None]:
-        logbook = Logbook(size)
+    def call(self, arguments: dict[str, Any], size: int) -> list[RewardValue | None]:
+        log = TrlLog(size)
         with self._blamed():
-            result = awaited(self._start(arguments, logbook))
-        return self._verdicts(result, logbook)
+            result = awaited(self._start(arguments, log))
+        return self._values(result, log)
 
-    async def call_async(self, arguments: dict[str, Any], size: int) -> list[Verdict | None]:
-        logbook = Logbook(size)
+    async def call_async(self, arguments: dict[str, Any], size: int) -> list[RewardValue | None]:
+        log = TrlLog(size)
         with self._blamed():
-            result = await self._start(arguments, logbook)
-        return self._verdicts(result, logbook)
+            result = await self._start(arguments, log)
+        return self._values(result, log)
 
-    def _start(self, arguments: dict[str, Any], logbook: Logbook) -> Any:
-        logging = self._signature.chosen(logbook.arguments) if self._signature.is_trl else {}
+    def _start(self, arguments: dict[str, Any], log: TrlLog) -> Any:
+        logging = self._signature.chosen(log.arguments) if self._signature.is_trl else {}
         return self._function(**arguments | logging)
 
     @contextmanager
@@ -75,9 +75,9 @@ class RewardFunction:
         except (Exception, SystemExit) as error:
             raise RewardError(f"{self._label} raised {described(error, self._function)}") from None
 
-    def _verdicts(self, result: Any, logbook: Logbook) -> list[Verdict | None]:
+    def _values(self, result: Any, log: TrlLog) -> list[RewardValue | None]:
         try:
-            return verdicts_of(result, logbook) if self._signature.is_trl else [verdict_of(result, {})]
+            return reward_values_of(result, log) if self._signature.is_trl else [reward_value_of(result, {})]
         except ValueError as error:
             raise RewardError(f"{self._label} returned {result!r:.60}, which {error}") from None
 

@@ -13,7 +13,14 @@ from pitstop.config.schema import Config
 from pitstop.errors import RewardError
 from pitstop.tasks.clock import Cancelled, Clock, Overdue
 from pitstop.tasks.forks import Died, Forks
-from pitstop.tasks.rewards.conventions import Attempt, Logbook, Signature, Verdict, for_group, for_one
+from pitstop.tasks.rewards.conventions import (
+    Attempt,
+    RewardValue,
+    Signature,
+    TrlLog,
+    arguments_for_group,
+    arguments_for_one,
+)
 from pitstop.tasks.rewards.function import RewardFunction, Source, label_of, name_of
 from pitstop.tasks.task import Task
 
@@ -40,7 +47,7 @@ class Reward:
         signature, checks_answers = await self._described()
         text = "42" if tasks[0].answer is None else str(tasks[0].answer)
         trial = Attempt(text, True, [{"role": "assistant", "content": text}], ids=[0], version=0)
-        offered = [*self._offered(signature, tasks[0], [trial]), *(Logbook(0).arguments if signature.is_trl else ())]
+        offered = [*self._offered(signature, tasks[0], [trial]), *(TrlLog(0).arguments if signature.is_trl else ())]
         if missing := sorted(signature.needs.difference(offered)):
             raise RewardError(
                 f"{self._label} takes {', '.join(missing)}, which {tasks[0].where} does not have; "
@@ -58,7 +65,7 @@ class Reward:
             await self._untimed(RewardFunction.check_answers, [(task.where, task.answer) for task in tasks])
         await self._try(signature, tasks[0], trial)
 
-    async def __call__(self, task: Task, attempts: Sequence[Attempt]) -> list[Verdict | None]:
+    async def __call__(self, task: Task, attempts: Sequence[Attempt]) -> list[RewardValue | None]:
         """None where the reward does not apply."""
         signature = await self.signature()
         calls = [attempts] if signature.is_trl else [[attempt] for attempt in attempts]
@@ -78,7 +85,7 @@ class Reward:
         problems = "\nGiven messages in place of text, ".join(dict.fromkeys(failures))
         raise RewardError(f"{problems}\n  (a trial call before training)")
 
-    async def _call(self, signature: Signature, task: Task, attempts: Sequence[Attempt]) -> list[Verdict | None]:
+    async def _call(self, signature: Signature, task: Task, attempts: Sequence[Attempt]) -> list[RewardValue | None]:
         call = signature.chosen(self._offered(signature, task, attempts)), len(attempts)
         limit_s = self._config.reward.timeout_s
         try:
@@ -98,8 +105,8 @@ class Reward:
 
     def _offered(self, signature: Signature, task: Task, attempts: Sequence[Attempt]) -> dict[str, Any]:
         if signature.is_trl:
-            return for_group(task, attempts, self._config, self._as_messages)
-        return for_one(signature, task, attempts[0])
+            return arguments_for_group(task, attempts, self._config, self._as_messages)
+        return arguments_for_one(signature, task, attempts[0])
 
     async def _described(self) -> tuple[Signature, bool]:
         self._description = self._description or await self._untimed(RewardFunction.describe)

@@ -1,4 +1,4 @@
-"""Finds a completion's final answer. It does not judge it: `math_reward` does that."""
+"""Finds a completion's final answer. The module `reward` judges it."""
 
 # ruff: noqa: RUF001
 
@@ -58,12 +58,16 @@ _CHOICE = re.compile(r"\W*[A-J]\W*")
 
 @dataclass(frozen=True)
 class FinalAnswer:
+    """Holds the values that a completion gives as its answer, as they are written."""
+
     values: tuple[str, ...] = ()  # several for a list: the parts of one answer, or guesses
     asserted: bool = True  # False for a value that merely occurs, and so may be a part of the question
 
 
 @dataclass(frozen=True)
 class _Mark:
+    """Holds one box, answer tag or label: where it is in the reply, and the values that it gives."""
+
     kind: str
     start: int
     end: int
@@ -159,7 +163,7 @@ def _labelled(text: str, in_words: bool, follows_mark: bool) -> tuple[str, ...]:
 
 
 def _after_label(label: str, sentence: Prose, is_last: bool, in_words: bool) -> tuple[str, ...]:
-    """Four hashes also start a heading, and `Answer:` may start a worked solution. Neither gives an answer."""
+    """Returns the values after a label. `####` as a heading, or `Answer:` before a worked solution, gives none."""
     whole = _GLOSS.sub(r"\1", sentence.plain())
     is_working = "=" in whole and not ASSIGNMENT.fullmatch(whole)
     is_heading = label == "####" and has_words(sentence) and (not is_last or (whole[:1].isupper() and not in_words))
@@ -175,7 +179,7 @@ def _after_label(label: str, sentence: Prose, is_last: bool, in_words: bool) -> 
 
 
 def _after_phrase(sentence: Prose, in_words: bool) -> tuple[str, ...]:
-    """A remark on an answer, such as "the answer is correct", gives none."""
+    """Returns the values after "the answer is". A remark such as "the answer is correct" gives none."""
     whole = _GLOSS.sub(r"\1", sentence.plain()).rstrip("!")
     if in_words:
         is_remark = re.match(r"correct|right|as follows|consistent|reasonable|[-\d]", whole)

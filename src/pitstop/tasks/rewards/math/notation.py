@@ -100,6 +100,8 @@ _NUMBER = re.compile(
 
 @dataclass(frozen=True)
 class Written:
+    """Holds one answer as plain LaTeX, with its units set aside."""
+
     latex: str  # without units
     whole: str  # with whatever was taken for a unit, since `2 m` may also be a product
     units: frozenset[str]
@@ -110,7 +112,7 @@ class Written:
 
     @functools.cached_property
     def number(self) -> Fraction | None:
-        """The exact value of an integer, a decimal, a fraction, a mixed number or scientific notation."""
+        """Returns the exact value of an integer, a decimal, a fraction, a mixed number or scientific notation."""
         if not (found := _NUMBER.fullmatch(self.compact)):
             return None
         if found["below"]:

@@ -43,7 +43,7 @@ _BASED = re.compile(r"\(?(\d[\dA-F.]*|[A-F][\dA-F]+)\)?_\{?(\w+)\}?")  # 31_5
 
 
 class _TooSlow(BaseException):
-    """It is not an Exception, so as to pass the handlers of sympy and math-verify."""
+    """Interrupts a parse or a comparison. It is not an Exception, so as to pass sympy's and math-verify's handlers."""
 
 
 def math(completion: str, answer: Any) -> float:
@@ -273,7 +273,7 @@ def _as_formulas(reference: Written, given: Written) -> bool:
 
 
 def _is_huge(formula: Any) -> bool:
-    """Looks at inner terms first, so that it never works out a tower of powers."""
+    """Tells whether a formula is too large to work out. Inner terms go first, so no tower of powers is evaluated."""
     if any(map(_is_huge, getattr(formula, "args", ()))):
         return True
     kind = type(formula).__name__

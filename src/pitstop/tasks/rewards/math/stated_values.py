@@ -117,7 +117,7 @@ _CHOICE = re.compile(  # "(B)", "option B", "it is B."
 
 @dataclass(frozen=True)
 class Prose:
-    """A text and its outline, in which each character of a formula is replaced by a placeholder."""
+    """Holds a text and its outline, in which each character of a formula is replaced by a placeholder."""
 
     text: str
     outline: str
@@ -148,7 +148,7 @@ class Prose:
 
 
 class _Standing(IntEnum):
-    """How firmly a sentence puts a value forward."""
+    """Ranks how firmly a sentence puts a value forward."""
 
     MENTIONED = 0  # it does not count
     REASON = 1  # after "because", before "so", or in brackets
@@ -161,6 +161,8 @@ class _Standing(IntEnum):
 
 @dataclass(frozen=True)
 class _Value:
+    """Holds a number or a formula that was found in prose, with its position and its unit."""
+
     start: int
     end: int  # after its unit
     written: str

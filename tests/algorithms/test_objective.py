@@ -1,6 +1,6 @@
 import pytest
 
-from pitstop.algorithms.schedule import lr_factor
+from pitstop.algorithms.objective import lr_factor
 
 
 @pytest.mark.parametrize(
