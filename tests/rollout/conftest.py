@@ -1,0 +1,3 @@
+from tests.tasks.conftest import environment, play
+
+__all__ = ["environment", "play"]
