@@ -251,6 +251,7 @@ class Node:
     cpus: int
     gpus: int
     busy_gpus: int = 0
+    shared: bool = False  # nothing reserves its CPUs and GPUs, so a run may put several processes on each
 
 
 @dataclass(frozen=True)

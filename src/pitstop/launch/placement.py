@@ -1,9 +1,16 @@
-"""Decides where each process runs on a cluster. A rank has a GPU to itself or, without GPUs, a CPU."""
+"""Decides on which node, and on which of its GPUs, each trainer rank and each replica runs.
+
+A rank takes one slot: a GPU or, in a run on CPUs, a CPU. This machine is a cluster of one node, which is `shared`: its
+slots are not reserved, and are used again once all are taken.
+"""
 
 import itertools
+import math
 import os
+import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from pitstop.config.schema import Config
@@ -17,7 +24,7 @@ _OF_AN_EVEN_SHARE = 0.7  # what a replica takes where it shares a GPU; a trainer
 
 @dataclass(frozen=True)
 class Assignment:
-    """Where one command runs."""
+    """Says where one command runs, and how many ranks it has."""
 
     node: Node
     gpus: list[int]  # none on a CPU
@@ -26,12 +33,14 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Placement:
+    """Holds an assignment for every command of a run, and what must be reserved for them."""
+
     ranks: list[Assignment]  # of the trainer
-    replicas: list[list[Assignment]]  # for each that Pitstop starts, a assignment on every node that it spans
+    replicas: list[list[Assignment]]  # for each that Pitstop starts, an assignment on every node that it spans
     teachers: list[list[Assignment]]  # likewise
-    take_turns: bool = False  # the trainer is off the GPUs whenever the engines are on them
-    claims: tuple[Claim, ...] = ()  # on a cluster
-    remote: bool = False  # some of them are not on the controller's node
+    take_turns: bool  # the trainer is off the GPUs whenever the engines are on them
+    claims: tuple[Claim, ...]  # on the nodes that are not shared
+    remote: bool  # some commands are not on the controller's node
 
     @property
     def servers(self) -> list[Assignment]:
@@ -39,7 +48,7 @@ class Placement:
 
     @property
     def overlaps(self) -> bool:
-        """Whether an engine is on one of the trainer's GPUs."""
+        """Says whether an engine is on one of the trainer's GPUs."""
         return bool(set(_gpus(self.ranks)) & set(_gpus(itertools.chain(*self.replicas))))
 
     def share(self, assignment: Assignment) -> float:
@@ -51,135 +60,154 @@ class Placement:
 
 
 def this_machine(gpus: int = 0) -> Node:
-    return Node(LOOPBACK, len(os.sched_getaffinity(0)), gpus)
+    return Node(LOOPBACK, len(os.sched_getaffinity(0)), gpus, shared=True)
 
 
-def servers_to_start(config: Config) -> tuple[int, int]:
-    """Replicas of the engine, and of the teacher."""
-    teachers = 0 if config.teacher.urls or not config.teacher.model else config.teacher.replicas
-    return 0 if config.engine.urls else config.engine.replicas, teachers
+def place(config: Config, nodes: Sequence[Node]) -> Placement:
+    """Returns the placement with the trainer on the fewest nodes, and then on the earliest in `nodes`.
 
+    The controller's own node comes first in `nodes`. Raises InputError, with what is missing, if the run does not fit.
+    """
+    on_gpus = config.device == "cuda"
+    if on_gpus and nodes[0].shared:
+        _check_gpus(config, nodes[0].gpus)
+    candidates = []
+    for first in nodes:
+        with suppress(_NoRoomError):
+            candidates.append(_place_in_order(config, [first, *(node for node in nodes if node != first)], nodes[0]))
+    if not candidates:
+        raise InputError(_shortage(config, nodes))
 
-def place(config: Config, gpus: int) -> Placement:
-    """Gives each process its own GPUs while there are enough. After that, or if colocated, replicas share."""
-    ranks, tp, (replicas, teachers) = config.trainer.ranks, config.engine.tp, servers_to_start(config)
-    node, on_gpus = this_machine(gpus), config.device == "cuda"
-    wants = {"trainer.ranks": ranks, "engine.tp": replicas and tp, "teacher.tp": teachers and config.teacher.tp}
-    for key, wanted in wants.items():
-        if on_gpus and wanted > gpus:
-            raise InputError(
-                f"{key} = {wanted} needs {wanted} GPUs, and {gpus} can be seen; lower it or set device=cpu"
-            )
+    def nodes_used(placement: Placement) -> tuple[int, int]:
+        return len({rank.node for rank in placement.ranks}), len(placement.claims) if on_gpus else 0
 
-    def assignments(count: int, size: int, start: int) -> list[Assignment]:
-        return [Assignment(node, each, size) for each in (_runs(count, size, start, gpus) if on_gpus else [[]] * count)]
-
-    engines = assignments(replicas, tp, 0 if config.cluster.colocate else ranks)
-    scorers = assignments(teachers, config.teacher.tp, max([ranks - 1, *(gpu for _, gpu in _gpus(engines))]) + 1)
-    take_turns = on_gpus and config.cluster.colocate and config.trainer.offload
-    return Placement(
-        assignments(ranks, 1, 0),
-        [[assignment] for assignment in engines],
-        [[assignment] for assignment in scorers],
-        take_turns,
-    )
+    return min(candidates, key=nodes_used)
 
 
 def threads_for(assignment: Assignment, working: Sequence[Assignment]) -> str:
-    """For each of its ranks, while all those assignments work at the same time."""
+    """Returns OMP_NUM_THREADS for each of a command's ranks, given all the commands that work at the same time."""
     ranks = sum(other.ranks for other in working if other.node == assignment.node)
     return os.environ.get("OMP_NUM_THREADS") or str(max(1, assignment.node.cpus // ranks))
+
+
+class _NoRoomError(Exception):
+    """The nodes have too few free slots in a row."""
+
+
+@dataclass
+class _Slots:
+    """Hands out each node's slots in order."""
+
+    on_gpus: bool
+    taken: Counter[Node] = field(default_factory=Counter)
+
+    def capacity(self, node: Node) -> int:
+        if self.on_gpus:
+            return node.gpus
+        return sys.maxsize if node.shared else node.cpus
+
+    def take_groups(self, count: int, tp: int, nodes: Sequence[Node]) -> list[list[Assignment]]:
+        """Places groups of `tp` ranks. One spans nodes only if none could hold it, and then in the fewest equal parts."""
+        largest = max(1, *map(self.capacity, nodes))
+        size = max(ranks for ranks in range(1, tp + 1) if tp % ranks == 0 and ranks <= largest)
+        parts = iter(self._take(count * tp // size, size, nodes))
+        return [[next(parts) for _ in range(tp // size)] for _ in range(count)]
+
+    def _take(self, count: int, size: int, nodes: Sequence[Node]) -> list[Assignment]:
+        """Takes `count` runs of `size` consecutive slots, and fills each node before the next."""
+        found: list[Assignment] = []
+        for node in nodes:
+            for start in itertools.islice(self._starts(node, size), count - len(found)):
+                found.append(Assignment(node, list(range(start, start + size)) if self.on_gpus else [], size))
+                self.taken[node] = max(self.taken[node], start + size)
+        if len(found) < count:
+            raise _NoRoomError
+        return found
+
+    def _starts(self, node: Node, size: int) -> Iterable[int]:
+        """Gives the first slot of each free run. On a shared node it goes on with the taken ones, round and round."""
+        taken, stop = self.taken[node], self.capacity(node) - size + 1
+        free = range(taken, stop, size)
+        return itertools.cycle(itertools.chain(free, range(0, min(taken, stop), size))) if node.shared else free
+
+
+def _place_in_order(config: Config, nodes: Sequence[Node], home: Node) -> Placement:
+    """Places the trainer, then the engines, then the teacher. `home` is the controller's node."""
+    on_gpus, colocate = config.device == "cuda", config.cluster.colocate
+    replica_count, teacher_count = _servers_to_start(config)
+    slots = _Slots(on_gpus)
+    # Tensor-parallel ranks talk the most, so they stay together as a replica's do. Whether tp divides the ranks is for
+    # the trainer to check.
+    tp = math.gcd(config.trainer.ranks, config.trainer.tp)
+    parts = itertools.chain(*slots.take_groups(config.trainer.ranks // tp, tp, nodes))
+    ranks = [Assignment(part.node, part.gpus[index : index + 1]) for part in parts for index in range(part.ranks)]
+    trainers = slots.taken.copy()
+    if colocate:
+        slots.taken.clear()
+    # GPUs are packed, so that weights cross fewer links. Processes on CPUs are kept apart, as each can fill a node.
+    beside_trainer = on_gpus or colocate
+    nodes = sorted(nodes, key=lambda node: (node in trainers) != beside_trainer)
+    replicas = slots.take_groups(replica_count, config.engine.tp, nodes)
+    slots.taken |= trainers
+    teachers = slots.take_groups(teacher_count, config.teacher.tp, nodes)
+    claims = tuple(
+        Claim(node.address, min(count, node.cpus), count if on_gpus else 0)
+        for node, count in slots.taken.items()
+        if not node.shared
+    )
+    take_turns = on_gpus and colocate and config.trainer.offload
+    return Placement(ranks, replicas, teachers, take_turns, claims, remote=any(node != home for node in slots.taken))
+
+
+def _servers_to_start(config: Config) -> tuple[int, int]:
+    """Returns how many replicas of the engine, and of the teacher, Pitstop starts itself."""
+    teachers = 0 if config.teacher.urls or not config.teacher.model else config.teacher.replicas
+    return 0 if config.engine.urls else config.engine.replicas, teachers
 
 
 def _gpus(assignments: Iterable[Assignment]) -> list[tuple[Node, int]]:
     return [(assignment.node, gpu) for assignment in assignments for gpu in assignment.gpus]
 
 
-def _runs(count: int, size: int, start: int, gpus: int) -> list[list[int]]:
-    """Runs of `size` GPUs from `start` on, and then from the first again."""
-    firsts = [*range(start, gpus - size + 1, size), *range(0, min(start, gpus - size + 1), size)]
-    return [[*range(first, first + size)] for first in itertools.islice(itertools.cycle(firsts), count)]
-
-
-class _NoRoomError(Exception):
-    pass
-
-
-@dataclass
-class _Room:
-    on_gpus: bool
-    taken: Counter[Node] = field(default_factory=Counter)
-
-    def size(self, node: Node) -> int:
-        return node.gpus if self.on_gpus else node.cpus
-
-    def take(self, ranks: int, nodes: Sequence[Node]) -> Assignment:
-        """On the first of the nodes that has room."""
-        for node in nodes:
-            if (first := self.taken[node]) + ranks <= self.size(node):
-                self.taken[node] += ranks
-                return Assignment(node, [*range(first, first + ranks)] * self.on_gpus, ranks)
-        raise _NoRoomError
-
-    def servers(self, count: int, tp: int, nodes: Sequence[Node]) -> list[list[Assignment]]:
-        """A replica spans nodes only if none could hold it, and then in as few equal parts as it can."""
-        largest = max(map(self.size, nodes))
-        part = max(ranks for ranks in range(1, tp + 1) if tp % ranks == 0 and ranks <= max(1, largest))
-        return [[self.take(part, nodes) for _ in range(tp // part)] for _ in range(count)]
-
-
-def spread(config: Config, nodes: Sequence[Node]) -> Placement:
-    """Of the layouts that fit, one with the trainer on the fewest nodes, and then on the earliest in `nodes`."""
-    layouts = []
-    for first in nodes:
-        try:
-            layouts.append(_layout(config, [first, *(node for node in nodes if node != first)], nodes[0]))
-        except _NoRoomError:
-            continue
-    if not layouts:
-        raise InputError(_shortage(config, nodes))
-    on_gpus = config.device == "cuda"
-    return min(
-        layouts, key=lambda each: (len({assignment.node for assignment in each.ranks}), on_gpus and len(each.claims))
-    )
-
-
-def _layout(config: Config, nodes: Sequence[Node], home: Node) -> Placement:
-    on_gpus, colocate, (replicas, teachers) = config.device == "cuda", config.cluster.colocate, servers_to_start(config)
-    room = _Room(on_gpus)
-    # Tensor-parallel ranks talk the most, so they stay together as a replica's do.
-    groups = room.servers(config.trainer.ranks // config.trainer.tp, config.trainer.tp, nodes)
-    ranks = [Assignment(s.node, s.gpus[i : i + 1]) for s in itertools.chain(*groups) for i in range(s.ranks)]
-    trainers = room.taken.copy()
-    if colocate:
-        room.taken.clear()
-    # GPUs are packed, so that weights cross fewer links. Processes on CPUs are kept apart, as each can fill a node.
-    nodes = sorted(nodes, key=lambda node: (node in trainers) != (on_gpus or colocate))
-    engines = room.servers(replicas, config.engine.tp, nodes)
-    room.taken |= trainers
-    scorers = room.servers(teachers, config.teacher.tp, nodes)
-    claims = tuple(Claim(node.address, min(n, node.cpus), n * on_gpus) for node, n in room.taken.items())
-    remote = any(node != home for node in room.taken)
-    return Placement(ranks, engines, scorers, on_gpus and colocate and config.trainer.offload, claims, remote)
+def _check_gpus(config: Config, gpus: int) -> None:
+    """Refuses what even a shared node cannot hold: two ranks of the trainer, or of one replica, on the same GPU."""
+    replicas, teachers = _servers_to_start(config)
+    needs = {
+        "trainer.ranks": config.trainer.ranks,
+        "engine.tp": config.engine.tp if replicas else 0,
+        "teacher.tp": config.teacher.tp if teachers else 0,
+    }
+    for key, needed in needs.items():
+        if needed > gpus:
+            raise InputError(
+                f"{key} = {needed} needs {needed} GPUs, and {gpus} can be seen; lower it or set device=cpu"
+            )
 
 
 def _shortage(config: Config, nodes: Sequence[Node]) -> str:
-    room, (replicas, teachers) = _Room(config.device == "cuda"), servers_to_start(config)
-    unit = "GPU" if room.on_gpus else "CPU"
-    trainer, engines, scorers = config.trainer.ranks, replicas * config.engine.tp, teachers * config.teacher.tp
-    colocated, free = max(trainer, engines) + scorers, sum(map(room.size, nodes))
-    needed = colocated if config.cluster.colocate else trainer + engines + scorers
-    uses = {"the trainer": trainer, "the engines" + ", on the same" * config.cluster.colocate: engines}
-    uses["the teacher"] = scorers
+    """Says what the run needs, what each node has, and what to try."""
+    slots, colocate = _Slots(config.device == "cuda"), config.cluster.colocate
+    replica_count, teacher_count = _servers_to_start(config)
+    trainer, engines = config.trainer.ranks, replica_count * config.engine.tp
+    teacher = teacher_count * config.teacher.tp
+    if_colocated, free = max(trainer, engines) + teacher, sum(map(slots.capacity, nodes))
+    needed = if_colocated if colocate else trainer + engines + teacher
+
+    unit = ("GPU" if slots.on_gpus else "CPU") + ("" if needed == 1 else "s")
+    uses = {
+        "the trainer": trainer,
+        "the engines, on the same" if colocate else "the engines": engines,
+        "the teacher": teacher,
+    }
     lack = f"{needed - free} missing" if needed > free else "enough, but the ranks of one tp group need theirs together"
-    each = (
-        f"{node.address} has {room.size(node)}" + f" and {node.busy_gpus} in use" * (room.on_gpus * node.busy_gpus > 0)
-        for node in nodes
-    )
+    per_node = []
+    for node in nodes:
+        busy = f" and {node.busy_gpus} in use" if slots.on_gpus and node.busy_gpus else ""
+        per_node.append(f"{node.address} has {slots.capacity(node)}{busy}")
+    advice = "Add nodes, or lower the ranks, replicas or tp"
+    if if_colocated <= free < needed:
+        advice += ", or set cluster.colocate = true"
     return (
-        f"the run needs {needed} {unit}{'s' * (needed != 1)} "
-        f"({'; '.join(f'{count} for {use}' for use, count in uses.items() if count)}), "
-        f"and the cluster has {free} free: {lack}. {', '.join(each)}. Add nodes, or lower the ranks, replicas or tp"
-        + ", or set cluster.colocate = true"
-        * (colocated <= free < needed)
+        f"the run needs {needed} {unit} ({'; '.join(f'{count} for {use}' for use, count in uses.items() if count)}), "
+        f"and the cluster has {free} free: {lack}. {', '.join(per_node)}. {advice}"
     )

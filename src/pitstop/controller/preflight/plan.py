@@ -20,7 +20,7 @@ from pitstop.controller.preflight.unused_columns import unused_columns
 from pitstop.errors import InputError
 from pitstop.launch.addresses import host_for
 from pitstop.launch.interpreters import check_interpreter
-from pitstop.launch.placement import Placement, place, spread
+from pitstop.launch.placement import Placement, place, this_machine
 from pitstop.models.huggingface import ModelInfo, inspect_model
 from pitstop.protocols import Engine, Launcher, Node, TrainerBackend
 from pitstop.refit import RefitError, transports
@@ -77,8 +77,8 @@ def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run, rewa
             run(reward.check(some))
     unused = unused_columns([*tasks, *held_out], [run(reward.signature()) for reward in loaded], asked)
 
-    host, nodes = host_for(asked.engine.urls), launcher.nodes()
-    config, placement = _placed(asked, nodes, host)
+    host = host_for(asked.engine.urls)
+    config, placement = _placed(asked, launcher.nodes() or [this_machine(torch.cuda.device_count())], host)
     transport = transports.find(config.refit.transport)
     # NCCL_HOSTID makes NCCL take processes for separate hosts, and so lets them share a GPU.
     if transport.needs_own_gpus and placement.overlaps and "NCCL_HOSTID" not in os.environ:
@@ -125,11 +125,11 @@ def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run, rewa
 
 def _placed(asked: Config, nodes: Sequence[Node], host: str) -> tuple[Config, Placement]:
     """The config has its device, dtype and transport resolved."""
-    gpus = sum(node.gpus + node.busy_gpus for node in nodes) if nodes else torch.cuda.device_count()
+    gpus = sum(node.gpus + node.busy_gpus for node in nodes)
     device = asked.device if asked.device != "auto" else "cuda" if gpus else "cpu"
     dtype = asked.dtype if asked.dtype != "auto" else "bfloat16" if device == "cuda" else "float32"
     config = asked.model_copy(update={"device": device, "dtype": dtype})
-    placement = spread(config, nodes) if nodes else place(config, gpus)
+    placement = place(config, nodes)
     one_host = is_loopback(host) and len(placement.claims) <= 1 and not (placement.remote and config.engine.urls)
     try:
         check_options(config.refit.mode, config.refit.bucket_mb, config.refit.delta, config.refit.keep)
