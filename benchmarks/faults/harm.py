@@ -15,6 +15,8 @@ ROLES = ("controller", "trainer", "engine")
 
 
 class Fault(NamedTuple):
+    """Names a kind of harm, the role that it hits, and the phase at which it does."""
+
     kind: str
     role: str
     phase: str

@@ -8,6 +8,8 @@ from pitstop.refit.transports import collective, nixl, shm
 
 
 class _Exposed:
+    """Leaves a file that names each region's process, address and size, for as long as the region lives."""
+
     def allocate(self, nbytes, device):
         region = super().allocate(nbytes, device)
         note = Path(os.environ["CHAOS_SCRATCH"], "regions", f"{os.getpid()}-{region.data.data_ptr()}-{nbytes}")
@@ -16,10 +18,13 @@ class _Exposed:
         return region
 
 
-class Shm(_Exposed, shm.Shm): ...
+class Shm(_Exposed, shm.Shm):
+    """Is the shm transport, with its regions exposed."""
 
 
-class Nixl(_Exposed, nixl.Nixl): ...
+class Nixl(_Exposed, nixl.Nixl):
+    """Is the nixl transport, with its regions exposed."""
 
 
-class Collective(_Exposed, collective.Collective): ...
+class Collective(_Exposed, collective.Collective):
+    """Is the collective transport, with its regions exposed."""

@@ -36,10 +36,12 @@ REWARDS = "import zlib\ndef noise(completion): return zlib.crc32(completion.enco
 
 
 class HangError(Exception):
-    pass
+    """The run made no progress, or did not exit as it should have."""
 
 
 class Trial:
+    """Starts a run, strikes it with faults, and waits for it to recover from each."""
+
     def __init__(self, scratch, out, settings):
         self.scratch, self.out, self._settings = scratch, out, [f"out={out}", *settings]
         self.output = scratch / "output"
@@ -95,8 +97,10 @@ class Trial:
             if lasting and fault.kind in ("stop", "cut") and (fault.role, fault.kind) != ("controller", "stop"):
                 self._idle(PATIENCE_S)
                 self.until_whole()
-            else:
-                self._idle(PATIENCE_S + 1 if lasting else BRIEF_S * (fault.kind not in ("kill", "flip")))
+            elif lasting:
+                self._idle(PATIENCE_S + 1)
+            elif fault.kind not in ("kill", "flip"):
+                self._idle(BRIEF_S)
         self.until_whole()
         return time.monotonic() - began
 
@@ -123,7 +127,8 @@ class Trial:
         deadline = time.monotonic() + HANG_S
         while time.monotonic() < deadline:
             if self._run.poll() is not None:
-                self.unprovoked += [self.output.read_text()[-600:]] * (not self._may_end)
+                if not self._may_end:
+                    self.unprovoked.append(self.output.read_text()[-600:])
                 self._start()
             if heard := self._hear():
                 if wanted(heard[0]):

@@ -22,6 +22,8 @@ LISTENING = "pitstop worker listening at "
 
 
 class Announced(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Holds one line of the file, or the first URL and the first failure of all its lines."""
+
     url: str | None = None
     failure: str | None = None
 

@@ -11,7 +11,7 @@ RunSync = Callable[[Coroutine], Any]  # runs a coroutine to its end, from plain 
 
 
 async def cancel(*tasks: asyncio.Future[Any]) -> None:
-    """Returns once they have ended, however they do."""
+    """Cancels the tasks, and returns once they have ended, however they do."""
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
@@ -27,7 +27,7 @@ async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
 
 
 async def first(calls: Iterable[Awaitable[T]]) -> T:
-    """The result or the error of whichever ends first, or of the earliest listed among several. Cancels the rest."""
+    """Returns or raises as the first call to end does, or the earliest listed among several. Cancels the rest."""
     tasks = [asyncio.ensure_future(call) for call in calls]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -37,6 +37,10 @@ async def first(calls: Iterable[Awaitable[T]]) -> T:
 
 
 def event_loop() -> AbstractContextManager[RunSync]:
+    """Gives a function that runs coroutines on one event loop.
+
+    Where this thread already runs a loop, as in a notebook, the new one gets a thread of its own.
+    """
     try:
         asyncio.get_running_loop()
     except RuntimeError:

@@ -26,6 +26,7 @@ def raise_limit() -> None:
 
 
 def exhausted() -> bool:
+    """Says whether this process is out of file descriptors right now."""
     try:
         os.close(os.open(os.devnull, os.O_RDONLY))
     except OSError as error:

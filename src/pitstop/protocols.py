@@ -1,4 +1,4 @@
-"""What the controller knows of engines, trainers and launchers, and the messages it exchanges with them."""
+"""Defines what the controller needs of engines, trainers and launchers, and the messages that it sends them."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ NO_VERSION = -1  # of tokens that were not sampled, or were sampled before the f
 
 
 class GenerateRequest(msgspec.Struct, frozen=True):
-    """One sample for each seed. Temperature 0 is greedy."""
+    """Asks for one sample of the prompt for each seed. Temperature 0 is greedy."""
 
     prompt: Annotated[list[Token], msgspec.Meta(min_length=1)]
     seeds: Annotated[list[Seed], msgspec.Meta(min_length=1, max_length=4096)]
@@ -85,27 +85,35 @@ class Example(msgspec.Struct, frozen=True):
 
 
 class Attach(msgspec.Struct, frozen=True, tag=True):
+    """Tells a replica at which address the publisher is, and under which name to fetch weights from it."""
+
     address: str
     replica: str
     timeout_s: float
 
 
 class Commit(msgspec.Struct, frozen=True, tag=True):
+    """Tells a replica to switch to a version that it has staged."""
+
     version: int
 
 
 class EngineInfo(msgspec.Struct, frozen=True):
+    """Describes a running replica."""
+
     ranks: int
     dtype: str
     config: str | None = None  # the JSON of the model config that it started with, if it can say
 
 
 class EngineStatus(EngineInfo, frozen=True):
+    """Describes a running replica, and counts the work that it has done."""
+
     progress: int = 0  # see ReportsProgress
 
 
 class EngineSpec(BaseModel):
-    """What an engine's server module is started with."""
+    """Holds the arguments with which an engine's server module is started."""
 
     model: str
     dtype: str
@@ -122,12 +130,12 @@ class EngineSpec(BaseModel):
     text: bool = False  # whether clients may send text, which takes a tokenizer
     name: str | None = None  # what those clients call the model
     nodes: int = 1  # that the replica spans, each with its own command, an equal part of the ranks, and its own `gpus`
-    node: int = 0  # the first one serves
+    node: int = 0  # this command's place among them; the first one serves
     rendezvous: str = ""  # where their ranks meet
 
 
 class TrainerSpec(BaseModel):
-    """What a trainer's worker module is started with."""
+    """Holds the arguments with which one rank of a trainer is started."""
 
     config: Config  # with its device, dtype and transport resolved
     model: str
@@ -139,7 +147,7 @@ class TrainerSpec(BaseModel):
 
 
 class Engine(Protocol):
-    """One replica. The class also declares how its server starts and what it can do.
+    """Is the client of one replica. The class also declares how its server starts and what it can do.
 
     The server itself pauses for each call that concerns the weights, between two tokens. It generates whenever they are
     whole, so after a release or a torn commit, requests wait for a commit that succeeds.
@@ -147,7 +155,7 @@ class Engine(Protocol):
 
     module: ClassVar[str]  # run with `python -m`, given an EngineSpec
     requires: ClassVar[dict[str, str]]  # module to import -> what to install
-    spans_nodes: ClassVar[bool]  # a replica's ranks may be on several
+    spans_nodes: ClassVar[bool]  # whether a replica's ranks may be on several nodes
 
     @staticmethod
     def check(config: EngineConfig, model_config: Any) -> None:
@@ -156,12 +164,12 @@ class Engine(Protocol):
     def __init__(self, client: Client, timeout_s: float) -> None: ...
 
     async def info(self) -> EngineInfo:
-        """It is also the health check, so it should pass through whatever runs the model."""
+        """Describes the replica. It is also the health check, so it should pass through whatever runs the model."""
 
     async def generate(self, request: GenerateRequest) -> list[Sample]: ...
 
     async def score(self, request: ScoreRequest) -> list[list[float]]:
-        """For a teacher."""
+        """Returns the logprob of each token of each continuation. Distillation uses it."""
 
     async def attach(self, address: str, replica: str, timeout_s: float) -> None:
         """Starts a RefitWorker of that publisher in every rank."""
@@ -178,7 +186,7 @@ class Engine(Protocol):
 
 @runtime_checkable
 class ReportsProgress(Protocol):
-    """An engine that shows whether it is getting on with its requests, which therefore need no deadline.
+    """Marks an engine that shows whether it is getting on with its requests, which therefore need no deadline.
 
     One that cannot must give each request the `timeout_s` that it was made with.
     """
@@ -191,15 +199,17 @@ class ReportsProgress(Protocol):
 
 @runtime_checkable
 class Recognisable(Protocol):
-    """An engine that can tell its own servers from others. One that cannot is taken to match if `info` succeeds."""
+    """Marks an engine that can tell its own servers from others. Any other matches if `info` succeeds."""
 
     async def recognised(self) -> bool:
-        """Whether the server is this engine. It changes nothing, and may raise NoRouteError for no."""
+        """Says whether the server is this engine. It changes nothing, and may raise NoRouteError for no."""
 
 
 class TrainerBackend(Protocol):
+    """Declares how a trainer's ranks start, and which models and layouts it can run."""
+
     module: ClassVar[str]  # run with `python -m` for each rank, given a TrainerSpec
-    requires: ClassVar[dict[str, str]]
+    requires: ClassVar[dict[str, str]]  # module to import -> what to install
 
     @staticmethod
     def check(config: TrainerConfig, model_config: Any) -> None:
@@ -207,13 +217,13 @@ class TrainerBackend(Protocol):
 
 
 class Trainer(Protocol):
-    """All ranks of a trainer."""
+    """Calls all ranks of a trainer as one."""
 
     async def address(self) -> str:
-        """Its publisher's."""
+        """Returns the address at which engines reach this trainer's publisher."""
 
     async def ping(self) -> None:
-        """Every rank answers within moments, even while it works, as long as it reaches the others."""
+        """Checks that every rank answers. Each does within moments, even at work, while it reaches the others."""
 
     async def forward(self, trajectories: Sequence[Trajectory], role: Role = "policy") -> list[list[float]]:
         """Returns each sampled token's logprob after temperature, or the value before it; NaN if that is not finite."""
@@ -228,7 +238,8 @@ class Trainer(Protocol):
         nothing else, and returns NaN.
         """
 
-    async def publish(self, version: int) -> None: ...
+    async def publish(self, version: int) -> None:
+        """Offers the policy's current weights to the engines as that version."""
 
     async def save(self, folder: Path) -> None:
         """Writes the policy as a Hugging Face folder that has all else of the folder that it started from."""
@@ -245,7 +256,7 @@ class Trainer(Protocol):
 
 @dataclass(frozen=True)
 class Node:
-    """A machine, and what is free on it."""
+    """Describes a machine, and the CPUs and GPUs that are free on it."""
 
     address: str
     cpus: int
@@ -256,7 +267,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Claim:
-    """What a run reserves on one node. Commands there see only those GPUs, numbered from 0."""
+    """Says what a run reserves on one node. Commands there see only those GPUs, numbered from 0."""
 
     node: str
     cpus: int
@@ -268,6 +279,8 @@ class Claim:
 
 @dataclass(frozen=True)
 class Command:
+    """Describes a process for a launcher to start."""
+
     name: str
     argv: Sequence[str]
     env: Mapping[str, str]  # added to the launcher's own
@@ -277,7 +290,7 @@ class Command:
 
 
 class Process(Protocol):
-    """A command that has announced its URL, or several that live and die together."""
+    """Stands for a command that has announced its URL, or for several that live and die together."""
 
     url: str
 
@@ -293,7 +306,7 @@ class Launcher(Protocol):
 
     @staticmethod
     def nodes() -> list[Node]:
-        """The cluster's, with the controller's own first. There are none if it runs everything on this machine."""
+        """Returns the cluster's nodes, the controller's own first, or none if all runs on this machine."""
 
     def __init__(self, logs: Path) -> None: ...
 
@@ -302,10 +315,13 @@ class Launcher(Protocol):
     async def __aexit__(self, *_: object) -> None: ...
 
     async def reserve(self, claims: Sequence[Claim], patience_s: float) -> None:
-        """Raises, and does not wait, if they are no longer free."""
+        """Reserves the claims. It raises, and does not wait, if they are no longer free."""
 
     async def address(self, node: str) -> str:
-        """Where the claim on that node now is. If the node has been lost, the claim first moves to another."""
+        """Returns where the claim on that node now is. If the node is lost, the claim first moves to another."""
 
     async def start(self, command: Command, timeout_s: float) -> Process:
-        """A command that fails to start is stopped. One with an earlier one's name adds to its log."""
+        """Starts a command, and returns once it listens.
+
+        A command that fails to start is stopped. One with an earlier one's name adds to its log.
+        """

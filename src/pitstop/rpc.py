@@ -1,4 +1,4 @@
-"""JSON over HTTP between the controller and its workers: always with the run's token, and with no proxy."""
+"""Carries JSON over HTTP between the controller and its workers, always with the run's token and never by a proxy."""
 
 import asyncio
 import hmac
@@ -26,10 +26,13 @@ T = TypeVar("T")
 Handler = Callable[[Any], Awaitable[Any]]
 
 
-class Empty(msgspec.Struct): ...
+class Empty(msgspec.Struct):
+    """Is the body of a request or a reply that has nothing to say."""
 
 
 class _Failure(msgspec.Struct):
+    """Is the body of an error reply."""
+
     message: str
 
 
@@ -40,6 +43,8 @@ def session() -> aiohttp.ClientSession:
 
 
 class Client:
+    """Calls one worker's routes, and turns each failure into a WorkerError that names the worker."""
+
     def __init__(self, session: aiohttp.ClientSession, name: str, url: str, token: str) -> None:
         self._session, self.name, self.url = session, name, url.rstrip("/")
         self._headers = {
@@ -81,7 +86,7 @@ class Client:
 
 
 async def serve(routes: Mapping[str, Handler], host: str = "127.0.0.1", port: int = 0) -> None:
-    """A worker's server. It answers until the process is ended."""
+    """Serves a worker's routes, announces the port, and answers until the process is ended."""
     async with listening(routes, os.environ[TOKEN_VARIABLE], host, port) as port:
         announce(host, port)
         await asyncio.Event().wait()
@@ -95,7 +100,7 @@ async def listening(
     port: int = 0,
     max_bytes: int = MAX_REQUEST_BYTES,
 ) -> AsyncIterator[int]:
-    """Gives its port. A handler's `request` annotation says what its body must be."""
+    """Serves the routes, and gives the port. A handler's `request` annotation says what its body must be."""
     descriptors.raise_limit()
     expected = f"Bearer {token}".encode()
 

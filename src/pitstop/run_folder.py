@@ -1,4 +1,7 @@
-"""A run's folder. docs/training.md describes what it holds."""
+"""Reads and writes a run's folder: its files of rows, its run.json, its lock and its final model.
+
+docs/training.md describes what the folder holds.
+"""
 
 import fcntl
 import itertools
@@ -19,15 +22,21 @@ from pitstop.errors import InputError
 from pitstop.models.huggingface import add_tokenizer
 
 Row = dict[str, Any]
+FORMAT, OLDEST_FORMAT = 3, 2
+START_ANEW = "choose another folder with out=..., or remove that one"
+_MARKER = "run.json"
+Rows = Literal["metrics", "rollouts", "eval"]
 
 
 class RowFile:
+    """Reads a JSON Lines file of a run, which may still be growing, and counts its damaged lines."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.damaged = 0  # lines that were not rows
 
     def lines(self, offset: int = 0) -> Iterator[bytes]:
-        """A last line without its end is still being written, and is left for next time."""
+        """Yields the whole lines from `offset` on. A last line without its end is still being written."""
         if self.path.exists():
             with self.path.open("rb") as file:
                 file.seek(offset)
@@ -40,7 +49,8 @@ class RowFile:
             row = None
         if isinstance(row, dict) and isinstance(row.get("step"), int):
             return row
-        self.damaged += bool(line.strip())
+        if line.strip():
+            self.damaged += 1
         return None
 
     def __iter__(self) -> Iterator[Row]:
@@ -48,7 +58,7 @@ class RowFile:
 
 
 def numbers(row: Row) -> dict[str, float]:
-    """What belongs on a chart over steps, which words and clock times do not."""
+    """Returns the values that belong on a chart over steps, which words and clock times do not."""
     return {key: v for key, v in row.items() if isinstance(v, int | float) and not key.endswith(("began", "_ended"))}
 
 
@@ -56,13 +66,9 @@ def is_finite(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
-FORMAT = 3
-START_ANEW = "choose another folder with out=..., or remove that one"
-_MARKER = "run.json"
-Rows = Literal["metrics", "rollouts", "eval"]
-
-
 class Change(msgspec.Struct, frozen=True):
+    """Records that a resumed run gave a setting a new value."""
+
     step: int  # the first that has the new value
     key: str
     was: Any
@@ -78,9 +84,9 @@ class Marker(msgspec.Struct):
 
     format: int
     identity: dict[str, Any] = {}  # what a resumed run must keep
-    finished: int = 0  # the step at which it did
+    finished: int = 0  # the step at which the run finished, or 0 while it has not
     published: str | None = None  # the `refit.folder` in which it has stored versions
-    settings: dict[str, Any] = {}  # those that a resumed run may change, as they are now
+    settings: dict[str, Any] = {}  # the current values of the settings that a resumed run may change
     changes: list[Change] = []
 
     def resumed(self, step: int, settings: dict[str, Any]) -> "Marker":
@@ -107,12 +113,8 @@ def check_unused(path: Path) -> None:
         raise _used(path)
 
 
-def _used(path: Path) -> InputError:
-    return InputError(f"another run is using {path}; choose another folder with out=...")
-
-
 def in_use(path: Path) -> bool:
-    """Whether a run is going there."""
+    """Says whether a run is going in that folder."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         return not _locked(descriptor, fcntl.LOCK_SH)
@@ -120,19 +122,13 @@ def in_use(path: Path) -> bool:
         os.close(descriptor)
 
 
-def _locked(descriptor: int, kind: int) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 def is_run(path: Path) -> bool:
+    """Says whether the folder has a run.json, which a run writes before anything else."""
     return (path / _MARKER).is_file()
 
 
 def holds_a_run(path: Path) -> bool:
+    """Says whether the folder has results that a new run would overwrite."""
     return any((path / name).exists() for name in ("metrics.jsonl", "model", "checkpoints"))
 
 
@@ -189,7 +185,7 @@ class RunFolder:
             if (path := self.path / f"{name}.jsonl").exists():
                 # A run that starts at step 0, or that has only to end, evaluates there again.
                 again = name == "eval" and step in (0, self._config.steps)
-                undone[name] = _cut(path, step - again, self.logs / f"undone-{name}.jsonl")
+                undone[name] = _cut(path, step - 1 if again else step, self.logs / f"undone-{name}.jsonl")
         return undone.get("metrics", 0)
 
     def published(self) -> None:
@@ -198,6 +194,7 @@ class RunFolder:
         self.finish(0)
 
     def finish(self, step: int) -> None:
+        """Writes run.json, with the step at which the run finished, or 0 if it has not."""
         self.marker.finished = step
         self._replace(_MARKER, msgspec.json.encode(self.marker) + b"\n")
 
@@ -217,14 +214,14 @@ class RunFolder:
         return iter(RowFile(self.path / f"{name}.jsonl"))
 
     def flush(self) -> None:
-        """So that the rows outlast a power cut, as the checkpoint that follows them will."""
+        """Syncs the rows to disk, so that they outlast a power cut as the checkpoint that follows them will."""
         for path in self.path.glob("*.jsonl"):
             with path.open("rb") as file:
                 os.fsync(file)
 
     @contextmanager
     def model(self) -> Iterator[Path]:
-        """A folder to write the final weights into. It gets the tokenizer, and its name only once it is whole."""
+        """Gives a folder for the final weights. It gets the tokenizer, and its name only once it is whole."""
         final = self.path / "model"
         partial = final.with_suffix(".partial")
         shutil.rmtree(partial, ignore_errors=True)
@@ -246,15 +243,30 @@ class RunFolder:
         draft.replace(self.path / name)
 
 
+def _used(path: Path) -> InputError:
+    return InputError(f"another run is using {path}; choose another folder with out=...")
+
+
+def _locked(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 def _cut(path: Path, step: int, undone: Path) -> int:
-    """At the first row after `step`, or the first that is torn. Returns how many rows that takes away."""
+    """Moves the rows from the first that is torn or after `step` to `undone`, and returns how many they are."""
     with path.open("r+b") as file:
         kept = sum(map(len, itertools.takewhile(lambda line: _is_kept(line, step), file)))
         if kept == path.stat().st_size:
             return 0
         file.seek(kept)
+        moved = 0
         with undone.open("ab") as rest:
-            moved = sum(bool(rest.write(line.rstrip(b"\n") + b"\n")) for line in file)
+            for line in file:
+                rest.write(line.rstrip(b"\n") + b"\n")
+                moved += 1
         file.truncate(kept)
     return moved
 

@@ -22,7 +22,7 @@ _FILES = f"{__name__}."
 
 
 def load_function(spec: str, kind: str) -> Callable[..., Any]:
-    """`kind` is what error messages call it, such as "reward"."""
+    """Imports and returns the function. `kind` is what error messages call it, such as "reward"."""
     source, colon, name = spec.rpartition(":")
     if not colon:
         raise InputError(f"write the {kind} {spec!r} as file.py:function")
@@ -51,7 +51,7 @@ def described(error: BaseException, source: Any) -> str:
 
 
 def as_number(result: Any) -> float:
-    """NaN for what is not one."""
+    """Returns the result as a float, or NaN if it is not a number."""
     try:
         return math.nan if isinstance(result, str | bytes) else float(result)
     except (TypeError, ValueError, OverflowError, RuntimeError):

@@ -24,6 +24,8 @@ def random_table(seed=0):
 
 
 class TableTrainer:
+    """Trains the table with SGD, and records each call."""
+
     def __init__(self, config):
         self.tables = {"policy": random_table(), "reference": random_table(1), "value": torch.zeros(TOKENS)}
         self.calls, self._objective = [], Objective(config)
@@ -60,6 +62,8 @@ class TableTrainer:
 
 
 class TableEngine:
+    """Samples and scores from a table, and records each request."""
+
     def __init__(self, table, version=0):
         self.table, self.version, self.requests = table, version, []
 

@@ -100,7 +100,8 @@ def test_distillation_lowers_the_kl_to_its_teacher(project, model_folder):
 @pytest.mark.parametrize("name", ["ppo", "distill"])
 def test_deltas_over_nixl_train_to_the_same_bits_as_a_dense_control(project, model_folder, name):
     settings = [f"algorithm.name={name}", "dtype=bfloat16", "steps=4", "data.eval=", "trainer.lr=5e-6"]
-    settings += [f"teacher.model={model_folder('qwen3', 1)}"] * (name == "distill")
+    if name == "distill":
+        settings.append(f"teacher.model={model_folder('qwen3', 1)}")
     # One sequence at a time, so that rounding does not depend on when requests arrive.
     settings += ["rollout.temperature=1", "rollout.samples=2", "engine.args.max_running=1"]
 

@@ -1,4 +1,4 @@
-"""Long queues, stalls and tasks that fail, with the real fleet, monitor, sampler and buffer on simulated engines."""
+"""Long queues, stalls and failing tasks, with the real fleet, monitor, worker and buffer on simulated engines."""
 
 import asyncio
 import functools
@@ -95,6 +95,8 @@ async def play(task, session):
 
 @dataclass
 class World:
+    """Sets up a fleet of simulated engines with its monitor and a rollout worker, and says how they misbehave."""
+
     prompts: list
     replicas: int = 1
     restarts: int = 1

@@ -59,14 +59,12 @@ def append(folder, name, rows):
 
 def write_run(folder, done=3, finished=True, **settings):
     folder.mkdir(parents=True)
-    (folder / "run.json").write_text(json.dumps({"format": FORMAT, "finished": done * finished}))
+    (folder / "run.json").write_text(json.dumps({"format": FORMAT, "finished": done if finished else 0}))
     config = {"model": "tiny", "steps": done if finished else 100, "rollout": {"samples": 4}} | settings
     (folder / "config.toml").write_text(tomli_w.dumps(config))
     for step in range(1, done + 1):
         append(folder, "metrics", [metrics_row(step)])
         append(folder, "rollouts", sample_rows(step))
     if finished:
-        append(
-            folder, "eval", [{"step": step, "tasks": 4, "reward/mean": 0.1 + 0.7 * bool(step)} for step in (0, done)]
-        )
+        append(folder, "eval", [{"step": step, "tasks": 4, "reward/mean": 0.8 if step else 0.1} for step in (0, done)])
     return folder

@@ -44,6 +44,7 @@ def test_runs_of_one_name_are_told_apart_and_the_page_goes_where_asked(tmp_path)
     ("file", "content", "arguments", "message"),
     [
         ("run.json", '{"format": 99}', ["run"], "format 99"),
+        ("run.json", '{"format": 1}', ["run"], "format 1, and this Pitstop reads from 2 on"),
         ("run.json", "{", ["run"], "run.json is damaged"),
         ("run.json", "[]", ["run"], "gives no format"),
         ("config.toml", "=", ["run"], "config.toml is damaged"),
@@ -115,13 +116,9 @@ def test_the_night_before_a_run_was_resumed_is_closed_up():
     assert timeline_of(rows).pauses == [(10, 36_000)] and spans(rows, "train") == [(4, 5, 0), (14, 5, 0)]
 
 
-def test_a_folder_of_format_1_has_its_steps_end_to_end(tmp_path):
-    run = write_run(tmp_path / "run", 0)
-    (run / "run.json").write_text('{"format": 1}')
-    (run / "model").mkdir()
-    append(run, "metrics", [{"step": step, "time/step": 3, "time/rollout": 1, "time/train": 2} for step in (1, 2)])
-    record = read_record(run, "run", room=0)
-    assert record.finished and [span.start for span in record.timeline.spans if span.phase == "train"] == [1, 4]
+def test_a_step_without_its_clock_times_is_left_off_the_timeline():
+    rows = [metrics_row(1), metrics_row(2) | {"time/began": None}, metrics_row(3)]
+    assert spans(rows, "train") == [(4, 5, 0), (24, 5, 0)]
 
 
 def test_settings_are_shown_without_secrets():

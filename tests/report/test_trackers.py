@@ -83,7 +83,8 @@ def test_wandb_goes_on_in_the_same_run_and_gets_no_secret(tmp_path, offline):
         [path] = tmp_path.glob("wandb/latest-run/*.wandb")
         assert b"Sesame" not in path.read_bytes() and b"trainer.lr" in path.read_bytes()
         for record in records(path):
-            ids += [record.run.run_id] * record.HasField("run")
+            if record.HasField("run"):
+                ids.append(record.run.run_id)
             row = {"/".join(item.nested_key) or item.key: json.loads(item.value_json) for item in record.history.item}
             logged += [(row["step"], key, value) for key, value in row.items() if key.endswith("reward/mean")]
     assert logged == [(0, "eval/reward/mean", 0.125), *((step, "reward/mean", step) for step in (1, 2, 3))]

@@ -29,6 +29,8 @@ def is_alive(process):
 
 
 class Live:
+    """Starts the run, and waits for what it prints and writes."""
+
     def __init__(self, project, *overrides, gate):
         self.project, self._output = project, project / f"output-{time.monotonic_ns()}"
         (project / "gate").write_text(str(gate))

@@ -35,6 +35,8 @@ _HIDE = 'mount -t tmpfs none "$1" && shift && exec "$@"'
 
 @dataclass(frozen=True)
 class RayNode:
+    """Is one running node, on which a test can run commands or cut the power."""
+
     host: Host
     init: subprocess.Popen
     env: dict[str, str]

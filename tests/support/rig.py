@@ -16,6 +16,8 @@ PROMPT = list(range(40, 110))  # long enough to be worth a place in a prefix cac
 
 
 class Setup(NamedTuple):
+    """Names an engine, its tensor-parallel size and its model's family."""
+
     backend: str
     tp: int
     family: str
@@ -35,6 +37,8 @@ class Source(NamedTuple):
 
 @dataclass
 class Rig:
+    """Lets a plain test call one running replica."""
+
     setup: Setup
     cluster: Cluster
     replica: Any

@@ -22,13 +22,14 @@ from pitstop.tasks.rewards.function import Source
 
 
 def check(asked: Config, run: RunSync, rewards: Sequence[Source] = ()) -> Plan:
+    """Does what `pitstop check` does: plans the run, and says what `train` would do with its folder."""
     plan = _printed(make_plan(asked, run, rewards))
     check_folder(plan, run, print)
     return plan
 
 
 def train(asked: Config, rewards: Sequence[Source] = ()) -> Path:
-    """Returns the folder of the trained model."""
+    """Plans the run, carries it out or resumes it, and returns the folder of the trained model."""
     with forgiving_streams(), event_loop() as run:
         plan = _printed(make_plan(asked, run, rewards))
         config = plan.config

@@ -33,6 +33,7 @@ def _describe() -> None:
 
 @contextmanager
 def reported() -> Iterator[None]:
+    """Turns an expected error into a message and an exit code."""
     try:
         yield
     except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""`pitstop doctor`: what this machine has, and how to install what it lacks."""
+"""`pitstop doctor` shows what this machine has, and how to install what it lacks."""
 
 import os
 import platform
@@ -28,7 +28,7 @@ def doctor(pythons: list[str]) -> None:
 
 
 def examine(pythons: Sequence[str]) -> dict[str, Iterator[Line]]:
-    """`pythons` are the interpreters in which to look for backends, besides this one."""
+    """Returns the lines under each title. It looks for backends in this interpreter and in `pythons`."""
     installed = {python: versions(python, "--python") for python in dict.fromkeys([sys.executable, *pythons])}
     ours = installed[sys.executable]
     return {
@@ -43,7 +43,8 @@ def examine(pythons: Sequence[str]) -> dict[str, Iterator[Line]]:
 
 def _devices() -> Iterator[Line]:
     yield "cpu", f"{len(os.sched_getaffinity(0))} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB"
-    for index in range(gpus := torch.cuda.device_count()):
+    gpus = torch.cuda.device_count()
+    for index in range(gpus):
         gpu = torch.cuda.get_device_properties(index)
         yield f"cuda:{index}", f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}"
     if not gpus:
@@ -57,8 +58,8 @@ def _backends(kind: str, installed: Mapping[str, Mapping[str, str]]) -> Iterator
         python = min(missing, key=lambda python: (len(set(missing[python]) - {own_source()}), len(missing[python])))
         if not missing[python]:
             found = [_version(needed, installed[python]) for needed in requires.values()]
-            where = [f"set {kind}.python = {python}"] * (python != sys.executable)
-            yield entry.name, "; ".join(filter(None, ["ready", ", ".join(found), *where]))
+            where = f"set {kind}.python = {python}" if python != sys.executable else ""
+            yield entry.name, "; ".join(filter(None, ["ready", ", ".join(found), where]))
         elif python != sys.executable:
             yield entry.name, f"missing: {python} -m pip install {' '.join(missing[python])}"
         else:
@@ -69,7 +70,9 @@ def _backends(kind: str, installed: Mapping[str, Mapping[str, str]]) -> Iterator
 def _version(requirement: str, installed: Mapping[str, str]) -> str:
     name, _, tested = requirement.partition("==")
     found = installed.get(name, "of unknown version")
-    return f"{name} {found}" + f" (Pitstop is tested with {tested})" * (tested not in ("", found.partition("+")[0]))
+    if tested and tested != found.partition("+")[0]:
+        return f"{name} {found} (Pitstop is tested with {tested})"
+    return f"{name} {found}"
 
 
 def _transports() -> Iterator[Line]:
@@ -85,7 +88,7 @@ def _transports() -> Iterator[Line]:
 
 
 def _measured(transport: str, device: str) -> str:
-    """In another process, because a library that does not suit its machine may crash or hang."""
+    """Times a refit in another process, because a library that does not suit its machine may crash or hang."""
     try:
         command = [sys.executable, "-P", "-m", speed.__name__, transport, device]
         result = subprocess.run(command, capture_output=True, text=True, timeout=_MEASURE_S)

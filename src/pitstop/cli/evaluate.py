@@ -52,7 +52,7 @@ def evaluate(
 
 
 def evaluation_config(target: str, overrides: Sequence[str], step: int | None) -> Config:
-    """Its `data.train` is the held-out tasks."""
+    """Returns the config of a run that has no trainer, and whose `data.train` is the target's held-out tasks."""
     if any(override.startswith("engine.urls") for override in overrides):
         raise InputError("eval starts its own servers, so that it knows which weights they have; remove engine.urls")
     path = Path(target)

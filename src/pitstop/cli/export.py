@@ -10,7 +10,7 @@ from pitstop.run_folder import is_run, read_marker
 
 
 def trained_model(source: Path, step: int | None = None) -> Path:
-    """Without a step, a run gives its newest weights. A checkpoint's are verified."""
+    """Returns the folder of the weights, by default a run's newest. A checkpoint's are verified first."""
     if is_run(source):
         found = {step_of(folder): folder for folder in checkpoints_of(source) if is_checkpoint(folder)}
         if step is None and (source / "model").is_dir() and (read_marker(source).finished or not found):
@@ -32,7 +32,7 @@ def trained_model(source: Path, step: int | None = None) -> Path:
 
 
 def export(source: Path, out: Path, step: int | None = None) -> Path:
-    """Returns the folder that it copied. `out` appears whole, or not at all."""
+    """Copies the weights to `out`, which appears whole or not at all. Returns the folder that it copied."""
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise InputError(f"{out} already exists; choose a new or empty folder")
     model = trained_model(source, step)

@@ -1,4 +1,4 @@
-"""`pitstop push`: refits running servers, of any engines, from a checkpoint."""
+"""`pitstop push` refits running servers, of any engines, from a checkpoint."""
 
 import asyncio
 import signal
@@ -27,7 +27,7 @@ Check = Callable[[Replica], None]  # raises if the checkpoint is not for that se
 
 
 def push(checkpoint: str, urls: Sequence[str], transport: str, timeout_s: float) -> None:
-    """`checkpoint` is an absolute path or a hub name. A server that refuses it does not hold back the others."""
+    """Refits each server from `checkpoint`, an absolute path or a hub name. One that refuses holds back no other."""
     urls = list(dict.fromkeys(url.rstrip("/") for url in urls))
     host = host_for(urls, "--to")
     token = user_token(create=False)

@@ -1,4 +1,4 @@
-"""`pitstop serve`: one engine replica with the receiver in it, and no trainer."""
+"""`pitstop serve` runs one engine replica that can be refitted, with no trainer."""
 
 import asyncio
 import os
@@ -25,7 +25,7 @@ from pitstop.protocols import Command, EngineSpec
 def serve(
     model: str, settings: EngineConfig, *, name: str, device: str, dtype: str, host: str, port: int, logs: Path | None
 ) -> None:
-    """Returns after SIGINT or SIGTERM. `model` is an absolute path or a hub name, and clients call it `name`."""
+    """Serves until SIGINT or SIGTERM. `model` is an absolute path or a hub name, and clients call it `name`."""
     engine = find_backend("engine", settings.backend)
     check_interpreter(settings.python, "--python", engine.requires)
     _check_address(host, port)
@@ -52,7 +52,7 @@ def serve(
 
 
 def _check_address(host: str, port: int) -> None:
-    """For a quick answer only. The server binds the port itself, and fails if it has been taken since."""
+    """Gives a quick answer only. The server binds the port itself, and fails if it has been taken since."""
     try:
         socket.create_server((host, port)).close()
     except OSError as error:

@@ -35,17 +35,17 @@ _SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
-    """Paths in the file are relative to the file, and those in overrides to the current folder."""
+    """Reads a TOML file. Its paths are relative to the file, and those in overrides to the current folder."""
     return _config(_read(path), path.parent, path.stem, overrides)
 
 
 def config_from_dict(settings: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
-    """`settings` is laid out as the file is, or has dotted keys. Paths are relative to the current folder."""
+    """Reads a dict that is laid out as the file is, or has dotted keys. Paths are relative to the current folder."""
     return _config(_plain(settings), Path.cwd(), "run", overrides)
 
 
 def data_config(source: str, arguments: Sequence[str]) -> DataConfig:
-    """From a command line, where `data.` may be left out, and a shell may have expanded a glob to several files."""
+    """Reads the arguments of `pitstop data`, where `data.` may be left out and a shell may have expanded a glob."""
     files = [text for text in arguments if "=" not in text or os.path.exists(text)]  # noqa: PTH110
     given = [text for text in arguments if text not in files]
     overrides = [f"data.{text}" if re.split("[.=]", text)[0] in DataConfig.model_fields else text for text in given]
@@ -99,18 +99,19 @@ def _set(values: dict[str, Any], key: str, value: Any) -> None:
 
 
 def engine_args(pairs: Sequence[str]) -> dict[str, Any]:
-    """The table `engine.args`, from `key=value` pairs on a command line."""
+    """Returns the table `engine.args` from `key=value` pairs on a command line."""
     if odd := [pair for pair in pairs if not all(pair.partition("=")[:2])]:
         raise InputError(f"{odd[0]!r} is not an engine argument; write key=value, as in max_model_len=4096")
     return {key: _parsed(f"engine.args.{key}", text) for key, _, text in (pair.partition("=") for pair in pairs)}
 
 
 def absolute_if_path(key: str, value: str) -> str:
-    """A command line's value for `key`, made absolute if it is a path."""
+    """Returns a command line's value for `key`, made absolute if it is a path."""
     return _anchored(key, value, Path.cwd())
 
 
 def describe(error: ValidationError, prefix: str = "") -> str:
+    """Turns pydantic's errors into a line for each key."""
     lines: dict[str, str] = {}
     for problem in error.errors():
         key = prefix + ".".join(map(str, problem["loc"][:2]))
@@ -137,7 +138,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """Python's ways to write a value, in the types that TOML gives."""
+    """Converts mappings, tuples and paths to the types that TOML gives."""
     if isinstance(value, Mapping):
         return {str(key): _plain(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
@@ -154,7 +155,7 @@ def _flattened(tables: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _parsed(key: str, text: str) -> Any:
-    """An override's value: TOML, except that text needs no quotes and a list needs no brackets."""
+    """Parses an override's value as TOML, except that text needs no quotes and a list needs no brackets."""
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError):
@@ -172,6 +173,8 @@ def _parsed(key: str, text: str) -> Any:
 
 
 def _anchored(key: str, value: Any, base: Path) -> Any:
+    """Makes the paths in a setting's value absolute, relative to `base`."""
+
     def absolute(path: str) -> str:  # not resolve(): an environment's python is a link, and must stay one
         return os.path.abspath(base / os.path.expanduser(path))  # noqa: PTH100, PTH111
 
@@ -192,7 +195,7 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
 
 
 def _is_in_process(key: str, value: Any) -> bool:
-    """Whether a setting asks for generation inside the trainer, as other frameworks spell it."""
+    """Says whether a setting asks for generation inside the trainer, as other frameworks spell it."""
     names = ("sync", "spmd", "inprocess", "inproc", "colocate", "offline", "hf")
     if key in ("rollout.mode", "engine.mode", "engine.backend"):
         return str(value).lower().replace("-", "").replace("_", "") in names

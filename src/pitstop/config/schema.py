@@ -29,12 +29,16 @@ HUB_PREFIX, GYM_PREFIX = "hf:", "gym:"
 
 
 class Section(BaseModel):
+    """Is the base of every table of the config: frozen, strictly typed, and closed to unknown keys."""
+
     model_config = ConfigDict(
         extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
 
 
 class DataConfig(Section):
+    """Says where the tasks are, and how their rows become prompts."""
+
     train: Name | Names
     """The [tasks](data.md): a file, a glob, `hf:NAME:SUBSET:SPLIT`, `gym:NAME`, or a list of these."""
     eval: str | Names | None = None
@@ -55,6 +59,8 @@ class DataConfig(Section):
 
 
 class RewardConfig(Section):
+    """Names the reward functions, and weighs them."""
+
     functions: list[Name] = ["math"]
     """[Built-in rewards](rewards.md) by name, and your own as `file.py:function` or `module:function`. With `distill`
     or an `environment.function`, the default is none."""
@@ -65,6 +71,8 @@ class RewardConfig(Section):
 
 
 class RolloutConfig(Section):
+    """Says how much each step samples, and at which temperature."""
+
     prompts: PositiveInt = 8
     """Prompts in a step."""
     samples: Annotated[int, Field(ge=1, le=4096)] = 8
@@ -76,6 +84,8 @@ class RolloutConfig(Section):
 
 
 class EnvironmentConfig(Section):
+    """Names the environment and the tools of multi-turn episodes, and sets their limits."""
+
     function: Name | None = None
     """An [environment](environments.md), as `file.py:function`."""
     tools: list[Name] = []
@@ -91,7 +101,7 @@ class EnvironmentConfig(Section):
 
 
 class AlgorithmConfig(Section):
-    """A setting that is None takes the value of the named algorithm."""
+    """Chooses the advantage, the loss and the updates. A setting that is None takes the named algorithm's value."""
 
     name: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce++", "ppo", "distill"] = "grpo"
     """See [Algorithms](algorithms.md)."""
@@ -132,6 +142,8 @@ class AlgorithmConfig(Section):
 
 
 class TrainerConfig(Section):
+    """Chooses the training backend, its parallel layout and its optimizer."""
+
     backend: Name = "fsdp"
     """A trainer's name, or `module:Class`."""
     ranks: PositiveInt = 1
@@ -184,6 +196,8 @@ class TrainerConfig(Section):
 
 
 class EngineConfig(Section):
+    """Chooses the inference backend, and the replicas to start or to use."""
+
     backend: Name = "builtin"
     """An engine's name, or `module:Class`."""
     replicas: PositiveInt = 1
@@ -202,12 +216,16 @@ class EngineConfig(Section):
 
 
 class TeacherConfig(EngineConfig):
+    """Names the teacher in distillation, and the servers that run it."""
+
     model: Name | None = None
     """The teacher in `distill`: a hub name or a folder, with the student's tokenizer. Its servers' weights are never
     touched."""
 
 
 class RefitConfig(Section):
+    """Says how new weights get from the trainer to the engines."""
+
     transport: Name = "auto"
     """A [transport](transports.md), or `auto`."""
     mode: Literal["auto", "staged", "streamed"] = "auto"
@@ -227,6 +245,8 @@ class RefitConfig(Section):
 
 
 class ClusterConfig(Section):
+    """Says where the workers run, and what happens when one is lost."""
+
     launcher: Name = "local"
     """`local`, [`ray`](clusters.md), or `module:Class`."""
     colocate: bool = False
@@ -239,6 +259,8 @@ class ClusterConfig(Section):
 
 
 class Config(Section):
+    """Holds every setting of a run."""
+
     model: Name
     """A hub name, or a Hugging Face folder. Models that need their own code are not run."""
     out: Name

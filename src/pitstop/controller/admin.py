@@ -1,4 +1,4 @@
-"""How replicas join and leave a running job: the controller's endpoint, and `pitstop fleet`, which calls it."""
+"""Lets replicas join and leave a running job. It has the controller's endpoint, and the client for `pitstop fleet`."""
 
 import itertools
 import os
@@ -24,21 +24,29 @@ _MAX_REQUEST_BYTES = 1 << 16
 
 
 class _Address(msgspec.Struct):
+    """Holds the content of controller.json, which says how to reach the running controller."""
+
     url: str
     token_file: str | None  # outside the run's folder, which people share; None if the environment has the token
     timeout_s: float
 
 
 class _Join(msgspec.Struct):
+    """Asks the run to take in a server."""
+
     url: str
     token: str  # the server's
 
 
 class _Leave(msgspec.Struct):
+    """Asks the run to let go of a replica, given by its name or its URL."""
+
     name: str
 
 
 class ReplicaStatus(msgspec.Struct):
+    """Describes one replica for `pitstop fleet`."""
+
     name: str
     url: str
     serving: bool
@@ -47,6 +55,8 @@ class ReplicaStatus(msgspec.Struct):
 
 
 class _AdminApi:
+    """Answers the requests of `pitstop fleet`."""
+
     def __init__(self, monitor: HealthMonitor, deployment: Deployment) -> None:
         self._monitor, self._deployment = monitor, deployment
         self._numbers, self._joining = itertools.count(len(monitor.managed)), set[str]()
@@ -83,6 +93,7 @@ class _AdminApi:
 
 @asynccontextmanager
 async def admin_server(run: Path, monitor: HealthMonitor, deployment: Deployment) -> AsyncIterator[None]:
+    """Serves `pitstop fleet` on loopback while it is entered, and keeps the address in the run's folder."""
     api, config = _AdminApi(monitor, deployment), deployment.plan.config
     routes: dict[str, rpc.Handler] = {"/fleet": api.fleet, "/join": api.join, "/leave": api.leave}
     async with rpc.listening(routes, deployment.token, max_bytes=_MAX_REQUEST_BYTES) as port:
@@ -99,7 +110,7 @@ async def admin_server(run: Path, monitor: HealthMonitor, deployment: Deployment
 
 
 async def change_fleet(run: Path, join: Sequence[str], leave: Sequence[str]) -> list[ReplicaStatus]:
-    """Returns the fleet as it then is."""
+    """Has replicas join and leave the run in that folder, and returns the fleet as it then is."""
     if not (in_use(run) and (run / _ADDRESS).exists()):
         raise InputError(f"no run is going in {run}, or its workers are still starting")
     address = msgspec.json.decode((run / _ADDRESS).read_bytes(), type=_Address)

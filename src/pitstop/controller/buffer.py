@@ -13,11 +13,10 @@ T = TypeVar("T")
 
 
 class Buffer(Generic[T]):
-    """Groups in flight or waiting to be trained on, in the order of their prompts.
+    """Holds the groups that are in flight or waiting to be trained on, in the order of their prompts.
 
-    The bound is kept when a prompt is admitted, so nothing is ever thrown away for being stale: the batch that
-    version v trains on starts only once the engines serve version v - max_staleness. At 0, generation and training
-    take turns.
+    The bound is kept when a prompt is admitted, so nothing is ever thrown away for being stale: the batch that version
+    v trains on starts only once the engines serve version v - max_staleness. At 0, generation and training take turns.
     """
 
     def __init__(

@@ -1,4 +1,8 @@
-"""A run's checkpoints: written in the background, named only once they are whole, and verified before use."""
+"""Writes a run's checkpoints, verifies them, and finds the one to resume from.
+
+A checkpoint is written in the background, and gets its name only once it is whole. Its manifest has a digest of every
+file.
+"""
 
 import asyncio
 import hashlib
@@ -22,20 +26,25 @@ FORMAT = 1
 # Reading a damaged checkpoint raises one of these. Any other OSError is a fault of the storage, which may pass.
 DAMAGE = (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError, msgspec.DecodeError)
 _MANIFEST, _POSITION = "checkpoint.json", "position.json"
+_READS, _REREAD_S = 4, 1.0
 
 
 class Position(msgspec.Struct, frozen=True):
-    """All that the controller needs to go on. The order of tasks and every seed follow from it and the config."""
+    """Says how far a run has come. The order of tasks and every seed follow from it and the config."""
 
     step: int = 0
-    prompts: int = 0  # that those steps took; any that were in flight come next
+    prompts: int = 0  # how many those steps took; any that were in flight come next
 
 
 class _Versioned(msgspec.Struct):
+    """Holds the one field that a manifest of any format has."""
+
     format: int
 
 
 class _Manifest(_Versioned):
+    """Holds the digest of each file, by its path in the checkpoint."""
+
     digests: dict[str, str]
 
 
@@ -47,7 +56,7 @@ def step_of(folder: Path) -> int:
     return int(folder.name.removeprefix("step-"))
 
 
-def entries_of(run: Path) -> list[Path]:
+def _entries_of(run: Path) -> list[Path]:
     """Lists all that is in `checkpoints/`. A glob would take a folder that cannot be read for an empty one."""
     try:
         return [path for path in (run / "checkpoints").iterdir() if path.name.startswith("step-")]
@@ -57,7 +66,7 @@ def entries_of(run: Path) -> list[Path]:
 
 def checkpoints_of(run: Path) -> list[Path]:
     """Lists the checkpoints that have their name, the oldest first."""
-    return sorted((path for path in entries_of(run) if path.name.removeprefix("step-").isdecimal()), key=step_of)
+    return sorted((path for path in _entries_of(run) if path.name.removeprefix("step-").isdecimal()), key=step_of)
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -65,15 +74,16 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def write_manifest(folder: Path, position: Position) -> None:
+    """Adds the position and the manifest to a checkpoint, and syncs all of it to disk."""
     (folder / _POSITION).write_bytes(msgspec.json.encode(position))
     digests = {str(path.relative_to(folder)): _digest(path) for path in sorted(folder.rglob("*")) if path.is_file()}
     (folder / _MANIFEST).write_bytes(msgspec.json.encode(_Manifest(FORMAT, digests)))
     for path in (*folder.rglob("*"), folder):
-        sync(path)
+        _sync(path)
 
 
 def verify(folder: Path, part: str = "") -> None:
-    """The files whose paths in it start with `part`."""
+    """Checks the digests of the files whose paths start with `part`. Raises one of DAMAGE if any is wrong."""
     text = (folder / _MANIFEST).read_bytes()
     if (found := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
         raise InputError(f"{folder} has format {found}, and this Pitstop reads up to {FORMAT}; upgrade it")
@@ -82,11 +92,11 @@ def verify(folder: Path, part: str = "") -> None:
             raise ValueError(f"{name} has changed")
 
 
-def position_of(folder: Path) -> Position:
+def _position_of(folder: Path) -> Position:
     return msgspec.json.decode((folder / _POSITION).read_bytes(), type=Position)
 
 
-def sync(path: Path) -> None:
+def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -97,9 +107,6 @@ def sync(path: Path) -> None:
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-
-
-_READS, _REREAD_S = 4, 1.0
 
 
 def newest_whole(run: Path, say: Callable[[str], None], tidy: bool = True) -> Position:
@@ -122,7 +129,7 @@ def newest_whole(run: Path, say: Callable[[str], None], tidy: bool = True) -> Po
         aside = folder.with_suffix(f".damaged-{len(_set_aside(run)) + 1}")
         moved = f"; it is now {folder.rename(aside).name}" if tidy else ""
         say(f"checkpoint {folder.name} is damaged ({damage}){moved}. Falling back to {folder_of(run, at.step).name}.")
-    for path in entries_of(run) if tidy else ():
+    for path in _entries_of(run) if tidy else ():
         if path.suffix == ".partial":
             shutil.rmtree(path, ignore_errors=True)
     return at
@@ -134,7 +141,7 @@ def _find_whole(run: Path) -> tuple[Position, dict[Path, str]]:
     for folder in reversed(checkpoints_of(run)):
         try:
             verify(folder)
-            return position_of(folder), damaged
+            return _position_of(folder), damaged
         except DAMAGE as error:
             damaged[folder] = str(error)
     damaged |= dict.fromkeys(_set_aside(run), "it was set aside earlier; take the suffix off to have it checked again")
@@ -148,17 +155,17 @@ def _find_whole(run: Path) -> tuple[Position, dict[Path, str]]:
 
 
 def _set_aside(run: Path) -> list[Path]:
-    return sorted(path for path in entries_of(run) if path.suffix.startswith(".damaged-"))
+    return sorted(path for path in _entries_of(run) if path.suffix.startswith(".damaged-"))
 
 
 class Checkpoints:
-    """One is written at a time. Failing to write one does not end the run."""
+    """Takes and restores a run's checkpoints. One is written at a time, and a failed write does not end the run."""
 
     def __init__(self, folder: RunFolder, trainer: Trainer, keep: int, say: Callable[[str], None]) -> None:
         self._folder, self._trainer, self._keep, self._say = folder, trainer, keep, say
         self._taken: Position | None = None
         self._writing: asyncio.Task[None] | None = None
-        self._needs_trainer = False  # the one that is being written
+        self._needs_trainer = False  # the trainer has yet to finish its part of the one being written
 
     async def __aenter__(self) -> Self:
         return self
@@ -172,24 +179,25 @@ class Checkpoints:
             await self._trainer.restore(folder_of(self._folder.path, position.step))
 
     async def take(self, position: Position) -> None:
-        """Returns once the trainer has a copy of its state, and may go on."""
+        """Starts a checkpoint, and returns once the trainer has a copy of its state and may go on."""
         await self.written()
         if not self.has(position) and self._taken != position:
             await self._trainer.checkpoint(self._partial(position))
             self._taken = position
 
     def seal(self) -> None:
-        """Call it once the step's rows are in the run's files. The checkpoint gets its name when it is whole."""
+        """Finishes the checkpoint in the background. Call it once the step's rows are in the run's files."""
         if self._taken:
             self._writing, self._taken = asyncio.create_task(self._write(self._taken)), None
             self._needs_trainer = True
 
     async def written(self) -> None:
+        """Waits for the checkpoint that is being written, if there is one."""
         if self._writing:
             await asyncio.shield(self._writing)  # a step that is cut short must not take the write with it
 
     async def salvage(self) -> None:
-        """For a trainer that is lost: finishes a write if it had done its part. A call to it might never end."""
+        """Finishes a write if the lost trainer had done its part. A call to that trainer might never end."""
         if not self._needs_trainer:
             await self.written()
 
@@ -214,7 +222,7 @@ class Checkpoints:
             await asyncio.to_thread(shutil.rmtree, partial, ignore_errors=True)
             return
         partial.rename(partial.with_suffix(""))
-        sync(partial.parent)
+        _sync(partial.parent)
         for old in checkpoints_of(self._folder.path)[: -self._keep]:
             # Renamed first, so that half of one is never a checkpoint.
             await asyncio.to_thread(shutil.rmtree, old.rename(old.with_suffix(".old.partial")), ignore_errors=True)

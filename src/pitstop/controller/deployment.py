@@ -35,7 +35,7 @@ from pitstop.trainers.client import TrainerClient
 
 @asynccontextmanager
 async def deploy(plan: Plan, logs: Path) -> AsyncIterator["Deployment"]:
-    """Leaving ends every worker that was started."""
+    """Downloads the models and reserves the nodes. Leaving ends every worker that the deployment has started."""
     names = [plan.config.model, plan.config.teacher.model if plan.placement.teachers else None]
     folders = {name: download_model(name) for name in names if name}
     token = os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(16)
@@ -47,7 +47,10 @@ async def deploy(plan: Plan, logs: Path) -> AsyncIterator["Deployment"]:
 
 @dataclass(frozen=True)
 class Deployment:
-    """A `section` is the part of the config that describes some engines: `engine` or `teacher`."""
+    """Starts a plan's trainer and replicas where they are placed, and connects to servers that others started.
+
+    A `section` is the part of the config that describes some engines: `engine` or `teacher`.
+    """
 
     plan: Plan
     folders: Mapping[str, str]  # a model's name -> where it is on this machine
@@ -80,6 +83,8 @@ class Deployment:
         return TrainerGroup(TrainerClient(clients, config.trainer), ranks, config.cluster.patience_s)
 
     async def start_replicas(self, section: str) -> list[ManagedReplica]:
+        """Starts the section's replicas, or connects to its `urls`."""
+
         async def started(index: int) -> ManagedReplica:
             start = functools.partial(self._start, section, index)
             return ManagedReplica(await start(), start)
@@ -93,7 +98,7 @@ class Deployment:
         )
 
     async def connect_external(self, name: str, url: str, token: str, section: str = "engine") -> ManagedReplica:
-        """A server that someone else started, and so must start again if it is lost."""
+        """Connects to a server that someone else started, and so must start again if it is lost."""
         patience_s = self.plan.config.cluster.patience_s
 
         async def connect() -> Replica:
@@ -120,7 +125,7 @@ class Deployment:
     def _command(
         self, name: str, role: str, spec: EngineSpec | TrainerSpec, assignment: Assignment, peers: Sequence[Assignment]
     ) -> Command:
-        """Without staleness the roles take turns, so a assignment shares its node's cores only with its `peers`."""
+        """Builds a command. Without staleness the roles take turns, so it shares cores only with its `peers`."""
         config, placement = self.plan.config, self.plan.placement
         threads = threads_for(
             assignment, placement.ranks + placement.servers if config.algorithm.max_staleness else peers
@@ -135,7 +140,7 @@ class Deployment:
         settings, replicas = getattr(config, section), placement.teachers if teaches else placement.replicas
         name, assignments = f"{section}-{index}", replicas[index]
         hosts = await together(map(self._host, assignments))
-        init_method = self.rendezvous_stack.enter_context(rendezvous(hosts)) if assignments[1:] else ""
+        init_method = self.rendezvous_stack.enter_context(rendezvous(hosts)) if len(assignments) > 1 else ""
 
         def to_run(node: int) -> Command:
             spec = EngineSpec(

@@ -48,7 +48,7 @@ async def sample_all(plan: Plan, greedy: bool) -> list[Group]:
 
 
 def estimates(groups: Sequence[Group], judge: str, threshold: float) -> dict[str, Estimate]:
-    """A sample passes if the reward named `judge` gives it `threshold` or more. k doubles up to the samples."""
+    """Returns the mean rewards, and pass@k as k doubles. A sample passes if `judge` gives it `threshold` or more."""
     found = {"reward/mean": mean_of([[rollout.reward for rollout in group] for group in groups])}
     for name in dict.fromkeys(name for group in groups for rollout in group for name in rollout.rewards):
         given = ([rollout.rewards[name] for rollout in group if name in rollout.rewards] for group in groups)
@@ -60,8 +60,10 @@ def estimates(groups: Sequence[Group], judge: str, threshold: float) -> dict[str
 
 
 def judge_of(plan: Plan, asked: str | None) -> str:
-    """By default, the first reward."""
-    names = [reward.name for reward in plan.rewards] + [ENVIRONMENT] * bool(plan.config.environment.function)
+    """Returns the name of the reward that decides a pass, which by default is the first."""
+    names = [reward.name for reward in plan.rewards]
+    if plan.config.environment.function:
+        names.append(ENVIRONMENT)
     if asked and asked.partition("/")[0] not in names:
         raise InputError(f"--judge {asked} is not a reward; choose from {', '.join(names)}")
     return asked or names[0]

@@ -1,4 +1,7 @@
-"""Compares logprobs on every step, for what digests cannot see: a wrong mapping of tensors, or a stale cache."""
+"""Compares the trainer's logprobs with each replica's on every step, and stops the run if they differ too much.
+
+That finds what digests of the weights cannot: a wrong mapping of tensors, or a stale cache.
+"""
 
 import asyncio
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,6 +24,8 @@ _FIRST_LIMIT = 0.25  # while there is no baseline; a sound 8B model has 0.05, an
 _JUMP = 4  # times the baseline
 _LOWEST_LIMIT, _HIGHEST_LIMIT = 0.05, 0.5
 _OUTLIER = 4.0  # one token can be this far off in a sound run, as when a router's choice flips
+_ENOUGH = 64  # tokens of a replica, so that one outlier does not decide
+_PROBE_PROMPT, _PROBE_SAMPLES, _PROBE_TOKENS = 32, 8, 8
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,7 @@ def gap_tolerance(config: Config, engine_dtypes: Iterable[str], baseline: Baseli
 
 
 def check_gap(gap: Gap, tolerance: float, step: int, replica: str) -> None:
+    """Raises LogprobGapError, with the likely cause, if the mean gap is past the tolerance."""
     if gap.mean <= tolerance:
         return
     if step == 1:
@@ -87,16 +93,12 @@ def check_gap(gap: Gap, tolerance: float, step: int, replica: str) -> None:
     )
 
 
-_ENOUGH = 64  # tokens of a replica, so that one outlier does not decide
-_PROBE_PROMPT, _PROBE_SAMPLES, _PROBE_TOKENS = 32, 8, 8
-
-
 class LogprobCheck:
-    """Of one step, for each replica that sampled some of its batch.
+    """Checks one step, for each replica that sampled some of its batch.
 
-    The logprobs that training computes anyway are usually enough. But it skips groups without signal, which is what
-    a broken replica would give, and where generation runs ahead a batch may have no token of the trainer's version.
-    So each replica is then also sent a short probe, before the step's prompts can fill its queue.
+    The logprobs that training computes anyway are usually enough. But it skips groups without signal, which is what a
+    broken replica would give, and where generation runs ahead a batch may have no token of the trainer's version. So
+    each replica is then also sent a short probe, before the step's prompts can fill its queue.
     """
 
     def __init__(
@@ -124,7 +126,10 @@ class LogprobCheck:
         await cancel(*self._probes.values())
 
     async def check(self, rollouts: Mapping[Rollout, Sequence[float]]) -> Gap:
-        """Call it before the step's first update, with the trainer's logprobs of each rollout that it has seen."""
+        """Checks each replica, and returns the gap over all of them.
+
+        Call it before the step's first update, with the trainer's logprobs of each rollout that it has seen.
+        """
         version, gaps = self._step - 1, {rollout.replica: Gap() for rollout in rollouts}
         for rollout, ours in rollouts.items():
             self._check_versions(rollout.replica, rollout.versions, self._config.algorithm.max_staleness)
@@ -144,7 +149,7 @@ class LogprobCheck:
         return pooled
 
     async def _more_to_score(self, replica: str, tokens: int, rollouts: Sequence[Rollout]) -> list[Trajectory]:
-        """What to score, if `tokens` are too few."""
+        """Returns further trajectories of the replica for the trainer to score, if `tokens` are too few."""
         found = []
         for segment in (s for rollout in rollouts if rollout.replica == replica for s in rollout.episode.segments):
             if tokens < _ENOUGH and (fresh := segment.sampled_versions.count(self._step - 1)):

@@ -13,6 +13,8 @@ from pitstop.run_folder import Rows, RunFolder
 
 
 class MetricsLogger:
+    """Times a step's phases, and sends its rows to the run's folder, the console and the trackers."""
+
     def __init__(self, folder: RunFolder, progress: Progress, trackers: Trackers, multi_turn: bool) -> None:
         self.folder, self._progress, self._trackers, self._multi_turn = folder, progress, trackers, multi_turn
         self._unwritten: list[tuple[Rows, list[dict[str, Any]]]] = []

@@ -35,6 +35,8 @@ class _RefitsFailingError(WorkerError):
 
 
 class Supervisor:
+    """Runs a Controller on the deployment's workers, and a new one from a checkpoint after each lost trainer."""
+
     def __init__(
         self,
         plan: Plan,

@@ -1,4 +1,4 @@
-"""One step's learning, for every algorithm: from a batch of groups to the trainer's updates."""
+"""Turns a batch of groups into the trainer's updates, for every algorithm: credit, mini-batches and diagnostics."""
 
 import itertools
 import math
@@ -19,6 +19,8 @@ from pitstop.controller.logprob_check import LogprobCheck
 from pitstop.errors import PitstopError
 from pitstop.protocols import Example, Role, Trainer, Trajectory
 from pitstop.rollout.episode import Group, Rollout, is_tied
+
+MAX_SKIPPED_STEPS = 3
 
 
 @dataclass(eq=False)
@@ -61,36 +63,7 @@ class Lesson:
             yield Example(segment, self.weight, advantages, old, reference, self.returns[span], self.log_ratio)
 
 
-def finite(*lists: Iterable[float]) -> bool:
-    return all(map(math.isfinite, itertools.chain(*lists)))
-
-
-def by_lesson(lessons: Sequence[Lesson], outputs: Iterable[list[float]]) -> Iterator[tuple[Lesson, list[float]]]:
-    """Joins the trainer's outputs, which come by segment."""
-    rest = iter(outputs)
-    return ((lesson, [value for _ in lesson.segments for value in next(rest)]) for lesson in lessons)
-
-
-def diagnostics(lessons: Sequence[Lesson], reference_name: str) -> dict[str, float]:
-    """Returns means over tokens, of whatever the step has computed and found finite."""
-
-    def differences(ours: str, theirs: str) -> np.ndarray:
-        tables = [vars(lesson) | {"sampled": lesson.rollout.logprobs} for lesson in lessons]
-        return np.concatenate([[], *(np.subtract(t[ours], t[theirs]) for t in tables if t[ours] and t[theirs])])
-
-    found = {
-        "entropy": -np.fromiter(itertools.chain(*(lesson.rollout.logprobs for lesson in lessons)), float),
-        f"kl/{reference_name}": differences("sampled", "reference"),
-        "drift/sampling": abs(differences("old", "sampled")),
-        "drift/updates": abs(differences("latest", "old")),
-        "value/loss": differences("values", "returns") ** 2 / 2,
-    }
-    found = {name: values[np.isfinite(values)] for name, values in found.items()}
-    return {name: float(values.mean()) for name, values in found.items() if len(values)}
-
-
 Lessons = list[Lesson]
-MAX_SKIPPED_STEPS = 3
 
 
 class NotFiniteError(PitstopError):
@@ -219,7 +192,7 @@ class TrainStep:
             lesson.advantages, lesson.returns = credit.advantages, credit.returns
 
     def _mini_batches(self, groups: list[Lessons]) -> Iterator[Lessons]:
-        """Of whole groups, so that a prompt is still computed once. Each is averaged on its own."""
+        """Splits the batch between groups, so that a prompt is still computed once. Each part has its own mean."""
         count = max(1, min(self._config.algorithm.mini_batches, len(groups)))
         for start, stop in itertools.pairwise(len(groups) * index // count for index in range(count + 1)):
             lessons = _joined(groups[start:stop])
@@ -230,7 +203,7 @@ class TrainStep:
             yield lessons
 
     async def _score(self, lessons: Lessons, role: Role) -> list[tuple[Lesson, list[float]]]:
-        """Nothing, if the trainer holds no such model."""
+        """Returns each lesson with that model's outputs, or nothing if the trainer holds no such model."""
         if not (lessons and role in self._roles):
             return []
         segments = [segment for lesson in lessons for segment in lesson.segments]
@@ -239,6 +212,34 @@ class TrainStep:
     async def _accumulate(self, lessons: Lessons, role: Role) -> list[tuple[Lesson, list[float]]]:
         examples = [example for lesson in lessons for example in lesson.examples()]
         return list(by_lesson(lessons, await self._trainer.forward_backward(examples, role)))
+
+
+def finite(*lists: Iterable[float]) -> bool:
+    return all(map(math.isfinite, itertools.chain(*lists)))
+
+
+def by_lesson(lessons: Sequence[Lesson], outputs: Iterable[list[float]]) -> Iterator[tuple[Lesson, list[float]]]:
+    """Joins the trainer's outputs, which come by segment."""
+    rest = iter(outputs)
+    return ((lesson, [value for _ in lesson.segments for value in next(rest)]) for lesson in lessons)
+
+
+def diagnostics(lessons: Sequence[Lesson], reference_name: str) -> dict[str, float]:
+    """Returns means over tokens, of whatever the step has computed and found finite."""
+
+    def differences(ours: str, theirs: str) -> np.ndarray:
+        tables = [vars(lesson) | {"sampled": lesson.rollout.logprobs} for lesson in lessons]
+        return np.concatenate([[], *(np.subtract(t[ours], t[theirs]) for t in tables if t[ours] and t[theirs])])
+
+    found = {
+        "entropy": -np.fromiter(itertools.chain(*(lesson.rollout.logprobs for lesson in lessons)), float),
+        f"kl/{reference_name}": differences("sampled", "reference"),
+        "drift/sampling": abs(differences("old", "sampled")),
+        "drift/updates": abs(differences("latest", "old")),
+        "value/loss": differences("values", "returns") ** 2 / 2,
+    }
+    found = {name: values[np.isfinite(values)] for name, values in found.items()}
+    return {name: float(values.mean()) for name, values in found.items() if len(values)}
 
 
 def _joined(groups: Sequence[Lessons]) -> Lessons:

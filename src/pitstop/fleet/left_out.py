@@ -17,7 +17,10 @@ class RequestError(WorkerError):
 
 @dataclass
 class TaskHealth:
-    """All groups of a task share one, so that none sends a request once another has been found at fault."""
+    """Records whether a task has been found to fail on the engines.
+
+    All groups of a task share one, so that none sends a request once another has been found at fault.
+    """
 
     error: RequestError | None = None
     crashes: bool = False  # one of its requests crashed or hung a replica that had nothing else to do
@@ -51,7 +54,7 @@ class LeftOut:
         self._recent.append(TaskHealth())
 
     def add(self, task: Task) -> None:
-        """Names a task whose health is in, once. Raises if so many have failed that the fault is not theirs."""
+        """Reports a failed task, once. Raises if so many have failed that the fault is not theirs."""
         if _key(task) not in self._named:
             self._named.add(_key(task))
             self._recent.append(self.health_of(task))

@@ -1,4 +1,7 @@
-"""Keeps a fleet's replicas in service: watches each, refits one that has fallen behind, restarts one that is lost."""
+"""Keeps a fleet's replicas in service: watches each, refits one that has fallen behind, restarts one that is lost.
+
+It also has the two health checks, `watch_pings` and `watch_progress`. The trainer gets the first one too.
+"""
 
 import asyncio
 import itertools
@@ -16,51 +19,18 @@ from pitstop.fleet.service_period import ServicePeriod
 from pitstop.protocols import ReportsProgress
 
 _TICKS = 10
-
-
-async def watch_pings(
-    name: str, ping: Callable[[], Awaitable[Any]], patience_s: float, blocked: Callable[[], bool] = bool
-) -> NoReturn:
-    """Raises when a ping fails, or goes unanswered for `patience_s`.
-
-    Patience is counted in ticks of this loop, so that time for which the controller itself stood still is not held
-    against the worker.
-    """
-    while True:
-        answer, silent = asyncio.ensure_future(ping()), 0
-        try:
-            while not (await asyncio.wait([answer], timeout=patience_s / _TICKS))[0]:
-                if (silent := 0 if blocked() or descriptors.exhausted() else silent + 1) == _TICKS:
-                    raise UnreachableError(f"{name} has not answered for {patience_s:g} s (cluster.patience_s)")
-        finally:
-            answer.cancel()
-        answer.result()
-        await asyncio.sleep(patience_s / _TICKS)
-
-
-async def watch_progress(
-    name: str, progress: Callable[[], Awaitable[object]], has_work: Callable[[], bool], timeout_s: float
-) -> NoReturn:
-    """Raises when a worker has had work for `timeout_s`, and `progress` has given the same answer all that time."""
-    last, still = None, 0
-    while still < _TICKS:
-        await asyncio.sleep(timeout_s / _TICKS)
-        now = await progress() if has_work() and not descriptors.exhausted() else None
-        still = still + 1 if now is not None and now == last else 0
-        last = now
-    raise UnreachableError(f"{name} has requests, and has made no progress for {timeout_s:g} s (its timeout_s)")
-
-
 Start = Callable[[], Awaitable[Replica]]  # starts the replica again, or waits for whoever owns it to
 HEALTHY_STEPS = 20  # in a row, after which a worker's earlier losses no longer count against cluster.restarts
 
 
 @dataclass(eq=False)
 class ManagedReplica:
+    """Follows one replica across its restarts, and knows how to start it again."""
+
     replica: Replica
     start: Start
-    has_served: bool = False  # it has served; one that never could has a cause that no restart would mend
-    period: ServicePeriod = field(default_factory=ServicePeriod)  # its latest
+    has_served: bool = False  # one that never could serve has a fault that no restart would mend
+    period: ServicePeriod = field(default_factory=ServicePeriod)  # its current or latest one
     losses: list[ServicePeriod] = field(default_factory=list)  # since it last served for HEALTHY_STEPS
 
     @property
@@ -70,6 +40,8 @@ class ManagedReplica:
 
 
 class HealthMonitor:
+    """Runs a task for each replica, which checks its health, and refits or restarts it when it is dropped."""
+
     def __init__(self, fleet: Fleet, config: ClusterConfig, say: Callable[[str], None]) -> None:
         self.fleet, self._config, self._say = fleet, config, say
         self.managed: dict[ManagedReplica, asyncio.Task[None]] = {}
@@ -83,17 +55,18 @@ class HealthMonitor:
         await cancel(*self.managed.values())
 
     def add(self, managed: ManagedReplica) -> None:
+        """Starts to watch a replica that is already in the fleet."""
         managed.has_served = self.fleet.has_weights
         self.managed[managed] = asyncio.create_task(self._manage(managed))
 
     async def admit(self, managed: ManagedReplica) -> None:
-        """Returns once it serves. If it cannot, the error is the caller's, and the run goes on."""
+        """Brings a new replica into service. If it cannot serve, the error is the caller's, and the run goes on."""
         await self.fleet.join(managed.replica)
         self.add(managed)
         self._say(f"{managed.replica.name} ({managed.replica.url}) has joined")
 
     async def remove(self, name: str) -> None:
-        """By its name or its URL. Its requests go on elsewhere."""
+        """Takes out the replica with that name or URL. Its requests go on elsewhere."""
         found = [managed for managed in self.managed if name.rstrip("/") in (managed.replica.name, managed.replica.url)]
         if not found:
             raise InputError(f"no replica is {name}; there are {', '.join(each.replica.name for each in self.managed)}")
@@ -145,6 +118,7 @@ class HealthMonitor:
         return None
 
     async def _watch(self, managed: ManagedReplica) -> NoReturn:
+        """Keeps the replica in service until it is lost, and then stops it and raises the cause."""
         replica = managed.replica
         error: Exception = WorkerError("it has left")
         try:
@@ -173,7 +147,8 @@ class HealthMonitor:
         try:
             await first(checks)
         except WorkerError as error:
-            fleet.drop(replica, lost := UnreachableError(str(error)))
+            lost = UnreachableError(str(error))
+            fleet.drop(replica, lost)
         await asyncio.sleep(GRACE_S)
         raise lost
 
@@ -183,7 +158,7 @@ class HealthMonitor:
             managed.losses.clear()
 
     async def _serve(self, managed: ManagedReplica) -> NoReturn:
-        """A replica that is dropped joins again, unless it has not managed one refit since it last did."""
+        """Has the replica join again whenever it is dropped, unless it has managed no refit since it last did."""
         replica, joined_with = managed.replica, None
         while True:
             if not self.fleet.knows(replica):
@@ -197,3 +172,37 @@ class HealthMonitor:
                 raise error
             self.fleet.forget(replica, error)
             self._say(f"{error}\n{replica.name} is out of service until it has been refitted")
+
+
+async def watch_pings(
+    name: str, ping: Callable[[], Awaitable[Any]], patience_s: float, blocked: Callable[[], bool] = lambda: False
+) -> NoReturn:
+    """Raises when a ping fails, or goes unanswered for `patience_s`.
+
+    Patience is counted in ticks of this loop, so that time for which the controller itself stood still is not held
+    against the worker.
+    """
+    while True:
+        answer, silent = asyncio.ensure_future(ping()), 0
+        try:
+            while not (await asyncio.wait([answer], timeout=patience_s / _TICKS))[0]:
+                silent = 0 if blocked() or descriptors.exhausted() else silent + 1
+                if silent == _TICKS:
+                    raise UnreachableError(f"{name} has not answered for {patience_s:g} s (cluster.patience_s)")
+        finally:
+            answer.cancel()
+        answer.result()
+        await asyncio.sleep(patience_s / _TICKS)
+
+
+async def watch_progress(
+    name: str, progress: Callable[[], Awaitable[object]], has_work: Callable[[], bool], timeout_s: float
+) -> NoReturn:
+    """Raises when a worker has had work for `timeout_s`, and `progress` has given the same answer all that time."""
+    last, still = None, 0
+    while still < _TICKS:
+        await asyncio.sleep(timeout_s / _TICKS)
+        now = await progress() if has_work() and not descriptors.exhausted() else None
+        still = still + 1 if now is not None and now == last else 0
+        last = now
+    raise UnreachableError(f"{name} has requests, and has made no progress for {timeout_s:g} s (its timeout_s)")

@@ -1,4 +1,4 @@
-"""The replicas that are in service: where requests go, and which version they serve."""
+"""Tracks which replicas are in service, and which version of the weights they serve."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
@@ -21,7 +21,7 @@ _DESCRIPTORS_PER_REQUEST = 4
 
 
 class Fleet:
-    """A replica that fails is dropped, and that is all: bringing it back is the monitor's job.
+    """Holds the replicas in service, refits them, and drops any that fails. HealthMonitor brings those back.
 
     Replicas join only between a refit and the next `hold`, while the version on offer cannot change.
     """
@@ -33,12 +33,12 @@ class Fleet:
         self.group_slots = asyncio.Semaphore(MAX_GROUPS * max(1, len(replicas)))
         self._address: str | None = None
         self._version: int | None = None  # on offer to those who join
-        self.dtypes = {replica.info.dtype for replica in replicas}  # of all that have served
+        self.dtypes = {replica.info.dtype for replica in replicas}  # of every replica that has served
         self._joining = 0
-        self._refusals: list[RefitError] = []  # since a replica last joined
+        self._refusals: list[RefitError] = []  # failed attempts to join an empty fleet, since the last that succeeded
         self._released = False
         self._suspects = 0  # requests that have, or wait for, a replica to themselves
-        self._reserved: Replica | None = None  # for them
+        self._reserved: Replica | None = None  # the replica that is kept free for those requests
         self._isolation = asyncio.Lock()
         self._change = asyncio.Event()
 
@@ -72,6 +72,7 @@ class Fleet:
         return self._reserved
 
     async def until(self, condition: Callable[[], Any]) -> None:
+        """Waits until the condition holds. It is tested again at each change of the fleet."""
         while not condition():
             await self._change.wait()
 
@@ -93,7 +94,7 @@ class Fleet:
             await self.release()
 
     async def hold(self) -> None:
-        """Call it before the trainer's weights change. Waits for the replicas that are joining."""
+        """Waits for the replicas that are joining, and lets no more join. Call it before the weights change."""
         self._version = None
         await self.until(lambda: not self._joining)
 
@@ -139,23 +140,23 @@ class Fleet:
         raise UnreachableError(f"no replica can take the trainer's weights: {self._refusals[-1]}")
 
     def drop(self, replica: Replica, error: Exception) -> None:
-        """Calls that it has not answered fail with `error`."""
+        """Takes a replica out of service. Calls that it has not answered fail with `error`."""
         if replica in self.replicas:
             self._periods[replica].end(error)
 
     def forget(self, replica: Replica, error: Exception) -> None:
-        """`error` is the last word on why it was dropped."""
+        """Drops a replica and removes it, so that it may join again. `error` replaces any earlier cause."""
         self.drop(replica, error)
         if period := self._periods.pop(replica, None):
             period.error = error
             self._changed()
 
     def knows(self, replica: Replica) -> bool:
-        """Whether it is in service, or has been dropped and not yet forgotten."""
+        """Says whether the replica is in service, or has been dropped and not yet forgotten."""
         return replica in self._periods
 
     def period_of(self, replica: Replica) -> ServicePeriod:
-        """Returns the replica's period, or one that has ended if the fleet does not know it."""
+        """Returns the replica's service period, or one that has ended if the fleet does not know it."""
         if not (period := self._periods.get(replica)):
             period = ServicePeriod()
             period.end(WorkerError("it has left"))
@@ -166,6 +167,7 @@ class Fleet:
         return bool(self.period_of(replica).requests) and not (self._released or replica.blocked)
 
     async def dropped(self, replica: Replica) -> Exception:
+        """Waits until the replica is dropped, and returns the cause."""
         period = self.period_of(replica)
         await period.ended.wait()
         assert period.error

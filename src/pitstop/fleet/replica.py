@@ -1,4 +1,4 @@
-"""One engine replica as the controller sees it, and the one sequence that refits it."""
+"""Drives one engine replica from the controller, through the one sequence that refits it."""
 
 import asyncio
 import time
@@ -15,6 +15,8 @@ from pitstop.refit.publisher.server import stage_replica, verify_replica
 
 @dataclass(frozen=True)
 class RefitStats:
+    """Holds the times and the traffic of a refit, which become the `refit/` metrics."""
+
     stall_s: float  # the longest commit, from the call to its answer; a replica is paused for less
     stage_s: float
     bytes: int  # to all replicas
@@ -38,6 +40,8 @@ class RefitStats:
 
 @dataclass(eq=False)
 class Replica:
+    """Is the controller's handle on one engine server, which it attaches, refits and releases."""
+
     name: str
     url: str
     engine: Engine
@@ -45,7 +49,7 @@ class Replica:
     timeout_s: float  # for each phase of a refit
     process: Process | None = None  # if this run started it
     load: int = 0  # samples in flight
-    latest: RefitStats | None = None
+    latest: RefitStats | None = None  # of its last refit
     _address: str = ""
     _released: bool = False
     _blocking_call: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -62,7 +66,7 @@ class Replica:
             await self._blocking(self.engine.release(self.timeout_s))
 
     async def refit(self, version: int) -> RefitStats:
-        """It stages while it generates, switches as soon as all its ranks are ready, and then proves that it has."""
+        """Stages the version while the replica generates, commits it once all ranks are ready, and verifies it."""
         began = time.perf_counter()
         await self._restore()
         staged = await stage_replica(self._address, self.name, self.info.ranks, version, self.timeout_s)
@@ -76,7 +80,7 @@ class Replica:
 
     @property
     def blocked(self) -> bool:
-        """Whether it is in a call that keeps it from answering others, and that has its own deadline."""
+        """Says whether it is in a call that keeps it from answering others, and that has its own deadline."""
         return self._blocking_call.locked()
 
     async def _verify(self, version: int) -> None:

@@ -19,7 +19,7 @@ _TRIVIAL = GenerateRequest(prompt=[1], seeds=[0], max_tokens=2, temperature=1.0)
 
 
 class Route:
-    """It stays on the replica that was least busy, where its prefixes are cached, for as long as that one serves."""
+    """Sends one group's requests. It keeps to the replica that was least busy, where its prefixes are then cached."""
 
     def __init__(self, fleet: Fleet, samples: int, health: TaskHealth | None = None) -> None:
         self._fleet, self._samples, self._health = fleet, samples, health or TaskHealth()
@@ -27,7 +27,7 @@ class Route:
 
     @property
     def name(self) -> str:
-        """Of the replica that answered last."""
+        """Returns the name of the replica that answered last."""
         return self._replica.name if self._replica else ""
 
     async def __aenter__(self) -> Self:
@@ -43,7 +43,7 @@ class Route:
         """Returns the answer, however many replicas are lost meanwhile. Raises RequestError if the request is at fault.
 
         Only what happens to a request alone on a replica can show that. Most losses are no request's doing, so after
-        its first a request is tried alone only as its `shortened`, a quick form of it. After a second, it is in full.
+        its first loss only its quick form, `shortened`, is tried alone. After a second, the whole request is.
         """
         attempts = Attempts(self._health)
         while True:

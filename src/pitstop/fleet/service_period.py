@@ -14,10 +14,10 @@ from pitstop.fleet.replica import Replica
 class Attempts:
     """Holds what has happened to one request so far."""
 
-    health: TaskHealth  # on its task
-    losses: list["ServicePeriod"] = field(default_factory=list)  # that it was in flight at
+    health: TaskHealth  # of its task
+    losses: list["ServicePeriod"] = field(default_factory=list)  # that ended while it was in flight
     refused_by: list[Replica] = field(default_factory=list)
-    passed_shortened: bool = False
+    passed_shortened: bool = False  # its shortened form has been answered alone on a replica
     alone: bool = False  # it now has a replica to itself, which has just shown that it works
 
     @property
@@ -26,7 +26,7 @@ class Attempts:
 
 
 class ServicePeriod:
-    """Lasts from when a replica joins the fleet until it is dropped."""
+    """Counts a replica's requests from when it joins the fleet until it is dropped, and notes the suspects then."""
 
     def __init__(self, connections: int = 1) -> None:
         self.answers = self.steps = 0
@@ -36,7 +36,7 @@ class ServicePeriod:
         self.idle, self.ended = asyncio.Event(), asyncio.Event()
         self.idle.set()
         self.error: Exception | None = None
-        self.suspicious = False  # a request that was in flight at its end had been at another's
+        self.suspicious = False  # a request in flight at its end had also been in flight at an earlier loss
         self._suspects: list[TaskHealth] = []
         self.connections = asyncio.Semaphore(connections)
 

@@ -1,4 +1,4 @@
-"""A trainer with its ranks' processes, which live and die together."""
+"""Watches a trainer's ranks, which live and die together, and counts their restarts."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -39,12 +39,17 @@ class Restarts:
 
 @dataclass(frozen=True)
 class TrainerGroup:
+    """Pairs a trainer's client with its ranks' processes."""
+
     trainer: Trainer
     process: Process  # all ranks
     patience_s: float
 
     async def watching(self, work: Awaitable[T]) -> T:
-        """An UnreachableError of `work` must be about the trainer."""
+        """Awaits `work`. If a rank dies or is stuck meanwhile, it stops all ranks and raises TrainerLostError.
+
+        An UnreachableError of `work` must be about the trainer.
+        """
         death = asyncio.create_task(self.process.failure())
         try:
             return await first(

@@ -1,4 +1,4 @@
-"""The address at which other machines reach this one."""
+"""Finds the address at which other machines reach this one, and opens the rendezvous at which ranks meet."""
 
 import socket
 import tempfile
@@ -13,14 +13,14 @@ from pitstop.refit.net.hosts import LOOPBACK, is_loopback
 
 
 def route_to(host: str) -> tuple[str, str]:
-    """Our end of the route, and theirs. Nothing is sent."""
+    """Returns the local and the remote address of the route to `host`. Nothing is sent."""
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((host, 9))
         return probe.getsockname()[0], probe.getpeername()[0]
 
 
 def host_for(urls: list[str], key: str = "engine.urls") -> str:
-    """Loopback, unless one of the servers at `urls` is on another host."""
+    """Returns the address at which the servers at `urls` reach this machine: loopback, unless one is elsewhere."""
     host = LOOPBACK
     for url in urls:
         try:
@@ -37,7 +37,7 @@ def host_for(urls: list[str], key: str = "engine.urls") -> str:
 
 @contextmanager
 def rendezvous(hosts: Sequence[str]) -> Iterator[str]:
-    """A new one, as an init method: a file if they are all on this machine, or else a store in this process."""
+    """Gives a new init method for ranks on `hosts`: a file if all are on this machine, or else a store here."""
     if all(map(is_loopback, hosts)):
         with tempfile.TemporaryDirectory(prefix="pitstop-") as scratch:
             yield f"file://{scratch}/rendezvous"

@@ -1,4 +1,4 @@
-"""The token of the servers that `pitstop serve` starts: the environment's, or else one kept for this user."""
+"""Finds the token of the servers that `pitstop serve` starts: the environment's, or else one kept for this user."""
 
 import os
 import secrets
@@ -11,7 +11,7 @@ from pitstop.rpc import TOKEN_VARIABLE
 
 
 def token_file() -> Path | None:
-    """None when the environment has the token."""
+    """Returns the file that keeps the user's token, or None when the environment has it."""
     if os.environ.get(TOKEN_VARIABLE):
         return None
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "pitstop/token"

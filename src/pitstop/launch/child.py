@@ -1,4 +1,4 @@
-"""A command under its keeper, on the machine that this code runs on."""
+"""Runs a command under its keeper, on the machine that this code runs on."""
 
 import asyncio
 import os
@@ -21,6 +21,8 @@ INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
 class Child:
+    """Starts a command under a keeper process, reads what it announces, and stops it."""
+
     def __init__(
         self, argv: Sequence[str], env: Mapping[str, str], output: IO[bytes], through: Sequence[str] = ()
     ) -> None:

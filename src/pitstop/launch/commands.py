@@ -1,4 +1,4 @@
-"""The command that starts a worker, whichever launcher runs it."""
+"""Builds the command that starts a worker, and starts several as a group, whichever launcher runs them."""
 
 import asyncio
 import sys
@@ -37,7 +37,7 @@ def command(
 
 @dataclass
 class CommandGroup:
-    """Commands that live and die together. Its URL is the first one's."""
+    """Makes one Process of commands that live and die together. Its URL is the first one's."""
 
     processes: Sequence[Process]
     url: str
@@ -51,12 +51,13 @@ class CommandGroup:
 
 
 async def start_group(launcher: Launcher, commands: Sequence[Command], timeout_s: float) -> CommandGroup:
-    """If one fails before all have started, all are stopped."""
+    """Starts the commands at once. If one fails before all have started, all are stopped."""
     started: list[Process] = []
     complete = asyncio.Barrier(len(commands))
 
     async def start(command: Command) -> Process:
-        started.append(process := await launcher.start(command, timeout_s))
+        process = await launcher.start(command, timeout_s)
+        started.append(process)
         await first([complete.wait(), process.failure()])
         return process
 

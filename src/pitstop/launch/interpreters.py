@@ -15,7 +15,8 @@ for each in m.distributions(): print(each.name, each.version)"""
 
 
 def check_interpreter(python: str | None, key: str, requires: Mapping[str, str]) -> None:
-    if missing := lacks(python := python or sys.executable, key, requires):
+    python = python or sys.executable
+    if missing := lacks(python, key, requires):
         names = " and ".join("Pitstop" if each == own_source() else each for each in missing)
         raise InputError(
             f"{python} lacks {names}; set {key} to another Python, or run: {python} -m pip install {' '.join(missing)}"
@@ -23,20 +24,20 @@ def check_interpreter(python: str | None, key: str, requires: Mapping[str, str])
 
 
 def lacks(python: str, key: str, requires: Mapping[str, str]) -> list[str]:
-    """`requires` maps a module to what installs it. Nothing is imported, so this is quick."""
+    """Returns what to install. `requires` maps a module to that. Nothing is imported, so this is quick."""
     requires = {"pitstop": own_source(), **requires}
     return [requires[module] for module in _output(python, key, _PROBE, *requires).split() if module in requires]
 
 
 def own_source() -> str:
-    """What pip installed this Pitstop from. Its name alone would send pip to an index, which may hold anything."""
+    """Returns what pip installed Pitstop from. Its name alone would send pip to an index, which may hold anything."""
     origin = json.loads(distribution("pitstop-rl").read_text("direct_url.json") or '{"url": "pitstop-rl"}')
     vcs = origin.get("vcs_info")
     return shlex.quote(f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}" if vcs else origin["url"])
 
 
 def versions(python: str, key: str) -> dict[str, str]:
-    """Of the distributions that it has, by their names in lower case and with hyphens."""
+    """Returns the version of each distribution that it has, by name in lower case and with hyphens."""
     lines = reversed(_output(python, key, _VERSIONS).splitlines())  # the first on the path is the one imported
     return {name.lower().replace("_", "-"): version for name, _, version in (line.partition(" ") for line in lines)}
 

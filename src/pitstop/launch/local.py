@@ -11,6 +11,8 @@ from pitstop.protocols import Claim, Command, Node
 
 
 class LocalLauncher:
+    """Starts each command as a child of this process, with its output in a log file."""
+
     @staticmethod
     def nodes() -> list[Node]:
         return []
@@ -26,7 +28,7 @@ class LocalLauncher:
         await asyncio.gather(*(child.stop() for child in self._children))
 
     async def reserve(self, claims: Sequence[Claim], patience_s: float) -> None:
-        """Nothing keeps account of one machine."""
+        """Does nothing, because nothing keeps account of one machine."""
 
     async def address(self, node: str) -> str:
         return node
@@ -35,7 +37,8 @@ class LocalLauncher:
         log = self._logs / f"{command.name}.log"
         with log.open("ab") as output:
             earlier = output.tell()
-            self._children.append(child := Child(command.argv, command.env, output))
+            child = Child(command.argv, command.env, output)
+        self._children.append(child)
         process = LoggedProcess(command.name, log, earlier, child)
         await process.await_url(timeout_s)
         return process

@@ -107,7 +107,7 @@ class _Slots:
         return sys.maxsize if node.shared else node.cpus
 
     def take_groups(self, count: int, tp: int, nodes: Sequence[Node]) -> list[list[Assignment]]:
-        """Places groups of `tp` ranks. One spans nodes only if none could hold it, and then in the fewest equal parts."""
+        """Places groups of `tp` ranks. One spans nodes only if none could hold it, in the fewest equal parts."""
         largest = max(1, *map(self.capacity, nodes))
         size = max(ranks for ranks in range(1, tp + 1) if tp % ranks == 0 and ranks <= largest)
         parts = iter(self._take(count * tp // size, size, nodes))

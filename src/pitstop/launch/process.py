@@ -1,17 +1,23 @@
-"""A command as the controller sees it, wherever it runs: what it announces, a log that grows, and in time an ending."""
+"""Watches a command wherever it runs, and explains its failure from what it announced or else from its log."""
 
 import asyncio
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn, Protocol
 
-from pitstop.announcement import Announced
+from pitstop.announcement import LISTENING, Announced
 from pitstop.errors import UnreachableError
 from pitstop.launch.child import POLL_S
-from pitstop.launch.logs import errors_in, excerpt, recent_lines
+
+_CAUSE = re.compile(r"^(\[rank\d+\]: |\(\w+ pid=\d+\) )?[\w.]*(Error|Exception)\b|: error: ")
+_BEFORE, _AFTER, _WIDTH = 6, 4, 400
+_RECENT_BYTES = 1 << 16
 
 
 class CommandHandle(Protocol):
+    """Is what a launcher keeps of a command that it has started."""
+
     @property
     def announced(self) -> Announced: ...
 
@@ -24,6 +30,8 @@ class CommandHandle(Protocol):
 
 @dataclass
 class LoggedProcess:
+    """Implements Process for any launcher, from a command's handle and its log."""
+
     name: str
     log: Path
     offset: int  # at which this command's part of the log begins
@@ -59,7 +67,31 @@ class LoggedProcess:
         await asyncio.sleep(POLL_S)
 
     def _error(self, what: str) -> UnreachableError:
-        lines = recent_lines(self.log, self.offset)
-        if what.endswith("SIGKILL") and not errors_in(lines):
+        lines = _recent_lines(self.log, self.offset)
+        if what.endswith("SIGKILL") and not _errors_in(lines):
             what += ", perhaps for lack of memory"
-        return UnreachableError(f"{self.name} {what}.\n{excerpt(self.log, lines)}")
+        return UnreachableError(f"{self.name} {what}.\n{_excerpt(self.log, lines)}")
+
+
+def _recent_lines(log: Path, offset: int) -> list[str]:
+    """Returns the last lines of the log. Those before `offset` are an earlier command's."""
+    with log.open("rb") as file:
+        file.seek(max(offset, log.stat().st_size - _RECENT_BYTES))
+        return [line for line in file.read().decode(errors="replace").splitlines() if line.strip(" ^~")]
+
+
+def _errors_in(lines: list[str]) -> list[int]:
+    """Returns the indices of the lines that name an error, but not of those that the worker survived at its start."""
+    started = max((index for index, line in enumerate(lines) if LISTENING in line), default=0)
+    return [index for index in range(started, len(lines)) if _CAUSE.search(lines[index])]
+
+
+def _excerpt(log: Path, lines: list[str]) -> str:
+    """Shows the lines round the first error and then the last error, or else the last lines."""
+    if not lines:
+        return f"Its log, {log}, is empty."
+    errors = _errors_in(lines) or [len(lines) - 1]
+    shown = lines[max(0, errors[0] - _BEFORE) : errors[0] + _AFTER + 1]
+    if errors[-1] > errors[0] + _AFTER:
+        shown += ["...", lines[errors[-1]]]
+    return "\n".join([f"From {log}:", *(f"  | {line[:_WIDTH]}" for line in shown)])

@@ -1,1 +1,1 @@
-"""What a run shows and what it keeps."""
+"""Shows a run: on the console as it goes, in trackers, and as a web page."""

@@ -1,4 +1,4 @@
-"""A run's metrics in bounded size: curves over steps, and figures for the whole run."""
+"""Reduces a run's metrics to a bounded size: curves over steps, and figures for the whole run."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ MAX_POINTS = 1000
 
 @dataclass
 class MetricSummary:
-    """Of one metric, over the rows that have it."""
+    """Sums up one metric over the rows that have it."""
 
     first: float = math.nan
     last: float = math.nan
@@ -29,6 +29,8 @@ class MetricSummary:
 
 @dataclass
 class Curves:
+    """Holds the points to draw, and a summary of each metric."""
+
     rows_per_point: int
     points: list[dict[str, float]] = field(default_factory=list)
     figures: dict[str, MetricSummary] = field(default_factory=lambda: defaultdict(MetricSummary))
@@ -36,7 +38,10 @@ class Curves:
 
 
 def read_curves(file: RowFile) -> Curves:
-    """A point that stands for several steps has their mean, or the largest of a metric that is itself a maximum."""
+    """Reads a file of metrics into at most MAX_POINTS points.
+
+    A point that stands for several steps has their mean, or the largest of a metric that is itself a maximum.
+    """
     curves, rows = Curves(math.ceil(sum(1 for _ in file.lines()) / MAX_POINTS) or 1), iter(file)
     while True:
         point: dict[str, MetricSummary] = defaultdict(MetricSummary)

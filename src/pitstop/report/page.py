@@ -39,7 +39,7 @@ def write_page(runs: Sequence[Path], out: Path | None = None) -> Path:
 
 
 def _names(runs: Sequence[Path]) -> list[str]:
-    """As little of the end of each path as tells them apart."""
+    """Names each run by as little of the end of its path as tells them apart."""
     paths, depth = [run.resolve().parts for run in runs], 1
     while len({path[-depth:] for path in paths}) < len(set(paths)):
         depth += 1

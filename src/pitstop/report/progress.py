@@ -18,6 +18,8 @@ _TIED_STEPS = 3
 
 
 class Progress:
+    """Prints a run's messages and steps, and keeps the live panel up to date."""
+
     def __init__(self, steps: int, console: Console) -> None:
         self._steps, self._console = steps, console
         self._rewards: list[float] = []
@@ -54,7 +56,8 @@ class Progress:
         self._rewards.append(row["reward/mean"])
         spent = {phase: row.get(f"time/{phase}", 0) for phase in _PHASES}
         self._spent.update(spent)
-        self._skipped += (skipped := row.get("updates/skipped", 0))
+        skipped = row.get("updates/skipped", 0)
+        self._skipped += skipped
         phases = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in spent.items())
         stall = f"stall {row['refit/stall_s'] * 1e3:.0f} ms" if "refit/stall_s" in row else "no refit"
         self.say(
@@ -89,5 +92,9 @@ class Progress:
 
 def _rewards(row: dict[str, Any]) -> str:
     parts = [f"{key.removeprefix('rewards/')} {value:.2f}" for key, value in row.items() if key.startswith("rewards/")]
-    rewards = f"reward {row['reward/mean']:.3f}" + f" ({', '.join(parts)})" * bool(parts)
-    return rewards + (f"  KL to the teacher {row['kl/teacher']:.3f}" if "kl/teacher" in row else "")
+    text = f"reward {row['reward/mean']:.3f}"
+    if parts:
+        text += f" ({', '.join(parts)})"
+    if "kl/teacher" in row:
+        text += f"  KL to the teacher {row['kl/teacher']:.3f}"
+    return text

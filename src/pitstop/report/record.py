@@ -1,4 +1,4 @@
-"""All that a page shows of one run, read from its folder."""
+"""Reads a run's folder into what its page shows."""
 
 import json
 import tomllib
@@ -13,11 +13,13 @@ from pitstop.report.curves import Curves, read_curves
 from pitstop.report.samples import Samples, read_samples
 from pitstop.report.settings import public_settings
 from pitstop.report.timeline import MAX_STEPS, Timeline, timeline_of
-from pitstop.run_folder import FORMAT, RowFile, read_marker
+from pitstop.run_folder import FORMAT, OLDEST_FORMAT, RowFile, read_marker
 
 
 @dataclass(frozen=True)
 class Record:
+    """Holds all that a page shows of one run."""
+
     name: str
     finished: bool
     settings: dict[str, str]
@@ -29,7 +31,7 @@ class Record:
 
 
 def read_record(path: Path, name: str, room: int) -> Record:
-    """`room` is for its samples, in bytes."""
+    """Reads the run in `path`. Its samples may take `room` bytes of the page."""
     finished = _is_finished(path)
     config = path / "config.toml"
     settings = public_settings(_loaded(config, tomllib.loads)) if config.exists() else {}
@@ -50,12 +52,15 @@ def _is_finished(path: Path) -> bool:
         raise InputError(f"{path} is not a folder; give the folder that the run's `out` names")
     if not (path / "run.json").exists():
         inside = " ".join(sorted(str(marker.parent) for marker in path.glob("*/run.json"))[:5])
-        raise InputError(f"{path} is not a run: it has no run.json" + f". These are: {inside}" * bool(inside))
+        hint = f". These are: {inside}" if inside else ""
+        raise InputError(f"{path} is not a run: it has no run.json{hint}")
     match _loaded(path / "run.json", json.loads):
         case {"format": int(found)} if found > FORMAT:
             raise InputError(f"{path} holds a run of format {found}, and this Pitstop reads up to {FORMAT}; upgrade it")
+        case {"format": int(found)} if found < OLDEST_FORMAT:
+            raise InputError(f"{path} holds a run of format {found}, and this Pitstop reads from {OLDEST_FORMAT} on")
         case {"format": int(), **rest}:
-            return bool(rest.get("finished", (path / "model").is_dir()))  # format 1 does not say
+            return bool(rest.get("finished"))
     raise InputError(f"{path} is not a run: its run.json gives no format")
 
 

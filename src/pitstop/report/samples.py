@@ -17,6 +17,8 @@ _STEP = re.compile(rb'"step": ?(\d{1,18})')  # so that the rows which are left o
 
 @dataclass
 class Samples:
+    """Holds the groups that the page shows, and counts all samples and steps of the run."""
+
     total: int = 0
     steps: int = 0
     groups: list[Row] = field(default_factory=list)
@@ -24,6 +26,8 @@ class Samples:
 
 @dataclass
 class _Step:
+    """Says where one step's rows are in the file."""
+
     number: int
     offset: int
     bytes: int = 0
@@ -31,12 +35,12 @@ class _Step:
 
 
 def embedded(value: Any) -> str:
-    """JSON in ASCII with no `<`, so that nothing in it can end its element. A dataclass becomes an object."""
+    """Returns JSON in ASCII with no `<`, so that nothing in it can end its element. A dataclass becomes an object."""
     return json.dumps(value, separators=(",", ":"), default=vars).replace("<", "\\u003c")
 
 
 def read_samples(file: RowFile, group_size: int | None, room: int) -> Samples:
-    """`room` is in bytes of the page."""
+    """Chooses the samples that fit in `room` bytes of the page."""
     samples = Samples()
     steps = _spread(file, samples)
     fitting = max(_MIN_STEPS, room * len(steps) // (sum(step.bytes for step in steps) or 1))
@@ -53,12 +57,13 @@ def read_samples(file: RowFile, group_size: int | None, room: int) -> Samples:
 
 
 def _spread(file: RowFile, counts: Samples) -> list[_Step]:
-    """Where evenly spaced steps are in the file, with the first and the last. Counts all of them on the way."""
+    """Finds evenly spaced steps in the file, with the first and the last, and counts all of them on the way."""
     steps: list[_Step] = []
     offset, stride = 0, 1
     for line in file.lines():
         if not (found := _STEP.search(line)):
-            file.damaged += bool(line.strip())
+            if line.strip():
+                file.damaged += 1
         else:
             if not steps or steps[-1].number != int(found[1]):
                 if (counts.steps - 1) % stride:
@@ -75,7 +80,7 @@ def _spread(file: RowFile, counts: Samples) -> list[_Step]:
 
 
 def _groups(file: RowFile, step: _Step, size: int | None, room: float) -> list[Row]:
-    """Whole groups, unless even the first does not fit. A small dataset may have a task twice in a row."""
+    """Returns whole groups, unless even the first does not fit. A small dataset may have a task twice in a row."""
     groups: list[Row] = []
     for row in _rows(file, step):
         sample, task = _sample(row), _text(row.get("task_id"), 200)
@@ -108,7 +113,7 @@ def _sample(row: Row) -> Row:
 
 
 def _messages(given: Any) -> list[tuple[str, str]]:
-    """Pairs of a role and a text. Plain text has no role."""
+    """Returns pairs of a role and a text. Plain text has no role."""
     if not (isinstance(given, list) and all(isinstance(message, dict) for message in given)):
         return [("", _text(given, MAX_CHARACTERS))]
     if (extra := len(given) - MAX_MESSAGES) > 0:

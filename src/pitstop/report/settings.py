@@ -1,4 +1,4 @@
-"""A run's settings as they may be shown to others: by dotted key, and without secrets."""
+"""Lists a run's settings as they may be shown to others: by dotted key, and without secrets."""
 
 import re
 from collections.abc import Iterator

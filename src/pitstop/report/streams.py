@@ -22,6 +22,8 @@ def forgiving_streams() -> Iterator[None]:
 
 
 class _Forgiving:
+    """Wraps a stream, and ignores its failures to write."""
+
     def __init__(self, stream: TextIO, nowhere: TextIO) -> None:
         self._stream, self._nowhere = stream, nowhere
 

@@ -27,7 +27,10 @@ def check_trackers(config: Config) -> None:
 
 
 class Trackers:
-    """Of a run that goes on after `step`. Each tracker has a thread, so one that fails or hangs holds up nothing."""
+    """Feeds the trackers of a run that goes on after `step`.
+
+    Each tracker has a thread, so one that fails or hangs holds up nothing.
+    """
 
     def __init__(self, config: Config, step: int, warn: Callable[[str], None]) -> None:
         self._config, self._step, self._warn = config, step, warn
@@ -91,7 +94,7 @@ def _tensorboard(config: Config, step: int) -> Iterator[Log]:
 
     with closing(EventFileWriter(str(Path(config.out, "tensorboard")))) as writer:
         # TensorBoard forgets what an earlier attempt logged from this step on.
-        writer.add_event(Event(step=step and step + 1, session_log={"status": SessionLog.START}))
+        writer.add_event(Event(step=step + 1 if step else 0, session_log={"status": SessionLog.START}))
         yield log
 
 

@@ -1,4 +1,4 @@
-"""Everything that can be checked and decided before a process starts."""
+"""Checks a config against its data, model, backends and cluster, and makes the plan of the run."""
 
 import asyncio
 import os
@@ -37,6 +37,8 @@ from pitstop.tasks.task import Task
 
 @dataclass(frozen=True)
 class Plan:
+    """Holds all that is loaded and decided for a run before any process starts."""
+
     config: Config  # with its device, dtype and transport resolved
     trainer: type[TrainerBackend]
     engine: type[Engine]
@@ -55,7 +57,9 @@ class Plan:
 
 
 def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run, rewards: Sequence[Source] = ()) -> Plan:
-    """The quick checks come first. `run` should use the training's event loop: a reward may bind a client to it.
+    """Returns the plan, or raises InputError for the first thing that cannot work.
+
+    The quick checks come first. `run` should use the training's event loop: a reward may bind a client to it.
 
     `rewards` follow those that `reward.functions` names, and displace its default.
     """
@@ -124,7 +128,7 @@ def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run, rewa
 
 
 def _placed(asked: Config, nodes: Sequence[Node], host: str) -> tuple[Config, Placement]:
-    """The config has its device, dtype and transport resolved."""
+    """Places the run, and returns the config with its device, dtype and transport resolved."""
     gpus = sum(node.gpus + node.busy_gpus for node in nodes)
     device = asked.device if asked.device != "auto" else "cuda" if gpus else "cpu"
     dtype = asked.dtype if asked.dtype != "auto" else "bfloat16" if device == "cuda" else "float32"

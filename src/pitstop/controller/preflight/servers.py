@@ -32,7 +32,7 @@ def check_spans(engine: type[Engine] | None, replicas: list[list[Assignment]], s
 
 
 def checked_teacher(config: Config, student: ModelInfo) -> tuple[type[Engine] | None, int | None]:
-    """Its engine, and the most tokens that it takes."""
+    """Checks the teacher, if there is one, and returns its engine and the most tokens that it takes."""
     if not (name := config.teacher.model):
         return None, None
     engine = find_backend("engine", config.teacher.backend)

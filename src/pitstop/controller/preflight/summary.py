@@ -1,4 +1,4 @@
-"""A plan in a few lines, for the user to read."""
+"""Describes a plan in a few lines, for the user to read."""
 
 import itertools
 from pathlib import Path
@@ -80,8 +80,11 @@ def _processes(groups: list[list[Assignment]], noun: str) -> str:
     nodes: dict[str, set[int]] = {}
     for assignment in itertools.chain(*groups):
         nodes.setdefault(assignment.node.address, set()).update(assignment.gpus)
-    places = [
-        " of ".join([f"GPU {', '.join(map(str, sorted(gpus)))}"] * bool(gpus) + [node] * (not is_loopback(node)))
-        for node, gpus in nodes.items()
-    ]
-    return f"{len(groups)} {noun}{'s' * (len(groups) != 1)}" + f" on {' and '.join(places)}" * any(places)
+    places = []
+    for node, gpus in nodes.items():
+        parts = [f"GPU {', '.join(map(str, sorted(gpus)))}"] if gpus else []
+        if not is_loopback(node):
+            parts.append(node)
+        places.append(" of ".join(parts))
+    count = f"1 {noun}" if len(groups) == 1 else f"{len(groups)} {noun}s"
+    return f"{count} on {' and '.join(places)}" if any(places) else count

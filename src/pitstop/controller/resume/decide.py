@@ -53,7 +53,10 @@ def check_folder(plan: Plan, run: RunSync, say: Say) -> None:
     """Refuses what `train` would refuse, and says what it would do. It changes nothing."""
     config, path = plan.config, Path(plan.config.out)
     check_unused(path)
-    if holds_a_run(path) and not has_finished(config, marker := marker_for(plan, identity(plan), run, say), say):
+    if not holds_a_run(path):
+        return
+    marker = marker_for(plan, identity(plan), run, say)
+    if not has_finished(config, marker, say):
         at = _starting_point(config, marker, say, tidy=False)
         _describe(at, marker.resumed(at.step, adjustable_settings(config)), say)
 
@@ -69,7 +72,8 @@ def rewind(config: Config, folder: RunFolder, say: Say) -> Position:
 
 
 def _starting_point(config: Config, marker: Marker, say: Say, tidy: bool) -> Position:
-    at = newest_whole(path := Path(config.out), say, tidy)
+    path = Path(config.out)
+    at = newest_whole(path, say, tidy)
     if (reached := max(at.step, marker.finished)) > config.steps:
         raise InputError(f"the run in {path} has already taken {reached} steps, and steps = {config.steps}")
     if marker.finished and not at.step:

@@ -1,4 +1,4 @@
-"""The Ray actor that holds a run's share of one node, and runs its commands there."""
+"""Holds a run's share of one node in a Ray actor, and runs its commands there."""
 
 import asyncio
 import os
@@ -21,6 +21,8 @@ _WAIT_S = 1.0
 
 
 class NodeAgent:
+    """Starts, reads and stops commands on its node. The controller knows each by a number."""
+
     def __init__(self) -> None:
         self._commands: dict[int, tuple[Child, IO[bytes]]] = {}
         address = ray.util.get_node_ip_address()

@@ -18,7 +18,7 @@ _ADVICE = "run Pitstop on a node of the cluster, with RAY_ADDRESS as its head's 
 
 
 def free_nodes() -> list[Node]:
-    """This process's own node comes first."""
+    """Returns the live nodes with what is free on them. This process's own node comes first."""
     _join()
     free, nodes = available_resources_per_node(), []
     for node in ray.nodes():
@@ -32,7 +32,8 @@ def free_nodes() -> list[Node]:
 def _join() -> None:
     if ray.is_initialized():
         return
-    if "://" in (given := os.environ.get("RAY_ADDRESS", "")):
+    given = os.environ.get("RAY_ADDRESS", "")
+    if "://" in given:
         raise InputError(f"RAY_ADDRESS is {given}, which is for clients outside the cluster; {_ADVICE}")
     on_sigterm, sockets = signal.getsignal(signal.SIGTERM), _unix_sockets()
     try:
@@ -41,7 +42,8 @@ def _join() -> None:
         socket.create_connection((head.hostname, head.port or 0), timeout=10).close()  # Ray would try for minutes
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"cannot join a Ray cluster{f' at {given}' * bool(given)}: {error}\n{_ADVICE}") from None
+        where = f" at {given}" if given else ""
+        raise InputError(f"cannot join a Ray cluster{where}: {error}\n{_ADVICE}") from None
     finally:
         signal.signal(signal.SIGTERM, on_sigterm)
     _close_in_forks(_unix_sockets() - sockets)

@@ -17,6 +17,8 @@ from pitstop.protocols import Claim, Command
 
 
 class RayLauncher:
+    """Reserves a run's nodes on a Ray cluster, and starts its commands on them."""
+
     nodes = staticmethod(free_nodes)
 
     def __init__(self, logs: Path) -> None:
@@ -45,7 +47,8 @@ class RayLauncher:
         await _check_files(command, reservation)
         with log.open("ab") as file:
             earlier = file.tell()
-        self._remotes.append(remote := RemoteCommand(reservation.agent, reservation.address, command, log))
+        remote = RemoteCommand(reservation.agent, reservation.address, command, log)
+        self._remotes.append(remote)
         process = LoggedProcess(command.name, log, earlier, remote)
         await process.await_url(timeout_s)
         return process

@@ -1,4 +1,4 @@
-"""A command that an agent runs. Its output is copied to the run's folder as it comes."""
+"""Follows a command that runs on another node."""
 
 import asyncio
 import itertools
@@ -16,6 +16,8 @@ _numbers = itertools.count()
 
 
 class RemoteCommand:
+    """Has a node's agent run a command, and copies its output to the run's folder as it comes."""
+
     def __init__(self, agent: Any, address: str, command: Command, log: Path) -> None:
         self.announced = Announced()
         self.ending: str | None = None
@@ -49,5 +51,5 @@ class RemoteCommand:
 
 
 def reason(error: RayError) -> str:
-    """Ray's messages run to many lines of ids or of traceback, and end with the cause."""
+    """Returns the cause, with which Ray's messages end after many lines of ids or of traceback."""
     return str(error).strip().splitlines()[-1].strip(" .")[:400]

@@ -1,4 +1,4 @@
-"""A claim on one node: a placement group and the agent in it. If the node is lost, it moves to another."""
+"""Holds a run's claim on one node of a Ray cluster."""
 
 import asyncio
 from contextlib import suppress
@@ -19,6 +19,8 @@ _AGENT_S = 600  # a job's runtime environment may have to be installed first
 
 
 class Reservation:
+    """Keeps a placement group and the agent in it. If their node is lost, it moves them to another."""
+
     def __init__(self, claim: Claim, patience_s: float) -> None:
         self.address, self._claim, self._patience_s = claim.node, claim, patience_s
         self.agent: Any = None
@@ -38,13 +40,13 @@ class Reservation:
         await self.absent([], _AGENT_S)
 
     def close(self) -> None:
-        """Ray ends the agent with its group."""
+        """Removes the placement group, and Ray ends the agent with it."""
         if self._group:
             ray.util.remove_placement_group(self._group)
         self._group = self.agent = None
 
     async def absent(self, paths: list[str], timeout_s: float | None = None) -> list[str]:
-        """Those that the node does not have."""
+        """Returns the paths that the node does not have."""
         if not self.agent:
             raise UnreachableError(f"the node {self.address} is lost")
         try:
