@@ -11,7 +11,6 @@ from pitstop.protocols import TrainerSpec
 from pitstop.refit import Publisher, Receiver
 from pitstop.refit.model.inventory import local_tensor
 from pitstop.trainers.checkpoint import Checkpointer
-from pitstop.trainers.fsdp import store
 from pitstop.trainers.fsdp.learner import FsdpLearner
 from tests.support.cluster import config_for
 from tests.support.examples import accumulate_share, episodes, examples_from, value_backward
@@ -60,7 +59,7 @@ def gradients_match_for_any_cut(folder, role, parameters):
 
 
 def each_rank_gets_its_own_random_state_back(folder, out):
-    checkpointer = Checkpointer({"policy": learner_for(folder)}, store, CPU, timeout_s=120)
+    checkpointer = Checkpointer({"policy": learner_for(folder)}, CPU, timeout_s=120)
     torch.manual_seed(dist.get_rank())
     checkpointer.start(out)
     expected = torch.rand(8)

@@ -19,22 +19,12 @@ from pitstop.refit.errors import listing
 from pitstop.refit.layout.boxes import Box
 from pitstop.refit.layout.shards import Shard
 from pitstop.refit.model.inventory import Inventory
-from pitstop.trainers.stored_shapes import stored_shapes
+from pitstop.trainers.store import read_state, stored_shapes, write_state
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 Export = Callable[[Path, dist.ProcessGroup], None]
 _RANDOM = "random/"
-
-
-class Store(Protocol):
-    """A backend's format for `trainer/`. Both calls are collectives of all ranks, whose gloo group they get."""
-
-    def write(self, state: Inventory, folder: Path, group: dist.ProcessGroup) -> None:
-        """Runs while training goes on, and so must use no other group."""
-
-    def read(self, state: Inventory, folder: Path, group: dist.ProcessGroup) -> None:
-        """Fills the shards in place."""
 
 
 class Stateful(Protocol):
@@ -62,7 +52,6 @@ class Checkpointer:
     def __init__(
         self,
         learners: Mapping[Role, Stateful],
-        store: Store,
         device: torch.device,
         timeout_s: float,
         patience_s: float | None = None,
@@ -70,7 +59,7 @@ class Checkpointer:
         """`patience_s` limits how long `start` waits for the other ranks to call it."""
         self._patience = timedelta(seconds=patience_s or timeout_s)
         self._learners = {role: learner for role, learner in learners.items() if role != "reference"}
-        self._store, self._device = store, device
+        self._device = device
         self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s))
         self._thread = ThreadPoolExecutor(1)
         self.writing: Future[str | None] = self._thread.submit(lambda: None)  # gives what went wrong, on any rank
@@ -82,7 +71,7 @@ class Checkpointer:
             dist.barrier(self._group, async_op=True).wait(self._patience)
         except RuntimeError:
             raise WorkerError("a rank is still inside an earlier call, as after another rank's failure") from None
-        state = functools.partial(self._store.write, copied_to_host(self._state(self._random())), folder / "trainer")
+        state = functools.partial(write_state, copied_to_host(self._state(self._random())), folder / "trainer")
         model = functools.partial(self._learners["policy"].export(), folder / "model")
         self.writing = self._thread.submit(self._write, [state, model])
 
@@ -113,7 +102,7 @@ class Checkpointer:
             raise WorkerError(
                 f"it was written for another model, algorithm, LoRA or trainer.backend; {listing(differing)} differ"
             )
-        self._on_every_rank(lambda: self._store.read(state, folder, self._group))
+        self._on_every_rank(lambda: read_state(state, folder, self._group))
         for name, generator in self._generators().items():
             if name in random:
                 generator.set_state(random[name])

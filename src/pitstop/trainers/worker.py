@@ -22,7 +22,7 @@ from pitstop.protocols import Example, Role, TrainerSpec, Trajectory
 from pitstop.refit import Publisher
 from pitstop.refit.model.inventory import Weights
 from pitstop.rpc import Empty
-from pitstop.trainers.checkpoint import Checkpointer, Stateful, Store
+from pitstop.trainers.checkpoint import Checkpointer, Stateful
 from pitstop.trainers.heartbeat import Heartbeat
 from pitstop.trainers.messages import Folder, Forward, ForwardBackward, Info, OptimStep, Publish
 from pitstop.trainers.micro_batch import MicroBatch
@@ -67,7 +67,7 @@ class Adapted(Protocol):
 
 
 class Worker:
-    def __init__(self, learner: type[Learner], store: Store, spec: TrainerSpec) -> None:
+    def __init__(self, learner: type[Learner], spec: TrainerSpec) -> None:
         self._device = torch.device("cpu") if spec.gpu is None else torch.device("cuda", spec.gpu)
         # The work runs on one thread beside the server's, which stays free to answer.
         self._thread = ThreadPoolExecutor(1)
@@ -75,7 +75,7 @@ class Worker:
         self._objective = Objective(spec.config)
         self._learners, self._publisher = self._thread.submit(self._build, learner, spec).result()
         timeout_s, patience_s = spec.config.trainer.timeout_s, spec.config.cluster.patience_s
-        self._checkpointer = Checkpointer(self._learners, store, self._device, timeout_s, patience_s)
+        self._checkpointer = Checkpointer(self._learners, self._device, timeout_s, patience_s)
         self._pulse = Heartbeat(patience_s, timeout_s)
         self._thread.submit(self._make_room).result()
 
@@ -200,11 +200,11 @@ class Worker:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
 
-def main(learner: type[Learner], store: Store) -> None:
+def main(learner: type[Learner]) -> None:
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):  # a scheduler sends them to every process of a job
         signal.signal(number, signal.SIG_IGN)  # the controller needs this rank to save, and then ends it
     logging.basicConfig(level=logging.INFO)
-    worker = Worker(learner, store, spec := TrainerSpec.model_validate_json(sys.argv[1]))
+    worker = Worker(learner, spec := TrainerSpec.model_validate_json(sys.argv[1]))
     routes: list[rpc.Handler] = [worker.info, worker.ping, worker.forward, worker.forward_backward, worker.optim_step]
     routes += [worker.publish, worker.save, worker.checkpoint, worker.checkpointed, worker.restore]
     asyncio.run(rpc.serve({f"/{route.__name__}": route for route in routes}, spec.control_host))

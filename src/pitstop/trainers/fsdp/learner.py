@@ -21,7 +21,6 @@ from pitstop.refit.layout.shards import Shard
 from pitstop.refit.model.inventory import Inventory, StateDictView, Weights, local_box, local_tensor
 from pitstop.trainers import worker
 from pitstop.trainers.checkpoint import Export
-from pitstop.trainers.fsdp import store
 from pitstop.trainers.fsdp.policy import Critic, Policy
 from pitstop.trainers.fsdp.saving import Saver
 from pitstop.trainers.fsdp.sharing import share_prefixes
@@ -183,4 +182,4 @@ def _blocks(model: Any) -> list[nn.Module]:
 
 
 if __name__ == "__main__":
-    worker.main(FsdpLearner, store)
+    worker.main(FsdpLearner)

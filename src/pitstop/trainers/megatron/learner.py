@@ -27,7 +27,6 @@ from pitstop.refit.layout.boxes import Box
 from pitstop.refit.model.inventory import Inventory, Weights
 from pitstop.trainers import worker
 from pitstop.trainers.checkpoint import Export, copied_to_host
-from pitstop.trainers.megatron import store
 from pitstop.trainers.megatron.head import Head, ValueHead
 from pitstop.trainers.megatron.sharing import LayoutAttention, run_shared
 from pitstop.trainers.megatron.state import OptimizerState
@@ -195,4 +194,4 @@ class MegatronLearner:
 
 
 if __name__ == "__main__":
-    worker.main(MegatronLearner, store)
+    worker.main(MegatronLearner)
