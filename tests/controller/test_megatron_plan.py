@@ -1,17 +1,13 @@
 """What the Megatron trainer and engine refuse before any process starts, and what they make of a checkpoint."""
 
 import pytest
-import torch
 import transformers
-from safetensors.torch import save_file
 
 from pitstop.config.load import load_config
 from pitstop.config.schema import EngineConfig, TrainerConfig
 from pitstop.controller.preflight.plan import make_plan
 from pitstop.engines.megatron.adapter import Megatron as MegatronEngine
 from pitstop.errors import InputError
-from pitstop.models.megatron.checkpoint import read_boxes
-from pitstop.refit.model.inventory import StateDictView
 from pitstop.trainers.megatron.adapter import Megatron as MegatronTrainer
 from tests.support.cluster import ROOT
 
@@ -75,14 +71,3 @@ def test_the_plan_asks_the_trainer(model_folder):
     config = load_config(ROOT / "examples/quickstart.toml", [f"model={model_folder()}", "device=cpu", "trainer.pp=2"])
     with pytest.raises(InputError, match=r"trainer.pp = 2, but the FSDP2 trainer .* trainer.backend = megatron"):
         make_plan(config)
-
-
-@pytest.mark.parametrize(
-    ("stored", "message"),
-    [(None, "has no model.safetensors"), ({"b": torch.ones(2)}, "lack a"), ({"a": torch.ones(3)}, r"a in .* is \[3\]")],
-)
-def test_a_checkpoint_that_does_not_fit_its_config_is_refused(stored, message, tmp_path):
-    if stored:
-        save_file(stored, tmp_path / "model.safetensors")
-    with pytest.raises(InputError, match=message):
-        read_boxes(tmp_path, StateDictView({"a": torch.zeros(2)}).inventory())

@@ -10,7 +10,8 @@ from pitstop.engines.builtin.runner import Runner
 from pitstop.engines.serving.memory import GIB, cache_bytes, context_for, sized_args, token_bytes
 from pitstop.engines.sglang.memory import memory_flags
 from pitstop.errors import InputError
-from pitstop.models.huggingface import check_heads, write_weights
+from pitstop.models.huggingface import check_heads
+from pitstop.models.storage import write_weights
 from pitstop.protocols import EngineSpec
 from tests.support.models import load
 

@@ -1,7 +1,6 @@
 """Opens Hugging Face models, from a folder or the hub, and writes their files."""
 
 import json
-from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,6 @@ from safetensors import SafetensorError, safe_open
 
 from pitstop.errors import InputError
 
-FILE_BYTES = 5 * 10**9
 _FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 # No worker needs these, but a saved model has them as its source did.
 _OTHER_FILES = ["additional_chat_templates/*.jinja", "tokenizer*", "vocab*", "*.py", "README.md", "LICEN?E*", "NOTICE*"]
@@ -121,27 +119,6 @@ def weight_files(folder: Path) -> list[Path]:
     raise InputError(f"the model folder {folder} has no {chosen or 'model.safetensors, and no index of its parts'}")
 
 
-def write_weights(
-    folder: Path, sizes: Mapping[str, int], tensor_of: Callable[[str], Any], file_bytes: int = FILE_BYTES
-) -> None:
-    """Writes safetensors files. It asks for the tensors in the order of `sizes`, and holds one file's at a time."""
-    from safetensors.torch import save_file
-
-    folder.mkdir(parents=True, exist_ok=True)
-    files = _files(sizes, file_bytes)
-    for file, names in files.items():
-        tensors, seen = {}, set()
-        for name in names:
-            tensor = tensor_of(name).contiguous()
-            tensors[name] = tensor.clone() if tensor.data_ptr() in seen else tensor  # safetensors refuses tied ones
-            seen.add(tensor.data_ptr())
-        save_file(tensors, folder / file, {"format": "pt"})
-    if len(files) > 1:
-        where = {name: file for file, names in files.items() for name in names}
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-
-
 def add_tokenizer(tokenizer: Any, folder: Path) -> None:
     """Saves the tokenizer beside a trained model, unless the trainer has copied the source's own files there."""
     if not any((folder / name).exists() for name in ("tokenizer.json", *tokenizer.vocab_files_names.values())):
@@ -159,21 +136,6 @@ def load_model(folder: str, dtype: str) -> Any:
     if missing := sorted(loading["missing_keys"]):  # transformers would carry on with random values
         raise InputError(f"the weights in {folder} lack {len(missing)} tensors, among them {', '.join(missing[:5])}")
     return model.eval()
-
-
-def _files(sizes: Mapping[str, int], limit: int) -> dict[str, list[str]]:
-    """Returns each file's tensors, in the order given."""
-    contents: list[list[str]] = []
-    room = -1
-    for name, size in sizes.items():
-        if size > room:
-            contents.append([])
-            room = limit
-        contents[-1].append(name)
-        room -= size
-    if len(contents) == 1:
-        return {"model.safetensors": contents[0]}
-    return {f"model-{n:05}-of-{len(contents):05}.safetensors": names for n, names in enumerate(contents, 1)}
 
 
 def _gist(error: Exception) -> str:

@@ -6,22 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
-
-from pitstop.models.huggingface import weight_files
 
 # A file with one of these among its suffixes holds the weights before training, in some format, or an index of them.
 _WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".gguf", ".onnx", ".onnx_data", ".h5"}
 _WEIGHTS |= {".msgpack", ".ot", ".tflite", ".mlmodel", ".npz", ".nemo", ".llamafile"}
 _SIDE_FILE_BYTES = 1 << 27  # several times the largest tokenizer
-
-
-def stored_tensors(folder: Path) -> dict[str, torch.Tensor]:
-    """Maps the folder's tensors, and reads none of them."""
-    tensors: dict[str, torch.Tensor] = {}
-    for path in weight_files(folder):
-        tensors |= load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", mmap=True)
-    return tensors
 
 
 def is_quantised(folder: Path) -> bool:

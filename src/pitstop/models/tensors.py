@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 
 from pitstop.errors import InputError
 from pitstop.models.huggingface import download_model, weight_files
+from pitstop.models.storage import map_file
 from pitstop.refit.errors import listing
 from pitstop.refit.model.huggingface import destinations, names_among
 
@@ -28,10 +27,7 @@ def read_checkpoint(name: str) -> dict[str, torch.Tensor]:
     for path in weight_files(folder):
         if path.suffix != ".safetensors":
             raise InputError(f"the checkpoint {folder} has its weights in {path.name}; save them as safetensors")
-        try:
-            part = load_file(path)
-        except (SafetensorError, OSError) as error:
-            raise InputError(f"cannot read {path}; is it still being written? ({error})") from None
+        part = map_file(path)
         if twice := sorted(part.keys() & tensors.keys()):
             raise InputError(f"{folder} has {listing(twice)} in two files")
         tensors |= part

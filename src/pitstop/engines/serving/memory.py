@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from pitstop.engines.serving.args import Args
 from pitstop.engines.serving.model import Runner
 from pitstop.errors import InputError
-from pitstop.models.huggingface import context_of, layer_configs, weight_files
+from pitstop.models.huggingface import context_of, layer_configs
+from pitstop.models.storage import stored_tensors
 from pitstop.protocols import EngineSpec
 from pitstop.refit.ops.memory import free_bytes
 
@@ -126,13 +126,7 @@ def _itemsize(spec: EngineSpec) -> int:
 
 
 def _weight_bytes(spec: EngineSpec) -> int:
-    elements = 0
-    for path in weight_files(Path(spec.model)):
-        if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                elements += sum(math.prod(file.get_slice(name).get_shape()) for name in file.offset_keys())
-        else:
-            elements += sum(tensor.numel() for tensor in torch.load(path, "meta", weights_only=True).values())
+    elements = sum(tensor.numel() for tensor in stored_tensors(Path(spec.model)).values())
     return elements * _itemsize(spec) // spec.tp
 
 

@@ -10,9 +10,9 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer import TransformerConfig
 
+from pitstop.models.boxes import read_boxes
 from pitstop.models.megatron.architecture import Architecture
 from pitstop.models.megatron.attention import TorchAttention
-from pitstop.models.megatron.checkpoint import read_boxes
 from pitstop.models.megatron.experts import share_out_tokens
 from pitstop.models.megatron.families import QK_NORMS, QKV_BIAS
 from pitstop.models.megatron.weights import MegatronWeights

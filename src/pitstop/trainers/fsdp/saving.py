@@ -11,8 +11,8 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
-from pitstop.models.huggingface import write_weights
-from pitstop.models.source import Source, is_quantised, stored_tensors
+from pitstop.models.source import Source, is_quantised
+from pitstop.models.storage import stored_tensors, write_weights
 from pitstop.refit.model.huggingface import Loaded, destinations
 from pitstop.trainers.fsdp.twin import without_parameters
 

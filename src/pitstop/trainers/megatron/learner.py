@@ -16,12 +16,13 @@ from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
+from pitstop.models.boxes import write_boxes
 from pitstop.models.megatron.architecture import Architecture
-from pitstop.models.megatron.checkpoint import write_boxes
 from pitstop.models.megatron.cuts import Run
 from pitstop.models.megatron.model import load_gpt, start_megatron
 from pitstop.models.megatron.weights import MegatronWeights
-from pitstop.models.source import Source, stored_tensors
+from pitstop.models.source import Source
+from pitstop.models.storage import stored_tensors
 from pitstop.protocols import Role, TrainerSpec
 from pitstop.refit.layout.boxes import Box
 from pitstop.refit.model.inventory import Inventory, Weights

@@ -1,45 +1,33 @@
 """Reads and writes a Hugging Face folder for ranks that each hold some boxes of it."""
 
 import functools
-import json
 from collections import defaultdict, deque
 from collections.abc import Mapping
-from contextlib import ExitStack
 from math import prod
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from pitstop.errors import InputError
-from pitstop.models.huggingface import FILE_BYTES, write_weights
+from pitstop.models.storage import FILE_BYTES, stored_tensors, write_weights
 from pitstop.refit.errors import listing
 from pitstop.refit.layout.boxes import Box
 from pitstop.refit.layout.shards import by_name
 from pitstop.refit.model.inventory import Inventory
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-
 
 def read_boxes(folder: Path, inventory: Inventory) -> None:
     """Fills the inventory's shards, and reads nothing else."""
-    if (folder / _SINGLE).is_file():
-        files = {_SINGLE}
-    elif (folder / _INDEX).is_file():
-        files = set(json.loads((folder / _INDEX).read_text())["weight_map"].values())
-    else:
-        raise InputError(f"Megatron loads safetensors, and {folder} has no {_SINGLE}; save the model again")
-    with ExitStack() as stack:
-        opened = [stack.enter_context(safe_open(folder / file, "pt")) for file in files]
-        stored = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
-        if missing := sorted(inventory.shapes.keys() - stored.keys()):
-            raise InputError(f"the weights in {folder} lack {listing(missing)}")
-        for name, box, data in inventory.shards:
-            tensor, shape = stored[name].get_slice(name), inventory.shapes[name]
-            if tuple(tensor.get_shape()) != shape:
-                raise InputError(f"{name} in {folder} is {tensor.get_shape()}, but the config makes it {list(shape)}")
-            data.copy_(tensor[box.within(Box.whole(shape))])
+    stored = stored_tensors(folder)
+    if missing := sorted(inventory.shapes.keys() - stored.keys()):
+        raise InputError(f"the weights in {folder} lack {listing(missing)}")
+    for name, box, data in inventory.shards:
+        tensor, shape = stored[name], inventory.shapes[name]
+        if tensor.shape != shape:
+            raise InputError(f"{name} in {folder} is {list(tensor.shape)}, but the config makes it {list(shape)}")
+        data.copy_(tensor[box.within(Box.whole(shape))])
 
 
 def write_boxes(
