@@ -9,7 +9,7 @@ import time
 import torch
 import transformers
 
-from pitstop.engines.builtin.runner import Runner
+from pitstop.engines.builtin.runner import TransformersRunner
 from pitstop.engines.serving.args import Args
 from pitstop.engines.serving.scheduler import Scheduler
 from pitstop.models.huggingface import download_model, load_model
@@ -19,7 +19,7 @@ PROMPTS, SAMPLES, PROMPT_TOKENS, NEW_TOKENS = 4, 8, 22, 16
 
 
 def builtin(model, prompts):
-    scheduler = Scheduler(Runner(model), Args())
+    scheduler = Scheduler(TransformersRunner(model), Args())
     for prompt in prompts.tolist():
         scheduler.add(GenerateRequest(prompt, list(range(SAMPLES)), NEW_TOKENS, 1.0))
     while scheduler.busy:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from pitstop.engines.builtin import batch
-from pitstop.engines.builtin.runner import Runner
+from pitstop.engines.builtin.runner import TransformersRunner
 from pitstop.engines.serving import scoring
 from pitstop.engines.serving.args import Args
 from pitstop.engines.serving.sampling import sample
@@ -43,7 +43,7 @@ def assert_sampled_from(model, sequences, mean_gap=None):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_sequences_that_join_and_leave_a_running_batch_get_the_models_logprobs(family, device):
     model = random_model(family).to(device)
-    scheduler, sequences = Scheduler(Runner(model), Args()), []
+    scheduler, sequences = Scheduler(TransformersRunner(model), Args()), []
     for length, max_tokens in [(9, 4), (3, 14), (17, 5), (1, 9), (6, 1)]:
         sequences += scheduler.add(request(length, max_tokens=max_tokens))
         scheduler.step()
@@ -57,7 +57,7 @@ def test_sequences_that_join_and_leave_a_running_batch_get_the_models_logprobs(f
 @pytest.mark.parametrize("family", FAMILIES)
 def test_scores_come_in_bounded_pieces_up_to_the_end_of_the_context(family, monkeypatch):
     monkeypatch.setattr(scoring, "CHUNK_LOGITS", 16 * VOCABULARY)
-    runner, sizes = Runner(model := random_model(family, max_position_embeddings=32)), []
+    runner, sizes = TransformersRunner(model := random_model(family, max_position_embeddings=32)), []
     asked = ScoreRequest([9, 8, 7], [list(range(29)), [4], [1, 2, 3]])
     with model.get_output_embeddings().register_forward_hook(lambda *seen: sizes.append(seen[-1].numel())):
         scores = scoring.score(runner, asked, most_tokens=64)
@@ -69,7 +69,7 @@ def test_scores_come_in_bounded_pieces_up_to_the_end_of_the_context(family, monk
 
 
 def test_a_prompt_is_computed_once_and_a_late_request_joins_the_running_batch():
-    scheduler = Scheduler(Runner(model := random_model()), Args())
+    scheduler = Scheduler(TransformersRunner(model := random_model()), Args())
     shapes = watch_inputs(model)
     scheduler.add(request(7, seeds=range(8)))
     scheduler.step()
@@ -81,7 +81,7 @@ def test_a_prompt_is_computed_once_and_a_late_request_joins_the_running_batch():
 
 def test_a_seed_gives_the_same_tokens_whatever_else_is_running():
     model = random_model()
-    alone, crowded = Scheduler(Runner(model), Args()), Scheduler(Runner(model), Args())
+    alone, crowded = Scheduler(TransformersRunner(model), Args()), Scheduler(TransformersRunner(model), Args())
     [expected] = alone.add(request(seeds=[2]))
     drain(alone)
     crowded.add(request(11))
@@ -95,7 +95,7 @@ def test_a_seed_gives_the_same_tokens_whatever_else_is_running():
 
 @pytest.mark.parametrize(("args", "most"), [(Args(max_running=3), 3), (Args(cache_mb=1), 4)])
 def test_a_group_too_large_for_the_batch_is_served_in_turns(args, most):
-    scheduler = Scheduler(Runner(model := random_model()), args)  # 512 bytes of cache a token
+    scheduler = Scheduler(TransformersRunner(model := random_model()), args)  # 512 bytes of cache a token
     shapes = watch_inputs(model)
     sequences = scheduler.add(GenerateRequest([1] * 500, list(range(10)), 3, 1.0))
     drain(scheduler)
@@ -104,7 +104,7 @@ def test_a_group_too_large_for_the_batch_is_served_in_turns(args, most):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_cache_is_allocated_once_and_within_its_limit_however_the_batch_grows(device):
-    runner = Runner(model := random_model().to(device))
+    runner = TransformersRunner(model := random_model().to(device))
     scheduler, sequences, allocations = Scheduler(runner, Args(cache_mb=1)), [], {}
     for length, rows, max_tokens in [(3, 2, 30), (40, 9, 90), (120, 13, 20), (5, 30, 140)]:
         sequences += scheduler.add(request(length, range(rows), max_tokens))
@@ -119,13 +119,13 @@ def test_the_cache_is_allocated_once_and_within_its_limit_however_the_batch_grow
 def test_a_sequence_that_the_cache_cannot_hold_is_refused_with_the_size_that_would():
     model, asked = random_model(max_position_embeddings=8192), request(max_tokens=3000)
     with pytest.raises(InputError, match=r"3005 tokens.*cache_mb to 2 or more"):
-        Scheduler(Runner(model), Args(cache_mb=1)).add(asked)
-    Scheduler(Runner(model), Args(cache_mb=2)).add(asked)
+        Scheduler(TransformersRunner(model), Args(cache_mb=1)).add(asked)
+    Scheduler(TransformersRunner(model), Args(cache_mb=2)).add(asked)
 
 
 def test_by_default_a_sequence_longer_than_the_cache_runs_alone_and_batches_stay_within_it(monkeypatch):
     monkeypatch.setattr("pitstop.engines.serving.scheduler._CACHE_MB", 1)  # 2,048 tokens
-    scheduler = Scheduler(Runner(model := random_model(max_position_embeddings=8192)), Args())
+    scheduler = Scheduler(TransformersRunner(model := random_model(max_position_embeddings=8192)), Args())
     shapes = watch_inputs(model)
     for length, most in [(2100, 1), (500, 4)]:
         sequences = scheduler.add(GenerateRequest([1] * length, list(range(5)), 3, 1.0))
@@ -135,8 +135,8 @@ def test_by_default_a_sequence_longer_than_the_cache_runs_alone_and_batches_stay
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "lfm2"])
 def test_long_prompts_are_computed_in_pieces_where_the_model_allows(family, monkeypatch):
-    monkeypatch.setattr(batch, "PIECE_TOKENS", 8)
-    scheduler = Scheduler(Runner(model := random_model(family)), Args())
+    monkeypatch.setattr(batch, "PREFILL_CHUNK_TOKENS", 8)
+    scheduler = Scheduler(TransformersRunner(model := random_model(family)), Args())
     shapes = watch_inputs(model)
     sequences = scheduler.add(request(21)) + scheduler.add(request(3))
     drain(scheduler)
@@ -145,7 +145,7 @@ def test_long_prompts_are_computed_in_pieces_where_the_model_allows(family, monk
 
 
 def test_a_cancelled_sequence_stops_using_the_model():
-    scheduler = Scheduler(Runner(random_model()), Args())
+    scheduler = Scheduler(TransformersRunner(random_model()), Args())
     cancelled, kept = scheduler.add(request(seeds=[1, 2]))
     scheduler.step()
     cancelled.cancelled = True
@@ -158,7 +158,7 @@ def test_a_cancelled_sequence_stops_using_the_model():
 )
 def test_a_request_that_the_model_cannot_take_is_refused(bad, message):
     with pytest.raises(InputError, match=message):
-        Scheduler(Runner(random_model()), Args()).add(bad)
+        Scheduler(TransformersRunner(random_model()), Args()).add(bad)
 
 
 def test_tokens_follow_the_tempered_distribution():

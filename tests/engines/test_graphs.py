@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pitstop.engines.builtin import graphs
-from pitstop.engines.builtin.runner import Runner
+from pitstop.engines.builtin.runner import TransformersRunner
 from pitstop.engines.serving.args import Args
 from pitstop.engines.serving.scheduler import Scheduler
 from pitstop.refit import Receiver
@@ -22,8 +22,8 @@ DEVICE = torch.device("cuda")
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe"])
 def test_graphs_do_most_steps_and_follow_new_weights_a_growing_cache_and_a_release(family, monkeypatch):
-    monkeypatch.setattr(graphs, "MOST_GRAPHS", 2)
-    runner = Runner(model := random_model(family).to("cuda", torch.bfloat16))
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 2)
+    runner = TransformersRunner(model := random_model(family).to("cuda", torch.bfloat16))
     scheduler, calls = Scheduler(runner, Args()), watch_inputs(model)
     for seed, rows in enumerate([3, 3, 11, 11]):
         model.load_state_dict(random_model(family, seed).state_dict())
@@ -38,7 +38,7 @@ def test_graphs_do_most_steps_and_follow_new_weights_a_growing_cache_and_a_relea
 
 def test_a_model_that_waits_for_the_gpu_goes_without_graphs_and_says_so(caplog):
     model = random_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}).cuda()
-    scheduler = Scheduler(Runner(model), Args())
+    scheduler = Scheduler(TransformersRunner(model), Args())
     sequences = scheduler.add(request())
     drain(scheduler)
     assert "without CUDA graphs" in caplog.text

@@ -6,9 +6,10 @@ import pytest
 import torch
 import transformers
 
-from pitstop.engines.builtin.runner import Runner
-from pitstop.engines.serving.memory import GIB, cache_bytes, context_for, sized_args, token_bytes
-from pitstop.engines.sglang.memory import memory_flags
+from pitstop.engines.builtin.runner import TransformersRunner
+from pitstop.engines.common.memory import GIB, cache_bytes, context_for, token_bytes
+from pitstop.engines.serving.device import sized_args
+from pitstop.engines.sglang.server import memory_flags
 from pitstop.errors import InputError
 from pitstop.models.huggingface import check_heads
 from pitstop.models.storage import write_weights
@@ -40,12 +41,12 @@ def test_a_share_with_no_room_for_a_cache_is_refused_with_what_to_change(spec):
 
 
 def test_a_tokens_size_is_that_of_the_models_real_cache(spec, model_folder):
-    assert token_bytes(spec()) == Runner(load(model_folder())).token_bytes == 2 * token_bytes(spec(tp=2))
+    assert token_bytes(spec()) == TransformersRunner(load(model_folder())).token_bytes == 2 * token_bytes(spec(tp=2))
 
 
 def test_a_gpus_default_cache_holds_the_longest_sequence_and_the_users_size_stands(spec, model_folder, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=10 * GIB))
-    runner = Runner(load(model_folder()))
+    runner = TransformersRunner(load(model_folder()))
     runner.token_bytes = 2**20
     assert sized_args(spec(gpus=[0], context=64), runner).cache_mb == 2048
     assert sized_args(spec(gpus=[0], context=2560), runner).cache_mb == 2560

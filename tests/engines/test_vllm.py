@@ -9,7 +9,7 @@ import transformers
 
 from pitstop import rpc
 from pitstop.config.schema import EngineConfig
-from pitstop.engines.common.flags import flags_of
+from pitstop.engines.common.translate import flags_of
 from pitstop.engines.vllm.adapter import VLLM
 from pitstop.errors import InputError, WorkerError
 from pitstop.protocols import GenerateRequest

@@ -3,7 +3,7 @@ import json
 import pytest
 import transformers
 
-from pitstop.engines.common.model_config import served_config
+from pitstop.engines.common.served_model import served_config
 from pitstop.errors import WorkerError
 from pitstop.models.same_model import check_same_model
 from pitstop.protocols import EngineInfo

@@ -12,16 +12,16 @@ class Crashing(Builtin):
 
 def main():
     from pitstop.engines.builtin import server
-    from pitstop.engines.builtin.runner import Runner
+    from pitstop.engines.builtin.runner import TransformersRunner
 
-    prefill, tokenizer = Runner.prefill, byte_tokenizer()
+    prefill, tokenizer = TransformersRunner.prefill, byte_tokenizer()
 
     def faulty(runner, contexts):
         if any(POISON in tokenizer.decode(list(context)) for context in contexts):
             raise IndexError("poisoned")
         return prefill(runner, contexts)
 
-    Runner.prefill = faulty
+    TransformersRunner.prefill = faulty
     server.main()
 
 

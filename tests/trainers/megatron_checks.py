@@ -15,7 +15,7 @@ from pitstop.protocols import TrainerSpec
 from pitstop.refit import Publisher, Receiver
 from pitstop.refit.model.inventory import StateDictView
 from pitstop.trainers.client import data_ranks
-from pitstop.trainers.megatron.head import Head
+from pitstop.trainers.megatron.head import LogprobHead
 from pitstop.trainers.megatron.learner import MegatronLearner
 from tests.support.cluster import config_for
 from tests.support.examples import accumulate_share, episodes, examples_from, value_backward
@@ -39,7 +39,7 @@ def examples_of(reference):
     return examples
 
 
-def accumulate(learner, examples, budget, device):
+def forward_backward(learner, examples, budget, device):
     """In two calls, which must add up. Returns this rank's largest logprob gap."""
     data, gaps = parallel_state.get_data_parallel_group(), []
     for some in (examples[:1], examples[1:]):  # the first leaves all other data-parallel ranks with nothing
@@ -64,10 +64,10 @@ def take_gradients(learner, reference, folder, hosts):
 
 def gradient_views(reference):
     """Views of the reference's gradient under the checkpoint's names, which differ from its own for experts."""
-    twin = type(reference)(reference.config)
-    for ours, theirs in zip(twin.parameters(), reference.parameters(), strict=True):
+    holder = type(reference)(reference.config)
+    for ours, theirs in zip(holder.parameters(), reference.parameters(), strict=True):
         ours.data = theirs.grad
-    return {shard.name: shard.data for shard in StateDictView(twin).inventory().shards}
+    return {shard.name: shard.data for shard in StateDictView(holder).inventory().shards}
 
 
 def check_the_value_model(spec, device, out, hosts):
@@ -126,9 +126,9 @@ def check(out, device, model, dtype="float32", critic=False, **trainer):
     with Publisher(learner.weights, "shm") as publisher, Receiver(served, publisher.address) as receiver:
         for step, budget in enumerate([16, 40, 10_000]):
             if step == 2:
-                learner._head = Head(VOCABULARY, TEMPERATURE, chunk_logits=2000)
+                learner._head = LogprobHead(VOCABULARY, TEMPERATURE, chunk_logits=2000)
             examples = examples_of(reference)
-            gap = accumulate(learner, examples, budget, device)
+            gap = forward_backward(learner, examples, budget, device)
             actual, expected = (
                 take_gradients(learner, reference, out / f"gradient-{step}", learner._hosts),
                 gradient_views(reference),
@@ -146,7 +146,7 @@ def check(out, device, model, dtype="float32", critic=False, **trainer):
                 view.copy_(actual[name])
             norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), MAX_NORM).item()
             optimizer.step()
-            accumulate(learner, examples, budget, device)
+            forward_backward(learner, examples, budget, device)
             if step == 1:  # with a gradient waiting
                 offload(learner, device)
                 learner.onload()

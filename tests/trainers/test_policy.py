@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pitstop.protocols import Trajectory
 from pitstop.trainers.fsdp.policy import Critic, Policy
-from pitstop.trainers.fsdp.sharing import share_prefixes
+from pitstop.trainers.fsdp.prefix_sharing import share_prefixes
 from pitstop.trainers.micro_batch import MicroBatch
 from tests.support.models import FAMILIES, VOCABULARY, logprobs_of, random_model
 

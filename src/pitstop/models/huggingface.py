@@ -1,5 +1,6 @@
 """Opens Hugging Face models, from a folder or the hub, and writes their files."""
 
+import copy
 import json
 from contextlib import suppress
 from dataclasses import dataclass
@@ -136,6 +137,14 @@ def load_model(folder: str, dtype: str) -> Any:
     if missing := sorted(loading["missing_keys"]):  # transformers would carry on with random values
         raise InputError(f"the weights in {folder} lack {len(missing)} tensors, among them {', '.join(missing[:5])}")
     return model.eval()
+
+
+def without_parameters(model: Any, dtype: Any = None) -> Any:
+    """A copy with the same buffers. Sharing the parameters too would keep them whole after they have been sharded."""
+    from torch import nn
+
+    stand_ins = {id(parameter): nn.Parameter(parameter.detach().to("meta", dtype)) for parameter in model.parameters()}
+    return copy.deepcopy(model, stand_ins | {id(buffer): buffer for buffer in model.buffers()})
 
 
 def _gist(error: Exception) -> str:

@@ -17,7 +17,7 @@ def is_quantised(folder: Path) -> bool:
     return any(part.get("quantization_config") for part in _parts(json.loads((folder / "config.json").read_bytes())))
 
 
-class Source:
+class SourceModel:
     """Holds a folder's config, its side files and some of its tensors, as they are when the trainer starts.
 
     They are copies in host memory, so a model is saved whole though the folder has since been changed or removed.

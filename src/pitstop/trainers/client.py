@@ -38,11 +38,11 @@ class TrainerClient:
         await self._each("/ping", [Empty()] * len(self._clients), Empty)
 
     async def forward(self, trajectories: Sequence[Trajectory], role: Role = "policy") -> list[list[float]]:
-        return await self._share_out("/forward", trajectories, trajectories, lambda share: Forward(share, role))
+        return await self._scatter("/forward", trajectories, trajectories, lambda share: Forward(share, role))
 
     async def forward_backward(self, examples: Sequence[Example], role: Role = "policy") -> list[list[float]]:
         trajectories = [example.trajectory for example in examples]
-        return await self._share_out(
+        return await self._scatter(
             "/forward_backward", examples, trajectories, lambda share: ForwardBackward(share, role)
         )
 
@@ -68,16 +68,16 @@ class TrainerClient:
         self._info = self._info or await self._clients[0].call("/info", Empty(), Info, self._config.timeout_s)
         return self._info
 
-    async def _share_out(
+    async def _scatter(
         self, route: str, items: Sequence[T], trajectories: Sequence[Trajectory], message: Callable[[list], Any]
     ) -> list[list[float]]:
-        whose, shared = data_ranks(self._config), (await self._described()).shares_prefix
+        dp_ranks, shared = data_ranks(self._config), (await self._described()).shares_prefix
         sequences = [trajectory.tokens for trajectory in trajectories]
-        shares = pack(sequences, max(whose) + 1, self._config.micro_batch_tokens, shared)
+        shares = pack(sequences, max(dp_ranks) + 1, self._config.micro_batch_tokens, shared)
         bodies = [message([[items[index] for index in indices] for indices in share]) for share in shares]
-        replies = await self._each(route, [bodies[share] for share in whose], list[list[Number]])
+        replies = await self._each(route, [bodies[share] for share in dp_ranks], list[list[Number]])
         outputs: dict[int, list[Number]] = {}
-        for share, reply in zip(whose, replies, strict=True):
+        for share, reply in zip(dp_ranks, replies, strict=True):
             if reply:  # only a pipeline's last stage has any
                 outputs.update(zip(itertools.chain(*shares[share]), reply, strict=True))
         return [list(map(_float, outputs[index])) for index in range(len(items))]

@@ -20,9 +20,9 @@ class Heartbeat:
     def __init__(self, patience_s: float, timeout_s: float) -> None:
         self._interval_s, self._beats = min(1.0, patience_s / _BEATS_IN_PATIENCE), 0
         self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s))
-        threading.Thread(target=self._beat, name="pulse", daemon=True).start()
+        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
-    async def felt(self) -> None:
+    async def next_beat(self) -> None:
         """Waits for the next meeting. If there is none, the caller's patience runs out."""
         beats = self._beats
         while self._beats == beats:

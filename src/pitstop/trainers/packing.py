@@ -50,22 +50,22 @@ def _padded(inputs: Sequence[Sequence[int]], ranks: int, budget: int) -> list[li
 
 
 def _shared(inputs: Sequence[Sequence[int]], ranks: int, budget: int) -> list[list[list[int]]]:
-    order = _Order(inputs)
-    runs = order.cut(budget)
+    order = _SortedSequences(inputs)
+    runs = order.split(budget)
     if ranks > 1 and runs:
         # A round lasts as long as its largest micro-batch, so take the least limit that needs no more rounds.
         slots = ranks * math.ceil(len(runs) / ranks)
         limits = range(min(budget, max(map(len, inputs))), budget + 1)
-        runs = order.cut(limits[bisect_left(limits[:-1], True, key=lambda limit: len(order.cut(limit)) <= slots)])
+        runs = order.split(limits[bisect_left(limits[:-1], True, key=lambda limit: len(order.split(limit)) <= slots)])
     runs.sort(key=lambda run: -order.tokens(*run))
     shares: list[list[list[int]]] = [[] for _ in range(ranks)]
     for number, (start, stop) in enumerate(runs):
-        round_, seat = divmod(number, ranks)
-        shares[-1 - seat if round_ % 2 else seat].append(order.indices[start:stop])
+        round_, turn = divmod(number, ranks)
+        shares[-1 - turn if round_ % 2 else turn].append(order.indices[start:stop])
     return shares
 
 
-class _Order:
+class _SortedSequences:
     """Sequences in dictionary order. A group is a run of it, and so is each micro-batch."""
 
     def __init__(self, inputs: Sequence[Sequence[int]]) -> None:
@@ -77,7 +77,7 @@ class _Order:
     def tokens(self, start: int, stop: int) -> int:
         return self._common[start] + self._new_before[stop] - self._new_before[start]
 
-    def cut(self, limit: int) -> list[tuple[int, int]]:
+    def split(self, limit: int) -> list[tuple[int, int]]:
         """The runs of at most `limit` tokens that compute the fewest tokens again, and then are fewest.
 
         A cut costs the tokens that its two sides have in common, so cuts fall between groups where they can.

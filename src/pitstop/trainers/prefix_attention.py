@@ -42,18 +42,18 @@ class _InTiles(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        whole, of_queries = [tensor.detach() for tensor in ctx.saved_tensors], []
+        whole, grad_queries = [tensor.detach() for tensor in ctx.saved_tensors], []
         # A prefix's keys and values get a gradient from every branch, which is added up in float32.
-        of_keys, of_values = (part.new_zeros(part.shape, dtype=torch.float32) for part in whole[1:])
+        grad_keys, grad_values = (part.new_zeros(part.shape, dtype=torch.float32) for part in whole[1:])
         for tile in ctx.tiles:
             inputs = [tensor.requires_grad_() for tensor in _inputs(tile, *whole)]
             with torch.enable_grad():
                 output = ctx.kernel(tile, *inputs)
             query, key, value = torch.autograd.grad(output, inputs, gradient[tile.queries])
-            of_queries.append(query)
-            of_keys.index_add_(0, tile.keys, key.float())
-            of_values.index_add_(0, tile.keys, value.float())
-        return torch.cat(of_queries), of_keys.to(gradient.dtype), of_values.to(gradient.dtype), None, None
+            grad_queries.append(query)
+            grad_keys.index_add_(0, tile.keys, key.float())
+            grad_values.index_add_(0, tile.keys, value.float())
+        return torch.cat(grad_queries), grad_keys.to(gradient.dtype), grad_values.to(gradient.dtype), None, None
 
 
 def _masked(
@@ -67,13 +67,13 @@ def _masked(
 
 def _flash(scale: float | None, window: int | None, bundle: Bundle, *inputs: torch.Tensor) -> torch.Tensor:
     """It lines up each branch's last query with its last key. torch's `varlen_attn` changes with each release."""
-    most_queries = max(2, bundle.most_queries)  # at 1 it takes a path for decoding, which has no gradient
+    max_queries = max(2, bundle.max_queries)  # at 1 it takes a path for decoding, which has no gradient
     sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
     return torch.ops.aten._flash_attention_forward(
         *inputs,
         *bundle.bounds,
-        most_queries,
-        bundle.most_keys,
+        max_queries,
+        bundle.max_keys,
         dropout_p=0.0,
         is_causal=True,
         return_debug_mask=False,

@@ -26,8 +26,8 @@ class Bundle(Tile):
     """Whole branches. The keys are the path of each in turn, which ends with its queries, so no mask is needed."""
 
     bounds: torch.Tensor  # [2, branches + 1], int32: where each branch starts among the queries, and among the keys
-    most_queries: int
-    most_keys: int
+    max_queries: int
+    max_keys: int
 
 
 class PrefixLayout:

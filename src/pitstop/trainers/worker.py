@@ -59,14 +59,14 @@ class Learner(Stateful, Protocol):
     def onload(self) -> None: ...
 
 
-class Adapted(Protocol):
+class LoraLearner(Protocol):
     """A policy that trains with LoRA, and so is its own reference."""
 
     def forward_base(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
         """As `score`, with the adapters switched off."""
 
 
-class Worker:
+class TrainerWorker:
     def __init__(self, learner: type[Learner], spec: TrainerSpec) -> None:
         self._device = torch.device("cpu") if spec.gpu is None else torch.device("cuda", spec.gpu)
         # The work runs on one thread beside the server's, which stays free to answer.
@@ -76,11 +76,11 @@ class Worker:
         self._learners, self._publisher = self._thread.submit(self._build, learner, spec).result()
         timeout_s, patience_s = spec.config.trainer.timeout_s, spec.config.cluster.patience_s
         self._checkpointer = Checkpointer(self._learners, self._device, timeout_s, patience_s)
-        self._pulse = Heartbeat(patience_s, timeout_s)
+        self._heartbeat = Heartbeat(patience_s, timeout_s)
         self._thread.submit(self._make_room).result()
 
     async def ping(self, request: Empty) -> Empty:
-        await self._pulse.felt()
+        await self._heartbeat.next_beat()
         return Empty()
 
     async def info(self, request: Empty) -> Info:
@@ -88,8 +88,8 @@ class Worker:
 
     async def forward(self, request: Forward) -> list[list[float]]:
         learner = self._learners.get(request.role)
-        score = learner.forward if learner else cast(Adapted, self._learners["policy"]).forward_base
-        return await self._on_thread(self._run, score, request.micro_batches)
+        forward = learner.forward if learner else cast(LoraLearner, self._learners["policy"]).forward_base
+        return await self._on_thread(self._run, forward, request.micro_batches)
 
     async def forward_backward(self, request: ForwardBackward) -> list[list[float]]:
         loss = self._objective.value if request.role == "value" else self._objective.policy
@@ -104,8 +104,8 @@ class Worker:
 
         losses = [functools.partial(loss_of, examples) for examples in request.micro_batches]
         trajectories = [[example.trajectory for example in examples] for examples in request.micro_batches]
-        accumulate = functools.partial(self._learners[request.role].forward_backward, losses=losses)
-        outputs = await self._on_thread(self._run, accumulate, trajectories)
+        forward_backward = functools.partial(self._learners[request.role].forward_backward, losses=losses)
+        outputs = await self._on_thread(self._run, forward_backward, trajectories)
         if errors:
             raise errors[0]
         return outputs
@@ -204,7 +204,7 @@ def main(learner: type[Learner]) -> None:
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):  # a scheduler sends them to every process of a job
         signal.signal(number, signal.SIG_IGN)  # the controller needs this rank to save, and then ends it
     logging.basicConfig(level=logging.INFO)
-    worker = Worker(learner, spec := TrainerSpec.model_validate_json(sys.argv[1]))
+    worker = TrainerWorker(learner, spec := TrainerSpec.model_validate_json(sys.argv[1]))
     routes: list[rpc.Handler] = [worker.info, worker.ping, worker.forward, worker.forward_backward, worker.optim_step]
     routes += [worker.publish, worker.save, worker.checkpoint, worker.checkpointed, worker.restore]
     asyncio.run(rpc.serve({f"/{route.__name__}": route for route in routes}, spec.control_host))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from pitstop.engines.builtin.model import Model
 
-PIECE_TOKENS = 8192  # of a long context at a time, which bounds its activations and its mask
+PREFILL_CHUNK_TOKENS = 8192  # of a long context at a time, which bounds its activations and its mask
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,11 @@ class Prefill:
         tokens = torch.tensor([(0,) * (width - len(context)) + context for context in distinct], device=model.device)
         mask = torch.tensor([[0] * (width - n) + [1] * n for n in lengths], device=model.device)
         rows = [distinct[tuple(context)] for context in contexts]
-        piece = PIECE_TOKENS if model.can_absorb else width  # some recurrent layers take several tokens only once
-        for start in range(0, width, piece):
-            logits = model.logits(tokens[:, start : start + piece], mask[:, : start + piece], cache)
+        chunk = (
+            PREFILL_CHUNK_TOKENS if model.can_merge else width
+        )  # some recurrent layers take several tokens only once
+        for start in range(0, width, chunk):
+            logits = model.logits(tokens[:, start : start + chunk], mask[:, : start + chunk], cache)
         return cls(cache, mask, logits[:, 0], lengths, rows)
 
     @property
@@ -62,10 +64,10 @@ class GrowingBatch:
         self._cache.reorder_cache(index)
         self._mask, self.logits = self._mask[index], self.logits[index]
         self._lengths = [self._lengths[row] for row in rows]
-        if self._model.can_absorb:
+        if self._model.can_merge:
             self._resize(max(self._lengths))
 
-    def absorb(self, other: Self) -> None:
+    def merge(self, other: Self) -> None:
         """Appends the rows of `other`. The model must say that it can."""
         self._lengths += other._lengths
         for batch in (self, other):

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 import torch
 
 K = TypeVar("K", bound=Hashable)
-MOST_GRAPHS = 128
+MAX_GRAPHS = 128
 
 
 class Graphs(Generic[K]):
@@ -30,7 +30,7 @@ class Graphs(Generic[K]):
             return
         self._step(key)  # which also sets up whatever libraries cannot while they are recorded
         self._graphs[key] = self._record(key)
-        if len(self._graphs) > MOST_GRAPHS:
+        if len(self._graphs) > MAX_GRAPHS:
             self._graphs.popitem(last=False)
 
     def try_out(self, key: K) -> None:

@@ -17,12 +17,12 @@ class Model:
             raise InputError(f"the built-in engine cannot run {type(module).__name__}, which has no key-value cache")
         layers = DynamicCache(config=module.config).layers
         # Keys and values can be padded and joined; a recurrent state cannot, so such rows keep to their own batch.
-        self.can_absorb = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+        self.can_merge = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
         # Transformers' mark on the models that work with a cache of fixed size.
-        self.can_be_static = self.can_absorb and module._can_compile_fullgraph and "position_ids" in self._arguments
+        self.can_be_static = self.can_merge and module._can_compile_fullgraph and "position_ids" in self._arguments
 
     def new_cache(self) -> Any:
-        return DynamicCache() if self.can_absorb else DynamicCache(config=self._module.config)
+        return DynamicCache() if self.can_merge else DynamicCache(config=self._module.config)
 
     def logits(
         self,

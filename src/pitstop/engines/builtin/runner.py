@@ -14,11 +14,11 @@ from pitstop.engines.builtin.static_batch import StaticBatch
 from pitstop.models.huggingface import context_of
 
 
-class Runner:
+class TransformersRunner:
     def __init__(self, module: Any) -> None:
         use_faster_kernels(module)
         self._model = model = Model(module)
-        self.device, self.can_absorb = model.device, model.can_absorb
+        self.device, self.can_merge = model.device, model.can_merge
         self.vocabulary, self.context = module.get_input_embeddings().weight.shape[0], context_of(module.config)
         with torch.inference_mode():
             probe = Prefill.of(model, [[0]])
@@ -36,15 +36,15 @@ class Runner:
         prefill = Prefill.of(self._model, contexts)
         return StaticBatch(self.decoder, prefill) if self.decoder else GrowingBatch(self._model, prefill)
 
-    def read(self, prompt: list[int], rows: list[list[int]], chunk: int) -> Iterator[torch.Tensor]:
+    def continuation_logits(self, prompt: list[int], rows: list[list[int]], chunk: int) -> Iterator[torch.Tensor]:
         model, tokens = self._model, torch.tensor([prompt + row[:-1] for row in rows], device=self.device)
         mask, cache, start = torch.ones_like(tokens), model.new_cache(), len(prompt) - 1
-        if start and self.can_absorb:
+        if start and self.can_merge:
             model.logits(tokens[:1, :start], mask[:1, :start], cache)
             cache.reorder_cache(tokens.new_zeros(len(rows)))
         for first in range(start, tokens.shape[1], chunk):
             last = min(first + chunk, tokens.shape[1])
-            if self.can_absorb:
+            if self.can_merge:
                 yield model.logits(tokens[:, first:last], mask[:, :last], cache, last - first)
             else:  # some recurrent layers take several tokens only at the start, and would forget their state
                 yield model.logits(tokens[:, :last], mask[:, :last], model.new_cache(), last - first)

@@ -5,11 +5,11 @@ import logging
 import sys
 
 from pitstop.announcement import announcing_failure
-from pitstop.engines.builtin.runner import Runner
-from pitstop.engines.common.model_config import served_config
-from pitstop.engines.serving.memory import sized_args, use_device
+from pitstop.engines.builtin.runner import TransformersRunner
+from pitstop.engines.common.served_model import served_config
+from pitstop.engines.serving.device import sized_args, use_device
 from pitstop.engines.serving.rank_weights import RankWeights
-from pitstop.engines.serving.server import Server
+from pitstop.engines.serving.server import EngineServer
 from pitstop.models.huggingface import load_model
 from pitstop.protocols import EngineInfo, EngineSpec
 
@@ -20,10 +20,10 @@ def main() -> None:
     spec = EngineSpec.model_validate_json(sys.argv[1])
     device = use_device(spec, rank=0)
     model = load_model(spec.model, spec.dtype).to(device).requires_grad_(False)
-    runner = Runner(model)
+    runner = TransformersRunner(model)
     weights = RankWeights(model, model.parameters(), before_release=runner.release)
     info = EngineInfo(ranks=1, dtype=str(model.dtype).removeprefix("torch."), config=served_config(spec.model))
-    asyncio.run(Server(runner, weights, info, sized_args(spec, runner)).run(spec.host, spec.port))
+    asyncio.run(EngineServer(runner, weights, info, sized_args(spec, runner)).run(spec.host, spec.port))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ class _Row:
 class StaticBatch:
     """A row that leaves only vacates its slot. Rows move when others join, or when another shape is needed.
 
-    The decoder has one cache, so only one batch may advance; the scheduler absorbs each new one into it.
+    The decoder has one cache, so only one batch may advance; the scheduler merges each new one into it.
     """
 
     def __init__(self, decoder: Decoder, prefill: Prefill) -> None:
@@ -45,7 +45,7 @@ class StaticBatch:
             if len(set(rows)) < len(rows):
                 self._shape = None
 
-    def absorb(self, other: Self) -> None:
+    def merge(self, other: Self) -> None:
         self._rows += other._rows
         self._shape, self.logits = None, torch.cat([self.logits, other.logits])
 

@@ -17,7 +17,7 @@ def capacity_for(width: int) -> int:
     return math.ceil(width / _ROOM) * _ROOM
 
 
-class StaticBatch:
+class RankBatch:
     """The static context has one position for all rows. Rows of any length can still share it and move within it:
     it stores keys before they are rotated, and attention depends only on the distance between two positions."""
 
@@ -34,9 +34,9 @@ class StaticBatch:
         self.keep([distinct[tuple(context)] for context in contexts])
 
     def advance(self, tokens: Sequence[int]) -> None:
-        self.read([[token] for token in tokens])
+        self.extend([[token] for token in tokens])
 
-    def read(self, rows: Sequence[Sequence[int]]) -> None:
+    def extend(self, rows: Sequence[Sequence[int]]) -> None:
         """Gives every row as many more tokens, and has logits for each of them."""
         count = len(rows[0])
         if self._context.sequence_len_offset + count > self._context.max_sequence_length:
@@ -51,7 +51,7 @@ class StaticBatch:
             self.logits: torch.Tensor = self.logits[index]
             self._lay_out(max(self._lengths), index)
 
-    def absorb(self, other: Self) -> None:
+    def merge(self, other: Self) -> None:
         self._lengths += other._lengths
         for batch in (self, other):
             batch._lay_out(max(self._lengths))
@@ -62,14 +62,14 @@ class StaticBatch:
         self.logits = torch.cat([self.logits, other.logits])
 
     def _run(self, tokens: Sequence[Sequence[int]]) -> None:
-        start, hidden = self._context.sequence_len_offset, None
+        start, masked = self._context.sequence_len_offset, None
         width = start + len(tokens[0])
         if min(self._lengths) < width or 0 < start < width - 1:
             keys = torch.arange(width, device=self._device)
             queries, padding = keys[start:, None], width - torch.tensor(self._lengths, device=self._device)
             # Padding sees itself: a position that sees nothing would put NaN in the cache.
-            hidden = (keys > queries) | ((keys < padding[:, None, None, None]) & (keys != queries))
-        inputs = {"tokens": torch.tensor(tokens, device=self._device), "position_ids": None, "attention_mask": hidden}
+            masked = (keys > queries) | ((keys < padding[:, None, None, None]) & (keys != queries))
+        inputs = {"tokens": torch.tensor(tokens, device=self._device), "position_ids": None, "attention_mask": masked}
         with InferenceMode.active():
             self.logits = self._wrapper.run_one_forward_step(inputs)  # [rows, tokens just read, vocabulary]
 

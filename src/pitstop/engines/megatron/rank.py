@@ -1,4 +1,4 @@
-"""One tensor-parallel rank. Run as a module, it is one of the later ranks and takes orders on standard input."""
+"""One tensor-parallel rank. Run as a module, it is one of the later ranks and takes commands on standard input."""
 
 import logging
 import sys
@@ -10,9 +10,9 @@ import torch.distributed as dist
 import transformers
 
 from pitstop.announcement import announcing_failure
-from pitstop.engines.megatron import orders
-from pitstop.engines.megatron.batch import StaticBatch
-from pitstop.engines.serving.memory import use_device
+from pitstop.engines.megatron import commands
+from pitstop.engines.megatron.batch import RankBatch
+from pitstop.engines.serving.device import use_device
 from pitstop.engines.serving.rank_weights import RankWeights
 from pitstop.models.megatron.architecture import Architecture
 from pitstop.models.megatron.model import load_gpt, start_megatron
@@ -32,38 +32,38 @@ class Rank:
         )
         self.architecture.check_layout("engine", spec.tp)
         dist.init_process_group("nccl" if spec.gpus else "gloo", rendezvous, _TIMEOUT, spec.tp, index)
-        follower = RefitWorker(dist.new_group(backend="gloo", timeout=_TIMEOUT))
-        self._together = follower.together
+        refit_worker = RefitWorker(dist.new_group(backend="gloo", timeout=_TIMEOUT))
+        self._together = refit_worker.together
         start_megatron(spec.tp, seed=spec.seed, timeout_s=_TIMEOUT.total_seconds())
         # The local layers even where Transformer Engine is installed, because rows need masks of their own.
         self._model = load_gpt(spec.model, self.architecture, self.dtype, self.device).eval().requires_grad_(False)
         boxes = MegatronWeights(self._model, self.architecture)
-        self.weights = RankWeights(boxes, self._model.parameters(), follower)
-        self.batches: dict[int, StaticBatch] = {}
+        self.weights = RankWeights(boxes, self._model.parameters(), refit_worker)
+        self.batches: dict[int, RankBatch] = {}
         self._together(lambda: None)  # the replica is ready when its slowest rank is
 
-    def obey(self, order: orders.Order) -> None:
-        """A collective. An order about the weights that fails on any rank raises on all."""
-        match order:
-            case orders.Prefill(batch, contexts):
-                self.batches[batch] = StaticBatch(self._model, contexts, self.device)
-            case orders.Advance(batch, tokens):
+    def execute(self, command: commands.Command) -> None:
+        """A collective. A command about the weights that fails on any rank raises on all."""
+        match command:
+            case commands.StartBatch(batch, contexts):
+                self.batches[batch] = RankBatch(self._model, contexts, self.device)
+            case commands.Advance(batch, tokens):
                 self.batches[batch].advance(tokens)
-            case orders.Read(batch, rows):
-                self.batches[batch].read(rows)
-            case orders.Keep(batch, []):
+            case commands.Extend(batch, rows):
+                self.batches[batch].extend(rows)
+            case commands.Keep(batch, []):
                 del self.batches[batch]
-            case orders.Keep(batch, rows):
+            case commands.Keep(batch, rows):
                 self.batches[batch].keep(rows)
-            case orders.Absorb(batch, other):
-                self.batches[batch].absorb(self.batches.pop(other))
-            case orders.Attach(address, replica, timeout_s):
+            case commands.Merge(batch, other):
+                self.batches[batch].merge(self.batches.pop(other))
+            case commands.Attach(address, replica, timeout_s):
                 self._together(lambda: self.weights.attach(address, replica, timeout_s))
-            case orders.Commit(version):
+            case commands.Commit(version):
                 self.weights.commit(version)
-            case orders.Release():
+            case commands.ReleaseWeights():
                 self._together(self.weights.release)
-            case orders.Restore():
+            case commands.RestoreWeights():
                 try:
                     self._together(self.weights.restore)
                 except Exception:  # ranks must agree on whether they have their memory, or a commit would hang
@@ -75,16 +75,16 @@ class Rank:
 def main() -> None:
     logging.basicConfig(level=logging.INFO)
     spec, index, rendezvous = EngineSpec.model_validate_json(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
-    rank, decoder = Rank(spec, index, rendezvous), msgspec.json.Decoder(orders.Order)
-    for order in map(decoder.decode, sys.stdin.buffer):
-        if isinstance(order, orders.Attach | orders.Commit | orders.Release | orders.Restore):
+    rank, decoder = Rank(spec, index, rendezvous), msgspec.json.Decoder(commands.Command)
+    for command in map(decoder.decode, sys.stdin.buffer):
+        if isinstance(command, commands.Attach | commands.Commit | commands.ReleaseWeights | commands.RestoreWeights):
             try:
-                rank.obey(order)
+                rank.execute(command)
             except Exception:  # rank 0 has raised too, and tells the controller
-                log.exception("%s failed on rank %d", type(order).__name__, index)
+                log.exception("%s failed on rank %d", type(command).__name__, index)
         else:
             with torch.inference_mode():
-                rank.obey(order)
+                rank.execute(command)
 
 
 if __name__ == "__main__":

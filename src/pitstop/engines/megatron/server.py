@@ -11,15 +11,15 @@ import threading
 from typing import IO
 
 from pitstop.announcement import announce_failure, announcing_failure
-from pitstop.engines.common.model_config import served_config
-from pitstop.engines.serving.server import Server
+from pitstop.engines.common.served_model import served_config
+from pitstop.engines.serving.server import EngineServer
 from pitstop.protocols import EngineInfo, EngineSpec
 
 log = logging.getLogger("pitstop")
 
 
 def _start_rank(spec: EngineSpec, index: int, rendezvous: str) -> IO[bytes]:
-    """Returns the rank's pipe for orders. It ends when that closes, and this process ends when it does."""
+    """Returns the rank's pipe for commands. It ends when that closes, and this process ends when it does."""
     module = "pitstop.engines.megatron.rank"
     argv = [sys.executable, "-P", "-m", module, spec.model_dump_json(), str(index), rendezvous]
     process = subprocess.Popen(argv, stdin=subprocess.PIPE)
@@ -47,12 +47,12 @@ def main() -> None:
         others = [_start_rank(spec, index, rendezvous) for index in range(1, spec.tp)]
         # Only now, so that all ranks sit through Megatron's slow import at the same time.
         from pitstop.engines.megatron.rank import Rank
-        from pitstop.engines.megatron.replica import Replica
-        from pitstop.engines.serving.memory import sized_args
+        from pitstop.engines.megatron.runner import MegatronRunner
+        from pitstop.engines.serving.device import sized_args
 
-        replica = Replica(Rank(spec, 0, rendezvous), others)
+        runner = MegatronRunner(Rank(spec, 0, rendezvous), others)
         info = EngineInfo(spec.tp, spec.dtype, config=served_config(spec.model))
-        server = Server(replica, replica, info, sized_args(spec, replica))
+        server = EngineServer(runner, runner, info, sized_args(spec, runner))
         asyncio.run(server.run(spec.host, spec.port))
 
 

@@ -20,7 +20,7 @@ class Batch(Protocol):
     def keep(self, rows: Sequence[int]) -> None:
         """Rows may repeat. Keeping none ends the batch."""
 
-    def absorb(self, other: Self) -> None:
+    def merge(self, other: Self) -> None:
         """Appends the rows of `other`, which ends it."""
 
 
@@ -29,7 +29,7 @@ class Runner(Protocol):
     vocabulary: int
     context: int | None  # the most tokens that a row may have
     token_bytes: int  # of cache, on one device
-    can_absorb: bool
+    can_merge: bool
 
     def cache_tokens(self, rows: int, width: int) -> int:
         """Returns how many tokens of cache that many rows take, with their padding, if the longest has `width`."""
@@ -39,7 +39,7 @@ class Runner(Protocol):
 
     def prefill(self, contexts: Sequence[Sequence[int]]) -> Batch: ...
 
-    def read(self, prompt: list[int], rows: list[list[int]], chunk: int) -> Iterator[torch.Tensor]:
+    def continuation_logits(self, prompt: list[int], rows: list[list[int]], chunk: int) -> Iterator[torch.Tensor]:
         """The logits that predict rows of one length after the prompt, in pieces [rows, up to `chunk`, vocabulary]."""
 
 

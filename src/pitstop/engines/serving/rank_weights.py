@@ -17,10 +17,10 @@ class RankWeights:
         self,
         weights: Weights,
         parameters: Iterable[nn.Parameter],
-        follower: RefitWorker | None = None,
+        refit_worker: RefitWorker | None = None,
         before_release: Callable[[], None] = lambda: None,
     ) -> None:
-        self._weights, self._parameters, self._follower = weights, list(parameters), follower or RefitWorker()
+        self._weights, self._parameters, self._refit_worker = weights, list(parameters), refit_worker or RefitWorker()
         self._before_release = before_release
         self._released: dict[torch.UntypedStorage, int] = {}
         for parameter in self._parameters:
@@ -29,19 +29,19 @@ class RankWeights:
 
     @property
     def whole(self) -> bool:
-        return not self._follower.torn
+        return not self._refit_worker.torn
 
     def attach(self, address: str, replica: str, timeout_s: float) -> None:
         self._need_memory("an attach")
-        self._follower.attach(self._weights, None, address, replica, timeout_s)
+        self._refit_worker.attach(self._weights, None, address, replica, timeout_s)
 
     def commit(self, version: int) -> None:
         self._need_memory("a commit")
-        self._follower.commit(version)
+        self._refit_worker.commit(version)
 
     def release(self) -> None:
         self._before_release()
-        self._follower.discard()
+        self._refit_worker.discard()
         # The receiver has views of the parameters, so the storage itself must shrink for the memory to be free.
         for storage in (parameter.untyped_storage() for parameter in self._parameters):
             self._released.setdefault(storage, storage.nbytes())

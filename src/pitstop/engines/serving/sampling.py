@@ -10,12 +10,13 @@ from pitstop.errors import InputError, WorkerError
 
 _BLOCK = 128  # tokens; most vocabularies are a multiple of it
 _BELOW_ONE = 1 - 2**-53
-_COLDEST, _HOTTEST = 1e-6, 1e6  # far inside what float32 can divide any logit by
+_MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-6, 1e6  # far inside what float32 can divide any logit by
 
 
 def check_temperature(temperature: float) -> None:
-    if temperature and not _COLDEST <= temperature <= _HOTTEST:
-        raise InputError(f"temperature is {temperature:g}; use 0 for greedy sampling, or {_COLDEST:g} to {_HOTTEST:g}")
+    if temperature and not _MIN_TEMPERATURE <= temperature <= _MAX_TEMPERATURE:
+        allowed = f"{_MIN_TEMPERATURE:g} to {_MAX_TEMPERATURE:g}"
+        raise InputError(f"temperature is {temperature:g}; use 0 for greedy sampling, or {allowed}")
 
 
 def sample(
@@ -32,15 +33,15 @@ def sample(
     temperature, draw = given[0, :, None].float(), given[1, :, None]
     rows, vocabulary = logits.shape
     scaled = logits if set(temperatures) <= {0, 1} else logits / temperature.where(temperature > 0, 1)
-    odds = scaled.softmax(-1, dtype=torch.float32)
+    probs = scaled.softmax(-1, dtype=torch.float32)
     # A running sum over the whole vocabulary is slow, so the draw picks a block, and what is left of it a token.
-    blocks = (F.pad(odds, (0, -vocabulary % _BLOCK)) if vocabulary % _BLOCK else odds).view(rows, -1, _BLOCK)
+    blocks = (F.pad(probs, (0, -vocabulary % _BLOCK)) if vocabulary % _BLOCK else probs).view(rows, -1, _BLOCK)
     block, draw = _pick(blocks.sum(-1), draw)
     within, _ = _pick(blocks.take_along_dim(block[..., None], 1)[:, 0], draw)
     tokens = (block * _BLOCK + within).clamp(max=vocabulary - 1)
     if 0 in temperatures:
         tokens = tokens.where(temperature > 0, logits.argmax(-1, keepdim=True))
-    logprobs = odds.gather(-1, tokens)[:, 0].log().tolist()
+    logprobs = probs.gather(-1, tokens)[:, 0].log().tolist()
     if not all(map(math.isfinite, logprobs)):
         raise WorkerError("the model's logits are not finite")
     return tokens[:, 0].tolist(), logprobs

@@ -74,9 +74,9 @@ class Scheduler:
             batch.advance([sequence.sample.tokens[-1] for sequence in sequences])
         if joining := self._admit():
             batch = self._runner.prefill([sequence.request.prompt + sequence.sample.tokens for sequence in joining])
-            if self._running and self._runner.can_absorb:
+            if self._running and self._runner.can_merge:
                 self._running[0][0].extend(joining)
-                self._running[0][1].absorb(batch)
+                self._running[0][1].merge(batch)
             else:
                 self._running.append((joining, batch))
 

@@ -13,33 +13,35 @@ CHUNK_LOGITS = 1 << 26  # 256 MiB in float32
 
 @torch.inference_mode()
 def score(
-    runner: Runner, request: ScoreRequest, most_tokens: int, passed: Callable[[], object] = bool
+    runner: Runner, request: ScoreRequest, max_tokens: int, on_pass: Callable[[], object] = bool
 ) -> list[list[float]]:
-    """Takes as many continuations at a time as fit `most_tokens` with their prompts, and always one.
+    """Takes as many continuations at a time as fit `max_tokens` with their prompts, and always one.
 
     A request shares its passes with no other, so its answer does not depend on what else the server is doing.
-    `passed` is called after each pass.
+    `on_pass` is called after each pass.
     """
-    continuations, most_logits = request.continuations, max(1, CHUNK_LOGITS // runner.vocabulary)
+    continuations, max_logits = request.continuations, max(1, CHUNK_LOGITS // runner.vocabulary)
     longest = len(request.prompt) + max(map(len, continuations))
     check_tokens(runner, max(map(max, [request.prompt, *continuations])), longest, "a continuation")
-    count = max(1, min(most_logits, most_tokens // longest))
-    turns = (continuations[start : start + count] for start in range(0, len(continuations), count))
+    count = max(1, min(max_logits, max_tokens // longest))
+    groups = (continuations[start : start + count] for start in range(0, len(continuations), count))
     return [
-        scores for turn in turns for scores in _score(runner, request.prompt, turn, most_logits // len(turn), passed)
+        scores
+        for group in groups
+        for scores in _score(runner, request.prompt, group, max_logits // len(group), on_pass)
     ]
 
 
 def _score(
-    runner: Runner, prompt: list[int], continuations: list[list[int]], chunk: int, passed: Callable[[], object]
+    runner: Runner, prompt: list[int], continuations: list[list[int]], chunk: int, on_pass: Callable[[], object]
 ) -> list[list[float]]:
     width = max(map(len, continuations))
     rows = [tokens + [0] * (width - len(tokens)) for tokens in continuations]  # no token sees the padding after it
     targets, parts = torch.tensor(rows, device=runner.device), []
-    for logits in runner.read(prompt, rows, chunk):
+    for logits in runner.continuation_logits(prompt, rows, chunk):
         parts.append(logits.float().log_softmax(-1).gather(-1, targets[:, : logits.shape[1], None])[..., 0])
         targets = targets[:, logits.shape[1] :]
-        passed()
+        on_pass()
     scores = [row[: len(tokens)] for row, tokens in zip(torch.cat(parts, 1).cpu(), continuations, strict=True)]
     if not all(row.isfinite().all() for row in scores):
         raise WorkerError("the model's logits are not finite")

@@ -20,10 +20,10 @@ from pitstop.protocols import Attach, Commit, EngineInfo, EngineStatus, Generate
 from pitstop.rpc import Empty
 
 T = TypeVar("T")
-_QUIET_S, _MOST_WAITS = 0.01, 10
+_QUIET_S, _MAX_WAITS = 0.01, 10
 
 
-class Server:
+class EngineServer:
     def __init__(self, runner: Runner, weights: ServedWeights, info: EngineInfo, args: Args) -> None:
         self._runner, self._weights, self._info, self._args = runner, weights, info, args
         self._scheduler = Scheduler(runner, args)
@@ -103,8 +103,8 @@ class Server:
     def _score(self, request: ScoreRequest) -> list[list[float]] | None:
         if not self._weights.whole:
             return None
-        passed = functools.partial(self._loop.call_soon_threadsafe, self._scored_a_part)
-        return score(self._runner, request, self._args.max_prefill_tokens, passed)
+        on_pass = functools.partial(self._loop.call_soon_threadsafe, self._scored_a_part)
+        return score(self._runner, request, self._args.max_prefill_tokens, on_pass)
 
     def _scored_a_part(self) -> None:
         self._done += 1
@@ -125,7 +125,7 @@ class Server:
 
     async def _gather(self) -> None:
         """Waits for a pause in the requests, so that those sent together start as one batch, the same in every run."""
-        for _ in range(_MOST_WAITS):
+        for _ in range(_MAX_WAITS):
             self._wake.clear()
             await asyncio.sleep(_QUIET_S)
             if not self._wake.is_set():

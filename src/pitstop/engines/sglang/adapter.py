@@ -5,15 +5,14 @@ from typing import Any, ClassVar
 import msgspec
 
 from pitstop.config.schema import EngineConfig
-from pitstop.engines.common.flags import check_flags
-from pitstop.engines.common.spans import Span, versions_of
+from pitstop.engines.common.translate import VersionSpan, check_flags, versions_of
 from pitstop.errors import InputError, WorkerError
 from pitstop.models.huggingface import check_heads
 from pitstop.protocols import Attach, Commit, EngineInfo, GenerateRequest, Sample, ScoreRequest
 from pitstop.rpc import Client, Empty
 
 HANDLER = "pitstop"
-_OURS = {
+_RESERVED_FLAGS = {
     **dict.fromkeys(["--model", "--model-path"], "use model"),
     "--dtype": "use dtype",
     **dict.fromkeys(["--tp", "--tp-size", "--tensor-parallel-size"], "use engine.tp"),
@@ -49,7 +48,7 @@ class _Meta(msgspec.Struct):
     finish_reason: _Finish
     input_token_logprobs: list[tuple[float | None, int, Any]] = []
     output_token_logprobs: list[tuple[float, int, Any]] = []
-    weight_versions: list[Span] = []
+    weight_versions: list[VersionSpan] = []
 
 
 class _Output(msgspec.Struct):
@@ -63,7 +62,7 @@ class SGLang:
 
     @staticmethod
     def check(config: EngineConfig, model_config: Any) -> None:
-        check_flags(config.args, _OURS)
+        check_flags(config.args, _RESERVED_FLAGS)
         check_heads(model_config, config.tp)
 
     def __init__(self, client: Client, timeout_s: float) -> None:

@@ -14,17 +14,17 @@ import msgspec
 
 from pitstop.announcement import announce_logged_failures
 from pitstop.engines.common.limits import check_sampling, check_tokens
-from pitstop.engines.common.model_config import served_config, with_shapes_of
+from pitstop.engines.common.served_model import served_config, with_shapes_of
 from pitstop.engines.sglang.adapter import HANDLER
 from pitstop.engines.sglang.refusals import refused_layers, refused_settings
-from pitstop.engines.sglang.session import Session
+from pitstop.engines.sglang.session import UpdateSession
 from pitstop.protocols import Attach, Commit
 from pitstop.refit import RefitError
 from pitstop.refit.receiver.worker import RefitWorker
 
 _MANAGERS = "sglang.srt.managers"
 # SGLang catches an exception, logs it in these words, and then kills all its processes with SIGKILL.
-_LAST_WORDS = {
+_FATAL_LOGS = {
     f"{_MANAGERS}.scheduler": "Scheduler hit an exception",
     f"{_MANAGERS}.tokenizer_manager": "TokenizerManager hit an exception",
     f"{_MANAGERS}.detokenizer_manager": "DetokenizerManager hit an exception",
@@ -36,17 +36,17 @@ class Discard(msgspec.Struct, tag=True): ...
 
 
 @dataclass
-class _Rank:
-    follower: RefitWorker
-    session: Session
-    owes_a_resume: bool = False  # the scheduler is paused because the weights are not whole, and for no other reason
+class _RankState:
+    refit_worker: RefitWorker
+    session: UpdateSession
+    must_resume: bool = False  # the scheduler is paused because the weights are not whole, and for no other reason
 
 
 def register() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    for logger, words in _LAST_WORDS.items():
-        announce_logged_failures(logger, words)
+    for logger, pattern in _FATAL_LOGS.items():
+        announce_logged_failures(logger, pattern)
     for target, hook in _hooks().items():
         HookRegistry.register(target, hook, HookType.AROUND)
 
@@ -110,18 +110,18 @@ def _in_one_step(update: Callable[[Any, Any], Any], updater: Any, request: Any) 
     if HANDLER not in updater._plugin_state:
         if causes := _refusals(updater):  # before a session, whose end would shuffle the weights that now serve
             return io_struct.PluginWeightUpdateReqOutput(success=False, message="; ".join(causes))
-        follower = RefitWorker(updater.tp_cpu_group)
-        updater._plugin_state[HANDLER] = _Rank(follower, Session(updater, follower))
+        refit_worker = RefitWorker(updater.tp_cpu_group)
+        updater._plugin_state[HANDLER] = _RankState(refit_worker, UpdateSession(updater, refit_worker))
     rank = updater._plugin_state[HANDLER]
-    rank.owes_a_resume |= not scheduler.pause_state.paused
+    rank.must_resume |= not scheduler.pause_state.paused
     scheduler.pause_generation(io_struct.PauseGenerationReqInput(mode="retract"))
     if rank.session.needed is False and updater._session is None and request.payload.get("type") == "Commit":
-        reply = _commit_directly(updater, request, rank.follower)
+        reply = _commit_directly(updater, request, rank.refit_worker)
     else:
         reply = rank.session.around(lambda: update(updater, request))
         if "cache was not flushed" in reply.message:  # the old weights' cache would be served with the new
-            rank.follower.discard()
-    if rank.owes_a_resume:
+            rank.refit_worker.discard()
+    if rank.must_resume:
         scheduler.continue_generation(io_struct.ContinueGenerationReqInput(torch_empty_cache=False))
     return reply
 
@@ -139,7 +139,7 @@ def _refusals(updater: Any) -> list[str]:
     return settings + refused_layers(updater.tp_worker.model_runner.model)
 
 
-def _commit_directly(updater: Any, request: Any, follower: RefitWorker) -> Any:
+def _commit_directly(updater: Any, request: Any, refit_worker: RefitWorker) -> Any:
     """SGLang's own route first asks every layer whether it allows updates. The attach has asked, and that was final."""
     from sglang.srt.managers import io_struct
 
@@ -150,8 +150,8 @@ def _commit_directly(updater: Any, request: Any, follower: RefitWorker) -> Any:
     try:
         version = msgspec.convert(request.payload, Commit).version
         updater.scheduler.wait_for_launched_forward()
-        follower.together(flush)
-        follower.commit(version)
+        refit_worker.together(flush)
+        refit_worker.commit(version)
     except Exception as error:  # on every rank, and only the first one's reply is read
         _, message, _ = updater._agree_across_tp_ranks(error=str(error), count=0)
         return io_struct.PluginWeightUpdateReqOutput(success=False, message=message)
@@ -161,21 +161,21 @@ def _commit_directly(updater: Any, request: Any, follower: RefitWorker) -> Any:
 
 def _handle(*, context: Any, payload: dict[str, Any]) -> list[Any]:
     """On each TP rank's scheduler thread. It writes the weights itself, so it returns none."""
-    rank: _Rank = context.state[HANDLER]
+    rank: _RankState = context.state[HANDLER]
     match msgspec.convert(payload, Attach | Commit | Discard):
         case Attach(address, replica, timeout_s):
             runner = dict(context.runners)["target"]
             loader = with_shapes_of(runner.model_config.model_path, runner.model.load_weights)
-            rank.follower.attach(runner.model, loader, address, replica, timeout_s)
+            rank.refit_worker.attach(runner.model, loader, address, replica, timeout_s)
         case Commit(version):
-            rank.follower.commit(version, repacks=True)
+            rank.refit_worker.commit(version, repacks=True)
         case Discard():
-            rank.follower.discard()
+            rank.refit_worker.discard()
     return []
 
 
 def _unless_torn(resume: Callable[[Any, Any], None], scheduler: Any, request: Any) -> None:
     if rank := scheduler.weight_updater._plugin_state.get(HANDLER):
-        rank.owes_a_resume = rank.follower.torn
-    if not (rank and rank.owes_a_resume):
+        rank.must_resume = rank.refit_worker.torn
+    if not (rank and rank.must_resume):
         resume(scheduler, request)

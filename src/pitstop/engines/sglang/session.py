@@ -11,14 +11,14 @@ from torch.utils._pytree import tree_leaves
 from pitstop.refit.receiver.worker import RefitWorker
 
 
-class Session:
+class UpdateSession:
     """Opening and closing one visits every layer, and for most models does nothing.
 
     So the first is watched, and if no rank touched a weight, `needed` turns false.
     """
 
-    def __init__(self, updater: Any, follower: RefitWorker) -> None:
-        self._updater, self._follower = updater, follower
+    def __init__(self, updater: Any, refit_worker: RefitWorker) -> None:
+        self._updater, self._refit_worker = updater, refit_worker
         self._runners = runners = [runner for _, runner in updater._select_runners()]
         # These may repack with kernels that torch does not see, or depending on the weights' values.
         unseen = any(hasattr(each.model, "post_load_weights") or each.model_config.quantization for each in runners)
@@ -29,23 +29,23 @@ class Session:
         from sglang.srt.managers import io_struct
 
         updater = self._updater
-        watch = _Watch(self._runners) if self.needed is None else nullcontext()
+        watch = _WeightWatch(self._runners) if self.needed is None else nullcontext()
         with watch:
             step = updater.begin_weight_update(io_struct.BeginWeightUpdateReqInput())
         if step.success:
-            self._follower.distrust_model()  # unpacking need not give back the values that were packed
+            self._refit_worker.distrust_model()  # unpacking need not give back the values that were packed
             reply = update()
             with watch:
                 step = updater.end_weight_update(io_struct.EndWeightUpdateReqInput())
             if step.success:
-                if isinstance(watch, _Watch):
-                    self.needed = not self._follower.on_all_ranks(not watch.saw_work)
+                if isinstance(watch, _WeightWatch):
+                    self.needed = not self._refit_worker.on_all_ranks(not watch.saw_work)
                 return reply
-            self._follower.discard()
+            self._refit_worker.discard()
         return io_struct.PluginWeightUpdateReqOutput(success=False, message=step.message)
 
 
-class _Watch(TorchDispatchMode):
+class _WeightWatch(TorchDispatchMode):
     """Notes any operator that is given a weight."""
 
     def __init__(self, runners: list[Any]) -> None:

@@ -5,15 +5,16 @@ from typing import Any, ClassVar
 import msgspec
 
 from pitstop.config.schema import EngineConfig
-from pitstop.engines.common.flags import check_flags
-from pitstop.engines.common.spans import Span, versions_of
+from pitstop.engines.common.translate import VersionSpan, check_flags, versions_of
 from pitstop.errors import InputError, NoRouteError, WorkerError
 from pitstop.models.huggingface import check_heads
 from pitstop.protocols import EngineInfo, EngineStatus, GenerateRequest, Sample, ScoreRequest
 from pitstop.rpc import Client, Empty
 
-_COLDEST = 0.01  # vLLM raises a lower temperature to this, and then reports the logprobs of another distribution
-_OURS = {
+_MIN_TEMPERATURE = (
+    0.01  # vLLM raises a lower temperature to this, and then reports the logprobs of another distribution
+)
+_RESERVED_FLAGS = {
     "--model": "use model",
     "--dtype": "use dtype",
     **dict.fromkeys(["--tensor-parallel-size", "-tp"], "use engine.tp"),
@@ -34,7 +35,7 @@ class _Choice(msgspec.Struct):
     finish_reason: str
     token_ids: list[int]
     logprobs: _Logprobs
-    weight_versions: list[Span] | None = None
+    weight_versions: list[VersionSpan] | None = None
 
 
 class _Completion(msgspec.Struct):
@@ -60,7 +61,7 @@ class VLLM:
 
     @staticmethod
     def check(config: EngineConfig, model_config: Any) -> None:
-        check_flags(config.args, _OURS)
+        check_flags(config.args, _RESERVED_FLAGS)
         check_heads(model_config, config.tp)
         if getattr(model_config, "quantization_config", None):
             raise InputError("vLLM repacks a quantised model, so a refit cannot write it; use the unquantised one")
@@ -86,8 +87,10 @@ class VLLM:
 
     async def generate(self, request: GenerateRequest) -> list[Sample]:
         """A group is one request, which takes one seed: vLLM counts up from it for the other samples."""
-        if 0 < request.temperature < _COLDEST:
-            raise InputError(f"vLLM cannot sample at temperature {request.temperature:g}; use {_COLDEST} or more")
+        if 0 < request.temperature < _MIN_TEMPERATURE:
+            raise InputError(
+                f"vLLM cannot sample at temperature {request.temperature:g}; use {_MIN_TEMPERATURE} or more"
+            )
         count, greedy = len(request.seeds), request.temperature == 0
         body = {
             "prompt": request.prompt,

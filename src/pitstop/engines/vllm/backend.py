@@ -6,41 +6,41 @@ from typing import Any
 from vllm.distributed import get_tp_group
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 
-from pitstop.engines.common.model_config import with_shapes_of
+from pitstop.engines.common.served_model import with_shapes_of
 from pitstop.engines.vllm.refusals import check_settings
 from pitstop.engines.vllm.repacking import check_not_repacked
 from pitstop.refit.receiver.worker import RefitWorker
 
 
 @dataclass
-class Attach(WeightTransferInitInfo):
+class AttachInfo(WeightTransferInitInfo):
     address: str
     replica: str
     timeout_s: float
 
 
 @dataclass
-class Commit(WeightTransferUpdateInfo):
+class CommitInfo(WeightTransferUpdateInfo):
     version: int
 
 
-class Backend(WeightTransferEngine):
-    init_info_cls, update_info_cls = Attach, Commit
+class RefitBackend(WeightTransferEngine):
+    init_info_cls, update_info_cls = AttachInfo, CommitInfo
     supports_draft_weight_update = False
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.follower = RefitWorker(get_tp_group().cpu_group)
+        self.refit_worker = RefitWorker(get_tp_group().cpu_group)
         self.released = False  # whether the worker has given up its memory
         self._loader = with_shapes_of(self.model_config.model, self.model.load_weights)
 
-    def init_transfer_engine(self, attach: Attach) -> None:
+    def init_transfer_engine(self, attach: AttachInfo) -> None:
         check_settings(self.vllm_config)
         check_not_repacked(self.model)
-        self.follower.attach(self.model, self._loader, attach.address, attach.replica, attach.timeout_s)
+        self.refit_worker.attach(self.model, self._loader, attach.address, attach.replica, attach.timeout_s)
 
-    def receive_weights(self, commit: Commit) -> None:
-        self.follower.commit(commit.version)
+    def receive_weights(self, commit: CommitInfo) -> None:
+        self.refit_worker.commit(commit.version)
 
     def start_weight_update(self) -> None:
         """Writes are in place. vLLM's layerwise reload would leave parameters without storage if one failed."""

@@ -14,7 +14,7 @@ from pitstop.engines.common.limits import check_sampling, check_some_token_is_le
 from pitstop.rpc import TOKEN_VARIABLE
 
 
-class Guard:
+class TokenGuard:
     """Asks for the run's token. vLLM's `--api-key` leaves open the routes that change weights."""
 
     def __init__(self, app: ASGIApp) -> None:
@@ -30,7 +30,7 @@ class Guard:
         await answer(scope, receive, send)
 
 
-class Limits:
+class SamplingGuard:
     """Answers 400 to sampling settings that leave no distribution to sample from."""
 
     def __init__(self, app: ASGIApp) -> None:

@@ -6,7 +6,7 @@ BACKEND = "pitstop"
 # vLLM catches an exception, logs it in these words, and exits with 0. If a later rank raised, the first waits for it
 # in a collective instead. A worker survives a call that fails outside these methods.
 _METHODS = "execute_model|sample_tokens|determine_available_memory|initialize_from_config|compile_or_warm_up\\w+"
-_LAST_WORDS = {
+_FATAL_LOGS = {
     "vllm.v1.executor.multiproc_executor": rf"WorkerProc failed|Worker proc \S+ died"
     rf"|WorkerProc hit an exception.*, in ({_METHODS})\n",
     "vllm.v1.engine.core": "EngineCore (failed to start|encountered a fatal error)",
@@ -17,6 +17,6 @@ _LAST_WORDS = {
 def register() -> None:
     from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 
-    WeightTransferEngineFactory.register_engine(BACKEND, "pitstop.engines.vllm.backend", "Backend")
-    for logger, words in _LAST_WORDS.items():
-        announce_logged_failures(logger, words)
+    WeightTransferEngineFactory.register_engine(BACKEND, "pitstop.engines.vllm.backend", "RefitBackend")
+    for logger, pattern in _FATAL_LOGS.items():
+        announce_logged_failures(logger, pattern)

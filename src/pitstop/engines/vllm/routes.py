@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from pitstop.engines.common.model_config import served_config
+from pitstop.engines.common.served_model import served_config
 from pitstop.errors import WorkerError
 from pitstop.protocols import EngineStatus
 
@@ -17,18 +17,18 @@ _RESUMING = ("/resume", "/wake_up")
 _INFO = "/pitstop/info"
 
 
-class Routes:
+class RefitRoutes:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._turn = asyncio.Lock()  # so that nothing resumes between a write and its version
-        self._owes_a_resume = False  # the engine is paused by these routes, and not by its owner
-        self._outputs: _Outputs | None = None
+        self._lock = asyncio.Lock()  # so that nothing resumes between a write and its version
+        self._must_resume = False  # the engine is paused by these routes, and not by its owner
+        self._outputs: _OutputCounter | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST" or scope["path"] not in (*_STEPS, *_RESUMING, _INFO):
             await self._app(scope, receive, send)
             return
-        async with self._turn:
+        async with self._lock:
             try:
                 answer = await self._answer(scope["path"], Request(scope, receive))
             except (WorkerError, msgspec.DecodeError) as error:
@@ -39,18 +39,18 @@ class Routes:
         engine = request.app.state.engine_client
         if path == _INFO:
             await engine.collective_rpc("check_health")  # the workers take it between two of their steps
-            self._outputs = self._outputs or _Outputs(engine.output_processor)
+            self._outputs = self._outputs or _OutputCounter(engine.output_processor)
             return JSONResponse(msgspec.to_builtins(_status(engine.vllm_config, self._outputs.count)))
         if path in _RESUMING:
             await _on_workers(engine, "check_whole", {})
             return self._app
 
         step, body = _STEPS[path], msgspec.json.decode(await request.body(), type=dict[str, Any])
-        self._owes_a_resume |= not await engine.is_paused()
+        self._must_resume |= not await engine.is_paused()
         # The other modes turn new requests away. The client's own method would also sleep for 20 ms.
         await engine.engine_core.pause_generation_async(mode="keep", clear_cache=True)
         try:
-            await _take(step, body, engine)
+            await _run_step(step, body, engine)
         except WorkerError:  # after any other error the weights and their version may not match
             await self._resume(engine, check=True)
             raise
@@ -58,12 +58,12 @@ class Routes:
         return JSONResponse({})
 
     async def _resume(self, engine: Any, check: bool) -> None:
-        if self._owes_a_resume and not (check and await _problems(engine, "check_whole", {})):
-            self._owes_a_resume = False
+        if self._must_resume and not (check and await _problems(engine, "check_whole", {})):
+            self._must_resume = False
             await engine.resume_generation()
 
 
-class _Outputs:
+class _OutputCounter:
     """Counts the engine's outputs, of which a request has one for each token. vLLM's own statistics can be off."""
 
     def __init__(self, processor: Any) -> None:
@@ -75,7 +75,7 @@ class _Outputs:
         return self._process(outputs, *arguments, **options)
 
 
-async def _take(step: str, body: dict[str, Any], engine: Any) -> None:
+async def _run_step(step: str, body: dict[str, Any], engine: Any) -> None:
     if step == "commit":
         # First, so that a failure leaves the old version serving. Nothing refills the cache during the pause.
         await engine.renderer.clear_mm_cache_async()

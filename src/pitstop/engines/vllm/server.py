@@ -3,21 +3,23 @@
 import os
 import socket
 import sys
+from argparse import Namespace
 from importlib.metadata import entry_points, version
 from multiprocessing import resource_tracker
 from typing import Any
 from urllib.parse import urlsplit
 
 from pitstop import announcement
-from pitstop.engines.common.flags import flags_of
-from pitstop.engines.common.model_config import served_config
-from pitstop.engines.vllm.memory import fit_memory
+from pitstop.engines.common.memory import cache_bytes, context_for, shares_a_gpu
+from pitstop.engines.common.served_model import served_config
+from pitstop.engines.common.translate import flags_of
 from pitstop.engines.vllm.plugin import BACKEND
 from pitstop.protocols import EngineSpec
 from pitstop.refit.net.hosts import LOOPBACK
 
 # The last is the outermost, so the token is checked before any other runs, the user's too.
-_MIDDLEWARE = ("guard.Limits", "routes.Routes", "guard.Guard")
+_MIDDLEWARE = ("guard.SamplingGuard", "routes.RefitRoutes", "guard.TokenGuard")
+_ROWS, _BATCH_TOKENS = 512, 8192
 
 
 def _flags(spec: EngineSpec, port: int) -> list[str]:
@@ -30,7 +32,7 @@ def _flags(spec: EngineSpec, port: int) -> list[str]:
         "seed": spec.seed,
         "logprobs_mode": "processed_logprobs",
         "weight_transfer_config": {"backend": BACKEND},
-        "worker_extension_cls": "pitstop.engines.vllm.worker.Extension",
+        "worker_extension_cls": "pitstop.engines.vllm.worker.WorkerExtension",
         "disable_uvicorn_access_log": True,
     }
     if spec.name:
@@ -46,6 +48,21 @@ def _flags(spec: EngineSpec, port: int) -> list[str]:
             ours["gpu_memory_utilization"] = round(spec.gpu_share, 3)
     middleware = [f"--middleware=pitstop.engines.vllm.{name}" for name in _MIDDLEWARE]
     return [*flags_of(ours), *flags_of(spec.args, negate=True), *middleware]
+
+
+def _fit_memory(arguments: Namespace, spec: EngineSpec) -> None:
+    """Fills in the sizes that the user has left open.
+
+    Left to itself, vLLM sizes its cache by how free memory falls while it starts, and so counts a trainer's as its own.
+    """
+    arguments.max_model_len = arguments.max_model_len or context_for(spec)
+    if shares_a_gpu(spec) and not (arguments.kv_cache_memory_bytes or arguments.num_gpu_blocks_override):
+        from vllm.platforms import current_platform
+
+        arguments.max_num_seqs = rows = arguments.max_num_seqs or _ROWS
+        arguments.max_num_batched_tokens = tokens = arguments.max_num_batched_tokens or _BATCH_TOKENS
+        budget = arguments.gpu_memory_utilization * current_platform.get_device_total_memory(spec.gpus[0])
+        arguments.kv_cache_memory_bytes = cache_bytes(spec, budget, rows, tokens, "kv_cache_memory_bytes")
 
 
 def _check_plugin() -> None:
@@ -84,7 +101,7 @@ def main() -> None:
     resource_tracker.ensure_running()
     cli_env_setup()
     arguments = make_arg_parser(FlexibleArgumentParser(prog="vllm")).parse_args(_flags(spec, port))
-    fit_memory(arguments, spec)
+    _fit_memory(arguments, spec)
     configure_logging_from_args(arguments)
     validate_parsed_serve_args(arguments)
     set_ulimit()

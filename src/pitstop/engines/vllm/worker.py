@@ -12,7 +12,7 @@ from pitstop.refit import RefitError
 log = logging.getLogger("pitstop")
 
 
-class Extension:
+class WorkerExtension:
     def pitstop(self, step: str, body: dict[str, Any]) -> str | None:
         """Returns what went wrong, if anything. Were a rank to raise, vLLM would leave the other ranks' replies unread,
         and give them to the next call."""
@@ -45,7 +45,7 @@ def _release(worker: Any, body: dict[str, Any]) -> None:
         raise WorkerError("it cannot release its memory; start it with enable_sleep_mode")
     backend = worker.weight_transfer_engine
     if not backend.released:
-        backend.follower.discard()
+        backend.refit_worker.discard()
         backend.released = True
         worker.sleep(level=2)
 
@@ -57,7 +57,7 @@ def _restore(worker: Any, body: dict[str, Any]) -> None:
 
 
 def _check_whole(worker: Any, body: dict[str, Any]) -> None:
-    if worker.weight_transfer_engine.follower.torn:
+    if worker.weight_transfer_engine.refit_worker.torn:
         raise WorkerError("the weights are not whole; the replica stays paused until a commit succeeds")
 
 

@@ -72,16 +72,16 @@ class Architecture:
         """`section` is that of the config keys to blame."""
         if ep > 1 and not self.experts:
             raise InputError(f"{section}.ep = {ep}, but the model has no experts")
-        shared_out = [
+        divided = [
             ("tp", tp, self.heads, f"{self.heads} heads"),
             ("tp", tp, self.mlp, f"MLP width of {self.mlp}"),
             ("pp", pp, self.layers, f"{self.layers} layers"),
         ]
         if tp % self.kv_heads:  # otherwise a whole number of ranks share each of them
-            shared_out.append(("tp", tp, self.kv_heads, f"{self.kv_heads} key-value heads"))
+            divided.append(("tp", tp, self.kv_heads, f"{self.kv_heads} key-value heads"))
         if self.experts:
-            shared_out.append(("ep", ep, self.experts.count, f"{self.experts.count} experts"))
-        for key, ways, count, what in shared_out:
+            divided.append(("ep", ep, self.experts.count, f"{self.experts.count} experts"))
+        for key, ways, count, what in divided:
             if count % ways:
                 raise InputError(f"{section}.{key} = {ways} does not divide the model's {what}")
 

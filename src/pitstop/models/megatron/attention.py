@@ -19,15 +19,15 @@ class TorchAttention(nn.Module):
         query: torch.Tensor,  # [new tokens, rows, heads, head size]
         key: torch.Tensor,  # [all tokens, rows, key-value heads, head size]
         value: torch.Tensor,
-        hidden: torch.Tensor | None,  # [rows, 1, new tokens, all tokens], true where not to look; by default, ahead
+        masked: torch.Tensor | None,  # [rows, 1, new tokens, all tokens], true where not to look; by default, ahead
         **_: Any,
     ) -> torch.Tensor:
         length, rows, heads, size = query.shape
         query, key, value = (part.permute(1, 2, 0, 3) for part in (query, key, value))
-        visible = None if hidden is None else ~hidden
+        visible = None if masked is None else ~masked
         if length == 1:  # a group's heads pass for tokens of one head, which saves copying the cache for each
             output = F.scaled_dot_product_attention(query.reshape(rows, key.shape[1], -1, size), key, value, visible)
             return output.reshape(1, rows, heads * size)
         key, value = (part.repeat_interleave(heads // part.shape[1], dim=1) for part in (key, value))
-        output = F.scaled_dot_product_attention(query.contiguous(), key, value, visible, is_causal=hidden is None)
+        output = F.scaled_dot_product_attention(query.contiguous(), key, value, visible, is_causal=masked is None)
         return output.permute(2, 0, 1, 3).reshape(length, rows, heads * size).contiguous()

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 
 
-def share_out_tokens(layer: Any, group: dist.ProcessGroup) -> None:
+def scatter_tokens(layer: Any, group: dist.ProcessGroup) -> None:
     """Megatron's layer expects each tensor-parallel rank to bring different tokens, but its local norms refuse
     sequence parallelism. Fed the same tokens on every rank, it would count the experts' gradients once for each.
     So the tokens are divided on the way in and gathered on the way out."""

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 
-class Cut(Enum):
+class Split(Enum):
     """How a parameter is made from its sources and shared out between tensor-parallel ranks."""
 
     WHOLE = auto()  # every rank has all of it
@@ -19,7 +19,7 @@ class Cut(Enum):
 
 
 class Rule(NamedTuple):
-    cut: Cut
+    split: Split
     sources: tuple[str, ...]
 
 
@@ -28,37 +28,37 @@ Table = Mapping[str, Rule]
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def _layer(parameter: str, cut: Cut, *sources: str) -> dict[str, Rule]:
+def _layer(parameter: str, split: Split, *sources: str) -> dict[str, Rule]:
     names = tuple("model.layers.{layer}." + source for source in sources)
-    return {"decoder.layers.{layer}." + parameter: Rule(cut, names)}
+    return {"decoder.layers.{layer}." + parameter: Rule(split, names)}
 
 
 _TRUNK = {
-    "embedding.word_embeddings.weight": Rule(Cut.VOCABULARY, (EMBEDDING,)),
-    "decoder.final_layernorm.weight": Rule(Cut.WHOLE, ("model.norm.weight",)),
-    "output_layer.weight": Rule(Cut.VOCABULARY, (HEAD,)),
-    **_layer("input_layernorm.weight", Cut.WHOLE, "input_layernorm.weight"),
-    **_layer("self_attention.linear_qkv.weight", Cut.QKV, *(f"self_attn.{x}_proj.weight" for x in "qkv")),
-    **_layer("self_attention.linear_proj.weight", Cut.COLUMNS, "self_attn.o_proj.weight"),
-    **_layer("pre_mlp_layernorm.weight", Cut.WHOLE, "post_attention_layernorm.weight"),
+    "embedding.word_embeddings.weight": Rule(Split.VOCABULARY, (EMBEDDING,)),
+    "decoder.final_layernorm.weight": Rule(Split.WHOLE, ("model.norm.weight",)),
+    "output_layer.weight": Rule(Split.VOCABULARY, (HEAD,)),
+    **_layer("input_layernorm.weight", Split.WHOLE, "input_layernorm.weight"),
+    **_layer("self_attention.linear_qkv.weight", Split.QKV, *(f"self_attn.{x}_proj.weight" for x in "qkv")),
+    **_layer("self_attention.linear_proj.weight", Split.COLUMNS, "self_attn.o_proj.weight"),
+    **_layer("pre_mlp_layernorm.weight", Split.WHOLE, "post_attention_layernorm.weight"),
     # Transformer Engine keeps a norm inside the linear layer that follows it.
-    **_layer("self_attention.linear_qkv.layer_norm_weight", Cut.WHOLE, "input_layernorm.weight"),
-    **_layer("mlp.linear_fc1.layer_norm_weight", Cut.WHOLE, "post_attention_layernorm.weight"),
+    **_layer("self_attention.linear_qkv.layer_norm_weight", Split.WHOLE, "input_layernorm.weight"),
+    **_layer("mlp.linear_fc1.layer_norm_weight", Split.WHOLE, "post_attention_layernorm.weight"),
 }
 _MLP = {
-    **_layer("mlp.linear_fc1.weight", Cut.GATE_UP, "mlp.gate_proj.weight", "mlp.up_proj.weight"),
-    **_layer("mlp.linear_fc2.weight", Cut.COLUMNS, "mlp.down_proj.weight"),
+    **_layer("mlp.linear_fc1.weight", Split.GATE_UP, "mlp.gate_proj.weight", "mlp.up_proj.weight"),
+    **_layer("mlp.linear_fc2.weight", Split.COLUMNS, "mlp.down_proj.weight"),
 }
-QKV_BIAS = _layer("self_attention.linear_qkv.bias", Cut.QKV, *(f"self_attn.{x}_proj.bias" for x in "qkv"))
+QKV_BIAS = _layer("self_attention.linear_qkv.bias", Split.QKV, *(f"self_attn.{x}_proj.bias" for x in "qkv"))
 QK_NORMS = {
-    **_layer("self_attention.q_layernorm.weight", Cut.WHOLE, "self_attn.q_norm.weight"),
-    **_layer("self_attention.k_layernorm.weight", Cut.WHOLE, "self_attn.k_norm.weight"),
+    **_layer("self_attention.q_layernorm.weight", Split.WHOLE, "self_attn.q_norm.weight"),
+    **_layer("self_attention.k_layernorm.weight", Split.WHOLE, "self_attn.k_norm.weight"),
 }
-_OURS, _THEIRS = "mlp.experts.local_experts.{expert}.", "mlp.experts.{expert}."
+_MEGATRON, _STORED = "mlp.experts.local_experts.{expert}.", "mlp.experts.{expert}."
 EXPERTS = {
-    **_layer("mlp.router.weight", Cut.WHOLE, "mlp.gate.weight"),
-    **_layer(_OURS + "linear_fc1.weight", Cut.GATE_UP, _THEIRS + "gate_proj.weight", _THEIRS + "up_proj.weight"),
-    **_layer(_OURS + "linear_fc2.weight", Cut.COLUMNS, _THEIRS + "down_proj.weight"),
+    **_layer("mlp.router.weight", Split.WHOLE, "mlp.gate.weight"),
+    **_layer(_MEGATRON + "linear_fc1.weight", Split.GATE_UP, _STORED + "gate_proj.weight", _STORED + "up_proj.weight"),
+    **_layer(_MEGATRON + "linear_fc2.weight", Split.COLUMNS, _STORED + "down_proj.weight"),
 }
 
 FAMILIES: Mapping[str, Table] = {  # by the `model_type` of the model's config

@@ -13,7 +13,7 @@ from megatron.core.transformer import TransformerConfig
 from pitstop.models.boxes import read_boxes
 from pitstop.models.megatron.architecture import Architecture
 from pitstop.models.megatron.attention import TorchAttention
-from pitstop.models.megatron.experts import share_out_tokens
+from pitstop.models.megatron.experts import scatter_tokens
 from pitstop.models.megatron.families import QK_NORMS, QKV_BIAS
 from pitstop.models.megatron.weights import MegatronWeights
 
@@ -61,7 +61,7 @@ def load_gpt(
     ).to(device, dtype)
     if architecture.experts and tp.size() > 1:
         for layer in model.decoder.layers:
-            share_out_tokens(layer.mlp, tp)
+            scatter_tokens(layer.mlp, tp)
     for parameter in model.parameters():
         parameter.detach().zero_()  # padding keeps this value
     read_boxes(Path(folder), MegatronWeights(model, architecture).inventory())

@@ -9,8 +9,8 @@ from megatron.core import parallel_state
 from torch import nn
 
 from pitstop.models.megatron.architecture import Architecture
-from pitstop.models.megatron.cuts import Run, runs
-from pitstop.models.megatron.families import EMBEDDING, HEAD, Cut
+from pitstop.models.megatron.families import EMBEDDING, HEAD, Split
+from pitstop.models.megatron.sharding import RowRange, row_ranges
 from pitstop.refit.layout.shards import Shard
 from pitstop.refit.model.inventory import Inventory
 
@@ -25,43 +25,43 @@ class MegatronWeights:
 
     def __init__(self, model: Any, architecture: Architecture, once: bool = False, view: View = torch.detach) -> None:
         self._model, self._architecture, self._view = model, architecture, view
-        self.runs = {p: list(self._runs_of(name, p, once)) for name, p in model.named_parameters()}
+        self.row_ranges = {p: list(self._ranges_of(name, p, once)) for name, p in model.named_parameters()}
 
     def inventory(self) -> Inventory:
         found = Inventory(aliases={HEAD: EMBEDDING} if self._architecture.tied else {})
         if self._architecture.tied:  # a rank may have nothing of it but padding
             found.shapes[EMBEDDING] = (self._architecture.vocabulary, self._architecture.hidden)
-        for parameter, its_runs in self.runs.items():
+        for parameter, ranges in self.row_ranges.items():
             data = self._view(parameter)
-            for row, name, shape, box in its_runs:
+            for row, name, shape, box in ranges:
                 found.shapes[name] = shape
                 found.shards.append(Shard(name, box, data.narrow(0, row, box.shape[0])))
         return found
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        return {str(index): self._view(parameter) for index, parameter in enumerate(self.runs)}
+        return {str(index): self._view(parameter) for index, parameter in enumerate(self.row_ranges)}
 
-    def _runs_of(self, name: str, parameter: nn.Parameter, once: bool) -> Iterator[Run]:
+    def _ranges_of(self, name: str, parameter: nn.Parameter, once: bool) -> Iterator[RowRange]:
         pattern, indices = self._parsed(name)
-        cut, sources = self._architecture.table[pattern]
+        split, sources = self._architecture.table[pattern]
         names = [source.format(**indices) for source in sources]
         second_copy = self._architecture.tied and names == [HEAD]  # the last stage's, which Megatron keeps equal
         tp = parallel_state.get_tensor_model_parallel_group()
         local = tuple(parameter.shape)
-        held = runs(cut, [EMBEDDING] if second_copy else names, local, self._architecture, tp.rank(), tp.size())
+        held = row_ranges(split, [EMBEDDING] if second_copy else names, local, self._architecture, tp.rank(), tp.size())
         if not once:
             yield from held
-        elif not second_copy and (cut is not Cut.WHOLE or tp.rank() == 0):
+        elif not second_copy and (split is not Split.WHOLE or tp.rank() == 0):
             holders = (
                 parallel_state.get_expert_data_parallel_group()
                 if "expert" in indices
                 else parallel_state.get_data_parallel_group()
             )
-            for run in held:
-                first, last = (run.box.shape[0] * (holders.rank() + n) // holders.size() for n in (0, 1))
+            for rows in held:
+                first, last = (rows.box.shape[0] * (holders.rank() + n) // holders.size() for n in (0, 1))
                 if first < last:
-                    top = run.box.start[0]
-                    yield run._replace(row=run.row + first, box=run.box.along(0, top + first, top + last))
+                    top = rows.box.start[0]
+                    yield rows._replace(row=rows.row + first, box=rows.box.along(0, top + first, top + last))
 
     def _parsed(self, name: str) -> tuple[str, dict[str, int]]:
         """A parameter's name as the table has it, and its indices in the whole model. Megatron counts within a rank."""

@@ -22,8 +22,8 @@ from pitstop.refit.model.inventory import Inventory, StateDictView, Weights, loc
 from pitstop.trainers import worker
 from pitstop.trainers.checkpoint import Export
 from pitstop.trainers.fsdp.policy import Critic, Policy
+from pitstop.trainers.fsdp.prefix_sharing import share_prefixes
 from pitstop.trainers.fsdp.saving import Saver
-from pitstop.trainers.fsdp.sharing import share_prefixes
 from pitstop.trainers.micro_batch import MicroBatch
 from pitstop.trainers.offload import HostCopies
 

@@ -1,4 +1,4 @@
-"""LoRA through peft: adapters that learn in a frozen model, and a plain twin of it into which they are merged."""
+"""LoRA through peft: adapters that learn in a frozen model, and a plain copy of it into which they are merged."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -14,9 +14,9 @@ from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
 from pitstop.config.schema import Config
+from pitstop.models.huggingface import without_parameters
 from pitstop.refit.model.inventory import local_box, local_tensor
 from pitstop.trainers.fsdp.lora_targets import find_targets
-from pitstop.trainers.fsdp.twin import without_parameters
 
 _ADAPTER = "default"  # peft's name for a model's first
 
@@ -41,7 +41,7 @@ class Lora:
         with torch.random.fork_rng(devices=[]):  # each rank keeps its own rows of the same adapters
             torch.default_generator.manual_seed(config.seed)
             peft.get_peft_model(model, settings).eval()
-        # peft shortens the names, and on loading would take the short ones to mean a mixture's experts too.
+        # peft shortens the names, and on loading would take the short ones to mean MoE experts too.
         self._settings = dataclasses.replace(
             settings, target_modules=names, inference_mode=True, base_model_name_or_path=config.model
         )
@@ -51,10 +51,10 @@ class Lora:
     def follow_shards(self) -> None:
         """Gives `merged` the model's sharded parameters, and memory of its own for this rank's adapted rows."""
         for name, module in self.merged.named_modules():
-            twin = self._layers[name].base_layer if name in self._layers else self._model.get_submodule(name)
-            module._parameters |= twin._parameters
+            original = self._layers[name].base_layer if name in self._layers else self._model.get_submodule(name)
+            module._parameters |= original._parameters
             if name in self._layers:
-                module.weight = nn.Parameter(twin.weight.detach().clone(), requires_grad=False)
+                module.weight = nn.Parameter(original.weight.detach().clone(), requires_grad=False)
         self._bases = {name: layer.base_layer.weight for name, layer in self._layers.items()}
         self._factors = {
             name: (layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight) for name, layer in self._layers.items()

@@ -31,7 +31,7 @@ def find_targets(model: Any, targets: Sequence[str]) -> list[str]:
         known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
         raise InputError(
             f"trainer.lora_targets has {', '.join(unknown)}, but the decoder's linear layers are {known}; "
-            "embeddings, the head and a mixture's experts cannot be adapted"
+            "embeddings, the head and MoE experts cannot be adapted"
         )
     return [name for name in layers if not targets or any(_matches(name, target) for target in targets)]
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from pitstop.errors import InputError
-from pitstop.trainers.fsdp.sharing import arguments_for
+from pitstop.trainers.fsdp.prefix_sharing import arguments_for
 from pitstop.trainers.micro_batch import MicroBatch
 
 CHUNK_LOGITS = 1 << 27  # 512 MiB in float32
@@ -60,7 +60,7 @@ class Policy(nn.Module):
             logits = self.model(targets.new_zeros(1, 1), use_cache=False).logits.squeeze(0)
         finally:
             del decoder.forward
-        return _Logprobs.apply(logits, rows, targets, self._temperature)
+        return _TargetLogprobs.apply(logits, rows, targets, self._temperature)
 
 
 class Critic(nn.Module):
@@ -77,7 +77,7 @@ class Critic(nn.Module):
         return hidden.float() @ self.head.float()
 
 
-class _Logprobs(torch.autograd.Function):
+class _TargetLogprobs(torch.autograd.Function):
     """`log_softmax(logits / temperature)[rows, targets]`, whose gradient is made in the memory of the log-softmax.
     Autograd would allocate and fill three more tensors of that size."""
 
@@ -93,9 +93,9 @@ class _Logprobs(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         logprobs, rows, targets = ctx.saved_tensors
         gradient = gradient / ctx.temperature
-        of_rows = gradient.new_zeros(len(logprobs)).index_put_((rows,), gradient, accumulate=True)
-        of_logits = logprobs.exp_().mul_(-of_rows[:, None]).index_put_((rows, targets), gradient, accumulate=True)
-        return of_logits, None, None, None
+        grad_rows = gradient.new_zeros(len(logprobs)).index_put_((rows,), gradient, accumulate=True)
+        grad_logits = logprobs.exp_().mul_(-grad_rows[:, None]).index_put_((rows, targets), gradient, accumulate=True)
+        return grad_logits, None, None, None
 
 
 def _arguments(batch: MicroBatch) -> dict[str, Any]:

@@ -11,17 +11,17 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
-from pitstop.models.source import Source, is_quantised
+from pitstop.models.huggingface import without_parameters
+from pitstop.models.source import SourceModel, is_quantised
 from pitstop.models.storage import stored_tensors, write_weights
 from pitstop.refit.model.huggingface import Loaded, destinations
-from pitstop.trainers.fsdp.twin import without_parameters
 
 
 class Saver:
     """Create it from the model as it was loaded, before adapters or sharding change that."""
 
     def __init__(self, model: Any, folder: Path, dtype: torch.dtype) -> None:
-        self._twin, self._dtype = without_parameters(model, dtype), dtype
+        self._skeleton, self._dtype = without_parameters(model, dtype), dtype
         stored = stored_tensors(folder)
         self._quantised = hasattr(model.config, "quantization_config")
         if is_quantised(folder) and not self._quantised:
@@ -34,7 +34,7 @@ class Saver:
         of_text = {id(tensor) for part in parts for tensor in part.state_dict(keep_vars=True).values()}
         state = model.state_dict(keep_vars=True)
         beside_text = [name for name, key in self._keys.items() if id(state[key]) not in of_text]
-        self._source = Source(folder, stored, [*(stored.keys() - loaded.keys()), *beside_text])
+        self._source = SourceModel(folder, stored, [*(stored.keys() - loaded.keys()), *beside_text])
 
     def write(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
         """`weights` is the model's state dict in host memory, in which tied keys have one tensor."""
@@ -50,9 +50,9 @@ class Saver:
 
     def _dequantised(self, stored: dict[str, torch.Tensor]) -> dict[str, Loaded]:
         """Finds again the conversions that transformers forgets when it dequantises, and removes the scales."""
-        self._twin._weight_conversions = conversions = get_model_conversion_mapping(self._twin)
-        loaded = destinations(self._twin, stored)
-        self._twin._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
+        self._skeleton._weight_conversions = conversions = get_model_conversion_mapping(self._skeleton)
+        loaded = destinations(self._skeleton, stored)
+        self._skeleton._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
         layers = {name.rpartition(".")[0] for name in loaded}
         for name in stored.keys() - loaded.keys():
             if name.rpartition(".")[0] in layers:
@@ -62,7 +62,7 @@ class Saver:
     def _converted(self, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Undoes what transformers did on loading, such as stacking the experts."""
         tensors = {}
-        for name, tensor in revert_weight_conversion(self._twin, weights).items():
-            bare = name.removeprefix(f"{self._twin.base_model_prefix}.")  # as a model without a head stores it
+        for name, tensor in revert_weight_conversion(self._skeleton, weights).items():
+            bare = name.removeprefix(f"{self._skeleton.base_model_prefix}.")  # as a model without a head stores it
             tensors[bare if bare in self._names and name not in self._names else name] = tensor
         return tensors

@@ -11,7 +11,7 @@ from pitstop.trainers.micro_batch import MicroBatch
 CHUNK_LOGITS = 1 << 27  # 512 MiB in float32
 
 
-class Head:
+class LogprobHead:
     """GPTModel's `output_processor`: runs the head only on positions that predict a sampled token."""
 
     def __init__(self, vocabulary: int, temperature: float, chunk_logits: int = CHUNK_LOGITS) -> None:

@@ -18,18 +18,18 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from pitstop.models.boxes import write_boxes
 from pitstop.models.megatron.architecture import Architecture
-from pitstop.models.megatron.cuts import Run
 from pitstop.models.megatron.model import load_gpt, start_megatron
+from pitstop.models.megatron.sharding import RowRange
 from pitstop.models.megatron.weights import MegatronWeights
-from pitstop.models.source import Source
+from pitstop.models.source import SourceModel
 from pitstop.models.storage import stored_tensors
 from pitstop.protocols import Role, TrainerSpec
 from pitstop.refit.layout.boxes import Box
 from pitstop.refit.model.inventory import Inventory, Weights
 from pitstop.trainers import worker
 from pitstop.trainers.checkpoint import Export, copied_to_host
-from pitstop.trainers.megatron.head import Head, ValueHead
-from pitstop.trainers.megatron.sharing import LayoutAttention, run_shared
+from pitstop.trainers.megatron.head import LogprobHead, ValueHead
+from pitstop.trainers.megatron.prefix_sharing import LayoutAttention, run_shared
 from pitstop.trainers.megatron.state import OptimizerState
 from pitstop.trainers.micro_batch import MicroBatch
 from pitstop.trainers.offload import HostCopies
@@ -56,21 +56,23 @@ class MegatronLearner:
             gradient_checkpointing=trainer.gradient_checkpointing,
         )
         self._rotary = gpt.rotary_pos_emb
-        self._head: Any = Head(architecture.vocabulary, config.rollout.temperature)
+        self._head: Any = LogprobHead(architecture.vocabulary, config.rollout.temperature)
         self._has_gradient = False
         self._copies = HostCopies()
         if role == "reference":
             self._model: Any = gpt.requires_grad_(False)
             self._optimizer: Any = None
             return
-        runs = MegatronWeights(gpt, architecture).runs
+        row_ranges = MegatronWeights(gpt, architecture).row_ranges
         if role == "policy":
             self._boxes = MegatronWeights(gpt, architecture, once=True, view=self._copies.view)
             self.weights: Weights = self._boxes
             self._read_source(Path(spec.model))
         elif gpt.post_process:
             gpt.value_head = self._head = ValueHead(architecture.hidden).to(device, self._dtype)
-            runs[self._head.weight] = [Run(0, "value_head", (architecture.hidden,), Box.whole([architecture.hidden]))]
+            row_ranges[self._head.weight] = [
+                RowRange(0, "value_head", (architecture.hidden,), Box.whole([architecture.hidden]))
+            ]
         sharding = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self._model = DistributedDataParallel(gpt.config, sharding, gpt)
         adam = OptimizerConfig(
@@ -87,7 +89,7 @@ class MegatronLearner:
         self._optimizer = get_megatron_optimizer(adam, [self._model], {}, use_gloo_process_groups=False)
         for group in self._optimizer.param_groups:  # without Transformer Engine or Apex it is torch's Adam, unfused
             group["fused"] = True
-        self._state = OptimizerState(self._optimizer, runs)
+        self._state = OptimizerState(self._optimizer, row_ranges)
 
     def forward(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
         with torch.no_grad():
@@ -147,7 +149,7 @@ class MegatronLearner:
         if self._hosts.rank() == 0:
             stored = stored_tensors(folder)
             self._aliases = {alias: name for alias, name in inventory.aliases.items() if alias in stored}
-            self._source = Source(folder, stored, sorted(set(stored).difference(self._aliases, *loaded)))
+            self._source = SourceModel(folder, stored, sorted(set(stored).difference(self._aliases, *loaded)))
 
     def _write(self, weights: Inventory, folder: Path, group: dist.ProcessGroup) -> None:
         """Writes the weights that were served, in the run's dtype, with all else that the source had."""

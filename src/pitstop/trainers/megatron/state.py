@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from pitstop.models.megatron.cuts import Run
+from pitstop.models.megatron.sharding import RowRange
 from pitstop.refit.layout.boxes import Box
 from pitstop.refit.layout.shards import Shard
 from pitstop.refit.model.inventory import Inventory
@@ -19,9 +19,9 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class OptimizerState:
-    def __init__(self, optimizer: Any, runs: Mapping[nn.Parameter, Sequence[Run]]) -> None:
+    def __init__(self, optimizer: Any, row_ranges: Mapping[nn.Parameter, Sequence[RowRange]]) -> None:
         self._parts = [part for part in optimizer.chained_optimizers if not part.is_stub_optimizer]
-        self._runs = runs
+        self._row_ranges = row_ranges
         self.steps = torch.zeros(1, dtype=torch.int64)  # every parameter takes part in each
 
     def inventory(self) -> Inventory:
@@ -33,12 +33,12 @@ class OptimizerState:
                 master = part.optimizer.param_groups[group]["params"][place]
                 flat = {"weight": master.detach()} | {kind: part.optimizer.state[master][kind] for kind in _MOMENTS}
                 held, width = part._get_model_param_range_map(parameter)["param"], parameter.shape[1:].numel()
-                for run in self._runs[parameter]:
-                    for first, box in _boxes(run, width, held.start, held.end):
+                for rows in self._row_ranges[parameter]:
+                    for first, box in _boxes(rows, width, held.start, held.end):
                         for kind, data in flat.items():
                             view = data.narrow(0, first - held.start, box.numel).view(box.shape)
-                            found.shards.append(Shard(f"{kind}/{run.name}", box, view))
-                            found.shapes[f"{kind}/{run.name}"] = run.shape
+                            found.shards.append(Shard(f"{kind}/{rows.name}", box, view))
+                            found.shapes[f"{kind}/{rows.name}"] = rows.shape
         return found
 
     def restored(self) -> None:
@@ -63,15 +63,15 @@ class OptimizerState:
                     group["step"] = int(self.steps)
 
 
-def _boxes(run: Run, width: int, start: int, stop: int) -> Iterator[tuple[int, Box]]:
+def _boxes(rows: RowRange, width: int, start: int, stop: int) -> Iterator[tuple[int, Box]]:
     """What a run has of a parameter's flattened elements from `start` to `stop`: the end of a row, whole rows, and the
     beginning of a row. Each box comes with the place of its first element."""
-    start, stop = max(start, run.row * width), min(stop, (run.row + run.box.shape[0]) * width)
+    start, stop = max(start, rows.row * width), min(stop, (rows.row + rows.box.shape[0]) * width)
     if start >= stop:
         return
     edges = {start, min(stop, start + -start % width), max(start, stop - stop % width), stop}
     for first, last in itertools.pairwise(sorted(edges)):
         row, column = divmod(first, width)
-        corner = [origin + step for origin, step in zip(run.box.start, (row - run.row, column), strict=False)]
+        corner = [origin + step for origin, step in zip(rows.box.start, (row - rows.row, column), strict=False)]
         shape = max(1, (last - first) // width), min(width, last - first)
         yield first, Box.at(corner, shape[: len(corner)])

@@ -20,10 +20,10 @@ class _Packed(PackedSeqParams):
 
 class LayoutAttention(TorchAttention):
     def forward(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, hidden: torch.Tensor | None, **options: Any
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, masked: torch.Tensor | None, **options: Any
     ) -> torch.Tensor:
         if (packed := options.get("packed_seq_params")) is None:
-            return super().forward(query, key, value, hidden)
+            return super().forward(query, key, value, masked)
         return attend(query.squeeze(1), key.squeeze(1), value.squeeze(1), packed.layout).flatten(1)[:, None]
 
 

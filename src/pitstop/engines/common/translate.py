@@ -1,10 +1,13 @@
 """Turns `engine.args` into command-line flags, for engines that bring a server of their own."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import msgspec
+
 from pitstop.errors import InputError
+from pitstop.protocols import NO_VERSION
 
 Args = dict[str, Any] | list[str]
 
@@ -34,3 +37,14 @@ def check_flags(args: Args, ours: Mapping[str, str]) -> None:
     for flag in flags_of(args):
         if (name := flag.partition("=")[0].replace("_", "-")) in ours:
             raise InputError(f"engine.args cannot set {name}; {ours[name]}")
+
+
+class VersionSpan(msgspec.Struct):
+    version: str  # the server's own label until the first commit
+    start: int
+    end: int
+
+
+def versions_of(spans: Iterable[VersionSpan]) -> list[int]:
+    numbered = ((int(span.version) if span.version.isdecimal() else NO_VERSION, span) for span in spans)
+    return [version for version, span in numbered for _ in range(span.start, span.end)]

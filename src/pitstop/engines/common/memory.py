@@ -12,17 +12,14 @@ from typing import Any
 
 import torch
 
-from pitstop.engines.serving.args import Args
-from pitstop.engines.serving.model import Runner
 from pitstop.errors import InputError
 from pitstop.models.huggingface import context_of, layer_configs
 from pitstop.models.storage import stored_tensors
 from pitstop.protocols import EngineSpec
-from pitstop.refit.ops.memory import free_bytes
 
 log = logging.getLogger("pitstop")
 GIB = 2**30
-_OUTSIDE_TORCH = 5 * GIB // 4  # a process's CUDA context, its kernels and its recorded graphs
+OUTSIDE_TORCH = 5 * GIB // 4  # a process's CUDA context, its kernels and its recorded graphs
 _BYTES_PER_LOGIT = 24  # sampling holds several copies of a batch's logits, most of them in float32
 _LEAST_CACHE = GIB // 4
 _CONTEXT_SLACK = 16  # tokens; SGLang and vLLM score only what is a few tokens short of their context
@@ -38,7 +35,7 @@ def context_for(spec: EngineSpec) -> int | None:
     if not spec.context:
         return None
     context = math.ceil((spec.context + _CONTEXT_SLACK) / _CONTEXT_STEP) * _CONTEXT_STEP
-    return context if context < (context_of(_text_config(spec)) or 0) else None
+    return context if context < (context_of(text_config(spec)) or 0) else None
 
 
 def cache_bytes(spec: EngineSpec, budget: float, rows: int, batch_tokens: int, key: str) -> int:
@@ -46,10 +43,10 @@ def cache_bytes(spec: EngineSpec, budget: float, rows: int, batch_tokens: int, k
 
     `key` is the engine's own setting for the size of its cache.
     """
-    config, weights = _text_config(spec), _weight_bytes(spec)
+    config, weights = text_config(spec), _weight_bytes(spec)
     inner = max(map(_inner_size, layer_configs(config)))
     activations = batch_tokens * _itemsize(spec) * (12 * config.hidden_size + 4 * inner // spec.tp)
-    working = _OUTSIDE_TORCH + activations + rows * config.vocab_size * _BYTES_PER_LOGIT
+    working = OUTSIDE_TORCH + activations + rows * config.vocab_size * _BYTES_PER_LOGIT
     if (room := int(budget) - weights - working) < _LEAST_CACHE:
         raise InputError(
             f"the engine's share of its GPU, {budget / GIB:.1f} GiB, leaves no room for a KV cache beside "
@@ -64,42 +61,17 @@ def cache_bytes(spec: EngineSpec, budget: float, rows: int, batch_tokens: int, k
 
 def token_bytes(spec: EngineSpec) -> int:
     """Returns what a token takes of a rank's cache. A window or a compressed cache can only make it less."""
-    config = _text_config(spec)
+    config = text_config(spec)
     per_layer = statistics.fmean(_cached_values(layer, spec.tp) for layer in layer_configs(config))
     return max(1, round(config.num_hidden_layers * per_layer) * _itemsize(spec))
 
 
 def has_recurrent_layers(spec: EngineSpec) -> bool:
-    layers = getattr(_text_config(spec), "layer_types", None) or ()
+    layers = getattr(text_config(spec), "layer_types", None) or ()
     return not set(layers) <= {"full_attention", "sliding_attention", "chunked_attention"}
 
 
-def limit_memory(spec: EngineSpec, device: torch.device) -> None:
-    """Makes torch reuse what it has cached before it takes more than the engine's share."""
-    if shares_a_gpu(spec) and not Args.model_validate(spec.args).cache_mb:
-        outside = _OUTSIDE_TORCH / torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(max(spec.gpu_share - outside, outside), device)
-
-
-def sized_args(spec: EngineSpec, runner: Runner) -> Args:
-    """Returns the arguments of an engine behind the front, with `cache_mb` filled in if it is on a GPU."""
-    if (args := Args.model_validate(spec.args)).cache_mb or not spec.gpus:
-        return args
-    context, device = spec.context or runner.context or 0, runner.device
-    total = torch.cuda.get_device_properties(device).total_memory
-    if shares_a_gpu(spec):
-        room = cache_bytes(spec, spec.gpu_share * total, args.max_running, args.max_prefill_tokens, "cache_mb")
-        # New prompts have a cache of their own until they join the batch, and moving rows copies a layer at a time.
-        room -= min(max(args.max_prefill_tokens, context) * runner.token_bytes, room // 2)
-        layers = _text_config(spec).num_hidden_layers
-        room = room * layers // (layers + 2)
-    else:
-        longest = runner.cache_tokens(1, context) * runner.token_bytes
-        room = min(max(total // 5, longest), free_bytes(device) * 3 // 4)
-    return args.model_copy(update={"cache_mb": math.ceil(room / 2**20)})
-
-
-def _text_config(spec: EngineSpec) -> Any:
+def text_config(spec: EngineSpec) -> Any:
     import transformers
 
     return transformers.AutoConfig.from_pretrained(spec.model, trust_remote_code=False).get_text_config()
@@ -128,14 +100,3 @@ def _itemsize(spec: EngineSpec) -> int:
 def _weight_bytes(spec: EngineSpec) -> int:
     elements = sum(tensor.numel() for tensor in stored_tensors(Path(spec.model)).values())
     return elements * _itemsize(spec) // spec.tp
-
-
-def use_device(spec: EngineSpec, rank: int) -> torch.device:
-    if not spec.gpus:
-        return torch.device("cpu")
-    device = torch.device("cuda", spec.gpus[rank])
-    torch.cuda.set_device(device)
-    limit_memory(spec, device)
-    # cuDNN's attention plans again for every new length, and decoding meets one at each step.
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    return device

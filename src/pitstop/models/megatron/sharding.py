@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pitstop.models.megatron.architecture import Architecture
-from pitstop.models.megatron.families import Cut
+from pitstop.models.megatron.families import Split
 from pitstop.refit.layout.boxes import Box
 
 
-class Run(NamedTuple):
+class RowRange(NamedTuple):
     """Consecutive rows of a parameter, from `row` on, that are one box of a checkpoint tensor."""
 
     row: int
@@ -17,31 +17,33 @@ class Run(NamedTuple):
     box: Box
 
 
-def runs(
-    cut: Cut, names: Sequence[str], local: tuple[int, ...], model: Architecture, rank: int, ranks: int
-) -> Iterator[Run]:
+def row_ranges(
+    split: Split, names: Sequence[str], local: tuple[int, ...], model: Architecture, rank: int, ranks: int
+) -> Iterator[RowRange]:
     """`local` is the parameter's shape on this rank. Rows that are in no run are padding."""
     rows, *rest = local
-    if cut is Cut.WHOLE:
-        yield Run(0, names[0], local, Box.whole(local))
-    elif cut is Cut.COLUMNS:
-        yield Run(0, names[0], (rows, local[1] * ranks), Box.at((0, rank * local[1]), local))
+    if split is Split.WHOLE:
+        yield RowRange(0, names[0], local, Box.whole(local))
+    elif split is Split.COLUMNS:
+        yield RowRange(0, names[0], (rows, local[1] * ranks), Box.at((0, rank * local[1]), local))
     else:
         # Each rank has an equal stretch of the rows that all have between them. `at` counts from this rank's first.
         at = -rank * rows
-        for source, height, start, length in _stacking(cut, model, ranks):
+        for source, height, start, length in _stacking(split, model, ranks):
             first, last = max(at, 0), min(at + length, rows)
             if first < last:
                 shape = (height, *rest)
-                yield Run(first, names[source], shape, Box.whole(shape).along(0, start + first - at, start + last - at))
+                yield RowRange(
+                    first, names[source], shape, Box.whole(shape).along(0, start + first - at, start + last - at)
+                )
             at += length
 
 
-def _stacking(cut: Cut, model: Architecture, ranks: int) -> list[tuple[int, int, int, int]]:
+def _stacking(split: Split, model: Architecture, ranks: int) -> list[tuple[int, int, int, int]]:
     """The rows of all ranks from top to bottom, as (index of the source, its height, first row in it, rows)."""
-    if cut is Cut.VOCABULARY:
+    if split is Split.VOCABULARY:
         heights, turns = [model.vocabulary], 1
-    elif cut is Cut.GATE_UP:
+    elif split is Split.GATE_UP:
         heights, turns = [model.mlp] * 2, ranks
     else:
         heights, turns = [n * model.head_size for n in (model.heads, model.kv_heads, model.kv_heads)], model.kv_heads

@@ -5,7 +5,7 @@ import msgspec
 from pitstop.protocols import Attach, Commit
 
 
-class Prefill(msgspec.Struct, tag=True):
+class StartBatch(msgspec.Struct, tag=True):
     batch: int
     contexts: list[list[int]]
 
@@ -15,7 +15,7 @@ class Advance(msgspec.Struct, tag=True):
     tokens: list[int]
 
 
-class Read(msgspec.Struct, tag=True):
+class Extend(msgspec.Struct, tag=True):
     batch: int
     rows: list[list[int]]
 
@@ -25,15 +25,15 @@ class Keep(msgspec.Struct, tag=True):
     rows: list[int]
 
 
-class Absorb(msgspec.Struct, tag=True):
+class Merge(msgspec.Struct, tag=True):
     batch: int
     other: int
 
 
-class Release(msgspec.Struct, tag=True): ...
+class ReleaseWeights(msgspec.Struct, tag=True): ...
 
 
-class Restore(msgspec.Struct, tag=True): ...
+class RestoreWeights(msgspec.Struct, tag=True): ...
 
 
-Order = Prefill | Advance | Read | Keep | Absorb | Attach | Commit | Release | Restore
+Command = StartBatch | Advance | Extend | Keep | Merge | Attach | Commit | ReleaseWeights | RestoreWeights

@@ -8,13 +8,13 @@ from typing import IO, Self
 import msgspec
 import torch
 
-from pitstop.engines.megatron import orders
+from pitstop.engines.megatron import commands
 from pitstop.engines.megatron.batch import capacity_for
 from pitstop.engines.megatron.rank import Rank
 
 
-class Replica:
-    can_absorb = True
+class MegatronRunner:
+    can_merge = True
 
     def __init__(self, first: Rank, others: Sequence[IO[bytes]]) -> None:
         self._first, self._others, self._numbers = first, others, itertools.count()
@@ -34,16 +34,16 @@ class Replica:
     def reserve(self, tokens: int) -> None:
         """Each batch allocates its own cache."""
 
-    def prefill(self, contexts: Sequence[Sequence[int]]) -> "_Batch":
-        self.order(orders.Prefill(number := next(self._numbers), [list(context) for context in contexts]))
-        return _Batch(self, number)
+    def prefill(self, contexts: Sequence[Sequence[int]]) -> "_BatchHandle":
+        self.broadcast(commands.StartBatch(number := next(self._numbers), [list(context) for context in contexts]))
+        return _BatchHandle(self, number)
 
-    def read(self, prompt: list[int], rows: list[list[int]], chunk: int) -> Iterator[torch.Tensor]:
+    def continuation_logits(self, prompt: list[int], rows: list[list[int]], chunk: int) -> Iterator[torch.Tensor]:
         batch, inputs = self.prefill([prompt] * len(rows)), [row[:-1] for row in rows]
         try:
             yield self.logits(batch.number)
             for start in range(0, len(inputs[0]), chunk):
-                self.order(orders.Read(batch.number, [row[start : start + chunk] for row in inputs]))
+                self.broadcast(commands.Extend(batch.number, [row[start : start + chunk] for row in inputs]))
                 yield self.logits(batch.number)
         finally:
             batch.keep([])
@@ -52,39 +52,39 @@ class Replica:
         return self._first.batches[batch].logits[..., : self.vocabulary]  # the rest is padding
 
     def attach(self, address: str, replica: str, timeout_s: float) -> None:
-        self.order(orders.Attach(address, replica, timeout_s))
+        self.broadcast(commands.Attach(address, replica, timeout_s))
 
     def commit(self, version: int) -> None:
-        self.order(orders.Commit(version))
+        self.broadcast(commands.Commit(version))
 
     def release(self) -> None:
-        self.order(orders.Release())
+        self.broadcast(commands.ReleaseWeights())
 
     def restore(self) -> None:
-        self.order(orders.Restore())
+        self.broadcast(commands.RestoreWeights())
 
-    def order(self, order: orders.Order) -> None:
-        line = msgspec.json.encode(order) + b"\n"
+    def broadcast(self, command: commands.Command) -> None:
+        line = msgspec.json.encode(command) + b"\n"
         for pipe in self._others:
             pipe.write(line)
             pipe.flush()
-        self._first.obey(order)
+        self._first.execute(command)
 
 
 @dataclass(frozen=True)
-class _Batch:
-    replica: Replica
+class _BatchHandle:
+    runner: MegatronRunner
     number: int
 
     @property
     def logits(self) -> torch.Tensor:
-        return self.replica.logits(self.number)[:, -1]
+        return self.runner.logits(self.number)[:, -1]
 
     def advance(self, tokens: Sequence[int]) -> None:
-        self.replica.order(orders.Advance(self.number, list(tokens)))
+        self.runner.broadcast(commands.Advance(self.number, list(tokens)))
 
     def keep(self, rows: Sequence[int]) -> None:
-        self.replica.order(orders.Keep(self.number, list(rows)))
+        self.runner.broadcast(commands.Keep(self.number, list(rows)))
 
-    def absorb(self, other: Self) -> None:
-        self.replica.order(orders.Absorb(self.number, other.number))
+    def merge(self, other: Self) -> None:
+        self.runner.broadcast(commands.Merge(self.number, other.number))
