@@ -1,4 +1,4 @@
-"""The engines behind the shared front, as real servers: mixed batches, and giving up their memory."""
+"""The engines built on engines/serving, as real servers: mixed batches, and giving up their memory."""
 
 import asyncio
 import re

@@ -1,1 +1,1 @@
-"""Inference servers. Each folder has an adapter for the controller and the code that runs in the server."""
+"""Holds the inference engines. Each folder has an adapter for the controller, and the code that runs in the server."""

@@ -39,7 +39,7 @@ def write_boxes(
     aliases: Mapping[str, str] = {},
     others: Mapping[str, torch.Tensor] = {},
 ) -> None:
-    """A collective of all ranks, in a gloo group. Between them their inventories must have the model once.
+    """Writes a model that the ranks' inventories have once between them. It is a collective of a gloo group.
 
     Rank 0 writes, and holds one file's tensors at a time. It adds the whole tensors in `others`, and stores a tensor
     again under each of its `aliases`.

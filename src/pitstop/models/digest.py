@@ -21,6 +21,8 @@ _PROVENANCE = ("transformers_version", "_name_or_path")
 
 
 class ModelDigest(msgspec.Struct, frozen=True):
+    """Identifies the model that a run started from, so that resuming can tell whether it has changed."""
+
     name: str  # only for messages
     revision: str | None  # of a hub name
     parts: dict[str, str]  # a digest of the weights, and one of each other file; empty if it was not downloaded
@@ -35,6 +37,8 @@ class ModelDigest(msgspec.Struct, frozen=True):
 
 
 class _Span(NamedTuple):
+    """Locates one tensor's bytes in a file."""
+
     label: str
     start: int
     stop: int
@@ -79,7 +83,7 @@ def weights_digest(files: list[Path], whole_bytes: int = WHOLE_BYTES) -> str:
 
 
 def _spans(path: Path) -> Iterator[_Span]:
-    """Lists the tensors of a safetensors file. A file of another format is one span."""
+    """Lists where a safetensors file has each tensor, which its library does not say. Another format is one span."""
     size = path.stat().st_size
     if path.suffix != ".safetensors":
         yield _Span(path.name, 0, size)

@@ -1,4 +1,4 @@
-"""Opens Hugging Face models, from a folder or the hub, and writes their files."""
+"""Opens Hugging Face models, from a folder or the hub."""
 
 import copy
 import json
@@ -18,7 +18,7 @@ _OTHER_FILES = ["additional_chat_templates/*.jinja", "tokenizer*", "vocab*", "*.
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """All of a model but its weights."""
+    """Holds what the controller needs of a model, which is all but its weights."""
 
     config: Any  # of its text decoder
     tokenizer: Any
@@ -39,7 +39,7 @@ def layer_configs(config: Any) -> list[Any]:
 
 
 def check_heads(config: Any, tp: int) -> None:
-    """Tensor parallelism splits the heads evenly, and repeats the key-value heads if they are fewer than the ranks."""
+    """Refuses a `tp` that does not divide the heads. Key-value heads are repeated if they are fewer than the ranks."""
     for layer in layer_configs(config):
         heads = getattr(layer, "num_attention_heads", tp)
         kv_heads = getattr(layer, "num_key_value_heads", None) or heads
@@ -88,7 +88,7 @@ def inspect_model(name: str) -> ModelInfo:
 
 
 def download_model(name: str) -> str:
-    """A local folder with the model's files, so that workers do not each ask the hub."""
+    """Returns a local folder with the model's files, so that workers do not each ask the hub."""
     if Path(name).is_dir():
         return name
     from huggingface_hub import snapshot_download
@@ -127,7 +127,7 @@ def add_tokenizer(tokenizer: Any, folder: Path) -> None:
 
 
 def load_model(folder: str, dtype: str) -> Any:
-    """The model in host memory and in eval mode: dropout would make it differ from the policy that was sampled."""
+    """Loads the model into host memory, in eval mode: dropout would make it differ from the policy that sampled."""
     import transformers
 
     transformers.logging.disable_progress_bar()
@@ -140,7 +140,7 @@ def load_model(folder: str, dtype: str) -> Any:
 
 
 def without_parameters(model: Any, dtype: Any = None) -> Any:
-    """A copy with the same buffers. Sharing the parameters too would keep them whole after they have been sharded."""
+    """Returns a copy with the same buffers and meta parameters. Shared parameters would stay whole after sharding."""
     from torch import nn
 
     stand_ins = {id(parameter): nn.Parameter(parameter.detach().to("meta", dtype)) for parameter in model.parameters()}

@@ -1,4 +1,4 @@
-"""What a saved model takes over from the folder that training started from."""
+"""Keeps what a saved model takes over from the folder that training started from."""
 
 import json
 from collections.abc import Iterable, Mapping

@@ -1,4 +1,4 @@
-"""Reads the tensors of a Hugging Face folder as they are stored, less those that no engine loads."""
+"""Reads a checkpoint for `pitstop push`, as engines expect its tensors, and checks that they are safe to serve."""
 
 import math
 import re
@@ -18,7 +18,7 @@ _ROTARY = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")  # older 
 
 
 def read_checkpoint(name: str) -> dict[str, torch.Tensor]:
-    """`name` is an absolute path or a hub name. The tensors are mappings of the files."""
+    """Maps a checkpoint's tensors, less those that no engine loads. `name` is an absolute path or a hub name."""
     if Path(name).is_absolute() and not Path(name).is_dir():
         raise InputError(f"the checkpoint {name} is not a folder")
     folder = Path(download_model(name))

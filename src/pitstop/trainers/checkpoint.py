@@ -1,4 +1,4 @@
-"""One rank's part in writing a checkpoint in the background, and in loading one."""
+"""Does one rank's part in writing a checkpoint in the background, and in restoring one."""
 
 import dataclasses
 import functools
@@ -28,26 +28,29 @@ _RANDOM = "random/"
 
 
 class Stateful(Protocol):
-    """What checkpoints need of a learner. It is not offloaded when they ask."""
+    """Defines what checkpoints need of a learner. The learner is not offloaded during these calls."""
 
     def state(self) -> Inventory:
-        """Views of the master weights that train, and of their optimizer state, which is zero before a first step.
+        """Returns views of the master weights that train, and of their optimizer state, which starts at zero.
 
         Names and whole shapes are the same for every layout. Ranks that hold the same elements list the same boxes.
         """
 
     def restored(self) -> None:
-        """A collective, after those views have been filled: remakes whatever follows from them."""
+        """Recomputes whatever follows from those views, once they have been filled. It is a collective."""
 
     def export(self) -> Export:
-        """A collective. Copies the policy to host memory, and returns what writes that copy as `save` would.
+        """Copies the policy to host memory, as a collective, and returns what writes that copy as `save` would.
 
         All ranks call the result while training goes on, with a gloo group that nothing else is using.
         """
 
 
 class Checkpointer:
-    """Creating it, `start` and `restore` are collectives."""
+    """Copies the learners' state to host memory and writes it on a thread, or restores it.
+
+    Creating it, `start` and `restore` are collectives.
+    """
 
     def __init__(
         self,
@@ -65,7 +68,7 @@ class Checkpointer:
         self.writing: Future[str | None] = self._thread.submit(lambda: None)  # gives what went wrong, on any rank
 
     def start(self, folder: Path) -> None:
-        """Returns once it has copied the state."""
+        """Starts a checkpoint, and returns once the state has been copied. `writing` then gives the outcome."""
         self.writing.exception()  # waits, so that there is never more than one copy
         try:  # or the collectives below would pair with those that such a rank waits in
             dist.barrier(self._group, async_op=True).wait(self._patience)
@@ -127,7 +130,7 @@ class Checkpointer:
         return {f"{_RANDOM}{generator.device.type}/{self._group.rank()}": generator for generator in generators}
 
     def _on_every_rank(self, action: Callable[[], T]) -> T:
-        """If it fails on one rank it fails on all, so that none goes on to wait for the others."""
+        """Runs `action`. If it fails on one rank it raises on all, so that none goes on to wait for the others."""
         problem = None
         try:
             result = action()

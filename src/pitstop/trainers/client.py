@@ -1,4 +1,4 @@
-"""The controller's client of all ranks of a trainer."""
+"""Calls all ranks of a trainer from the controller."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ Number: Any = float | None  # in a reply; msgspec writes null for a float that i
 
 
 def data_ranks(config: TrainerConfig) -> list[int]:
-    """For each rank, which share of a batch it works on.
+    """Returns each rank's data-parallel index, which says which share of a batch it works on.
 
     Ranks count through a tensor-parallel group, then through the shares, then through the pipeline's stages.
     """
@@ -27,6 +27,8 @@ def data_ranks(config: TrainerConfig) -> list[int]:
 
 
 class TrainerClient:
+    """Packs each batch into micro-batches, sends every rank its share, and puts the replies back in order."""
+
     def __init__(self, clients: Sequence[Client], config: TrainerConfig) -> None:
         self._clients, self._config = clients, config
         self._info: Info | None = None

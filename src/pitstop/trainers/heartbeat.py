@@ -15,7 +15,7 @@ _BEATS_IN_PATIENCE = 20
 
 
 class Heartbeat:
-    """Creating it is a collective. From then on the ranks meet at short intervals, in a group of their own."""
+    """Runs a small all-reduce at short intervals, in a group of its own. Creating it is a collective."""
 
     def __init__(self, patience_s: float, timeout_s: float) -> None:
         self._interval_s, self._beats = min(1.0, patience_s / _BEATS_IN_PATIENCE), 0
@@ -23,7 +23,7 @@ class Heartbeat:
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     async def next_beat(self) -> None:
-        """Waits for the next meeting. If there is none, the caller's patience runs out."""
+        """Waits for the next all-reduce to finish. If none does, the caller times out."""
         beats = self._beats
         while self._beats == beats:
             await asyncio.sleep(self._interval_s / 2)

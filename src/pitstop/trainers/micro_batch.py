@@ -1,4 +1,4 @@
-"""A micro-batch as tensors."""
+"""Turns a micro-batch of trajectories into tensors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from pitstop.trainers.prefix_layout import PrefixLayout
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """One row with a layout, or else a row for each trajectory, padded on the right where no token looks."""
+    """Holds a model's inputs and targets: one row with a layout, or a row for each trajectory, padded on the right."""
 
     inputs: torch.Tensor  # [rows, width]
     layout: PrefixLayout | None
@@ -22,7 +22,7 @@ class MicroBatch:
 
     @classmethod
     def of(cls, trajectories: Sequence[Trajectory], device: torch.device, shared: bool) -> Self:
-        """Without trajectories it is one token that predicts nothing, for a rank that only joins the collectives."""
+        """Builds one. Without trajectories it has a token that predicts nothing, so its rank can join collectives."""
         sequences = [trajectory.tokens[:-1] for trajectory in trajectories] or [[0]]
         layout = PrefixLayout(sequences, device) if shared else None
         if layout:

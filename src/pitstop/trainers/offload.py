@@ -6,14 +6,17 @@ import torch
 
 
 class HostCopies:
-    """Trainers keep parameters, gradients and optimizer shards as views of flat buffers. Emptying and refilling the
-    storage under them keeps all those views joined, where moving each tensor would not."""
+    """Offloads tensors to host memory, and brings them back.
+
+    Trainers keep parameters, gradients and optimizer shards as views of flat buffers. Emptying and refilling the
+    storage under them keeps all those views joined, where moving each tensor would not.
+    """
 
     def __init__(self) -> None:
         self._away: dict[torch.UntypedStorage, tuple[int, torch.Tensor | None]] = {}
 
     def offload(self, tensors: Iterable[torch.Tensor], zeros: Iterable[torch.Tensor] = ()) -> None:
-        """`zeros` are known to hold nothing else, and so need no copy."""
+        """Copies `tensors` to the host and frees their storage. `zeros` hold only zeros, and are freed with no copy."""
         for storage in (tensor.untyped_storage() for tensor in zeros):
             self._away[storage] = storage.nbytes(), None
         for tensor in tensors:
@@ -33,7 +36,7 @@ class HostCopies:
                 _bytes_of(storage).copy_(copy)
 
     def view(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor's values, wherever they are now."""
+        """Returns the tensor's values, wherever they are now."""
         _, copy = self._away.get(tensor.untyped_storage(), (0, None))
         if copy is None:
             return tensor.detach()

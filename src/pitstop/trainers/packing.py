@@ -1,4 +1,4 @@
-"""Shares a batch out between ranks and cuts each share into micro-batches."""
+"""Divides a batch between ranks and into micro-batches, keeping sequences with a common prefix together."""
 
 import math
 from bisect import bisect_left
@@ -8,7 +8,7 @@ from itertools import accumulate
 
 
 def by_prefix(sequences: Sequence[Sequence[int]]) -> Iterator[tuple[int, int]]:
-    """Each sequence's index, and how many leading tokens it has in common with the one given before it.
+    """Yields each sequence's index, and how many leading tokens it has in common with the one yielded before it.
 
     They come in dictionary order, in which no earlier sequence has more in common with one than its neighbour has.
     """
@@ -24,7 +24,7 @@ def _common(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 def pack(sequences: Sequence[Sequence[int]], ranks: int, budget: int, shared: bool) -> list[list[list[int]]]:
-    """For each rank, its micro-batches, as indices into `sequences`.
+    """Returns each rank's micro-batches, as indices into `sequences`.
 
     A micro-batch has at most `budget` tokens to compute, unless it is one longer sequence. If `shared`, leading tokens
     that its sequences have in common count once; otherwise each is padded to the longest.
@@ -66,7 +66,7 @@ def _shared(inputs: Sequence[Sequence[int]], ranks: int, budget: int) -> list[li
 
 
 class _SortedSequences:
-    """Sequences in dictionary order. A group is a run of it, and so is each micro-batch."""
+    """Sorts sequences into dictionary order, in which each group is a consecutive run, and so is each micro-batch."""
 
     def __init__(self, inputs: Sequence[Sequence[int]]) -> None:
         pairs = list(by_prefix(inputs))
@@ -78,11 +78,11 @@ class _SortedSequences:
         return self._common[start] + self._new_before[stop] - self._new_before[start]
 
     def split(self, limit: int) -> list[tuple[int, int]]:
-        """The runs of at most `limit` tokens that compute the fewest tokens again, and then are fewest.
+        """Returns runs of at most `limit` tokens that recompute the fewest tokens and, on a tie, are fewest.
 
-        A cut costs the tokens that its two sides have in common, so cuts fall between groups where they can.
+        A boundary costs the tokens that its two sides have in common, so boundaries fall between groups where they can.
         """
-        # The cost of cutting up all that comes before a place, and where its last run then starts.
+        # The cost of splitting all that comes before a place, and where its last run then starts.
         cost, last_start = (0, 0), [0]
         # Places where the last run may still start, with the cost of that: cheapest and earliest first.
         starts: deque[tuple[tuple[int, int], int]] = deque()

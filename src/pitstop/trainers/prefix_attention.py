@@ -1,4 +1,4 @@
-"""Causal attention over a row that holds each common prefix once.
+"""Computes causal attention over a row that holds each common prefix once.
 
 It copies out the keys that a part of the row attends to, and does so again in the backward pass. What is kept between
 the passes is no more than the row's own queries, keys and values.
@@ -22,7 +22,7 @@ def attend(
     scale: float | None = None,
     window: int | None = None,  # how many tokens each attends to at most, itself included
 ) -> torch.Tensor:
-    """[tokens, heads, value size]"""
+    """Returns the attention's output, as [tokens, heads, value size]."""
     size = value.shape[-1]
     if size < key.shape[-1]:  # fused kernels want one size
         value = F.pad(value, (0, key.shape[-1] - size))
@@ -34,6 +34,8 @@ def attend(
 
 
 class _InTiles(torch.autograd.Function):
+    """Runs an attention kernel one tile at a time, and recomputes each tile in the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
         query, key, value, ctx.tiles, ctx.kernel = arguments
@@ -59,14 +61,17 @@ class _InTiles(torch.autograd.Function):
 def _masked(
     layout: PrefixLayout, scale: float | None, window: int | None, tile: Tile, *inputs: torch.Tensor
 ) -> torch.Tensor:
-    """For any device and dtype: a few queries, under a mask that is only as high as they are."""
+    """Attends with a few queries at a time, under a mask of their own. It works on any device and dtype."""
     query, key, value = map(_heads_first, inputs)
     visible = layout.visible(tile, window)
     return F.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)[0].transpose(0, 1)
 
 
 def _flash(scale: float | None, window: int | None, bundle: Bundle, *inputs: torch.Tensor) -> torch.Tensor:
-    """It lines up each branch's last query with its last key. torch's `varlen_attn` changes with each release."""
+    """Attends with FlashAttention, which lines up each branch's last query with its last key.
+
+    It calls the operator directly, because torch's `varlen_attn` changes with each release.
+    """
     max_queries = max(2, bundle.max_queries)  # at 1 it takes a path for decoding, which has no gradient
     sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
     return torch.ops.aten._flash_attention_forward(
@@ -83,7 +88,7 @@ def _flash(scale: float | None, window: int | None, bundle: Bundle, *inputs: tor
 
 
 def _flash_takes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
-    """It needs half precision, and a GPU no older than Ampere."""
+    """Returns whether FlashAttention can run, which needs half precision and a GPU no older than Ampere."""
     if not query.is_cuda or query.shape[-1] % 8:
         return False
     asked = SDPAParams(_heads_first(query), _heads_first(key), _heads_first(value), None, 0.0, False, True)

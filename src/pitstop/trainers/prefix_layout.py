@@ -1,4 +1,4 @@
-"""Where the tokens of sequences lie in one row that holds each common prefix once."""
+"""Lays sequences out in one row that holds each common prefix once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ BUNDLE_KEYS = 1 << 15
 
 @dataclass(frozen=True)
 class Tile:
-    """Consecutive places of the row, with all the places that any of them attends to."""
+    """Holds consecutive places of the row, with all the places that any of them attends to."""
 
     queries: slice
     keys: torch.Tensor
@@ -23,7 +23,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class Bundle(Tile):
-    """Whole branches. The keys are the path of each in turn, which ends with its queries, so no mask is needed."""
+    """Holds whole branches. The keys are each one's path in turn, which ends with its queries, so it needs no mask."""
 
     bounds: torch.Tensor  # [2, branches + 1], int32: where each branch starts among the queries, and among the keys
     max_queries: int
@@ -31,8 +31,11 @@ class Bundle(Tile):
 
 
 class PrefixLayout:
-    """The sequences form a tree, and the row lists it depth first: each sequence, in dictionary order, adds a branch
-    of the tokens that follow what it has in common with the one before. A token attends to its path from the root."""
+    """Says where each token lies in the row, and which tokens it attends to.
+
+    The sequences form a tree, and the row lists it depth first: each sequence, in dictionary order, adds a branch of
+    the tokens that follow what it has in common with the one before. A token attends to its path from the root.
+    """
 
     def __init__(self, sequences: Sequence[Sequence[int]], device: torch.device) -> None:
         self._device = device
@@ -56,7 +59,7 @@ class PrefixLayout:
         self._ends = ends.to(device)  # the place after the last one that attends to each
 
     def visible(self, tile: Tile, window: int | None) -> torch.Tensor:
-        """[queries, keys]: whether the one attends to the other."""
+        """Returns whether each of the tile's queries attends to each of its keys, as [queries, keys]."""
         queries = torch.arange(tile.queries.start, tile.queries.stop, device=self._device)[:, None]
         visible = (tile.keys <= queries) & (queries < self._ends[tile.keys])
         if window is not None:

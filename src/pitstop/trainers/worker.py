@@ -1,4 +1,4 @@
-"""One trainer rank: the part that is the same for every backend."""
+"""Runs one trainer rank. This part is the same for every backend."""
 
 import asyncio
 import functools
@@ -32,7 +32,7 @@ Loss = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Learner(Stateful, Protocol):
-    """What a backend supplies: one model, in one role. Every method is a collective.
+    """Trains one model in one role. A backend supplies it, and every method is a collective.
 
     A micro-batch's output has a value for each sampled token. Only a pipeline's last stage returns outputs.
     """
@@ -41,7 +41,7 @@ class Learner(Stateful, Protocol):
     shares_prefix: bool
 
     def __init__(self, spec: TrainerSpec, device: torch.device, role: Role = "policy") -> None:
-        """The policy is built first. The reference is only ever asked to score."""
+        """Builds the model. The policy is built first, and the reference is only ever asked for `forward`."""
 
     def forward(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]: ...
 
@@ -60,13 +60,15 @@ class Learner(Stateful, Protocol):
 
 
 class LoraLearner(Protocol):
-    """A policy that trains with LoRA, and so is its own reference."""
+    """Describes a policy that trains with LoRA, and so is its own reference."""
 
     def forward_base(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
-        """As `score`, with the adapters switched off."""
+        """Runs `forward` with the adapters switched off."""
 
 
 class TrainerWorker:
+    """Answers the controller's calls with this rank's learners, publisher and checkpointer."""
+
     def __init__(self, learner: type[Learner], spec: TrainerSpec) -> None:
         self._device = torch.device("cpu") if spec.gpu is None else torch.device("cuda", spec.gpu)
         # The work runs on one thread beside the server's, which stays free to answer.
@@ -160,7 +162,7 @@ class TrainerWorker:
         return built, Publisher(built["policy"].weights, dtype=getattr(torch, config.dtype), host=spec.host, **options)
 
     def _make_room(self) -> None:
-        """Until the next batch, the GPU is for whichever engines share it."""
+        """Leaves the GPU to whichever engines share it, until the next batch."""
         if self._config.trainer.offload and not self._offloaded:
             for learner in self._learners.values():
                 learner.offload()
@@ -175,7 +177,7 @@ class TrainerWorker:
             self._offloaded = False
 
     def _onloaded(self, function: Callable[[T], None], argument: T) -> None:
-        """Leaves the learners where it found them."""
+        """Calls `function` with the learners on their device, and then offloads them again if they were offloaded."""
         was_offloaded = self._offloaded
         self._onload()
         try:
@@ -187,7 +189,7 @@ class TrainerWorker:
     def _run(
         self, model: Callable[[list[MicroBatch]], list[torch.Tensor]], micro_batches: list[list[Trajectory]]
     ) -> list[list[float]]:
-        """The outputs of each trajectory."""
+        """Runs the micro-batches, and returns the outputs of each trajectory."""
         self._onload()
         outputs = model([MicroBatch.of(each, self._device, self._shares_prefix) for each in micro_batches])
         if not outputs:

@@ -1,1 +1,1 @@
-"""The default engine: any transformers model, with continuous batching and nothing more to install."""
+"""The default engine serves any transformers model with continuous batching, and needs nothing more installed."""

@@ -1,4 +1,4 @@
-"""What the controller knows of the built-in engine."""
+"""Adapts the built-in engine to the controller."""
 
 from typing import Any, ClassVar
 
@@ -9,6 +9,8 @@ from pitstop.errors import InputError
 
 
 class Builtin(ServingClient):
+    """Says how the built-in engine starts, and refuses settings that it does not have."""
+
     module = "pitstop.engines.builtin.server"
     requires: ClassVar[dict[str, str]] = {}
     spans_nodes = False

@@ -1,4 +1,4 @@
-"""Contexts that advance together through a transformers model on its own cache, one row each, padded on the left."""
+"""Runs contexts through a transformers model on the model's own KV cache, one row each, padded on the left."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ PREFILL_CHUNK_TOKENS = 8192  # of a long context at a time, which bounds its act
 
 @dataclass(frozen=True)
 class Prefill:
-    """Each distinct context computed once, however many rows have it."""
+    """Holds the KV cache and next-token logits of new contexts. A context that several rows have is computed once."""
 
     cache: Any
     mask: torch.Tensor  # [contexts, width]
@@ -39,12 +39,12 @@ class Prefill:
 
     @property
     def parts(self) -> list[torch.Tensor]:
-        """The keys and the values of each layer in turn, [contexts, heads, width, head size]."""
+        """Returns the keys and the values of each layer in turn, as [contexts, heads, width, head size]."""
         return [part for layer in _attention_layers(self.cache) for part in (layer.keys, layer.values)]
 
 
 class GrowingBatch:
-    """Any model can run this way, but its whole cache is copied for each token."""
+    """Decodes on a cache that grows. Any model can run this way, but its whole cache is copied for each token."""
 
     def __init__(self, model: Model, prefill: Prefill) -> None:
         self._model, self._cache, self._mask = model, prefill.cache, prefill.mask
@@ -68,7 +68,7 @@ class GrowingBatch:
             self._resize(max(self._lengths))
 
     def merge(self, other: Self) -> None:
-        """Appends the rows of `other`. The model must say that it can."""
+        """Appends the rows of `other`. It needs a model whose `can_merge` is true."""
         self._lengths += other._lengths
         for batch in (self, other):
             batch._resize(max(self._lengths))

@@ -1,4 +1,4 @@
-"""One token for each slot of a cache that stays where it is, so that no step copies it, and a GPU can replay one."""
+"""Decodes on a KV cache at a fixed address, so that no step copies the cache and a CUDA graph can replay a step."""
 
 import logging
 import math
@@ -16,13 +16,18 @@ log = logging.getLogger(__name__)
 
 
 class Shape(NamedTuple):
+    """Gives the size of the cache: how many sequences it holds, and how many tokens of each."""
+
     slots: int
     width: int
 
 
 class Decoder:
-    """Runs decoding steps. Every shape is a view of the same memory, which is allocated whole when it is first needed:
-    growing it would take the old and the new at once."""
+    """Owns the static KV cache, and runs decoding steps on it.
+
+    Every shape is a view of the same memory. That is allocated whole when it is first needed, because growing it would
+    take the old and the new at once.
+    """
 
     def __init__(self, model: Model, probe: Prefill) -> None:
         self._model, self._probe = model, probe
@@ -38,7 +43,7 @@ class Decoder:
         self._tokens = tokens
 
     def shape_for(self, rows: int, width: int) -> Shape:
-        """Each change of shape costs a copy of the cache, and perhaps a graph, so there are few."""
+        """Rounds a size up to one of a few shapes, as each change costs a copy of the cache, and perhaps a graph."""
         if self._graphs:
             return Shape(_round_up(rows, 1), _round_up(width, 128))
         return Shape(rows, _round_up(width, 16))
@@ -97,7 +102,7 @@ class Decoder:
 
 
 class _Layer(DynamicLayer):
-    """One layer's cache for one step. Its length is a tensor, so that the host need not wait for the device."""
+    """Stands for one layer's cache in one step. Its length is a tensor, so the host need not wait for the device."""
 
     is_compileable = True  # or transformers would look at the mask's values, to see whether it can be left out
 
@@ -116,6 +121,6 @@ class _Layer(DynamicLayer):
 
 
 def _round_up(size: int, least_step: int) -> int:
-    """By at most a quarter, once past the least step."""
+    """Rounds up to a multiple of `least_step` or, for larger sizes, by at most a quarter."""
     step = max(least_step, 1 << max(0, size.bit_length() - 3))
     return math.ceil(size / step) * step

@@ -1,4 +1,4 @@
-"""CUDA graphs: on one token a row, launching a model's kernels from Python takes longer than running them."""
+"""Replays decoding steps as CUDA graphs, because launching their kernels from Python takes longer than running them."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
@@ -45,7 +45,7 @@ class Graphs(Generic[K]):
         self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
 
     def _record(self, key: K) -> torch.cuda.CUDAGraph:
-        """Not by `torch.cuda.graph`, which waits for the whole device, and so for a version that is being staged."""
+        """Records a step. `torch.cuda.graph` would wait for the whole device, and so for a version being staged."""
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._stream):
             # Any thread may map or free a snapshot meanwhile, even this one when it collects garbage.
@@ -59,7 +59,7 @@ class Graphs(Generic[K]):
 
 @contextmanager
 def _no_waiting() -> Iterator[None]:
-    """torch then raises before the call that would leave a recording broken."""
+    """Makes torch raise before it waits for the device, which would leave a recording broken."""
     torch.cuda.set_sync_debug_mode("error")
     try:
         yield

@@ -1,4 +1,4 @@
-"""Replaces the operations of a model that are slow on one token a row. Its parameters stay as they are."""
+"""Replaces the operations of a model that are slow in decoding. Its parameters stay as they are."""
 
 import functools
 from typing import Any
@@ -26,7 +26,7 @@ def use_faster_kernels(model: Any) -> None:
 def _attention(
     module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
-    """A group's heads pass for tokens of one head, where older transformers copies the cache for each of them."""
+    """Treats a group's query heads as tokens of one head. Older transformers copies the cache for each head."""
     rows, heads, length, size = query.shape
     if length > 1 or mask is None or mask.shape[1] > 1 or options.get("position_bias") is not None:
         return _sdpa(module, query, key, value, mask, **options)
@@ -36,7 +36,7 @@ def _attention(
 
 
 def _linear(module: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
-    """oneDNN, where torch would take MKL. Both rearrange their second operand, so that is the smaller of the two."""
+    """Multiplies with oneDNN rather than MKL. Both rearrange their second operand, so it is given the smaller one."""
     rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
     multiply = torch.ops.mkldnn._linear_pointwise
     if len(rows) > 64:

@@ -10,6 +10,8 @@ from pitstop.errors import InputError
 
 
 class Model:
+    """Gives every transformers causal model one way to be called, and says what its cache allows."""
+
     def __init__(self, module: Any) -> None:
         self._module, self.device = module, module.device
         self._arguments = inspect.signature(module.forward).parameters.keys()
@@ -32,7 +34,7 @@ class Model:
         count: int = 1,
         positions: torch.Tensor | None = None,  # as `tokens`; by default they are the mask's last
     ) -> torch.Tensor:
-        """[rows, count, vocabulary]: those that follow each of the last `count` tokens."""
+        """Returns the logits that follow each of the last `count` tokens, as [rows, count, vocabulary]."""
         if positions is None:
             positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         optional = {"cache": cache, "past_key_values": cache, "position_ids": positions, "logits_to_keep": count}

@@ -1,4 +1,4 @@
-"""A transformers model as the front sees it."""
+"""Runs a transformers model for the scheduler."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,6 +15,8 @@ from pitstop.models.huggingface import context_of
 
 
 class TransformersRunner:
+    """Implements `Runner`, on a static cache if the model allows that and otherwise on one that grows."""
+
     def __init__(self, module: Any) -> None:
         use_faster_kernels(module)
         self._model = model = Model(module)

@@ -1,4 +1,4 @@
-"""Starts the built-in engine: a transformers model behind the front."""
+"""Starts the built-in engine, which serves a transformers model through `engines.serving`."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""Contexts that advance together in the decoder's cache, padded on the left, with room on the right."""
+"""Places a batch's rows in the decoder's cache, padded on the left, with room on the right."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ from pitstop.engines.builtin.decoder import Decoder, Shape
 
 @dataclass(frozen=True)
 class _Row:
+    """Says where one sequence's keys and values lie."""
+
     parts: list[torch.Tensor]  # the cache that holds it, as in Prefill
     slot: int
     end: int  # the column after its last token
@@ -20,9 +22,10 @@ class _Row:
 
 
 class StaticBatch:
-    """A row that leaves only vacates its slot. Rows move when others join, or when another shape is needed.
+    """Implements `Batch` on the decoder's static cache.
 
-    The decoder has one cache, so only one batch may advance; the scheduler merges each new one into it.
+    A row that leaves only vacates its slot. Rows move when others join, or when another shape is needed. The decoder
+    has one cache, so only one batch may advance; the scheduler merges each new one into it.
     """
 
     def __init__(self, decoder: Decoder, prefill: Prefill) -> None:

@@ -9,7 +9,7 @@ _FACTORS, _LEAST, _MOST = ("temperature", "repetition_penalty"), 1e-30, 1e30
 
 
 def check_sampling(settings: Mapping[str, Any]) -> None:
-    """Raises ValueError. What is no number is left for the server, which has its own words for that."""
+    """Raises ValueError for a factor out of range. A value that is not a number is left for the server to refuse."""
     for name in _FACTORS:
         try:
             value = float(settings[name])  # the servers take a number in quotes too
@@ -30,7 +30,7 @@ def check_some_token_is_left(settings: Mapping[str, Any], vocabulary: int, ends:
 
 
 def check_tokens(name: str, tokens: Sequence[Any], vocabulary: int) -> None:
-    """Raises ValueError."""
+    """Raises ValueError for a token outside the vocabulary."""
     for token in tokens:
         if not isinstance(token, int) or not 0 <= token < vocabulary:
             raise ValueError(f"{name} has the token {token!r:.40}; the model's are 0 to {vocabulary - 1}")

@@ -1,4 +1,4 @@
-"""An engine tells the controller which config its model was built from."""
+"""Reads the config and shapes that a server started with, so that a refit from a different model can be refused."""
 
 import functools
 import json
@@ -41,9 +41,10 @@ def _merged(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
 
 
 def with_shapes_of(folder: str, loader: Loader) -> Loader:
-    """Holds a loader to the shapes of the checkpoint that its server started from.
+    """Wraps a loader so that it refuses shapes other than those of the checkpoint that its server started from.
 
-    A parallel loader cuts its slice from whatever it is given, so it would take a corner of a larger model's tensor.
+    A parallel loader takes its slice from whatever it is given, so it would take a corner of a larger model's tensor.
+    Only the files' headers are read, and a model that the engine did not load from a local folder is not checked.
     """
     shapes: dict[str, list[int]] = {}
     for path in Path(folder).glob("*.safetensors"):

@@ -1,4 +1,4 @@
-"""Turns `engine.args` into command-line flags, for engines that bring a server of their own."""
+"""Translates for engines that bring their own server: `engine.args` into flags, and their spans into token versions."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,7 @@ Args = dict[str, Any] | list[str]
 
 
 def flags_of(args: Args, negate: bool = False) -> list[str]:
-    """A list is taken as it is. In a table, `max_total_tokens = 8` is `--max-total-tokens 8` and `true` is a switch.
+    """Returns flags. A list stays as it is; in a table, `max_rows = 8` is `--max-rows 8` and `true` is a switch.
 
     `false` is left out, or with `negate` is the switch's `--no-` form.
     """
@@ -32,19 +32,22 @@ def flags_of(args: Args, negate: bool = False) -> list[str]:
     return flags
 
 
-def check_flags(args: Args, ours: Mapping[str, str]) -> None:
-    """`ours` maps each flag that the user may not set to what to do instead."""
+def check_flags(args: Args, reserved: Mapping[str, str]) -> None:
+    """Refuses flags that the user may not set. `reserved` maps each of them to what to do instead."""
     for flag in flags_of(args):
-        if (name := flag.partition("=")[0].replace("_", "-")) in ours:
-            raise InputError(f"engine.args cannot set {name}; {ours[name]}")
+        if (name := flag.partition("=")[0].replace("_", "-")) in reserved:
+            raise InputError(f"engine.args cannot set {name}; {reserved[name]}")
 
 
 class VersionSpan(msgspec.Struct):
+    """Says which weight version sampled a range of tokens, as SGLang and vLLM report it."""
+
     version: str  # the server's own label until the first commit
     start: int
     end: int
 
 
 def versions_of(spans: Iterable[VersionSpan]) -> list[int]:
+    """Returns the weight version of each token."""
     numbered = ((int(span.version) if span.version.isdecimal() else NO_VERSION, span) for span in spans)
     return [version for version, span in numbered for _ in range(span.start, span.end)]

@@ -1,1 +1,1 @@
-"""Generation on Megatron-Core's static inference context, with tensor parallelism, behind the front."""
+"""This engine generates on Megatron-Core's static inference context, with tensor parallelism."""

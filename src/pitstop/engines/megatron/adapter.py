@@ -1,4 +1,4 @@
-"""What the controller knows of the Megatron engine."""
+"""Adapts the Megatron engine to the controller."""
 
 from typing import Any, ClassVar
 
@@ -9,6 +9,8 @@ from pitstop.models.megatron.architecture import Architecture
 
 
 class Megatron(ServingClient):
+    """Says how the Megatron engine starts, and refuses models and layouts that it cannot run."""
+
     module = "pitstop.engines.megatron.server"
     requires: ClassVar[dict[str, str]] = {"megatron": "megatron-core", "triton": "triton"}
     spans_nodes = False

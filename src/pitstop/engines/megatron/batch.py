@@ -1,4 +1,4 @@
-"""Contexts that advance together through one rank of a Megatron model, one row each, padded on the left."""
+"""Runs contexts through one rank of a Megatron model, one row each, padded on the left."""
 
 import math
 from collections.abc import Sequence
@@ -18,8 +18,11 @@ def capacity_for(width: int) -> int:
 
 
 class RankBatch:
-    """The static context has one position for all rows. Rows of any length can still share it and move within it:
-    it stores keys before they are rotated, and attention depends only on the distance between two positions."""
+    """Holds one rank's KV cache and logits for a batch.
+
+    Megatron's static context has one position for all rows. Rows of any length can still share it and move within it:
+    it stores keys before they are rotated, and attention depends only on the distance between two positions.
+    """
 
     def __init__(self, model: Any, contexts: Sequence[Sequence[int]], device: torch.device) -> None:
         """Computes each distinct context once, however many rows have it."""
@@ -37,7 +40,7 @@ class RankBatch:
         self.extend([[token] for token in tokens])
 
     def extend(self, rows: Sequence[Sequence[int]]) -> None:
-        """Gives every row as many more tokens, and has logits for each of them."""
+        """Appends the same number of tokens to every row, and keeps the logits of each new token."""
         count = len(rows[0])
         if self._context.sequence_len_offset + count > self._context.max_sequence_length:
             self._lay_out(max(self._lengths), room=count)

@@ -1,4 +1,4 @@
-"""What rank 0 tells every rank of its replica to do. Batches go by number."""
+"""Defines the commands that rank 0 sends to every rank of its replica. A batch is named by its number."""
 
 import msgspec
 
@@ -6,34 +6,46 @@ from pitstop.protocols import Attach, Commit
 
 
 class StartBatch(msgspec.Struct, tag=True):
+    """Prefills contexts as a new batch."""
+
     batch: int
     contexts: list[list[int]]
 
 
 class Advance(msgspec.Struct, tag=True):
+    """Appends one token to each row."""
+
     batch: int
     tokens: list[int]
 
 
 class Extend(msgspec.Struct, tag=True):
+    """Appends several tokens to each row, to score them."""
+
     batch: int
     rows: list[list[int]]
 
 
 class Keep(msgspec.Struct, tag=True):
+    """Keeps only these rows. Keeping none ends the batch."""
+
     batch: int
     rows: list[int]
 
 
 class Merge(msgspec.Struct, tag=True):
+    """Appends the rows of another batch, which ends that one."""
+
     batch: int
     other: int
 
 
-class ReleaseWeights(msgspec.Struct, tag=True): ...
+class ReleaseWeights(msgspec.Struct, tag=True):
+    """Frees the weights' memory."""
 
 
-class RestoreWeights(msgspec.Struct, tag=True): ...
+class RestoreWeights(msgspec.Struct, tag=True):
+    """Allocates the weights' memory again, for a commit to fill."""
 
 
 Command = StartBatch | Advance | Extend | Keep | Merge | Attach | Commit | ReleaseWeights | RestoreWeights

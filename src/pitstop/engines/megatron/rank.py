@@ -1,4 +1,4 @@
-"""One tensor-parallel rank. Run as a module, it is one of the later ranks and takes commands on standard input."""
+"""Runs one tensor-parallel rank. As a program it is a rank after the first, and takes commands on standard input."""
 
 import logging
 import sys
@@ -25,6 +25,8 @@ _TIMEOUT = timedelta(minutes=30)  # of a collective; an idle rank waits on its p
 
 
 class Rank:
+    """Holds one rank's shard of the model and of each batch, and executes commands on them."""
+
     def __init__(self, spec: EngineSpec, index: int, rendezvous: str) -> None:
         self.device, self.dtype = use_device(spec, index), getattr(torch, spec.dtype)
         self.architecture = Architecture.of(
@@ -43,7 +45,7 @@ class Rank:
         self._together(lambda: None)  # the replica is ready when its slowest rank is
 
     def execute(self, command: commands.Command) -> None:
-        """A collective. A command about the weights that fails on any rank raises on all."""
+        """Executes a command, as a collective. One about the weights that fails on any rank raises on all."""
         match command:
             case commands.StartBatch(batch, contexts):
                 self.batches[batch] = RankBatch(self._model, contexts, self.device)

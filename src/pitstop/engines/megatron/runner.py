@@ -1,4 +1,4 @@
-"""All ranks of a replica as the front sees them: one model, which rank 0 drives and samples from."""
+"""Presents all ranks of a replica to the scheduler as one model, which rank 0 drives and samples from."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -14,6 +14,8 @@ from pitstop.engines.megatron.rank import Rank
 
 
 class MegatronRunner:
+    """Implements `Runner` and `ServedWeights` by sending each call to every rank as a command."""
+
     can_merge = True
 
     def __init__(self, first: Rank, others: Sequence[IO[bytes]]) -> None:
@@ -32,7 +34,7 @@ class MegatronRunner:
         return rows * capacity_for(width)
 
     def reserve(self, tokens: int) -> None:
-        """Each batch allocates its own cache."""
+        """Does nothing, because each batch allocates its own cache."""
 
     def prefill(self, contexts: Sequence[Sequence[int]]) -> "_BatchHandle":
         self.broadcast(commands.StartBatch(number := next(self._numbers), [list(context) for context in contexts]))
@@ -73,6 +75,8 @@ class MegatronRunner:
 
 @dataclass(frozen=True)
 class _BatchHandle:
+    """Implements `Batch` for a batch of which every rank holds a part."""
+
     runner: MegatronRunner
     number: int
 

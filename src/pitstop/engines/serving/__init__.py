@@ -1,1 +1,4 @@
-"""All of an engine but the model: HTTP, continuous batching, sampling and refits, for engines that have no server."""
+"""Supplies all of an engine but its model: HTTP, continuous batching, sampling and refits.
+
+The built-in and Megatron engines are built on it. SGLang and vLLM have servers of their own.
+"""

@@ -1,4 +1,4 @@
-"""The settings of an engine behind this front."""
+"""Defines and checks `engine.args` for the built-in and Megatron engines."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from pitstop.errors import InputError
 
 
 class Args(Section):
-    """`engine.args`."""
+    """Holds `engine.args`: limits on running sequences, on the tokens of one prefill, and on the KV cache."""
 
     max_running: PositiveInt = 256
     max_prefill_tokens: PositiveInt = 8192

@@ -1,11 +1,11 @@
-"""The controller's client of the front's server."""
+"""Calls an `EngineServer` from the controller."""
 
 from pitstop.protocols import Attach, Commit, EngineInfo, EngineStatus, GenerateRequest, Sample, ScoreRequest
 from pitstop.rpc import Client, Empty
 
 
 class ServingClient:
-    """An engine's adapter adds how its server starts and what it can do."""
+    """Implements the calls of the `Engine` protocol. An adapter adds how its server starts and what it can do."""
 
     def __init__(self, client: Client, timeout_s: float) -> None:
         self._client, self.timeout_s = client, timeout_s

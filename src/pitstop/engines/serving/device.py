@@ -12,6 +12,7 @@ from pitstop.refit.ops.memory import free_bytes
 
 
 def use_device(spec: EngineSpec, rank: int) -> torch.device:
+    """Selects and returns the device of one of the engine's ranks."""
     if not spec.gpus:
         return torch.device("cpu")
     device = torch.device("cuda", spec.gpus[rank])
@@ -23,7 +24,7 @@ def use_device(spec: EngineSpec, rank: int) -> torch.device:
 
 
 def sized_args(spec: EngineSpec, runner: Runner) -> Args:
-    """Returns the arguments of an engine behind the front, with `cache_mb` filled in if it is on a GPU."""
+    """Returns the engine's arguments, with `cache_mb` filled in if it is on a GPU."""
     if (args := Args.model_validate(spec.args)).cache_mb or not spec.gpus:
         return args
     context, device = spec.context or runner.context or 0, runner.device

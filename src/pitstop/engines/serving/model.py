@@ -1,4 +1,4 @@
-"""What an engine gives the front. All of it is called on the engine's one thread."""
+"""Defines what an engine supplies to the server. Every method is called on the engine's one thread."""
 
 from collections.abc import Iterator, Sequence
 from typing import Protocol, Self
@@ -9,22 +9,24 @@ from pitstop.errors import InputError
 
 
 class Batch(Protocol):
-    """Contexts that advance together, one row each."""
+    """Holds contexts that decode together, one row each."""
 
     @property
     def logits(self) -> torch.Tensor:
-        """[rows, vocabulary], of each row's next token."""
+        """Returns the logits of each row's next token, as [rows, vocabulary]."""
 
     def advance(self, tokens: Sequence[int]) -> None: ...
 
     def keep(self, rows: Sequence[int]) -> None:
-        """Rows may repeat. Keeping none ends the batch."""
+        """Keeps only these rows, which may repeat. Keeping none ends the batch."""
 
     def merge(self, other: Self) -> None:
         """Appends the rows of `other`, which ends it."""
 
 
 class Runner(Protocol):
+    """Runs a model: it prefills contexts into batches, and says how much KV cache they take."""
+
     device: torch.device
     vocabulary: int
     context: int | None  # the most tokens that a row may have
@@ -40,7 +42,7 @@ class Runner(Protocol):
     def prefill(self, contexts: Sequence[Sequence[int]]) -> Batch: ...
 
     def continuation_logits(self, prompt: list[int], rows: list[list[int]], chunk: int) -> Iterator[torch.Tensor]:
-        """The logits that predict rows of one length after the prompt, in pieces [rows, up to `chunk`, vocabulary]."""
+        """Yields the logits that predict equally long rows after the prompt, as [rows, up to `chunk`, vocabulary]."""
 
 
 def check_tokens(runner: Runner, highest: int, length: int, what: str) -> None:
@@ -51,11 +53,11 @@ def check_tokens(runner: Runner, highest: int, length: int, what: str) -> None:
 
 
 class ServedWeights(Protocol):
-    """Those of all ranks of a replica. The methods are the Engine protocol's."""
+    """Refits and releases the weights of all ranks of a replica. The methods are those of the `Engine` protocol."""
 
     @property
     def whole(self) -> bool:
-        """Whether the engine may generate."""
+        """Returns whether the weights are complete, so that the engine may generate."""
 
     def attach(self, address: str, replica: str, timeout_s: float) -> None: ...
 

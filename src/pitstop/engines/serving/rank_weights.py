@@ -1,4 +1,4 @@
-"""One rank's weights, which follow a publisher and can give up their memory."""
+"""Refits one rank's weights from a publisher, and frees their memory on request."""
 
 from collections.abc import Callable, Iterable
 
@@ -11,7 +11,10 @@ from pitstop.refit.receiver.worker import RefitWorker
 
 
 class RankWeights:
-    """Only `parameters` are released, so buffers that no refit carries, such as rotary tables, stay as they are."""
+    """Implements `ServedWeights` for one rank.
+
+    Only `parameters` are released, so buffers that no refit carries, such as rotary tables, stay as they are.
+    """
 
     def __init__(
         self,

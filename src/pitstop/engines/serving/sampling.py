@@ -24,7 +24,7 @@ def sample(
     temperatures: Sequence[float],
     draws: Sequence[float],
 ) -> tuple[list[int], list[float]]:
-    """A token for each row, and its logprob after temperature. Temperature 0 takes the likeliest token.
+    """Returns a token for each row, and its logprob after temperature. Temperature 0 takes the likeliest token.
 
     Each row brings its own uniform draw from [0, 1), so its token does not depend on the rest of the batch.
     """
@@ -48,7 +48,7 @@ def sample(
 
 
 def _pick(weights: torch.Tensor, draw: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The column in whose share of its row the draw falls, and how far into that share, which is uniform again."""
+    """Returns the column in whose share of its row the draw falls, and how far into it, which is uniform again."""
     ends = weights.cumsum(-1, dtype=torch.float64)  # in float32 a sum near 1 would swallow the tail
     point = draw * ends[:, -1:]
     column = torch.searchsorted(ends, point, right=True).clamp(max=weights.shape[-1] - 1)

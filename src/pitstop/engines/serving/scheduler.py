@@ -1,4 +1,4 @@
-"""Continuous batching: between any two tokens, finished sequences leave and waiting ones join."""
+"""Batches continuously: between any two tokens, finished sequences leave and waiting ones join."""
 
 import math
 import random
@@ -13,11 +13,13 @@ from pitstop.engines.serving.sampling import sample
 from pitstop.errors import InputError
 from pitstop.protocols import NO_VERSION, GenerateRequest, Sample
 
-_CACHE_MB = 2048  # a server on a GPU has its own default; see memory.py
+_CACHE_MB = 2048  # a server on a GPU has its own default; see device.py
 
 
 @dataclass(eq=False)
 class Sequence:
+    """Tracks one sample of a request while it is generated."""
+
     request: GenerateRequest
     draws: random.Random
     sample: Sample = field(default_factory=Sample)
@@ -37,7 +39,10 @@ class Sequence:
 
 
 class Scheduler:
-    """`add` may be called from any thread; everything else belongs to the engine's thread."""
+    """Admits waiting sequences as the cache allows, and samples a token for each running one at every step.
+
+    `add` may be called from any thread; everything else belongs to the engine's thread.
+    """
 
     def __init__(self, runner: Runner, args: Args) -> None:
         self._runner, self._args = runner, args

@@ -1,4 +1,4 @@
-"""The logprobs of given continuations, for a teacher."""
+"""Computes the logprobs of given continuations. Distillation asks a teacher for them."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ CHUNK_LOGITS = 1 << 26  # 256 MiB in float32
 def score(
     runner: Runner, request: ScoreRequest, max_tokens: int, on_pass: Callable[[], object] = bool
 ) -> list[list[float]]:
-    """Takes as many continuations at a time as fit `max_tokens` with their prompts, and always one.
+    """Returns each continuation's logprobs. It takes as many at a time as fit `max_tokens`, and at least one.
 
     A request shares its passes with no other, so its answer does not depend on what else the server is doing.
     `on_pass` is called after each pass.
@@ -24,11 +24,11 @@ def score(
     longest = len(request.prompt) + max(map(len, continuations))
     check_tokens(runner, max(map(max, [request.prompt, *continuations])), longest, "a continuation")
     count = max(1, min(max_logits, max_tokens // longest))
-    groups = (continuations[start : start + count] for start in range(0, len(continuations), count))
+    batches = (continuations[start : start + count] for start in range(0, len(continuations), count))
     return [
         scores
-        for group in groups
-        for scores in _score(runner, request.prompt, group, max_logits // len(group), on_pass)
+        for batch in batches
+        for scores in _score(runner, request.prompt, batch, max_logits // len(batch), on_pass)
     ]
 
 

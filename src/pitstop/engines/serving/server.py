@@ -1,4 +1,4 @@
-"""The HTTP server. One thread touches the model, so a commit can only fall between two tokens."""
+"""Serves an engine over HTTP. One thread touches the model, so a commit can only fall between two tokens."""
 
 import asyncio
 import functools
@@ -24,6 +24,11 @@ _QUIET_S, _MAX_WAITS = 0.01, 10
 
 
 class EngineServer:
+    """Answers the controller's calls, and steps the scheduler while there is work.
+
+    While the weights are not whole, generation and scoring wait; the next commit wakes them.
+    """
+
     def __init__(self, runner: Runner, weights: ServedWeights, info: EngineInfo, args: Args) -> None:
         self._runner, self._weights, self._info, self._args = runner, weights, info, args
         self._scheduler = Scheduler(runner, args)
@@ -114,7 +119,7 @@ class EngineServer:
         return self._scheduler.step() if self._weights.whole else None
 
     async def _step_forever(self) -> None:
-        """A step that fails ends the server: its caches are in an unknown state, and the launcher reports the log."""
+        """Steps while there is work. A failed step leaves the caches in an unknown state, and so ends the server."""
         while True:
             await self._wake.wait()
             await self._gather()

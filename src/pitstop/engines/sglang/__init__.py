@@ -1,1 +1,1 @@
-"""SGLang, unmodified: an adapter, the module that starts it, and a plugin for its workers."""
+"""Runs SGLang unmodified, through an adapter, a module that starts it, and a plugin for its workers."""

@@ -1,4 +1,4 @@
-"""The controller's client of an SGLang server."""
+"""Calls an SGLang server from the controller."""
 
 from typing import Any, ClassVar
 
@@ -23,6 +23,8 @@ _RESERVED_FLAGS = {
 
 
 class _ServerInfo(msgspec.Struct):
+    """Holds the settings that `/server_info` reports, with those that the plugin adds."""
+
     tp_size: int
     dtype: str
     dp_size: int = 1
@@ -32,19 +34,27 @@ class _ServerInfo(msgspec.Struct):
 
 
 class _SchedulerState(msgspec.Struct):
+    """Holds what one scheduler reports in `/server_info`."""
+
     pitstop_progress: int = 0  # forward passes, from the plugin
 
 
 class _States(msgspec.Struct):
+    """Holds the schedulers' part of `/server_info`."""
+
     internal_states: list[_SchedulerState]
 
 
 class _Finish(msgspec.Struct):
+    """Says why a request ended."""
+
     type: str
     message: str | None = None
 
 
 class _Meta(msgspec.Struct):
+    """Holds an output's logprobs and weight versions."""
+
     finish_reason: _Finish
     input_token_logprobs: list[tuple[float | None, int, Any]] = []
     output_token_logprobs: list[tuple[float, int, Any]] = []
@@ -52,10 +62,14 @@ class _Meta(msgspec.Struct):
 
 
 class _Output(msgspec.Struct):
+    """Holds one output of `/generate`."""
+
     meta_info: _Meta
 
 
 class SGLang:
+    """Implements the `Engine` protocol on SGLang's HTTP API."""
+
     module = "pitstop.engines.sglang.server"
     requires: ClassVar[dict[str, str]] = {"sglang": "sglang==1.0.1"}
     spans_nodes = True
@@ -83,7 +97,7 @@ class SGLang:
         return sum(state.pitstop_progress for state in states.internal_states)
 
     async def generate(self, request: GenerateRequest) -> list[Sample]:
-        """SGLang is not given the seeds: a seeded request takes its slow sampler, and needs a GPU."""
+        """Samples a group. SGLang is not given the seeds: a seeded request takes its slow sampler, and needs a GPU."""
         sampling = {
             "max_new_tokens": request.max_tokens,
             "temperature": request.temperature,
@@ -99,7 +113,7 @@ class SGLang:
         return [self._sample(output.meta_info) for output in outputs]
 
     async def score(self, request: ScoreRequest) -> list[list[float]]:
-        """SGLang uses its prefix cache only up to `logprob_start_len`, and has no logprob for the token there."""
+        """Scores continuations. SGLang uses its prefix cache only up to `logprob_start_len`, which gets no logprob."""
         body = {
             "input_ids": [request.prompt + tokens for tokens in request.continuations],
             "sampling_params": {"max_new_tokens": 0},

@@ -32,11 +32,14 @@ _FATAL_LOGS = {
 }
 
 
-class Discard(msgspec.Struct, tag=True): ...
+class Discard(msgspec.Struct, tag=True):
+    """Tells each rank that its weights are about to be released, and so are no longer whole."""
 
 
 @dataclass
 class _RankState:
+    """Holds what the plugin keeps on one scheduler between calls."""
+
     refit_worker: RefitWorker
     session: UpdateSession
     must_resume: bool = False  # the scheduler is paused because the weights are not whole, and for no other reason
@@ -94,7 +97,7 @@ def _within_limits(validate: Callable[..., None], manager: Any, request: Any, to
 
 
 def _without_draining(send: Callable[..., Any], manager: Any, communicator: Any, request: Any) -> Any:
-    """In the HTTP server's process, which would wait for all requests to end unless it had been told to pause."""
+    """Sends an update at once. The HTTP server's process would wait for all requests to end, unless it was paused."""
     if getattr(request, "handler", None) != HANDLER:
         return send(manager, communicator, request)
     manager.auto_create_handle_loop()
@@ -140,7 +143,7 @@ def _refusals(updater: Any) -> list[str]:
 
 
 def _commit_directly(updater: Any, request: Any, refit_worker: RefitWorker) -> Any:
-    """SGLang's own route first asks every layer whether it allows updates. The attach has asked, and that was final."""
+    """Commits without SGLang's own route, which asks every layer again what the attach has already settled."""
     from sglang.srt.managers import io_struct
 
     def flush() -> None:
@@ -160,7 +163,7 @@ def _commit_directly(updater: Any, request: Any, refit_worker: RefitWorker) -> A
 
 
 def _handle(*, context: Any, payload: dict[str, Any]) -> list[Any]:
-    """On each TP rank's scheduler thread. It writes the weights itself, so it returns none."""
+    """Runs an update on each TP rank's scheduler thread. It writes the weights itself, so it returns none."""
     rank: _RankState = context.state[HANDLER]
     match msgspec.convert(payload, Attach | Commit | Discard):
         case Attach(address, replica, timeout_s):

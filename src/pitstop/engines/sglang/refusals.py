@@ -30,7 +30,7 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
 
 
 def refused_settings(resolved: Mapping[str, Any]) -> list[str]:
-    """`resolved` has the server's settings after SGLang's own decisions, which can turn one on unasked."""
+    """Describes each refused setting. `resolved` follows SGLang's own decisions, which can turn one on unasked."""
     return [
         f"{name} = {resolved[name]!r} {effect}, so start the server without it"
         for name, (off, effect) in _SETTINGS.items()
@@ -39,7 +39,7 @@ def refused_settings(resolved: Mapping[str, Any]) -> list[str]:
 
 
 def refused_layers(model: nn.Module) -> list[str]:
-    """SGLang shuffles these weights after every update, and never unshuffles them before one."""
+    """Describes the layers whose weights SGLang shuffles after every update, and never unshuffles before one."""
     layers: dict[str, list[str]] = {}
     for name, layer in model.named_modules():
         if remedy := _shuffled(layer):

@@ -1,4 +1,4 @@
-"""SGLang's weight-update session, which unpacks a model's weights before they are written and repacks them after."""
+"""Wraps SGLang's weight-update session, which unpacks weights before they are written and repacks them after."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,9 +12,10 @@ from pitstop.refit.receiver.worker import RefitWorker
 
 
 class UpdateSession:
-    """Opening and closing one visits every layer, and for most models does nothing.
+    """Opens and closes SGLang's session around an update, and learns whether the model needs one.
 
-    So the first is watched, and if no rank touched a weight, `needed` turns false.
+    A session visits every layer, and for most models does nothing. So the first is watched, and if no rank touched a
+    weight, `needed` turns false.
     """
 
     def __init__(self, updater: Any, refit_worker: RefitWorker) -> None:

@@ -1,1 +1,1 @@
-"""vLLM, unmodified: an adapter, the module that starts it, a middleware for its API, and a plugin for its workers."""
+"""Runs vLLM unmodified, through an adapter, a module that starts it, middleware, and a plugin for its workers."""

@@ -1,4 +1,4 @@
-"""The controller's client of a vLLM server."""
+"""Calls a vLLM server from the controller."""
 
 from typing import Any, ClassVar
 
@@ -28,10 +28,14 @@ _RESERVED_FLAGS = {
 
 
 class _Logprobs(msgspec.Struct):
+    """Holds the logprobs of a choice's sampled tokens."""
+
     token_logprobs: list[float]
 
 
 class _Choice(msgspec.Struct):
+    """Holds one sample of a completion."""
+
     finish_reason: str
     token_ids: list[int]
     logprobs: _Logprobs
@@ -39,22 +43,32 @@ class _Choice(msgspec.Struct):
 
 
 class _Completion(msgspec.Struct):
+    """Holds the reply of `/v1/completions` to a request for samples."""
+
     choices: list[_Choice]
 
 
 class _Logprob(msgspec.Struct):
+    """Holds the logprob of one prompt token."""
+
     logprob: float
 
 
 class _Scored(msgspec.Struct):
+    """Holds the logprobs of one prompt's tokens."""
+
     prompt_logprobs: list[dict[int, _Logprob] | None]  # by token; the first has none
 
 
 class _Scores(msgspec.Struct):
+    """Holds the reply of `/v1/completions` to a request for prompt logprobs."""
+
     choices: list[_Scored]
 
 
 class VLLM:
+    """Implements the `Engine` protocol on vLLM's completions API and the routes that Pitstop adds."""
+
     module = "pitstop.engines.vllm.server"
     requires: ClassVar[dict[str, str]] = {"vllm": "vllm==0.33.0"}
     spans_nodes = True
@@ -86,7 +100,7 @@ class VLLM:
         return (await self._client.call("/pitstop/info", Empty(), EngineStatus, None)).progress
 
     async def generate(self, request: GenerateRequest) -> list[Sample]:
-        """A group is one request, which takes one seed: vLLM counts up from it for the other samples."""
+        """Samples a group in one request, which takes one seed: vLLM counts up from it for the other samples."""
         if 0 < request.temperature < _MIN_TEMPERATURE:
             raise InputError(
                 f"vLLM cannot sample at temperature {request.temperature:g}; use {_MIN_TEMPERATURE} or more"
@@ -114,7 +128,7 @@ class VLLM:
         return [self._sample(choice) for choice in choices * (count if greedy else 1)]
 
     async def score(self, request: ScoreRequest) -> list[list[float]]:
-        """vLLM's prompt logprobs bypass its prefix cache, and are the model's own in `processed_logprobs` mode too."""
+        """Scores by prompt logprobs, which bypass the prefix cache and are raw in `processed_logprobs` mode too."""
         body = {
             "prompt": [request.prompt + tokens for tokens in request.continuations],
             "prompt_logprobs": 0,

@@ -1,4 +1,4 @@
-"""The weight-transfer backend in each of vLLM's workers: a RefitWorker that traces the model's own loader."""
+"""Plugs a RefitWorker into each of vLLM's workers as a weight-transfer backend."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,8 @@ from pitstop.refit.receiver.worker import RefitWorker
 
 @dataclass
 class AttachInfo(WeightTransferInitInfo):
+    """Tells a worker which publisher to attach to."""
+
     address: str
     replica: str
     timeout_s: float
@@ -21,10 +23,14 @@ class AttachInfo(WeightTransferInitInfo):
 
 @dataclass
 class CommitInfo(WeightTransferUpdateInfo):
+    """Tells a worker which version to commit."""
+
     version: int
 
 
 class RefitBackend(WeightTransferEngine):
+    """Traces the model's own loader on attach, and writes each version into the weights in place."""
+
     init_info_cls, update_info_cls = AttachInfo, CommitInfo
     supports_draft_weight_update = False
 
@@ -43,10 +49,10 @@ class RefitBackend(WeightTransferEngine):
         self.refit_worker.commit(commit.version)
 
     def start_weight_update(self) -> None:
-        """Writes are in place. vLLM's layerwise reload would leave parameters without storage if one failed."""
+        """Does nothing. vLLM's layerwise reload would leave parameters without storage if a write failed."""
 
     def finish_weight_update(self) -> None:
-        """Nothing is derived from the weights: attaching has checked that."""
+        """Does nothing: the attach has checked that nothing is derived from the weights."""
 
     def shutdown(self) -> None:
-        """A RefitWorker lets go by itself when its publisher does."""
+        """Does nothing: a RefitWorker detaches by itself when its publisher closes."""

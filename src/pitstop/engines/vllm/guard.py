@@ -1,4 +1,4 @@
-"""Middleware that turns requests away before vLLM sees them."""
+"""Turns bad requests away, as middleware, before vLLM sees them."""
 
 import hmac
 import json

@@ -1,4 +1,4 @@
-"""Found by every vLLM process through the entry point group `vllm.general_plugins`. It loads nothing until chosen."""
+"""Registers the refit backend in every vLLM process, through `vllm.general_plugins`. It loads nothing until chosen."""
 
 from pitstop.announcement import announce_logged_failures
 

@@ -6,7 +6,7 @@ from pitstop.refit.errors import RefitError
 
 
 def check_settings(config: Any) -> None:
-    """Raises RefitError. `config` is the resolved one, in which `kv_offloading_size` has become a connector."""
+    """Raises RefitError for such a setting. `config` is resolved, so `kv_offloading_size` has become a connector."""
     if config.parallel_config.enable_eplb:
         raise RefitError(
             "enable_eplb takes experts out of the places to which a refit writes them, so start the server without it"

@@ -1,4 +1,4 @@
-"""A middleware that adds Pitstop's routes to vLLM's API server, and keeps weights that are not whole from resuming."""
+"""Adds Pitstop's routes to vLLM's API server, as middleware."""
 
 import asyncio
 from typing import Any
@@ -18,6 +18,8 @@ _INFO = "/pitstop/info"
 
 
 class RefitRoutes:
+    """Pauses the engine around each step of a refit, and keeps it from resuming while its weights are not whole."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self._lock = asyncio.Lock()  # so that nothing resumes between a write and its version

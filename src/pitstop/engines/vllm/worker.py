@@ -1,4 +1,4 @@
-"""Mixed into each of vLLM's workers by `--worker-extension-cls`, to drive the backend from the API server."""
+"""Lets vLLM's API server drive the refit backend in each worker."""
 
 import logging
 import textwrap
@@ -13,9 +13,13 @@ log = logging.getLogger("pitstop")
 
 
 class WorkerExtension:
+    """Adds the method `pitstop` to each of vLLM's workers, through `--worker-extension-cls`."""
+
     def pitstop(self, step: str, body: dict[str, Any]) -> str | None:
-        """Returns what went wrong, if anything. Were a rank to raise, vLLM would leave the other ranks' replies unread,
-        and give them to the next call."""
+        """Runs a step, and returns what went wrong, if anything.
+
+        Were a rank to raise, vLLM would leave the other ranks' replies unread, and give them to the next call.
+        """
         try:
             _STEPS[step](self, body)
         except (RefitError, WorkerError) as error:

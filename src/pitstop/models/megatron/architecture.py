@@ -1,4 +1,4 @@
-"""What Megatron needs to know of a model's config, and the refusal of all that it would compute differently.
+"""Reads what Megatron needs from a model's config, and refuses all that Megatron would compute differently.
 
 The controller runs these checks, so nothing here imports Megatron.
 """
@@ -16,6 +16,8 @@ _LLAMA3_ROPE = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_posit
 
 @dataclass(frozen=True)
 class Experts:
+    """Describes the routing of an MoE layer."""
+
     count: int
     per_token: int
     normalised: bool  # whether the chosen experts' weights are scaled to add up to 1
@@ -23,6 +25,8 @@ class Experts:
 
 @dataclass(frozen=True)
 class Architecture:
+    """Holds a model's sizes and features, and its family's table of parameters."""
+
     table: Table
     vocabulary: int
     context: int
@@ -69,7 +73,7 @@ class Architecture:
         return part.keys() <= self.table.keys()
 
     def check_layout(self, section: str, tp: int, pp: int = 1, ep: int = 1) -> None:
-        """`section` is that of the config keys to blame."""
+        """Refuses a parallel layout that does not divide the model. `section` is the config's table to name."""
         if ep > 1 and not self.experts:
             raise InputError(f"{section}.ep = {ep}, but the model has no experts")
         divided = [

@@ -1,4 +1,4 @@
-"""The attention kernel of the local layer spec."""
+"""Supplies the attention kernel of Megatron's local layer spec."""
 
 from typing import Any
 
@@ -8,8 +8,11 @@ from torch import nn
 
 
 class TorchAttention(nn.Module):
-    """Takes the place of Megatron's plain one, which stores every score, rounds it to the model's dtype, and masks
-    with -10000, a value that some models' real scores fall below."""
+    """Attends with torch's fused kernels.
+
+    Megatron's plain attention stores every score, rounds it to the model's dtype, and masks with -10000, a value that
+    some models' real scores fall below.
+    """
 
     def __init__(self, **_: Any) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Lets a layer of experts run under tensor parallelism in a model that has no sequence parallelism."""
+"""Lets an MoE layer run under tensor parallelism in a model that has no sequence parallelism."""
 
 from typing import Any
 
@@ -9,9 +9,11 @@ from megatron.core import tensor_parallel
 
 
 def scatter_tokens(layer: Any, group: dist.ProcessGroup) -> None:
-    """Megatron's layer expects each tensor-parallel rank to bring different tokens, but its local norms refuse
-    sequence parallelism. Fed the same tokens on every rank, it would count the experts' gradients once for each.
-    So the tokens are divided on the way in and gathered on the way out."""
+    """Divides the tokens between tensor-parallel ranks on the way into the layer, and gathers them on the way out.
+
+    Megatron's layer expects each rank to bring different tokens, but its local norms refuse sequence parallelism. Fed
+    the same tokens on every rank, it would count the experts' gradients once for each.
+    """
     forward = layer.forward
 
     def divided(hidden: torch.Tensor, **options: Any) -> tuple[torch.Tensor, None]:

@@ -1,4 +1,4 @@
-"""For each family of models, which checkpoint tensors each Megatron parameter consists of.
+"""Says, for each family of models, which checkpoint tensors each Megatron parameter consists of.
 
 Loading, saving, publishing and receiving all read these tables. In a name, `{layer}` and `{expert}` are indices.
 """
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 
 class Split(Enum):
-    """How a parameter is made from its sources and shared out between tensor-parallel ranks."""
+    """Says how a parameter is made from its sources and divided between tensor-parallel ranks."""
 
     WHOLE = auto()  # every rank has all of it
     COLUMNS = auto()
@@ -19,6 +19,8 @@ class Split(Enum):
 
 
 class Rule(NamedTuple):
+    """Names the checkpoint tensors of one Megatron parameter, and how they are split."""
+
     split: Split
     sources: tuple[str, ...]
 

@@ -21,7 +21,7 @@ _VOCABULARY_ALIGNMENT = 128  # of each rank's rows, for the GPU's matrix kernels
 
 
 def start_megatron(tp: int, pp: int = 1, ep: int = 1, *, seed: int, timeout_s: float) -> None:
-    """A collective, after torch.distributed has started. Ranks count through tp, then the data, then pp."""
+    """Makes Megatron's groups, as a collective of torch.distributed. Ranks count through tp, then data, then pp."""
     # Megatron compiles some small functions, and would do so again for the shapes of each new batch.
     torch.compiler.set_stance("force_eager")
     parallel_state.initialize_model_parallel(

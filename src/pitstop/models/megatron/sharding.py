@@ -1,4 +1,4 @@
-"""Which boxes of checkpoint tensors one tensor-parallel rank's parameter holds."""
+"""Works out which boxes of checkpoint tensors one tensor-parallel rank's parameter holds."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from pitstop.refit.layout.boxes import Box
 
 
 class RowRange(NamedTuple):
-    """Consecutive rows of a parameter, from `row` on, that are one box of a checkpoint tensor."""
+    """Maps consecutive rows of a parameter, from `row` on, to one box of a checkpoint tensor."""
 
     row: int
     name: str
@@ -20,7 +20,7 @@ class RowRange(NamedTuple):
 def row_ranges(
     split: Split, names: Sequence[str], local: tuple[int, ...], model: Architecture, rank: int, ranks: int
 ) -> Iterator[RowRange]:
-    """`local` is the parameter's shape on this rank. Rows that are in no run are padding."""
+    """Yields a parameter's ranges. `local` is its shape on this rank, and rows that are in no range are padding."""
     rows, *rest = local
     if split is Split.WHOLE:
         yield RowRange(0, names[0], local, Box.whole(local))
@@ -40,7 +40,7 @@ def row_ranges(
 
 
 def _stacking(split: Split, model: Architecture, ranks: int) -> list[tuple[int, int, int, int]]:
-    """The rows of all ranks from top to bottom, as (index of the source, its height, first row in it, rows)."""
+    """Lists the rows of all ranks from top to bottom, as (index of the source, its height, first row in it, rows)."""
     if split is Split.VOCABULARY:
         heights, turns = [model.vocabulary], 1
     elif split is Split.GATE_UP:

@@ -1,4 +1,4 @@
-"""One rank's Megatron parameters as boxes of checkpoint tensors: views, with nothing gathered or copied."""
+"""Lists one rank's Megatron parameters as boxes of checkpoint tensors, with nothing gathered or copied."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -18,9 +18,10 @@ View = Callable[[torch.Tensor], torch.Tensor]
 
 
 class MegatronWeights:
-    """With `once`, ranks that hold the same box each list a part of it, so that together they list the model once.
+    """Gives views of a rank's parameters under the checkpoint's names, for loading, saving and refits.
 
-    `view` gives the tensor that holds a parameter's values now.
+    With `once`, ranks that hold the same box each list a part of it, so that together they list the model once. `view`
+    gives the tensor that holds a parameter's values now.
     """
 
     def __init__(self, model: Any, architecture: Architecture, once: bool = False, view: View = torch.detach) -> None:
@@ -64,7 +65,7 @@ class MegatronWeights:
                     yield rows._replace(row=rows.row + first, box=rows.box.along(0, top + first, top + last))
 
     def _parsed(self, name: str) -> tuple[str, dict[str, int]]:
-        """A parameter's name as the table has it, and its indices in the whole model. Megatron counts within a rank."""
+        """Returns a parameter's name in the table, and its indices in the whole model. Megatron counts in a rank."""
         indices = {}
         if match := re.search(r"(?<=^decoder\.layers\.)\d+", name):
             layer = self._model.decoder.layers[int(match[0])]

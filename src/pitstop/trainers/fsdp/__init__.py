@@ -1,1 +1,1 @@
-"""The FSDP2 trainer, for any transformers causal language model."""
+"""The FSDP2 trainer trains any transformers causal language model, with data parallelism."""

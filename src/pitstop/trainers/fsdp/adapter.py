@@ -1,4 +1,4 @@
-"""What the controller knows of the FSDP2 trainer."""
+"""Adapts the FSDP2 trainer to the controller."""
 
 from typing import Any, ClassVar
 
@@ -7,6 +7,8 @@ from pitstop.errors import InputError
 
 
 class Fsdp:
+    """Says how the FSDP2 trainer starts, and refuses layouts and LoRA targets that it cannot train."""
+
     module = "pitstop.trainers.fsdp.learner"
     requires: ClassVar[dict[str, str]] = {}
 

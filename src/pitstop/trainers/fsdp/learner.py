@@ -1,4 +1,4 @@
-"""A transformers model sharded with FSDP2: float32 master weights, and compute in the run's dtype."""
+"""Trains a transformers model that is sharded with FSDP2."""
 
 import functools
 import math
@@ -32,11 +32,13 @@ if TYPE_CHECKING:
 
 
 class FsdpLearner:
+    """Implements `Learner` with AdamW on float32 master weights, and computes in the run's dtype."""
+
     def __init__(self, spec: TrainerSpec, device: torch.device, role: Role = "policy") -> None:
         config = spec.config
         self._dtype = getattr(torch, config.dtype)
         self._max_grad_norm = config.trainer.max_grad_norm
-        # In its stored dtype a checkpoint is mapped, not copied, so ranks share it until each has cut its shards.
+        # In its stored dtype a checkpoint is mapped, not copied, so ranks share it until each has taken its shards.
         model = load_model(spec.model, "float32" if config.dtype == "float32" else "auto")
         model.requires_grad_(role != "reference")
         if role == "policy" and dist.get_rank() == 0:
@@ -71,7 +73,7 @@ class FsdpLearner:
     def forward(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
         with torch.no_grad():
             outputs = list(map(self._network, micro_batches))
-        self._network.reshard()  # it would stay gathered for a backward pass, and so miss the next update
+        self._network.reshard()  # it would stay gathered for a backward pass, and so miss the next step
         return outputs
 
     def forward_base(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
@@ -158,7 +160,7 @@ def _lora_in(model: Any, config: Config) -> "Lora":
 
 
 def _cast(module: nn.Module, frozen: torch.dtype) -> nn.Module:
-    """What learns becomes float32. Parameters only: a rotary table must keep its precision."""
+    """Casts trainable parameters to float32, and others to `frozen`. Buffers such as rotary tables keep their dtype."""
     for parameter in module.parameters():
         if parameter.dtype != (dtype := torch.float32 if parameter.requires_grad else frozen):
             parameter.data = parameter.data.to(dtype)
@@ -170,7 +172,7 @@ def _whole(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _blocks(model: Any) -> list[nn.Module]:
-    """The decoder's layers: the members of its outermost module lists."""
+    """Returns the decoder's layers, which are the members of its outermost module lists."""
     blocks, pending = [], [model.get_decoder()]
     while pending:
         module = pending.pop()

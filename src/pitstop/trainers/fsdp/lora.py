@@ -1,4 +1,4 @@
-"""LoRA through peft: adapters that learn in a frozen model, and a plain copy of it into which they are merged."""
+"""Trains LoRA adapters in a frozen model through peft, and keeps a plain copy of the model with them merged in."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _ADAPTER = "default"  # peft's name for a model's first
 
 
 class Lora:
-    """Creating it puts adapters into `model`. Shard the model next, and then call `follow_shards`.
+    """Puts adapters into `model`. Shard the model next, and then call `follow_shards`.
 
     `merged` has the names and the class that the model had. It shares every tensor with the model but the adapted
     weights.
@@ -62,7 +62,7 @@ class Lora:
 
     @torch.no_grad()
     def merge(self) -> None:
-        """A collective, which gathers only the adapters."""
+        """Recomputes the adapted weights of `merged`. It is a collective, which gathers only the adapters."""
         for name, layer in self._layers.items():
             down, up = (_whole(factor) for factor in self._factors[name])  # [rank, in], [out, rank]
             left, right = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
@@ -73,7 +73,7 @@ class Lora:
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:
-        """peft's own switch also freezes the adapters, and FSDP notes at its first forward which parameters learn."""
+        """Scales the adapters to zero. peft's switch would freeze them, and FSDP notes only once which ones train."""
         for layer in self._layers.values():
             layer.set_scale(_ADAPTER, 0)
         try:
@@ -83,7 +83,7 @@ class Lora:
                 layer.set_scale(_ADAPTER, 1)
 
     def gathered(self) -> dict[str, torch.Tensor]:
-        """A collective. A copy of the adapters in host memory, under peft's names."""
+        """Returns a copy of the adapters in host memory, under peft's names. It is a collective."""
         return {
             f"base_model.model.{name}.lora_{side}.weight": _whole(factor.detach()).to("cpu", copy=True)
             for name, factors in self._factors.items()

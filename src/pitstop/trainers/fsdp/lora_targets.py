@@ -1,4 +1,4 @@
-"""Which layers of a model LoRA adapts."""
+"""Chooses the layers of a model that LoRA adapts."""
 
 import copy
 from collections import Counter
@@ -14,9 +14,9 @@ from pitstop.errors import InputError
 
 
 def find_targets(model: Any, targets: Sequence[str]) -> list[str]:
-    """The full names of the decoder's linear layers that end in one of the `targets` or, without any, of all.
+    """Returns the full names of the decoder's linear layers that end in one of `targets` or, without any, of all.
 
-    A layer whose weight is tied is not among them: merging into it would change its twin.
+    A layer whose weight is tied is left out: merging into it would change the layer that it is tied to.
     """
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     in_decoder = set(model.get_decoder().modules())
@@ -37,7 +37,7 @@ def find_targets(model: Any, targets: Sequence[str]) -> list[str]:
 
 
 def check_targets(model_config: Any, targets: Sequence[str]) -> None:
-    """Needs no weights. A decoder that cannot be built by itself is left for the trainer to check."""
+    """Checks targets with no weights loaded. A decoder that cannot be built alone is left for the trainer to check."""
     if type(model_config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(model_config), trust_remote_code=False)

@@ -1,4 +1,4 @@
-"""Logprobs and values from any transformers causal model, without ever holding the logits of a whole micro-batch."""
+"""Computes logprobs and values with any transformers causal model, never holding a whole micro-batch's logits."""
 
 import dataclasses
 from typing import Any
@@ -30,7 +30,7 @@ class Policy(nn.Module):
         self._chunk = max(1, chunk_logits // model.config.get_text_config().vocab_size)
 
     def forward(self, batch: MicroBatch) -> torch.Tensor:
-        """The logprob, after temperature, of each target."""
+        """Returns the logprob, after temperature, of each target."""
         # Samples that start alike are predicted from the same places. Finding those waits for the device, which has
         # nothing to do yet.
         distinct = [predictors.unique(return_inverse=True) for predictors in batch.predictors.split(self._chunk)]
@@ -64,7 +64,7 @@ class Policy(nn.Module):
 
 
 class Critic(nn.Module):
-    """The model's decoder under a new head, which starts at zero."""
+    """Predicts values with the model's decoder and a new head, which starts at zero."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -72,14 +72,16 @@ class Critic(nn.Module):
         self.head = nn.Parameter(torch.zeros(model.get_output_embeddings().weight.shape[1]))
 
     def forward(self, batch: MicroBatch) -> torch.Tensor:
-        """The value before each target."""
+        """Returns the value before each target."""
         hidden = self.decoder(**_arguments(batch)).last_hidden_state.flatten(0, 1)[batch.predictors]
         return hidden.float() @ self.head.float()
 
 
 class _TargetLogprobs(torch.autograd.Function):
-    """`log_softmax(logits / temperature)[rows, targets]`, whose gradient is made in the memory of the log-softmax.
-    Autograd would allocate and fill three more tensors of that size."""
+    """Computes `log_softmax(logits / temperature)[rows, targets]`.
+
+    Its gradient is made in the memory of the log-softmax. Autograd would fill three more tensors of that size.
+    """
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> torch.Tensor:

@@ -29,7 +29,7 @@ class CannotShare(Exception):
 
 
 def share_prefixes(model: Any) -> bool:
-    """Whether the model now takes `arguments_for(layout)`. If not, it is left as it was. Call before sharding.
+    """Makes the model take `arguments_for(layout)` and returns True, or leaves it as it was. Call it before sharding.
 
     No architecture is known by name. The model must ask for nothing but causal attention, perhaps in a window, and
     must give the same states for a few short sequences in one row as apart.
@@ -51,7 +51,7 @@ def share_prefixes(model: Any) -> bool:
 
 
 def arguments_for(layout: PrefixLayout) -> dict[str, Any]:
-    """The layout goes down to attention as an argument, so a layer that is recomputed gets the one it had."""
+    """Returns the model's arguments. The layout is one of them, so a recomputed layer gets the layout that it had."""
     row = layout.tokens[None]
     # Without a padding mask, transformers would take positions that fall back for the start of a new sequence.
     padding = torch.ones_like(row)
@@ -78,7 +78,7 @@ def _states(model: Any, **arguments: Any) -> torch.Tensor:
 
 
 class _InFloat32(TorchFunctionMode):
-    """Half precision would round by more than a fault may show. This widens one weight at a time, as it is used."""
+    """Computes in float32, widening one weight at a time. Half precision would round by more than a fault may show."""
 
     def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -90,7 +90,7 @@ class _InFloat32(TorchFunctionMode):
 
 @dataclass(frozen=True)
 class _Causal:
-    """Stands where a layer's mask would."""
+    """Takes the place of a layer's mask, and says that it is causal, perhaps within a window."""
 
     window: int | None
 

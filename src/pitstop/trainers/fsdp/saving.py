@@ -18,7 +18,10 @@ from pitstop.refit.model.huggingface import Loaded, destinations
 
 
 class Saver:
-    """Create it from the model as it was loaded, before adapters or sharding change that."""
+    """Gives a state dict the names of the source's tensors, and writes it with all else that the source had.
+
+    Create it from the model as it was loaded, before adapters or sharding change that.
+    """
 
     def __init__(self, model: Any, folder: Path, dtype: torch.dtype) -> None:
         self._skeleton, self._dtype = without_parameters(model, dtype), dtype
@@ -37,7 +40,7 @@ class Saver:
         self._source = SourceModel(folder, stored, [*(stored.keys() - loaded.keys()), *beside_text])
 
     def write(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
-        """`weights` is the model's state dict in host memory, in which tied keys have one tensor."""
+        """Writes the folder. `weights` is the state dict in host memory, in which tied keys have one tensor."""
         tensors = {name: weights[key] for name, key in self._keys.items()}
         named = set(map(id, tensors.values()))
         tensors |= self._converted({key: tensor for key, tensor in weights.items() if id(tensor) not in named})

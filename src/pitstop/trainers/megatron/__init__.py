@@ -1,1 +1,1 @@
-"""The Megatron-Core trainer, with tensor, pipeline, data and expert parallelism."""
+"""The Megatron-Core trainer trains with tensor, pipeline, data and expert parallelism."""

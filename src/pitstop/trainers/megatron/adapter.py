@@ -1,4 +1,4 @@
-"""What the controller knows of the Megatron trainer."""
+"""Adapts the Megatron trainer to the controller."""
 
 from typing import Any, ClassVar
 
@@ -8,6 +8,8 @@ from pitstop.models.megatron.architecture import Architecture
 
 
 class Megatron:
+    """Says how the Megatron trainer starts, and refuses models and layouts that it cannot train."""
+
     module = "pitstop.trainers.megatron.learner"
     requires: ClassVar[dict[str, str]] = {"megatron": "megatron-core", "triton": "triton"}
 

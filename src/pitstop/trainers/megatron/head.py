@@ -1,4 +1,4 @@
-"""Logprobs from a head whose vocabulary is divided between ranks, without the logits of a whole micro-batch."""
+"""Computes logprobs and values from the last hidden states, never holding a whole micro-batch's logits."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ CHUNK_LOGITS = 1 << 27  # 512 MiB in float32
 
 
 class LogprobHead:
-    """GPTModel's `output_processor`: runs the head only on positions that predict a sampled token."""
+    """Runs the vocabulary-parallel head only where a sampled token is predicted, as GPTModel's `output_processor`."""
 
     def __init__(self, vocabulary: int, temperature: float, chunk_logits: int = CHUNK_LOGITS) -> None:
         self._vocabulary, self._temperature, self._chunk_logits = vocabulary, temperature, chunk_logits
@@ -26,7 +26,7 @@ class LogprobHead:
         context: MicroBatch,
         **_: Any,
     ) -> torch.Tensor:
-        """The logprob, after temperature, of each of the micro-batch's targets."""
+        """Returns the logprob, after temperature, of each of the micro-batch's targets."""
         width = output_layer.output_size_per_partition
         first = parallel_state.get_tensor_model_parallel_rank() * width
         padding = torch.arange(first, first + width, device=hidden_states.device) >= self._vocabulary
@@ -44,14 +44,14 @@ class LogprobHead:
 
 
 class ValueHead(torch.nn.Module):
-    """The `output_processor` of a value model. It starts at zero, and is the same on every tensor-parallel rank."""
+    """Predicts values, as the `output_processor`. It starts at zero, and is the same on every tensor-parallel rank."""
 
     def __init__(self, hidden: int) -> None:
         super().__init__()
         self.weight = torch.nn.Parameter(torch.zeros(hidden))
 
     def forward(self, *, hidden_states: torch.Tensor, context: MicroBatch, **_: Any) -> torch.Tensor:
-        """The value before each of the micro-batch's targets."""
+        """Returns the value before each of the micro-batch's targets."""
         return _predictors(hidden_states, context).float() @ self.weight.float()
 
 

@@ -1,4 +1,4 @@
-"""A Megatron model under Megatron's DDP and distributed optimizer, which keeps float32 master weights."""
+"""Trains a model on Megatron-Core."""
 
 import functools
 import math
@@ -36,6 +36,8 @@ from pitstop.trainers.offload import HostCopies
 
 
 class MegatronLearner:
+    """Implements `Learner` on Megatron's DDP and distributed optimizer, which keeps float32 master weights."""
+
     def __init__(self, spec: TrainerSpec, device: torch.device, role: Role = "policy") -> None:
         config, trainer = spec.config, spec.config.trainer
         self._dtype = getattr(torch, config.dtype)
@@ -142,7 +144,7 @@ class MegatronLearner:
         self._copies.onload()
 
     def _read_source(self, folder: Path) -> None:
-        """A collective. The first rank keeps what no rank has loaded."""
+        """Keeps, on the first rank, the source's files and the tensors that no rank loaded. It is a collective."""
         inventory = self._boxes.inventory()
         loaded = [list(inventory.shapes)] * self._hosts.size()
         dist.all_gather_object(loaded, loaded[0], self._hosts)

@@ -13,12 +13,14 @@ from pitstop.trainers.prefix_layout import PrefixLayout
 
 @dataclass
 class _Packed(PackedSeqParams):
-    """Megatron hands this on to attention, and keeps it with each micro-batch for layers that are recomputed."""
+    """Carries a layout. Megatron hands it on to attention, and keeps it for layers that are recomputed."""
 
     layout: PrefixLayout | None = None
 
 
 class LayoutAttention(TorchAttention):
+    """Attends over a micro-batch's PrefixLayout if it has one, and otherwise over its padded rows."""
+
     def forward(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, masked: torch.Tensor | None, **options: Any
     ) -> torch.Tensor:

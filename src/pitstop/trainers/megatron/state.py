@@ -1,4 +1,4 @@
-"""The distributed optimizer's state as boxes of checkpoint tensors, which mean the same in every layout.
+"""Lists the distributed optimizer's state as boxes of checkpoint tensors, which mean the same in every layout.
 
 Megatron's own form that fits every layout gathers the whole state on each data-parallel rank. These are views.
 """
@@ -19,6 +19,8 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class OptimizerState:
+    """Gives a checkpoint views of this rank's master weights and Adam moments, and counts Adam's steps."""
+
     def __init__(self, optimizer: Any, row_ranges: Mapping[nn.Parameter, Sequence[RowRange]]) -> None:
         self._parts = [part for part in optimizer.chained_optimizers if not part.is_stub_optimizer]
         self._row_ranges = row_ranges
@@ -64,8 +66,10 @@ class OptimizerState:
 
 
 def _boxes(rows: RowRange, width: int, start: int, stop: int) -> Iterator[tuple[int, Box]]:
-    """What a run has of a parameter's flattened elements from `start` to `stop`: the end of a row, whole rows, and the
-    beginning of a row. Each box comes with the place of its first element."""
+    """Yields the boxes that `rows` has among a parameter's flattened elements from `start` to `stop`.
+
+    They are the end of a row, whole rows, and the beginning of a row. Each comes with the place of its first element.
+    """
     start, stop = max(start, rows.row * width), min(stop, (rows.row + rows.box.shape[0]) * width)
     if start >= stop:
         return
