@@ -60,12 +60,12 @@ def test_scores_come_in_bounded_pieces_up_to_the_end_of_the_context(family, monk
     runner, sizes = TransformersRunner(model := random_model(family, max_position_embeddings=32)), []
     asked = ScoreRequest([9, 8, 7], [list(range(29)), [4], [1, 2, 3]])
     with model.get_output_embeddings().register_forward_hook(lambda *seen: sizes.append(seen[-1].numel())):
-        scores = scoring.score(runner, asked, most_tokens=64)
+        scores = scoring.score(runner, asked, max_tokens=64)
     assert max(sizes) == 16 * VOCABULARY
     for tokens, logprobs in zip(asked.continuations, scores, strict=True):
         assert logprobs == pytest.approx(logprobs_of(model, asked.prompt, tokens).tolist(), abs=1e-4)
     with pytest.raises(InputError, match="come to 33 tokens"):
-        scoring.score(runner, ScoreRequest([1], [[1] * 32]), most_tokens=64)
+        scoring.score(runner, ScoreRequest([1], [[1] * 32]), max_tokens=64)
 
 
 def test_a_prompt_is_computed_once_and_a_late_request_joins_the_running_batch():

@@ -38,7 +38,7 @@ def test_bundles_give_each_place_its_path_and_keep_to_their_size(most, monkeypat
     layout, seen = PrefixLayout(forest(), torch.device("cpu")), []
     for bundle in layout.bundles:
         places, (queries, keys) = torch.arange(len(layout.tokens))[bundle.queries], bundle.bounds.diff().tolist()
-        assert (max(queries), max(keys)) == (bundle.most_queries, bundle.most_keys)
+        assert (max(queries), max(keys)) == (bundle.max_queries, bundle.max_keys)
         assert len(keys) == 1 or sum(keys) <= most
         for branch, path in zip(places.split(queries), bundle.keys.split(keys), strict=True):
             assert torch.equal(path[-len(branch) :], branch) and any(torch.equal(path, p) for p in layout.paths)
