@@ -6,9 +6,9 @@ import transformers
 from pitstop.config.load import load_config
 from pitstop.config.schema import EngineConfig, TrainerConfig
 from pitstop.controller.preflight.plan import make_plan
-from pitstop.engines.megatron.adapter import Megatron as MegatronEngine
+from pitstop.engines.megatron.adapter import MegatronEngine
 from pitstop.errors import InputError
-from pitstop.trainers.megatron.adapter import Megatron as MegatronTrainer
+from pitstop.trainers.megatron.adapter import MegatronTrainer
 from tests.support.cluster import ROOT
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 8192}

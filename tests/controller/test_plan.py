@@ -10,7 +10,7 @@ from pitstop.config.load import load_config
 from pitstop.config.schema import TrainerConfig
 from pitstop.controller.preflight.plan import make_plan
 from pitstop.errors import PitstopError
-from pitstop.trainers.megatron.adapter import Megatron
+from pitstop.trainers.megatron.adapter import MegatronTrainer
 from tests.support.cluster import ROOT
 from tests.support.models import save_model
 
@@ -98,7 +98,7 @@ def test_an_interpreter_without_the_engine_is_named(plan):
 
 def test_a_trainer_without_lora_refuses_it():
     with pytest.raises(PitstopError, match="the Megatron trainer has no LoRA"):
-        Megatron.check(TrainerConfig(lora_rank=8), None)
+        MegatronTrainer.check(TrainerConfig(lora_rank=8), None)
 
 
 def test_a_teacher_must_read_the_students_tokens_and_have_room_for_them(plan, tmp_path):

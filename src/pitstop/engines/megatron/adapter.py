@@ -8,7 +8,7 @@ from pitstop.engines.serving.client import ServingClient
 from pitstop.models.megatron.architecture import Architecture
 
 
-class Megatron(ServingClient):
+class MegatronEngine(ServingClient):
     """Says how the Megatron engine starts, and refuses models and layouts that it cannot run."""
 
     module = "pitstop.engines.megatron.server"

@@ -7,7 +7,7 @@ from pitstop.errors import InputError
 from pitstop.models.megatron.architecture import Architecture
 
 
-class Megatron:
+class MegatronTrainer:
     """Says how the Megatron trainer starts, and refuses models and layouts that it cannot train."""
 
     module = "pitstop.trainers.megatron.learner"
