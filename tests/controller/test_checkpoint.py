@@ -96,8 +96,8 @@ def test_the_trainers_restarts_are_counted_anew_after_twenty_further_steps():
 
 
 def test_a_checkpoint_of_a_later_format_is_refused_and_left_alone(run):
-    (folder_of(run, 4) / "checkpoint.json").write_text('{"format": 2}')
-    with pytest.raises(InputError, match="has format 2"):
+    (folder_of(run, 4) / "checkpoint.json").write_text('{"format": 3}')
+    with pytest.raises(InputError, match="has format 3"):
         newest_whole(run, pytest.fail)
     assert folder_of(run, 4).is_dir()
 

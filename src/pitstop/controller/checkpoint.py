@@ -22,7 +22,7 @@ from pitstop.models.huggingface import add_tokenizer
 from pitstop.protocols import Trainer
 from pitstop.run_folder import RunFolder
 
-FORMAT = 1
+FORMAT = 2  # in format 1, Megatron's state also has files of Megatron's own, which are not needed to read it
 # Reading a damaged checkpoint raises one of these. Any other OSError is a fault of the storage, which may pass.
 DAMAGE = (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError, msgspec.DecodeError)
 _MANIFEST, _POSITION = "checkpoint.json", "position.json"
