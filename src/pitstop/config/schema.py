@@ -229,7 +229,7 @@ class RefitConfig(Section):
     transport: Name = "auto"
     """A [transport](transports.md), or `auto`."""
     mode: Literal["auto", "staged", "streamed"] = "auto"
-    """`streamed` is for where a staged copy has no room; see [Refit](refit.md#modes)."""
+    """`streamed` is for where a staging buffer has no room; see [Refit](refit.md#modes)."""
     delta: Literal["auto", "on", "off"] = "auto"
     """`on` sends only what changed, `off` sends everything, and `auto` takes the faster; see [Deltas](deltas.md)."""
     relay: bool = True

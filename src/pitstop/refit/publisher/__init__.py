@@ -21,7 +21,7 @@ from pitstop.refit.net.hosts import LOOPBACK, host_id, is_loopback
 from pitstop.refit.net.server import MessageServer, listen
 from pitstop.refit.ops import memory
 from pitstop.refit.publisher.server import PublisherServer
-from pitstop.refit.publisher.source import SourceModel
+from pitstop.refit.publisher.source import PublishedModel
 from pitstop.refit.publisher.store import SnapshotStore
 
 log = logging.getLogger("pitstop.refit")
@@ -65,7 +65,7 @@ class Publisher:
         spare: Collection[str] = (),
     ) -> None:
         check_options(mode, bucket_mb, delta, keep)
-        self._source = source = SourceModel(model, dtype)
+        self._source = source = PublishedModel(model, dtype)
         on_gpu = source.device.type == "cuda"
         self.version, self._published = 0, False
         self._publishing = threading.Lock()  # a receiver can have a version before `publish` has counted it
@@ -156,7 +156,7 @@ def _gather_addresses(
     return rank, Address(tokens[0], endpoints), any(gpus)
 
 
-def _has_room(nbytes: int, source: SourceModel, transport: transports.Transport) -> bool:
+def _has_room(nbytes: int, source: PublishedModel, transport: transports.Transport) -> bool:
     """Says whether a snapshot fits beside the gradients and two Adam moments, which a trainer allocates later."""
     home = torch.device("cpu") if transport.in_host_memory else source.device
     to_come = 3 * source.changing_bytes if home == source.device else 0

@@ -13,7 +13,7 @@ from pitstop.refit.layout.shards import Shard, Shards, by_name, dtype_name
 from pitstop.refit.model.inventory import Inventory, StateDictView, Weights
 
 
-class SourceModel:
+class PublishedModel:
     """Gives a model's shards as they lie now, and refuses a change to their names, shapes, dtypes or tying.
 
     It keeps no tensor of the model alive, so that a trainer that offloads does free its memory.
