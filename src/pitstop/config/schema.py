@@ -138,7 +138,7 @@ class AlgorithmConfig(Section):
     """Weights tokens by the trainer's probability over the engine's, up to this. Default: 2 with staleness, or none."""
     max_logprob_gap: PositiveFloat | None = None
     """The mean gap between the trainer's logprobs and an engine's that stops the run; see
-    [the check](training.md#the-check-on-every-step). Default: by the dtype and the run's earlier steps."""
+    [the check](training.md#the-logprob-mismatch-check). Default: by the dtype and the run's earlier steps."""
 
 
 class TrainerConfig(Section):
@@ -149,7 +149,7 @@ class TrainerConfig(Section):
     ranks: PositiveInt = 1
     """Trainer processes. On GPUs each takes one. Default: tp x pp x ep."""
     tp: PositiveInt = 1
-    """Tensor-parallel ranks, for [Megatron](megatron.md)."""
+    """Tensor-parallel ranks, for [Megatron](trainer.md#megatron)."""
     pp: PositiveInt = 1
     """Pipeline stages, likewise."""
     ep: PositiveInt = 1
@@ -178,7 +178,7 @@ class TrainerConfig(Section):
     offload: bool = False
     """Keep parameters and optimizer state in host memory between steps."""
     lora_rank: NonNegativeInt = 0
-    """Above 0, train only a [LoRA](lora.md) adapter of this rank."""
+    """Above 0, train only a [LoRA](trainer.md#lora) adapter of this rank."""
     lora_alpha: PositiveFloat = 32.0
     """The adapter is scaled by this over its rank."""
     lora_targets: list[Name] = []
@@ -227,13 +227,14 @@ class RefitConfig(Section):
     """Says how new weights get from the trainer to the engines."""
 
     transport: Name = "auto"
-    """A [transport](transports.md), or `auto`."""
+    """A [transport](refit.md#transports), or `auto`."""
     mode: Literal["auto", "staged", "streamed"] = "auto"
     """`streamed` is for where a staging buffer has no room; see [Refit](refit.md#modes)."""
     delta: Literal["auto", "on", "off"] = "auto"
-    """`on` sends only what changed, `off` sends everything, and `auto` takes the faster; see [Deltas](deltas.md)."""
+    """`on` sends only what changed, `off` sends everything, and `auto` takes the faster; see
+    [Deltas](refit.md#deltas)."""
     relay: bool = True
-    """Replicas pass a version on to each other; see [Relay](deltas.md#relay)."""
+    """Replicas pass a version on to each other; see [Relay](refit.md#relay)."""
     bucket_mb: PositiveFloat = 256.0
     """The largest size, in MiB, of the units that are fetched and verified."""
     folder: Name | None = None
@@ -275,7 +276,7 @@ class Config(Section):
     keep_checkpoints: PositiveInt = 3
     """How many of the newest are kept."""
     trackers: list[Literal["tensorboard", "wandb"]] = []
-    """These [get the metrics](reports.md) as well."""
+    """These [get the metrics](training.md#reports) as well."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is `cuda` if there is a GPU."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"

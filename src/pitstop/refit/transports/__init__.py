@@ -1,6 +1,6 @@
 """Transports move byte ranges from a publisher's memory to a receiver. They know nothing of models or engines.
 
-To add one, subclass `Transport`, `Region` and `Reader`. docs/transports.md has an example.
+To add one, subclass `Transport`, `Region` and `Reader`. docs/refit.md#transports has an example.
 """
 
 import os
