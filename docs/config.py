@@ -1,4 +1,4 @@
-"""Writes the table of keys in config.md from the schema, src/pitstop/config.py.
+"""Writes the table of keys in config.md from the schema, src/pitstop/config/schema.py.
 
 python docs/config.py
 """
@@ -24,7 +24,7 @@ def updated(page: str) -> str:
             raise SystemExit(f"describe {key} in a docstring below it")
         meaning, _, stated = " ".join(field["description"].split()).partition(" Default: ")
         if (inherited := key.replace("teacher.", "engine.")) != key and keys.get(inherited) == field:
-            meaning = f"As `{inherited}`, for the teacher."
+            meaning = f"Does for the teacher's servers what `{inherited}` does for the policy's."
         table.append(f"| `{key}` | {takes(field)} | {stated.removesuffix('.') or default(field)} | {meaning} |\n")
     return re.sub(r"^\| Key \|.*\n(\|.*\n)*", lambda _: "".join(table), page, count=1, flags=re.MULTILINE)
 

@@ -40,151 +40,171 @@ class DataConfig(Section):
     """Says where the tasks are, and how their rows become prompts."""
 
     train: Name | Names
-    """The [tasks](data.md): a file, a glob, `hf:NAME:SUBSET:SPLIT`, `gym:NAME`, or a list of these."""
+    """Names the [tasks](data.md) to train on: a file, a glob, a hub dataset as `hf:NAME:SUBSET:SPLIT`, a reasoning-gym
+    generator as `gym:NAME`, or a list of these."""
     eval: str | Names | None = None
-    """Held-out tasks, named likewise. They are answered greedily before and after training."""
+    """Names the validation tasks, in any form that `data.train` takes. The model answers them greedily before and after
+    training, and is never trained on them."""
     prompt_column: Name | None = None
-    """The column with the prompt. Default: found by name."""
+    """Names the column of the data that holds the prompt. Default: found by its [usual names](data.md#columns)."""
     answer_column: Name | None = None
-    """The column with the answer. A dot reaches into a column, as in `extra_info.answer`. Default: found by name."""
+    """Names the column of the data that holds the correct answer. A dot selects a field inside a column, as in
+    `extra_info.answer`. Default: found by its [usual names](data.md#columns)."""
     prompt_template: Name | None = None
-    """Makes the prompt from several columns, as in `"{Body} {Question}"`."""
+    """Builds each prompt from [several columns](data.md#a-prompt-in-several-columns), as in `"{Body} {Question}"`."""
     template_args: dict[str, Any] = {}
-    """Arguments for the chat template, such as `{ enable_thinking = false }`. A row's `chat_template_kwargs` overrides
-    them."""
+    """Passes arguments to the model's chat template, such as `{ enable_thinking = false }`. A row's own
+    `chat_template_kwargs` column overrides them."""
     system: str | None = None
-    """A system turn for prompts that have none. `""` displaces the chat template's default one."""
+    """Adds this system message to every prompt that has none. An empty one, `""`, replaces the chat template's default
+    system message."""
     max_prompt_tokens: PositiveInt | None = None
-    """Tasks with longer prompts are skipped, and counted. No prompt is ever cut."""
+    """Skips the tasks whose prompts have more tokens than this, and says how many. No prompt is ever truncated."""
 
 
 class RewardConfig(Section):
     """Names the reward functions, and weighs them."""
 
     functions: list[Name] = ["math"]
-    """[Built-in rewards](rewards.md) by name, and your own as `file.py:function` or `module:function`. With `distill`
-    or an `environment.function`, the default is none."""
+    """Lists the [reward functions](rewards.md): built-in ones by name, and your own as `file.py:function` or
+    `module:function`. With `distill` or an `environment.function`, the default is none."""
     weights: list[float] = []
-    """A weight for each function, in their order. Default: 1 each."""
+    """Gives each of `reward.functions` a weight, in the same order. An episode's reward is the weighted sum. Default: 1
+    each."""
     timeout_s: Seconds = 60.0
-    """For each call of a function."""
+    """Limits one call of a reward function to this many seconds."""
 
 
 class RolloutConfig(Section):
     """Says how much each step samples, and at which temperature."""
 
     prompts: PositiveInt = 8
-    """Prompts in a step."""
+    """Sets how many prompts each step takes. A step's batch has `rollout.prompts` x `rollout.samples` episodes."""
     samples: Annotated[int, Field(ge=1, le=4096)] = 8
-    """Samples of each prompt."""
+    """Sets the group size: how many episodes are sampled for each prompt."""
     max_tokens: PositiveInt = 256
-    """The longest completion, or turn."""
+    """Limits each reply of the model to this many tokens. In a multi-turn episode, the limit is for each turn."""
     temperature: Annotated[float, Field(ge=1e-3, le=1e6)] = 1.0
-    """Sampling is never truncated by top-p or top-k."""
+    """Sets the sampling temperature for training. Sampling is never truncated by top-p or top-k."""
 
 
 class EnvironmentConfig(Section):
     """Names the environment and the tools of multi-turn episodes, and sets their limits."""
 
     function: Name | None = None
-    """An [environment](environments.md), as `file.py:function`."""
+    """Names your [environment](environments.md), an async function that plays one episode, as `file.py:function`."""
     tools: list[Name] = []
-    """Functions that the model may call, each as `file.py:function`."""
+    """Lists the Python functions that the model may call as [tools](environments.md), each as `file.py:function`."""
     max_turns: PositiveInt = 8
-    """The model's replies in an episode."""
+    """Limits how many times the model may reply in one episode."""
     max_tokens: PositiveInt | None = None
-    """The whole context of an episode. Default: the model's context."""
+    """Limits an episode's whole context, with its prompt, replies and tool results, to this many tokens. Default: the
+    model's context length."""
     max_tool_tokens: PositiveInt = 1024
-    """A tool's output is cut to this."""
+    """Truncates each result of a tool to this many tokens."""
     tool_timeout_s: Seconds = 60.0
-    """For each call of a tool."""
+    """Limits one call of a tool to this many seconds, and also an environment's own work between two turns."""
 
 
 class AlgorithmConfig(Section):
     """Chooses the advantage, the loss and the updates. A setting that is None takes the named algorithm's value."""
 
     name: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce++", "ppo", "distill"] = "grpo"
-    """See [Algorithms](algorithms.md)."""
+    """Chooses the [algorithm](algorithms.md), which sets the advantage, the loss, and the defaults of the other keys of
+    `[algorithm]`."""
     advantage: Name | None = None
-    """Your own, as `file.py:function`. Default: by name."""
+    """Replaces the algorithm's advantage with [your own function](algorithms.md#your-own) of a group's rewards, given
+    as `file.py:function`. Default: set by `algorithm.name`."""
     loss: Name | None = None
-    """Your own, as `file.py:function`. Default: by name."""
+    """Replaces the algorithm's loss with [your own function](algorithms.md#your-own), given as `file.py:function`.
+    Default: set by `algorithm.name`."""
     average: Average | None = None
-    """How tokens' losses are averaged. Default: by name."""
+    """Chooses how the losses of the tokens are [averaged](algorithms.md) into the loss of an update. Default: set by
+    `algorithm.name`."""
     clip_low: Share | None = None
-    """Ratios are clipped at 1 less this. Default: by name."""
+    """Sets the lower bound of the importance ratio in the loss to 1 - `clip_low`. Default: set by `algorithm.name`."""
     clip_high: NonNegativeFloat | None = None
-    """Ratios are clipped at 1 plus this. Default: by name."""
+    """Sets the upper bound of the importance ratio in the loss to 1 + `clip_high`. Default: set by `algorithm.name`."""
     kl: NonNegativeFloat = 0.0
-    """The weight of the KL to the starting model. Above 0, the trainer keeps that model."""
+    """Sets the coefficient of the KL penalty, which keeps the policy near the starting model. Above 0, the trainer also
+    holds that model as a frozen reference."""
     mini_batches: PositiveInt = 1
-    """Parts of a batch, each with its own update."""
+    """Splits each step's batch into this many mini-batches, each of which makes one update of the optimizer."""
     epochs: PositiveInt = 1
-    """Passes over a batch."""
+    """Sets how many times the trainer goes through each step's batch, as PPO's epochs do. It does not count passes over
+    the dataset."""
     resamples: NonNegativeInt | None = None
-    """Rounds in which groups of equal rewards are replaced by new prompts. Default: 4 for `dapo`, or 0."""
+    """Turns on dynamic sampling: a group whose rewards are all equal is replaced by a new prompt, for at most this many
+    rounds in a step. Default: 4 for `dapo`, otherwise 0."""
     overlong_tokens: NonNegativeInt | None = None
-    """Over so many tokens before the limit, a penalty grows to 1. Default: a fifth of `rollout.max_tokens` for `dapo`,
-    or 0."""
+    """Penalises a reply that comes within this many tokens of `rollout.max_tokens`. The penalty grows from 0 to 1 at
+    the limit, and is taken from the reward. Default: a fifth of `rollout.max_tokens` for `dapo`, otherwise 0."""
     gamma: Share = 1.0
-    """The discount for each token, in `ppo` and `reinforce++`."""
+    """Sets the factor by which `ppo` and `reinforce++` discount later rewards, for each token."""
     gae_lambda: Share = 0.95
-    """GAE's, in `ppo`."""
+    """Sets lambda of generalised advantage estimation (GAE) in `ppo`. A lower one relies more on the value model."""
     value_lr: NonNegativeFloat = 1e-5
-    """The value model's peak learning rate, in `ppo`."""
+    """Sets the peak learning rate of the value model (the critic) in `ppo`."""
     max_staleness: Annotated[int, Field(ge=0, le=64)] = 0
-    """How many versions generation may [run ahead](asynchronous.md). At 0, it and training take turns."""
+    """Turns on [asynchronous training](asynchronous.md): a token may be trained on up to this many weight versions
+    after it was sampled. At 0, generation and training take turns."""
     importance_cap: Annotated[float, Field(ge=1)] | None = None
-    """Weights tokens by the trainer's probability over the engine's, up to this. Default: 2 with staleness, or none."""
+    """Turns on truncated importance sampling: each token's loss is weighted by the trainer's probability of the token
+    over the engine's, up to this cap. Default: 2 if `algorithm.max_staleness` is above 0, otherwise off."""
     max_logprob_gap: PositiveFloat | None = None
-    """The mean gap between the trainer's logprobs and an engine's that stops the run; see
-    [the check](training.md#the-logprob-mismatch-check). Default: by the dtype and the run's earlier steps."""
+    """Stops the run if the trainer's and an engine's logprobs of the same tokens
+    [differ](training.md#the-logprob-mismatch-check) by more than this on average. Default: worked out from the dtype
+    and the run's earlier steps."""
 
 
 class TrainerConfig(Section):
     """Chooses the training backend, its parallel layout and its optimizer."""
 
     backend: Name = "fsdp"
-    """A trainer's name, or `module:Class`."""
+    """Chooses the [training backend](trainer.md): `fsdp`, `megatron`, or your own as `module:Class`."""
     ranks: PositiveInt = 1
-    """Trainer processes. On GPUs each takes one. Default: tp x pp x ep."""
+    """Sets how many trainer processes run in all. On GPUs, each takes one GPU. Default: tp x pp x ep."""
     tp: PositiveInt = 1
-    """Tensor-parallel ranks, for [Megatron](trainer.md#megatron)."""
+    """Sets the tensor-parallel size of the [Megatron](trainer.md#megatron) trainer: how many ranks share each layer."""
     pp: PositiveInt = 1
-    """Pipeline stages, likewise."""
+    """Sets the pipeline-parallel size of the Megatron trainer: into how many stages the layers are split."""
     ep: PositiveInt = 1
-    """Expert-parallel ranks, likewise."""
+    """Sets the expert-parallel size of the Megatron trainer: how many ranks share the experts of an MoE model."""
     python: Name | None = None
-    """The trainer's interpreter. It needs Pitstop installed. Default: this one."""
+    """Names the Python interpreter that runs the trainer. Its environment needs Pitstop installed. Default: the one
+    that runs `pitstop`."""
     lr: NonNegativeFloat = 1e-6
-    """AdamW's peak learning rate."""
+    """Sets the peak learning rate of the optimizer, which is AdamW."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """`linear` and `cosine` take the rate down to zero."""
+    """Chooses how the learning rate changes after the warm-up. `linear` and `cosine` lower it towards zero at the end
+    of the run."""
     warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate rises linearly."""
+    """Raises the learning rate linearly to its peak over this many steps at the start of the run."""
     betas: Annotated[list[Beta], Field(min_length=2, max_length=2)] = [0.9, 0.999]
-    """AdamW's."""
+    """Sets AdamW's two betas: the decay rates of its running means of the gradient and of its square."""
     weight_decay: NonNegativeFloat = 0.0
-    """AdamW's, on every parameter."""
+    """Sets AdamW's weight decay, which applies to every parameter that trains."""
     max_grad_norm: PositiveFloat = 1.0
-    """The gradient is clipped to this norm."""
+    """Clips the gradient to this norm before each update."""
     micro_batch_tokens: PositiveInt = 4096
-    """Tokens in a forward pass on one rank, as [packed](trainer.md). A longer sequence goes alone. It changes memory
-    use, not the gradient."""
+    """Limits the tokens that one rank [packs](trainer.md#sequence-packing) into one forward pass; a longer sequence
+    gets a pass of its own. Lower it to save memory. It does not change the gradient."""
     share_prefix: bool = True
-    """Compute each prompt once for its group, where the model allows."""
+    """Computes a prompt once for all the episodes of its group, where the model allows that."""
     gradient_checkpointing: bool = False
-    """Recompute each layer in the backward pass, to save memory."""
+    """Saves memory by computing each layer's activations again in the backward pass."""
     offload: bool = False
-    """Keep parameters and optimizer state in host memory between steps."""
+    """Moves the trainer's weights and optimizer state to host memory between steps, which frees the GPU for
+    generation."""
     lora_rank: NonNegativeInt = 0
-    """Above 0, train only a [LoRA](trainer.md#lora) adapter of this rank."""
+    """Trains only [LoRA](trainer.md#lora) adapters of this rank. At 0, the whole model trains."""
     lora_alpha: PositiveFloat = 32.0
-    """The adapter is scaled by this over its rank."""
+    """Scales the output of each LoRA adapter by `lora_alpha / lora_rank`."""
     lora_targets: list[Name] = []
-    """Names of the layers to adapt, such as `q_proj`. Default: all linear layers of the decoder."""
+    """Lists the layers that get a LoRA adapter, by the end of their names, such as `q_proj`. Default: all linear layers
+    of the decoder."""
     timeout_s: Seconds = 1800.0
-    """For the trainer to start, and for each call to it."""
+    """Allows the trainer this many seconds to start, and as many to answer each call."""
 
     @model_validator(mode="before")
     @classmethod
@@ -199,89 +219,101 @@ class EngineConfig(Section):
     """Chooses the inference backend, and the replicas to start or to use."""
 
     backend: Name = "builtin"
-    """An engine's name, or `module:Class`."""
+    """Chooses the [inference engine](engines.md): `builtin`, `sglang`, `vllm`, `megatron`, or your own as
+    `module:Class`."""
     replicas: PositiveInt = 1
-    """Servers to start."""
+    """Sets how many inference servers to start. Each has a whole copy of the model."""
     tp: PositiveInt = 1
-    """Tensor-parallel ranks in each."""
+    """Sets the tensor-parallel size of each inference server: how many ranks share its copy of the model."""
     python: Name | None = None
-    """The engine's interpreter. It needs Pitstop installed. Default: this one."""
+    """Names the Python interpreter that runs the inference servers. Its environment needs Pitstop installed. Default:
+    the one that runs `pitstop`."""
     urls: list[Name] = []
-    """Running servers to use instead of starting any."""
+    """Lists inference servers that are [already running](engines.md#attaching-to-running-servers), to use instead of
+    starting any."""
     args: dict[str, Any] | list[str] = {}
-    """The engine's own settings; see [Engines](engines.md). Override one with `engine.args.name=value`."""
+    """Passes the [engine's own settings](engines.md) to each inference server. On the command line, set one as
+    `engine.args.name=value`."""
     timeout_s: Seconds = 1800.0
-    """For a server to start, and for a replica that has requests to go without [progress](recovery.md). A request
-    itself may take any time."""
+    """Allows an inference server this many seconds to start. One that has requests and makes no progress for as long
+    counts as [lost](recovery.md). A request itself may take any time."""
 
 
 class TeacherConfig(EngineConfig):
     """Names the teacher in distillation, and the servers that run it."""
 
     model: Name | None = None
-    """The teacher in `distill`: a hub name or a folder, with the student's tokenizer. Its servers' weights are never
-    touched."""
+    """Names the teacher for [distillation](algorithms.md#distillation), as a hub name or a folder. It must have the
+    student's tokenizer. The weights of its servers are never changed."""
 
 
 class RefitConfig(Section):
     """Says how new weights get from the trainer to the engines."""
 
     transport: Name = "auto"
-    """A [transport](refit.md#transports), or `auto`."""
+    """Chooses how new weights [travel](refit.md#transports) from the trainer to the engines: `shm`, `cuda_ipc`, `nixl`,
+    `collective`, `disk`, or your own as `module:Class`. `auto` chooses by where they run."""
     mode: Literal["auto", "staged", "streamed"] = "auto"
-    """`streamed` is for where a staging buffer has no room; see [Refit](refit.md#modes)."""
+    """Chooses [when new weights travel](refit.md#modes). `staged` fetches them while the engines generate, into extra
+    memory. `streamed` needs little memory, and pauses generation for the whole transfer. `auto` stages if there is
+    room."""
     delta: Literal["auto", "on", "off"] = "auto"
-    """`on` sends only what changed, `off` sends everything, and `auto` takes the faster; see
-    [Deltas](refit.md#deltas)."""
+    """Chooses whether a refit sends [only the weights that changed](refit.md#deltas) (`on`), all weights (`off`), or
+    whichever is faster (`auto`)."""
     relay: bool = True
-    """Replicas pass a version on to each other; see [Relay](refit.md#relay)."""
+    """Lets replicas [pass new weights on](refit.md#relay) to each other, so that the trainer sends them only once."""
     bucket_mb: PositiveFloat = 256.0
-    """The largest size, in MiB, of the units that are fetched and verified."""
+    """Limits the size, in MiB, of the buckets in which new weights are fetched and verified."""
     folder: Name | None = None
-    """Where the `disk` transport stores versions. Default: `<out>/published`."""
+    """Names the folder in which the `disk` transport stores versions of the weights. Default: `<out>/published`."""
     keep: PositiveInt = 2
-    """How many of them it keeps."""
+    """Sets how many of the newest versions of the weights the `disk` transport keeps."""
     timeout_s: Seconds = 300.0
-    """For each phase of a refit."""
+    """Limits each phase of a refit, such as fetching the weights or writing them, to this many seconds."""
 
 
 class ClusterConfig(Section):
     """Says where the workers run, and what happens when one is lost."""
 
     launcher: Name = "local"
-    """`local`, [`ray`](clusters.md), or `module:Class`."""
+    """Chooses where the run's processes start: `local` on this machine, `ray` on a [Ray cluster](clusters.md), or by
+    your own launcher as `module:Class`."""
     colocate: bool = False
-    """Put the engines on the trainer's GPUs, and free their memory while it trains."""
+    """Puts the engines on the trainer's GPUs, and frees their memory while it trains."""
     restarts: NonNegativeInt = 3
-    """How often each replica, and the trainer, is [started again](recovery.md) after it is lost. The count resets
-    after 20 healthy steps."""
+    """Limits how many times each replica, and the trainer, is [restarted](recovery.md) after it is lost. Each count
+    starts again after 20 steps without a loss."""
     patience_s: Seconds = 60.0
-    """How long a worker may leave a health check unanswered."""
+    """Counts a replica or the trainer as lost once it has not answered a health check for this many seconds. The run
+    waits as long for a lost server to come back, or for a spare node."""
 
 
 class Config(Section):
     """Holds every setting of a run."""
 
     model: Name
-    """A hub name, or a Hugging Face folder. Models that need their own code are not run."""
+    """Names the model to train, as a Hugging Face hub name or a folder. A model that needs `trust_remote_code` is not
+    run."""
     out: Name
-    """The run's folder. It must not hold another run. Default: `runs/<config's name>`."""
+    """Names the folder for the run's metrics, checkpoints and final model. If it holds this run already, the run
+    resumes; it must not hold another. Default: `runs/<config's name>`."""
     steps: PositiveInt = 100
-    """Batches to learn from."""
+    """Sets the length of the run. Each step samples one batch of episodes and learns from it."""
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
-    """Sets the order of tasks, and the sampling."""
+    """Seeds the order of the tasks, the sampling and the trainer's random numbers."""
     checkpoint_every: NonNegativeInt = 50
-    """Steps between [checkpoints](recovery.md); 0 for none but the one that a run writes when a signal or an error
-    ends it."""
+    """Writes a [checkpoint](recovery.md#checkpoints) every so many steps, and after the last. At 0, the run writes one
+    only when a signal or an error ends it."""
     keep_checkpoints: PositiveInt = 3
-    """How many of the newest are kept."""
+    """Sets how many of the newest checkpoints are kept. Older ones are deleted."""
     trackers: list[Literal["tensorboard", "wandb"]] = []
-    """These [get the metrics](training.md#reports) as well."""
+    """Sends the metrics to [TensorBoard or Weights & Biases](training.md#tensorboard-and-weights--biases), as well as
+    to the run's folder."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` is `cuda` if there is a GPU."""
+    """Chooses whether the trainer and the engines run on CPUs or on GPUs. `auto` takes `cuda` if there is a GPU."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of compute, the engines and the saved model. `auto` is `float32` on a CPU and `bfloat16` on a GPU. Master weights
-    are always float32."""
+    """Sets the precision in which the trainer and the engines compute, and in which the model is saved. `auto` is
+    `float32` on a CPU and `bfloat16` on a GPU. The trainer's master weights are always float32."""
     data: DataConfig
     reward: RewardConfig = RewardConfig()
     rollout: RolloutConfig = RolloutConfig()
