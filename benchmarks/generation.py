@@ -13,7 +13,7 @@ from pitstop.engines.builtin.runner import TransformersRunner
 from pitstop.engines.serving.args import Args
 from pitstop.engines.serving.scheduler import Scheduler
 from pitstop.models.huggingface import download_model, load_model
-from pitstop.protocols import GenerateRequest
+from pitstop.protocols import GenerateRequest, SamplingParams
 
 PROMPTS, SAMPLES, PROMPT_TOKENS, NEW_TOKENS = 4, 8, 22, 16
 
@@ -21,7 +21,7 @@ PROMPTS, SAMPLES, PROMPT_TOKENS, NEW_TOKENS = 4, 8, 22, 16
 def builtin(model, prompts):
     scheduler = Scheduler(TransformersRunner(model), Args())
     for prompt in prompts.tolist():
-        scheduler.add(GenerateRequest(prompt, list(range(SAMPLES)), NEW_TOKENS, 1.0))
+        scheduler.add(GenerateRequest(prompt, list(range(SAMPLES)), SamplingParams(NEW_TOKENS, 1.0)))
     while scheduler.busy:
         scheduler.step()
 

@@ -18,11 +18,12 @@ import psutil
 from pitstop.concurrency import together
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.router import Route
-from pitstop.protocols import Example, GenerateRequest, Sample, Trajectory
+from pitstop.protocols import GenerateRequest, LossSpec, SamplingParams
+from pitstop.trajectory import Example, Sample, Trajectory
 from tests.support.cluster import PYTHONS, Cluster, config_for
 from tests.support.models import save_model
 
-LESSON = [Example(Trajectory.of([1, 2], Sample([3, 4], [0, 0], [0, 0])), 0.5, [1, 1])]
+EXAMPLES = [Example([Trajectory.of([1, 2], Sample.of([3, 4], [0, 0], [0, 0]))], 0.5, 1.0)]
 SPARE_REFITS = 10
 
 
@@ -37,7 +38,7 @@ async def start_workers(cluster, model, engine, replicas, transport):
     async def step():
         await fleet.refit(version := next(versions))
         assert fleet.replicas == started, [await fleet.dropped(each) for each in started if each not in fleet.replicas]
-        await trainer.forward_backward(LESSON)
+        await trainer.forward_backward(EXAMPLES, LossSpec())
         await trainer.optim_step(1e-4)
         await trainer.publish(version + 1)
         return version
@@ -49,7 +50,7 @@ async def start_workers(cluster, model, engine, replicas, transport):
 
 async def ask(fleet, seed, tokens):
     async with Route(fleet, 1) as route:
-        request = GenerateRequest([seed % 256, 1, 2], [seed], tokens, 1.0)
+        request = GenerateRequest([seed % 256, 1, 2], [seed], SamplingParams(tokens, 1.0))
         return (await route.ask(lambda engine: engine.generate(request)))[0]
 
 

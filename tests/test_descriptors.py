@@ -21,13 +21,14 @@ from pitstop.fleet.monitor import HealthMonitor, ManagedReplica
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
 from pitstop.fleet.router import Route
-from pitstop.protocols import EngineInfo, GenerateRequest, Sample
+from pitstop.protocols import EngineInfo, GenerateRequest, SamplingParams
 from pitstop.refit.net import messages
 from pitstop.refit.net.channel import Channel, Deadline
 from pitstop.refit.net.server import MessageServer, listen
+from pitstop.trajectory import Sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
-REQUEST = GenerateRequest([1], [0], 1, 1.0)
+REQUEST = GenerateRequest([1], [0], SamplingParams(1, 1.0))
 
 
 def limited(case, soft, hard):
@@ -61,11 +62,12 @@ async def served(patience_s=1):
     async def generate(request: GenerateRequest):
         world.waiting += 1
         await world.gate.wait()
-        return [Sample([7])]
+        return [Sample.of([7], [0], [0])]
 
     async def ask():
         async with Route(world.fleet, 1) as route:
-            return await route.ask(lambda engine: engine.generate(REQUEST))
+            [sample] = await route.ask(lambda engine: engine.generate(REQUEST))
+            return sample.tokens.tolist()
 
     async with rpc.listening({"/info": info, "/generate": generate}, "token") as port, rpc.session() as session:
         engine = ServingClient(rpc.Client(session, "engine-0", f"http://127.0.0.1:{port}", "token"), 60)
@@ -122,7 +124,7 @@ async def passing_shortage():
 
 
 def test_a_passing_lack_of_descriptors_is_waited_out():
-    assert limited(passing_shortage, 1024, 1024) == ([Sample([7])], [], True)
+    assert limited(passing_shortage, 1024, 1024) == ([7], [], True)
 
 
 async def lasting_shortage():

@@ -29,7 +29,7 @@ def audit_tokens(scratch):
         loaded = model.load_state_dict(load_file(scratch / f"weights/{life}-{version}/model.safetensors"), False)
         assert loaded.missing_keys == ["lm_head.weight"]  # which is tied
         for request, sample in by_version[life, labelled]:
-            ours = logprobs_of(model, request["prompt"], sample["tokens"], request["temperature"])
+            ours = logprobs_of(model, request["prompt"], sample["tokens"], request["params"]["temperature"])
             yield (ours - torch.tensor(sample["logprobs"])).abs()[torch.tensor(sample["versions"]) == labelled]
 
     for life, version in list(by_version):

@@ -10,8 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
+from pitstop import codec
 from pitstop.cli import main
 from pitstop.controller import checkpoint
 from pitstop.controller.buffer import Buffer
@@ -20,7 +19,7 @@ from pitstop.controller.metrics import MetricsLogger
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
 from pitstop.fleet.router import Route
-from pitstop.protocols import GenerateRequest
+from pitstop.protocols import GenerateRequest, SamplingParams
 from pitstop.trainers.client import TrainerClient
 
 SCRATCH = Path(os.environ["CHAOS_SCRATCH"])
@@ -59,8 +58,8 @@ async def publish(original, ranks, version):
 
 
 @around(MetricsLogger, "stepped")
-def stepped(original, logger, step, lessons, metrics):
-    original(logger, step, lessons, metrics)
+def stepped(original, logger, step, examples, metrics):
+    original(logger, step, examples, metrics)
     tell("stepped", step=step, replicas=metrics["replicas"])
 
 
@@ -68,8 +67,9 @@ def stepped(original, logger, step, lessons, metrics):
 def attach(original, replica, address):
     async def recorded(request):
         samples = await generate(request)
+        rows = [{name: getattr(each, name) for name in ("tokens", "logprobs", "versions")} for each in samples]
         with (SCRATCH / "replies.jsonl").open("ab") as file:
-            file.write(b"\n" + msgspec.json.encode([lives[-1], request, samples]))
+            file.write(b"\n" + codec.encode_json([lives[-1], request, rows]))
         return samples
 
     if "generate" not in vars(engine := replica.engine):
@@ -80,7 +80,7 @@ def attach(original, replica, address):
 
 async def chatter(fleet):
     for seed in itertools.count():
-        request = GenerateRequest([seed % 256, 1, 2], [seed], 48, 1.0)
+        request = GenerateRequest([seed % 256, 1, 2], [seed], SamplingParams(48, 1.0))
         async with Route(fleet, 1) as route:
             await route.ask(lambda engine, request=request: engine.generate(request))
 

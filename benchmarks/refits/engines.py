@@ -17,7 +17,7 @@ import transformers
 
 from benchmarks.refits.models import config_of, shapes_of
 from benchmarks.refits.results import floor, repeated, row, timed
-from pitstop.protocols import GenerateRequest
+from pitstop.protocols import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher
 from tests.support.cluster import Cluster
 from tests.support.models import logprobs_of
@@ -25,7 +25,7 @@ from tests.support.models import logprobs_of
 STOCK_BUCKET_MB = [16384, 8192, 4096, 2048, 512]
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", "bfloat16") if GPU else ("cpu", "float32")
-REQUEST = GenerateRequest([5, 6, 7], [0], 4, 1.0)
+REQUEST = GenerateRequest([5, 6, 7], [0], SamplingParams(4, 1.0))
 
 
 class Server:
@@ -44,7 +44,7 @@ class Server:
         return {"paused": float(pauses[-1])} if pauses else {}
 
     def post(self, route, **body):
-        return self.run(self._client.call(route, body, Any, 300))
+        return self.run(self._client.call_json(route, body, Any, 300))
 
     def pitstop(self, weights, repeats):
         self.replica.timeout_s, nbytes = 300, []

@@ -1,87 +1,79 @@
 """Defines what the controller needs of engines, trainers and launchers, and the messages that it sends them."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NoReturn, Protocol, Self, runtime_checkable
 
 import msgspec
+import numpy as np
+from msgspec.structs import force_setattr
 from pydantic import BaseModel
 
-from pitstop.config.schema import Config, EngineConfig, TrainerConfig
+from pitstop.config.schema import Config, EngineConfig, RolloutConfig, TrainerConfig
 from pitstop.rpc import Client
+from pitstop.trajectory import Example, Sample, token_array
 
 Token = Annotated[int, msgspec.Meta(ge=0)]
 Seed = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 Role = Literal["policy", "reference", "value"]  # the models that a trainer may hold
-NO_VERSION = -1  # of tokens that were not sampled, or were sampled before the first refit
 
 
-class GenerateRequest(msgspec.Struct, frozen=True):
-    """Asks for one sample of the prompt for each seed. Temperature 0 is greedy."""
+class SamplingParams(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Says how to sample. It goes from the config to every engine. Temperature 0 is greedy."""
 
-    prompt: Annotated[list[Token], msgspec.Meta(min_length=1)]
-    seeds: Annotated[list[Seed], msgspec.Meta(min_length=1, max_length=4096)]
     max_tokens: Annotated[int, msgspec.Meta(ge=1, le=2**24)]
-    temperature: Annotated[float, msgspec.Meta(ge=0)]
-    stop_tokens: Annotated[list[Token], msgspec.Meta(max_length=4096)] = []
-
-
-class ScoreRequest(msgspec.Struct, frozen=True):
-    """Asks for the logprob, at temperature 1, of each token of each continuation of the prompt."""
-
-    prompt: Annotated[list[Token], msgspec.Meta(min_length=1)]
-    continuations: Annotated[
-        list[Annotated[list[Token], msgspec.Meta(min_length=1)]], msgspec.Meta(min_length=1, max_length=4096)
-    ]
-
-
-class Sample(msgspec.Struct):
-    """Aligned lists. Logprobs are of the distribution that was sampled, after temperature."""
-
-    tokens: list[int] = []
-    logprobs: list[float] = []
-    versions: list[int] = []
-    stopped: bool = False  # the last token is a stop token
-
-
-class Trajectory(msgspec.Struct, frozen=True):
-    """One context, as aligned lists. Where `sampled` is false, the logprob and version mean nothing."""
-
-    tokens: list[int]
-    sampled: list[bool]
-    logprobs: list[float]
-    versions: list[int]
+    temperature: Annotated[float, msgspec.Meta(ge=0)] = 1.0
+    stop_tokens: Annotated[tuple[Token, ...], msgspec.Meta(max_length=4096)] = ()
 
     @classmethod
-    def of(cls, prompt: list[int], sample: Sample) -> Self:
-        return cls(
-            tokens=prompt + sample.tokens,
-            sampled=[False] * len(prompt) + [True] * len(sample.tokens),
-            logprobs=[0.0] * len(prompt) + sample.logprobs,
-            versions=[NO_VERSION] * len(prompt) + sample.versions,
-        )
+    def of(cls, config: RolloutConfig, stop_tokens: Sequence[int] = ()) -> Self:
+        return cls(config.max_tokens, config.temperature, tuple(stop_tokens))
 
-    @property
-    def sampled_logprobs(self) -> list[float]:
-        return list(itertools.compress(self.logprobs, self.sampled))
-
-    @property
-    def sampled_versions(self) -> list[int]:
-        return list(itertools.compress(self.versions, self.sampled))
+    def limited_to(self, max_tokens: int) -> Self:
+        """Returns these settings, for a sample of at most so many tokens."""
+        return msgspec.structs.replace(self, max_tokens=min(max_tokens, self.max_tokens))
 
 
-class Example(msgspec.Struct, frozen=True):
-    """A trajectory to learn from. Each list is empty, or has a value for each sampled token."""
+class GenerateRequest(msgspec.Struct, frozen=True, eq=False):
+    """Asks for one sample of the prompt for each seed."""
 
-    trajectory: Trajectory
-    weight: float  # of each token in the loss
-    advantages: list[float]
-    old: list[float] = []  # logprobs before the batch's first update; empty while the policy has not moved
-    reference: list[float] = []  # logprobs under the reference model, or the teacher
-    returns: list[float] = []  # what the value model should predict
-    log_ratio: float | None = None  # of its whole episode, for a loss with one ratio for an episode of several segments
+    prompt: np.ndarray  # int32
+    seeds: Annotated[list[Seed], msgspec.Meta(min_length=1, max_length=4096)]
+    params: SamplingParams
+    last_turn: bool = False  # a hint that no later prompt will extend this one, so its KV cache is not worth keeping
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "prompt", _some_tokens("the prompt", self.prompt))
+
+
+class ScoreRequest(msgspec.Struct, frozen=True, eq=False):
+    """Asks for the logprob, at temperature 1, of each token of each continuation of the prompt."""
+
+    prompt: np.ndarray  # int32, as the continuations are
+    continuations: Annotated[list[np.ndarray], msgspec.Meta(min_length=1, max_length=4096)]
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "prompt", _some_tokens("the prompt", self.prompt))
+        force_setattr(self, "continuations", [_some_tokens("a continuation", each) for each in self.continuations])
+
+
+def _some_tokens(name: str, tokens: np.ndarray) -> np.ndarray:
+    tokens = token_array(tokens)
+    if not len(tokens):
+        raise ValueError(f"{name} has no tokens")
+    return tokens
+
+
+class LossSpec(msgspec.Struct, frozen=True):
+    """Says what a call of `forward_backward` minimises for the policy. The examples' weights average it."""
+
+    name: str = "clipped"  # one of `algorithms.losses.LOSSES`, or the user's own as `file.py:function`
+    clip_low: float = 0.2  # ratios are clipped to between 1 - clip_low and 1 + clip_high
+    clip_high: float = 0.2
+    kl: float = 0.0  # the weight of the KL to the examples' `reference`
+    importance_cap: float | None = None  # with a cap, tokens are weighted by their old probability over the engine's
+    temperature: float = 1.0  # at which the logprobs are computed
 
 
 class Attach(msgspec.Struct, frozen=True, tag=True):
@@ -168,7 +160,7 @@ class Engine(Protocol):
 
     async def generate(self, request: GenerateRequest) -> list[Sample]: ...
 
-    async def score(self, request: ScoreRequest) -> list[list[float]]:
+    async def score(self, request: ScoreRequest) -> list[np.ndarray]:
         """Returns the logprob of each token of each continuation. Distillation uses it."""
 
     async def attach(self, address: str, replica: str, timeout_s: float) -> None:
@@ -225,11 +217,15 @@ class Trainer(Protocol):
     async def ping(self) -> None:
         """Checks that every rank answers. Each does within moments, even at work, while it reaches the others."""
 
-    async def forward(self, trajectories: Sequence[Trajectory], role: Role = "policy") -> list[list[float]]:
-        """Returns each sampled token's logprob after temperature, or the value before it; NaN if that is not finite."""
+    async def forward(
+        self, examples: Sequence[Example], role: Role = "policy", temperature: float = 1.0
+    ) -> list[np.ndarray]:
+        """Returns for each example a float32 for each sampled token: its logprob, or the value before it."""
 
-    async def forward_backward(self, examples: Sequence[Example], role: Role = "policy") -> list[list[float]]:
-        """Adds to the gradient. Returns what `forward` would."""
+    async def forward_backward(
+        self, examples: Sequence[Example], loss: LossSpec, role: Role = "policy"
+    ) -> list[np.ndarray]:
+        """Adds to the gradient, and returns what `forward` would. The value model minimises its squared error."""
 
     async def optim_step(self, lr: float, role: Role = "policy") -> float:
         """Clips and applies the gradient, and returns its norm before clipping.

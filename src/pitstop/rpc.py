@@ -1,4 +1,7 @@
-"""Carries JSON over HTTP between the controller and its workers, always with the run's token and never by a proxy."""
+"""Carries calls over HTTP between the controller and its workers, always with the run's token and never by a proxy.
+
+Pitstop's processes speak msgpack to each other. Its servers also answer JSON with JSON, and errors are always JSON.
+"""
 
 import asyncio
 import hmac
@@ -13,13 +16,14 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from pitstop import descriptors
+from pitstop import codec, descriptors
 from pitstop.announcement import announce
 from pitstop.errors import NoRouteError, PitstopError, UnreachableError, WorkerError
 
-PROTOCOL = "1"
+PROTOCOL = "2"
 TOKEN_VARIABLE = "PITSTOP_TOKEN"
 MAX_REQUEST_BYTES = 1 << 30
+MSGPACK, JSON = "application/msgpack", "application/json"
 
 log = logging.getLogger("pitstop")
 T = TypeVar("T")
@@ -47,24 +51,32 @@ class Client:
 
     def __init__(self, session: aiohttp.ClientSession, name: str, url: str, token: str) -> None:
         self._session, self.name, self.url = session, name, url.rstrip("/")
-        self._headers = {
-            "Authorization": f"Bearer {token}",
-            "Content-Type": "application/json",
-            "Pitstop-Protocol": PROTOCOL,
-        }
+        self._headers = {"Authorization": f"Bearer {token}", "Pitstop-Protocol": PROTOCOL}
 
-    async def call(self, route: str, body: Any, reply: type[T], timeout_s: float | None, method: str = "POST") -> T:
-        """Returns the decoded reply. Time spent waiting for a file descriptor does not count against `timeout_s`."""
-        return await descriptors.retry_if_exhausted(lambda: self._call(route, body, reply, timeout_s, method))
+    async def call(self, route: str, body: Any, reply: type[T], timeout_s: float | None) -> T:
+        """Calls one of Pitstop's own servers, and returns the decoded reply. A body of bytes is already encoded.
 
-    async def _call(self, route: str, body: Any, reply: type[T], timeout_s: float | None, method: str) -> T:
-        where = f"{self.name} ({self.url}{route})"
-        data = None if body is None else msgspec.json.encode(body)
+        Time spent waiting for a file descriptor does not count against `timeout_s`.
+        """
+        data = body if isinstance(body, bytes) else codec.encode(body)
+        return await descriptors.retry_if_exhausted(lambda: self._call(route, data, MSGPACK, reply, timeout_s, "POST"))
+
+    async def call_json(
+        self, route: str, body: Any, reply: type[T], timeout_s: float | None, method: str = "POST"
+    ) -> T:
+        """Does as `call` does, for an engine that brings its own server."""
+        data = None if body is None else codec.encode_json(body)
+        return await descriptors.retry_if_exhausted(lambda: self._call(route, data, JSON, reply, timeout_s, method))
+
+    async def _call(
+        self, route: str, data: bytes | None, content_type: str, reply: type[T], timeout_s: float | None, method: str
+    ) -> T:
+        where, headers = f"{self.name} ({self.url}{route})", self._headers | {"Content-Type": content_type}
         try:
             async with (
                 asyncio.timeout(timeout_s),
                 self._session.request(
-                    method, self.url + route, data=data, headers=self._headers, timeout=aiohttp.ClientTimeout()
+                    method, self.url + route, data=data, headers=headers, timeout=aiohttp.ClientTimeout()
                 ) as response,
             ):
                 content = await response.read()
@@ -78,9 +90,9 @@ class Client:
             raise NoRouteError(f"{where}: {response.status} {content[:500]!r}")
         try:
             if response.ok:
-                return msgspec.json.decode(content, type=reply)
-            problem = msgspec.json.decode(content, type=_Failure).message
-        except msgspec.DecodeError as error:
+                return _decoded(content, content_type, reply)
+            problem = codec.decode_json(content, _Failure).message
+        except codec.MalformedError as error:
             problem = f"unexpected reply ({error})" if response.ok else f"{response.status} {content[:500]!r}"
         raise WorkerError(f"{where}: {problem}")
 
@@ -105,26 +117,26 @@ async def listening(
     expected = f"Bearer {token}".encode()
 
     def endpoint(handler: Handler) -> Callable[[web.Request], Awaitable[web.Response]]:
-        decoder = msgspec.json.Decoder(get_type_hints(handler)["request"])
+        request_type = get_type_hints(handler)["request"]
 
         async def answer(request: web.Request) -> web.Response:
             if not hmac.compare_digest(request.headers.get("Authorization", "").encode(errors="replace"), expected):
-                return _reply(_Failure("wrong or missing token"), 401)
+                return _refusal("wrong or missing token", 401)
             if request.headers.get("Pitstop-Protocol", PROTOCOL) != PROTOCOL:
-                return _reply(_Failure(f"it speaks protocol {PROTOCOL}; install one version of Pitstop"), 400)
+                return _refusal(f"it speaks protocol {PROTOCOL}; install one version of Pitstop", 400)
             if (request.content_length or 0) > max_bytes:  # aiohttp would read that much before it refused
-                return _reply(_Failure(f"a request may have at most {max_bytes:,} bytes"), 413)
+                return _refusal(f"a request may have at most {max_bytes:,} bytes", 413)
             try:
-                body = decoder.decode(await request.read())
-            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-                return _reply(_Failure(f"malformed request: {error}"), 400)
+                body = _decoded(await request.read(), request.content_type, request_type)
+            except codec.MalformedError as error:
+                return _refusal(f"malformed request: {error}", 400)
             try:
-                return _reply(await handler(body))
+                return _reply(await handler(body), request.content_type)
             except PitstopError as error:
-                return _reply(_Failure(str(error)), 400)
+                return _refusal(str(error), 400)
             except Exception as error:
                 log.exception("%s failed", request.path)
-                return _reply(_Failure(f"{type(error).__name__}: {error}"), 500)
+                return _refusal(f"{type(error).__name__}: {error}", 500)
 
         return answer
 
@@ -140,5 +152,15 @@ async def listening(
         await runner.cleanup()
 
 
-def _reply(body: Any, status: int = 200) -> web.Response:
-    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
+def _decoded(data: bytes, content_type: str, expected: type[T]) -> T:
+    return codec.decode(data, expected) if content_type == MSGPACK else codec.decode_json(data, expected)
+
+
+def _reply(body: Any, content_type: str) -> web.Response:
+    if content_type == MSGPACK:
+        return web.Response(body=codec.encode(body), content_type=MSGPACK)
+    return web.Response(body=codec.encode_json(body), content_type=JSON)
+
+
+def _refusal(message: str, status: int) -> web.Response:
+    return web.Response(body=codec.encode_json(_Failure(message)), status=status, content_type=JSON)

@@ -1,10 +1,9 @@
 import pytest
 import torch
 
-from pitstop.algorithms.credit import Outcome
 from pitstop.algorithms.custom import try_custom_functions
 from pitstop.errors import InputError
-from tests.algorithms.batches import examples_for, loss_of
+from tests.algorithms.batches import examples_for, policy_loss, scored
 from tests.support.cluster import config_for
 
 SOURCE = """
@@ -35,9 +34,9 @@ def configured(tmp_path):
 def test_an_advantage_sees_a_group_and_a_loss_sees_a_sequence(configured):
     config = configured(advantage="best", loss="by_length")
     try_custom_functions(config)
-    examples = examples_for(config, [[Outcome(1, 1, [0.0]), Outcome(2, 4, [0.0] * 4)]], [[], []])
+    examples = examples_for(config, [[scored(1, 1, [0.0]), scored(2, 4, [0.0] * 4)]])
     logprobs = torch.zeros(5, requires_grad=True)
-    loss_of(config, examples, [logprobs]).backward()
+    policy_loss(config, examples, [logprobs]).backward()
     assert logprobs.grad.tolist() == [0, *[-1 / 8] * 4]
 
 

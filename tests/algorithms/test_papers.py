@@ -4,6 +4,7 @@ import math
 import random
 import statistics
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -11,10 +12,11 @@ from hypothesis import strategies as st
 
 from pitstop.algorithms import losses
 from pitstop.algorithms.advantages import centred, gae, leave_one_out, overlong_penalty, standardised, whitened
-from pitstop.algorithms.credit import AdvantageEstimator, Outcome
+from pitstop.algorithms.credit import AdvantageEstimator
 from pitstop.algorithms.objective import Objective
 from pitstop.algorithms.registry import ALGORITHMS
-from tests.algorithms.batches import examples_for, loss_of
+from pitstop.protocols import LossSpec
+from tests.algorithms.batches import examples_for, policy_loss, scored
 from tests.support.cluster import config_for
 
 REWARDS, LENGTHS, LIMIT, KL = [1.0, 0.0, 0.5, 2.5], [3, 10, 1, 9], 10, 0.3
@@ -35,7 +37,7 @@ def configured(name, **settings):
 
 
 def outcomes(critic=False):
-    return [Outcome(REWARDS[i], LENGTHS[i], SAMPLED[i], REFERENCE[i], VALUES[i] * critic) for i in SAMPLES]
+    return [scored(REWARDS[i], LENGTHS[i], SAMPLED[i], REFERENCE[i], VALUES[i] if critic else None) for i in SAMPLES]
 
 
 def surrogate(ratio, advantage, low=0.2, high=0.2):
@@ -121,8 +123,8 @@ def truncated(new):
 )
 def test_the_loss_and_its_gradient_are_the_papers(objective, name, settings, moved):
     config, new = configured(name, **settings), [torch.tensor(row, requires_grad=True) for row in noisy(OLD, moved, 4)]
-    examples = examples_for(config, [outcomes(critic=name == "ppo")], OLD if moved else [[]] * 4)
-    actual, expected = loss_of(config, examples, new), -objective(new)
+    examples = examples_for(config, [outcomes(critic=name == "ppo")], OLD if moved else ())
+    actual, expected = policy_loss(config, examples, new), -objective(new)
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
     torch.testing.assert_close(torch.autograd.grad(actual, new), torch.autograd.grad(expected, new))
 
@@ -131,7 +133,7 @@ def test_rloos_gradient_is_reinforce_with_the_other_samples_as_the_baseline():
     config, new = configured("rloo", kl=KL), [torch.tensor(row, requires_grad=True) for row in OLD]
     rewards = [REWARDS[i] - sum(penalties(i)) for i in SAMPLES]
     expected = -sum((rewards[i] - (sum(rewards) - rewards[i]) / 3) * new[i].sum() for i in SAMPLES) / 4
-    actual = loss_of(config, examples_for(config, [outcomes()], OLD), new)
+    actual = policy_loss(config, examples_for(config, [outcomes()], OLD), new)
     torch.testing.assert_close(torch.autograd.grad(actual, new), torch.autograd.grad(expected, new))
 
 
@@ -139,7 +141,7 @@ def test_the_value_model_regresses_on_the_returns_of_gae():
     config = configured("ppo", kl=KL, gamma=0.9, gae_lambda=0.8)
     values = torch.tensor([value for row in noisy(VALUES, 1, 5) for value in row])
     returns = torch.cat([torch.tensor(ppo_advantages(i)) + torch.tensor(VALUES[i]) for i in SAMPLES])
-    actual = Objective(config).value(examples_for(config, [outcomes(critic=True)], OLD), values)
+    actual = Objective(LossSpec()).value(examples_for(config, [outcomes(critic=True)], OLD), values)
     torch.testing.assert_close(actual, (values - returns).square().mean() / 2)
 
 
@@ -147,7 +149,7 @@ def test_the_expected_gradient_of_distillation_is_that_of_the_reverse_kl():
     torch.manual_seed(0)
     logits, teacher = torch.randn(7, requires_grad=True), torch.randn(7).log_softmax(0)
     student = logits.log_softmax(0)
-    every_token = losses.Tokens(student, student.detach(), student.detach(), teacher, torch.zeros(7), [1] * 7)
+    every_token = losses.LossInputs(student, student.detach(), student.detach(), teacher, torch.zeros(7), [1] * 7)
     actual = (student.detach().exp() * losses.distill(every_token, 0.2, 0.2)).sum()
     expected = (student.exp() * (student - teacher)).sum()
     torch.testing.assert_close(actual, expected)
@@ -158,24 +160,25 @@ def test_figures_worked_by_hand():
     assert standardised([0, 0, 0, 2]) == pytest.approx([-0.5, -0.5, -0.5, 1.5], abs=1e-3)
     assert centred([0, 0, 0, 2]) == [-0.5, -0.5, -0.5, 1.5]
     assert leave_one_out([0, 0, 3, 3]) == [-2, -2, 2, 2]
-    assert gae([0, 0, 1], [0.5, 0.25, 0.5], gamma=1, lam=0.5) == [0, 0.5, 0.5]
-    assert whitened([[1, 1], [3], [3]]) == [pytest.approx(row) for row in ([-1, -1], [1], [1])]
+    assert gae([0, 0, 1], [0.5, 0.25, 0.5], gamma=1, lam=0.5).tolist() == [0, 0.5, 0.5]
+    assert np.concatenate(whitened([np.array([1, 1]), np.array([3]), np.array([3])])) == pytest.approx([-1, -1, 1, 1])
     assert [overlong_penalty(length, 20, 4) for length in (1, 16, 17, 20)] == [0, 0, -0.25, -1]
 
 
 @pytest.mark.parametrize("name", [name for name, algorithm in ALGORITHMS.items() if not algorithm.critic])
 @given(reward=st.floats(-1e9, 1e9), samples=st.integers(2, 9))
 def test_rewards_that_are_equal_but_for_rounding_give_exactly_zero(name, reward, samples):
-    group = [Outcome(reward, 1, [-1.0] * length) for length in range(1, samples)]
-    credits = AdvantageEstimator(configured(name))([[*group, Outcome(math.nextafter(reward, 0), 1, [-1.0])]])
-    assert not any(advantage for credit in credits for advantage in credit.advantages)
+    group = [scored(reward, 1, [-1.0] * length) for length in range(1, samples)]
+    group.append(scored(math.nextafter(reward, 0), 1, [-1.0]))
+    AdvantageEstimator(configured(name))([group])
+    assert not any(np.any(example.advantages) for example in group)
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_the_shares_of_any_cut_add_up_and_stay_finite_when_the_policy_has_moved_far(name):
     config, new = configured(name), [torch.tensor(row, requires_grad=True) for row in noisy(OLD, 0.3, 4)]
     examples = examples_for(config, [outcomes(critic=name == "ppo")], OLD)
-    parts = [loss_of(config, examples[cut], new[cut]) for cut in (slice(1), slice(1, 4))]
-    torch.testing.assert_close(sum(parts), loss_of(config, examples, new))
-    far = loss_of(config, examples, [row + 200 for row in new])
+    parts = [policy_loss(config, examples[cut], new[cut]) for cut in (slice(1), slice(1, 4))]
+    torch.testing.assert_close(sum(parts), policy_loss(config, examples, new))
+    far = policy_loss(config, examples, [row + 200 for row in new])
     assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(far, new))

@@ -6,8 +6,7 @@ import torch
 import trl
 from trl.rewards import get_soft_overlong_punishment
 
-from pitstop.algorithms.credit import Outcome
-from tests.algorithms.batches import examples_for, loss_of
+from tests.algorithms.batches import examples_for, policy_loss, scored
 from tests.support.cluster import config_for
 from tests.support.models import logprobs_of
 
@@ -63,13 +62,13 @@ def test_a_batch_has_trls_advantages_and_gradient(name, ours, theirs, model_fold
         return [logprobs_of(of, *pair) for pair in zip(prompts, completions, strict=True)]
 
     old, reference = ([row.tolist() for row in logprobs(each)] for each in (model, trainer.ref_model or model))
-    outcomes = list(map(Outcome, reward(completions), map(len, completions), old, reference))
+    outcomes = list(map(scored, reward(completions), map(len, completions), old, reference))
     config = config_for("m", rollout={"max_tokens": LIMIT}, algorithm={"name": name} | ours)
     examples = examples_for(config, [outcomes[:SAMPLES], outcomes[SAMPLES:]], old)
-    assert [example.advantages[0] for example in examples] == pytest.approx(batch["advantages"].tolist(), abs=1e-4)
+    assert [example.advantages for example in examples] == pytest.approx(batch["advantages"].tolist(), abs=1e-4)
 
     disturb(model, 0.005)  # far enough for some ratios to be clipped
-    actual, expected = loss_of(config, examples, logprobs(model)), trainer._compute_loss(model, batch)
+    actual, expected = policy_loss(config, examples, logprobs(model)), trainer._compute_loss(model, batch)
     if name != "rloo":  # where each token repeats its sequence's loss, and only the gradient is the same
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
     gradients = [torch.autograd.grad(loss, list(model.parameters())) for loss in (actual, expected)]

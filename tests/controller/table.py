@@ -5,17 +5,20 @@ import itertools
 import math
 import random
 
-import msgspec
+import numpy as np
 import torch
 import torch.nn.functional as F
 
+from pitstop import codec
 from pitstop.algorithms.objective import Objective
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
-from pitstop.protocols import EngineInfo, Example, Sample
+from pitstop.protocols import EngineInfo
+from pitstop.tasks.episode import Episode
+from pitstop.trajectory import Example, Sample, Span, Trajectory
 
 TOKENS = 259
-MICRO_BATCH = 3  # examples; so it cuts through some episodes of two segments
+MICRO_BATCH = 3  # segments; so it cuts through some episodes of two segments
 
 
 def random_table(seed=0):
@@ -26,30 +29,34 @@ def random_table(seed=0):
 class TableTrainer:
     """Trains the table with SGD, and records each call."""
 
-    def __init__(self, config):
+    def __init__(self):
         self.tables = {"policy": random_table(), "reference": random_table(1), "value": torch.zeros(TOKENS)}
-        self.calls, self._objective = [], Objective(config)
+        self.calls = []
         for table in self.tables.values():
             table.requires_grad_().grad = torch.zeros_like(table)
 
-    def outputs(self, trajectory, role):
-        tokens, table = torch.tensor(trajectory.tokens), self.tables[role]
+    def outputs(self, trajectory, role, temperature):
+        tokens, table = torch.tensor(trajectory.tokens, dtype=torch.long), self.tables[role]
         rows = table[tokens[:-1]]
-        found = rows if role == "value" else -F.cross_entropy(rows, tokens[1:], reduction="none")
-        return found[torch.tensor(trajectory.sampled[1:])]
+        found = rows if role == "value" else -F.cross_entropy(rows / temperature, tokens[1:], reduction="none")
+        return found[torch.tensor(trajectory.mask[1:])]
 
-    async def forward(self, trajectories, role="policy"):
-        self.calls.append(("forward", role, len(trajectories)))
-        return [self.outputs(trajectory, role).tolist() for trajectory in trajectories]
+    async def forward(self, examples, role="policy", temperature=1.0):
+        self.calls.append(("forward", role, len(examples)))
+        return self._by_example(examples, role, temperature)
 
-    async def forward_backward(self, examples, role="policy"):
+    async def forward_backward(self, examples, loss, role="policy"):
         self.calls.append(("forward_backward", role, len(examples)))
-        examples = msgspec.json.decode(msgspec.json.encode(examples), type=list[Example])  # which refuses a NaN
-        outputs = [self.outputs(example.trajectory, role) for example in examples]
-        for start in range(0, len(examples), MICRO_BATCH):
+        parts = codec.decode(codec.encode([part for each in examples for part in each.by_segment()]), list[Example])
+        outputs = [self.outputs(part.segments[0], role, loss.temperature) for part in parts]
+        for start in range(0, len(parts), MICRO_BATCH):
             some = slice(start, start + MICRO_BATCH)
-            getattr(self._objective, role)(examples[some], torch.cat(outputs[some])).backward()
-        return [output.tolist() for output in outputs]
+            getattr(Objective(loss), role)(parts[some], torch.cat(outputs[some])).backward()
+        return self._by_example(examples, role, loss.temperature)
+
+    @torch.no_grad()
+    def _by_example(self, examples, *how):
+        return [np.concatenate([self.outputs(segment, *how).numpy() for segment in each.segments]) for each in examples]
 
     async def optim_step(self, lr, role="policy"):
         self.calls.append(("optim_step", role))
@@ -75,18 +82,28 @@ class TableEngine:
     async def score(self, request):
         self.requests.append(request)
         logprobs = self.table.log_softmax(-1)
-        pairs = (itertools.pairwise(request.prompt[-1:] + tokens) for tokens in request.continuations)
-        return [[logprobs[pair].item() for pair in each] for each in pairs]
+        pairs = (itertools.pairwise([request.prompt[-1], *tokens]) for tokens in request.continuations)
+        return [np.array([logprobs[pair].item() for pair in each]) for each in pairs]
 
     def _sample(self, request, draws):
-        sample, last = Sample(), request.prompt[-1]
-        for _ in range(request.max_tokens):
+        tokens, chosen, last = [], [], request.prompt[-1]
+        for _ in range(request.params.max_tokens):
             logprobs = self.table[last].log_softmax(-1)
             [last] = draws.choices(range(256), logprobs[:256].exp().tolist())
-            sample.tokens.append(last)
-            sample.logprobs.append(logprobs[last].item())
-            sample.versions.append(self.version)
-        return sample
+            tokens.append(last)
+            chosen.append(logprobs[last].item())
+        return Sample.of(tokens, chosen, [self.version] * len(tokens))
+
+
+def episode_of(whole, reward, replica="engine-0", cuts=()):
+    """Cuts a sample of a one-token prompt into segments, each of which has those before it as its prompt."""
+    [span] = whole.spans
+    segments = [
+        Trajectory(whole.tokens[:stop], [Span(start, stop, span.version)], whole.logprobs[start - 1 : stop - 1])
+        for start, stop in itertools.pairwise([1, *cuts, len(whole.tokens)])
+    ]
+    scores = {"reward": reward, "rewards": {"r": reward}}
+    return Episode(None, segments, "", [], True, longest_turn=whole.sampled_count, replica=replica, **scores)
 
 
 def fleet_of(*engines):

@@ -8,26 +8,25 @@ import torch
 from pitstop.controller.logprob_check import Baseline, LogprobCheck
 from pitstop.controller.train_step import TrainStep
 from pitstop.errors import LogprobGapError
-from pitstop.protocols import GenerateRequest, Trajectory
-from pitstop.rollout.environment import Episode
-from pitstop.rollout.episode import Rollout
-from tests.controller.table import TableEngine, TableTrainer, fleet_of, random_table
+from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.trajectory import Trajectory
+from tests.controller.table import TableEngine, TableTrainer, episode_of, fleet_of, random_table
 from tests.support.cluster import config_for
 
 MIXED, TIED = [0.0, 1.0, 3.0, 0.5], [1.0] * 4
 BACKWARD_ALL, UPDATE = ("forward_backward", "policy", 12), ("optim_step", "policy")
 
 
-def step(rewards, engines=None, number=1, served=None, segments=1, **algorithm):
+def step(rewards, engines=None, number=1, served=None, cuts=(), **algorithm):
     """Takes one step on a group for each list of rewards. The replicas take the groups in turn."""
     config = config_for("m", algorithm=algorithm, rollout={"max_tokens": 8}, trainer={"lr": 5.0})
-    trainer, fleet = TableTrainer(config), fleet_of(*engines or [TableEngine(random_table())])
+    trainer, fleet = TableTrainer(), fleet_of(*engines or [TableEngine(random_table())])
 
     async def group(index, its_rewards):
         replica = fleet.replicas[index % len(fleet.replicas)]
-        samples = await replica.engine.generate(GenerateRequest([index], [*range(4)], 8, 1.0))
+        samples = await replica.engine.generate(GenerateRequest([index], [*range(4)], SamplingParams(8, 1.0)))
         return [
-            Rollout(None, episode_of(Trajectory.of([index], sample), segments), replica.name, reward, {"r": reward})
+            episode_of(Trajectory.of([index], sample), reward, replica.name, cuts)
             for sample, reward in zip(samples, its_rewards, strict=True)
         ]
 
@@ -39,13 +38,6 @@ def step(rewards, engines=None, number=1, served=None, segments=1, **algorithm):
             return await TrainStep(config, trainer).step(number, batch, logprob_check)
 
     return trainer, asyncio.run(run())[1]
-
-
-def episode_of(whole, segments):
-    """In two segments, the second has the first's tokens as its prompt."""
-    first = Trajectory(whole.tokens[:4], whole.sampled[:4], whole.logprobs[:4], whole.versions[:4])
-    second = Trajectory(whole.tokens, [False] * 4 + whole.sampled[4:], whole.logprobs, whole.versions)
-    return Episode([whole] if segments == 1 else [first, second], "", True, [], None, 1, 0, 0, 8)
 
 
 def test_groups_without_signal_are_skipped_and_the_update_is_the_same():
@@ -74,7 +66,7 @@ def test_many_updates_on_a_batch_stop_at_the_clip():
 @pytest.mark.parametrize("name", ["grpo", "gspo", "rloo", "reinforce++", "ppo"])
 def test_an_episode_teaches_the_same_in_one_segment_as_in_two(name):
     settings = {"name": name, "kl": 0.1, "epochs": 3}  # in a first update every ratio is 1
-    whole, split = (step([MIXED, MIXED], segments=segments, **settings)[0] for segments in (1, 2))
+    whole, split = (step([MIXED, MIXED], cuts=cuts, **settings)[0] for cuts in ([], [4]))
     torch.testing.assert_close(whole.tables, split.tables)
 
 

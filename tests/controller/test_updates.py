@@ -1,7 +1,6 @@
 """Which ratio an update takes for an episode of several segments, and which updates are skipped."""
 
 import asyncio
-import itertools
 import json
 import math
 
@@ -11,10 +10,9 @@ import torch
 from pitstop.controller.logprob_check import Baseline, LogprobCheck
 from pitstop.controller.train_step import NotFiniteError, TrainStep
 from pitstop.errors import LogprobGapError
-from pitstop.protocols import GenerateRequest, Trajectory
-from pitstop.rollout.environment import Episode
-from pitstop.rollout.episode import Rollout
-from tests.controller.table import TableEngine, TableTrainer, fleet_of, random_table
+from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.trajectory import Trajectory
+from tests.controller.table import TableEngine, TableTrainer, episode_of, fleet_of, random_table
 from tests.support.cluster import config_for
 
 REWARDS, LENGTH = [0.0, 1.0, 3.0, 0.5], 8
@@ -37,37 +35,26 @@ class Run:
 
     def __init__(self, lr=1.0, cuts=(), **algorithm):
         self.config = config_for("m", algorithm=algorithm, rollout={"max_tokens": LENGTH}, trainer={"lr": lr})
-        self.trainer, self.engine = TableTrainer(self.config), TableEngine(random_table())
+        self.trainer, self.engine = TableTrainer(), TableEngine(random_table())
         self.train_step, self.cuts, self.number = TrainStep(self.config, self.trainer), cuts, 0
 
     def step(self, rewards=REWARDS):
         self.engine.version, self.number = self.number, self.number + 1
-        lessons, metrics = asyncio.run(self._step(rewards))
+        examples, metrics = asyncio.run(self._step(rewards))
         self.engine.table = self.trainer.tables["policy"].detach().clone().nan_to_num()
-        json.dumps([metrics, [lesson.advantage for lesson in lessons]], allow_nan=False)
+        json.dumps([metrics, [example.mean_advantage for example in examples.values()]], allow_nan=False)
         return metrics
 
     async def _step(self, rewards):
         fleet, batch, self.sampled = fleet_of(self.engine), [], []
         for prompt in (256, 257):  # tokens that are never sampled
-            samples = await self.engine.generate(GenerateRequest([prompt], [*range(4)], LENGTH, 1.0))
+            samples = await self.engine.generate(GenerateRequest([prompt], [*range(4)], SamplingParams(LENGTH, 1.0)))
             wholes = [Trajectory.of([prompt], sample) for sample in samples]
-            episodes = [episode_of(whole, self.cuts if index else ()) for index, whole in enumerate(wholes)]
-            batch.append([Rollout(None, e, "engine-0", r, {"r": r}) for e, r in zip(episodes, rewards, strict=True)])
-            self.sampled.append([torch.tensor(whole.tokens) for whole in wholes])
+            cuts = [(), *[self.cuts] * 3]
+            batch.append([episode_of(w, r, cuts=c) for w, r, c in zip(wholes, rewards, cuts, strict=True)])
+            self.sampled.append([torch.tensor(whole.tokens).long() for whole in wholes])
         async with LogprobCheck(self.config, self.trainer, fleet, [7], self.number, Baseline()) as logprob_check:
             return await self.train_step.step(self.number, batch, logprob_check)
-
-
-def episode_of(whole, cuts):
-    """Each segment has the tokens of those before it as its prompt."""
-    segments = [
-        Trajectory(
-            whole.tokens[:stop], [False] * start + [True] * (stop - start), whole.logprobs[:stop], whole.versions[:stop]
-        )
-        for start, stop in itertools.pairwise([1, *cuts, len(whole.tokens)])
-    ]
-    return Episode(segments, "", True, [], None, 1, 0, 0, LENGTH)
 
 
 def as_in_the_paper(name, mini_batches, lr, clip):

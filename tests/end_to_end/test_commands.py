@@ -8,12 +8,13 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
 import pitstop
-from pitstop.protocols import Sample, Trajectory
+from pitstop.trajectory import Example, Sample, Trajectory
 from tests.support.cluster import PYTHONS, SGLANG_PYTHON, Cluster, config_for
 from tests.support.models import VOCABULARY, load
 from tests.support.runs import PITSTOP, rows, train, write_project
@@ -97,8 +98,8 @@ def test_an_export_gives_the_trainers_distribution_in_plain_transformers(trainer
     with Cluster(tmp_path) as cluster:
         ranks = cluster.run(cluster.trainer(config_for(model_folder(), trainer=trainer)))
         cluster.run(ranks.restore(project / "out/checkpoints/step-000001"))
-        each_token = [Trajectory.of(prompt, Sample([token], [0], [0])) for token in range(VOCABULARY)]
-        trainers = torch.tensor(cluster.run(ranks.forward(each_token)))[:, 0]
+        each_token = [Example([Trajectory.of(prompt, Sample.of([token], [0], [0]))]) for token in range(VOCABULARY)]
+        trainers = torch.tensor(np.concatenate(cluster.run(ranks.forward(each_token))))
 
     def gap(folder):
         return (load(folder)(torch.tensor([prompt])).logits[0, -1].log_softmax(-1) - trainers).abs().max()

@@ -116,5 +116,5 @@ def test_eight_replicas_start_at_once_and_complete_every_request_across_refits(t
     with Cluster(tmp_path) as cluster:
         samples = cluster.run(many_requests(cluster, model_folder(), "builtin", 8, count=2000, refits=2, tokens=64))
     assert len(samples) >= 2000 and {len(sample.tokens) for sample in samples} == {64}
-    assert all(sample.versions == sorted(sample.versions) for sample in samples)
+    assert all(list(sample.versions) == sorted(sample.versions) for sample in samples)
     assert any(len(set(sample.versions)) > 1 for sample in samples)

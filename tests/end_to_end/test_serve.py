@@ -28,7 +28,8 @@ from pitstop import rpc
 from pitstop.backends import find_backend
 from pitstop.cli import app
 from pitstop.concurrency import together
-from pitstop.protocols import NO_VERSION, GenerateRequest
+from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.trajectory import NO_VERSION
 from tests.support.cluster import SGLANG_PYTHON, VLLM_PYTHON
 from tests.support.models import load, logprobs_of, random_model, save_model
 from tests.support.runs import PITSTOP, train, write_project
@@ -37,7 +38,7 @@ from tests.support.warm import WARM
 pytestmark = pytest.mark.slow
 HOST = "127.0.0.2"  # loopback, but not the default
 PROMPT = list(range(40, 110))
-REQUEST = GenerateRequest(PROMPT, [0, 1], max_tokens=24, temperature=0.7, stop_tokens=[])
+REQUEST = GenerateRequest(PROMPT, [0, 1], SamplingParams(max_tokens=24, temperature=0.7))
 ENGINES = {
     "builtin": ["max_running=8"],
     "sglang": ["--python", SGLANG_PYTHON],
@@ -92,7 +93,7 @@ class Servers:
     def post(self, name, route, body):
         async def call():
             async with rpc.session() as session:
-                return await rpc.Client(session, name, self.urls[name], self.token).call(route, body, Any, 120)
+                return await rpc.Client(session, name, self.urls[name], self.token).call_json(route, body, Any, 120)
 
         return asyncio.run(call())
 
@@ -128,7 +129,7 @@ def assert_sampled_from(models, samples):
     for sample in samples:
         for version in set(sample.versions):
             with torch.no_grad():
-                expected = logprobs_of(models[version], PROMPT, sample.tokens, REQUEST.temperature)
+                expected = logprobs_of(models[version], PROMPT, sample.tokens, REQUEST.params.temperature)
             gaps = (expected - torch.tensor(sample.logprobs)).abs()
             assert gaps[torch.tensor(sample.versions) == version].max() < 1e-3
 

@@ -11,12 +11,14 @@ from pitstop.engines.serving.args import Args
 from pitstop.engines.serving.sampling import sample
 from pitstop.engines.serving.scheduler import Scheduler
 from pitstop.errors import InputError
-from pitstop.protocols import GenerateRequest, ScoreRequest
+from pitstop.protocols import GenerateRequest, SamplingParams, ScoreRequest
 from tests.support.models import FAMILIES, VOCABULARY, logprobs_of, random_model
 
 
 def request(length=5, seeds=(1, 2, 3), max_tokens=8, temperature=0.6, **more):
-    return GenerateRequest(list(range(length, 2 * length)), list(seeds), max_tokens, temperature, **more)
+    return GenerateRequest(
+        list(range(length, 2 * length)), list(seeds), SamplingParams(max_tokens, temperature, **more)
+    )
 
 
 def drain(scheduler):
@@ -33,7 +35,7 @@ def watch_inputs(model):
 def assert_sampled_from(model, sequences, mean_gap=None):
     """Exactly, unless a gap is allowed for half precision."""
     for sequence in sequences:
-        assert len(sequence.sample.tokens) == sequence.request.max_tokens
+        assert len(sequence.sample.tokens) == sequence.request.params.max_tokens
         expected = logprobs_of(model, sequence.request.prompt, sequence.sample.tokens, 0.6).cpu()
         gaps = (torch.tensor(sequence.sample.logprobs) - expected).abs()
         assert gaps.mean() < mean_gap if mean_gap else gaps.max() < 1e-4
@@ -90,14 +92,14 @@ def test_a_seed_gives_the_same_tokens_whatever_else_is_running():
     crowded.step()
     crowded.retract()
     drain(crowded)
-    assert others[1].sample.tokens == expected.sample.tokens != others[0].sample.tokens
+    assert others[1].tokens == expected.tokens != others[0].tokens
 
 
 @pytest.mark.parametrize(("args", "most"), [(Args(max_running=3), 3), (Args(cache_mb=1), 4)])
 def test_a_group_too_large_for_the_batch_is_served_in_turns(args, most):
     scheduler = Scheduler(TransformersRunner(model := random_model()), args)  # 512 bytes of cache a token
     shapes = watch_inputs(model)
-    sequences = scheduler.add(GenerateRequest([1] * 500, list(range(10)), 3, 1.0))
+    sequences = scheduler.add(GenerateRequest([1] * 500, list(range(10)), SamplingParams(3, 1.0)))
     drain(scheduler)
     assert max(rows for rows, _ in shapes) == most and all(len(s.sample.tokens) == 3 for s in sequences)
 
@@ -128,7 +130,7 @@ def test_by_default_a_sequence_longer_than_the_cache_runs_alone_and_batches_stay
     scheduler = Scheduler(TransformersRunner(model := random_model(max_position_embeddings=8192)), Args())
     shapes = watch_inputs(model)
     for length, most in [(2100, 1), (500, 4)]:
-        sequences = scheduler.add(GenerateRequest([1] * length, list(range(5)), 3, 1.0))
+        sequences = scheduler.add(GenerateRequest([1] * length, list(range(5)), SamplingParams(3, 1.0)))
         drain(scheduler)
         assert max(rows for rows, _ in shapes) == most and all(len(s.sample.tokens) == 3 for s in sequences)
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from pitstop import rpc
 from pitstop.errors import WorkerError
-from pitstop.protocols import GenerateRequest, ScoreRequest
+from pitstop.protocols import GenerateRequest, SamplingParams, ScoreRequest
 from pitstop.refit import Publisher, RefitError
 from pitstop.refit.publisher.server import stage_replica
 from tests.support.cluster import PYTHONS, Cluster
@@ -132,7 +132,7 @@ def refit_three_times(rig, trainer, source, earlier):
         # Every version is asked the same prompt, so a prefix cache that outlived its weights would show here.
         samples = rig.run(rig.generate(samples=3, max_tokens=8))
         for sample in samples:
-            assert sample.versions == [version] * len(sample.tokens) and max(sample.tokens) < VOCABULARY
+            assert set(sample.versions) == {version} and max(sample.tokens) < VOCABULARY
             gaps.append(gap(trained, sample).max().item())
         assert max(gap(earlier, sample).max() for sample in samples) > 0.01
         for sample in in_flight:
@@ -218,11 +218,11 @@ def test_deltas_keep_the_engine_on_the_trainers_weights(rig):
 def test_temperature_zero_is_greedy_and_a_stop_token_ends_the_sample(rig, served):
     [greedy] = rig.run(rig.generate(samples=1, temperature=0))
     expected = served.generate(torch.tensor([PROMPT]), max_new_tokens=12, do_sample=False)[0, len(PROMPT) :].tolist()
-    assert greedy.tokens == expected and greedy.stopped == (expected[-1] == EOS)
+    assert greedy.tokens.tolist() == expected and greedy.stopped == (expected[-1] == EOS)
 
     stop = expected[len(expected) // 2 - 1]
     [stopped] = rig.run(rig.generate(samples=1, temperature=0, stop_tokens=[stop]))
-    assert stopped.stopped and stopped.tokens == expected[: expected.index(stop) + 1]
+    assert stopped.stopped and stopped.tokens.tolist() == expected[: expected.index(stop) + 1]
 
 
 def test_a_server_that_was_never_refitted_scores_continuations_as_transformers_does(rig, model_folder):
@@ -236,7 +236,7 @@ def test_the_models_generation_config_does_not_truncate_sampling(rig, served):
     outside = []
     for sample in rig.run(rig.generate(samples=4, max_tokens=8, stop_tokens=())):
         assert gap(served, sample).max() < 1e-3
-        logits = served(torch.tensor([PROMPT + sample.tokens])).logits[0, len(PROMPT) - 1 : -1]
+        logits = served(torch.tensor([PROMPT + sample.tokens.tolist()])).logits[0, len(PROMPT) - 1 : -1]
         for odds, token in zip((logits / TEMPERATURE).softmax(-1), sample.tokens, strict=True):
             likelier = odds[odds > odds[token]]
             outside.append(len(likelier) >= TRUNCATING["top_k"] and likelier.sum() > TRUNCATING["top_p"])
@@ -283,7 +283,7 @@ def test_a_request_has_no_deadline_and_progress_shows_only_while_the_model_works
         await waiting
         return after - before
 
-    assert len(rig.run(progress_during(hasty.generate(GenerateRequest(PROMPT, [0, 1], 60, 1.0))))) > 2
+    assert len(rig.run(progress_during(hasty.generate(GenerateRequest(PROMPT, [0, 1], SamplingParams(60, 1.0)))))) > 2
     assert len(rig.run(progress_during(hasty.score(SCORED[0])))) > 1
     assert rig.run(progress_while_paused()) == 0
 
@@ -324,8 +324,8 @@ def test_a_server_that_its_owner_has_paused_stays_paused_through_a_refit(rig, se
     async def ask_and_then_resume():
         generating = asyncio.ensure_future(rig.generate(samples=1, max_tokens=1))
         waited = not (await asyncio.wait([generating], timeout=0.5))[0]
-        await rig.cluster.clients[rig.replica.name].call(resume, {}, object, 30)
-        return waited, (await generating)[0].versions
+        await rig.cluster.clients[rig.replica.name].call_json(resume, {}, object, 30)
+        return waited, (await generating)[0].versions.tolist()
 
     rig.post(pause, mode="retract")
     rig.run(rig.replica.refit(rig.publisher.publish()))
@@ -360,7 +360,7 @@ def test_calls_need_the_token_and_ignore_proxies(rig, served, monkeypatch):
     stranger = type(rig.engine)(
         rpc.Client(rig.cluster.session, "engine", rig.cluster.clients[rig.replica.name].url, "guess"), 30
     )
-    for call in (stranger.release(30), stranger.generate(GenerateRequest(PROMPT, [0], 1, 1.0))):
+    for call in (stranger.release(30), stranger.generate(GenerateRequest(PROMPT, [0], SamplingParams(1, 1.0)))):
         with pytest.raises(WorkerError, match="refused the token"):
             rig.run(call)
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:9")

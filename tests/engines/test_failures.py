@@ -13,13 +13,13 @@ from pitstop.engines.sglang.refusals import refused_layers, refused_settings
 from pitstop.engines.vllm.refusals import check_settings
 from pitstop.errors import UnreachableError, WorkerError
 from pitstop.launch.commands import command
-from pitstop.protocols import GenerateRequest
+from pitstop.protocols import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher, RefitError
 from tests.support import cluster as clusters
 from tests.support.cluster import PYTHONS, ROOT, Cluster
 from tests.support.models import random_model
 
-REQUEST = GenerateRequest([1, 2, 3], [0], 2, 1.0)
+REQUEST = GenerateRequest([1, 2, 3], [0], SamplingParams(2, 1.0))
 FIRST_CAUSE = r"^engine-\w+ failed: FloatingPointError: the first cause\n  in strike "
 
 

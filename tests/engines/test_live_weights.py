@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from pitstop.errors import WorkerError
-from pitstop.protocols import GenerateRequest
+from pitstop.protocols import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher
 from tests.support.cluster import PYTHONS, ROOT, Cluster
 from tests.support.models import random_model
 
 pytestmark = pytest.mark.slow
 SKIPPED = "model.layers.1.self_attn.k_proj.weight"  # a part of a fused parameter, on all engines but the built-in one
-REQUEST = GenerateRequest([5, 6, 7], [0], 2, 1.0)
+REQUEST = GenerateRequest([5, 6, 7], [0], SamplingParams(2, 1.0))
 ENGINES = ["builtin", "megatron", "sglang", "vllm"]
 
 
@@ -43,7 +43,7 @@ def test_a_commit_that_writes_nothing_or_skips_a_tensor_is_caught_at_once_by_nam
         generating = asyncio.ensure_future(replica.engine.generate(REQUEST))
         assert not (await asyncio.wait([generating], timeout=0.5))[0]
         await step_and_refit("")
-        return (await generating)[0].versions
+        return (await generating)[0].versions.tolist()
 
     with Cluster(tmp_path) as cluster, Publisher(model, transport, dtype=torch.bfloat16) as publisher:
         replica = cluster.run(cluster.replica(backend, model_folder(), dtype="bfloat16", **spec))

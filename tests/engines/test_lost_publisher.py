@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from pitstop.errors import WorkerError
-from pitstop.protocols import GenerateRequest, ScoreRequest
+from pitstop.protocols import GenerateRequest, SamplingParams, ScoreRequest
 from pitstop.refit import Publisher, RefitError
 from pitstop.refit.publisher.server import stage_replica
 from tests.support.cluster import Cluster
@@ -67,12 +67,14 @@ class Victim:
     def fingerprint(self):
         """Equal only for the very same weights."""
         if self._backend == "sglang":
-            reply = self.run(self._client.call("/weights_checker", {"action": "checksum"}, Any, 60))
+            reply = self.run(self._client.call_json("/weights_checker", {"action": "checksum"}, Any, 60))
             return [rank["checksums"] for rank in reply["ranks"]]
-        return self.run(self.replica.engine.score(ScoreRequest(PROMPT, [list(range(259))])))
+        return self.run(self.replica.engine.score(ScoreRequest(PROMPT, [list(range(259))])))[0].tolist()
 
     async def ask(self, tokens):
-        return asyncio.ensure_future(self.replica.engine.generate(GenerateRequest(PROMPT, [1, 2], tokens, 1.0)))
+        return asyncio.ensure_future(
+            self.replica.engine.generate(GenerateRequest(PROMPT, [1, 2], SamplingParams(tokens, 1.0)))
+        )
 
     @torch.no_grad()
     def versions_of(self, asked):

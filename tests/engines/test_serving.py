@@ -12,9 +12,10 @@ import torch
 from pitstop.concurrency import together
 from pitstop.engines.serving.rank_weights import RankWeights
 from pitstop.errors import WorkerError
-from pitstop.protocols import GenerateRequest, Trajectory
+from pitstop.protocols import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher
 from pitstop.refit.publisher.server import stage_replica
+from pitstop.trajectory import Trajectory
 from tests.support.cluster import MEGATRON_PYTHON, Cluster, config_for
 from tests.support.models import VOCABULARY, load, logprobs_of, random_model
 from tests.support.rig import learn
@@ -52,12 +53,12 @@ def rig(request, model_folder, tmp_path_factory):
 
 
 def request(length, max_tokens):
-    return GenerateRequest(list(range(length, 2 * length)), [1, 2, 3], max_tokens, TEMPERATURE)
+    return GenerateRequest(list(range(length, 2 * length)), [1, 2, 3], SamplingParams(max_tokens, TEMPERATURE))
 
 
 def assert_sampled_from(model, asked, samples):
     for sample in samples:
-        assert len(sample.tokens) == asked.max_tokens and max(sample.tokens) < VOCABULARY
+        assert len(sample.tokens) == asked.params.max_tokens and max(sample.tokens) < VOCABULARY
         expected = logprobs_of(model, asked.prompt, sample.tokens, TEMPERATURE).cpu()
         torch.testing.assert_close(torch.tensor(sample.logprobs), expected, atol=1e-3, rtol=0)
 
@@ -83,7 +84,10 @@ def test_rows_of_any_length_join_and_leave_a_batch_with_the_checkpoints_logprobs
         ("temperature", 1e300, r"temperature is 1e\+300"),
         ("temperature", -1, "temperature"),
         ("prompt", [1_000_000], "token 1000000 is outside"),
-        ("prompt", [10**30], "is outside"),
+        ("prompt", [10**12], "is outside"),
+        ("prompt", [10**30], "prompt"),
+        ("prompt", [], "prompt has no tokens"),
+        ("prompt", [0.5], "must be a list of integers"),
         ("stop_tokens", [1_000_000], "token 1000000 is outside"),
         ("stop_tokens", [1] * 5000, "stop_tokens"),
         ("seeds", [10**30], "seeds"),
@@ -94,7 +98,8 @@ def test_rows_of_any_length_join_and_leave_a_batch_with_the_checkpoints_logprobs
 )
 def test_a_request_out_of_range_gets_a_400_and_the_server_lives(rig, field, value, cause):
     async def post():
-        body = {"prompt": [1], "seeds": [0], "max_tokens": 2, "temperature": 1, field: value}
+        body = {"prompt": [1], "seeds": [0], "params": {"max_tokens": 2}}
+        (body if field in body else body["params"])[field] = value
         headers = {"Authorization": f"Bearer {rig.cluster.token}"}
         async with rig.cluster.session.post(f"{rig.replica.url}/generate", json=body, headers=headers) as reply:
             return reply.status, await reply.text()
@@ -102,7 +107,9 @@ def test_a_request_out_of_range_gets_a_400_and_the_server_lives(rig, field, valu
     status, message = rig.run(post())
     assert status == 400 and re.search(cause, message)
     for temperature in (1e-6, 1e6):
-        assert len(rig.run(rig.engine.generate(GenerateRequest([1], [0], 2, temperature)))[0].tokens) == 2
+        assert (
+            len(rig.run(rig.engine.generate(GenerateRequest([1], [0], SamplingParams(2, temperature))))[0].tokens) == 2
+        )
 
 
 @pytest.mark.slow
@@ -132,9 +139,7 @@ def test_a_megatron_pipeline_refits_the_engine_and_counts_each_tokens_gap_once(r
     if rig.replica.info.ranks == 1:
         pytest.skip("once is enough")
     trainer = {"backend": "megatron", "python": MEGATRON_PYTHON, "tp": 2, "pp": 2, "micro_batch_tokens": 40}
-    config = config_for(
-        model_folder(rig.family), rollout={"temperature": TEMPERATURE}, trainer=trainer, refit={"transport": "nixl"}
-    )
+    config = config_for(model_folder(rig.family), trainer=trainer, refit={"transport": "nixl"})
     ranks, asked = rig.run(rig.cluster.trainer(config)), request(8, 10)
     rig.run(rig.replica.attach(rig.run(ranks.address())))
     for version in range(3):

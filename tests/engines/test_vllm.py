@@ -12,14 +12,14 @@ from pitstop.config.schema import EngineConfig
 from pitstop.engines.common.translate import flags_of
 from pitstop.engines.vllm.adapter import VLLM
 from pitstop.errors import InputError, WorkerError
-from pitstop.protocols import GenerateRequest
+from pitstop.protocols import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher
 from pitstop.refit.publisher.server import stage_replica
 from tests.support.cluster import VLLM_PYTHON, Cluster
 from tests.support.models import VOCABULARY, logprobs_of, random_model
 
 PROMPT = list(range(40, 110))
-REQUEST = GenerateRequest(PROMPT, [5, 6, 7], max_tokens=8, temperature=0.7)
+REQUEST = GenerateRequest(PROMPT, [5, 6, 7], SamplingParams(max_tokens=8, temperature=0.7))
 
 
 @pytest.fixture(scope="module")
@@ -46,8 +46,8 @@ def following(cluster, replica):
 def assert_sampled_from(model, version, samples):
     assert len(samples) == len(REQUEST.seeds)
     for sample in samples:
-        assert sample.versions == [version] * REQUEST.max_tokens
-        expected = logprobs_of(model, PROMPT, sample.tokens, REQUEST.temperature)
+        assert sample.versions.tolist() == [version] * REQUEST.params.max_tokens
+        expected = logprobs_of(model, PROMPT, sample.tokens, REQUEST.params.temperature)
         assert (expected - torch.tensor(sample.logprobs)).abs().max() < 1e-3
 
 
@@ -58,11 +58,11 @@ def test_after_a_release_nothing_is_sampled_until_a_commit(cluster, replica, fol
     async def release_with_a_request_waiting():
         await engine.release(30)
         waiting = asyncio.ensure_future(engine.generate(REQUEST))
-        await client.call("/weight_checker", {"action": "reset"}, Any, 30)  # a CPU keeps what a GPU would lose
+        await client.call_json("/weight_checker", {"action": "reset"}, Any, 30)  # a CPU keeps what a GPU would lose
         await engine.restore(30)
         for route in ("/resume", "/wake_up"):
             with pytest.raises(WorkerError, match="not whole"):
-                await client.call(route, None, Any, 30)
+                await client.call_json(route, None, Any, 30)
         assert not (await asyncio.wait([waiting], timeout=1))[0]
         await replica.refit(publisher.publish())
         return await waiting
@@ -99,9 +99,9 @@ def test_a_larger_model_is_refused_and_not_cut_to_size(cluster, replica, followi
 @pytest.mark.slow
 def test_seeds_repeat_a_group_whose_samples_differ(cluster, replica, following):
     first, again = (cluster.run(replica.engine.generate(REQUEST)) for _ in range(2))
-    assert [sample.tokens for sample in first] == [sample.tokens for sample in again]
+    assert [sample.tokens.tolist() for sample in first] == [sample.tokens.tolist() for sample in again]
     assert len({tuple(sample.tokens) for sample in first}) == len(first)
-    greedy = cluster.run(replica.engine.generate(GenerateRequest(PROMPT, [0, 1], 4, 0)))
+    greedy = cluster.run(replica.engine.generate(GenerateRequest(PROMPT, [0, 1], SamplingParams(4, 0))))
     assert len(greedy) == 2 and greedy[0] == greedy[1]
 
 
@@ -110,7 +110,7 @@ def test_the_development_routes_need_the_token(cluster, replica, following):
     stranger = rpc.Client(cluster.session, "engine", cluster.clients[replica.name].url, "")
     for route in ("/weight_checker", "/collective_rpc", "/sleep", "/update_weight_version", "/pitstop/release"):
         with pytest.raises(WorkerError, match="refused the token"):
-            cluster.run(stranger.call(route, {"action": "reset", "new_version": "9"}, Any, 30))
+            cluster.run(stranger.call_json(route, {"action": "reset", "new_version": "9"}, Any, 30))
     assert_sampled_from(following[0], 1, cluster.run(replica.engine.generate(REQUEST)))
 
 
@@ -163,7 +163,7 @@ def test_settings_that_cannot_work_are_refused_before_a_start(settings, model, m
 def test_a_temperature_that_vllm_would_raise_is_refused():
     engine = VLLM(rpc.Client(None, "engine", "unused", ""), 1)
     with pytest.raises(InputError, match=r"temperature 0\.005; use 0\.01"):
-        asyncio.run(engine.generate(GenerateRequest(PROMPT, [0], 1, 0.005)))
+        asyncio.run(engine.generate(GenerateRequest(PROMPT, [0], SamplingParams(1, 0.005))))
 
 
 def test_false_turns_a_switch_off_where_the_engine_has_a_flag_for_that():

@@ -6,6 +6,7 @@ import itertools
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 
+import numpy as np
 import pytest
 
 from pitstop.concurrency import first
@@ -16,11 +17,12 @@ from pitstop.fleet.left_out import LeftOut
 from pitstop.fleet.monitor import HEALTHY_STEPS, HealthMonitor, ManagedReplica
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
-from pitstop.protocols import EngineInfo, GenerateRequest, Sample
+from pitstop.protocols import EngineInfo, GenerateRequest, SamplingParams
 from pitstop.rollout.environment import Environment
 from pitstop.rollout.worker import RolloutWorker
 from pitstop.tasks.data.dataset import in_training_order
 from pitstop.tasks.task import Task
+from pitstop.trajectory import Sample
 from tests.support.cluster import config_for
 from tests.support.episodes import model_with, template
 
@@ -51,13 +53,13 @@ class Simulated:
         return self.tokens
 
     async def generate(self, request):
-        await first([self._disconnection(), self._work(request.prompt, request.max_tokens, "engine")])
-        count = request.max_tokens
-        return [Sample([1] * count, [-1.0] * count, [0] * count) for _ in request.seeds]
+        await first([self._disconnection(), self._work(request.prompt, request.params.max_tokens, "engine")])
+        count = request.params.max_tokens
+        return [Sample.of([1] * count, [-1.0] * count, [0] * count) for _ in request.seeds]
 
     async def score(self, request):
         await first([self._disconnection(), self._work(request.prompt, TOKENS, "teacher")])
-        return [[-1.0] * len(tokens) for tokens in request.continuations]
+        return [np.full(len(tokens), -1.0) for tokens in request.continuations]
 
     async def failure(self):
         await self.dead.wait()
@@ -205,7 +207,7 @@ async def test_a_probe_counts_as_work():
     async with World(fine(1)) as world:
         (replica := world.fleet.replicas[0]).engine.stalled = True
         with pytest.raises(UnreachableError, match="no progress"):
-            await world.fleet.call(replica, replica.engine.generate(GenerateRequest([1], [0], 1, 1.0)))
+            await world.fleet.call(replica, replica.engine.generate(GenerateRequest([1], [0], SamplingParams(1, 1.0))))
 
 
 @pytest.mark.parametrize("pause", ["release", "commit"])

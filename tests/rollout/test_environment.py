@@ -17,13 +17,18 @@ def function(*lines):
 def test_without_an_environment_an_episode_is_one_reply(play):
     episode, texts = play([CALL], tools=())
     assert texts == [f"<start>user:Go.<end>\n<start>assistant:{CALL}<end>"]
-    assert (episode.completion, episode.stopped, episode.reward, episode.turns) == (CALL, True, None, 1)
+    assert (episode.completion, episode.stopped, episode.rewards.get("environment"), episode.turns) == (
+        CALL,
+        True,
+        None,
+        1,
+    )
     assert episode.messages == [{"role": "assistant", "content": CALL}]
 
 
 def test_with_only_tools_the_model_goes_on_until_it_makes_no_call(play):
     episode, _ = play([f"Well.{CALL}{CALL.replace('add', 'sub')}", "It is 3."])
-    assert (episode.completion, episode.stopped, episode.reward) == ("It is 3.", True, None)
+    assert (episode.completion, episode.stopped, episode.rewards.get("environment")) == ("It is 3.", True, None)
     assert (episode.turns, episode.tool_calls, episode.tool_errors) == (2, 2, 1)
     asked, added, refused, answer = episode.messages
     assert asked["content"] == "Well." and answer == {"role": "assistant", "content": "It is 3."}
@@ -40,7 +45,7 @@ def test_an_environment_sees_the_task_and_the_conversation_and_returns_a_reward(
         "return (results == [task.answer]) * task.columns['level']",
     )
     episode, [text] = play([CALL], source)
-    assert episode.reward == 2 and episode.messages[-1]["content"] == "Go. assistant 3"
+    assert episode.rewards.get("environment") == 2 and episode.messages[-1]["content"] == "Go. assistant 3"
     assert text.endswith(f"{CALL}<end>")
 
 
@@ -70,7 +75,7 @@ def test_an_episode_ends_cleanly_at_a_bound(play, bound, turns, tokens):
 def test_a_bound_ends_any_environment_which_may_still_give_a_reward(play, lines, reward):
     source = "import asyncio\nfrom pitstop.tasks import LimitReached\n" + function(*lines)
     episode, _ = play(["no"] * 9, source, max_turns=3)
-    assert (episode.turns, episode.stopped, episode.reward) == (3, False, reward)
+    assert (episode.turns, episode.stopped, episode.rewards.get("environment")) == (3, False, reward)
 
 
 @pytest.mark.parametrize("handler", ["Exception: return 0", "BaseException: return 0", "BaseException: 1 / 0"])

@@ -2,18 +2,18 @@
 
 import asyncio
 import dataclasses
-import itertools
 
+import numpy as np
 import torch
 import transformers
 
-from pitstop.controller.train_step import Lesson
 from pitstop.fleet.pool import Fleet
 from pitstop.models.huggingface import ModelInfo
-from pitstop.protocols import Sample
+from pitstop.protocols import LossSpec
 from pitstop.rollout.environment import Environment
 from pitstop.rollout.worker import RolloutWorker
 from pitstop.tasks import Reply, Task, ToolCall
+from pitstop.trajectory import Example, Sample
 from tests.support.cluster import config_for
 from tests.support.models import byte_tokenizer, load, logprobs_of
 from tests.support.rig import TEMPERATURE
@@ -55,20 +55,24 @@ class Script:
         if isinstance(reply, str):
             reply = self.model.tokenizer.encode(reply + "<end>", add_special_tokens=False)
         tokens = reply[:max_tokens]
-        self.samples.append(Sample(tokens, [-t / 1000 for t in tokens], [turn] * len(tokens), tokens == reply))
+        self.samples.append(Sample.of(tokens, [-t / 1000 for t in tokens], [turn] * len(tokens), tokens == reply))
         return self.samples[-1]
 
 
 def turns_of(segments):
     """Each run of sampled tokens, as its context and its tokens, logprobs and versions."""
     for segment in segments:
-        assert len(segment.tokens) == len(segment.sampled) == len(segment.logprobs) == len(segment.versions)
-        assert segment.sampled[-1]
-        for sampled, places in itertools.groupby(range(len(segment.tokens)), segment.sampled.__getitem__):
-            run = list(places)
-            span = slice(run[0], run[-1] + 1)
-            if sampled:
-                yield segment.tokens[: run[0]], segment.tokens[span], segment.logprobs[span], segment.versions[span]
+        assert segment.mask[-1]
+        edges, done = np.flatnonzero(np.diff(segment.mask, append=False)) + 1, 0
+        for start, stop in edges.reshape(-1, 2):
+            own = slice(done, done := done + stop - start)
+            parts = segment.tokens[:start], segment.tokens[start:stop], segment.logprobs[own], segment.versions[own]
+            yield tuple(part.tolist() for part in parts)
+
+
+def turn_of(context, sample):
+    """Describes what an engine saw and gave, as `turns_of` does."""
+    return list(context), sample.tokens.tolist(), sample.logprobs.tolist(), sample.versions.tolist()
 
 
 def spell(text: str) -> str:
@@ -94,11 +98,11 @@ class Watched:
         self.turns = []
 
     async def generate(self, request):
-        if request.prompt != self._prompt:
+        if not np.array_equal(request.prompt, self._prompt):
             self._waited_for = self._waited_for or asyncio.ensure_future(self._between_turns())
             await self._waited_for
         samples = await self._engine.generate(request)
-        self.turns += [(request.prompt, sample.tokens, sample.logprobs, sample.versions) for sample in samples]
+        self.turns += [turn_of(request.prompt, sample) for sample in samples]
         return samples
 
 
@@ -122,19 +126,23 @@ def assert_tool_episodes_train_across_a_refit(rig, trainer):
         engine = Watched(rig.engine, environment.prompt(TASK), refit)
         fleet = Fleet([dataclasses.replace(rig.replica, engine=engine)])
         group = rig.run(RolloutWorker(config, fleet, None, environment, []).group(TASK, step))
-        lessons = [Lesson(r, advantages=[n - 1.0] * len(r.logprobs), weight=0.02) for n, r in enumerate(group)]
-        examples = [example for lesson in lessons for example in lesson.examples()]
+        examples = [Example(episode.segments, 0.02, n - 1.0) for n, episode in enumerate(group)]
 
-        trained = list(turns_of(example.trajectory for example in examples))
-        assert sorted(trained) == sorted(engine.turns) and len(trained) == 9 and len(examples) == 3
+        trained = list(turns_of(segment for example in examples for segment in example.segments))
+        assert (
+            sorted(trained) == sorted(engine.turns)
+            and len(trained) == 9
+            and [len(e.segments) for e in group] == [1] * 3
+        )
         assert [set(versions) for *_, versions in trained] == [{min(models)}, {version}, {version}] * 3
-        assert all((r.episode.tool_calls, r.episode.tool_errors) == (3, 0) for r in group)
+        assert all((r.tool_calls, r.tool_errors) == (3, 0) for r in group)
         for context, tokens, logprobs, versions in trained:
             with torch.no_grad():
                 expected = logprobs_of(models[versions[0]], context, tokens, TEMPERATURE)
             assert (expected - torch.tensor(logprobs)).abs().max() < 1e-3
 
-        for ours, rollout in zip(trainer.run(trainer.ranks.forward_backward(examples)), group, strict=True):
+        outputs = trainer.run(trainer.ranks.forward_backward(examples, LossSpec(temperature=TEMPERATURE)))
+        for ours, rollout in zip(outputs, group, strict=True):
             gaps = (torch.tensor(ours) - torch.tensor(rollout.logprobs)).abs()
             current = torch.tensor(rollout.versions) == version
             assert gaps[current].max() < 1e-3 and (step == 0 or gaps[~current].max() > 1e-3)

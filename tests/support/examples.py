@@ -6,11 +6,13 @@ import random
 import torch
 
 from pitstop.algorithms.objective import Objective
-from pitstop.protocols import Example, Sample, Trajectory
+from pitstop.protocols import LossSpec
 from pitstop.trainers.micro_batch import MicroBatch
 from pitstop.trainers.packing import pack
-from tests.support.cluster import config_for
+from pitstop.trajectory import Example, Sample, Trajectory
 from tests.support.models import VOCABULARY
+
+TEMPERATURE = 0.7
 
 
 def episodes():
@@ -42,18 +44,17 @@ def examples_from(episodes):
     weight = 1 / sum(len(tokens) for _, tokens, _, _ in episodes)
     examples = []
     for prompt, tokens, logprobs, advantage in episodes:
-        trajectory, advantages = (
-            Trajectory.of(prompt, Sample(tokens, logprobs, [0] * len(tokens))),
-            [advantage] * len(tokens),
-        )
-        examples.append(Example(trajectory, weight, advantages, returns=advantages))
+        trajectory = Trajectory.of(prompt, Sample.of(tokens, logprobs, [0] * len(tokens)))
+        examples.append(Example([trajectory], weight, advantage, returns=[advantage] * len(tokens)))
     return examples
 
 
 def accumulate_share(learner, examples, rank, ranks, budget, device, role="policy"):
     """Returns this rank's examples, by micro-batch, and their outputs."""
-    indices = pack([example.trajectory.tokens for example in examples], ranks, budget, learner.shares_prefix)[rank]
+    indices = pack([example.segments[0].tokens for example in examples], ranks, budget, learner.shares_prefix)[rank]
     share = [[examples[index] for index in some] for some in indices]
-    batches = [MicroBatch.of([e.trajectory for e in some], device, learner.shares_prefix) for some in share]
-    loss = getattr(Objective(config_for("unused")), role)
+    batches = [
+        MicroBatch.of([e.segments[0] for e in some], device, learner.shares_prefix, TEMPERATURE) for some in share
+    ]
+    loss = getattr(Objective(LossSpec()), role)
     return share, learner.forward_backward(batches, [functools.partial(loss, some) for some in share])

@@ -74,6 +74,8 @@ def load(folder):
 
 def logprobs_of(model, prompt, tokens, temperature=1.0):
     """The reference: one plain forward pass."""
-    logits = model(torch.tensor([prompt + tokens], device=model.device)).logits[0, len(prompt) - 1 : -1]
-    chosen = torch.tensor(tokens, device=model.device)[:, None]
+    logits = model(torch.tensor([[*prompt, *tokens]], dtype=torch.long, device=model.device)).logits[
+        0, len(prompt) - 1 : -1
+    ]
+    chosen = torch.tensor(tokens, dtype=torch.long, device=model.device)[:, None]
     return (logits.float() / temperature).log_softmax(-1).gather(-1, chosen)[:, 0]

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from pitstop.controller.logprob_check import Gap
-from pitstop.protocols import Example, GenerateRequest, Trajectory
+from pitstop.protocols import GenerateRequest, LossSpec, SamplingParams
+from pitstop.trajectory import Example, Trajectory
 from tests.support.cluster import PYTHONS, Cluster, config_for
 from tests.support.models import EOS, logprobs_of
 
@@ -54,11 +55,13 @@ class Rig:
         self.run(self.replica.attach(address))
 
     def generate(self, samples=4, max_tokens=12, temperature=TEMPERATURE, stop_tokens=(EOS,)):
-        request = GenerateRequest(PROMPT, list(range(samples)), max_tokens, temperature, list(stop_tokens))
+        request = GenerateRequest(
+            PROMPT, list(range(samples)), SamplingParams(max_tokens, temperature, tuple(stop_tokens))
+        )
         return self.engine.generate(request)
 
     def post(self, route, **body):
-        return self.run(self.cluster.clients[self.replica.name].call(route, body, Any, 120))
+        return self.run(self.cluster.clients[self.replica.name].call_json(route, body, Any, 120))
 
 
 @dataclass
@@ -83,17 +86,16 @@ class Trainer:
 
 
 def learn(run, ranks, trajectories, version):
-    counts = [sum(trajectory.sampled) for trajectory in trajectories]
-    examples = [Example(t, 1 / sum(counts), [i % 3 - 1.0] * counts[i]) for i, t in enumerate(trajectories)]
-    pairs = zip(run(ranks.forward_backward(examples)), trajectories, strict=True)
+    weight = 1 / sum(trajectory.sampled_count for trajectory in trajectories)
+    examples = [Example([trajectory], weight, index % 3 - 1.0) for index, trajectory in enumerate(trajectories)]
+    pairs = zip(run(ranks.forward_backward(examples, LossSpec(temperature=TEMPERATURE))), trajectories, strict=True)
     assert run(ranks.optim_step(lr=3e-3)) > 0
-    return sum((Gap.of(ours, t.sampled_logprobs, t.sampled_versions, version) for ours, t in pairs), Gap())
+    return sum((Gap.of(ours, t.logprobs, t.versions, version) for ours, t in pairs), Gap())
 
 
 def start_trainer(cluster, source, model, folder):
     config = config_for(
         model,
-        rollout={"temperature": TEMPERATURE},
         trainer={"backend": source.backend, "python": PYTHONS.get(source.backend)} | source.settings(),
         refit={"transport": source.transport, "delta": "off", "bucket_mb": 0.05, "folder": str(folder / "published")},
     )

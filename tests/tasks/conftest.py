@@ -5,7 +5,7 @@ import pytest
 
 from pitstop.rollout.environment import Environment
 from tests.support.cluster import config_for
-from tests.support.episodes import TASK, Script, model_with, template, turns_of
+from tests.support.episodes import TASK, Script, model_with, template, turn_of, turns_of
 
 ADD = "def add(a: int, b: int): return a + b\n"
 
@@ -34,7 +34,7 @@ def play(environment):
         model = model or model_with(template())
         made, script = environment(source, model=model, **settings), Script(model, replies)
         episode = asyncio.run(made.play(task, script))
-        given = [(c, s.tokens, s.logprobs, s.versions) for c, s in zip(script.asked, script.samples, strict=True)]
+        given = list(map(turn_of, script.asked, script.samples))
         assert list(turns_of(episode.segments)) == given and script.asked[0] == made.prompt(task)
         return episode, [model.tokenizer.decode(segment.tokens) for segment in episode.segments]
 

@@ -14,16 +14,15 @@ from pitstop.models.megatron.weights import MegatronWeights
 from pitstop.protocols import TrainerSpec
 from pitstop.refit import Publisher, Receiver
 from pitstop.refit.model.inventory import StateDictView
-from pitstop.trainers.client import data_ranks
 from pitstop.trainers.megatron.head import LogprobHead
 from pitstop.trainers.megatron.learner import MegatronLearner
 from tests.support.cluster import config_for
-from tests.support.examples import accumulate_share, episodes, examples_from, value_backward
+from tests.support.examples import TEMPERATURE, accumulate_share, episodes, examples_from, value_backward
 from tests.support.models import VOCABULARY, load, logprobs_of
 from tests.support.ranks import serve_cases
 from tests.support.tensors import assert_same_bits, copy_of, scramble
 
-LR, MAX_NORM, DECAY, TEMPERATURE = 1e-2, 0.05, 0.1, 0.7
+LR, MAX_NORM, DECAY = 1e-2, 0.05, 0.1
 
 
 def examples_of(reference):
@@ -35,7 +34,7 @@ def examples_of(reference):
         sampled.append((prompt, tokens, logprobs.tolist(), advantage))
     examples = examples_from(sampled)
     reference.zero_grad()
-    (-total / sum(sum(example.trajectory.sampled) for example in examples)).backward()
+    (-total / sum(example.sampled_count for example in examples)).backward()
     return examples
 
 
@@ -43,9 +42,9 @@ def forward_backward(learner, examples, budget, device):
     """In two calls, which must add up. Returns this rank's largest logprob gap."""
     data, gaps = parallel_state.get_data_parallel_group(), []
     for some in (examples[:1], examples[1:]):  # the first leaves all other data-parallel ranks with nothing
-        share, outputs = accumulate_share(learner, some, data.rank(), data.size(), budget, device)
+        share, outputs = accumulate_share(learner, some, learner.place.data_rank, data.size(), budget, device)
         for in_batch, output in zip(share, outputs, strict=False):
-            sampled = [logprob for example in in_batch for logprob in example.trajectory.sampled_logprobs]
+            sampled = [logprob for example in in_batch for logprob in example.logprobs]
             gaps += (output.cpu() - torch.tensor(sampled)).abs().tolist()
     assert bool(gaps) == parallel_state.is_pipeline_last_stage()
     return max(gaps, default=0)
@@ -105,7 +104,7 @@ def offload(learner, device):
 
 def check(out, device, model, dtype="float32", critic=False, **trainer):
     settings = {"max_grad_norm": MAX_NORM, "weight_decay": DECAY, "ranks": dist.get_world_size()} | trainer
-    config = config_for(model, dtype=dtype, rollout={"temperature": TEMPERATURE}, trainer=settings)
+    config = config_for(model, dtype=dtype, trainer=settings)
     parallel_state.destroy_model_parallel()
     gc.collect()  # the last case's process groups
     spec = TrainerSpec(config=config, model=model, rank=0, gpu=None, rendezvous="", host="")
@@ -113,7 +112,7 @@ def check(out, device, model, dtype="float32", critic=False, **trainer):
     if critic:
         check_the_value_model(spec, device, out, learner._hosts)
     assert learner.shares_prefix == config.trainer.share_prefix
-    assert data_ranks(config.trainer)[dist.get_rank()] == parallel_state.get_data_parallel_rank()
+    assert learner.place.has_outputs == parallel_state.is_pipeline_last_stage()
     reference, exact = load(model).to(getattr(torch, dtype)).float(), dtype == "float32"
     optimizer = torch.optim.AdamW(reference.parameters(), lr=LR, weight_decay=DECAY)
     stored = load_file(f"{model}/model.safetensors")
@@ -126,7 +125,7 @@ def check(out, device, model, dtype="float32", critic=False, **trainer):
     with Publisher(learner.weights, "shm") as publisher, Receiver(served, publisher.address) as receiver:
         for step, budget in enumerate([16, 40, 10_000]):
             if step == 2:
-                learner._head = LogprobHead(VOCABULARY, TEMPERATURE, chunk_logits=2000)
+                learner._head = LogprobHead(VOCABULARY, chunk_logits=2000)
             examples = examples_of(reference)
             gap = forward_backward(learner, examples, budget, device)
             actual, expected = (

@@ -10,7 +10,6 @@ import torch.distributed as dist
 import transformers
 
 from pitstop.protocols import TrainerSpec
-from pitstop.trainers.client import data_ranks
 from pitstop.trainers.micro_batch import MicroBatch
 from tests.support import sources
 from tests.support.cluster import config_for
@@ -48,13 +47,14 @@ def check(out, device, source, dtype, **trainer):
     dist.barrier()
     trainer |= {"ranks": dist.get_world_size(), "weight_decay": 0.1}
     config = config_for(str(started_from), dtype=dtype, trainer=trainer)
-    learner, whose = learner_for(config, device), data_ranks(config.trainer)
+    learner = learner_for(config, device)
     dist.barrier()
     if dist.get_rank() == 0:
         shutil.rmtree(started_from)
 
     examples = examples_from([(prompt, tokens, [0.0] * len(tokens), a) for prompt, tokens, a in episodes()])
-    accumulate_share(learner, examples, whose[dist.get_rank()], max(whose) + 1, 1000, device)
+    shares = config.trainer.ranks // (config.trainer.tp * config.trainer.pp)
+    accumulate_share(learner, examples, learner.place.data_rank, shares, 1000, device)
     assert learner.optim_step(1e-2) > 0
     learner.save(str(saved))
     dist.barrier()
@@ -80,7 +80,7 @@ def check(out, device, source, dtype, **trainer):
     assert transformers.AutoModelForCausalLM.from_pretrained(saved).dtype == getattr(torch, dtype)
 
     prompt, tokens, _ = episodes()[0]
-    for ours in learner.forward([MicroBatch.of([examples[0].trajectory], device, learner.shares_prefix)]):
+    for ours in learner.forward([MicroBatch.of(examples[0].segments, device, learner.shares_prefix)]):
         gap, moved = ((ours - logprobs_of(load(each), prompt, tokens)).abs().mean() for each in (saved, source))
         assert gap < (1e-4 if dtype == "float32" else 0.1) and moved > 5 * gap, (gap, moved)
 

@@ -10,13 +10,15 @@ import random
 import shutil
 
 import msgspec
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from pitstop.errors import WorkerError
-from pitstop.protocols import Example, Sample, Trajectory
+from pitstop.protocols import LossSpec
 from pitstop.trainers.messages import OptimStep
+from pitstop.trajectory import Example, Sample, Trajectory
 from tests.support.cluster import PYTHONS, Cluster, config_for
 from tests.support.models import VOCABULARY, load
 from tests.support.tensors import assert_same_bits
@@ -50,15 +52,15 @@ def examples_of(step):
     for _ in range(4):
         prompt, tokens = ([draws.randrange(VOCABULARY) for _ in range(6)] for _ in range(2))
         advantages, returns = ([draws.gauss(0, 1) for _ in tokens] for _ in range(2))
-        trajectory = Trajectory.of(prompt, Sample(tokens, [0.0] * 6, [0] * 6))
-        examples.append(Example(trajectory, 1 / 24, advantages, returns=returns))
+        trajectory = Trajectory.of(prompt, Sample.of(tokens, [0.0] * 6, [0] * 6))
+        examples.append(Example([trajectory], 1 / 24, advantages, returns=returns))
     return examples
 
 
 async def train(ranks, *steps, roles=("policy", "value")):
     for step in steps:
         for role in roles:
-            await ranks.forward_backward(examples_of(step), role)
+            await ranks.forward_backward(examples_of(step), LossSpec(), role)
             assert await ranks.optim_step(LR, role) > 0
         await ranks.publish(next(VERSIONS))  # which offloads
 
@@ -67,14 +69,13 @@ async def skip_an_update(ranks):
     """One example overflows, so of several data-parallel ranks only one meets it."""
     first, *others = examples_of(9)
     for role in ("policy", "value"):
-        huge = msgspec.structs.replace(first, advantages=[1e60] * 6, returns=[1e60] * 6)
-        await ranks.forward_backward([huge, *others], role)
+        huge = msgspec.structs.replace(first, advantages=np.full(6, 1e60), returns=np.full(6, 1e60))
+        await ranks.forward_backward([huge, *others], LossSpec(), role)
         assert math.isnan(await ranks.optim_step(LR, role))
 
 
 async def outputs(ranks, roles=("policy", "value", "reference")):
-    trajectories = [example.trajectory for example in examples_of(0)]
-    return {role: torch.tensor(await ranks.forward(trajectories, role)) for role in roles}
+    return {role: torch.tensor(np.stack(await ranks.forward(examples_of(0), role))) for role in roles}
 
 
 def weights_in(folder):
@@ -138,7 +139,7 @@ def test_the_trainer_goes_on_through_writes_that_stall_or_fail_and_folders_that_
         os.mkfifo(pipe)  # opening it waits for a reader
         await ranks.checkpoint(pipe.parents[1])
         waiting = asyncio.ensure_future(ranks.checkpointed())
-        await ranks.forward_backward(examples_of(2))
+        await ranks.forward_backward(examples_of(2), LossSpec())
         updates = [
             client.call("/optim_step", OptimStep(LR, "policy"), float, 120) for client in cluster.clients.values()
         ]

@@ -29,9 +29,7 @@ def reference_backward(model):
 
 
 def learner_for(folder, dtype="float32", role="policy", **trainer):
-    config = config_for(
-        folder, dtype=dtype, rollout={"temperature": 0.7}, trainer={"max_grad_norm": MAX_NORM} | trainer
-    )
+    config = config_for(folder, dtype=dtype, trainer={"max_grad_norm": MAX_NORM} | trainer)
     return FsdpLearner(TrainerSpec(config=config, model=folder, rank=0, gpu=None, rendezvous="", host=""), CPU, role)
 
 

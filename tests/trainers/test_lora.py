@@ -39,7 +39,7 @@ CASES = {  # a family, the targets, what the adapted tensors' names contain, how
 
 def learner_for(folder, device, dtype="float32", **trainer):
     trainer = {"lora_rank": 2, "lora_alpha": 6.0, "max_grad_norm": 1e6} | trainer
-    config = config_for("someone/base", dtype=dtype, rollout={"temperature": 0.7}, trainer=trainer)
+    config = config_for("someone/base", dtype=dtype, trainer=trainer)
     torch.manual_seed(dist.get_rank())
     return FsdpLearner(TrainerSpec(config=config, model=folder, rank=0, gpu=None, rendezvous="", host=""), device)
 
@@ -66,7 +66,7 @@ def trains_saves_and_publishes_like_peft(folder, out, device, targets, expected,
     base = load_file(f"{folder}/model.safetensors")
     served = scramble(copy_of(base))
     prompt, tokens, _ = episodes()[0]
-    batch = MicroBatch.of([examples()[0].trajectory], device, learner.shares_prefix)
+    batch = MicroBatch.of(examples()[0].segments, device, learner.shares_prefix, 0.7)
     unadapted = logprobs_of(load(folder), prompt, tokens, 0.7).detach().to(device)
     reference = saved_adapter(learner, folder, f"{out}/start")
     sent = []

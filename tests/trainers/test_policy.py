@@ -1,13 +1,15 @@
 import functools
+import itertools
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from pitstop.protocols import Trajectory
 from pitstop.trainers.fsdp.policy import Critic, Policy
 from pitstop.trainers.fsdp.prefix_sharing import share_prefixes
 from pitstop.trainers.micro_batch import MicroBatch
+from pitstop.trajectory import Span, Trajectory
 from tests.support.models import FAMILIES, VOCABULARY, logprobs_of, random_model
 
 PROMPT = [5, 6, 7, 8, 9]
@@ -24,21 +26,21 @@ LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": 
 
 
 def trajectory_of(turns):
-    sampled = [number % 2 == 1 for number, turn in enumerate(turns) for _ in turn]
-    tokens = [token for turn in turns for token in turn]
-    return Trajectory(tokens=tokens, sampled=sampled, logprobs=[0.0] * len(tokens), versions=[0] * len(tokens))
+    bounds = list(itertools.pairwise([0, *itertools.accumulate(map(len, turns))]))
+    spans = [Span(start, stop, 0) for start, stop in bounds[1::2]]
+    return Trajectory(np.concatenate(turns), spans, np.zeros(0))
 
 
 TRAJECTORIES = [trajectory_of(turns) for turns in TURNS]
 
 
 def batch_of(shared, trajectories=TRAJECTORIES, device="cpu"):
-    return MicroBatch.of(trajectories, torch.device(device), shared)
+    return MicroBatch.of(trajectories, torch.device(device), shared, 0.6)
 
 
 def own_logprobs(model):
     return torch.cat(
-        [logprobs_of(model, each.tokens[:1], each.tokens[1:], 0.6)[each.sampled[1:]] for each in TRAJECTORIES]
+        [logprobs_of(model, each.tokens[:1], each.tokens[1:], 0.6)[each.mask[1:]] for each in TRAJECTORIES]
     )
 
 
@@ -60,7 +62,7 @@ def test_logprobs_and_gradients_are_the_models_own_padded_or_shared(family):
     assert shares == (family not in PADDED_ONLY)
     for shared in {False, shares}:
         for chunk in (3, 1000):
-            assert_alike(with_gradients(model, Policy(model, 0.6, chunk * VOCABULARY)(batch_of(shared))), expected)
+            assert_alike(with_gradients(model, Policy(model, chunk * VOCABULARY)(batch_of(shared))), expected)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -71,7 +73,7 @@ def test_windows_hold_and_recomputed_layers_keep_the_layout_of_their_own_micro_b
     assert share_prefixes(model)
     for layer in model.model.layers:
         layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-    outputs = [Policy(model, 0.6)(batch_of(True, some, device)) for some in (TRAJECTORIES[:2], TRAJECTORIES[2:])]
+    outputs = [Policy(model)(batch_of(True, some, device)) for some in (TRAJECTORIES[:2], TRAJECTORIES[2:])]
     assert_alike(with_gradients(model, torch.cat(outputs)), expected)
 
 
@@ -119,7 +121,7 @@ def test_values_are_the_same_padded_or_shared():
 def test_an_empty_micro_batch_gives_every_parameter_a_gradient_of_zero(shared):
     model = random_model()
     assert share_prefixes(model)
-    outputs, gradients = with_gradients(model, Policy(model, 1.0)(batch_of(shared, [])))
+    outputs, gradients = with_gradients(model, Policy(model)(batch_of(shared, [])))
     assert len(outputs) == 0 and not any(gradient.any() for gradient in gradients)
 
 
@@ -129,5 +131,5 @@ def test_each_prefix_is_computed_once_and_logits_only_where_a_sampled_token_foll
     tokens, logits = [], []
     model.model.norm.register_forward_hook(lambda _, __, states: tokens.append(states.shape[:2]))
     model.lm_head.register_forward_hook(lambda _, __, output: logits.append(output.numel() // VOCABULARY))
-    Policy(model, 1.0, 8 * VOCABULARY)(batch_of(True))
+    Policy(model, 8 * VOCABULARY)(batch_of(True))
     assert tokens == [(1, 21)] and logits == [0, 5, 8, 7]

@@ -1,6 +1,5 @@
 """Computes advantages: how much better a sample, or a token, did than was to be expected."""
 
-import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -35,19 +34,26 @@ def no_advantage(rewards: Sequence[float]) -> list[float]:
     return [0.0] * len(rewards)
 
 
-def gae(rewards: Sequence[float], values: Sequence[float], gamma: float, lam: float) -> list[float]:
+def gae(rewards: np.ndarray, values: np.ndarray, gamma: float, lam: float) -> np.ndarray:
     """Computes generalised advantage estimates from a reward and a value for each token of a finished episode."""
-    errors = [r + gamma * after - value for r, value, after in zip(rewards, values, [*values[1:], 0.0], strict=True)]
-    return list(itertools.accumulate(reversed(errors), lambda later, error: error + gamma * lam * later))[::-1]
+    values = np.asarray(values, float)
+    sums = rewards + gamma * np.append(values[1:], 0.0) - values
+    # Each token holds the discounted sum of the next `reach` errors, and each round doubles that.
+    reach = 1
+    while reach < len(sums):
+        sums[:-reach] += (gamma * lam) ** reach * sums[reach:]
+        reach *= 2
+    return sums
 
 
-def whitened(episodes: Sequence[Sequence[float]]) -> list[list[float]]:
+def whitened(episodes: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Scales advantages to mean 0 and standard deviation 1 over all tokens of the batch."""
-    tokens = np.concatenate(episodes)
-    if tied([tokens.min(), tokens.max()]):
-        return [[0.0] * len(episode) for episode in episodes]
-    mean, deviation = tokens.mean(), tokens.std() + 1e-8
-    return [((np.array(episode) - mean) / deviation).tolist() for episode in episodes]
+    if not episodes or tied([min(map(np.min, episodes)), max(map(np.max, episodes))]):
+        return [np.zeros(len(episode)) for episode in episodes]
+    tokens = sum(map(len, episodes))
+    mean = np.sum([episode.sum() for episode in episodes]) / tokens
+    deviation = np.sqrt(np.sum([np.square(episode - mean).sum() for episode in episodes]) / tokens) + 1e-8
+    return [(episode - mean) / deviation for episode in episodes]
 
 
 def overlong_penalty(length: int, limit: int, margin: int) -> float:

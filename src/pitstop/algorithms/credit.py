@@ -1,34 +1,14 @@
-"""Turns a batch's rewards into an advantage for each sampled token."""
+"""Turns a batch's rewards into advantages."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+import numpy as np
 
 from pitstop.algorithms.advantages import gae, overlong_penalty, whitened
 from pitstop.algorithms.custom import custom_advantage
 from pitstop.algorithms.registry import algorithm_of
 from pitstop.config.schema import Config
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """Holds what one episode's advantages are computed from.
-
-    Each list is empty, or has a value for each sampled token.
-    """
-
-    reward: float
-    longest_turn: int
-    logprobs: Sequence[float]  # as sampled
-    reference: Sequence[float] = ()
-    values: Sequence[float] = ()
-
-
-@dataclass(frozen=True)
-class Credit:
-    """Holds the advantage and the return of each sampled token of one episode."""
-
-    advantages: list[float]
-    returns: list[float]  # empty without a value model
+from pitstop.trajectory import Example
 
 
 class AdvantageEstimator:
@@ -37,34 +17,48 @@ class AdvantageEstimator:
     def __init__(self, config: Config) -> None:
         self._settings, self._algorithm = config.algorithm, algorithm_of(config)
         self._max_tokens = config.rollout.max_tokens
+        self._kl = self._settings.kl if self._algorithm.kl_in_reward else 0
         custom = self._settings.advantage
         self._advantage = custom_advantage(custom) if custom else self._algorithm.advantage
 
-    def __call__(self, groups: Sequence[Sequence[Outcome]]) -> list[Credit]:
-        """Returns the credit of each episode, one group after another."""
+    def __call__(self, groups: Sequence[Sequence[Example]]) -> None:
+        """Sets each example's `advantages`, and its `returns` if it has `values`.
+
+        It reads `reward`, `longest_turn` and, for a KL penalty in the reward, `reference`.
+        """
         if self._advantage is None:
-            return self._by_token([outcome for group in groups for outcome in group])
-        credits = []
+            self._by_token([example for group in groups for example in group])
+            return
         for group in groups:
-            advantages = self._advantage([sum(self._rewards(outcome)) for outcome in group])
-            for outcome, advantage in zip(group, advantages, strict=True):
-                credits.append(Credit([advantage] * len(outcome.logprobs), []))
-        return credits
+            advantages = self._advantage([self._total_reward(example) for example in group])
+            for example, advantage in zip(group, advantages, strict=True):
+                example.advantages = advantage
 
-    def _by_token(self, outcomes: Sequence[Outcome]) -> list[Credit]:
+    def _by_token(self, examples: Sequence[Example]) -> None:
         """Computes whitened GAE. Without a value model it uses lambda 1, which gives the discounted return."""
-        lam = self._settings.gae_lambda if self._algorithm.critic else 1
-        raw = [gae(self._rewards(o), o.values or [0.0] * len(o.logprobs), self._settings.gamma, lam) for o in outcomes]
-        return [
-            Credit(advantages, [a + value for a, value in zip(before, outcome.values, strict=False)])
-            for outcome, before, advantages in zip(outcomes, raw, whitened(raw) if raw else [], strict=True)
-        ]
+        lam, raw = self._settings.gae_lambda if self._algorithm.critic else 1, []
+        for example in examples:
+            rewards = self._token_rewards(example)
+            values = np.zeros(len(rewards)) if example.values is None else example.values
+            raw.append(gae(rewards, values, self._settings.gamma, lam))
+            if example.values is not None:
+                example.returns = raw[-1] + example.values
+        for example, advantages in zip(examples, whitened(raw), strict=True):
+            example.advantages = advantages
 
-    def _rewards(self, outcome: Outcome) -> list[float]:
+    def _total_reward(self, example: Example) -> float:
+        return float(self._token_rewards(example).sum()) if self._kl else self._final_reward(example)
+
+    def _token_rewards(self, example: Example) -> np.ndarray:
         """Returns a reward for each token: any KL penalty, and on the last token the episode's own reward."""
-        rewards = [0.0] * len(outcome.logprobs)
-        if self._algorithm.kl_in_reward and (kl := self._settings.kl):
-            rewards = [kl * (theirs - ours) for ours, theirs in zip(outcome.logprobs, outcome.reference, strict=True)]
-        margin = round(self._algorithm.overlong_share * self._max_tokens)
-        rewards[-1] += outcome.reward + overlong_penalty(outcome.longest_turn, self._max_tokens, margin)
+        if self._kl:
+            assert example.reference is not None
+            rewards = self._kl * np.subtract(example.reference, example.logprobs, dtype=float)
+        else:
+            rewards = np.zeros(example.sampled_count)
+        rewards[-1] += self._final_reward(example)
         return rewards
+
+    def _final_reward(self, example: Example) -> float:
+        margin = round(self._algorithm.overlong_share * self._max_tokens)
+        return example.reward + overlong_penalty(example.longest_turn, self._max_tokens, margin)

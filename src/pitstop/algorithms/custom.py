@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from pitstop.algorithms.losses import Tokens
-from pitstop.algorithms.registry import Advantage, Loss, algorithm_of
+from pitstop.algorithms.losses import Loss, LossInputs
+from pitstop.algorithms.registry import Advantage, algorithm_of
 from pitstop.config.schema import Config
 from pitstop.errors import InputError
 from pitstop.user_code import described, load_function
@@ -23,8 +23,9 @@ def try_custom_functions(config: Config) -> None:
         custom_advantage(config.algorithm.advantage)([float(sample % 2) for sample in range(config.rollout.samples)])
     if config.algorithm.loss:
         logprobs = torch.tensor([-0.5, -1.0, -2.0])
-        tokens = Tokens(logprobs.clone().requires_grad_(), logprobs, logprobs, logprobs, torch.ones(3), [3])
-        custom_loss(config.algorithm.loss, config)(tokens, 0, 0)
+        reference = logprobs if config.algorithm.kl > 0 or algorithm_of(config).teacher else None
+        inputs = LossInputs(logprobs.clone().requires_grad_(), logprobs, logprobs, reference, torch.ones(3), [3])
+        custom_loss(config.algorithm.loss)(inputs, 0, 0)
 
 
 def custom_advantage(spec: str) -> Advantage:
@@ -44,35 +45,44 @@ def custom_advantage(spec: str) -> Advantage:
     return advantage
 
 
-def custom_loss(spec: str, config: Config) -> Loss:
+def custom_loss(given: str | Callable[..., Any]) -> Loss:
     """Loads the user's loss. It is called on one sequence at a time, so it cannot depend on how a batch is cut."""
-    function, label = load_function(spec, "loss"), f"the loss {Path(spec).name}"
-    has_reference = config.algorithm.kl > 0 or algorithm_of(config).teacher
-    offered = [name for name in _TENSORS if has_reference or name != "reference_logprobs"]
-    parameters = inspect.signature(function).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    names = [name for name in offered if takes_all or name in parameters]
-    try:
-        inspect.signature(function).bind(**dict.fromkeys(names))
-    except TypeError as error:
-        hint = "" if has_reference else ", and reference_logprobs if algorithm.kl is set"
-        raise InputError(f"{label} cannot be called ({error}); it can take {', '.join(offered)}{hint}") from None
+    if isinstance(given, str):
+        function, label = load_function(given, "loss"), f"the loss {Path(given).name}"
+    else:
+        function, label = given, f"the loss {getattr(given, '__name__', type(given).__name__)}"
+    signature = inspect.signature(function)
 
-    def of_sequence(*tensors: torch.Tensor) -> torch.Tensor:
-        result = _called(function, label, **dict(zip(names, tensors, strict=True)))
-        if not (torch.is_tensor(result) and result.shape == tensors[0].shape and result.requires_grad):
+    def of_sequence(tensors: dict[str, torch.Tensor]) -> torch.Tensor:
+        result = _called(function, label, **tensors)
+        if not (torch.is_tensor(result) and result.shape == tensors["logprobs"].shape and result.requires_grad):
             raise InputError(
                 f"{label} returned {result!r:.80}; it must return a tensor that is computed from logprobs, "
                 "with a value for each token"
             )
         return result
 
-    def loss(tokens: Tokens, low: float, high: float) -> torch.Tensor:
-        return torch.cat(list(map(of_sequence, *(getattr(tokens, name).split(tokens.lengths) for name in names))))
+    def loss(inputs: LossInputs, low: float, high: float) -> torch.Tensor:
+        names = _declared(signature, label, has_reference=inputs.reference_logprobs is not None)
+        sequences = zip(*(getattr(inputs, name).split(inputs.lengths) for name in names), strict=True)
+        return torch.cat([of_sequence(dict(zip(names, tensors, strict=True))) for tensors in sequences])
 
+    return loss
+
+
+def _declared(signature: inspect.Signature, label: str, has_reference: bool) -> list[str]:
+    """Returns the names of the tensors that a loss takes."""
+    offered = [name for name in _TENSORS if has_reference or name != "reference_logprobs"]
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    names = [name for name in offered if takes_all or name in signature.parameters]
+    try:
+        signature.bind(**dict.fromkeys(names))
+    except TypeError as error:
+        hint = "" if has_reference else ", and reference_logprobs if algorithm.kl is set"
+        raise InputError(f"{label} cannot be called ({error}); it can take {', '.join(offered)}{hint}") from None
     if "logprobs" not in names:
         raise InputError(f"{label} does not take logprobs, so it would have no gradient")
-    return loss
+    return names
 
 
 def _called(function: Callable[..., Any], label: str, *arguments: Any, **named: Any) -> Any:

@@ -3,17 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Tokens:
+class LossInputs:
     """Holds a loss's inputs. Every tensor has an entry for each sampled token, one sequence after another."""
 
     logprobs: Tensor  # under the policy as it is now; only these have a gradient
     old_logprobs: Tensor  # under the policy before this batch's first update
-    sampling_logprobs: Tensor  # the engine's, perhaps under an earlier version
+    sampling_logprobs: Tensor  # the engine's, perhaps under an earlier version; empty unless the loss reads them
     reference_logprobs: Tensor | None  # under the reference model, or the teacher
     advantages: Tensor
     lengths: list[int]  # of the sequences
@@ -24,41 +25,50 @@ class Tokens:
         return _log_ratios(self.logprobs, self.old_logprobs)
 
 
-def clipped(tokens: Tokens, low: float, high: float) -> Tensor:
+def clipped(inputs: LossInputs, low: float, high: float) -> Tensor:
     """Returns PPO's clipped surrogate loss."""
-    return _surrogate(tokens.log_ratios.exp(), tokens.advantages, low, high)
+    return _surrogate(inputs.log_ratios.exp(), inputs.advantages, low, high)
 
 
-def gspo(tokens: Tokens, low: float, high: float) -> Tensor:
+def gspo(inputs: LossInputs, low: float, high: float) -> Tensor:
     """Returns GSPO's loss, which weights and clips an episode as one, by the geometric mean of its tokens' ratios."""
-    return _surrogate(_episode_ratios(tokens, EPISODE_REDUCTIONS[gspo]), tokens.advantages, low, high)
+    return _surrogate(_episode_ratios(inputs, EPISODE_REDUCTIONS["gspo"]), inputs.advantages, low, high)
 
 
-def rloo(tokens: Tokens, low: float, high: float) -> Tensor:
+def rloo(inputs: LossInputs, low: float, high: float) -> Tensor:
     """Returns RLOO's loss. An episode is one action, so its ratio is the product of its tokens' ratios."""
-    return _surrogate(_episode_ratios(tokens, EPISODE_REDUCTIONS[rloo]), tokens.advantages, low, high)
+    return _surrogate(_episode_ratios(inputs, EPISODE_REDUCTIONS["rloo"]), inputs.advantages, low, high)
 
 
 # The losses that take one ratio for an episode, and how each makes its logarithm from those of the tokens' ratios.
-EPISODE_REDUCTIONS: dict[Callable, str] = {gspo: "mean", rloo: "sum"}
+EPISODE_REDUCTIONS = {"gspo": "mean", "rloo": "sum"}
 
 
-def episode_log_ratio(logprobs: Sequence[float], old_logprobs: Sequence[float], reduction: str) -> float:
+def episode_log_ratio(logprobs: np.ndarray, old_logprobs: np.ndarray, reduction: str) -> float:
     """Computes for all segments of an episode what those losses compute for a sequence that is a whole episode."""
     log_ratios = _log_ratios(torch.tensor(logprobs), torch.tensor(old_logprobs))
     return torch.segment_reduce(log_ratios, reduction, lengths=torch.tensor([len(log_ratios)])).item()
 
 
-def cispo(tokens: Tokens, low: float, high: float) -> Tensor:
+def cispo(inputs: LossInputs, low: float, high: float) -> Tensor:
     """Returns CISPO's loss, which clips the weight of a token's gradient where PPO drops the gradient."""
-    return -tokens.log_ratios.exp().clamp(1 - low, 1 + high).detach() * tokens.advantages * tokens.logprobs
+    return -inputs.log_ratios.exp().clamp(1 - low, 1 + high).detach() * inputs.advantages * inputs.logprobs
 
 
-def distill(tokens: Tokens, low: float, high: float) -> Tensor:
+def distill(inputs: LossInputs, low: float, high: float) -> Tensor:
     """Returns the reverse KL loss to the teacher: a token's advantage is how much likelier the teacher finds it."""
-    assert tokens.reference_logprobs is not None
-    advantages = tokens.advantages + tokens.reference_logprobs - tokens.old_logprobs
-    return _surrogate(tokens.log_ratios.exp(), advantages, low, high)
+    assert inputs.reference_logprobs is not None
+    advantages = inputs.advantages + inputs.reference_logprobs - inputs.old_logprobs
+    return _surrogate(inputs.log_ratios.exp(), advantages, low, high)
+
+
+def linear(inputs: LossInputs, low: float, high: float) -> Tensor:
+    """Returns each logprob times its advantage, which stands for a gradient that was computed elsewhere."""
+    return inputs.advantages * inputs.logprobs
+
+
+Loss = Callable[[LossInputs, float, float], Tensor]
+LOSSES: dict[str, Loss] = {loss.__name__: loss for loss in (clipped, gspo, rloo, cispo, distill, linear)}
 
 
 def kl(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
@@ -67,9 +77,9 @@ def kl(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
     return log_ratios.exp() - log_ratios - 1
 
 
-def importance(tokens: Tokens, cap: float) -> Tensor:
+def importance(inputs: LossInputs, cap: float) -> Tensor:
     """Returns truncated importance weights, which correct for a sampling policy that is not the old policy."""
-    return (tokens.old_logprobs - tokens.sampling_logprobs).exp().clamp(max=cap)
+    return (inputs.old_logprobs - inputs.sampling_logprobs).exp().clamp(max=cap)
 
 
 def value_error(values: Tensor, returns: Tensor) -> Tensor:
@@ -84,10 +94,10 @@ def _log_ratios(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
     return (logprobs - old_logprobs).clamp(max=20)  # an infinite ratio has a NaN gradient, even clipped
 
 
-def _episode_ratios(tokens: Tokens, reduction: str) -> Tensor:
+def _episode_ratios(inputs: LossInputs, reduction: str) -> Tensor:
     """Returns for each token its episode's ratio, with the gradient of the token's own logprob."""
-    lengths = torch.tensor(tokens.lengths, device=tokens.logprobs.device)
-    of_sequences = torch.segment_reduce(tokens.log_ratios.detach(), reduction, lengths=lengths)
-    if given := {place: value for place, value in enumerate(tokens.episode_log_ratios) if value is not None}:
+    lengths = torch.tensor(inputs.lengths, device=inputs.logprobs.device)
+    of_sequences = torch.segment_reduce(inputs.log_ratios.detach(), reduction, lengths=lengths)
+    if given := {place: value for place, value in enumerate(inputs.episode_log_ratios) if value is not None}:
         of_sequences[list(given)] = of_sequences.new_tensor(list(given.values()))
-    return (of_sequences.clamp(max=20).repeat_interleave(lengths) + (tokens.logprobs - tokens.logprobs.detach())).exp()
+    return (of_sequences.clamp(max=20).repeat_interleave(lengths) + (inputs.logprobs - inputs.logprobs.detach())).exp()

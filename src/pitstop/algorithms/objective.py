@@ -3,21 +3,20 @@
 The micro-batches' shares of the loss add up to the same gradient however a batch is cut.
 """
 
-import itertools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pitstop.algorithms import losses
 from pitstop.algorithms.custom import custom_loss
-from pitstop.algorithms.registry import algorithm_of
-from pitstop.config.schema import Average, Config
-from pitstop.protocols import Example
-
-_STALE_CAP = 2.0  # the default importance cap of a run with staleness
+from pitstop.config.schema import Average
+from pitstop.errors import InputError
+from pitstop.protocols import LossSpec
+from pitstop.trajectory import Example
 
 
 def lr_factor(step: int, steps: int, warmup_steps: int, schedule: Literal["constant", "linear", "cosine"]) -> float:
@@ -40,43 +39,76 @@ def token_weights(lengths: Sequence[int], average: Average, max_tokens: int) -> 
     return [1 / divisors[average] for _ in lengths]
 
 
-class Objective:
-    """Computes a micro-batch's share of the configured loss, for the policy or for the value model."""
+def needs_all(spec: LossSpec) -> bool:
+    """Says whether an example whose advantages are all zero can have a gradient."""
+    return bool(spec.kl) or spec.name == "distill" or spec.name not in losses.LOSSES
 
-    def __init__(self, config: Config) -> None:
-        settings, self._algorithm = config.algorithm, algorithm_of(config)
-        self._loss = custom_loss(settings.loss, config) if settings.loss else self._algorithm.loss
-        self._kl = 0 if self._algorithm.kl_in_reward else settings.kl
-        self._cap = settings.importance_cap or (_STALE_CAP if settings.max_staleness else None)
-        # Whether a sequence whose advantages are all zero has a gradient.
-        self.needs_all = bool(self._kl or settings.loss or self._algorithm.teacher)
+
+def reads_sampling_logprobs(spec: LossSpec) -> bool:
+    """Says whether the loss may read the engine's logprobs. If it cannot, the trainer is not sent them."""
+    return bool(spec.importance_cap) or spec.name not in losses.LOSSES
+
+
+class Objective:
+    """Computes some examples' share of a loss, for the policy or for the value model."""
+
+    def __init__(self, spec: LossSpec, function: Callable[..., Any] | None = None) -> None:
+        """Loads the loss that `spec` names, unless the user's own `function` takes its place."""
+        self._spec = spec
+        if function is not None or ":" in spec.name:
+            self._loss = custom_loss(spec.name if function is None else function)
+        elif spec.name in losses.LOSSES:
+            self._loss = losses.LOSSES[spec.name]
+        else:
+            raise InputError(
+                f"unknown loss {spec.name!r}; choose from {', '.join(losses.LOSSES)}, or give file.py:function"
+            )
 
     def policy(self, examples: Sequence[Example], logprobs: Tensor) -> Tensor:
         """Returns the weighted policy loss, with any importance correction and KL penalty."""
         if not examples:
             return logprobs.sum()
-        old = _flat_tensor((example.old for example in examples), logprobs)
-        reference = _flat_tensor((example.reference for example in examples), logprobs)
-        tokens = losses.Tokens(
-            logprobs=logprobs,
-            old_logprobs=old if len(old) else logprobs.detach(),
-            sampling_logprobs=_flat_tensor((example.trajectory.sampled_logprobs for example in examples), logprobs),
-            reference_logprobs=reference if len(reference) else None,
-            advantages=_flat_tensor((example.advantages for example in examples), logprobs),
-            lengths=[len(example.advantages) for example in examples],
-            episode_log_ratios=[example.log_ratio for example in examples],
-        )
-        loss = self._loss(tokens, self._algorithm.clip_low, self._algorithm.clip_high)
-        if self._cap:
-            loss = loss * losses.importance(tokens, self._cap)
-        if self._kl:
-            loss = loss + self._kl * losses.kl(logprobs, reference)
+        spec, inputs = self._spec, _inputs(examples, logprobs)
+        if inputs.reference_logprobs is None and (spec.kl or self._loss is losses.distill):
+            raise InputError("the loss needs the reference's or the teacher's logprobs, which an example lacks")
+        loss = self._loss(inputs, spec.clip_low, spec.clip_high)
+        if spec.importance_cap:
+            loss = loss * losses.importance(inputs, spec.importance_cap)
+        if spec.kl and inputs.reference_logprobs is not None:
+            loss = loss + spec.kl * losses.kl(logprobs, inputs.reference_logprobs)
         return _nan_unless_finite(_weighted(loss, examples), logprobs)
 
     def value(self, examples: Sequence[Example], values: Tensor) -> Tensor:
         """Returns the value model's weighted squared error."""
-        returns = _flat_tensor((example.returns for example in examples), values)
+        if not examples:
+            return values.sum()
+        returns = _of_all([example.returns for example in examples], values)
+        if returns is None:
+            raise InputError("the value model learns from returns, which an example lacks")
         return _nan_unless_finite(_weighted(losses.value_error(values, returns), examples), values)
+
+    def linearised(self, example: Example, logprobs: np.ndarray) -> Example:
+        """Returns an example whose `linear` loss has the gradient that this loss has at these logprobs.
+
+        So a loss that cannot travel to the trainer is differentiated where it is.
+        """
+        leaf = torch.tensor(logprobs, requires_grad=True)
+        with torch.enable_grad():
+            [gradient] = torch.autograd.grad(self.policy([example], leaf), leaf)
+        return Example(example.segments, advantages=gradient.numpy())
+
+
+def _inputs(examples: Sequence[Example], logprobs: Tensor) -> losses.LossInputs:
+    old = _of_all([example.old for example in examples], logprobs)
+    return losses.LossInputs(
+        logprobs=logprobs,
+        old_logprobs=logprobs.detach() if old is None else old,
+        sampling_logprobs=_tensor([example.logprobs for example in examples], logprobs),
+        reference_logprobs=_of_all([example.reference for example in examples], logprobs),
+        advantages=_tensor([np.broadcast_to(each.advantages, each.sampled_count) for each in examples], logprobs),
+        lengths=[segment.sampled_count for example in examples for segment in example.segments],
+        episode_log_ratios=[example.log_ratio for example in examples for _ in example.segments],
+    )
 
 
 def _nan_unless_finite(loss: Tensor, outputs: Tensor) -> Tensor:
@@ -86,8 +118,13 @@ def _nan_unless_finite(loss: Tensor, outputs: Tensor) -> Tensor:
 
 
 def _weighted(loss: Tensor, examples: Sequence[Example]) -> Tensor:
-    return (loss * _flat_tensor(([example.weight] * len(example.advantages) for example in examples), loss)).sum()
+    return (loss * _tensor([np.broadcast_to(each.weight, each.sampled_count) for each in examples], loss)).sum()
 
 
-def _flat_tensor(lists: Iterable[Sequence[float]], like: Tensor) -> Tensor:
-    return torch.tensor(list(itertools.chain.from_iterable(lists)), dtype=like.dtype, device=like.device)
+def _of_all(arrays: Sequence[np.ndarray | None], like: Tensor) -> Tensor | None:
+    given = [array for array in arrays if array is not None]
+    return _tensor(given, like) if len(given) == len(arrays) else None
+
+
+def _tensor(arrays: Sequence[np.ndarray], like: Tensor) -> Tensor:
+    return torch.from_numpy(np.concatenate(arrays)).to(like.dtype).to(like.device)

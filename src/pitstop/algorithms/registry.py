@@ -3,15 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from torch import Tensor
-
-from pitstop.algorithms import advantages, losses
+from pitstop.algorithms import advantages
 from pitstop.config.schema import Average, Config
 from pitstop.errors import InputError
-from pitstop.protocols import Role
+from pitstop.protocols import LossSpec, Role
 
 Advantage = Callable[[Sequence[float]], list[float]]
-Loss = Callable[[losses.Tokens, float, float], Tensor]
+
+_STALE_CAP = 2.0  # the default importance cap of a run with staleness
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Algorithm:
     """Describes an algorithm as a set of parts: an advantage, a loss, a way to average it, and their defaults."""
 
     advantage: Advantage | None  # computed from a group's rewards; if None, each token gets its own from GAE
-    loss: Loss
+    loss: str  # its name in `losses.LOSSES`
     average: Average
     clip_low: float = 0.2
     clip_high: float = 0.2
@@ -31,17 +30,15 @@ class Algorithm:
 
 
 ALGORITHMS = {
-    "grpo": Algorithm(advantages.standardised, losses.clipped, "sequences"),
-    "dr_grpo": Algorithm(advantages.centred, losses.clipped, "constant"),
-    "dapo": Algorithm(
-        advantages.standardised, losses.clipped, "tokens", clip_high=0.28, resamples=4, overlong_share=0.2
-    ),
-    "gspo": Algorithm(advantages.standardised, losses.gspo, "sequences", clip_low=3e-4, clip_high=4e-4),
-    "cispo": Algorithm(advantages.standardised, losses.cispo, "tokens", clip_low=1, clip_high=4),
-    "rloo": Algorithm(advantages.leave_one_out, losses.rloo, "sum", kl_in_reward=True),
-    "reinforce++": Algorithm(None, losses.clipped, "sequences", kl_in_reward=True),
-    "ppo": Algorithm(None, losses.clipped, "tokens", kl_in_reward=True, critic=True),
-    "distill": Algorithm(advantages.no_advantage, losses.distill, "tokens", teacher=True),
+    "grpo": Algorithm(advantages.standardised, "clipped", "sequences"),
+    "dr_grpo": Algorithm(advantages.centred, "clipped", "constant"),
+    "dapo": Algorithm(advantages.standardised, "clipped", "tokens", clip_high=0.28, resamples=4, overlong_share=0.2),
+    "gspo": Algorithm(advantages.standardised, "gspo", "sequences", clip_low=3e-4, clip_high=4e-4),
+    "cispo": Algorithm(advantages.standardised, "cispo", "tokens", clip_low=1, clip_high=4),
+    "rloo": Algorithm(advantages.leave_one_out, "rloo", "sum", kl_in_reward=True),
+    "reinforce++": Algorithm(None, "clipped", "sequences", kl_in_reward=True),
+    "ppo": Algorithm(None, "clipped", "tokens", kl_in_reward=True, critic=True),
+    "distill": Algorithm(advantages.no_advantage, "distill", "tokens", teacher=True),
 }
 
 
@@ -52,6 +49,19 @@ def algorithm_of(config: Config) -> Algorithm:
     if settings.overlong_tokens is not None:
         changes["overlong_share"] = settings.overlong_tokens / config.rollout.max_tokens
     return replace(ALGORITHMS[settings.name], **changes)
+
+
+def loss_of(config: Config) -> LossSpec:
+    """Returns the loss that the config asks for, which may be the user's own."""
+    settings, algorithm = config.algorithm, algorithm_of(config)
+    return LossSpec(
+        name=settings.loss or algorithm.loss,
+        clip_low=algorithm.clip_low,
+        clip_high=algorithm.clip_high,
+        kl=0.0 if algorithm.kl_in_reward else settings.kl,
+        importance_cap=settings.importance_cap or (_STALE_CAP if settings.max_staleness else None),
+        temperature=config.rollout.temperature,
+    )
 
 
 def roles_of(config: Config) -> list[Role]:

@@ -15,8 +15,9 @@ from pitstop.config.schema import Config
 from pitstop.errors import LogprobGapError, WorkerError
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
-from pitstop.protocols import GenerateRequest, Trainer, Trajectory
-from pitstop.rollout.episode import Rollout
+from pitstop.protocols import GenerateRequest, SamplingParams, Trainer
+from pitstop.tasks.episode import Episode
+from pitstop.trajectory import Example, Trajectory
 
 # Limits on the mean over a step's tokens, at temperature 1. In half precision, a sound run's mean depends on its model.
 _FLOAT32_LIMIT = 1e-3
@@ -37,8 +38,8 @@ class Gap:
     max: float = 0.0
 
     @classmethod
-    def of(cls, ours: Sequence[float], theirs: Sequence[float], versions: Sequence[int], version: int) -> Self:
-        gaps = np.abs(np.subtract(ours, theirs))[np.equal(versions, version) & np.isfinite(ours)]
+    def of(cls, ours: np.ndarray, theirs: np.ndarray, versions: np.ndarray, version: int) -> Self:
+        gaps = np.abs(np.subtract(ours, theirs, dtype=float))[np.equal(versions, version) & np.isfinite(ours)]
         return cls(len(gaps), float(gaps.sum()), float(gaps.max(initial=0)))
 
     @property
@@ -112,10 +113,8 @@ class LogprobCheck:
     ) -> None:
         self._baseline = baseline
         self._config, self._trainer, self._fleet, self._step = config, trainer, fleet, step
-        tokens = min(_PROBE_TOKENS, config.rollout.max_tokens)
-        self._probe = GenerateRequest(
-            prompt[:_PROBE_PROMPT], [*range(_PROBE_SAMPLES)], tokens, config.rollout.temperature
-        )
+        params = SamplingParams.of(config.rollout).limited_to(_PROBE_TOKENS)
+        self._probe = GenerateRequest(np.array(prompt[:_PROBE_PROMPT]), [*range(_PROBE_SAMPLES)], params)
 
     async def __aenter__(self) -> Self:
         probed = self._fleet.replicas if self._config.algorithm.max_staleness else ()
@@ -125,21 +124,22 @@ class LogprobCheck:
     async def __aexit__(self, *_: object) -> None:
         await cancel(*self._probes.values())
 
-    async def check(self, rollouts: Mapping[Rollout, Sequence[float]]) -> Gap:
+    async def check(self, episodes: Mapping[Episode, np.ndarray | None]) -> Gap:
         """Checks each replica, and returns the gap over all of them.
 
-        Call it before the step's first update, with the trainer's logprobs of each rollout that it has seen.
+        Call it before the step's first update, with the trainer's logprobs of each episode that it has seen.
         """
-        version, gaps = self._step - 1, {rollout.replica: Gap() for rollout in rollouts}
-        for rollout, ours in rollouts.items():
-            self._check_versions(rollout.replica, rollout.versions, self._config.algorithm.max_staleness)
-            if ours:
-                gaps[rollout.replica] += Gap.of(ours, rollout.logprobs, rollout.versions, version)
-        unknown = [rollout for rollout, ours in rollouts.items() if not ours]
+        version, gaps = self._step - 1, {episode.replica: Gap() for episode in episodes}
+        for episode, ours in episodes.items():
+            self._check_versions(episode.replica, episode.distinct_versions, self._config.algorithm.max_staleness)
+            if ours is not None:
+                gaps[episode.replica] += Gap.of(ours, episode.logprobs, episode.versions, version)
+        unknown = [episode for episode, ours in episodes.items() if ours is None]
         extra = [(name, each) for name in gaps for each in await self._more_to_score(name, gaps[name].tokens, unknown)]
-        scores = await self._trainer.forward([trajectory for _, trajectory in extra]) if extra else []
+        examples = [Example([trajectory]) for _, trajectory in extra]
+        scores = await self._trainer.forward(examples, "policy", self._probe.params.temperature) if extra else []
         for (name, trajectory), ours in zip(extra, scores, strict=True):
-            gaps[name] += Gap.of(ours, trajectory.sampled_logprobs, trajectory.sampled_versions, version)
+            gaps[name] += Gap.of(ours, trajectory.logprobs, trajectory.versions, version)
         for name, gap in gaps.items():
             if gap.tokens:  # one that was lost after sampling only stale tokens has nothing left to prove
                 tolerance = gap_tolerance(self._config, self._fleet.dtypes, self._baseline, gap.tokens)
@@ -148,11 +148,11 @@ class LogprobCheck:
         self._baseline.add(pooled)
         return pooled
 
-    async def _more_to_score(self, replica: str, tokens: int, rollouts: Sequence[Rollout]) -> list[Trajectory]:
+    async def _more_to_score(self, replica: str, tokens: int, episodes: Sequence[Episode]) -> list[Trajectory]:
         """Returns further trajectories of the replica for the trainer to score, if `tokens` are too few."""
         found = []
-        for segment in (s for rollout in rollouts if rollout.replica == replica for s in rollout.episode.segments):
-            if tokens < _ENOUGH and (fresh := segment.sampled_versions.count(self._step - 1)):
+        for segment in (s for episode in episodes if episode.replica == replica for s in episode.segments):
+            if tokens < _ENOUGH and (fresh := int((segment.versions == self._step - 1).sum())):
                 found.append(segment)
                 tokens += fresh
         if tokens < _ENOUGH and replica in self._probes:
@@ -166,13 +166,13 @@ class LogprobCheck:
             self._fleet.drop(replica, error)
             return []
         for sample in samples:
-            self._check_versions(replica.name, sample.versions, staleness=0)
+            self._check_versions(replica.name, {span.version for span in sample.spans}, staleness=0)
         return [Trajectory.of(self._probe.prompt, sample) for sample in samples]
 
-    def _check_versions(self, replica: str, versions: Sequence[int], staleness: int) -> None:
+    def _check_versions(self, replica: str, versions: set[int], staleness: int) -> None:
         newest = self._step - 1
         oldest = max(0, newest - staleness)
-        if stray := set(versions) - set(range(oldest, newest + 1)):
+        if stray := versions - set(range(oldest, newest + 1)):
             raise LogprobGapError(
                 f"step {self._step}: {replica} sampled with version {min(stray)}, where this run had given it "
                 f"{oldest} to {newest}. Something else is updating the engine; give each run its own servers."

@@ -13,7 +13,7 @@ from pitstop.controller.buffer import Buffer
 from pitstop.controller.checkpoint import Checkpoints, Position
 from pitstop.controller.logprob_check import Baseline, LogprobCheck
 from pitstop.controller.metrics import MetricsLogger
-from pitstop.controller.train_step import Lesson, TrainStep
+from pitstop.controller.train_step import Examples, TrainStep
 from pitstop.errors import WorkerError
 from pitstop.fleet.pool import Fleet
 from pitstop.protocols import Trainer
@@ -57,8 +57,8 @@ class Controller:
                         with timed("train"):
                             await self._unless_halting(self._trainers_turn())
                             with self._moving_to(at := Position(step, buffer.taken), train_step):
-                                lessons, metrics = await train_step.step(step, batch, logprob_check)
-                        await self._finish_step(at, lessons, metrics)
+                                examples, metrics = await train_step.step(step, batch, logprob_check)
+                        await self._finish_step(at, examples, metrics)
                 train_step.check_finite()
         await self._end(held_out)
 
@@ -94,7 +94,7 @@ class Controller:
         if not at.step:
             await self._evaluate(held_out, 0)
 
-    async def _finish_step(self, at: Position, lessons: Sequence[Lesson], metrics: dict[str, Any]) -> None:
+    async def _finish_step(self, at: Position, examples: Examples, metrics: dict[str, Any]) -> None:
         """Writes the step's rows even if its refit fails, because a checkpoint of it can still be saved."""
         try:
             if self._checkpoint_due(at.step):
@@ -104,7 +104,7 @@ class Controller:
                 metrics |= await self._refit(at.step)
         finally:
             counts = {"replicas": len(self.fleet.replicas), "tasks/left_out": len(self.rollout_worker.left_out)}
-            self.logger.stepped(at.step, lessons, metrics | counts)
+            self.logger.stepped(at.step, examples, metrics | counts)
         self.checkpoints.seal()
         self.rollout_worker.stepped()
 

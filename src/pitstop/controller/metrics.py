@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from pitstop.controller.train_step import Lesson
+from pitstop.controller.train_step import Examples
 from pitstop.report.progress import Progress
 from pitstop.report.trackers import Trackers
-from pitstop.rollout.episode import Rollout, summary
+from pitstop.rollout.episode import summary
 from pitstop.run_folder import Rows, RunFolder
+from pitstop.tasks.episode import Episode
+from pitstop.trajectory import Example
 
 
 class MetricsLogger:
@@ -32,20 +34,20 @@ class MetricsLogger:
         finally:
             self._times[key or f"time/{phase}"] = time.perf_counter() - began
 
-    def stepped(self, step: int, lessons: Sequence[Lesson], metrics: dict[str, Any]) -> None:
-        rollouts = [lesson.rollout for lesson in lessons]
+    def stepped(self, step: int, examples: Examples, metrics: dict[str, Any]) -> None:
+        episodes = list(examples)
         row = {
             "step": step,
-            "samples": len(rollouts),
-            **summary(rollouts, self._multi_turn),
+            "samples": len(episodes),
+            **summary(episodes, self._multi_turn),
             **metrics,
-            "staleness/max": step - 1 - min(min(rollout.versions) for rollout in rollouts),
+            "staleness/max": step - 1 - min(min(episode.distinct_versions) for episode in episodes),
             **self._times,
             "time/step": time.perf_counter() - self._began,
-            "time/generation_began": min(rollout.span[0] for rollout in rollouts),
-            "time/generation_ended": max(rollout.span[1] for rollout in rollouts),
+            "time/generation_began": min(episode.began for episode in episodes),
+            "time/generation_ended": max(episode.ended for episode in episodes),
         }
-        self._unwritten += [("rollouts", [self._sample(step, lesson) for lesson in lessons]), ("metrics", [row])]
+        self._unwritten += [("rollouts", [self._sample(step, *pair) for pair in examples.items()]), ("metrics", [row])]
         self.write()
         self._progress.stepped(row)
         self._trackers.stepped(row)
@@ -56,17 +58,16 @@ class MetricsLogger:
             self.folder.append(*self._unwritten[0])
             del self._unwritten[0]
 
-    def evaluated(self, step: int, rollouts: Sequence[Rollout], left_out: int) -> None:
-        row = {"step": step, "tasks": len(rollouts), "left_out": left_out} | summary(rollouts, self._multi_turn)
+    def evaluated(self, step: int, episodes: Sequence[Episode], left_out: int) -> None:
+        row = {"step": step, "tasks": len(episodes), "left_out": left_out} | summary(episodes, self._multi_turn)
         self.folder.append("eval", [row])
         self._progress.evaluated(row)
         self._trackers.evaluated(row)
 
-    def _sample(self, step: int, lesson: Lesson) -> dict[str, Any]:
-        rollout = lesson.rollout
+    def _sample(self, step: int, episode: Episode, example: Example) -> dict[str, Any]:
         return {
             "step": step,
-            **rollout.row(self._multi_turn),
-            "advantage": lesson.advantage,
-            "versions": rollout.versions,
+            **episode.row(self._multi_turn),
+            "advantage": example.mean_advantage,
+            "versions": episode.versions.tolist(),
         }

@@ -4,66 +4,26 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pitstop.algorithms.credit import AdvantageEstimator, Outcome
+from pitstop.algorithms.credit import AdvantageEstimator
 from pitstop.algorithms.losses import EPISODE_REDUCTIONS, episode_log_ratio
-from pitstop.algorithms.objective import Objective, lr_factor, token_weights
-from pitstop.algorithms.registry import algorithm_of, roles_of
+from pitstop.algorithms.objective import lr_factor, needs_all, token_weights
+from pitstop.algorithms.registry import algorithm_of, loss_of, roles_of
 from pitstop.config.schema import Config
 from pitstop.controller.logprob_check import LogprobCheck
 from pitstop.errors import PitstopError
-from pitstop.protocols import Example, Role, Trainer, Trajectory
-from pitstop.rollout.episode import Group, Rollout, is_tied
+from pitstop.protocols import Role, Trainer
+from pitstop.rollout.episode import Group, is_tied
+from pitstop.tasks.episode import Episode
+from pitstop.trajectory import Example
 
 MAX_SKIPPED_STEPS = 3
 
-
-@dataclass(eq=False)
-class Lesson:
-    """Each list is empty, or has a value for each sampled token, one segment after another."""
-
-    rollout: Rollout
-    reference: list[float] = field(default_factory=list)
-    values: list[float] = field(default_factory=list)
-    advantages: list[float] = field(default_factory=list)
-    returns: list[float] = field(default_factory=list)
-    old: list[float] = field(default_factory=list)
-    latest: list[float] = field(default_factory=list)  # logprobs, as the last update that took it found them
-    weight: float = 0.0
-    log_ratio: float | None = None  # of the whole episode before an update, where the trainer cannot compute it
-
-    @property
-    def segments(self) -> list[Trajectory]:
-        return self.rollout.episode.segments
-
-    @property
-    def advantage(self) -> float:
-        return statistics.fmean(self.advantages) if self.advantages and finite(self.advantages) else 0.0
-
-    @property
-    def is_finite(self) -> bool:
-        """Says whether all is finite that its examples would give the trainer."""
-        return finite(self.advantages, self.old, self.reference, self.returns, [self.log_ratio or 0.0])
-
-    @property
-    def outcome(self) -> Outcome:
-        rollout = self.rollout
-        return Outcome(rollout.reward, rollout.episode.longest_turn, rollout.logprobs, self.reference, self.values)
-
-    def examples(self) -> Iterator[Example]:
-        start = 0
-        for segment in self.segments:
-            span = slice(start, start := start + sum(segment.sampled))
-            advantages, old, reference = self.advantages[span], self.old[span], self.reference[span]
-            yield Example(segment, self.weight, advantages, old, reference, self.returns[span], self.log_ratio)
-
-
-Lessons = list[Lesson]
+Examples = dict[Episode, Example]
 
 
 class NotFiniteError(PitstopError):
@@ -76,29 +36,29 @@ class TrainStep:
     def __init__(self, config: Config, trainer: Trainer) -> None:
         self._config, self._trainer = config, trainer
         self._algorithm, self._roles = algorithm_of(config), roles_of(config)
-        self._assess, self._needs_all = AdvantageEstimator(config), Objective(config).needs_all
-        self._reduction = None if config.algorithm.loss else EPISODE_REDUCTIONS.get(self._algorithm.loss)
+        self._assess, self._loss = AdvantageEstimator(config), loss_of(config)
+        self._reduction = EPISODE_REDUCTIONS.get(self._loss.name)
         self._skipped_steps: dict[Role, int] = {"policy": 0, "value": 0}  # in a row
         self.moved = False
 
     async def step(
         self, step: int, batch: Sequence[Group], logprob_check: LogprobCheck
-    ) -> tuple[Lessons, dict[str, Any]]:
-        """Returns a lesson for each rollout, and the step's metrics."""
+    ) -> tuple[Examples, dict[str, Any]]:
+        """Returns each episode's example, and the step's metrics."""
         self.moved = False
-        groups = [[Lesson(rollout, reference=rollout.teacher) for rollout in group] for group in batch]
+        by_episode = {episode: episode.example() for group in batch for episode in group}
+        groups = [[by_episode[episode] for episode in group] for group in batch]
         kept = [ours for ours, group in zip(groups, batch, strict=True) if not self._left_out(group)]
         await self._assign_credit(kept)
         mini_batches = list(self._mini_batches(kept))
-        first, *later = with_signal = [list(filter(self._has_signal, lessons)) for lessons in mini_batches]
+        first, *later = with_signal = [list(filter(self._has_signal, examples)) for examples in mini_batches]
 
-        for lesson, logprobs in await self._score(_joined(later), "policy"):
-            lesson.old = logprobs
-        accumulated = all(lesson.is_finite for lesson in first)
-        for lesson, logprobs in await self._accumulate(first, "policy") if accumulated else ():
-            lesson.old = logprobs  # the policy has not moved yet, so these need no pass of their own
-        lessons = _joined(groups)
-        gap = await logprob_check.check({lesson.rollout: lesson.old for lesson in lessons})
+        for example, logprobs in await self._score(_joined(later), "policy"):
+            example.old = logprobs
+        accumulated = all(example.is_finite for example in first)
+        for example, logprobs in await self._accumulate(first, "policy") if accumulated else ():
+            example.old = logprobs  # the policy has not moved yet, so these need no pass of their own
+        gap = await logprob_check.check({episode: example.old for episode, example in by_episode.items()})
 
         settings, epochs = self._config.trainer, self._config.algorithm.epochs
         factor = lr_factor(step, self._config.steps, settings.warmup_steps, settings.schedule)
@@ -112,15 +72,15 @@ class TrainStep:
         skipped = self._count_skipped(norms, "policy") + self._count_skipped(value_norms, "value")
         applied = list(filter(math.isfinite, norms))
 
-        silent = [not (self._algorithm.teacher or any(any(each.advantages) for each in group)) for group in groups]
-        return lessons, {
+        silent = [not (self._algorithm.teacher or any(np.any(each.advantages) for each in group)) for group in groups]
+        return by_episode, {
             **({"grad_norm": statistics.fmean(applied)} if applied else {}),
             "updates/skipped": skipped,
             "lr": lr,
             "logprob_gap/max": gap.max,
             "logprob_gap/mean": gap.mean,
             "groups/tied": statistics.fmean(silent),
-            **diagnostics(lessons, "teacher" if self._algorithm.teacher else "reference"),
+            **diagnostics(_joined(groups), "teacher" if self._algorithm.teacher else "reference"),
         }
 
     def check_finite(self) -> None:
@@ -148,13 +108,13 @@ class TrainStep:
             self._skipped_steps[role] += 1
         return skipped
 
-    async def _learn(self, lessons: Lessons, lr: float, role: Role) -> float:
+    async def _learn(self, examples: list[Example], lr: float, role: Role) -> float:
         """Makes one update, and returns the gradient's norm, which is not finite if the update was skipped."""
-        if not all(lesson.is_finite for lesson in lessons):
+        if not all(example.is_finite for example in examples):
             return math.nan
-        for lesson, outputs in await self._accumulate(lessons, role):
+        for example, outputs in await self._accumulate(examples, role):
             if role == "policy":
-                lesson.latest = outputs
+                example.latest = outputs
         return await self._update(lr, role)
 
     async def _update(self, lr: float, role: Role) -> float:
@@ -163,84 +123,83 @@ class TrainStep:
         self.moved = had_moved or math.isfinite(norm)
         return norm
 
-    async def _find_episode_ratios(self, lessons: Lessons) -> None:
+    async def _find_episode_ratios(self, examples: list[Example]) -> None:
         """An episode's segments may fall into different micro-batches and ranks, so its ratio takes a pass ahead."""
         if self._reduction:
-            split = [lesson for lesson in lessons if len(lesson.segments) > 1 and lesson.old]
-            for lesson, logprobs in await self._score(split, "policy"):
-                lesson.log_ratio = episode_log_ratio(logprobs, lesson.old, self._reduction)
+            split = [example for example in examples if len(example.segments) > 1 and example.old is not None]
+            for example, logprobs in await self._score(split, "policy"):
+                assert example.old is not None
+                example.log_ratio = episode_log_ratio(logprobs, example.old, self._reduction)
 
     def _left_out(self, group: Group) -> bool:
         """Where tied groups are sampled again, they do not count even in the average."""
         return bool(self._algorithm.resamples) and is_tied(group)
 
-    def _has_signal(self, lesson: Lesson) -> bool:
-        return self._needs_all or any(lesson.advantages)
+    def _has_signal(self, example: Example) -> bool:
+        return needs_all(self._loss) or bool(np.any(example.advantages))
 
-    async def _assign_credit(self, groups: list[Lessons]) -> None:
-        lessons = _joined(groups)
-        for lesson, logprobs in await self._score(lessons, "reference"):
-            lesson.reference = logprobs
-        for lesson, values in await self._score(lessons, "value"):
-            lesson.values = values
-        if not all(finite(lesson.reference, lesson.values) for lesson in lessons):
-            for lesson in lessons:  # advantages may be normalised over the batch, so none is sound
-                lesson.advantages = [math.nan] * len(lesson.rollout.logprobs)
+    async def _assign_credit(self, groups: list[list[Example]]) -> None:
+        examples = _joined(groups)
+        for example, logprobs in await self._score(examples, "reference"):
+            example.reference = logprobs
+        for example, values in await self._score(examples, "value"):
+            example.values = values
+        if not all(finite(example.reference, example.values) for example in examples):
+            for example in examples:  # advantages may be normalised over the batch, so none is sound
+                example.advantages = math.nan
             return
-        credits = self._assess([[lesson.outcome for lesson in group] for group in groups])
-        for lesson, credit in zip(lessons, credits, strict=True):
-            lesson.advantages, lesson.returns = credit.advantages, credit.returns
+        self._assess(groups)
 
-    def _mini_batches(self, groups: list[Lessons]) -> Iterator[Lessons]:
+    def _mini_batches(self, groups: list[list[Example]]) -> Iterator[list[Example]]:
         """Splits the batch between groups, so that a prompt is still computed once. Each part has its own mean."""
         count = max(1, min(self._config.algorithm.mini_batches, len(groups)))
         for start, stop in itertools.pairwise(len(groups) * index // count for index in range(count + 1)):
-            lessons = _joined(groups[start:stop])
-            lengths = [len(lesson.advantages) for lesson in lessons]
+            examples = _joined(groups[start:stop])
+            lengths = [example.sampled_count for example in examples]
             weights = token_weights(lengths, self._algorithm.average, self._config.rollout.max_tokens)
-            for lesson, weight in zip(lessons, weights, strict=True):
-                lesson.weight = weight
-            yield lessons
+            for example, weight in zip(examples, weights, strict=True):
+                example.weight = weight
+            yield examples
 
-    async def _score(self, lessons: Lessons, role: Role) -> list[tuple[Lesson, list[float]]]:
-        """Returns each lesson with that model's outputs, or nothing if the trainer holds no such model."""
-        if not (lessons and role in self._roles):
+    async def _score(self, examples: list[Example], role: Role) -> list[tuple[Example, np.ndarray]]:
+        """Returns each example with that model's outputs, or nothing if the trainer holds no such model."""
+        if not (examples and role in self._roles):
             return []
-        segments = [segment for lesson in lessons for segment in lesson.segments]
-        return list(by_lesson(lessons, await self._trainer.forward(segments, role)))
+        return list(zip(examples, await self._trainer.forward(examples, role, self._loss.temperature), strict=True))
 
-    async def _accumulate(self, lessons: Lessons, role: Role) -> list[tuple[Lesson, list[float]]]:
-        examples = [example for lesson in lessons for example in lesson.examples()]
-        return list(by_lesson(lessons, await self._trainer.forward_backward(examples, role)))
+    async def _accumulate(self, examples: list[Example], role: Role) -> list[tuple[Example, np.ndarray]]:
+        return list(zip(examples, await self._trainer.forward_backward(examples, self._loss, role), strict=True))
 
 
-def finite(*lists: Iterable[float]) -> bool:
-    return all(map(math.isfinite, itertools.chain(*lists)))
+def finite(*arrays: np.ndarray | None) -> bool:
+    return all(np.isfinite(array).all() for array in arrays if array is not None)
 
 
-def by_lesson(lessons: Sequence[Lesson], outputs: Iterable[list[float]]) -> Iterator[tuple[Lesson, list[float]]]:
-    """Joins the trainer's outputs, which come by segment."""
-    rest = iter(outputs)
-    return ((lesson, [value for _ in lesson.segments for value in next(rest)]) for lesson in lessons)
-
-
-def diagnostics(lessons: Sequence[Lesson], reference_name: str) -> dict[str, float]:
+@np.errstate(invalid="ignore", over="ignore")
+def diagnostics(examples: Sequence[Example], reference_name: str) -> dict[str, float]:
     """Returns means over tokens, of whatever the step has computed and found finite."""
 
-    def differences(ours: str, theirs: str) -> np.ndarray:
-        tables = [vars(lesson) | {"sampled": lesson.rollout.logprobs} for lesson in lessons]
-        return np.concatenate([[], *(np.subtract(t[ours], t[theirs]) for t in tables if t[ours] and t[theirs])])
+    def differences(ours: str, theirs: str) -> Iterator[np.ndarray]:
+        pairs = ((getattr(example, ours), getattr(example, theirs)) for example in examples)
+        return (np.subtract(one, other, dtype=float) for one, other in pairs if one is not None and other is not None)
 
-    found = {
-        "entropy": -np.fromiter(itertools.chain(*(lesson.rollout.logprobs for lesson in lessons)), float),
-        f"kl/{reference_name}": differences("sampled", "reference"),
-        "drift/sampling": abs(differences("old", "sampled")),
-        "drift/updates": abs(differences("latest", "old")),
-        "value/loss": differences("values", "returns") ** 2 / 2,
+    means = {
+        "entropy": _finite_mean(-example.logprobs for example in examples),
+        f"kl/{reference_name}": _finite_mean(differences("logprobs", "reference")),
+        "drift/sampling": _finite_mean(map(np.abs, differences("old", "logprobs"))),
+        "drift/updates": _finite_mean(map(np.abs, differences("latest", "old"))),
+        "value/loss": _finite_mean(errors**2 / 2 for errors in differences("values", "returns")),
     }
-    found = {name: values[np.isfinite(values)] for name, values in found.items()}
-    return {name: float(values.mean()) for name, values in found.items() if len(values)}
+    return {name: mean for name, mean in means.items() if mean is not None}
 
 
-def _joined(groups: Sequence[Lessons]) -> Lessons:
+def _finite_mean(arrays: Iterable[np.ndarray]) -> float | None:
+    total, count = 0.0, 0
+    for array in arrays:
+        values = array[np.isfinite(array)]
+        total, count = total + float(values.sum(dtype=float)), count + len(values)
+    return total / count if count else None
+
+
+def _joined(groups: Sequence[list[Example]]) -> list[Example]:
     return list(itertools.chain(*groups))

@@ -5,17 +5,19 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
+import numpy as np
+
 from pitstop.errors import UnreachableError, WorkerError
 from pitstop.fleet.left_out import RequestError, TaskHealth
 from pitstop.fleet.pool import GRACE_S, Fleet
 from pitstop.fleet.replica import Replica
 from pitstop.fleet.service_period import Attempts
-from pitstop.protocols import Engine, GenerateRequest
+from pitstop.protocols import Engine, GenerateRequest, SamplingParams
 
 T = TypeVar("T")
 Request = Callable[[Engine], Coroutine[Any, Any, T]]
 _REFUSALS = 3  # of one request, the last of them alone on a replica, after which the request is at fault
-_TRIVIAL = GenerateRequest(prompt=[1], seeds=[0], max_tokens=2, temperature=1.0)
+_TRIVIAL = GenerateRequest(np.array([1]), seeds=[0], params=SamplingParams(max_tokens=2))
 
 
 class Route:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from pitstop.errors import InputError
-from pitstop.protocols import Sample
 from pitstop.tasks.chat import Prompt, Renderer, reply_message, result_message
 from pitstop.tasks.clock import Clock
 from pitstop.tasks.data.cells import joined_parts
 from pitstop.tasks.session import LimitReached, Reply, ToolCall
 from pitstop.tasks.task import Message
 from pitstop.tasks.tools import Toolbox
+from pitstop.trajectory import Sample
 
 Generate = Callable[[list[int], int], Awaitable[Sample]]  # (context, max_tokens) -> one sample
 

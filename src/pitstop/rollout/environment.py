@@ -5,19 +5,20 @@ import math
 import sys
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any
 
 from pitstop.config.schema import Config
 from pitstop.errors import InputError, PitstopError
 from pitstop.models.huggingface import ModelInfo
-from pitstop.protocols import Trajectory
 from pitstop.rollout.conversation import Abandoned, Bounds, Conversation, Generate
 from pitstop.tasks.chat import Prompt, Renderer
 from pitstop.tasks.clock import Cancelled, Overdue
+from pitstop.tasks.episode import Episode
+from pitstop.tasks.rewards.reward import ENVIRONMENT
 from pitstop.tasks.session import LimitReached, Session
-from pitstop.tasks.task import Message, Task
+from pitstop.tasks.task import Task
 from pitstop.tasks.tools import Toolbox
+from pitstop.trajectory import Trajectory
 from pitstop.user_code import as_number, described, load_function
 
 _CACHED_PROMPTS = 256  # the episodes of a group start together
@@ -26,19 +27,6 @@ _MARGIN = 8  # tokens; a server may refuse a prompt that ends this close to the 
 
 class EpisodeError(PitstopError):
     """The user's environment raised, took too long, never asked for a reply, or did not return a number."""
-
-
-@dataclass(frozen=True)
-class Episode:
-    segments: list[Trajectory]  # at least one; each ends with a sampled token
-    completion: str  # the last reply's text
-    stopped: bool  # it ended by itself, not at a bound
-    messages: list[Message]  # the turns after the prompt
-    reward: float | None  # what the environment returned
-    turns: int
-    tool_calls: int
-    tool_errors: int
-    longest_turn: int  # in sampled tokens
 
 
 class Environment:
@@ -95,11 +83,12 @@ class Environment:
             why = "left no room for a first reply" if session.limited else "ended without `await session.reply()`"
             raise EpisodeError(f"{self._label} {why}, so there is nothing to train on\n  on {task.where}")
         return Episode(
+            task=task,
             segments=session.history.segments,
             completion=session.completion,
             stopped=session.samples[-1].stopped and not session.limited,
             messages=session.transcript,
-            reward=reward,
+            rewards={} if reward is None else {ENVIRONMENT: reward},
             turns=len(session.samples),
             tool_calls=session.tool_calls,
             tool_errors=session.tool_errors,
@@ -111,14 +100,11 @@ class Environment:
         sample = await generate(tokens, self._bounds.room(tokens))
         text = self.renderer.parse(prompt, sample).completion
         return Episode(
+            task=task,
             segments=[Trajectory.of(tokens, sample)],
             completion=text,
             stopped=sample.stopped,
             messages=[{"role": "assistant", "content": text}],
-            reward=None,
-            turns=1,
-            tool_calls=0,
-            tool_errors=0,
             longest_turn=len(sample.tokens),
         )
 

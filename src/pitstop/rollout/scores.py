@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pitstop.rollout.environment import Episode
+from pitstop.tasks.episode import Episode
 from pitstop.tasks.rewards.conventions import Attempt
 from pitstop.tasks.rewards.reward import ENVIRONMENT, Reward
 from pitstop.tasks.task import Task
@@ -19,8 +19,8 @@ class Score:
 async def scores(rewards: Sequence[Reward], task: Task, episodes: Sequence[Episode]) -> list[Score]:
     """An episode that no reward applies to gets the mean of the others, so that it is neither praised nor blamed."""
     attempts = list(map(_attempt, episodes))
-    named = [{} if episode.reward is None else {ENVIRONMENT: episode.reward} for episode in episodes]
-    totals = [episode.reward or 0.0 for episode in episodes]
+    named = [dict(episode.rewards) for episode in episodes]
+    totals = [episode.rewards.get(ENVIRONMENT, 0.0) for episode in episodes]
     for reward in rewards:
         for index, result in enumerate(await reward(task, attempts)):
             if result:
@@ -32,5 +32,5 @@ async def scores(rewards: Sequence[Reward], task: Task, episodes: Sequence[Episo
 
 
 def _attempt(episode: Episode) -> Attempt:
-    ids = [token for part in episode.segments for token, own in zip(part.tokens, part.sampled, strict=True) if own]
-    return Attempt(episode.completion, episode.stopped, episode.messages, ids, episode.segments[-1].versions[-1])
+    ids = [token for part in episode.segments for token in part.sampled_tokens.tolist()]
+    return Attempt(episode.completion, episode.stopped, episode.messages, ids, episode.segments[-1].spans[-1].version)

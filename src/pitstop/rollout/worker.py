@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 import msgspec
+import numpy as np
 
 from pitstop.concurrency import cancel, together
 from pitstop.config.schema import Config
@@ -19,33 +20,36 @@ from pitstop.errors import RewardError
 from pitstop.fleet.left_out import LeftOut, RequestError, TaskHealth
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.router import Route
-from pitstop.protocols import GenerateRequest, Sample, ScoreRequest, Trajectory
+from pitstop.protocols import GenerateRequest, SamplingParams, ScoreRequest
 from pitstop.rollout.environment import Environment
-from pitstop.rollout.episode import Group, Rollout
+from pitstop.rollout.episode import Group
 from pitstop.rollout.scores import scores
+from pitstop.tasks.episode import Episode
 from pitstop.tasks.rewards.reward import Reward
 from pitstop.tasks.task import Task
+from pitstop.trajectory import Sample, Trajectory, joined
 
 
 async def teacher_logprobs(
     teachers: Fleet, episodes: Sequence[Sequence[Trajectory]], health: TaskHealth
-) -> list[list[float]]:
+) -> list[np.ndarray]:
     """For each sampled token of each of a group's episodes. Segments with the same prompt share a request."""
-    by_prompt: dict[tuple[int, ...], list[Trajectory]] = defaultdict(list)
+    by_prompt: dict[bytes, list[Trajectory]] = defaultdict(list)
     for segment in itertools.chain(*episodes):
-        by_prompt[tuple(segment.tokens[: segment.sampled.index(True)])].append(segment)
-    found: dict[int, list[float]] = {}
+        by_prompt[segment.tokens[: segment.spans[0].start].tobytes()].append(segment)
+    found: dict[Trajectory, np.ndarray] = {}
 
     async with Route(teachers, len(episodes), health) as route:
 
-        async def ask(prompt: tuple[int, ...], segments: list[Trajectory]) -> None:
-            request = ScoreRequest(list(prompt), [segment.tokens[len(prompt) :] for segment in segments])
+        async def ask(segments: list[Trajectory]) -> None:
+            prompt = segments[0].tokens[: segments[0].spans[0].start]
+            request = ScoreRequest(prompt, [segment.tokens[len(prompt) :] for segment in segments])
             scores = await route.ask(lambda engine: engine.score(request))
             for segment, logprobs in zip(segments, scores, strict=True):
-                found[id(segment)] = list(itertools.compress(logprobs, segment.sampled[len(prompt) :]))
+                found[segment] = logprobs[segment.mask[len(prompt) :]]
 
-        await together(itertools.starmap(ask, by_prompt.items()))
-    return [[logprob for segment in segments for logprob in found[id(segment)]] for segments in episodes]
+        await together(map(ask, by_prompt.values()))
+    return [joined([found[segment] for segment in segments]) for segments in episodes]
 
 
 _REHEARSED_TOKENS = 2  # the pass over the prompt, and one step of decoding
@@ -64,12 +68,13 @@ class RolloutWorker:
         """Samples for the run's `index`th prompt, with seeds that depend on nothing else. None leaves the task out."""
         return await self._unless_left_out(task, self._group(task, index))
 
-    async def greedy(self, task: Task) -> Rollout | None:
+    async def greedy(self, task: Task) -> Episode | None:
         """Returns None if the task is left out."""
-        group = await self._unless_left_out(task, self._play(task, [""], temperature=0))
+        params = msgspec.structs.replace(self._params, temperature=0)
+        group = await self._unless_left_out(task, self._play(task, [""], params))
         return group[0] if group else None
 
-    async def greedy_all(self, tasks: Sequence[Task]) -> list[Rollout]:
+    async def greedy_all(self, tasks: Sequence[Task]) -> list[Episode]:
         """Returns a rollout for each task that is not left out."""
         return [rollout for rollout in await together(map(self.greedy, tasks)) if rollout]
 
@@ -80,6 +85,10 @@ class RolloutWorker:
     def stepped(self) -> None:
         for fleet in filter(None, (self.fleet, self.teachers)):
             fleet.stepped()
+
+    @property
+    def _params(self) -> SamplingParams:
+        return SamplingParams.of(self.config.rollout, self.environment.stop_tokens)
 
     async def _unless_left_out(self, task: Task, sampling: Awaitable[Group]) -> Group | None:
         with suppress(RequestError):
@@ -92,32 +101,34 @@ class RolloutWorker:
     async def _group(self, task: Task, index: int) -> Group:
         seeds = [f"{self.config.seed} {index} {sample}" for sample in range(self.config.rollout.samples)]
         began = time.time()
-        group = await self._play(task, seeds, self.config.rollout.temperature)
+        group = await self._play(task, seeds, self._params)
         if self.teachers:
-            episodes = [rollout.episode.segments for rollout in group]
+            episodes = [rollout.segments for rollout in group]
             taught = await teacher_logprobs(self.teachers, episodes, self.left_out.health_of(task))
             group = [replace(rollout, teacher=logprobs) for rollout, logprobs in zip(group, taught, strict=True)]
-        return [replace(rollout, span=(began, time.time())) for rollout in group]
+        return [replace(rollout, began=began, ended=time.time()) for rollout in group]
 
-    async def _play(self, task: Task, seeds: list[str], temperature: float) -> Group:
+    async def _play(self, task: Task, seeds: list[str], params: SamplingParams) -> Group:
         async with (
             Route(self.fleet, len(seeds), self.left_out.health_of(task)) as route,
-            _Requests(route, temperature, self.environment.stop_tokens) as requests,
+            _Requests(route, params) as requests,
         ):
             generators = (functools.partial(requests.sample, random.Random(seed)) for seed in seeds)
             episodes = await together(self.environment.play(task, generate) for generate in generators)
             replica = route.name
-        if not (self.rewards or self.teachers) and any(episode.reward is None for episode in episodes):
+        if not (self.rewards or self.teachers) and any(not episode.rewards for episode in episodes):
             raise RewardError(f"{task.where}: the environment returned no reward, and reward.functions is empty")
         scored = zip(episodes, await scores(self.rewards, task, episodes), strict=True)
-        return [Rollout(task, episode, replica, score.total, score.by_name) for episode, score in scored]
+        return [
+            replace(episode, replica=replica, reward=score.total, rewards=score.by_name) for episode, score in scored
+        ]
 
 
 class _Requests:
     """Episodes that ask about the same context at the same moment share a request, so the engine computes it once."""
 
-    def __init__(self, route: Route, temperature: float, stop_tokens: list[int]) -> None:
-        self._route, self._temperature, self._stop_tokens = route, temperature, stop_tokens
+    def __init__(self, route: Route, params: SamplingParams) -> None:
+        self._route, self._params = route, params
         self._unsent: dict[tuple[tuple[int, ...], int], tuple[list[int], asyncio.Task[list[Sample]]]] = {}
         self._replies: list[asyncio.Task[list[Sample]]] = []
 
@@ -138,6 +149,6 @@ class _Requests:
 
     async def _send(self, context: tuple[int, ...], max_tokens: int) -> list[Sample]:
         seeds, _ = self._unsent.pop((context, max_tokens))
-        request = GenerateRequest(list(context), seeds, max_tokens, self._temperature, self._stop_tokens)
-        rehearsal = msgspec.structs.replace(request, max_tokens=min(max_tokens, _REHEARSED_TOKENS))
+        request = GenerateRequest(np.array(context), seeds, self._params.limited_to(max_tokens))
+        rehearsal = msgspec.structs.replace(request, params=request.params.limited_to(_REHEARSED_TOKENS))
         return await self._route.ask(lambda engine: engine.generate(request), lambda engine: engine.generate(rehearsal))

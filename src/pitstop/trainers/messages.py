@@ -1,29 +1,60 @@
-"""Defines the messages between the controller and a trainer rank."""
+"""Defines the messages between the controller and a trainer rank.
+
+A pass over a batch takes three kinds of message, which carry the number of their call. `Enqueue` brings a rank its
+micro-batches, a few MiB at a time. Once every rank has all of its own, `Forward` or `ForwardBackward` runs them.
+`Fetch` then reads the outputs, also a few MiB at a time.
+"""
 
 import msgspec
 
-from pitstop.protocols import Example, Role, Trajectory
+from pitstop.protocols import LossSpec, Role
+from pitstop.trajectory import Example
+
+
+class Place(msgspec.Struct, frozen=True):
+    """Says where a rank stands in its backend's parallel layout."""
+
+    data_rank: int  # which share of a batch it works on; the ranks with one share get the same micro-batches
+    has_outputs: bool = True  # in a pipeline, only the last stage has
 
 
 class Info(msgspec.Struct):
-    """Describes a trainer that has started."""
+    """Describes a rank that has started."""
 
     address: str  # the publisher's
     shares_prefix: bool
+    place: Place
+
+
+class Enqueue(msgspec.Struct):
+    """Adds micro-batches to a call. A call's first message drops whatever an earlier call left."""
+
+    call: int
+    micro_batches: list[list[Example]]  # each example is one segment
 
 
 class Forward(msgspec.Struct):
     """Asks for the logprob or value of each sampled token, with no gradient."""
 
-    micro_batches: list[list[Trajectory]]
+    call: int
     role: Role
+    temperature: float
 
 
 class ForwardBackward(msgspec.Struct):
     """Asks for the gradient of the loss to be added to what has accumulated."""
 
-    micro_batches: list[list[Example]]
+    call: int
     role: Role
+    loss: LossSpec
+
+
+class Fetch(msgspec.Struct):
+    """Asks for a range of a call's outputs, which has a value for each sampled token in the order of `Enqueue`."""
+
+    call: int
+    start: int
+    stop: int
 
 
 class OptimStep(msgspec.Struct):

@@ -4,34 +4,78 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 
-from pitstop.protocols import Trajectory
 from pitstop.trainers.prefix_layout import PrefixLayout
+from pitstop.trajectory import Trajectory
+
+_PLACEHOLDER = Trajectory(np.zeros(2, np.int32), [], np.zeros(0))  # its one input predicts nothing
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Holds a model's inputs and targets: one row with a layout, or a row for each trajectory, padded on the right."""
+    """Holds a model's inputs and targets: one row with a layout, or a row for each trajectory, padded on the right.
+
+    An extra with a row for each token is laid out as `inputs` is, and a shared prefix has the rows of the last
+    trajectory that begins with it. An extra with a row for each sampled token is laid out as `targets` is.
+    """
 
     inputs: torch.Tensor  # [rows, width]
     layout: PrefixLayout | None
     # One entry for each sampled token, in the order of the trajectories:
     targets: torch.Tensor
     predictors: torch.Tensor  # the place of the token before it, in `inputs` flattened
+    temperature: float  # by which the logits are divided
+    extras: dict[str, torch.Tensor]  # none without trajectories
 
     @classmethod
-    def of(cls, trajectories: Sequence[Trajectory], device: torch.device, shared: bool) -> Self:
+    def of(
+        cls, trajectories: Sequence[Trajectory], device: torch.device, shared: bool, temperature: float = 1.0
+    ) -> Self:
         """Builds one. Without trajectories it has a token that predicts nothing, so its rank can join collectives."""
-        sequences = [trajectory.tokens[:-1] for trajectory in trajectories] or [[0]]
+        trajectories = trajectories or [_PLACEHOLDER]
+        sequences = [trajectory.tokens[:-1] for trajectory in trajectories]
         layout = PrefixLayout(sequences, device) if shared else None
         if layout:
-            inputs, paths = layout.tokens[None], layout.paths
+            inputs, paths = layout.tokens[None], [path.numpy() for path in layout.paths]
         else:
             width = max(map(len, sequences))
-            inputs = torch.tensor([row + [0] * (width - len(row)) for row in sequences], device=device)
-            paths = [torch.arange(len(row)) + number * width for number, row in enumerate(sequences)]
-        sampled = [flag for trajectory in trajectories for flag in trajectory.sampled[1:]] or [False]
-        following = [token for trajectory in trajectories for token in trajectory.tokens[1:]] or [0]
-        chosen = torch.tensor(sampled, dtype=torch.bool)
-        return cls(inputs, layout, torch.tensor(following)[chosen].to(device), torch.cat(paths)[chosen].to(device))
+            paths = [np.arange(len(row)) + number * width for number, row in enumerate(sequences)]
+            inputs = torch.from_numpy(_laid_out(sequences, paths, (len(sequences), width))).to(device, torch.long)
+        targets = np.concatenate([trajectory.sampled_tokens for trajectory in trajectories], dtype=np.int64)
+        predictors = np.concatenate([path[each.mask[1:]] for path, each in zip(paths, trajectories, strict=True)])
+        extras = {}
+        for name, first in trajectories[0].extras.items():
+            arrays = [trajectory.extras[name] for trajectory in trajectories]
+            if len(first) == len(trajectories[0].tokens):
+                stacked = _laid_out([rows[:-1] for rows in arrays], paths, inputs.shape)
+            else:
+                stacked = np.concatenate(arrays)
+            extras[name] = torch.from_numpy(stacked).to(device)
+        on_device = torch.from_numpy(targets).to(device), torch.from_numpy(predictors).to(device)
+        return cls(inputs, layout, *on_device, temperature, extras)
+
+
+@dataclass(frozen=True)
+class MicroBatches(Sequence[MicroBatch]):
+    """Builds each of a call's micro-batches when it is asked for, so that only those at work take device memory."""
+
+    trajectories: Sequence[Sequence[Trajectory]]
+    device: torch.device
+    shared: bool
+    temperature: float
+
+    def __len__(self) -> int:
+        return len(self.trajectories)
+
+    def __getitem__(self, index: int) -> MicroBatch:  # type: ignore[override]
+        return MicroBatch.of(self.trajectories[index], self.device, self.shared, self.temperature)
+
+
+def _laid_out(arrays: Sequence[np.ndarray], paths: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:
+    """Puts each array's rows at its path's places in a grid of that shape, which is otherwise zero."""
+    grid = np.zeros((*shape, *arrays[0].shape[1:]), arrays[0].dtype)
+    for rows, path in zip(arrays, paths, strict=True):
+        grid[np.divmod(path, shape[1])] = rows
+    return grid

@@ -6,24 +6,28 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
+import numpy as np
 
-def by_prefix(sequences: Sequence[Sequence[int]]) -> Iterator[tuple[int, int]]:
+
+def by_prefix(sequences: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
     """Yields each sequence's index, and how many leading tokens it has in common with the one yielded before it.
 
     They come in dictionary order, in which no earlier sequence has more in common with one than its neighbour has.
     """
-    previous: Sequence[int] = ()
-    for index in sorted(range(len(sequences)), key=lambda index: tuple(sequences[index])):
+    previous = np.zeros(0, np.int32)
+    # Big-endian bytes sort as the ids do.
+    for index in sorted(range(len(sequences)), key=lambda index: np.asarray(sequences[index], ">u4").tobytes()):
         yield index, _common(previous, sequences[index])
         previous = sequences[index]
 
 
-def _common(first: Sequence[int], second: Sequence[int]) -> int:
-    differences = (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
-    return next(differences, min(len(first), len(second)))
+def _common(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differs = np.not_equal(first[:length], second[:length])
+    return int(differs.argmax()) if differs.any() else length
 
 
-def pack(sequences: Sequence[Sequence[int]], ranks: int, budget: int, shared: bool) -> list[list[list[int]]]:
+def pack(sequences: Sequence[np.ndarray], ranks: int, budget: int, shared: bool) -> list[list[list[int]]]:
     """Returns each rank's micro-batches, as indices into `sequences`.
 
     A micro-batch has at most `budget` tokens to compute, unless it is one longer sequence. If `shared`, leading tokens
@@ -36,7 +40,7 @@ def pack(sequences: Sequence[Sequence[int]], ranks: int, budget: int, shared: bo
     return [share + [[] for _ in range(most - len(share))] for share in shares]
 
 
-def _padded(inputs: Sequence[Sequence[int]], ranks: int, budget: int) -> list[list[list[int]]]:
+def _padded(inputs: Sequence[np.ndarray], ranks: int, budget: int) -> list[list[list[int]]]:
     longest_first = sorted(range(len(inputs)), key=lambda index: -len(inputs[index]))
     shares = []
     for rank in range(ranks):
@@ -49,7 +53,7 @@ def _padded(inputs: Sequence[Sequence[int]], ranks: int, budget: int) -> list[li
     return shares
 
 
-def _shared(inputs: Sequence[Sequence[int]], ranks: int, budget: int) -> list[list[list[int]]]:
+def _shared(inputs: Sequence[np.ndarray], ranks: int, budget: int) -> list[list[list[int]]]:
     order = _SortedSequences(inputs)
     runs = order.split(budget)
     if ranks > 1 and runs:
@@ -68,7 +72,7 @@ def _shared(inputs: Sequence[Sequence[int]], ranks: int, budget: int) -> list[li
 class _SortedSequences:
     """Sorts sequences into dictionary order, in which each group is a consecutive run, and so is each micro-batch."""
 
-    def __init__(self, inputs: Sequence[Sequence[int]]) -> None:
+    def __init__(self, inputs: Sequence[np.ndarray]) -> None:
         pairs = list(by_prefix(inputs))
         self.indices = [index for index, _ in pairs]
         self._common = [common for _, common in pairs]

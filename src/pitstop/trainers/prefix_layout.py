@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
+import numpy as np
 import torch
 
 from pitstop.trainers.packing import by_prefix
@@ -37,23 +38,23 @@ class PrefixLayout:
     the tokens that follow what it has in common with the one before. A token attends to its path from the root.
     """
 
-    def __init__(self, sequences: Sequence[Sequence[int]], device: torch.device) -> None:
+    def __init__(self, sequences: Sequence[np.ndarray], device: torch.device) -> None:
         self._device = device
         self._branches: list[tuple[slice, torch.Tensor]] = []  # its places, and the path that ends with them
         path = torch.arange(0)
         self.paths = [path] * len(sequences)  # for each sequence, the places of its tokens, in host memory
-        tokens: list[int] = []
+        pieces, length = [], 0
         for index, common in by_prefix(sequences):
-            start = len(tokens)
-            tokens += sequences[index][common:]
-            self.paths[index] = path = torch.cat([path[:common], torch.arange(start, len(tokens))])
-            if len(tokens) > start:
-                self._branches.append((slice(start, len(tokens)), path))
+            pieces.append(np.asarray(sequences[index][common:], np.int64))
+            start, length = length, length + len(pieces[-1])
+            self.paths[index] = path = torch.cat([path[:common], torch.arange(start, length)])
+            if length > start:
+                self._branches.append((slice(start, length), path))
 
-        positions, ends = torch.empty(2, len(tokens), dtype=torch.long)
+        positions, ends = torch.empty(2, length, dtype=torch.long)
         for places, path in self._branches:
             positions[path], ends[path] = torch.arange(len(path)), places.stop
-        self.tokens = torch.tensor(tokens, device=device)
+        self.tokens = torch.from_numpy(np.concatenate(pieces)).to(device)
         self.positions = positions.to(device)  # of each token in its sequences
         self.longest = max(map(len, sequences))
         self._ends = ends.to(device)  # the place after the last one that attends to each

@@ -7,10 +7,12 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -18,14 +20,15 @@ from pitstop import rpc
 from pitstop.algorithms.objective import Objective
 from pitstop.algorithms.registry import roles_of
 from pitstop.errors import InputError, WorkerError
-from pitstop.protocols import Example, Role, TrainerSpec, Trajectory
+from pitstop.protocols import LossSpec, Role, TrainerSpec
 from pitstop.refit import Publisher
 from pitstop.refit.model.inventory import Weights
 from pitstop.rpc import Empty
 from pitstop.trainers.checkpoint import Checkpointer, Stateful
 from pitstop.trainers.heartbeat import Heartbeat
-from pitstop.trainers.messages import Folder, Forward, ForwardBackward, Info, OptimStep, Publish
-from pitstop.trainers.micro_batch import MicroBatch
+from pitstop.trainers.messages import Enqueue, Fetch, Folder, Forward, ForwardBackward, Info, OptimStep, Place, Publish
+from pitstop.trainers.micro_batch import MicroBatch, MicroBatches
+from pitstop.trajectory import Example
 
 T = TypeVar("T")
 Loss = Callable[[torch.Tensor], torch.Tensor]
@@ -34,11 +37,13 @@ Loss = Callable[[torch.Tensor], torch.Tensor]
 class Learner(Stateful, Protocol):
     """Trains one model in one role. A backend supplies it, and every method is a collective.
 
-    A micro-batch's output has a value for each sampled token. Only a pipeline's last stage returns outputs.
+    A micro-batch's output has a value for each sampled token. Only a pipeline's last stage returns outputs. A
+    micro-batch's tensors are built whenever it is read from its sequence, so read each when its turn comes.
     """
 
     weights: Weights  # of the policy only
     shares_prefix: bool
+    place: Place
 
     def __init__(self, spec: TrainerSpec, device: torch.device, role: Role = "policy") -> None:
         """Builds the model. The policy is built first, and the reference is only ever asked for `forward`."""
@@ -66,6 +71,15 @@ class LoraLearner(Protocol):
         """Runs `forward` with the adapters switched off."""
 
 
+@dataclass
+class _Call:
+    """Holds the micro-batches of the controller's newest call until they have run, and then their outputs."""
+
+    number: int
+    micro_batches: list[list[Example]] = field(default_factory=list)
+    outputs: np.ndarray | None = None
+
+
 class TrainerWorker:
     """Answers the controller's calls with this rank's learners, publisher and checkpointer."""
 
@@ -74,7 +88,8 @@ class TrainerWorker:
         # The work runs on one thread beside the server's, which stays free to answer.
         self._thread = ThreadPoolExecutor(1)
         self._config, self._offloaded = spec.config, False
-        self._objective = Objective(spec.config)
+        self._objective = functools.cache(Objective)  # so the user's loss is loaded once
+        self._call = _Call(-1)
         self._learners, self._publisher = self._thread.submit(self._build, learner, spec).result()
         timeout_s, patience_s = spec.config.trainer.timeout_s, spec.config.cluster.patience_s
         self._checkpointer = Checkpointer(self._learners, self._device, timeout_s, patience_s)
@@ -86,34 +101,35 @@ class TrainerWorker:
         return Empty()
 
     async def info(self, request: Empty) -> Info:
-        return Info(self._publisher.address, self._shares_prefix)
+        policy = self._learners["policy"]
+        return Info(self._publisher.address, policy.shares_prefix, policy.place)
 
-    async def forward(self, request: Forward) -> list[list[float]]:
-        learner = self._learners.get(request.role)
-        forward = learner.forward if learner else cast(LoraLearner, self._learners["policy"]).forward_base
-        return await self._on_thread(self._run, forward, request.micro_batches)
+    async def enqueue(self, request: Enqueue) -> Empty:
+        if request.call > self._call.number:
+            self._call = _Call(request.call)
+        self._current(request.call).micro_batches += request.micro_batches
+        return Empty()
 
-    async def forward_backward(self, request: ForwardBackward) -> list[list[float]]:
-        loss = self._objective.value if request.role == "value" else self._objective.policy
-        errors: list[InputError] = []
+    async def forward(self, request: Forward) -> Empty:
+        if request.role == "reference" and self._config.trainer.lora_rank:
+            forward = cast(LoraLearner, self._learners["policy"]).forward_base
+        else:
+            forward = self._learner(request.role).forward
+        await self._on_thread(self._run, forward, self._current(request.call), request.temperature)
+        return Empty()
 
-        def loss_of(examples: list[Example], output: torch.Tensor) -> torch.Tensor:
-            try:
-                return loss(examples, output)
-            except InputError as error:  # of the user's loss; the other ranks need this one to finish the pass
-                errors.append(error)
-                return output.sum() * torch.nan
+    async def forward_backward(self, request: ForwardBackward) -> Empty:
+        await self._on_thread(self._forward_backward, self._current(request.call), request.loss, request.role)
+        return Empty()
 
-        losses = [functools.partial(loss_of, examples) for examples in request.micro_batches]
-        trajectories = [[example.trajectory for example in examples] for examples in request.micro_batches]
-        forward_backward = functools.partial(self._learners[request.role].forward_backward, losses=losses)
-        outputs = await self._on_thread(self._run, forward_backward, trajectories)
-        if errors:
-            raise errors[0]
-        return outputs
+    async def fetch(self, request: Fetch) -> np.ndarray:
+        outputs = self._current(request.call).outputs
+        if outputs is None:
+            raise WorkerError(f"this rank has no outputs of call {request.call}")
+        return outputs[request.start : request.stop]
 
     async def optim_step(self, request: OptimStep) -> float:
-        return await self._on_thread(self._learners[request.role].optim_step, request.lr)
+        return await self._on_thread(self._learner(request.role).optim_step, request.lr)
 
     async def publish(self, request: Publish) -> Empty:
         await self._on_thread(self._publisher.publish, request.version)
@@ -138,9 +154,15 @@ class TrainerWorker:
         await self._on_thread(self._onloaded, self._checkpointer.restore, Path(request.folder))
         return Empty()
 
-    @property
-    def _shares_prefix(self) -> bool:
-        return self._learners["policy"].shares_prefix
+    def _current(self, number: int) -> _Call:
+        if number != self._call.number:
+            raise WorkerError(f"call {number} is not the one that this rank holds, which is {self._call.number}")
+        return self._call
+
+    def _learner(self, role: Role) -> Learner:
+        if role not in self._learners:
+            raise InputError(f"the trainer holds no {role} model")
+        return self._learners[role]
 
     def _build(self, learner: type[Learner], spec: TrainerSpec) -> tuple[dict[Role, Learner], Publisher]:
         config = spec.config
@@ -186,17 +208,31 @@ class TrainerWorker:
             if was_offloaded:
                 self._make_room()
 
-    def _run(
-        self, model: Callable[[list[MicroBatch]], list[torch.Tensor]], micro_batches: list[list[Trajectory]]
-    ) -> list[list[float]]:
-        """Runs the micro-batches, and returns the outputs of each trajectory."""
+    def _forward_backward(self, call: _Call, spec: LossSpec, role: Role) -> None:
+        objective = self._objective(spec)
+        loss = objective.value if role == "value" else objective.policy
+        errors: list[InputError] = []
+
+        def loss_of(examples: list[Example], output: torch.Tensor) -> torch.Tensor:
+            try:
+                return loss(examples, output)
+            except InputError as error:  # of the user's loss; the other ranks need this one to finish the pass
+                errors.append(error)
+                return output.sum() * torch.nan
+
+        losses = [functools.partial(loss_of, examples) for examples in call.micro_batches]
+        self._run(functools.partial(self._learner(role).forward_backward, losses=losses), call, spec.temperature)
+        if errors:
+            raise errors[0]
+
+    def _run(self, model: Callable[[MicroBatches], list[torch.Tensor]], call: _Call, temperature: float) -> None:
+        """Runs a call's micro-batches, and keeps their outputs in their place."""
+        micro_batches, call.micro_batches = call.micro_batches, []
+        segments = [[segment for example in examples for segment in example.segments] for examples in micro_batches]
         self._onload()
-        outputs = model([MicroBatch.of(each, self._device, self._shares_prefix) for each in micro_batches])
-        if not outputs:
-            return []
-        joined = torch.cat(outputs).cpu()
-        lengths = [sum(trajectory.sampled) for each in micro_batches for trajectory in each]
-        return [part.tolist() for part in joined.split(lengths)] if lengths else []
+        outputs = model(MicroBatches(segments, self._device, self._learners["policy"].shares_prefix, temperature))
+        if outputs:
+            call.outputs = torch.cat(outputs).to("cpu", torch.float32).numpy()
 
     async def _on_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
@@ -207,6 +243,7 @@ def main(learner: type[Learner]) -> None:
         signal.signal(number, signal.SIG_IGN)  # the controller needs this rank to save, and then ends it
     logging.basicConfig(level=logging.INFO)
     worker = TrainerWorker(learner, spec := TrainerSpec.model_validate_json(sys.argv[1]))
-    routes: list[rpc.Handler] = [worker.info, worker.ping, worker.forward, worker.forward_backward, worker.optim_step]
-    routes += [worker.publish, worker.save, worker.checkpoint, worker.checkpointed, worker.restore]
+    routes: list[rpc.Handler] = [worker.info, worker.ping, worker.enqueue, worker.forward, worker.forward_backward]
+    routes += [worker.fetch, worker.optim_step, worker.publish, worker.save]
+    routes += [worker.checkpoint, worker.checkpointed, worker.restore]
     asyncio.run(rpc.serve({f"/{route.__name__}": route for route in routes}, spec.control_host))

@@ -55,7 +55,7 @@ def test_half_a_character_stays_as_it_was_sampled(play, content):
     model = model_with(template(content))
     kept = model.tokenizer.encode("é€")[:-1]
     episode, _ = play([[*model.tokenizer.encode("<think>é</think>"), *kept, EOS], "ok"], AGAIN, model, tools=())
-    assert str([*kept, EOS])[1:-1] in str(episode.segments[-1].tokens)
+    assert str([*kept, EOS])[1:-1] in str(episode.segments[-1].tokens.tolist())
 
 
 @pytest.mark.parametrize(
@@ -120,5 +120,5 @@ def test_text_that_spells_a_control_token_stays_text(play, content):
     replies = ['<tool_call>{"name": "echo"}</tool_call>', [*spelled, EOS], "ok"]
     episode, texts = play(replies, source, model_with(template(content), tokenizer), tools=["echo"])
     controls = tokenizer.convert_tokens_to_ids(["<pad>", "<start>", "<end>", "<tool_call>"])
-    assert [episode.segments[-1].tokens.count(token) for token in controls] == [0, 7, 7, 1]
+    assert [episode.segments[-1].tokens.tolist().count(token) for token in controls] == [0, 7, 7, 1]
     assert texts[-1].count(forged) == 2

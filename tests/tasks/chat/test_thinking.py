@@ -8,8 +8,8 @@ import pytest
 from hypothesis import strategies
 from trl.rewards import think_format_reward
 
-from pitstop.protocols import Sample
 from pitstop.tasks.chat import Renderer
+from pitstop.trajectory import Sample
 from tests.support.episodes import TASK, model_with, template
 from tests.support.families import family, model_of, tokens_of
 from tests.tasks.chat.test_history import pieces_tokenizer
@@ -20,7 +20,7 @@ ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|
 
 def text_of(model, tokens):
     renderer = Renderer(model)
-    return renderer.parse(renderer.render(TASK), Sample(tokens, [], [], False)).completion
+    return renderer.parse(renderer.render(TASK), Sample.of(tokens, [0] * len(tokens), [0] * len(tokens))).completion
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,11 @@ import threading
 import pytest
 
 from pitstop.errors import RewardError
-from pitstop.protocols import Sample, Trajectory
-from pitstop.rollout.environment import Episode
 from pitstop.rollout.scores import Score, scores
+from pitstop.tasks.episode import Episode
 from pitstop.tasks.rewards.reward import load_rewards
 from pitstop.tasks.task import Task
+from pitstop.trajectory import Sample, Trajectory
 from tests.support.cluster import config_for
 
 TASK = Task(0, "tasks.jsonl, line 1", "What?", "7", {"question": "What?", "level": 3})
@@ -18,9 +18,10 @@ CHAT = Task(0, "tasks.jsonl, line 1", [{"role": "user", "content": "What?"}], "7
 
 def episode(text, reward=None):
     """Each character is a token, sampled by version 4."""
-    sample = Sample(list(text.encode()), [0.0] * len(text), [4] * len(text), stopped=True)
+    sample = Sample.of(list(text.encode()), [0.0] * len(text), [4] * len(text), stopped=True)
     messages = [{"role": "assistant", "content": text}]
-    return Episode([Trajectory.of([1, 2], sample)], text, True, messages, reward, 1, 0, 0, len(text))
+    rewards = {} if reward is None else {"environment": reward}
+    return Episode(TASK, [Trajectory.of([1, 2], sample)], text, messages, stopped=True, rewards=rewards)
 
 
 def scored(given, texts=("seven",), tasks=(TASK,), **settings):

@@ -1,4 +1,4 @@
-"""Translates for engines that bring their own server: `engine.args` into flags, and their spans into token versions."""
+"""Translates for engines that bring their own server: `engine.args` into flags, and their version spans into ours."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from pitstop.errors import InputError
-from pitstop.protocols import NO_VERSION
+from pitstop.trajectory import NO_VERSION, Span
 
 Args = dict[str, Any] | list[str]
 
@@ -47,7 +47,11 @@ class VersionSpan(msgspec.Struct):
     end: int
 
 
-def versions_of(spans: Iterable[VersionSpan]) -> list[int]:
-    """Returns the weight version of each token."""
-    numbered = ((int(span.version) if span.version.isdecimal() else NO_VERSION, span) for span in spans)
-    return [version for version, span in numbered for _ in range(span.start, span.end)]
+def spans_of(reported: Iterable[VersionSpan], tokens: int) -> list[Span] | None:
+    """Returns the spans of a sample of so many tokens, or None if those reported do not cover it exactly."""
+    spans, stop = [], 0
+    for span in reported:
+        if span.end > span.start:
+            start, stop = stop, stop + span.end - span.start
+            spans.append(Span(start, stop, int(span.version) if span.version.isdecimal() else NO_VERSION))
+    return spans if stop == tokens else None

@@ -1,7 +1,10 @@
 """Calls an `EngineServer` from the controller."""
 
-from pitstop.protocols import Attach, Commit, EngineInfo, EngineStatus, GenerateRequest, Sample, ScoreRequest
+import numpy as np
+
+from pitstop.protocols import Attach, Commit, EngineInfo, EngineStatus, GenerateRequest, ScoreRequest
 from pitstop.rpc import Client, Empty
+from pitstop.trajectory import Sample
 
 
 class ServingClient:
@@ -19,8 +22,8 @@ class ServingClient:
     async def generate(self, request: GenerateRequest) -> list[Sample]:
         return await self._client.call("/generate", request, list[Sample], None)
 
-    async def score(self, request: ScoreRequest) -> list[list[float]]:
-        return await self._client.call("/score", request, list[list[float]], None)
+    async def score(self, request: ScoreRequest) -> list[np.ndarray]:
+        return await self._client.call("/score", request, list[np.ndarray], None)
 
     async def attach(self, address: str, replica: str, timeout_s: float) -> None:
         await self._client.call("/attach", Attach(address, replica, timeout_s), Empty, 2 * timeout_s)

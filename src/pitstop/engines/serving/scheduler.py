@@ -11,7 +11,8 @@ from pitstop.engines.serving.args import Args
 from pitstop.engines.serving.model import Batch, Runner, check_tokens
 from pitstop.engines.serving.sampling import sample
 from pitstop.errors import InputError
-from pitstop.protocols import NO_VERSION, GenerateRequest, Sample
+from pitstop.protocols import GenerateRequest
+from pitstop.trajectory import NO_VERSION, Sample
 
 _CACHE_MB = 2048  # a server on a GPU has its own default; see device.py
 
@@ -21,21 +22,29 @@ class Sequence:
     """Tracks one sample of a request while it is generated."""
 
     request: GenerateRequest
+    prompt: list[int]  # the request's
     draws: random.Random
-    sample: Sample = field(default_factory=Sample)
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    stopped: bool = False
     cancelled: bool = False
 
     @property
+    def sample(self) -> Sample:
+        return Sample.of(self.tokens, self.logprobs, self.versions, self.stopped)
+
+    @property
     def length(self) -> int:
-        return len(self.request.prompt) + len(self.sample.tokens)
+        return len(self.prompt) + len(self.tokens)
 
     @property
     def full_length(self) -> int:
-        return len(self.request.prompt) + self.request.max_tokens
+        return len(self.prompt) + self.request.params.max_tokens
 
     @property
     def left(self) -> int:
-        return 0 if self.sample.stopped or self.cancelled else self.request.max_tokens - len(self.sample.tokens)
+        return 0 if self.stopped or self.cancelled else self.request.params.max_tokens - len(self.tokens)
 
 
 class Scheduler:
@@ -60,15 +69,16 @@ class Scheduler:
         return bool(self._waiting or self._running)
 
     def add(self, request: GenerateRequest) -> list[Sequence]:
-        length = len(request.prompt) + request.max_tokens
-        check_tokens(self._runner, max(request.prompt), length, "max_tokens")
+        length = len(request.prompt) + request.params.max_tokens
+        check_tokens(self._runner, int(request.prompt.max()), length, "max_tokens")
         if (needed := self._runner.cache_tokens(1, length)) > self._cache_tokens:
             megabytes = math.ceil(needed * self._runner.token_bytes / 2**20)
             raise InputError(
                 f"the prompt and max_tokens come to {length} tokens, more than the engine's KV cache holds; lower "
                 f"max_tokens, or set engine.args.cache_mb to {megabytes} or more"
             )
-        sequences = [Sequence(request, random.Random(seed)) for seed in request.seeds]
+        prompt = request.prompt.tolist()
+        sequences = [Sequence(request, prompt, random.Random(seed)) for seed in request.seeds]
         self._waiting.extend(sequences)
         return sequences
 
@@ -76,9 +86,9 @@ class Scheduler:
     def step(self) -> list[Sequence]:
         """Gives every running sequence one more token. Returns those that have ended."""
         for sequences, batch in self._running:
-            batch.advance([sequence.sample.tokens[-1] for sequence in sequences])
+            batch.advance([sequence.tokens[-1] for sequence in sequences])
         if joining := self._admit():
-            batch = self._runner.prefill([sequence.request.prompt + sequence.sample.tokens for sequence in joining])
+            batch = self._runner.prefill([sequence.prompt + sequence.tokens for sequence in joining])
             if self._running and self._runner.can_merge:
                 self._running[0][0].extend(joining)
                 self._running[0][1].merge(batch)
@@ -113,7 +123,7 @@ class Scheduler:
             if sequence.cancelled:
                 self._waiting.popleft()
                 continue
-            shares_prompt = joining and joining[-1].request is sequence.request and not sequence.sample.tokens
+            shares_prompt = joining and joining[-1].request is sequence.request and not sequence.tokens
             contexts += not shares_prompt
             rows, widest = len(running) + len(joining) + 1, max(widest, sequence.length)
             longest = max(longest, sequence.full_length)
@@ -122,13 +132,13 @@ class Scheduler:
                 break
             joining.append(self._waiting.popleft())
         # The last bits of a row depend on its place in the batch, so that must not depend on who arrived first.
-        return sorted(joining, key=lambda sequence: (sequence.request.prompt, sequence.request.seeds))
+        return sorted(joining, key=lambda sequence: (sequence.prompt, sequence.request.seeds))
 
     def _extend(self, sequences: list[Sequence], logits: torch.Tensor) -> None:
-        temperatures = [sequence.request.temperature for sequence in sequences]
+        temperatures = [sequence.request.params.temperature for sequence in sequences]
         tokens, logprobs = sample(logits, temperatures, [sequence.draws.random() for sequence in sequences])
         for sequence, token, logprob in zip(sequences, tokens, logprobs, strict=True):
-            sequence.sample.tokens.append(token)
-            sequence.sample.logprobs.append(logprob)
-            sequence.sample.versions.append(self.version)
-            sequence.sample.stopped = token in sequence.request.stop_tokens
+            sequence.tokens.append(token)
+            sequence.logprobs.append(logprob)
+            sequence.versions.append(self.version)
+            sequence.stopped = token in sequence.request.params.stop_tokens

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from pitstop.engines.serving.model import Runner, check_tokens
@@ -14,27 +15,24 @@ CHUNK_LOGITS = 1 << 26  # 256 MiB in float32
 @torch.inference_mode()
 def score(
     runner: Runner, request: ScoreRequest, max_tokens: int, on_pass: Callable[[], object] = bool
-) -> list[list[float]]:
+) -> list[np.ndarray]:
     """Returns each continuation's logprobs. It takes as many at a time as fit `max_tokens`, and at least one.
 
     A request shares its passes with no other, so its answer does not depend on what else the server is doing.
     `on_pass` is called after each pass.
     """
-    continuations, max_logits = request.continuations, max(1, CHUNK_LOGITS // runner.vocabulary)
-    longest = len(request.prompt) + max(map(len, continuations))
-    check_tokens(runner, max(map(max, [request.prompt, *continuations])), longest, "a continuation")
+    prompt, continuations = request.prompt.tolist(), [tokens.tolist() for tokens in request.continuations]
+    max_logits = max(1, CHUNK_LOGITS // runner.vocabulary)
+    longest = len(prompt) + max(map(len, continuations))
+    check_tokens(runner, max(map(max, [prompt, *continuations])), longest, "a continuation")
     count = max(1, min(max_logits, max_tokens // longest))
     batches = (continuations[start : start + count] for start in range(0, len(continuations), count))
-    return [
-        scores
-        for batch in batches
-        for scores in _score(runner, request.prompt, batch, max_logits // len(batch), on_pass)
-    ]
+    return [scores for batch in batches for scores in _score(runner, prompt, batch, max_logits // len(batch), on_pass)]
 
 
 def _score(
     runner: Runner, prompt: list[int], continuations: list[list[int]], chunk: int, on_pass: Callable[[], object]
-) -> list[list[float]]:
+) -> list[np.ndarray]:
     width = max(map(len, continuations))
     rows = [tokens + [0] * (width - len(tokens)) for tokens in continuations]  # no token sees the padding after it
     targets, parts = torch.tensor(rows, device=runner.device), []
@@ -45,4 +43,4 @@ def _score(
     scores = [row[: len(tokens)] for row, tokens in zip(torch.cat(parts, 1).cpu(), continuations, strict=True)]
     if not all(row.isfinite().all() for row in scores):
         raise WorkerError("the model's logits are not finite")
-    return [row.tolist() for row in scores]
+    return [row.numpy() for row in scores]

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 import torch
 
 from pitstop import rpc
@@ -16,8 +17,9 @@ from pitstop.engines.serving.model import Runner, ServedWeights, check_tokens
 from pitstop.engines.serving.sampling import check_temperature
 from pitstop.engines.serving.scheduler import Scheduler, Sequence
 from pitstop.engines.serving.scoring import score
-from pitstop.protocols import Attach, Commit, EngineInfo, EngineStatus, GenerateRequest, Sample, ScoreRequest
+from pitstop.protocols import Attach, Commit, EngineInfo, EngineStatus, GenerateRequest, ScoreRequest
 from pitstop.rpc import Empty
+from pitstop.trajectory import Sample
 
 T = TypeVar("T")
 _QUIET_S, _MAX_WAITS = 0.01, 10
@@ -49,12 +51,12 @@ class EngineServer:
         """Answers when the model's thread finishes something, so a queue passes for health and a hang does not."""
         self._progress.clear()
         await first([self._progress.wait(), self._on_thread(int)])
-        progress = self._done + sum(len(sequence.sample.tokens) for sequence in self._replies)
+        progress = self._done + sum(len(sequence.tokens) for sequence in self._replies)
         return EngineStatus(**msgspec.structs.asdict(self._info), progress=progress)
 
     async def generate(self, request: GenerateRequest) -> list[Sample]:
-        check_temperature(request.temperature)
-        check_tokens(self._runner, max(request.stop_tokens, default=0), 0, "stop_tokens")
+        check_temperature(request.params.temperature)
+        check_tokens(self._runner, max(request.params.stop_tokens, default=0), 0, "stop_tokens")
         sequences = self._scheduler.add(request)
         replies = {sequence: self._loop.create_future() for sequence in sequences}
         self._replies |= replies
@@ -64,10 +66,10 @@ class EngineServer:
         finally:
             for sequence in sequences:
                 sequence.cancelled = True
-                self._done += len(sequence.sample.tokens)
+                self._done += len(sequence.tokens)
                 del self._replies[sequence]
 
-    async def score(self, request: ScoreRequest) -> list[list[float]]:
+    async def score(self, request: ScoreRequest) -> list[np.ndarray]:
         while True:
             next_commit = self._next_commit
             if (scores := await self._on_thread(self._score, request)) is not None:
@@ -105,7 +107,7 @@ class EngineServer:
         self._scheduler.retract()
         self._weights.release()
 
-    def _score(self, request: ScoreRequest) -> list[list[float]] | None:
+    def _score(self, request: ScoreRequest) -> list[np.ndarray] | None:
         if not self._weights.whole:
             return None
         on_pass = functools.partial(self._loop.call_soon_threadsafe, self._scored_a_part)

@@ -3,13 +3,15 @@
 from typing import Any, ClassVar
 
 import msgspec
+import numpy as np
 
 from pitstop.config.schema import EngineConfig
-from pitstop.engines.common.translate import VersionSpan, check_flags, versions_of
+from pitstop.engines.common.translate import VersionSpan, check_flags, spans_of
 from pitstop.errors import InputError, WorkerError
 from pitstop.models.huggingface import check_heads
-from pitstop.protocols import Attach, Commit, EngineInfo, GenerateRequest, Sample, ScoreRequest
+from pitstop.protocols import Attach, Commit, EngineInfo, GenerateRequest, ScoreRequest
 from pitstop.rpc import Client, Empty
+from pitstop.trajectory import Sample
 
 HANDLER = "pitstop"
 _RESERVED_FLAGS = {
@@ -83,44 +85,46 @@ class SGLang:
         self._client, self.timeout_s = client, timeout_s
 
     async def recognised(self) -> bool:
-        models = await self._client.call("/v1/models", None, dict[str, Any], self.timeout_s, method="GET")
+        models = await self._client.call_json("/v1/models", None, dict[str, Any], self.timeout_s, method="GET")
         return any(model.get("owned_by") == "sglang" for model in models.get("data", []))
 
     async def info(self) -> EngineInfo:
-        info = await self._client.call("/server_info", None, _ServerInfo, self.timeout_s, method="GET")
+        info = await self._client.call_json("/server_info", None, _ServerInfo, self.timeout_s, method="GET")
         if info.dp_size != 1 or info.pp_size != 1:
             raise InputError(f"{self._client.name} uses data or pipeline parallelism; run several TP servers instead")
         return EngineInfo(info.tp_size, info.pitstop_dtype or info.dtype, config=info.pitstop_config)
 
     async def progress(self) -> int:
-        states = await self._client.call("/server_info", None, _States, None, method="GET")
+        states = await self._client.call_json("/server_info", None, _States, None, method="GET")
         return sum(state.pitstop_progress for state in states.internal_states)
 
     async def generate(self, request: GenerateRequest) -> list[Sample]:
         """Samples a group. SGLang is not given the seeds: a seeded request takes its slow sampler, and needs a GPU."""
+        params = request.params
         sampling = {
-            "max_new_tokens": request.max_tokens,
-            "temperature": request.temperature,
-            "stop_token_ids": request.stop_tokens,
+            "max_new_tokens": params.max_tokens,
+            "temperature": params.temperature,
+            "stop_token_ids": params.stop_tokens,
             # Spelt out, so that a server's preferred settings cannot truncate the distribution.
             "top_p": 1.0,
             "top_k": -1,
             "min_p": 0.0,
             "repetition_penalty": 1.0,
         }
-        body = {"input_ids": [request.prompt] * len(request.seeds), "sampling_params": sampling, "return_logprob": True}
-        outputs = await self._client.call("/generate", body, list[_Output], None)
+        prompts = [request.prompt.tolist()] * len(request.seeds)
+        body = {"input_ids": prompts, "sampling_params": sampling, "return_logprob": True}
+        outputs = await self._client.call_json("/generate", body, list[_Output], None)
         return [self._sample(output.meta_info) for output in outputs]
 
-    async def score(self, request: ScoreRequest) -> list[list[float]]:
+    async def score(self, request: ScoreRequest) -> list[np.ndarray]:
         """Scores continuations. SGLang uses its prefix cache only up to `logprob_start_len`, which gets no logprob."""
         body = {
-            "input_ids": [request.prompt + tokens for tokens in request.continuations],
+            "input_ids": [np.concatenate([request.prompt, tokens]) for tokens in request.continuations],
             "sampling_params": {"max_new_tokens": 0},
             "return_logprob": True,
             "logprob_start_len": len(request.prompt) - 1,
         }
-        outputs = await self._client.call("/generate", body, list[_Output], None)
+        outputs = await self._client.call_json("/generate", body, list[_Output], None)
         pairs = zip(outputs, request.continuations, strict=True)
         return [self._scores(output.meta_info, tokens) for output, tokens in pairs]
 
@@ -140,13 +144,13 @@ class SGLang:
 
     async def release(self, timeout_s: float) -> None:
         await self._call_plugin({"payload": {"type": "Discard"}}, timeout_s)
-        await self._client.call("/release_memory_occupation", Empty(), object, timeout_s)
+        await self._client.call_json("/release_memory_occupation", Empty(), object, timeout_s)
 
     async def restore(self, timeout_s: float) -> None:
-        await self._client.call("/resume_memory_occupation", Empty(), object, timeout_s)
+        await self._client.call_json("/resume_memory_occupation", Empty(), object, timeout_s)
 
     async def _call_plugin(self, body: dict[str, Any], timeout_s: float) -> None:
-        await self._client.call(
+        await self._client.call_json(
             "/plugin_weight_update", {"handler": HANDLER, "flush_cache": False} | body, Empty, timeout_s
         )
 
@@ -154,21 +158,21 @@ class SGLang:
         if meta.finish_reason.type not in ("stop", "length"):
             raise WorkerError(f"{self._client.name} gave up on a request: {meta.finish_reason.message}")
 
-    def _scores(self, meta: _Meta, tokens: list[int]) -> list[float]:
+    def _scores(self, meta: _Meta, tokens: np.ndarray) -> np.ndarray:
         self._check_finished(meta)
         scores = [logprob for logprob, _, _ in meta.input_token_logprobs[1:] if logprob is not None]
         if len(scores) != len(tokens):
             raise WorkerError(f"{self._client.name} scored {len(scores)} of {len(tokens)} tokens; use SGLang 1.0.1")
-        return scores
+        return np.array(scores, np.float32)
 
     def _sample(self, meta: _Meta) -> Sample:
         self._check_finished(meta)
-        versions = versions_of(meta.weight_versions)
-        if len(versions) != len(meta.output_token_logprobs):
+        spans = spans_of(meta.weight_versions, len(meta.output_token_logprobs))
+        if spans is None:
             raise WorkerError(f"{self._client.name} did not say which weights sampled each token; use SGLang 1.0.1")
         return Sample(
-            tokens=[token for _, token, _ in meta.output_token_logprobs],
-            logprobs=[logprob for logprob, _, _ in meta.output_token_logprobs],
-            versions=versions,
+            tokens=np.array([token for _, token, _ in meta.output_token_logprobs]),
+            logprobs=np.array([logprob for logprob, _, _ in meta.output_token_logprobs]),
+            spans=spans,
             stopped=meta.finish_reason.type == "stop",
         )

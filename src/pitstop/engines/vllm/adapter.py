@@ -3,13 +3,15 @@
 from typing import Any, ClassVar
 
 import msgspec
+import numpy as np
 
 from pitstop.config.schema import EngineConfig
-from pitstop.engines.common.translate import VersionSpan, check_flags, versions_of
+from pitstop.engines.common.translate import VersionSpan, check_flags, spans_of
 from pitstop.errors import InputError, NoRouteError, WorkerError
 from pitstop.models.huggingface import check_heads
-from pitstop.protocols import EngineInfo, EngineStatus, GenerateRequest, Sample, ScoreRequest
+from pitstop.protocols import EngineInfo, EngineStatus, GenerateRequest, ScoreRequest
 from pitstop.rpc import Client, Empty
+from pitstop.trajectory import Sample
 
 _MIN_TEMPERATURE = (
     0.01  # vLLM raises a lower temperature to this, and then reports the logprobs of another distribution
@@ -84,12 +86,12 @@ class VLLM:
         self._client, self.timeout_s = client, timeout_s
 
     async def recognised(self) -> bool:
-        models = await self._client.call("/v1/models", None, dict[str, Any], self.timeout_s, method="GET")
+        models = await self._client.call_json("/v1/models", None, dict[str, Any], self.timeout_s, method="GET")
         return any(model.get("owned_by") == "vllm" for model in models.get("data", []))
 
     async def info(self) -> EngineInfo:
         try:
-            return await self._client.call("/pitstop/info", Empty(), EngineInfo, self.timeout_s)
+            return await self._client.call_json("/pitstop/info", Empty(), EngineInfo, self.timeout_s)
         except NoRouteError:
             raise WorkerError(
                 f"{self._client.name} lacks Pitstop's routes; install Pitstop beside vllm==0.33.0, and start the "
@@ -97,22 +99,23 @@ class VLLM:
             ) from None
 
     async def progress(self) -> int:
-        return (await self._client.call("/pitstop/info", Empty(), EngineStatus, None)).progress
+        return (await self._client.call_json("/pitstop/info", Empty(), EngineStatus, None)).progress
 
     async def generate(self, request: GenerateRequest) -> list[Sample]:
         """Samples a group in one request, which takes one seed: vLLM counts up from it for the other samples."""
-        if 0 < request.temperature < _MIN_TEMPERATURE:
+        params = request.params
+        if 0 < params.temperature < _MIN_TEMPERATURE:
             raise InputError(
-                f"vLLM cannot sample at temperature {request.temperature:g}; use {_MIN_TEMPERATURE} or more"
+                f"vLLM cannot sample at temperature {params.temperature:g}; use {_MIN_TEMPERATURE} or more"
             )
-        count, greedy = len(request.seeds), request.temperature == 0
+        count, greedy = len(request.seeds), params.temperature == 0
         body = {
             "prompt": request.prompt,
             "n": 1 if greedy else count,  # it refuses to repeat a greedy sample
             "seed": request.seeds[0] % 2**62,
-            "max_tokens": request.max_tokens,
-            "temperature": request.temperature,
-            "stop_token_ids": request.stop_tokens,
+            "max_tokens": params.max_tokens,
+            "temperature": params.temperature,
+            "stop_token_ids": params.stop_tokens,
             "ignore_eos": True,
             # Spelt out, so that the model's generation config cannot truncate the distribution.
             "top_p": 1.0,
@@ -124,47 +127,47 @@ class VLLM:
             "return_tokens_as_token_ids": True,
             "return_weight_versions": True,
         }
-        choices = (await self._client.call("/v1/completions", body, _Completion, None)).choices
+        choices = (await self._client.call_json("/v1/completions", body, _Completion, None)).choices
         return [self._sample(choice) for choice in choices * (count if greedy else 1)]
 
-    async def score(self, request: ScoreRequest) -> list[list[float]]:
+    async def score(self, request: ScoreRequest) -> list[np.ndarray]:
         """Scores by prompt logprobs, which bypass the prefix cache and are raw in `processed_logprobs` mode too."""
         body = {
-            "prompt": [request.prompt + tokens for tokens in request.continuations],
+            "prompt": [np.concatenate([request.prompt, tokens]) for tokens in request.continuations],
             "prompt_logprobs": 0,
             "max_tokens": 1,  # it cannot be asked for none
             "temperature": 0,
             "return_token_ids": True,
         }
-        choices = (await self._client.call("/v1/completions", body, _Scores, None)).choices
+        choices = (await self._client.call_json("/v1/completions", body, _Scores, None)).choices
         pairs = zip(choices, request.continuations, strict=True)
         return [self._scores(choice.prompt_logprobs[len(request.prompt) :], tokens) for choice, tokens in pairs]
 
     async def attach(self, address: str, replica: str, timeout_s: float) -> None:
         body = {"address": address, "replica": replica, "timeout_s": timeout_s}
-        await self._client.call("/pitstop/attach", body, Empty, 2 * timeout_s)
+        await self._client.call_json("/pitstop/attach", body, Empty, 2 * timeout_s)
 
     async def commit(self, version: int, timeout_s: float) -> None:
-        await self._client.call("/pitstop/commit", {"version": version}, Empty, timeout_s)
+        await self._client.call_json("/pitstop/commit", {"version": version}, Empty, timeout_s)
 
     async def release(self, timeout_s: float) -> None:
-        await self._client.call("/pitstop/release", Empty(), Empty, timeout_s)
+        await self._client.call_json("/pitstop/release", Empty(), Empty, timeout_s)
 
     async def restore(self, timeout_s: float) -> None:
-        await self._client.call("/pitstop/restore", Empty(), Empty, timeout_s)
+        await self._client.call_json("/pitstop/restore", Empty(), Empty, timeout_s)
 
-    def _scores(self, places: list[dict[int, _Logprob] | None], tokens: list[int]) -> list[float]:
-        pairs = zip(places, tokens, strict=False)
+    def _scores(self, places: list[dict[int, _Logprob] | None], tokens: np.ndarray) -> np.ndarray:
+        pairs = zip(places, tokens.tolist(), strict=False)
         scores = [place[token].logprob for place, token in pairs if place and token in place]
         if len(scores) != len(tokens):
             raise WorkerError(f"{self._client.name} scored {len(scores)} of {len(tokens)} tokens; use vLLM 0.33.0")
-        return scores
+        return np.array(scores, np.float32)
 
     def _sample(self, choice: _Choice) -> Sample:
         if choice.finish_reason not in ("stop", "length"):
             raise WorkerError(f"{self._client.name} gave up on a request: {choice.finish_reason}")
-        versions = versions_of(choice.weight_versions or [])
-        if len(versions) != len(choice.token_ids):
+        spans = spans_of(choice.weight_versions or [], len(choice.token_ids))
+        if spans is None:
             raise WorkerError(f"{self._client.name} did not say which weights sampled each token; use vLLM 0.33.0")
-        logprobs = list(choice.logprobs.token_logprobs)
-        return Sample(list(choice.token_ids), logprobs, versions, stopped=choice.finish_reason == "stop")
+        tokens, logprobs = np.array(choice.token_ids), np.array(choice.logprobs.token_logprobs)
+        return Sample(tokens, logprobs, spans, stopped=choice.finish_reason == "stop")

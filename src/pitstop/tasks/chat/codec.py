@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 from pitstop.errors import InputError
-from pitstop.protocols import Sample
 from pitstop.tasks.chat.thinking import CLOSE, GAP, OPEN, ThinkingMarks
+from pitstop.trajectory import Sample
 
 # Unicode sets these two aside for a program's own use.
 _BREAK = "\ufdd0"  # keeps text that only spells a control token from being taken for it
@@ -96,7 +96,7 @@ class CompletionDecoder:
 
         `begun` is the start of the reply that the prompt held.
         """
-        tokens = sample.tokens[:-1] if sample.stopped else sample.tokens
+        tokens = (sample.tokens[:-1] if sample.stopped else sample.tokens).tolist()
         cuts = [at for at, token in enumerate(tokens) if token in self._special or token not in self._known]
         dropped = sorted({self._special[tokens[at]] for at in cuts if tokens[at] in self._special}, key=len)[::-1]
         pieces = []

@@ -9,11 +9,11 @@ import bisect
 import re
 from dataclasses import dataclass
 
-from pitstop.protocols import NO_VERSION, Sample, Trajectory
 from pitstop.tasks.chat.codec import MARK
 from pitstop.tasks.chat.reply_format import ReplyFormat
 from pitstop.tasks.chat.template import FirstPrompt
 from pitstop.tasks.task import Message
+from pitstop.trajectory import Sample, Trajectory
 
 _MARKS = re.compile(f"{MARK}(\\d+){MARK}")
 
@@ -56,23 +56,19 @@ class History:
         else:
             text, begun = self._format.template.later_prompt(self._first, self._messages, self._sampled)
         if self.segments and (appended := self._after_last_reply(text)) is not None:
-            tokens = self.segments[-1].tokens + self._after_stop(self._codec.encode(appended))
+            tokens = self.segments[-1].tokens.tolist() + self._after_stop(self._codec.encode(appended))
             return Prompt(self._first, text, begun, tokens, continues=True)
         return Prompt(self._first, text, begun, self._new_segment(text), continues=False)
 
     def add_reply(self, prompt: Prompt, sample: Sample, message: Message) -> None:
         """Adds a sampled reply. `message` has its tool calls, and its other text from `prompt.begun` on."""
-        earlier = self.segments.pop() if prompt.continues else Trajectory([], [], [], [])
-        unsampled = len(prompt.tokens) - len(earlier.tokens)
-        self.segments.append(
-            Trajectory(
-                tokens=prompt.tokens + sample.tokens,
-                sampled=earlier.sampled + [False] * unsampled + [True] * len(sample.tokens),
-                logprobs=earlier.logprobs + [0.0] * unsampled + sample.logprobs,
-                versions=earlier.versions + [NO_VERSION] * unsampled + sample.versions,
-            )
-        )
-        body, self._stop = (sample.tokens[:-1], sample.tokens[-1:]) if sample.stopped else (sample.tokens, [])
+        if prompt.continues:
+            earlier = self.segments.pop()
+            self.segments.append(earlier.extended(prompt.tokens[len(earlier.tokens) :], sample))
+        else:
+            self.segments.append(Trajectory.of(prompt.tokens, sample))
+        tokens = sample.tokens.tolist()
+        body, self._stop = (tokens[:-1], tokens[-1:]) if sample.stopped else (tokens, [])
         self._replies.append(body)
         begun = prompt.begun
         if self._format.rewrites_calls and "tool_calls" in message:

@@ -19,13 +19,13 @@ from typing import Any
 
 from pitstop.errors import InputError
 from pitstop.models.huggingface import ModelInfo
-from pitstop.protocols import Sample
 from pitstop.tasks.chat.codec import CompletionDecoder, EscapingCodec
 from pitstop.tasks.chat.history import History, Prompt
 from pitstop.tasks.chat.reply_format import ReplyFormat
 from pitstop.tasks.chat.template import ChatTemplate
 from pitstop.tasks.session import ToolCall
 from pitstop.tasks.task import Message, Task
+from pitstop.trajectory import Sample
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Renderer:
         """Parses the tokens that were sampled after a prompt. A reply that was cut off makes no calls."""
         completion = self._completions.decode(sample, prompt.begun)
         if self._multi_turn and sample.stopped:
-            written = prompt.begun + self._codec.decode(sample.tokens[:-1])
+            written = prompt.begun + self._codec.decode(sample.tokens[:-1].tolist())
             said, calls = self._format_of(prompt.first.task).parse_calls(written)
             if calls:
                 return ParsedReply(completion, self._template.thinking.rewritten(said), said, calls)

@@ -24,6 +24,7 @@ from pitstop.trainers.checkpoint import Export
 from pitstop.trainers.fsdp.policy import Critic, Policy
 from pitstop.trainers.fsdp.prefix_sharing import share_prefixes
 from pitstop.trainers.fsdp.saving import Saver
+from pitstop.trainers.messages import Place
 from pitstop.trainers.micro_batch import MicroBatch
 from pitstop.trainers.offload import HostCopies
 
@@ -45,7 +46,8 @@ class FsdpLearner:
             self._saver = Saver(model, Path(spec.model), self._dtype)
         self._lora = _lora_in(model, config) if role == "policy" and config.trainer.lora_rank else None
         self.shares_prefix = config.trainer.share_prefix and share_prefixes(model)
-        self._network: Any = Critic(model) if role == "value" else Policy(model, config.rollout.temperature)
+        self.place = Place(dist.get_rank())
+        self._network: Any = Critic(model) if role == "value" else Policy(model)
         self._host = HostCopies()
         if role == "policy":
             self._model = self._lora.merged if self._lora else model  # what is published and saved

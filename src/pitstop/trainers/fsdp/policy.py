@@ -21,12 +21,11 @@ class Policy(nn.Module):
     again with its decoder standing aside, and needs no table of architectures.
     """
 
-    def __init__(self, model: Any, temperature: float, chunk_logits: int = CHUNK_LOGITS) -> None:
+    def __init__(self, model: Any, chunk_logits: int = CHUNK_LOGITS) -> None:
         super().__init__()
         if model.get_decoder() is model:
             raise InputError(f"cannot tell the decoder of {type(model).__name__} from its head")
         self.model = model
-        self._temperature = temperature
         self._chunk = max(1, chunk_logits // model.config.get_text_config().vocab_size)
 
     def forward(self, batch: MicroBatch) -> torch.Tensor:
@@ -39,8 +38,10 @@ class Policy(nn.Module):
         hidden = states.split([len(places) for places, _ in distinct])
         *others, last = zip(hidden, [rows for _, rows in distinct], batch.targets.split(self._chunk), strict=True)
         # The backward pass starts with the last chunk, so that one's logits are kept.
-        logprobs = [checkpoint(self._logprobs, decoded, *chunk, use_reentrant=False) for chunk in others]
-        return torch.cat([*logprobs, self._logprobs(decoded, *last)])
+        logprobs = [
+            checkpoint(self._logprobs, decoded, *chunk, batch.temperature, use_reentrant=False) for chunk in others
+        ]
+        return torch.cat([*logprobs, self._logprobs(decoded, *last, batch.temperature)])
 
     def _decode(self, batch: MicroBatch) -> Any:
         captured = []
@@ -53,14 +54,16 @@ class Policy(nn.Module):
             self.model(**_arguments(batch))
         return captured[0]
 
-    def _logprobs(self, decoded: Any, hidden: torch.Tensor, rows: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    def _logprobs(
+        self, decoded: Any, hidden: torch.Tensor, rows: torch.Tensor, targets: torch.Tensor, temperature: float
+    ) -> torch.Tensor:
         decoder = self.model.get_decoder()
         decoder.forward = lambda *_, **__: dataclasses.replace(decoded, last_hidden_state=hidden[None])
         try:
             logits = self.model(targets.new_zeros(1, 1), use_cache=False).logits.squeeze(0)
         finally:
             del decoder.forward
-        return _TargetLogprobs.apply(logits, rows, targets, self._temperature)
+        return _TargetLogprobs.apply(logits, rows, targets, temperature)
 
 
 class Critic(nn.Module):

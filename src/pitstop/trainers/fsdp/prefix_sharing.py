@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import nn
@@ -37,7 +38,7 @@ def share_prefixes(model: Any) -> bool:
     own = model.config._attn_implementation
     try:
         _refuse_what_only_long_rows_show(model)
-        layout = PrefixLayout(_PROBE, model.device)
+        layout = PrefixLayout([np.array(row) for row in _PROBE], model.device)
         expected = _states(model, input_ids=torch.tensor(_PROBE, device=model.device))
         model.set_attn_implementation(_NAME)
         actual = _states(model, **arguments_for(layout))[0, torch.stack(layout.paths)]

@@ -14,8 +14,8 @@ CHUNK_LOGITS = 1 << 27  # 512 MiB in float32
 class LogprobHead:
     """Runs the vocabulary-parallel head only where a sampled token is predicted, as GPTModel's `output_processor`."""
 
-    def __init__(self, vocabulary: int, temperature: float, chunk_logits: int = CHUNK_LOGITS) -> None:
-        self._vocabulary, self._temperature, self._chunk_logits = vocabulary, temperature, chunk_logits
+    def __init__(self, vocabulary: int, chunk_logits: int = CHUNK_LOGITS) -> None:
+        self._vocabulary, self._chunk_logits = vocabulary, chunk_logits
 
     def __call__(
         self,
@@ -33,7 +33,7 @@ class LogprobHead:
 
         def logprobs(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
             logits, _ = output_layer(hidden[:, None], weight=output_weight)
-            tempered = (logits.float() / self._temperature).masked_fill_(padding, -torch.inf)
+            tempered = (logits.float() / context.temperature).masked_fill_(padding, -torch.inf)
             return -tensor_parallel.vocab_parallel_cross_entropy(tempered, targets[:, None])[:, 0]
 
         hidden, chunk = _predictors(hidden_states, context), max(1, self._chunk_logits // width)

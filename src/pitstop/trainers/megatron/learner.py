@@ -31,6 +31,7 @@ from pitstop.trainers.checkpoint import Export, copied_to_host
 from pitstop.trainers.megatron.head import LogprobHead, ValueHead
 from pitstop.trainers.megatron.prefix_sharing import LayoutAttention, run_shared
 from pitstop.trainers.megatron.state import OptimizerState
+from pitstop.trainers.messages import Place
 from pitstop.trainers.micro_batch import MicroBatch
 from pitstop.trainers.offload import HostCopies
 
@@ -47,6 +48,7 @@ class MegatronLearner:
         if role == "policy":
             start_megatron(trainer.tp, trainer.pp, trainer.ep, seed=config.seed, timeout_s=trainer.timeout_s)
             self._hosts = dist.new_group(backend="gloo", timeout=timedelta(seconds=trainer.timeout_s))
+        self.place = Place(parallel_state.get_data_parallel_rank(), parallel_state.is_pipeline_last_stage())
 
         gpt = load_gpt(
             spec.model,
@@ -58,7 +60,7 @@ class MegatronLearner:
             gradient_checkpointing=trainer.gradient_checkpointing,
         )
         self._rotary = gpt.rotary_pos_emb
-        self._head: Any = LogprobHead(architecture.vocabulary, config.rollout.temperature)
+        self._head: Any = LogprobHead(architecture.vocabulary)
         self._has_gradient = False
         self._copies = HostCopies()
         if role == "reference":
@@ -78,7 +80,7 @@ class MegatronLearner:
         sharding = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self._model = DistributedDataParallel(gpt.config, sharding, gpt)
         adam = OptimizerConfig(
-            lr=trainer.lr,
+            lr=0.0,  # each step brings its own
             adam_beta1=trainer.betas[0],
             adam_beta2=trainer.betas[1],
             weight_decay=trainer.weight_decay,

@@ -1,0 +1,64 @@
+"""Defines an episode: one attempt at a task, with its tokens and its rewards."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pitstop.tasks.task import Message, Task
+from pitstop.trajectory import Example, Trajectory, joined
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """Holds one attempt at a task. Each array has a value for each sampled token, one segment after another."""
+
+    task: Task
+    segments: list[Trajectory]  # at least one; each ends with a sampled token
+    completion: str  # the last reply's text
+    messages: list[Message]  # the turns after the prompt
+    stopped: bool  # it ended by itself, not at a bound
+    turns: int = 1
+    tool_calls: int = 0
+    tool_errors: int = 0
+    longest_turn: int = 0  # in sampled tokens
+    reward: float = math.nan  # the weighted sum, once the episode has been scored
+    rewards: dict[str, float] = field(default_factory=dict)  # by name, before their weights
+    replica: str = ""  # that sampled it
+    teacher: np.ndarray | None = None  # the teacher's logprobs
+    began: float = 0.0  # when its group was begun, in Unix seconds
+    ended: float = 0.0  # and when that was done
+
+    @property
+    def sampled_count(self) -> int:
+        return sum(segment.sampled_count for segment in self.segments)
+
+    @property
+    def logprobs(self) -> np.ndarray:
+        """Returns the engine's logprobs."""
+        return joined([segment.logprobs for segment in self.segments])
+
+    @property
+    def versions(self) -> np.ndarray:
+        """Returns the version of the weights that sampled each token."""
+        return joined([segment.versions for segment in self.segments])
+
+    @property
+    def distinct_versions(self) -> set[int]:
+        return {span.version for segment in self.segments for span in segment.spans}
+
+    def example(self) -> Example:
+        """Returns a new example of this episode, which has no advantage yet."""
+        return Example(self.segments, reference=self.teacher, reward=self.reward, longest_turn=self.longest_turn)
+
+    def row(self, multi_turn: bool) -> dict[str, Any]:
+        """Returns what a file of samples records."""
+        return {
+            "task_id": self.task.id,
+            "prompt": self.task.prompt,
+            "completion": self.completion,
+            "reward": self.reward,
+            "rewards": self.rewards,
+            "stopped": self.stopped,
+        } | ({"transcript": self.messages} if multi_turn else {})

@@ -1,0 +1,228 @@
+"""Defines tokens on their way from an engine to the trainer: a `Sample`, a `Trajectory` and an `Example`.
+
+All three hold arrays, compare by identity, and travel as they are. Each checks its arrays when it is made or decoded,
+and also takes lists for them. Treat an array as read-only, since several objects may share it.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import msgspec
+import numpy as np
+from msgspec.structs import force_setattr
+from numpy.typing import ArrayLike
+
+NO_VERSION = -1  # of tokens that were sampled before the first refit
+
+
+class Span(NamedTuple):
+    """Says that one version of the weights sampled `tokens[start:stop]`."""
+
+    start: int
+    stop: int
+    version: int
+
+
+class Sample(msgspec.Struct, frozen=True, eq=False):
+    """Holds one reply of an engine.
+
+    An array in `extras` has a row for each sampled token, as a sampling mask does, or for each token of the prompt and
+    the sample, as routed experts do. The model never reads the last token, so that row may then hold anything.
+    """
+
+    tokens: np.ndarray  # int32
+    logprobs: np.ndarray  # float32; of the distribution that was sampled, after temperature
+    spans: list[Span]  # in order; together they cover the tokens
+    stopped: bool = False  # the last token is a stop token
+    extras: dict[str, np.ndarray] = {}
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "tokens", token_array(self.tokens))
+        force_setattr(self, "logprobs", np.asarray(self.logprobs, np.float32))
+        _check_rows("logprobs", self.logprobs, len(self.tokens))
+        _check_spans(self.spans, 0, len(self.tokens))
+        if _covered(self.spans) != len(self.tokens):
+            raise ValueError(f"the spans of a sample must cover its {len(self.tokens)} tokens")
+
+    @classmethod
+    def of(cls, tokens: ArrayLike, logprobs: ArrayLike, versions: ArrayLike, stopped: bool = False) -> Self:
+        """Builds a sample from a version for each token."""
+        versions = np.asarray(versions, np.int64)
+        starts = np.flatnonzero(np.diff(versions, prepend=versions[:1] - 1)).tolist()
+        bounds = itertools.pairwise([*starts, len(versions)])
+        spans = [Span(start, stop, int(versions[start])) for start, stop in bounds]
+        return cls(np.asarray(tokens), np.asarray(logprobs), spans, stopped)
+
+    @property
+    def versions(self) -> np.ndarray:
+        """Returns the version that sampled each token."""
+        return _versions(self.spans)
+
+
+class Trajectory(msgspec.Struct, frozen=True, eq=False):
+    """Holds one context as the model saw it: a prompt, then sampled and given tokens by turns.
+
+    An array in `extras` has a row for each sampled token, or for each token. The first token is never sampled, so the
+    number of rows tells which.
+    """
+
+    tokens: np.ndarray  # int32
+    spans: list[Span]  # the sampled tokens, in order
+    logprobs: np.ndarray  # float32; one for each sampled token, or none in a call that does not read them
+    extras: dict[str, np.ndarray] = {}
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "tokens", token_array(self.tokens))
+        force_setattr(self, "logprobs", np.asarray(self.logprobs, np.float32))
+        _check_spans(self.spans, 1, len(self.tokens))
+        if self.logprobs.shape != (0,):
+            _check_rows("logprobs", self.logprobs, self.sampled_count)
+        for name, rows in self.extras.items():
+            if rows.shape[:1] not in ((len(self.tokens),), (self.sampled_count,)):
+                raise ValueError(
+                    f"the extra {name!r} has the shape {rows.shape}, but needs a row for each of {len(self.tokens)} "
+                    f"tokens or of {self.sampled_count} sampled tokens"
+                )
+
+    @classmethod
+    def of(cls, prompt: ArrayLike, sample: Sample) -> Self:
+        prompt = token_array(prompt)
+        spans = _shifted(sample.spans, len(prompt))
+        return cls(np.concatenate([prompt, sample.tokens]), spans, sample.logprobs, sample.extras)
+
+    def extended(self, given: ArrayLike, sample: Sample) -> Self:
+        """Returns this context with one more turn: the given tokens, and then the sample that followed them."""
+        if sample.extras.keys() != self.extras.keys():
+            raise ValueError(f"a turn has the extras {list(sample.extras)}, but those before had {list(self.extras)}")
+        tokens = np.concatenate([self.tokens, token_array(given), sample.tokens])
+        spans = self.spans + _shifted(sample.spans, len(tokens) - len(sample.tokens))
+        extras, unread = {}, len(self.tokens) - 1
+        for name, rows in self.extras.items():
+            if len(rows) == len(self.tokens):
+                extras[name] = np.concatenate([rows[:unread], sample.extras[name][unread:]])
+            else:
+                extras[name] = np.concatenate([rows, sample.extras[name]])
+        return type(self)(tokens, spans, np.concatenate([self.logprobs, sample.logprobs]), extras)
+
+    @property
+    def sampled_count(self) -> int:
+        return _covered(self.spans)
+
+    @property
+    def mask(self) -> np.ndarray:
+        """Returns for each token whether it was sampled."""
+        mask = np.zeros(len(self.tokens), bool)
+        for span in self.spans:
+            mask[span.start : span.stop] = True
+        return mask
+
+    @property
+    def sampled_tokens(self) -> np.ndarray:
+        """Returns the ids of the sampled tokens."""
+        return self.tokens[self.mask]
+
+    @property
+    def versions(self) -> np.ndarray:
+        """Returns the version that sampled each sampled token."""
+        return _versions(self.spans)
+
+
+class Example(msgspec.Struct, eq=False, omit_defaults=True):
+    """Holds an episode to learn from. The controller fills it in as a step goes on.
+
+    Each array has a value for each sampled token, one segment after another.
+    """
+
+    segments: list[Trajectory]
+    weight: float = 1.0  # of each token in the loss
+    advantages: Any = 0.0  # an array, or one number for all tokens
+    old: np.ndarray | None = None  # logprobs before the batch's first update; None while the policy has not moved
+    reference: np.ndarray | None = None  # logprobs under the reference model, or the teacher
+    returns: np.ndarray | None = None  # what the value model should predict
+    log_ratio: float | None = None  # of the whole episode, for a loss with one ratio for an episode of several segments
+    # The rest stays in the controller.
+    reward: float = 0.0
+    longest_turn: int = 0  # in sampled tokens
+    values: np.ndarray | None = None  # what the value model predicted before the batch's first update
+    latest: np.ndarray | None = None  # logprobs, as the last update that took this example found them
+
+    def __post_init__(self) -> None:
+        self.advantages = self._checked("advantages") if np.ndim(self.advantages) else float(self.advantages)
+        for name in ("old", "reference", "returns", "values", "latest"):
+            setattr(self, name, self._checked(name))
+
+    @property
+    def sampled_count(self) -> int:
+        return sum(segment.sampled_count for segment in self.segments)
+
+    @property
+    def logprobs(self) -> np.ndarray:
+        """Returns the engine's logprobs."""
+        return joined([segment.logprobs for segment in self.segments])
+
+    @property
+    def mean_advantage(self) -> float:
+        """Returns the mean of the advantages, or 0 if any is not finite."""
+        return float(np.mean(self.advantages)) if np.isfinite(self.advantages).all() else 0.0
+
+    @property
+    def is_finite(self) -> bool:
+        """Says whether all is finite that the trainer would get."""
+        given = (self.advantages, self.old, self.reference, self.returns, self.log_ratio)
+        return all(np.isfinite(values).all() for values in given if values is not None)
+
+    def by_segment(self) -> Iterator[Self]:
+        """Yields an example for each segment, with views of the arrays that the trainer reads."""
+        whole: list[Any] = [self.advantages, self.old, self.reference, self.returns]
+        stop = 0
+        for segment in self.segments:
+            start, stop = stop, stop + segment.sampled_count
+            advantages, old, reference, returns = (each[start:stop] if np.ndim(each) else each for each in whole)
+            yield type(self)([segment], self.weight, advantages, old, reference, returns, self.log_ratio)
+
+    def _checked(self, name: str) -> np.ndarray | None:
+        if getattr(self, name) is None:
+            return None
+        values = np.asarray(getattr(self, name))
+        _check_rows(name, values, self.sampled_count)
+        return values
+
+
+def token_array(tokens: ArrayLike) -> np.ndarray:
+    """Returns token ids as int32, without a copy if they already are. Raises ValueError for anything but ids."""
+    array = np.asarray(tokens)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise ValueError(f"tokens must be a list of integers, not {array.dtype} with the shape {array.shape}")
+    if array.size and (array.min() < 0 or array.max() >= 2**31):
+        raise ValueError(f"token {array.min() if array.min() < 0 else array.max()} is outside any vocabulary")
+    return array.astype(np.int32, copy=False)
+
+
+def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Concatenates arrays. A single one is returned without a copy."""
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def _covered(spans: Sequence[Span]) -> int:
+    return sum(span.stop - span.start for span in spans)
+
+
+def _versions(spans: Sequence[Span]) -> np.ndarray:
+    return np.array([span.version for span in spans], np.int64).repeat([span.stop - span.start for span in spans])
+
+
+def _shifted(spans: Sequence[Span], by: int) -> list[Span]:
+    return [Span(span.start + by, span.stop + by, span.version) for span in spans]
+
+
+def _check_spans(spans: Sequence[Span], first: int, length: int) -> None:
+    for span in spans:
+        if not first <= span.start < span.stop <= length:
+            raise ValueError(f"{span} is empty, or does not lie between tokens {first} and {length}")
+        first = span.stop
+
+
+def _check_rows(name: str, values: np.ndarray, count: int) -> None:
+    if values.shape != (count,):
+        raise ValueError(f"{name} has the shape {values.shape}, but needs a value for each of {count} sampled tokens")
