@@ -113,11 +113,11 @@ class AlgorithmConfig(Section):
     """Chooses the [algorithm](algorithms.md), which sets the advantage, the loss, and the defaults of the other keys of
     `[algorithm]`."""
     advantage: Name | None = None
-    """Replaces the algorithm's advantage with [your own function](algorithms.md#your-own) of a group's rewards, given
-    as `file.py:function`. Default: set by `algorithm.name`."""
+    """Replaces the algorithm's advantage with [your own function](algorithms.md#custom-advantages-and-losses) of a
+    group's rewards, given as `file.py:function`. Default: set by `algorithm.name`."""
     loss: Name | None = None
-    """Replaces the algorithm's loss with [your own function](algorithms.md#your-own), given as `file.py:function`.
-    Default: set by `algorithm.name`."""
+    """Replaces the algorithm's loss with [your own function](algorithms.md#custom-advantages-and-losses), given as
+    `file.py:function`. Default: set by `algorithm.name`."""
     average: Average | None = None
     """Chooses how the losses of the tokens are [averaged](algorithms.md) into the loss of an update. Default: set by
     `algorithm.name`."""
