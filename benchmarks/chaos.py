@@ -2,9 +2,9 @@
 
     python -m benchmarks.chaos [--faults 200] [--seed 0] [SETUP ...]
 
-The faults are shared out among the setups, each of which is one run of a tiny model on two trainer ranks and two
-replicas. The seed decides the faults and their order; where exactly they land also depends on timing. It exits with 1
-after a hang, a wrong token, a lost or doubled prompt, or a run that ended without cause.
+The faults are shared out among the setups, each of which is one run of a tiny model on two trainer ranks, two
+replicas and two rollout workers. The seed decides the faults and their order; where exactly they land also depends on
+timing. It exits with 1 after a hang, a wrong token, a lost or doubled prompt, or a run that ended without cause.
 
 It runs in network and mount namespaces of its own, and needs util-linux and iproute2.
 """

@@ -6,7 +6,7 @@ import random
 from collections import defaultdict
 
 MEDIAN_S, SIGMA, LONGEST_S = 1.0, 1.5, 30.0
-calls = defaultdict(itertools.count)
+calls = defaultdict(itertools.count)  # by task; a task always has the same rollout worker, however many there are
 
 
 async def checked(task, session):

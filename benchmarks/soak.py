@@ -51,7 +51,7 @@ async def start_workers(cluster, model, engine, replicas, transport):
 async def ask(fleet, seed, tokens):
     async with Route(fleet, 1) as route:
         request = GenerateRequest([seed % 256, 1, 2], [seed], SamplingParams(tokens, 1.0))
-        return (await route.ask(lambda engine: engine.generate(request)))[0]
+        return (await route.ask(lambda replica: replica.engine.generate(request)))[0]
 
 
 def held():
@@ -82,7 +82,8 @@ async def many_requests(cluster, model, engine, replicas, count, refits=5, token
     until one has met a request halfway.
     """
     fleet, step = await start_workers(cluster, model, engine, replicas, "nixl")
-    fleet.group_slots = asyncio.Semaphore(count)  # a run would hold some back, and here all are in flight together
+    for replica in fleet.replicas:
+        replica.max_sequences = count  # a run would hold some back, and here all are in flight together
     began, samples, over = time.monotonic(), [], asyncio.Event()
 
     async def keep_asking(seed):

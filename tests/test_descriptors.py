@@ -66,7 +66,7 @@ async def served(patience_s=1):
 
     async def ask():
         async with Route(world.fleet, 1) as route:
-            [sample] = await route.ask(lambda engine: engine.generate(REQUEST))
+            [sample] = await route.ask(lambda replica: replica.engine.generate(REQUEST))
             return sample.tokens.tolist()
 
     async with rpc.listening({"/info": info, "/generate": generate}, "token") as port, rpc.session() as session:
@@ -104,7 +104,7 @@ async def many_episodes():
         return world.waiting
 
     async with served(patience_s=5) as world, Route(world.fleet, 1024) as route:
-        requests = (route.ask(lambda engine: engine.generate(REQUEST)) for _ in range(1024))
+        requests = (route.ask(lambda replica: replica.engine.generate(REQUEST)) for _ in range(1024))
         at_once, *answers = await together([open_the_gate(), *requests])
         return at_once, len(answers), world.said
 

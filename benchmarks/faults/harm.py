@@ -12,6 +12,7 @@ import psutil
 
 PHASES = ("rollout", "train", "publish", "stage", "commit", "copy", "write", "seal")
 ROLES = ("controller", "trainer", "engine")
+FORKS = ("rollout", "reward")  # they hold no weights, and a cut of the controller's links cuts theirs too
 
 
 class Fault(NamedTuple):
@@ -27,6 +28,7 @@ def deck():
     faults = [
         Fault(kind, role, phase) for kind in ("kill", "stop", "cut", "flip") for role in ROLES for phase in PHASES
     ]
+    faults += [Fault(kind, role, phase) for kind in ("kill", "stop") for role in FORKS for phase in PHASES]
     faults += [Fault("fill", "all", phase) for phase in PHASES]
     return [each for each in faults if (each.kind, each.phase) != ("flip", "commit") or each.role == "controller"]
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.faults.harm import HARMS
+from benchmarks.faults.harm import FORKS, HARMS
 from tests.support.warm import WARM, behind
 
-REPLICAS = RANKS = 2
+REPLICAS = RANKS = WORKERS = 2
 PATIENCE_S = 3
 BRIEF_S = 0.5
 HANG_S = 150
@@ -23,8 +23,8 @@ steps = 100000
 checkpoint_every = 2
 device = "cpu"
 data = {{ train = "tasks.jsonl" }}
-reward = {{ functions = ["rewards.py:noise"] }}
-rollout = {{ prompts = 3, samples = 2, max_tokens = 8 }}
+reward = {{ functions = ["rewards.py:noise"], timeout_s = {PATIENCE_S} }}
+rollout = {{ prompts = 3, samples = 2, max_tokens = 8, workers = {WORKERS} }}
 algorithm = {{ max_staleness = 1 }}
 trainer = {{ ranks = {RANKS}, lr = 3e-3, weight_decay = 1.0 }}
 engine = {{ replicas = {REPLICAS} }}
@@ -72,6 +72,12 @@ class Trial:
         controller, found = behind(self._run.pid), []
         if name == "controller":
             return [controller]
+        if name in FORKS:
+            for process in controller.children(True):
+                with suppress(psutil.Error):
+                    if process.name().startswith(f"{name}-") and process.status() != psutil.STATUS_ZOMBIE:
+                        found.append(process)
+            return sorted(found, key=lambda process: process.pid)
         for process in set(psutil.Process().children(True)) - set(controller.children(True)):
             with suppress(psutil.Error, OSError):
                 logs_there = Path(f"/proc/{process.pid}/fd/1").readlink() == self.log(name)

@@ -20,7 +20,9 @@ from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
 from pitstop.fleet.router import Route
 from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.rollout.pool import RolloutPool
 from pitstop.trainers.client import TrainerClient
+from pitstop.trajectory import Sample
 
 SCRATCH = Path(os.environ["CHAOS_SCRATCH"])
 lives = []  # a name for each trainer; one that is restarted publishes the same versions again, with other weights
@@ -63,17 +65,24 @@ def stepped(original, logger, step, examples, metrics):
     tell("stepped", step=step, replicas=metrics["replicas"])
 
 
+def record(request, samples):
+    rows = [{name: getattr(each, name) for name in ("tokens", "logprobs", "versions")} for each in samples]
+    with (SCRATCH / "replies.jsonl").open("ab") as file:
+        file.write(b"\n" + codec.encode_json([lives[-1], request, rows]))
+
+
+@around(RolloutPool, "_played")
+async def played(original, pool, *arguments):
+    group = await original(pool, *arguments)
+    for segment in (segment for episode in group for segment in episode.segments):
+        request = GenerateRequest(segment.tokens[: segment.spans[0].start], [0], pool.params)
+        record(request, [Sample.of(segment.sampled_tokens, segment.logprobs, segment.versions)])
+    return group
+
+
 @around(Replica, "attach")
 def attach(original, replica, address):
-    async def recorded(request):
-        samples = await generate(request)
-        rows = [{name: getattr(each, name) for name in ("tokens", "logprobs", "versions")} for each in samples]
-        with (SCRATCH / "replies.jsonl").open("ab") as file:
-            file.write(b"\n" + codec.encode_json([lives[-1], request, rows]))
-        return samples
-
-    if "generate" not in vars(engine := replica.engine):
-        generate, engine.generate = engine.generate, recorded
+    if "commit" not in vars(engine := replica.engine):
         engine.commit = announced(engine.commit, "commit", replica=replica.name)
     return original(replica, address)
 
@@ -82,7 +91,7 @@ async def chatter(fleet):
     for seed in itertools.count():
         request = GenerateRequest([seed % 256, 1, 2], [seed], SamplingParams(48, 1.0))
         async with Route(fleet, 1) as route:
-            await route.ask(lambda engine, request=request: engine.generate(request))
+            record(request, await route.ask(lambda replica, request=request: replica.engine.generate(request)))
 
 
 @around(Controller, "_begin")

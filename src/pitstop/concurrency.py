@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+E = TypeVar("E", bound=Exception)
+FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 30.0  # before a retry
 RunSync = Callable[[Coroutine], Any]  # runs a coroutine to its end, from plain code
 
 
@@ -34,6 +36,20 @@ async def first(calls: Iterable[Awaitable[T]]) -> T:
         return next(task for task in tasks if task in done).result()
     finally:
         await cancel(*tasks)
+
+
+async def retried(call: Callable[[], Awaitable[T]], errors: type[E], retries: int, report: Callable[[E], None]) -> T:
+    """Calls again after each of those errors, up to `retries` times, with a pause that doubles. It reports each."""
+    pause_s = FIRST_PAUSE_S
+    while True:
+        try:
+            return await call()
+        except errors as error:
+            report(error)
+            if not retries:
+                raise
+        await asyncio.sleep(pause_s)
+        retries, pause_s = retries - 1, min(2 * pause_s, _LONGEST_PAUSE_S)
 
 
 def event_loop() -> AbstractContextManager[RunSync]:

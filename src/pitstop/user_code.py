@@ -12,11 +12,12 @@ import traceback
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
 from pitstop.errors import InputError
 
+E = TypeVar("E", bound=Exception)
 __path__: list[str] = []  # lets this module have submodules
 _FILES = f"{__name__}."
 
@@ -48,6 +49,12 @@ def described(error: BaseException, source: Any) -> str:
         if f"{module}.".startswith(f"{name}.") and not is_ours:  # the module, or a package that holds it
             at = f"\n  at {file}, line {line}: {linecache.getline(file, line).strip()}"
     return f"{type(error).__name__}: {error}{at}"
+
+
+def with_traceback(ours: E, theirs: BaseException) -> E:
+    """Adds the traceback of the user's error to ours, as a note, which can leave the process with it."""
+    ours.add_note("".join(traceback.format_exception(theirs)).rstrip())
+    return ours
 
 
 def as_number(result: Any) -> float:

@@ -140,10 +140,9 @@ def test_gsm8k_trains_as_it_is(project):
     assert "7,473, with 7,473 distinct" in result.stdout and len(rows(project, "metrics")) == 3
 
 
-def test_a_reward_that_turns_nan_stops_the_run_and_keeps_the_steps_done(project):
-    assert_failed(
-        train(project, "reward.functions=rewards.py:sours"), "rewards.py:sours returned nan", "tasks.jsonl, line"
-    )
+def test_a_reward_that_turns_nan_passes_max_failed_and_the_run_saves_and_stops(project):
+    result = train(project, "reward.functions=rewards.py:sours", "reward.concurrency=1")
+    assert_failed(result, "of 32 episodes failed", "rewards.py:sours returned nan", "tasks.jsonl, line")
     assert len(rows(project, "metrics")) == 1 and (project / "out/checkpoints/step-000001").exists()
 
 
@@ -164,7 +163,7 @@ def test_check_prints_the_plan_and_creates_nothing(project):
 def test_however_a_run_ends_it_leaves_no_process(project, victim):
     arguments = [*PITSTOP, "train", "run.toml", "steps=100000", "cluster.restarts=0"]
     if victim != "engine":
-        arguments.append("reward.functions=rewards.py:hangs")
+        arguments += ["reward.functions=rewards.py:hangs", "reward.concurrency=1"]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     with psutil.Popen(
         arguments, cwd=project, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **options

@@ -9,22 +9,20 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 
-from pitstop.concurrency import first
+from pitstop.concurrency import first, together
 from pitstop.controller.buffer import Buffer
 from pitstop.errors import UnreachableError, WorkerError
 from pitstop.fleet import monitor, pool, router
-from pitstop.fleet.left_out import LeftOut
 from pitstop.fleet.monitor import HEALTHY_STEPS, HealthMonitor, ManagedReplica
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
 from pitstop.protocols import EngineInfo, GenerateRequest, SamplingParams
-from pitstop.rollout.environment import Environment
-from pitstop.rollout.worker import RolloutWorker
 from pitstop.tasks.data.dataset import in_training_order
 from pitstop.tasks.task import Task
 from pitstop.trajectory import Sample
 from tests.support.cluster import config_for
 from tests.support.episodes import model_with, template
+from tests.support.rollouts import local, local_pool
 
 TOKENS = 5
 TIMEOUT_S = 0.05
@@ -122,10 +120,8 @@ class World:
         self.monitors = [await self._monitor(role) for role in dict.fromkeys(["engine", self.at_fault])]
         self.fleet, *teachers = (monitor.fleet for monitor in self.monitors)
         self.managed = [managed for monitor in self.monitors for managed in monitor.managed]
-        environment, left_out = Environment(self.config, model()), LeftOut(self.tasks, self.said.append)
-        self.rollout_worker = RolloutWorker(
-            self.config, self.fleet, next(iter(teachers), None), environment, [], left_out
-        )
+        pool = local_pool(self.config, model(), self.fleet, next(iter(teachers), None), self.tasks, self.said.append)
+        self.pool = await self._stack.enter_async_context(pool)
         return self
 
     async def __aexit__(self, *error):
@@ -133,7 +129,7 @@ class World:
 
     async def _monitor(self, role):
         async def start(name):
-            return Replica(name, "", engine := Simulated(self), EngineInfo(1, "float32"), 10, engine)
+            return local(Replica(name, "", engine := Simulated(self), EngineInfo(1, "float32"), 10, engine))
 
         starts = [functools.partial(start, f"{role}-{n}") for n in range(self.replicas)]
         replicas = [ManagedReplica(await each(), each) for each in starts]
@@ -146,12 +142,13 @@ class World:
     async def watched(self, work):
         return await first([work, *(monitor.failure() for monitor in self.monitors)])
 
+    async def greedy_all(self):
+        return [group[0] for group in await together(map(self.pool.greedy, self.tasks)) if group]
+
     async def train(self, steps=4, prompts=6, max_staleness=0):
         """Returns the prompts of each batch."""
         order, batches = in_training_order(self.tasks, 0), []
-        async with Buffer(
-            order, self.rollout_worker.group, prompts=prompts, steps=steps, max_staleness=max_staleness
-        ) as b:
+        async with Buffer(order, self.pool.play, prompts=prompts, steps=steps, max_staleness=max_staleness) as b:
             for version in range(steps):
                 b.admit(version)
                 batches.append([group[0].task.prompt for group in await self.watched(b.take(bool, 0))])
@@ -189,7 +186,7 @@ def fine(count):
 @synchronous
 async def test_a_queue_that_takes_many_timeouts_costs_nothing():
     async with World(fine(20), token_s=TIMEOUT_S / 10) as world:
-        assert len(await world.watched(world.rollout_worker.greedy_all(world.tasks))) == 20 and not world.said
+        assert len(await world.watched(world.greedy_all())) == 20 and not world.said
 
 
 @synchronous
@@ -215,7 +212,7 @@ async def test_a_probe_counts_as_work():
 async def test_a_pause_that_the_run_asked_for_is_no_stall(pause):
     async with World(fine(1)) as world:
         (replica := world.fleet.replicas[0]).engine.stalled = True
-        waiting = asyncio.create_task(world.rollout_worker.greedy(world.tasks[0]))
+        waiting = asyncio.create_task(world.pool.greedy(world.tasks[0]))
         if pause == "release":
             await world.fleet.release()
             await asyncio.sleep(5 * TIMEOUT_S)
@@ -230,12 +227,13 @@ async def test_a_pause_that_the_run_asked_for_is_no_stall(pause):
 @pytest.mark.parametrize(("word", "crashes"), [("crashes", 2), ("later", 3), ("refused", 0), ("hangs", 0)])
 @synchronous
 async def test_a_task_that_fails_is_named_once_and_left_out_and_uses_no_restart(word, crashes, replicas, max_staleness):
-    async with World([*fine(4), word, "last"], replicas) as world:
+    # With staleness several groups of the task are in flight, and each may cost two losses before one is tried alone.
+    async with World([*fine(4), word, "last"], replicas, restarts=1 + 2 * max_staleness) as world:
         batches = await world.train(max_staleness=max_staleness)
         others = (task.prompt for task in in_training_order(world.tasks, 0) if task.prompt != word)
         assert [len(batch) for batch in batches] == [6] * 4
         assert list(itertools.chain(*batches)) == list(itertools.islice(others, 24))
-        assert world.left_out == ["tasks.jsonl, line 5"] and len(world.rollout_worker.left_out) == 1
+        assert world.left_out == ["tasks.jsonl, line 5"] and len(world.pool.left_out) == 1
         await world.fleet.until(lambda: len(world.fleet.replicas) == replicas)
         assert [managed.restarts for managed in world.managed] == [0] * replicas
         if not max_staleness:
@@ -253,7 +251,7 @@ async def test_a_crash_is_found_when_the_server_outlives_its_model_and_answers_w
 async def test_several_tasks_that_fail_are_each_found_also_when_held_out():
     async with World(["crashes 1", *fine(3), "refused", "crashes 2", "later"]) as world:
         for _ in range(2):
-            rollouts = await world.watched(world.rollout_worker.greedy_all(world.tasks))
+            rollouts = await world.watched(world.greedy_all())
             assert [rollout.task.prompt for rollout in rollouts] == fine(3)
             assert world.left_out == [f"tasks.jsonl, line {n}" for n in (1, 5, 6, 7)]
         assert world.managed[0].restarts == 0
@@ -318,7 +316,7 @@ async def test_the_count_of_restarts_resets_after_healthy_steps_and_not_before(r
             await world.lose(fleet)
             assert world.managed[-1].restarts == 1
             for _ in range(steps):
-                world.rollout_worker.stepped()
+                world.pool.stepped()
                 await asyncio.sleep(0)
         with pytest.raises(WorkerError, match="IndexError"):
             await world.lose(fleet)

@@ -27,7 +27,7 @@ class Scripted:
     latest: RefitStats | None = None
     load: int = 0
     awake: asyncio.Event = field(default_factory=asyncio.Event)
-    url, process, blocked, info = "", None, False, EngineInfo(1, "float32")
+    url, process, blocked, info, max_sequences = "", None, False, EngineInfo(1, "float32"), 8
 
     def __post_init__(self):
         self.awake.set()
@@ -86,7 +86,7 @@ def on_a_fleet(names, restarts=1):
 
 async def ask(fleet):
     async with Route(fleet, 1) as route:
-        return await route.ask(lambda engine: engine.info())
+        return await route.ask(lambda replica: replica.engine.info())
 
 
 @on_a_fleet("ab")
@@ -137,7 +137,7 @@ async def test_when_no_replica_can_take_its_weights_the_trainer_is_blamed(fleet,
 
 @on_a_fleet("a")
 async def test_a_request_that_a_healthy_replica_keeps_refusing_is_an_error(fleet, monitor, a):
-    async def refused(engine):
+    async def refused(replica):
         raise WorkerError("too long")
 
     with pytest.raises(WorkerError, match="too long"):

@@ -11,12 +11,12 @@ from pitstop.fleet.pool import Fleet
 from pitstop.models.huggingface import ModelInfo
 from pitstop.protocols import LossSpec
 from pitstop.rollout.environment import Environment
-from pitstop.rollout.worker import RolloutWorker
 from pitstop.tasks import Reply, Task, ToolCall
 from pitstop.trajectory import Example, Sample
 from tests.support.cluster import config_for
 from tests.support.models import byte_tokenizer, load, logprobs_of
 from tests.support.rig import TEMPERATURE
+from tests.support.rollouts import local, local_pool
 
 TASK = Task(0, "tasks.jsonl, line 1", "Go.", "3", {"level": 2})
 HERMES_CALL = "<tool_call>\n{{ c.function | tojson }}\n</tool_call>"
@@ -113,6 +113,11 @@ def assert_tool_episodes_train_across_a_refit(rig, trainer):
         environment={"function": f"{__name__}:spelling", "tools": [f"{__name__}:spell"]},
     )
     environment, models = Environment(config, model_with(template())), {}
+
+    async def played(fleet, index):
+        async with local_pool(config, model_with(template()), fleet) as pool:
+            return await pool.play(TASK, index)
+
     rig.follow(trainer.run(trainer.ranks.address()))
     for step in range(2):
         version, saved = trainer.publish()
@@ -124,8 +129,7 @@ def assert_tool_episodes_train_across_a_refit(rig, trainer):
             return step and await rig.replica.refit(version)
 
         engine = Watched(rig.engine, environment.prompt(TASK), refit)
-        fleet = Fleet([dataclasses.replace(rig.replica, engine=engine)])
-        group = rig.run(RolloutWorker(config, fleet, None, environment, []).group(TASK, step))
+        group = rig.run(played(Fleet([local(dataclasses.replace(rig.replica, engine=engine))]), step))
         examples = [Example(episode.segments, 0.02, n - 1.0) for n, episode in enumerate(group)]
 
         trained = list(turns_of(segment for example in examples for segment in example.segments))

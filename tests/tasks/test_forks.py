@@ -1,18 +1,22 @@
 import asyncio
+import multiprocessing
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from pitstop.concurrency import together
 from pitstop.errors import PitstopError
 from pitstop.tasks.clock import Overdue
-from pitstop.tasks.forks import Forks
+from pitstop.tasks.forks import Died, ForkPool, Nursery
 
 STUCK = {
     "blocks": lambda: time.sleep(1000),
@@ -32,75 +36,138 @@ def has_ended(pid):
     return True
 
 
+class Forks:
+    """Is a pool that calls one function, and has a nursery to itself."""
+
+    def __init__(self, function, size=1, load=None):
+        self.nursery = Nursery(lambda _: SimpleNamespace(call=function, load=load))
+        self.pool = ForkPool(self.nursery, "test", size, load and (lambda fork: fork.request("load")))
+
+    def call(self, limit_s, *arguments):
+        return self.pool.call("call", *arguments, patience_s=limit_s)
+
+    def many(self, count, limit_s=60):
+        return asyncio.run(together(self.call(limit_s) for _ in range(count)))
+
+
 @pytest.mark.parametrize("how", [*STUCK, "hears no signal"])
 def test_a_stuck_call_is_killed_with_what_it_started_and_the_next_one_works(how):
     def function(stuck):
         if stuck:
             STUCK.get(how, lambda: sum(range(10**15)))()
-        return os.getpid(), stuck is None and subprocess.Popen(["sleep", "1000"]).pid
+        sessions = [False, True] if stuck is None else []
+        return os.getpid(), *(subprocess.Popen(["sleep", "1000"], start_new_session=own).pid for own in sessions)
 
     async def calls():
         started = await forks.call(60, None)
-        later = Forks(print, 1)  # it has copies of the sockets
+        later = Forks(print)  # it has copies of the sockets
         with pytest.raises(Overdue):
             await forks.call(0.1, True)
         assert all(map(has_ended, started)) and later
         assert (await forks.call(60, False))[0] != started[0]
 
-    forks = Forks(function, 1)
+    forks = Forks(function)
     asyncio.run(calls())
 
 
-def test_waiting_for_a_process_is_not_counted_and_a_caller_that_leaves_does_not_end_it():
-    forks = Forks(lambda seconds: time.sleep(seconds) or os.getpid(), 1)
+def test_waiting_and_loading_are_not_counted_and_a_caller_that_leaves_does_not_end_the_process():
+    forks = Forks(lambda seconds: time.sleep(seconds) or os.getpid(), load=lambda: time.sleep(0.7))
 
     async def calls():
-        first = await forks.call(60, 0)
-        leaving = asyncio.create_task(forks.call(60, 1.5))
+        first = await forks.call(0.5, 0)
+        leaving = asyncio.create_task(forks.call(60, 0.7))
         await asyncio.sleep(0.01)
         leaving.cancel()
-        assert await forks.call(1, 0) == first
+        assert await forks.call(0.5, 0) == first
 
     asyncio.run(calls())
+
+
+def test_a_quick_function_with_a_slow_import_keeps_to_one_process():
+    assert len(set(Forks(os.getpid, 16, load=lambda: time.sleep(2)).many(16))) == 1
+
+
+@pytest.mark.parametrize("where", ["here", "in a subprocess"])
+def test_calls_that_compute_do_not_crowd_the_cores(where, monkeypatch):
+    def compute():
+        if where == "here":
+            sum(range(10**7))
+        else:
+            subprocess.run([sys.executable, "-S", "-c", "sum(range(10**7))"], start_new_session=True)
+        return os.getpid()
+
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(2))
+    assert 2 <= len(set(Forks(compute, 8).many(8))) <= 4  # one may start in the moment between two calls
+
+
+def test_a_pool_goes_on_with_the_processes_that_could_start(tmp_path, caplog):
+    forks = Forks(lambda: time.sleep(0.2) or os.getpid(), 4, load=(tmp_path / "only one").mkdir)
+    assert len(set(forks.many(4))) == 1 and "FileExistsError" in caplog.text
 
 
 def test_a_large_message_arrives_whole():
-    assert asyncio.run(Forks(bytes.upper, 1).call(60, b"ab" * 2**21)) == b"AB" * 2**21
+    assert asyncio.run(Forks(bytes.upper).call(60, b"ab" * 2**21)) == b"AB" * 2**21
+
+
+def test_a_fork_ignores_the_jobs_signals_and_what_it_starts_does_not():
+    def function():
+        for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+            os.kill(os.getppid(), number)
+            os.kill(os.getpid(), number)
+        program, began = subprocess.Popen(["sleep", "1000"]), multiprocessing.Event()
+        (fork := multiprocessing.Process(target=lambda: began.set() or time.sleep(1000))).start()
+        began.wait()
+        program.terminate()
+        fork.terminate()
+        fork.join()
+        return program.wait(), fork.exitcode
+
+    assert Forks(function).many(2) == [(-signal.SIGTERM, -signal.SIGTERM)] * 2
+
+
+def test_a_fork_does_not_share_a_connection_that_was_open():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as client,
+        server.accept()[0] as accepted,
+    ):
+        accepted.send(b"for the parent")
+        assert Forks(lambda: client.recv(99)).many(1) == [b""] and client.recv(99) == b"for the parent"
 
 
 def test_losing_the_nursery_is_our_failure_and_not_the_functions():
-    forks = Forks(os.getppid, 1)
+    forks = Forks(os.getppid)
     os.kill(nursery := asyncio.run(forks.call(60)), signal.SIGKILL)
     assert has_ended(nursery)
-    for _ in range(3):
-        with suppress(PitstopError):  # its last process may outlive it by a moment
-            asyncio.run(forks.call(60))
     with pytest.raises(PitstopError, match="is gone"):
-        asyncio.run(forks.call(60))
+        for _ in range(100):
+            with suppress(Died):  # its last process may outlive it by a moment
+                asyncio.run(forks.call(60))
 
 
-def test_dropping_it_ends_its_processes_and_writes_out_their_files(tmp_path):
+def test_closing_it_ends_its_processes_and_writes_out_their_files(tmp_path):
     files = []
-    forks = Forks(lambda: files.append((tmp_path / "log").open("w")) or (files[0].write("kept"), os.getpid()), 1)
+    forks = Forks(lambda: files.append((tmp_path / "log").open("w")) or (files[0].write("kept"), os.getpid()))
     _, pid = asyncio.run(forks.call(60))
-    del forks
+    forks.nursery.close()
     assert has_ended(pid) and (tmp_path / "log").read_text() == "kept"
 
 
 @pytest.mark.parametrize("end", ["", "os.kill(os.getpid(), 9)"])
 def test_stuck_calls_neither_hold_up_the_exit_nor_outlive_it(end):
     program = f"""
-import asyncio, os, time
+import asyncio, os, time, types
 from pitstop.tasks.clock import Clock
-from pitstop.tasks.forks import Forks
+from pitstop.tasks.forks import ForkPool, Nursery
 
 async def main():
-    print(*await forks.call(60, 0), flush=True)
-    stuck = [forks.call(60, 1000), Clock(60).run(asyncio.to_thread(time.sleep, 1000))]
+    print(*await pool.call("call", 0, patience_s=60), flush=True)
+    stuck = [pool.call("call", 1000, patience_s=60), Clock(60).run(asyncio.to_thread(time.sleep, 1000))]
     await asyncio.wait(map(asyncio.create_task, stuck), timeout=0.1)
     {end}
 
-forks = Forks(lambda seconds: time.sleep(seconds) or (os.getpid(), os.getppid()), 1)
+served = types.SimpleNamespace(call=lambda seconds: time.sleep(seconds) or (os.getpid(), os.getppid()))
+pool = ForkPool(Nursery(lambda _: served), "test", 1)
 asyncio.run(main())
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=50)

@@ -16,7 +16,7 @@ class AdvantageEstimator:
 
     def __init__(self, config: Config) -> None:
         self._settings, self._algorithm = config.algorithm, algorithm_of(config)
-        self._max_tokens = config.rollout.max_tokens
+        self._max_tokens, self._samples = config.rollout.max_tokens, config.rollout.samples
         self._kl = self._settings.kl if self._algorithm.kl_in_reward else 0
         custom = self._settings.advantage
         self._advantage = custom_advantage(custom) if custom else self._algorithm.advantage
@@ -30,7 +30,9 @@ class AdvantageEstimator:
             self._by_token([example for group in groups for example in group])
             return
         for group in groups:
-            advantages = self._advantage([self._total_reward(example) for example in group])
+            rewards = [self._total_reward(example) for example in group]
+            # An episode whose whole group has failed has nothing to be compared with.
+            advantages = [0.0] if len(group) == 1 < self._samples else self._advantage(rewards)
             for example, advantage in zip(group, advantages, strict=True):
                 example.advantages = advantage
 

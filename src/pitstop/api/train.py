@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 from rich.console import Console
@@ -23,16 +24,15 @@ from pitstop.tasks.rewards.function import Source
 
 def check(asked: Config, run: RunSync, rewards: Sequence[Source] = ()) -> Plan:
     """Does what `pitstop check` does: plans the run, and says what `train` would do with its folder."""
-    plan = _printed(make_plan(asked, run, rewards))
-    check_folder(plan, run, print)
+    with closing(make_plan(asked, run, rewards)) as plan:
+        check_folder(_printed(plan), run, print)
     return plan
 
 
 def train(asked: Config, rewards: Sequence[Source] = ()) -> Path:
     """Plans the run, carries it out or resumes it, and returns the folder of the trained model."""
-    with forgiving_streams(), event_loop() as run:
-        plan = _printed(make_plan(asked, run, rewards))
-        config = plan.config
+    with forgiving_streams(), event_loop() as run, closing(make_plan(asked, run, rewards)) as plan:
+        config = _printed(plan).config
         # A notebook gets plain lines. Its kernel sets FORCE_COLOR, which rich would take for a terminal.
         console = Console(highlight=False, force_jupyter=False, force_terminal=sys.stdout.isatty())
         run_identity = identity(plan)

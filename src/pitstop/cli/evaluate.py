@@ -4,8 +4,10 @@ import asyncio
 import json
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
+from pitstop.algorithms.estimates import Estimate
 from pitstop.cli.export import trained_model
 from pitstop.config.load import config_from_dict, load_config
 from pitstop.config.schema import AlgorithmConfig, Config, RefitConfig, TeacherConfig, TrainerConfig
@@ -13,6 +15,8 @@ from pitstop.controller.checkpoint import is_checkpoint
 from pitstop.controller.evaluation import estimates, judge_of, sample_all
 from pitstop.controller.preflight.plan import make_plan
 from pitstop.errors import InputError
+from pitstop.rollout.episode import without_failed
+from pitstop.rollout.failures import check_failures
 from pitstop.run_folder import is_run
 
 
@@ -26,29 +30,41 @@ def evaluate(
     save: Path | None,
     as_json: bool,
 ) -> None:
-    with asyncio.Runner() as runner:
-        if save and (save.exists() or not save.parent.is_dir()):
-            raise InputError(f"--save {save} " + ("already exists" if save.exists() else "is in no folder"))
-        plan = make_plan(evaluation_config(target, overrides, step), runner.run)
+    if save and (save.exists() or not save.parent.is_dir()):
+        raise InputError(f"--save {save} " + ("already exists" if save.exists() else "is in no folder"))
+    with asyncio.Runner() as runner, closing(make_plan(evaluation_config(target, overrides, step), runner.run)) as plan:
         judge = judge_of(plan, judge)
         for label in ("model", "tasks", "rewards", "engine"):
             print(f"{label:<9} {plan.summary.get(label, 'none')}", file=sys.stderr, flush=True)
-        groups = runner.run(sample_all(plan, greedy))
+        played = runner.run(sample_all(plan, greedy))
+    episodes = [episode for group in played for episode in group]
+    if groups := without_failed(played):  # the results are shown even if too many have failed
+        counts = {
+            "tasks": len(groups),
+            "left_out": len(plan.tasks) - len(played),
+            "samples": len(played[0]),
+            "failed": sum(episode.failed for episode in episodes),
+        }
         found = estimates(groups, judge, threshold)
-        left_out = len(plan.tasks) - len(groups)
         if as_json:
-            counts = {"model": plan.config.model, "tasks": len(groups), "left_out": left_out, "samples": len(groups[0])}
-            print(json.dumps(counts | {name: estimate._asdict() for name, estimate in found.items()}))
+            print(json.dumps({"model": plan.config.model} | counts | {n: each._asdict() for n, each in found.items()}))
         else:
-            print(f"{len(groups):,} tasks x {len(groups[0])} samples; a pass is {judge} >= {threshold:g}")
-            if left_out:
-                print(f"{left_out:,} more failed on the engine, and are left out of every figure")
-            for name, (value, low, high) in found.items():
-                interval = "" if low is None else f"  (95%: {low:.3f} to {high:.3f})"
-                print(f"{name:<{max(map(len, found))}} {value:7.3f}{interval}")
+            _print_table(counts, found, f"{judge} >= {threshold:g}")
         if save:
-            rows = (rollout.row(not plan.environment.plain) for group in groups for rollout in group)
+            rows = (episode.row(not plan.prompter.plain) for group in groups for episode in group)
             save.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    check_failures(episodes, plan.config.rollout.max_failed)
+
+
+def _print_table(counts: dict[str, int], found: dict[str, Estimate], passing: str) -> None:
+    print(f"{counts['tasks']:,} tasks x {counts['samples']} samples; a pass is {passing}")
+    if counts["left_out"]:
+        print(f"{counts['left_out']:,} more failed on the engine, and are left out of every figure")
+    if counts["failed"]:
+        print(f"{counts['failed']:,} samples failed in a reward or the environment, and are left out of every figure")
+    for name, (value, low, high) in found.items():
+        interval = "" if low is None else f"  (95%: {low:.3f} to {high:.3f})"
+        print(f"{name:<{max(map(len, found))}} {value:7.3f}{interval}")
 
 
 def evaluation_config(target: str, overrides: Sequence[str], step: int | None) -> Config:

@@ -72,7 +72,14 @@ class RewardConfig(Section):
     """Gives each of `reward.functions` a weight, in the same order. An episode's reward is the weighted sum. Default: 1
     each."""
     timeout_s: Seconds = 60.0
-    """Limits one call of a reward function to this many seconds."""
+    """Limits one call of a reward function to this many seconds. Waiting for a turn, and importing, do not count."""
+    concurrency: PositiveInt = 16
+    """Limits how many calls of each reward function run at once, whether it is plain or async."""
+    retries: NonNegativeInt = 2
+    """Sets how often a call that [fails](rewards.md#failures) is tried again before its episode is left out."""
+    batched: list[Name] = []
+    """Names the reward functions that get [one process](rewards.md#rewards-that-load-a-model), as one that loads a
+    model needs. Those in TRL's form also get a whole batch in each call."""
 
 
 class RolloutConfig(Section):
@@ -86,6 +93,12 @@ class RolloutConfig(Section):
     """Limits each reply of the model to this many tokens. In a multi-turn episode, the limit is for each turn."""
     temperature: Annotated[float, Field(ge=1e-3, le=1e6)] = 1.0
     """Sets the sampling temperature for training. Sampling is never truncated by top-p or top-k."""
+    workers: Annotated[int, Field(ge=1, le=256)] | None = None
+    """Sets how many processes play episodes, on the controller's machine. Default: one for every four cores, up to 8,
+    or one if the environment loads a model."""
+    max_failed: Share = 0.1
+    """Sets the share of a step's episodes that may [fail](rewards.md#failures), after their retries. If more do, the
+    run saves and stops."""
 
 
 class EnvironmentConfig(Section):
@@ -104,6 +117,9 @@ class EnvironmentConfig(Section):
     """Truncates each result of a tool to this many tokens."""
     tool_timeout_s: Seconds = 60.0
     """Limits one call of a tool to this many seconds, and also an environment's own work between two turns."""
+    retries: NonNegativeInt = 2
+    """Sets how often an episode whose environment [fails](environments.md#failures) is played again before it is left
+    out."""
 
 
 class AlgorithmConfig(Section):
@@ -234,6 +250,8 @@ class EngineConfig(Section):
     args: dict[str, Any] | list[str] = {}
     """Passes the [engine's own settings](engines.md) to each inference server. On the command line, set one as
     `engine.args.name=value`."""
+    max_sequences: PositiveInt = 1024
+    """Limits how many episodes each replica has at once, counting those that wait for a tool. More wait their turn."""
     timeout_s: Seconds = 1800.0
     """Allows an inference server this many seconds to start. One that has requests and makes no progress for as long
     counts as [lost](recovery.md). A request itself may take any time."""
@@ -329,6 +347,7 @@ class Config(Section):
     @classmethod
     def _no_reward_by_default_where_something_else_teaches(cls, given: Any) -> Any:
         match given:
-            case {"algorithm": {"name": "distill"}} | {"environment": {"function": str()}} if not given.get("reward"):
-                return given | {"reward": {"functions": []}}
+            case {"algorithm": {"name": "distill"}} | {"environment": {"function": str()}}:
+                if isinstance(reward := given.get("reward") or {}, dict) and "weights" not in reward:
+                    return given | {"reward": {"functions": []} | reward}
         return given

@@ -18,7 +18,7 @@ from pitstop.config.schema import RefitConfig
 from pitstop.controller.preflight.plan import Plan
 from pitstop.errors import UnreachableError
 from pitstop.fleet.monitor import ManagedReplica
-from pitstop.fleet.replica import Replica
+from pitstop.fleet.replica import Endpoint, Replica
 from pitstop.fleet.trainer_group import TrainerGroup
 from pitstop.launch.addresses import rendezvous
 from pitstop.launch.auth import user_token
@@ -102,7 +102,7 @@ class Deployment:
         patience_s = self.plan.config.cluster.patience_s
 
         async def connect() -> Replica:
-            replica = await self._connect(section, Client(self.session, name, url, token))
+            replica = await self._connect(section, name, url, token)
             if section == "engine":
                 check_same_model(replica.info, self.folders[self.plan.config.model], f"{name} ({url})")
             return replica
@@ -164,20 +164,23 @@ class Deployment:
 
         process = await start_group(self.launcher, list(map(to_run, range(len(assignments)))), settings.timeout_s)
         try:
-            return await self._connect(section, Client(self.session, name, process.url, self.token), process)
+            return await self._connect(section, name, process.url, self.token, process)
         except BaseException:
             await process.stop()
             raise
 
-    async def _connect(self, section: str, client: Client, process: Process | None = None) -> Replica:
-        config = self.plan.config
-        engine = getattr(self.plan, section)(client, getattr(config, section).timeout_s)
+    async def _connect(self, section: str, name: str, url: str, token: str, process: Process | None = None) -> Replica:
+        config, settings = self.plan.config, getattr(self.plan.config, section)
+        endpoint = Endpoint(getattr(self.plan, section), name, url.rstrip("/"), token, settings.timeout_s)
+        engine = endpoint.connect(self.session)
         try:
             async with asyncio.timeout(config.cluster.patience_s):
                 info = await engine.info()
         except TimeoutError:
-            raise UnreachableError(f"{client.name} ({client.url}) does not answer (cluster.patience_s)") from None
-        return Replica(client.name, client.url, engine, info, config.refit.timeout_s, process)
+            raise UnreachableError(f"{name} ({endpoint.url}) does not answer (cluster.patience_s)") from None
+        return Replica(
+            name, endpoint.url, engine, info, config.refit.timeout_s, process, endpoint, settings.max_sequences
+        )
 
 
 def _copies_to_the_gpu(refit: RefitConfig) -> bool:

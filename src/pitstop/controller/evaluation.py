@@ -13,50 +13,52 @@ from pitstop.concurrency import first, together
 from pitstop.controller.deployment import deploy
 from pitstop.controller.preflight.plan import Plan
 from pitstop.errors import InputError
-from pitstop.fleet.left_out import LeftOut
 from pitstop.fleet.monitor import HealthMonitor
 from pitstop.fleet.pool import Fleet
 from pitstop.rollout.episode import Group
-from pitstop.rollout.worker import RolloutWorker
-from pitstop.tasks.rewards.reward import ENVIRONMENT
+from pitstop.rollout.failures import FAILURE_LOG
+from pitstop.tasks.episode import ENVIRONMENT
 from pitstop.tasks.task import Task
 
 
 async def sample_all(plan: Plan, greedy: bool) -> list[Group]:
-    """Returns a group for each task that is not left out. The engines' logs are kept only after a failure."""
+    """Returns a group for each task that is not left out, with its failed episodes. Logs are kept after a failure."""
     logs = Path(tempfile.mkdtemp(prefix="pitstop-eval-"))
     say = functools.partial(print, file=sys.stderr)
     async with deploy(plan, logs) as deployment:
         replicas = await deployment.start_replicas("engine")
         fleet = Fleet([managed.replica for managed in replicas], has_weights=True)
-        rollout_worker = RolloutWorker(
-            plan.config, fleet, None, plan.environment, plan.rewards, LeftOut(plan.tasks, say)
-        )
 
         async def sample(task: Task) -> Group | None:
-            return await (rollout_worker.greedy_all([task]) if greedy else rollout_worker.group(task, task.id))
+            return await (pool.greedy(task) if greedy else pool.play(task, task.id))
 
-        async with HealthMonitor(fleet, plan.config.cluster, say) as monitor:
+        async with (
+            HealthMonitor(fleet, plan.config.cluster, say) as monitor,
+            plan.rollout_pool(fleet, None, logs, say) as pool,
+        ):
             for managed in replicas:
                 monitor.add(managed)
             groups = await first([together(map(sample, plan.tasks)), monitor.failure()])
-    if rollout_worker.left_out:
-        say(f"the engines' logs are in {logs}")
+    if pool.left_out or (logs / FAILURE_LOG).exists():
+        say(f"the logs are in {logs}")
     else:
         shutil.rmtree(logs)
     return [group for group in groups if group]
 
 
 def estimates(groups: Sequence[Group], judge: str, threshold: float) -> dict[str, Estimate]:
-    """Returns the mean rewards, and pass@k as k doubles. A sample passes if `judge` gives it `threshold` or more."""
+    """Returns the mean rewards, and pass@k as k doubles. A sample passes if `judge` gives it `threshold` or more.
+
+    No episode may have failed. A task that has fewer than k samples left does not count in pass@k.
+    """
     found = {"reward/mean": mean_of([[rollout.reward for rollout in group] for group in groups])}
     for name in dict.fromkeys(name for group in groups for rollout in group for name in rollout.rewards):
         given = ([rollout.rewards[name] for rollout in group if name in rollout.rewards] for group in groups)
         found[f"rewards/{name}"] = mean_of(list(filter(None, given)))
     passed = [[rollout.rewards.get(judge, -math.inf) >= threshold for rollout in group] for group in groups]
-    samples = len(groups[0])
+    samples = max(map(len, groups))
     ks = sorted({*(2**power for power in range(samples.bit_length())), samples})
-    return found | {f"pass@{k}": pass_at(k, passed) for k in ks}
+    return found | {f"pass@{k}": pass_at(k, [each for each in passed if len(each) >= k]) for k in ks}
 
 
 def judge_of(plan: Plan, asked: str | None) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pitstop.algorithms.registry import algorithm_of
-from pitstop.concurrency import first
+from pitstop.concurrency import first, together
 from pitstop.config.schema import Config
 from pitstop.controller.buffer import Buffer
 from pitstop.controller.checkpoint import Checkpoints, Position
@@ -17,8 +17,9 @@ from pitstop.controller.train_step import Examples, TrainStep
 from pitstop.errors import WorkerError
 from pitstop.fleet.pool import Fleet
 from pitstop.protocols import Trainer
-from pitstop.rollout.episode import Group, is_tied
-from pitstop.rollout.worker import RolloutWorker
+from pitstop.rollout.episode import Group, is_tied, without_failed
+from pitstop.rollout.failures import check_failures
+from pitstop.rollout.pool import RolloutPool
 from pitstop.tasks.data.dataset import in_training_order
 from pitstop.tasks.task import Task
 
@@ -33,7 +34,7 @@ class Controller:
     config: Config
     trainer: Trainer
     fleet: Fleet
-    rollout_worker: RolloutWorker
+    pool: RolloutPool
     checkpoints: Checkpoints
     logger: MetricsLogger
     _last_whole: Position = field(default_factory=Position)  # after the last step whose updates have all been applied
@@ -43,7 +44,7 @@ class Controller:
 
     async def run(self, tasks: Sequence[Task], held_out: Sequence[Task], at: Position) -> None:
         config, train_step, timed = self.config, TrainStep(self.config, self.trainer), self.logger.timed
-        self._last_whole, probe = at, self.rollout_worker.probe(tasks[0])
+        self._last_whole, probe = at, self.pool.probe(tasks[0])
         baseline = Baseline(row["logprob_gap/mean"] for row in self.logger.folder.rows("metrics"))
         await self._begin(at, held_out)
         async with self._buffer(tasks, at) as buffer:
@@ -53,12 +54,15 @@ class Controller:
                     buffer.admit(served=step - 1)
                     with timed("rollout"):
                         batch = await buffer.take(is_tied, algorithm_of(config).resamples)
+                    episodes = [episode for group in batch for episode in group]
+                    check_failures(episodes, config.rollout.max_failed)
+                    failed, batch = {"episode/failed": sum(each.failed for each in episodes)}, without_failed(batch)
                     async with self._stepping:
                         with timed("train"):
                             await self._unless_halting(self._trainers_turn())
                             with self._moving_to(at := Position(step, buffer.taken), train_step):
                                 examples, metrics = await train_step.step(step, batch, logprob_check)
-                        await self._finish_step(at, examples, metrics)
+                        await self._finish_step(at, examples, metrics | failed)
                 train_step.check_finite()
         await self._end(held_out)
 
@@ -103,10 +107,10 @@ class Controller:
             with self.logger.timed("refit"):
                 metrics |= await self._refit(at.step)
         finally:
-            counts = {"replicas": len(self.fleet.replicas), "tasks/left_out": len(self.rollout_worker.left_out)}
+            counts = {"replicas": len(self.fleet.replicas), "tasks/left_out": len(self.pool.left_out)}
             self.logger.stepped(at.step, examples, metrics | counts)
         self.checkpoints.seal()
-        self.rollout_worker.stepped()
+        self.pool.stepped()
 
     async def _end(self, held_out: Sequence[Task]) -> None:
         await self._evaluate(held_out, self.config.steps)
@@ -120,7 +124,7 @@ class Controller:
     def _buffer(self, tasks: Sequence[Task], at: Position) -> Buffer[Group]:
         return Buffer(
             in_training_order(tasks, self.config.seed),
-            self.rollout_worker.group,
+            self.pool.play,
             prompts=self.config.rollout.prompts,
             steps=self.config.steps,
             max_staleness=self.config.algorithm.max_staleness,
@@ -165,5 +169,7 @@ class Controller:
     async def _evaluate(self, tasks: Sequence[Task], step: int) -> None:
         if tasks:
             with self.logger.timed("evaluate"):
-                if rollouts := await self.rollout_worker.greedy_all(tasks):
-                    self.logger.evaluated(step, rollouts, left_out=len(tasks) - len(rollouts))
+                episodes = [group[0] for group in await together(map(self.pool.greedy, tasks)) if group]
+                check_failures(episodes, self.config.rollout.max_failed)
+                if episodes:
+                    self.logger.evaluated(step, episodes, left_out=len(tasks) - len(episodes))

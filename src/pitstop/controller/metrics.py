@@ -59,7 +59,9 @@ class MetricsLogger:
             del self._unwritten[0]
 
     def evaluated(self, step: int, episodes: Sequence[Episode], left_out: int) -> None:
-        row = {"step": step, "tasks": len(episodes), "left_out": left_out} | summary(episodes, self._multi_turn)
+        sound = [episode for episode in episodes if not episode.failed]
+        counts = {"tasks": len(sound), "left_out": left_out, "episode/failed": len(episodes) - len(sound)}
+        row = {"step": step} | counts | summary(sound, self._multi_turn)
         self.folder.append("eval", [row])
         self._progress.evaluated(row)
         self._trackers.evaluated(row)

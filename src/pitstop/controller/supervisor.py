@@ -17,14 +17,13 @@ from pitstop.controller.preflight.plan import Plan
 from pitstop.controller.resume.decide import rewind
 from pitstop.controller.signals import StopSignals
 from pitstop.errors import InputError, TerminatedError, UnreachableError, WorkerError
-from pitstop.fleet.left_out import LeftOut
 from pitstop.fleet.monitor import HealthMonitor
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.trainer_group import Restarts, TrainerGroup, TrainerLostError
 from pitstop.models.digest import ModelDigest, folder_digests
 from pitstop.report.progress import Progress
 from pitstop.report.trackers import Trackers
-from pitstop.rollout.worker import RolloutWorker
+from pitstop.rollout.pool import RolloutPool
 from pitstop.run_folder import RunFolder
 
 T = TypeVar("T")
@@ -49,14 +48,17 @@ class Supervisor:
         self._plan, self._config, self._models, self._deployment = plan, plan.config, models, deployment
         self._folder, self._progress, self._say, self._signals = folder, progress, progress.warn, signals
         self._monitors: list[HealthMonitor] = []  # of the engines, and of the teacher's
-        self._left_out = LeftOut(plan.tasks, self._say)  # it outlives a lost trainer
         self._engines = AsyncExitStack()  # closing it stops the monitors, and the replicas that the run started
 
     async def run(self, at: Position) -> None:
         self._progress.say(f"starting the trainer and the engine; logs are in {self._folder.logs}")
         async with self._engines:
             trainer_group: TrainerGroup | None = await self._unless_stopped(self._start())
-            async with admin_server(self._folder.path, self._monitors[0], self._deployment):
+            fleet, *teachers = (monitor.fleet for monitor in self._monitors)
+            async with (
+                admin_server(self._folder.path, self._monitors[0], self._deployment),
+                self._plan.rollout_pool(fleet, next(iter(teachers), None), self._folder.logs, self._say) as pool,
+            ):
                 restarts = Restarts(self._config.cluster.restarts)
                 while True:
                     try:
@@ -64,7 +66,7 @@ class Supervisor:
                             self._start_again("model", self._deployment.start_trainer)
                         )
                         with Trackers(self._config, at.step, self._say) as trackers:
-                            return await self._train(trainer_group, at, trackers)
+                            return await self._train(trainer_group, pool, at, trackers)
                     except (TrainerLostError, UnreachableError) as error:
                         if self._signals.received or not restarts.take(self._progress.step):
                             raise
@@ -111,15 +113,13 @@ class Supervisor:
                 f"{', '.join(parts)}. Put the original back, or set {key}= to a copy of it, and resume the run"
             )
 
-    async def _train(self, trainer_group: TrainerGroup, at: Position, trackers: Trackers) -> None:
-        plan, (fleet, *teachers) = self._plan, (monitor.fleet for monitor in self._monitors)
-        teacher = teachers[0] if teachers else None
-        rollout_worker = RolloutWorker(self._config, fleet, teacher, plan.environment, plan.rewards, self._left_out)
-        logger = MetricsLogger(self._folder, self._progress, trackers, multi_turn=not plan.environment.plain)
+    async def _train(self, trainer_group: TrainerGroup, pool: RolloutPool, at: Position, trackers: Trackers) -> None:
+        plan, fleet = self._plan, self._monitors[0].fleet
+        logger = MetricsLogger(self._folder, self._progress, trackers, pool.multi_turn)
         async with Checkpoints(
             self._folder, trainer_group.trainer, self._config.keep_checkpoints, self._say
         ) as checkpoints:
-            controller = Controller(self._config, trainer_group.trainer, fleet, rollout_worker, checkpoints, logger)
+            controller = Controller(self._config, trainer_group.trainer, fleet, pool, checkpoints, logger)
             running = asyncio.create_task(controller.run(plan.tasks, plan.held_out, at))
             endings = [self._signals.stop(), _refit_failure(fleet), *(monitor.failure() for monitor in self._monitors)]
             try:

@@ -13,7 +13,6 @@ from pitstop.fleet.service_period import ServicePeriod
 from pitstop.refit import RefitError
 
 T = TypeVar("T")
-MAX_GROUPS = 128  # in flight, for each replica that the fleet starts with
 FAULTS = (WorkerError, RefitError)
 GRACE_S = 1  # for a death to be noticed, which explains a failure better than the call that met it
 # A fleet's requests take a quarter of the descriptors. The rest are for a teacher's, health checks, refits and tools.
@@ -30,7 +29,7 @@ class Fleet:
         """Replicas that have their weights, as a teacher's do, serve without a refit."""
         self._periods = {replica: _period_among(len(replicas)) for replica in replicas}
         self.has_weights, self._size = has_weights, len(replicas)
-        self.group_slots = asyncio.Semaphore(MAX_GROUPS * max(1, len(replicas)))
+        self.admission = asyncio.Lock()  # new routes queue here for room on a replica
         self._address: str | None = None
         self._version: int | None = None  # on offer to those who join
         self.dtypes = {replica.info.dtype for replica in replicas}  # of every replica that has served
@@ -64,7 +63,7 @@ class Fleet:
             self._suspects -= 1
             if not self._suspects:
                 self._reserved = None
-                self._changed()
+                self.changed()
 
     def _reserve(self) -> Replica | None:
         if self._suspects and self._reserved not in self.replicas:
@@ -76,7 +75,8 @@ class Fleet:
         while not condition():
             await self._change.wait()
 
-    def _changed(self) -> None:
+    def changed(self) -> None:
+        """Wakes all who wait in `until`."""
         self._change.set()
         self._change = asyncio.Event()
 
@@ -89,7 +89,7 @@ class Fleet:
         self._address = None
         await self.hold()
         self._refusals = []
-        self._changed()
+        self.changed()
         if release:
             await self.release()
 
@@ -106,13 +106,13 @@ class Fleet:
         """Counts a training step for each replica in service."""
         for replica in self.replicas:
             self._periods[replica].steps += 1
-        self._changed()
+        self.changed()
 
     async def refit(self, version: int) -> RefitStats:
         """Returns once every replica serves `version` or has been dropped. If all have, it waits for one to join."""
         await self._each(lambda replica: replica.refit(version))
         self._version, self._released = version, False
-        self._changed()
+        self.changed()
         await self.until(lambda: self.replicas)
         return RefitStats.of_all([replica.latest for replica in self.replicas if replica.latest])
 
@@ -126,7 +126,7 @@ class Fleet:
             except FAULTS as error:
                 if isinstance(error, RefitError) and not self.replicas:
                     self._refusals.append(error)
-                    self._changed()
+                    self.changed()
                 if self._refits_are_failing():
                     await self.until(lambda: not self._refits_are_failing())
                 await asyncio.sleep(GRACE_S)
@@ -149,7 +149,7 @@ class Fleet:
         self.drop(replica, error)
         if period := self._periods.pop(replica, None):
             period.error = error
-            self._changed()
+            self.changed()
 
     def knows(self, replica: Replica) -> bool:
         """Says whether the replica is in service, or has been dropped and not yet forgotten."""
@@ -218,12 +218,12 @@ class Fleet:
             self._add(replica)
         finally:
             self._joining -= 1
-            self._changed()
+            self.changed()
 
     def _add(self, replica: Replica) -> None:
         self._periods[replica], self._refusals = _period_among(max(self._size, len(self._periods) + 1)), []
         self.dtypes.add(replica.info.dtype)
-        self._changed()
+        self.changed()
 
 
 def _period_among(replicas: int) -> ServicePeriod:

@@ -7,10 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
 
+import aiohttp
+
+from pitstop.config.schema import EngineConfig
 from pitstop.errors import WorkerError
 from pitstop.protocols import Engine, EngineInfo, Process
 from pitstop.refit import TornError
 from pitstop.refit.publisher.server import stage_replica, verify_replica
+from pitstop.rpc import Client
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,20 @@ class RefitStats:
         )
 
 
+@dataclass(frozen=True)
+class Endpoint:
+    """Holds all that a process needs to call a replica."""
+
+    engine: type[Engine]
+    name: str
+    url: str
+    token: str = field(repr=False)
+    timeout_s: float
+
+    def connect(self, session: aiohttp.ClientSession) -> Engine:
+        return self.engine(Client(session, self.name, self.url, self.token), self.timeout_s)
+
+
 @dataclass(eq=False)
 class Replica:
     """Is the controller's handle on one engine server, which it attaches, refits and releases."""
@@ -48,7 +66,9 @@ class Replica:
     info: EngineInfo
     timeout_s: float  # for each phase of a refit
     process: Process | None = None  # if this run started it
-    load: int = 0  # samples in flight
+    endpoint: Endpoint | None = None  # for rollout workers
+    max_sequences: int = EngineConfig().max_sequences
+    load: int = 0  # the episodes that are routed to it
     latest: RefitStats | None = None  # of its last refit
     _address: str = ""
     _released: bool = False

@@ -12,16 +12,19 @@ from pitstop.fleet.left_out import RequestError, TaskHealth
 from pitstop.fleet.pool import GRACE_S, Fleet
 from pitstop.fleet.replica import Replica
 from pitstop.fleet.service_period import Attempts
-from pitstop.protocols import Engine, GenerateRequest, SamplingParams
+from pitstop.protocols import GenerateRequest, SamplingParams
 
 T = TypeVar("T")
-Request = Callable[[Engine], Coroutine[Any, Any, T]]
+Request = Callable[[Replica], Coroutine[Any, Any, T]]
 _REFUSALS = 3  # of one request, the last of them alone on a replica, after which the request is at fault
 _TRIVIAL = GenerateRequest(np.array([1]), seeds=[0], params=SamplingParams(max_tokens=2))
 
 
 class Route:
-    """Sends one group's requests. It keeps to the replica that was least busy, where its prefixes are then cached."""
+    """Sends one group's requests. It keeps to the replica that was least busy, where its prefixes are then cached.
+
+    Entering it waits, in turn with other routes, until a replica has room for the group (`engine.max_sequences`).
+    """
 
     def __init__(self, fleet: Fleet, samples: int, health: TaskHealth | None = None) -> None:
         self._fleet, self._samples, self._health = fleet, samples, health or TaskHealth()
@@ -34,12 +37,13 @@ class Route:
 
     async def __aenter__(self) -> Self:
         self._health.check()
-        await self._fleet.group_slots.acquire()
+        async with self._fleet.admission:
+            await self._fleet.until(self._choices)
+            self._move(min(self._choices(), key=lambda replica: replica.load))
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._move(None)
-        self._fleet.group_slots.release()
 
     async def ask(self, request: Request[T], shortened: Request[Any] | None = None) -> T:
         """Returns the answer, however many replicas are lost meanwhile. Raises RequestError if the request is at fault.
@@ -59,9 +63,17 @@ class Route:
                 await self._alone(shortened, attempts)
                 attempts.passed_shortened = True
 
+    def _choices(self) -> list[Replica]:
+        """Returns the replicas that have this group, or room for it. An empty one takes a group of any size."""
+        return [
+            replica
+            for replica in self._fleet.open_replicas()
+            if replica is self._replica or not replica.load or replica.load + self._samples <= replica.max_sequences
+        ]
+
     async def _among_others(self, request: Request[T], attempts: Attempts) -> T:
-        await self._fleet.until(self._fleet.open_replicas)
-        replica, choices = self._replica, self._fleet.open_replicas()
+        await self._fleet.until(self._choices)
+        replica, choices = self._replica, self._choices()
         if replica is None or replica not in choices or replica in attempts.refused_by:
             replica = min(choices, key=lambda replica: (replica in attempts.refused_by, replica.load))
         return await self._attempt(replica, request, attempts)
@@ -91,7 +103,7 @@ class Route:
         period = self._fleet.period_of(replica)
         period.in_flight.add(attempts)
         try:
-            return await self._fleet.call(replica, request(replica.engine))
+            return await self._fleet.call(replica, request(replica))
         except UnreachableError:
             raise _Failed from None
         except WorkerError as error:
@@ -118,10 +130,13 @@ class Route:
                 await self._fleet.until(lambda: not self._fleet.knows(replica))
 
     def _move(self, replica: Replica | None) -> None:
+        if replica is self._replica:
+            return
         for each, change in ((self._replica, -self._samples), (replica, self._samples)):
             if each:
                 each.load += change
         self._replica = replica
+        self._fleet.changed()
 
 
 class _Failed(Exception):

@@ -95,6 +95,8 @@ def _rewards(row: dict[str, Any]) -> str:
     text = f"reward {row['reward/mean']:.3f}"
     if parts:
         text += f" ({', '.join(parts)})"
+    if row.get("episode/failed"):
+        text += f"  {row['episode/failed']} failed"
     if "kl/teacher" in row:
         text += f"  KL to the teacher {row['kl/teacher']:.3f}"
     return text

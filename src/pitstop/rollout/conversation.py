@@ -1,4 +1,4 @@
-"""The session behind one episode: it keeps the bounds, and the count of what happened."""
+"""Implements the session behind one episode, which keeps the bounds and counts what happened."""
 
 import copy
 from collections.abc import Awaitable, Callable

@@ -2,79 +2,49 @@
 
 import inspect
 import math
-import sys
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
 from pitstop.config.schema import Config
 from pitstop.errors import InputError, PitstopError
 from pitstop.models.huggingface import ModelInfo
 from pitstop.rollout.conversation import Abandoned, Bounds, Conversation, Generate
-from pitstop.tasks.chat import Prompt, Renderer
+from pitstop.rollout.prompter import Prompter
 from pitstop.tasks.clock import Cancelled, Overdue
-from pitstop.tasks.episode import Episode
-from pitstop.tasks.rewards.reward import ENVIRONMENT
+from pitstop.tasks.episode import ENVIRONMENT, Episode
 from pitstop.tasks.session import LimitReached, Session
 from pitstop.tasks.task import Task
 from pitstop.tasks.tools import Toolbox
 from pitstop.trajectory import Trajectory
-from pitstop.user_code import as_number, described, load_function
-
-_CACHED_PROMPTS = 256  # the episodes of a group start together
-_MARGIN = 8  # tokens; a server may refuse a prompt that ends this close to the end of the model's context
+from pitstop.user_code import as_number, described, load_function, with_traceback
 
 
 class EpisodeError(PitstopError):
     """The user's environment raised, took too long, never asked for a reply, or did not return a number."""
 
 
-class Environment:
-    """Plays episodes as the config's `environment` section says."""
+class Environment(Prompter):
+    """Imports the user's environment and tools, and plays episodes with them. Only a rollout worker has one."""
 
     def __init__(self, config: Config, model: ModelInfo) -> None:
         settings = config.environment
-        if settings.max_tokens and model.context and settings.max_tokens > model.context:
-            raise InputError(f"environment.max_tokens is {settings.max_tokens}, but the model takes {model.context}")
-        self.plain = not (settings.function or settings.tools)
-        served = (model.context or sys.maxsize) - (0 if self.plain else _MARGIN)
-        self.context_tokens = context = min(served, settings.max_tokens or served)
-        self._bounds = Bounds(settings.max_turns, config.rollout.max_tokens, context, settings.max_tool_tokens)
         self._function = _load(settings.function) if settings.function else use_tools
         self._label = f"the environment {settings.function}" if settings.function else "the loop of tool calls"
-        self._tools = Toolbox(settings.tools, settings.tool_timeout_s)
-        self.renderer = Renderer(
-            model, config.data.system, self._tools.schemas, config.data.template_args, multi_turn=not self.plain
-        )
-        self.stop_tokens = self.renderer.stop_tokens
-        self._prompts: OrderedDict[int, Prompt] = OrderedDict()
+        self.tools = Toolbox(settings.tools, settings.tool_timeout_s)
+        super().__init__(config, model, self.tools.schemas)
 
-    def prompt(self, task: Task) -> list[int]:
-        """Returns the first context, with the tools described. Raises InputError if it leaves no room for a reply."""
-        tokens = self._rendered(task).tokens
-        if self._bounds.room(tokens) < 1:
-            raise InputError(
-                f"{task.where}: the prompt's {len(tokens)} tokens leave no room for a reply in a context of "
-                f"{self._bounds.context_tokens} (environment.max_tokens, or else the model's)"
-            )
-        return tokens
-
-    def _rendered(self, task: Task) -> Prompt:
-        if id(task) not in self._prompts:
-            self._prompts[id(task)] = self.renderer.render(task)  # it holds the task, so the id cannot be reused
-            if len(self._prompts) > _CACHED_PROMPTS:
-                self._prompts.popitem(last=False)
-        return self._prompts[id(task)]
-
-    async def play(self, task: Task, generate: Generate) -> Episode:
+    async def play(self, task: Task, generate: Generate, turn_tokens: int | None = None) -> Episode:
+        """Plays one episode, with replies of up to `turn_tokens`. Raises EpisodeError if the user's code fails."""
+        bounds = replace(self._bounds, turn_tokens=turn_tokens or self._bounds.turn_tokens)
         if self.plain:
-            return await self._reply_once(task, generate)
-        session = Conversation(self._rendered(task), self.renderer, self._tools, self._bounds, generate)
+            return await self._reply_once(task, generate, bounds)
+        session = Conversation(self._rendered(task), self.renderer, self.tools, bounds, generate)
         try:
             reward = await session.clock.run(self._run(task, session))
         except Overdue:
             raise session.failure or EpisodeError(
-                f"{self._label} took more than {self._tools.timeout_s:g} s between two turns "
+                f"{self._label} took more than {self.tools.timeout_s:g} s between two turns "
                 f"(environment.tool_timeout_s)\n  on {task.where}"
             ) from None
         except Cancelled as error:
@@ -95,9 +65,9 @@ class Environment:
             longest_turn=max(len(sample.tokens) for sample in session.samples),
         )
 
-    async def _reply_once(self, task: Task, generate: Generate) -> Episode:
+    async def _reply_once(self, task: Task, generate: Generate, bounds: Bounds) -> Episode:
         prompt, tokens = self._rendered(task), self.prompt(task)
-        sample = await generate(tokens, self._bounds.room(tokens))
+        sample = await generate(tokens, bounds.room(tokens))
         text = self.renderer.parse(prompt, sample).completion
         return Episode(
             task=task,
@@ -120,7 +90,7 @@ class Environment:
             raise session.failure
         if raised:
             what = described(raised, inspect.unwrap(self._function))
-            raise EpisodeError(f"{self._label} raised {what}\n  on {task.where}")
+            raise with_traceback(EpisodeError(f"{self._label} raised {what}\n  on {task.where}"), raised)
         if result is not None and not math.isfinite(as_number(result)):
             raise EpisodeError(f"{self._label} returned {result!r:.60}, not a finite number or None\n  on {task.where}")
         return None if result is None else as_number(result)

@@ -1,141 +1,141 @@
-"""Plays a task's episodes on one replica, and scores them."""
+"""Is what runs in a rollout worker's process: it plays episodes, and sends their requests to the engines.
+
+The controller says where each request goes, and never sees its tokens. The worker calls `route` with the request's
+number. The controller then calls `send` with a replica, as often as its router wants to try, and returns from `route`
+once one try has been answered.
+"""
 
 import asyncio
+import atexit
 import functools
 import itertools
 import random
-import time
 from collections import defaultdict
-from collections.abc import Awaitable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Self
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
+import aiohttp
 import msgspec
 import numpy as np
 
-from pitstop.concurrency import cancel, together
+from pitstop import rpc
+from pitstop.concurrency import cancel, retried, together
 from pitstop.config.schema import Config
-from pitstop.errors import RewardError
-from pitstop.fleet.left_out import LeftOut, RequestError, TaskHealth
-from pitstop.fleet.pool import Fleet
-from pitstop.fleet.router import Route
+from pitstop.fleet.replica import Endpoint
+from pitstop.models.huggingface import ModelInfo
 from pitstop.protocols import GenerateRequest, SamplingParams, ScoreRequest
-from pitstop.rollout.environment import Environment
-from pitstop.rollout.episode import Group
-from pitstop.rollout.scores import scores
+from pitstop.rollout.environment import Environment, EpisodeError
 from pitstop.tasks.episode import Episode
-from pitstop.tasks.rewards.reward import Reward
+from pitstop.tasks.forks import Link
 from pitstop.tasks.task import Task
 from pitstop.trajectory import Sample, Trajectory, joined
 
+_SHORTENED_TOKENS = 2  # the pass over the prompt, and one step of decoding
 
-async def teacher_logprobs(
-    teachers: Fleet, episodes: Sequence[Sequence[Trajectory]], health: TaskHealth
-) -> list[np.ndarray]:
-    """For each sampled token of each of a group's episodes. Segments with the same prompt share a request."""
-    by_prompt: dict[bytes, list[Trajectory]] = defaultdict(list)
-    for segment in itertools.chain(*episodes):
-        by_prompt[segment.tokens[: segment.spans[0].start].tobytes()].append(segment)
-    found: dict[Trajectory, np.ndarray] = {}
 
-    async with Route(teachers, len(episodes), health) as route:
+@dataclass
+class _Pending:
+    """Holds a request while the controller routes it, and then its answer."""
+
+    request: GenerateRequest | ScoreRequest
+    answer: Any = None
+
+
+class RolloutWorker:
+    """Answers the controller's calls. A `job` is the number by which the controller knows a call's route."""
+
+    def __init__(self, config: Config, model: ModelInfo, controller: Link) -> None:
+        self._config, self._model, self._controller = config, model, controller
+        self._pending: dict[int, _Pending] = {}
+        self._numbers = itertools.count()
+
+    def load(self) -> list[dict[str, Any]]:
+        """Imports the user's environment and tools, and returns the tools' schemas."""
+        self._environment = Environment(self._config, self._model)
+        atexit.register(self._environment.tools.close)
+        return self._environment.tools.schemas
+
+    async def play(
+        self, job: int, task: Task, seeds: Sequence[str], params: SamplingParams
+    ) -> tuple[list[Episode], list[EpisodeError]]:
+        """Returns an episode for each seed, without its rewards, and the error of each try that failed."""
+        environment, errors = self._environment, list[EpisodeError]()
+
+        async def episode(seed: str) -> Episode:
+            def attempt() -> Awaitable[Episode]:
+                generate = functools.partial(requests.sample, random.Random(seed))
+                return environment.play(task, generate, params.max_tokens)
+
+            try:
+                return await retried(attempt, EpisodeError, self._config.environment.retries, errors.append)
+            except EpisodeError as error:
+                return Episode.unplayed(task, str(error))
+
+        requests = _Requests(functools.partial(self._ask, job), params, last_turn=environment.plain)
+        try:
+            async with requests, asyncio.TaskGroup() as group:  # it cancels each only once, so all can clean up
+                playing = [group.create_task(episode(seed)) for seed in seeds]
+        except ExceptionGroup as raised:
+            raise raised.exceptions[0] from None
+        return [each.result() for each in playing], errors
+
+    async def teach(self, job: int, episodes: Sequence[Sequence[Trajectory]]) -> list[np.ndarray]:
+        """Returns the teacher's logprobs of each episode's sampled tokens. Segments with one prompt share a request."""
+        by_prompt: dict[bytes, list[Trajectory]] = defaultdict(list)
+        for segment in itertools.chain(*episodes):
+            by_prompt[segment.tokens[: segment.spans[0].start].tobytes()].append(segment)
+        found: dict[Trajectory, np.ndarray] = {}
 
         async def ask(segments: list[Trajectory]) -> None:
             prompt = segments[0].tokens[: segments[0].spans[0].start]
-            request = ScoreRequest(prompt, [segment.tokens[len(prompt) :] for segment in segments])
-            scores = await route.ask(lambda engine: engine.score(request))
+            scores = await self._ask(job, ScoreRequest(prompt, [segment.tokens[len(prompt) :] for segment in segments]))
             for segment, logprobs in zip(segments, scores, strict=True):
                 found[segment] = logprobs[segment.mask[len(prompt) :]]
 
         await together(map(ask, by_prompt.values()))
-    return [joined([found[segment] for segment in segments]) for segments in episodes]
+        return [joined([found[segment] for segment in segments]) for segments in episodes]
 
+    async def send(self, number: int, endpoint: Endpoint, shortened: bool) -> None:
+        """Sends a request to a replica, and keeps the answer. A `shortened` one only shows whether it does harm."""
+        pending, engine = self._pending[number], endpoint.connect(self._session)
+        request = pending.request
+        if isinstance(request, ScoreRequest):
+            pending.answer = await engine.score(request)
+        elif shortened:
+            await engine.generate(msgspec.structs.replace(request, params=request.params.limited_to(_SHORTENED_TOKENS)))
+        else:
+            pending.answer = await engine.generate(request)
 
-_REHEARSED_TOKENS = 2  # the pass over the prompt, and one step of decoding
+    async def _ask(self, job: int, request: GenerateRequest | ScoreRequest) -> Any:
+        number = next(self._numbers)
+        pending = self._pending[number] = _Pending(request)
+        try:
+            await self._controller.request("route", job, number, isinstance(request, GenerateRequest))
+            return pending.answer
+        finally:
+            del self._pending[number]
 
-
-@dataclass(frozen=True)
-class RolloutWorker:
-    config: Config
-    fleet: Fleet
-    teachers: Fleet | None
-    environment: Environment
-    rewards: Sequence[Reward]
-    left_out: LeftOut = field(default_factory=LeftOut)
-
-    async def group(self, task: Task, index: int) -> Group | None:
-        """Samples for the run's `index`th prompt, with seeds that depend on nothing else. None leaves the task out."""
-        return await self._unless_left_out(task, self._group(task, index))
-
-    async def greedy(self, task: Task) -> Episode | None:
-        """Returns None if the task is left out."""
-        params = msgspec.structs.replace(self._params, temperature=0)
-        group = await self._unless_left_out(task, self._play(task, [""], params))
-        return group[0] if group else None
-
-    async def greedy_all(self, tasks: Sequence[Task]) -> list[Episode]:
-        """Returns a rollout for each task that is not left out."""
-        return [rollout for rollout in await together(map(self.greedy, tasks)) if rollout]
-
-    def probe(self, task: Task) -> list[int]:
-        """Returns a prompt in the task's format. It lacks the task's text, which might be what crashes an engine."""
-        return self.environment.prompt(replace(task, prompt="Hi"))
-
-    def stepped(self) -> None:
-        for fleet in filter(None, (self.fleet, self.teachers)):
-            fleet.stepped()
-
-    @property
-    def _params(self) -> SamplingParams:
-        return SamplingParams.of(self.config.rollout, self.environment.stop_tokens)
-
-    async def _unless_left_out(self, task: Task, sampling: Awaitable[Group]) -> Group | None:
-        with suppress(RequestError):
-            group = await sampling
-            self.left_out.answered()
-            return group
-        self.left_out.add(task)
-        return None
-
-    async def _group(self, task: Task, index: int) -> Group:
-        seeds = [f"{self.config.seed} {index} {sample}" for sample in range(self.config.rollout.samples)]
-        began = time.time()
-        group = await self._play(task, seeds, self._params)
-        if self.teachers:
-            episodes = [rollout.segments for rollout in group]
-            taught = await teacher_logprobs(self.teachers, episodes, self.left_out.health_of(task))
-            group = [replace(rollout, teacher=logprobs) for rollout, logprobs in zip(group, taught, strict=True)]
-        return [replace(rollout, began=began, ended=time.time()) for rollout in group]
-
-    async def _play(self, task: Task, seeds: list[str], params: SamplingParams) -> Group:
-        async with (
-            Route(self.fleet, len(seeds), self.left_out.health_of(task)) as route,
-            _Requests(route, params) as requests,
-        ):
-            generators = (functools.partial(requests.sample, random.Random(seed)) for seed in seeds)
-            episodes = await together(self.environment.play(task, generate) for generate in generators)
-            replica = route.name
-        if not (self.rewards or self.teachers) and any(not episode.rewards for episode in episodes):
-            raise RewardError(f"{task.where}: the environment returned no reward, and reward.functions is empty")
-        scored = zip(episodes, await scores(self.rewards, task, episodes), strict=True)
-        return [
-            replace(episode, replica=replica, reward=score.total, rewards=score.by_name) for episode, score in scored
-        ]
+    @functools.cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        return rpc.session()
 
 
 class _Requests:
-    """Episodes that ask about the same context at the same moment share a request, so the engine computes it once."""
+    """Lets episodes that ask about the same context at the same moment share a request, which is computed once."""
 
-    def __init__(self, route: Route, params: SamplingParams) -> None:
-        self._route, self._params = route, params
+    def __init__(
+        self, ask: Callable[[GenerateRequest], Awaitable[list[Sample]]], params: SamplingParams, last_turn: bool
+    ) -> None:
+        self._ask, self._params, self._last_turn = ask, params, last_turn
         self._unsent: dict[tuple[tuple[int, ...], int], tuple[list[int], asyncio.Task[list[Sample]]]] = {}
-        self._replies: list[asyncio.Task[list[Sample]]] = []
+        self._replies: set[asyncio.Task[list[Sample]]] = set()
 
     async def sample(self, draws: random.Random, context: list[int], max_tokens: int) -> Sample:
         if (key := (tuple(context), max_tokens)) not in self._unsent:
-            self._replies.append(asyncio.create_task(self._send(*key)))  # it starts once the others have had their turn
-            self._unsent[key] = [], self._replies[-1]
+            reply = asyncio.create_task(self._send(*key))  # it starts once the others have had their turn
+            self._replies.add(reply)
+            self._unsent[key] = [], reply
         seeds, reply = self._unsent[key]
         place = len(seeds)
         seeds.append(draws.getrandbits(62))
@@ -149,6 +149,5 @@ class _Requests:
 
     async def _send(self, context: tuple[int, ...], max_tokens: int) -> list[Sample]:
         seeds, _ = self._unsent.pop((context, max_tokens))
-        request = GenerateRequest(np.array(context), seeds, self._params.limited_to(max_tokens))
-        rehearsal = msgspec.structs.replace(request, params=request.params.limited_to(_REHEARSED_TOKENS))
-        return await self._route.ask(lambda engine: engine.generate(request), lambda engine: engine.generate(rehearsal))
+        params = self._params.limited_to(max_tokens)
+        return await self._ask(GenerateRequest(np.array(context), seeds, params, self._last_turn))

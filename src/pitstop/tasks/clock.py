@@ -1,4 +1,8 @@
-"""A time limit for a user's coroutine, which holds even if that blocks the event loop or ignores its cancellation."""
+"""Limits the time of a user's coroutine, even if that blocks the event loop or ignores its cancellation.
+
+Killing the process would also do, but would cost every other episode in it, and the model would never see that its
+call of a tool took too long.
+"""
 
 import asyncio
 import concurrent.futures
@@ -7,11 +11,11 @@ import signal
 import threading
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 T = TypeVar("T")
 
-_TICKS = 10
+TICKS = 10
 _GRACE_S = 5.0  # for a cancelled coroutine to clean up
 _RUNNING: contextvars.ContextVar["Clock | None"] = contextvars.ContextVar("clock", default=None)
 
@@ -29,7 +33,13 @@ class _Interrupt(BaseException):
 
 
 class Clock:
-    """It counts ticks of the event loop, so that a stall which something else causes costs one tick at most."""
+    """Holds a coroutine to a time limit.
+
+    It counts ticks of the event loop, so that a stall which something else causes costs one tick at most.
+    """
+
+    # A fork shows its parent here that it lives, since many blocking steps may pass before its loop has a turn.
+    before_step: ClassVar[Callable[[], None]] = lambda: None
 
     def __init__(self, limit_s: float) -> None:
         self._limit_s = limit_s
@@ -44,9 +54,9 @@ class Clock:
         context.run(_RUNNING.set, self)
         task = asyncio.Task(_Watched(coroutine, self), context=context)
         try:
-            while not (task.done() or self._interrupted) and self._ticks < _TICKS:
+            while not (task.done() or self._interrupted) and self._ticks < TICKS:
                 self._ticks += 1
-                await asyncio.wait([task], timeout=self._limit_s / _TICKS)
+                await asyncio.wait([task], timeout=self._limit_s / TICKS)
                 if self._pauses:
                     self._ticks = 0
             if self._interrupted or not task.done():
@@ -98,7 +108,7 @@ class Clock:
 
 
 class _Watched(Coroutine[Any, Any, Any]):
-    """A coroutine that takes each of its steps under the clock's alarm, and none once the clock has given up."""
+    """Wraps a coroutine, which then takes each step under the clock's alarm, and none once that has given up."""
 
     def __init__(self, coroutine: Any, clock: Clock) -> None:
         self._coroutine, self._clock = coroutine, clock
@@ -120,6 +130,7 @@ class _Watched(Coroutine[Any, Any, Any]):
         return getattr(self._coroutine, name)  # anyio, and so httpx, look at a task's frame
 
     def _step(self, resume: Callable[..., Any], *arguments: Any) -> Any:
+        Clock.before_step()
         with self._clock.alarmed():
             if not self._clock.given_up:
                 return resume(*arguments)

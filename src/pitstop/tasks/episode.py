@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from pitstop.tasks.task import Message, Task
 from pitstop.trajectory import Example, Trajectory, joined
+
+ENVIRONMENT = "environment"  # the name of the reward that an environment returns
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,7 +17,7 @@ class Episode:
     """Holds one attempt at a task. Each array has a value for each sampled token, one segment after another."""
 
     task: Task
-    segments: list[Trajectory]  # at least one; each ends with a sampled token
+    segments: list[Trajectory]  # each ends with a sampled token; only a failed episode may have none
     completion: str  # the last reply's text
     messages: list[Message]  # the turns after the prompt
     stopped: bool  # it ended by itself, not at a bound
@@ -23,12 +25,29 @@ class Episode:
     tool_calls: int = 0
     tool_errors: int = 0
     longest_turn: int = 0  # in sampled tokens
-    reward: float = math.nan  # the weighted sum, once the episode has been scored
+    reward: float = math.nan  # the weighted sum, once the episode has been scored; NaN if it failed
     rewards: dict[str, float] = field(default_factory=dict)  # by name, before their weights
     replica: str = ""  # that sampled it
     teacher: np.ndarray | None = None  # the teacher's logprobs
     began: float = 0.0  # when its group was begun, in Unix seconds
     ended: float = 0.0  # and when that was done
+    error: str | None = None  # why it failed, after all retries
+
+    @classmethod
+    def unplayed(cls, task: Task, error: str) -> Self:
+        """Returns a failed episode that was never played to its end."""
+        return cls(task, [], "", [], stopped=False, turns=0, error=error)
+
+    @property
+    def failed(self) -> bool:
+        """Says whether it has no reward. Such an episode is never trained on or averaged."""
+        return self.error is not None
+
+    @property
+    def status(self) -> Literal["completed", "truncated", "failed"]:
+        if self.failed:
+            return "failed"
+        return "completed" if self.stopped else "truncated"
 
     @property
     def sampled_count(self) -> int:

@@ -5,6 +5,7 @@ import json
 import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import pydantic
@@ -13,11 +14,11 @@ from pitstop.errors import InputError
 from pitstop.tasks.clock import Cancelled, Clock, Overdue
 from pitstop.tasks.data.cells import joined_parts
 from pitstop.tasks.data.json_rows import decoded_if_json
-from pitstop.tasks.forks import Died, Forks, awaited
+from pitstop.tasks.forks import Died, ForkPool, Nursery, awaited
 from pitstop.tasks.session import ToolCall
 from pitstop.user_code import load_function
 
-_PROCESSES = 64  # for plain tools; one starts only when all the others are busy
+_PROCESSES = 64  # for plain tools, in each rollout worker
 _LENIENT = pydantic.ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allowed=True)
 
 
@@ -32,7 +33,7 @@ class ToolResult:
 class Toolbox:
     """Holds a run's tools and their schemas, and runs calls to them under a time limit.
 
-    Async tools run on the event loop, and plain ones in forked processes.
+    Async tools run on the event loop, and plain ones in forks of this process, which have what it has imported.
     """
 
     def __init__(self, specs: Sequence[str], timeout_s: float) -> None:
@@ -44,8 +45,17 @@ class Toolbox:
                 raise InputError(f"two tools are named {name}; the model calls each by its name, so rename one")
             tools[name] = _Tool(load_function(spec, "tool"), name)
         self._tools, self.schemas = tools, [tool.schema for tool in tools.values()]
+        self._nursery: Nursery | None = None
         if not all(tool.is_async for tool in tools.values()):
-            self._forks = Forks(lambda call: tools[call.name].run(call.arguments), size=_PROCESSES)
+            served = SimpleNamespace(run=lambda call: tools[call.name].run(call.arguments))
+            self._nursery = Nursery(lambda _: served)
+            self._forks = ForkPool(self._nursery, "tool", _PROCESSES)
+
+    def close(self) -> None:
+        """Ends the processes of plain tools."""
+        if self._nursery:
+            self._forks.close()
+            self._nursery.close()
 
     async def run(self, call: ToolCall) -> ToolResult:
         if call.error:
@@ -55,11 +65,11 @@ class Toolbox:
         try:
             if self._tools[call.name].is_async:
                 return await Clock(self.timeout_s).run(self._tools[call.name].run_async(call.arguments))
-            return await self._forks.call(self.timeout_s, call)
-        except Overdue as error:
-            return _failure(f"{call.name} {error}")
+            return await self._forks.call("run", call, patience_s=self.timeout_s)
+        except Overdue:
+            return _failure(f"{call.name} did not finish within {self.timeout_s:g} s")
         except Died as error:
-            return _failure(f"{call.name} did not return: {error}")
+            return _failure(f"{call.name} did not return: its process {error}")
         except Cancelled:
             return _failure(f"{call.name} was cancelled")
         except RecursionError:

@@ -1,13 +1,19 @@
 import asyncio
 import functools
+import itertools
+import math
+import multiprocessing
+import os
+import re
 import threading
 
 import pytest
 
+from pitstop import concurrency
 from pitstop.errors import RewardError
-from pitstop.rollout.scores import Score, scores
+from pitstop.rollout.scores import Scorer
 from pitstop.tasks.episode import Episode
-from pitstop.tasks.rewards.reward import load_rewards
+from pitstop.tasks.rewards.reward import close_rewards, load_rewards
 from pitstop.tasks.task import Task
 from pitstop.trajectory import Sample, Trajectory
 from tests.support.cluster import config_for
@@ -16,35 +22,56 @@ TASK = Task(0, "tasks.jsonl, line 1", "What?", "7", {"question": "What?", "level
 CHAT = Task(0, "tasks.jsonl, line 1", [{"role": "user", "content": "What?"}], "7", {"solution": "7"})
 
 
-def episode(text, reward=None):
+def episode(text, task=TASK, reward=None):
     """Each character is a token, sampled by version 4."""
     sample = Sample.of(list(text.encode()), [0.0] * len(text), [4] * len(text), stopped=True)
     messages = [{"role": "assistant", "content": text}]
     rewards = {} if reward is None else {"environment": reward}
-    return Episode(TASK, [Trajectory.of([1, 2], sample)], text, messages, stopped=True, rewards=rewards)
+    return Episode(task, [Trajectory.of([1, 2], sample)], text, messages, stopped=True, rewards=rewards)
 
 
-def scored(given, texts=("seven",), tasks=(TASK,), **settings):
-    """Having checked the rewards, as a run does."""
-    rewards = load_rewards(config_for("unused", reward={"functions": []} | settings), given)
+@pytest.fixture(autouse=True)
+def brief_pauses(monkeypatch):
+    monkeypatch.setattr(concurrency, "FIRST_PAUSE_S", 0.001)
+
+
+def scored(given, texts=("seven",), tasks=(TASK,), own_reward=None, failures=None, plan=None, **settings):
+    """Returns an episode for each text, having checked the rewards as a run does."""
+    config = config_for("unused", reward={"functions": []} | settings)
+    rewards = load_rewards(config, given)
 
     async def score():
         for reward in rewards:
+            await reward.signature()
+        for reward in rewards:
             await reward.check(tasks)
-        return await scores(rewards, tasks[0], list(map(episode, texts)))
+        if plan is not None:
+            plan.extend(map(str, rewards))
+        scorer = Scorer(rewards, config, ([] if failures is None else failures).append)
+        return await scorer.scored(asyncio.sleep(0, [episode(text, tasks[0], own_reward) for text in texts]), 0)
 
-    return asyncio.run(score())
+    try:
+        return asyncio.run(score())
+    finally:
+        close_rewards(rewards)
+
+
+def scores(*arguments, **settings):
+    return [(each.reward, each.rewards) for each in scored(*arguments, **settings)]
 
 
 def totals(*arguments, **settings):
-    return [score.total for score in scored(*arguments, **settings)]
+    """Gives "failed" for an episode that has."""
+    episodes = scored(*arguments, **settings)
+    assert all(math.isnan(each.reward) == each.failed for each in episodes)
+    return ["failed" if each.failed else each.reward for each in episodes]
 
 
 @pytest.fixture
 def written(tmp_path):
-    def written(source):
+    def written(source, names="f"):
         (tmp_path / "mine.py").write_text(source)
-        return [f"{tmp_path}/mine.py:f"]
+        return [f"{tmp_path}/mine.py:{name}" for name in names]
 
     return written
 
@@ -84,7 +111,7 @@ def test_a_column_named_transcript_keeps_its_name():
         ("def f(completion): return float('nan')", "mine.py:f returned nan"),
         ("def f(completion): pass", "mine.py:f returned None"),
         ("def f(completion): return '1'", "returned '1'"),
-        ("def f(completion):\n    return int(completion)", r"(?s)f raised ValueError.*line 2: return int.*'seven'"),
+        ("def f(prompt):\n    return int(prompt)", r"(?s)f raised ValueError.*line 2: return int.*completion '7'"),
         ("async def f(completion):\n    raise SystemExit", r"(?s)f raised SystemExit.*line 2.*a trial call"),
         ("import asyncio\nasync def f(): raise asyncio.CancelledError", "f raised CancelledError"),
         ("import os\ndef f(): os._exit(3)", "f did not return: its process exited with code 3"),
@@ -110,6 +137,7 @@ def test_a_bad_reward_is_an_error_that_names_it(written, source, message):
         ({"given": ["maths"]}, "unknown reward 'maths'; use math"),
         ({"given": ["/no/such.py:f"]}, "does not exist"),
         ({"given": ["exact"], "functions": ["exact"]}, "exact is listed twice"),
+        ({"given": ["exact"], "batched": ["judge"]}, "names 'judge', but the rewards are: exact"),
         ({"given": [5]}, "not 5"),
         ({"given": ["exact", "length"], "weights": [1.0]}, r"has 1 for 2 rewards \(exact, length\)"),
         ({"given": ["regex:(a"]}, "'\\(a' is not a regular expression"),
@@ -144,8 +172,8 @@ def test_what_could_never_score_is_refused(settings, message):
     ],
 )
 def test_a_built_in_reward_scores_under_its_own_name(spec, answer, expected):
-    found = scored([spec], list(expected), [Task(0, "", "What?", answer, {})])
-    assert found == [Score(value, {spec.partition(":")[0]: value}) for value in expected.values()]
+    found = scores([spec], list(expected), [Task(0, "", "What?", answer, {})])
+    assert found == [(value, {spec.partition(":")[0]: value}) for value in expected.values()]
 
 
 def test_weights_count_in_the_total_and_not_in_what_is_logged():
@@ -153,24 +181,132 @@ def test_weights_count_in_the_total_and_not_in_what_is_logged():
         return factor * len(completion)
 
     given = [lambda: 1, lambda: 2, functools.partial(times, 3)]
-    [score] = scored(given, ["7"], functions=["exact"], weights=[1.0, 10.0, 0.0, -0.5])
-    assert score == Score(9.5, {"exact": 1, "lambda": 1, "lambda_2": 2, "times": 3})
+    [score] = scores(given, ["7"], functions=["exact"], weights=[1.0, 10.0, 0.0, -0.5])
+    assert score == (9.5, {"exact": 1, "lambda": 1, "lambda_2": 2, "times": 3})
 
 
 def test_an_environments_reward_is_added():
-    rewards = load_rewards(config_for("unused", reward={"functions": ["exact"], "weights": [2.0]}))
-    assert asyncio.run(scores(rewards, TASK, [episode("7", 0.5)])) == [Score(2.5, {"environment": 0.5, "exact": 1})]
+    assert scores(["exact"], ["7"], own_reward=0.5, weights=[2.0]) == [(2.5, {"environment": 0.5, "exact": 1})]
 
 
-def test_closures_need_no_pickling_and_share_their_state_from_call_to_call():
+def test_a_closure_needs_no_pickling_and_keeps_its_state_if_it_has_one_process():
     lock, seen = threading.Lock(), []
 
     def remembers(completion):
         with lock:
             seen.append(completion)
-        return 0
+        return len(seen)
 
-    assert totals([remembers, lambda: len(seen)], ["a", "b"]) == [3, 3]  # with the trial call
+    assert totals([remembers], ["a", "b"], batched=["remembers"]) == [2, 3]  # after the trial call
+
+
+COUNTED = """
+import asyncio, pathlib, time
+events = pathlib.Path(__file__).with_name("events")
+
+def note(event):
+    with events.open("a") as file:
+        print(event, file=file)
+
+def has_company():
+    return len(events.read_text().split()) >= 2 + {concurrency}
+
+def f(completion):
+    note(1)
+    while completion != "7" and not has_company():
+        time.sleep(0.05)
+    time.sleep(0.05)
+    note(-1)
+    return 1
+
+async def g(completion):
+    note(1)
+    while completion != "7" and not has_company():
+        await asyncio.sleep(0.05)
+    await asyncio.sleep(0.05)
+    note(-1)
+    return 1
+"""
+
+
+@pytest.mark.parametrize("name", "fg")
+@pytest.mark.parametrize(("settings", "most"), [({}, 16), ({"concurrency": 3}, 3)])
+def test_as_many_calls_run_at_once_as_concurrency_allows(written, tmp_path, name, settings, most):
+    assert totals(written(COUNTED.format(concurrency=most), name), ["a"] * 20, **settings) == [1] * 20
+    assert max(itertools.accumulate(map(int, (tmp_path / "events").read_text().split()))) == most
+
+
+@pytest.mark.parametrize("kind", ["def f(): return time.sleep(0.1) or 1", "async def f(): return await sleep(0.1, 1)"])
+def test_waiting_for_a_turn_is_not_part_of_the_time_limit(written, kind):
+    given, failures = written(f"import time\nfrom asyncio import sleep\n{kind}"), []
+    assert totals(given, ["a"] * 9, concurrency=1, timeout_s=0.6, failures=failures) == [1] * 9 and not failures
+
+
+def test_different_functions_run_side_by_side():
+    both = multiprocessing.Barrier(2)
+    given = [lambda completion: completion != "7" and both.wait(30) for _ in range(2)]
+    assert totals(given, concurrency=1) == [1]
+
+
+LOADS = """
+import functools, os, pathlib, time, torch
+
+@functools.cache
+def model():
+    with pathlib.Path(__file__).with_name("loads").open("a") as file:
+        print(os.getpid(), file=file)
+    return {model}
+
+{at_import}
+def f(): return time.sleep(0.1) or model() is not None
+def g(): return f()
+"""
+
+
+@pytest.mark.parametrize(
+    ("model", "at_import", "reason"),
+    [("torch.nn.Linear(2, 2)", "", "loads a model"), ("b'x' * 520_000_000", "model()", "loads 0.")],
+)
+def test_a_file_that_loads_something_large_does_so_once(written, tmp_path, model, at_import, reason):
+    given, plan = written(LOADS.format(model=model, at_import=at_import), "fg"), []
+    assert totals(given, ["a"] * 3, plan=plan) == [2] * 3 and len((tmp_path / "loads").read_text().split()) == 1
+    assert [f"(in one process, since its file {reason}" in line for line in plan] == [True, True]
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_a_function_of_a_file_is_neither_imported_nor_called_in_the_controller(written, kind):
+    given = written(f"import os\nassert os.getpid() != {os.getpid()}\n{kind} f(): return os.getpid()")
+    assert totals(given) not in ([os.getpid()], ["failed"])
+
+
+def test_a_call_that_fails_is_tried_again_and_reported_with_its_traceback():
+    calls = itertools.count(1)
+
+    def judge():
+        if next(calls) % 3:
+            raise ConnectionError("HTTP 500")
+        return 1
+
+    failures = []
+    assert totals([judge], concurrency=1, failures=failures) == [1] and len(failures) == 2
+    assert "HTTP 500" in str(failures[0]) and "line 1" in str(failures[0]) and "in judge" in failures[0].__notes__[0]
+    with pytest.raises(RewardError, match="a trial call"):
+        totals([judge], retries=1)
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+@pytest.mark.parametrize("harm", ["1 / 0", "None", "os._exit(1)", "sum(range(10**15))"])
+def test_a_bad_completion_fails_alone(written, kind, harm):
+    given = [*written(f"import os\n{kind} f(completion): return {harm} if completion == 'bad' else 1"), "length"]
+    assert totals(given, ["a", "bad", "b"], weights=[1.0, 0.0], timeout_s=0.5, retries=1) == [1, "failed", 1]
+
+
+def test_a_bad_completion_does_not_take_its_list_with_it_and_the_others_are_still_compared():
+    def rank(completions):
+        numbers = list(map(int, completions))
+        return [sorted(numbers).index(number) for number in numbers]
+
+    assert totals([rank], ["5", "bad", "3", "9"]) == [1, "failed", 0, 2]
 
 
 def test_an_async_callable_runs_in_the_callers_process_for_all_samples_at_once():
@@ -207,7 +343,7 @@ def test_trls_own_rewards_run_unchanged(prompt):
     given = ["trl.rewards:accuracy_reward", "trl.rewards:think_format_reward", get_soft_overlong_punishment(30, 20)]
     texts = [r"<think>x</think>\boxed{0.5}", r"\boxed{2}"]
     found = scored(given, texts, [Task(0, "", prompt, None, {"solution": r"$\frac{1}{2}$"})])
-    assert [list(score.by_name.values()) for score in found] == [[1, 1, pytest.approx(-0.85)], [0, 0, 0]]
+    assert [list(score.rewards.values()) for score in found] == [[1, 1, pytest.approx(-0.85)], [0, 0, 0]]
 
 
 def test_none_means_that_a_reward_does_not_apply_and_is_never_a_zero():
@@ -219,8 +355,8 @@ def test_none_means_that_a_reward_does_not_apply_and_is_never_a_zero():
     def letters(completions):
         return [-1.0 if text == "a" else None for text in completions]
 
-    found = scored([digits, letters], ["5", "a", "?"])
-    assert found == [Score(5, {"digits": 5, "digits/size": 3}), Score(-1, {"letters": -1}), Score(2, {})]
+    found = scores([digits, letters], ["5", "a", "?"])
+    assert found == [(5, {"digits": 5, "digits/size": 3}), (-1, {"letters": -1}), (2, {})]
 
 
 def test_a_verl_function_gets_what_verl_passes_and_may_return_a_dict():
@@ -229,15 +365,15 @@ def test_a_verl_function_gets_what_verl_passes_and_may_return_a_dict():
         return {"score": score, "acc": True, "pred": solution_str} if solution_str == "7" else 0.25
 
     task = Task(0, "", CHAT.prompt, "7", {"data_source": "gsm8k", "extra_info": {"index": 0}, "score": 9})
-    found = scored([compute_score], ["7", "8"], [task])
-    assert found == [Score(1, {"compute_score": 1, "compute_score/acc": 1}), Score(0.25, {"compute_score": 0.25})]
+    found = scores([compute_score], ["7", "8"], [task])
+    assert found == [(1, {"compute_score": 1, "compute_score/acc": 1}), (0.25, {"compute_score": 0.25})]
 
 
 @pytest.mark.parametrize("kind", ["def", "async def"])
 def test_a_reward_that_overruns_is_an_error_and_not_a_zero(written, kind):
     source = f"import re\n{kind} f(completion): return bool(re.match('(a+)+$', completion))"
-    with pytest.raises(RewardError, match=r"(?s)f did not finish within 0.5 s \(reward.timeout_s\).*line 1.*'aaa"):
-        scored(written(source), ["a" * 99 + "!"], timeout_s=0.5)
+    [found] = scored(written(source), ["a" * 99 + "!"], timeout_s=0.5, retries=0)
+    assert re.search(r"(?s)f did not finish within 0.5 s \(reward.timeout_s\).*line 1.*'aaa", found.error)
 
 
 def test_math_works_when_the_run_is_not_on_the_main_thread():

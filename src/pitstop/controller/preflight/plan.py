@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from pitstop.controller.preflight.servers import check_servers, check_spans, che
 from pitstop.controller.preflight.summary import shown, summary
 from pitstop.controller.preflight.unused_columns import unused_columns
 from pitstop.errors import InputError
+from pitstop.fleet.left_out import LeftOut
+from pitstop.fleet.pool import Fleet
 from pitstop.launch.addresses import host_for
 from pitstop.launch.interpreters import check_interpreter
 from pitstop.launch.placement import Placement, place, this_machine
@@ -27,17 +30,22 @@ from pitstop.refit import RefitError, transports
 from pitstop.refit.net.hosts import is_loopback
 from pitstop.refit.publisher import check_options
 from pitstop.report.trackers import check_trackers
-from pitstop.rollout.environment import Environment
+from pitstop.rollout.client import WorkerPlan
+from pitstop.rollout.pool import RolloutPool
+from pitstop.rollout.prompter import Prompter
 from pitstop.run_folder import check_writable
 from pitstop.tasks.data.dataset import read_tasks
 from pitstop.tasks.rewards.function import Source
-from pitstop.tasks.rewards.reward import Reward, load_rewards, parameters_of
+from pitstop.tasks.rewards.reward import Reward, close_rewards, load_rewards, parameters_of
 from pitstop.tasks.task import Task
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Holds all that is loaded and decided for a run before any process starts."""
+    """Holds all that is loaded and decided for a run before its trainer and engines start.
+
+    It also holds the processes in which rewards were tried, and those that fork more. `close` ends them.
+    """
 
     config: Config  # with its device, dtype and transport resolved
     trainer: type[TrainerBackend]
@@ -47,7 +55,8 @@ class Plan:
     placement: Placement
     host: str
     model: ModelInfo
-    environment: Environment
+    prompter: Prompter
+    workers: WorkerPlan
     tasks: list[Task]
     held_out: list[Task]
     context: int  # the most tokens that a request can come to
@@ -55,14 +64,40 @@ class Plan:
     reward_parameters: set[str]  # every name that they take
     summary: dict[str, str]  # for the user to read
 
+    def rollout_pool(self, fleet: Fleet, teachers: Fleet | None, logs: Path, say: Callable[[str], None]) -> RolloutPool:
+        """Returns the run's pool. A plan can have only one, since leaving that ends the workers' nursery."""
+        return RolloutPool(
+            self.config,
+            prompter=self.prompter,
+            workers=self.workers,
+            rewards=self.rewards,
+            fleet=fleet,
+            teachers=teachers,
+            left_out=LeftOut(self.tasks, say),
+            logs=logs,
+            say=say,
+        )
+
+    def close(self) -> None:
+        self.workers.nursery.close()
+        close_rewards(self.rewards)
+
 
 def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run, rewards: Sequence[Source] = ()) -> Plan:
     """Returns the plan, or raises InputError for the first thing that cannot work.
 
-    The quick checks come first. `run` should use the training's event loop: a reward may bind a client to it.
+    The quick checks come first. Call it before the run has its lock, sockets and threads, since it forks.
+    `run` should use the training's event loop: an async function among `rewards` may bind a client to it.
 
     `rewards` follow those that `reward.functions` names, and displace its default.
     """
+    with ExitStack() as on_error:
+        plan = _plan(asked, run, rewards, on_error)
+        on_error.pop_all()
+    return plan
+
+
+def _plan(asked: Config, run: Callable[[Coroutine], Any], rewards: Sequence[Source], on_error: ExitStack) -> Plan:
     if rewards and "functions" not in asked.reward.model_fields_set:
         asked = asked.model_copy(update={"reward": asked.reward.model_copy(update={"functions": []})})
     if asked.trainer.ranks:  # an evaluation has none
@@ -74,8 +109,10 @@ def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run, rewa
     engine = find_backend("engine", asked.engine.backend)
     launcher = find_backend("launcher", asked.cluster.launcher)
     loaded = load_rewards(asked, rewards)
+    on_error.callback(close_rewards, loaded)
     tasks = read_tasks(asked.data.train, asked.data, lambda: run(parameters_of(loaded)))
     held_out = read_tasks(asked.data.eval, asked.data, lambda: run(parameters_of(loaded))) if asked.data.eval else []
+    reward_parameters = run(parameters_of(loaded))  # first, so that functions of one large file share its process
     for reward in loaded:
         for some in filter(None, (tasks, held_out)):
             run(reward.check(some))
@@ -101,12 +138,14 @@ def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run, rewa
     teacher, teachers_context = checked_teacher(config, model)
     check_spans(engine, placement.replicas, "engine")
     check_spans(teacher, placement.teachers, "teacher")
-    environment = Environment(config, model)
+    workers = run(WorkerPlan.of(config, model))
+    on_error.callback(workers.nursery.close)
+    prompter = Prompter(config, model, workers.tool_schemas)
     context = min(filter(None, [model.context, teachers_context]), default=None)
-    tasks, on_tasks, longest = fitting_tasks(tasks, config, environment, model, context)
-    held_out, on_held_out, longest_held_out = fitting_tasks(held_out, config, environment, model, context)
+    tasks, on_tasks, longest = fitting_tasks(tasks, config, prompter, model, context)
+    held_out, on_held_out, longest_held_out = fitting_tasks(held_out, config, prompter, model, context)
     one_reply = max(longest, longest_held_out) + config.rollout.max_tokens
-    prompt = shown(environment.renderer.text(tasks[0]))
+    prompt = shown(prompter.renderer.text(tasks[0]))
     on_data = {"tasks": on_tasks, "held out": on_held_out, "prompt": prompt, "unused": unused}
     return Plan(
         config=config,
@@ -117,13 +156,14 @@ def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run, rewa
         placement=placement,
         host=host,
         model=model,
-        environment=environment,
+        prompter=prompter,
+        workers=workers,
         tasks=tasks,
         held_out=held_out,
-        context=min(one_reply, environment.context_tokens) if environment.plain else environment.context_tokens,
+        context=min(one_reply, prompter.context_tokens) if prompter.plain else prompter.context_tokens,
         rewards=loaded,
-        reward_parameters=run(parameters_of(loaded)),
-        summary=summary(asked, config, model, placement, list(map(str, loaded)), on_data),
+        reward_parameters=reward_parameters,
+        summary=summary(asked, config, model, placement, list(map(str, loaded)), str(workers), on_data),
     )
 
 

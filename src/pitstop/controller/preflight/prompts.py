@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pitstop.config.schema import Config
 from pitstop.errors import InputError
 from pitstop.models.huggingface import ModelInfo
-from pitstop.rollout.environment import Environment
+from pitstop.rollout.prompter import Prompter
 from pitstop.tasks.task import Task
 
 SAMPLE = 10_000  # of more tasks, so many are rendered, with the longest of each kind and any that could be too long
@@ -14,22 +14,22 @@ _BATCH = 256
 
 
 def fitting_tasks(
-    tasks: list[Task], config: Config, environment: Environment, model: ModelInfo, context: int | None
+    tasks: list[Task], config: Config, prompter: Prompter, model: ModelInfo, context: int | None
 ) -> tuple[list[Task], str, int]:
     """Returns the tasks within data.max_prompt_tokens, a line on them all for the user to read, and the most tokens
     that one of those tasks' prompts can have."""
     if not tasks:
         return [], "none", 0
     cap = config.data.max_prompt_tokens or math.inf
-    fits, reason = _longest_that_fits(config, environment, context)
+    fits, reason = _longest_that_fits(config, prompter, context)
     sample = range(0, len(tasks), math.ceil(len(tasks) / SAMPLE))
-    kinds, sizes = list(map(environment.renderer.kind, tasks)), [_size(task, environment) for task in tasks]
+    kinds, sizes = list(map(prompter.renderer.kind, tasks)), [_size(task, prompter) for task in tasks]
     longest = {kinds[place]: place for place in sorted(range(len(tasks)), key=lambda place: (sizes[place], -place))}
-    lengths = dict(_measured(tasks, sorted({*sample, *longest.values()}), environment, model))
+    lengths = dict(_measured(tasks, sorted({*sample, *longest.values()}), prompter, model))
     mean = sum(lengths[place] for place in sample) / len(sample)
     bounds = _bounds(kinds, sizes, lengths)
     in_doubt = [place for place, most in bounds.items() if most > min(fits, cap)]
-    lengths.update(_measured(tasks, in_doubt, environment, model))
+    lengths.update(_measured(tasks, in_doubt, prompter, model))
     shortest = min(lengths.values())
     distinct = len({hash((kind, task.system, str(task.prompt))) for kind, task in zip(kinds, tasks, strict=True)})
     sampled = f", in a sample of {len(sample):,}" if len(sample) < len(tasks) else ""
@@ -53,12 +53,12 @@ def fitting_tasks(
 
 
 def _measured(
-    tasks: list[Task], places: Sequence[int], environment: Environment, model: ModelInfo
+    tasks: list[Task], places: Sequence[int], prompter: Prompter, model: ModelInfo
 ) -> Iterator[tuple[int, int]]:
     vocabulary = model.config.vocab_size
     for start in range(0, len(places), _BATCH):
         batch = places[start : start + _BATCH]
-        prompts = environment.renderer.render_all([tasks[place] for place in batch])
+        prompts = prompter.renderer.render_all([tasks[place] for place in batch])
         for place, tokens in zip(batch, (prompt.tokens for prompt in prompts), strict=True):
             if not tokens or max(tokens) >= vocabulary:
                 where = tasks[place].where
@@ -66,10 +66,10 @@ def _measured(
             yield place, len(tokens)
 
 
-def _size(task: Task, environment: Environment) -> int:
+def _size(task: Task, prompter: Prompter) -> int:
     """Returns the bytes of a task's text."""
     try:
-        return sum(len((message.get("content") or "").encode()) for message in environment.renderer.messages(task))
+        return sum(len((message.get("content") or "").encode()) for message in prompter.renderer.messages(task))
     except UnicodeEncodeError as error:
         raise InputError(f"{task.where}: cannot tokenise the prompt: {error}") from None
 
@@ -85,8 +85,8 @@ def _bounds(kinds: list[int], sizes: list[int], lengths: dict[int, int]) -> dict
     return {place: size + added[kinds[place]] for place, size in enumerate(sizes) if place not in lengths}
 
 
-def _longest_that_fits(config: Config, environment: Environment, context: int | None) -> tuple[int, str]:
-    episode, reply = environment.context_tokens, config.rollout.max_tokens
+def _longest_that_fits(config: Config, prompter: Prompter, context: int | None) -> tuple[int, str]:
+    episode, reply = prompter.context_tokens, config.rollout.max_tokens
     if context and context - reply < episode:
         return context - reply, f"rollout.max_tokens = {reply} in the model's {context} tokens"
     return episode - 1, f"a reply in a context of {episode} (environment.max_tokens, or else the model's)"

@@ -14,7 +14,13 @@ _INDENT = " " * 10  # as wide as the labels
 
 
 def summary(
-    asked: Config, config: Config, model: ModelInfo, placement: Placement, rewards: list[str], data: dict[str, str]
+    asked: Config,
+    config: Config,
+    model: ModelInfo,
+    placement: Placement,
+    rewards: list[str],
+    workers: str,
+    data: dict[str, str],
 ) -> dict[str, str]:
     """Returns the text for each label. `data` holds the lines on the tasks."""
     rollout, environment = config.rollout, config.environment
@@ -26,6 +32,7 @@ def summary(
         "rewards": " + ".join(rewards),
         "steps": f"{config.steps} of {config.algorithm.name}, each {rollout.prompts} prompts x {rollout.samples} "
         f"samples x up to {rollout.max_tokens} tokens",
+        "rollout": workers,
         "trainer": _trainer(config.trainer, placement),
         "engine": _servers(config.engine, placement.replicas, placement),
         "teacher": "",

@@ -73,7 +73,7 @@ def _has_same_tasks(plan: Plan, data: dict[str, Any], digest: str, say: Callable
 def _length_then(plan: Plan, task: Task, prompt: Any) -> int:
     prompt = prompt if isinstance(prompt, str) else task.prompt
     bare = replace(task, prompt=prompt, system=None, tools=(), template_args={})
-    return len(plan.environment.renderer.render(bare).tokens)
+    return len(plan.prompter.renderer.render(bare).tokens)
 
 
 def _stored_config(run: Path) -> dict[str, Any]:

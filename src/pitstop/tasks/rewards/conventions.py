@@ -10,19 +10,10 @@ from typing import Any, Self
 
 from pitstop.config.schema import Config
 from pitstop.tasks.data.table import plain
-from pitstop.tasks.task import Message, Task, messages_of
+from pitstop.tasks.episode import Episode
+from pitstop.tasks.task import Task, messages_of
+from pitstop.trajectory import joined
 from pitstop.user_code import as_number
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """Holds what rewards see of an episode."""
-
-    completion: str
-    stopped: bool
-    transcript: list[Message]
-    ids: list[int]  # all that were sampled
-    version: int  # of the weights that sampled the last
 
 
 @dataclass(frozen=True)
@@ -63,34 +54,41 @@ class Signature:
         return {name: value for name, value in offered.items() if self.takes_all or name in self.takes}
 
 
-def arguments_for_one(signature: Signature, task: Task, attempt: Attempt) -> dict[str, Any]:
+def arguments_for_one(signature: Signature, episode: Episode) -> dict[str, Any]:
     """Returns the arguments on offer to a function that scores one completion."""
-    columns = _columns(task)
-    ours = {"completion": attempt.completion, "prompt": task.prompt, "answer": task.answer, "stopped": attempt.stopped}
+    task, columns = episode.task, _columns(episode.task)
+    ours = {"completion": episode.completion, "prompt": task.prompt, "answer": task.answer, "stopped": episode.stopped}
     # A column wins over these two: datasets of meetings and of speech have a transcript.
-    unless_a_column = {"transcript": attempt.transcript, "completion_tokens": len(attempt.ids)}
+    unless_a_column = {"transcript": episode.messages, "completion_tokens": episode.sampled_count}
     offered = ours | unless_a_column | columns | ours  # ours come first in error messages, and win over columns
     if "solution_str" not in signature.takes:
         return offered
     # verl passes no column, so none may displace a default such as `score=1.0`.
     return {name: value for name, value in offered.items() if name in signature.needs} | {
         "data_source": columns.get("data_source"),
-        "solution_str": attempt.completion,
+        "solution_str": episode.completion,
         "ground_truth": task.answer,
         "extra_info": columns.get("extra_info") or {},
     }
 
 
-def arguments_for_group(task: Task, attempts: Sequence[Attempt], config: Config, as_messages: bool) -> dict[str, Any]:
-    """Returns the arguments that TRL's GRPOTrainer passes, except those of a `TrlLog`."""
-    as_messages = as_messages or not isinstance(task.prompt, str)
-    columns = {"answer": task.answer} | _columns(task)
+def arguments_for_list(episodes: Sequence[Episode], config: Config, as_messages: bool) -> dict[str, Any]:
+    """Returns the arguments that TRL's GRPOTrainer passes, except those of a `TrlLog`. The ids are still arrays."""
+    rows, prompts, completions = [], [], []
+    for episode in episodes:
+        task = episode.task
+        is_chat = as_messages or not isinstance(task.prompt, str)
+        rows.append({"answer": task.answer} | _columns(task))
+        prompts.append(messages_of(task, config.data.system) if is_chat else task.prompt)
+        completions.append(episode.messages if is_chat else episode.completion)
+    names = dict.fromkeys(name for row in rows for name in row if name not in ("prompt", "completion"))
+    version = episodes[-1].segments[-1].spans[-1].version
     return {
-        **{name: [value] * len(attempts) for name, value in columns.items() if name not in ("prompt", "completion")},
-        "prompts": [messages_of(task, config.data.system) if as_messages else task.prompt] * len(attempts),
-        "completions": [attempt.transcript if as_messages else attempt.completion for attempt in attempts],
-        "completion_ids": [attempt.ids for attempt in attempts],
-        "trainer_state": SimpleNamespace(global_step=attempts[-1].version, max_steps=config.steps),
+        **{name: [row.get(name) for row in rows] for name in names},
+        "prompts": prompts,
+        "completions": completions,
+        "completion_ids": [joined([part.sampled_tokens for part in episode.segments]) for episode in episodes],
+        "trainer_state": SimpleNamespace(global_step=version, max_steps=config.steps),
     }
 
 

@@ -1,4 +1,4 @@
-"""One reward function, in the process that has loaded it. Whatever it does wrong becomes a RewardError."""
+"""Calls a reward function in the process that has loaded it. Whatever it does wrong becomes a RewardError."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -8,10 +8,11 @@ from typing import Any
 
 from pitstop.config.schema import Config
 from pitstop.errors import InputError, RewardError
+from pitstop.tasks.clock import Cancelled, Clock, Overdue
 from pitstop.tasks.forks import awaited
 from pitstop.tasks.rewards.built_in import NAMES, built_in, is_built_in
 from pitstop.tasks.rewards.conventions import RewardValue, Signature, TrlLog, reward_value_of, reward_values_of
-from pitstop.user_code import described, load_function
+from pitstop.user_code import described, load_function, with_traceback
 
 Source = str | Callable[..., Any]  # as `reward.functions` names it, or the function itself
 
@@ -29,6 +30,8 @@ def label_of(source: Source) -> str:
 
 
 class RewardFunction:
+    """Loads one reward function, calls it, and reads its result."""
+
     def __init__(self, source: Source, config: Config) -> None:
         self._label = label_of(source)
         if isinstance(source, str) and is_built_in(source):
@@ -36,16 +39,13 @@ class RewardFunction:
         else:
             self._function, self._check_answer = _load(source) if isinstance(source, str) else source, None
         try:
-            self._signature = Signature.of(self._function)
+            self.signature = Signature.of(self._function)
         except ValueError:
             raise RewardError(f"{self._label} has no signature; wrap it in a function with named arguments") from None
 
-    def describe(self) -> tuple[Signature, bool]:
-        """Its signature, and whether it checks answers."""
-        return self._signature, self._check_answer is not None
-
     def check_answers(self, answers: Sequence[tuple[str, Any]]) -> None:
-        assert self._check_answer
+        if not self._check_answer:
+            return
         for where, answer in answers:
             try:
                 self._check_answer(answer)
@@ -58,28 +58,59 @@ class RewardFunction:
             result = awaited(self._start(arguments, log))
         return self._values(result, log)
 
-    async def call_async(self, arguments: dict[str, Any], size: int) -> list[RewardValue | None]:
+    async def call_async(self, arguments: dict[str, Any], size: int, limit_s: float) -> list[RewardValue | None]:
         log = TrlLog(size)
-        with self._blamed():
-            result = await self._start(arguments, log)
-        return self._values(result, log)
+
+        async def call() -> Any:
+            with self._blamed():
+                return await self._start(arguments, log)
+
+        try:
+            return self._values(await Clock(limit_s).run(call()), log)
+        except Overdue as error:
+            raise RewardError(f"{self._label} {error} (reward.timeout_s)") from None
+        except Cancelled as error:
+            raise RewardError(f"{self._label} {error}") from None
 
     def _start(self, arguments: dict[str, Any], log: TrlLog) -> Any:
-        logging = self._signature.chosen(log.arguments) if self._signature.is_trl else {}
-        return self._function(**arguments | logging)
+        if self.signature.is_trl:
+            arguments = arguments | self.signature.chosen(log.arguments)
+            if "completion_ids" in arguments:  # they travel as arrays
+                arguments["completion_ids"] = [ids.tolist() for ids in arguments["completion_ids"]]
+        return self._function(**arguments)
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:
         try:
             yield
         except (Exception, SystemExit) as error:
-            raise RewardError(f"{self._label} raised {described(error, self._function)}") from None
+            blame = RewardError(f"{self._label} raised {described(error, self._function)}")
+            raise with_traceback(blame, error) from None
 
     def _values(self, result: Any, log: TrlLog) -> list[RewardValue | None]:
         try:
-            return reward_values_of(result, log) if self._signature.is_trl else [reward_value_of(result, {})]
+            return reward_values_of(result, log) if self.signature.is_trl else [reward_value_of(result, {})]
         except ValueError as error:
             raise RewardError(f"{self._label} returned {result!r:.60}, which {error}") from None
+
+
+class RewardFunctions:
+    """Answers the calls to a reward's process. It loads a function, given by its place, when it is first asked for."""
+
+    def __init__(self, sources: Sequence[Source], config: Config) -> None:
+        self._loaded = functools.cache(lambda index: RewardFunction(sources[index], config))
+
+    def signature(self, index: int) -> Signature:
+        return self._loaded(index).signature
+
+    def check_answers(self, index: int, answers: Sequence[tuple[str, Any]]) -> None:
+        self._loaded(index).check_answers(answers)
+
+    def call(self, index: int, *call: Any) -> list[RewardValue | None]:
+        return self._loaded(index).call(*call)
+
+    async def call_async(self, index: int, *call: Any) -> list[RewardValue | None]:
+        return await self._loaded(index).call_async(*call)
 
 
 def _load(spec: str) -> Callable[..., Any]:

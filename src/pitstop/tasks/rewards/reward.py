@@ -1,53 +1,52 @@
-"""A run's rewards: checks them against the tasks, and calls them under the time limit.
+"""Holds a run's rewards: checks them against the tasks, and scores episodes with them, trying again after a failure.
 
-Plain functions share one process, which alone imports their files, so that a model they load is loaded once and is
-not forked. Async functions run on the controller's event loop.
+Each function has one `Reward`, in the controller, so `reward.concurrency` holds over all rollout workers.
 """
 
-import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pitstop.concurrency import together
+from pitstop.concurrency import retried, together
 from pitstop.config.schema import Config
 from pitstop.errors import RewardError
-from pitstop.tasks.clock import Cancelled, Clock, Overdue
-from pitstop.tasks.forks import Died, Forks
-from pitstop.tasks.rewards.conventions import (
-    Attempt,
-    RewardValue,
-    Signature,
-    TrlLog,
-    arguments_for_group,
-    arguments_for_one,
-)
-from pitstop.tasks.rewards.function import RewardFunction, Source, label_of, name_of
+from pitstop.tasks.episode import ENVIRONMENT, Episode
+from pitstop.tasks.forks import Nursery
+from pitstop.tasks.rewards.conventions import RewardValue, Signature, TrlLog, arguments_for_list, arguments_for_one
+from pitstop.tasks.rewards.function import RewardFunctions, Source, label_of, name_of
+from pitstop.tasks.rewards.runner import ProcessLostError, RewardRunner
 from pitstop.tasks.task import Task
+from pitstop.trajectory import Sample, Trajectory
 
-ENVIRONMENT = "environment"  # the name of what an environment returns
+Result = RewardValue | RewardError | None  # for one episode; None where the reward does not apply
+Report = Callable[[RewardError], None]  # gets the error of each call that fails
 
 
 class Reward:
-    def __init__(self, name: str, weight: float, source: Source, config: Config, in_fork: Callable[..., Any]) -> None:
-        self.name, self.weight = name, weight
-        self._source, self._config, self._in_fork = source, config, in_fork
-        self._label = label_of(source)
-        self._description: tuple[Signature, bool] | None = None
+    """Scores episodes with one function. A call that fails costs as few episodes as it can."""
+
+    def __init__(self, name: str, weight: float, runner: RewardRunner, config: Config) -> None:
+        self.name, self.weight, self.runner = name, weight, runner
+        self.takes_batches = False  # a call should get the episodes of many tasks; `check` finds that out
+        self._config, self._label = config, runner.label
         self._as_messages = False
 
     def __str__(self) -> str:
-        return self.name if self.weight == 1 else f"{self.weight:g} x {self.name}"
+        text = self.name if self.weight == 1 else f"{self.weight:g} x {self.name}"
+        if self.takes_batches:
+            return f"{text} (whole batches, in one process)"
+        if self.runner.batched:
+            return f"{text} (in one process)"
+        return f"{text} (in one process, since its file {self.runner.large})" if self.runner.large else text
 
     async def signature(self) -> Signature:
         """Returns what the function takes. The first call imports its file."""
-        return (await self._described())[0]
+        return await self.runner.signature()
 
     async def check(self, tasks: Sequence[Task]) -> None:
         """Refuses tasks that lack what the function needs, then tries it on the first, with the answer as its reply."""
-        signature, checks_answers = await self._described()
-        text = "42" if tasks[0].answer is None else str(tasks[0].answer)
-        trial = Attempt(text, True, [{"role": "assistant", "content": text}], ids=[0], version=0)
-        offered = [*self._offered(signature, tasks[0], [trial]), *(TrlLog(0).arguments if signature.is_trl else ())]
+        signature, trial = await self.signature(), _trial_of(tasks[0])
+        offered = [*self._offered(signature, [trial]), *(TrlLog(0).arguments if signature.is_trl else ())]
         if missing := sorted(signature.needs.difference(offered)):
             raise RewardError(
                 f"{self._label} takes {', '.join(missing)}, which {tasks[0].where} does not have; "
@@ -61,71 +60,90 @@ class Reward:
                 f"{self._label} needs an answer, and {lacking[0].where} has none; "
                 f"data.answer_column can name one of {', '.join(lacking[0].columns)}"
             )
-        if checks_answers:
-            await self._untimed(RewardFunction.check_answers, [(task.where, task.answer) for task in tasks])
-        await self._try(signature, tasks[0], trial)
+        await self.runner.check_answers([(task.where, task.answer) for task in tasks])
+        self.runner.join_a_large_neighbour()
+        await self._try(signature, trial)
+        await self.runner.look_for_a_model()
+        self.takes_batches = self.runner.batched and signature.is_trl
 
-    async def __call__(self, task: Task, attempts: Sequence[Attempt]) -> list[RewardValue | None]:
-        """None where the reward does not apply."""
+    async def score(self, groups: Sequence[Sequence[Episode]], report: Report) -> list[Result]:
+        """Returns a result for each episode, one group after another. An error is that of the last retry."""
+        groups, episodes = list(filter(None, groups)), list(itertools.chain(*groups))
+        if not (await self.signature()).is_trl:
+            return _flat(await together(self._settled([episode], report) for episode in episodes))
+        if len(groups) > 1:
+            try:
+                return list(await self._call(episodes, len(groups) * self._config.reward.timeout_s))
+            except RewardError as error:
+                report(error)
+        return _flat(await together(self._score_group(group, report) for group in groups))
+
+    async def _score_group(self, group: Sequence[Episode], report: Report) -> list[Result]:
+        """Scores a list. If that keeps failing, it finds the episodes that fail alone, and leaves only those out.
+
+        The others are then scored together again, because the function may compare them.
+        """
+        results = await self._settled(group, report)
+        if len(group) == 1 or not isinstance(results[0], RewardError):
+            return results
+        alone = _flat(await together(self._settled([episode], report, retries=0) for episode in group))
+        found = dict(zip(group, alone, strict=True))
+        if sound := [episode for episode in group if not isinstance(found[episode], RewardError)]:
+            found.update(zip(sound, await self._settled(sound, report), strict=True))
+        return list(found.values())
+
+    async def _settled(self, episodes: Sequence[Episode], report: Report, retries: int | None = None) -> list[Result]:
+        """Makes one call, with its retries. If they all fail, each episode gets the error."""
+        alone = False
+
+        async def attempt() -> list[RewardValue | None]:
+            nonlocal alone
+            try:
+                return await self._call(episodes, self._config.reward.timeout_s, alone)
+            except ProcessLostError:  # any of the async calls in that process may have been the cause
+                alone = True
+                raise
+
+        try:
+            retries = self._config.reward.retries if retries is None else retries
+            return list(await retried(attempt, RewardError, retries, report))
+        except RewardError as error:
+            return [error] * len(episodes)
+
+    async def _call(self, episodes: Sequence[Episode], limit_s: float, alone: bool = False) -> list[RewardValue | None]:
         signature = await self.signature()
-        calls = [attempts] if signature.is_trl else [[attempt] for attempt in attempts]
-        return [each for some in await together(self._call(signature, task, call) for call in calls) for each in some]
+        arguments = signature.chosen(self._offered(signature, episodes))
+        try:
+            return await self.runner.call(arguments, len(episodes), limit_s, alone)
+        except RewardError as error:
+            others = f" and {len(episodes) - 1} more" if len(episodes) > 1 else ""
+            where = f"{episodes[0].task.where} with the completion {episodes[0].completion!r:.200}{others}"
+            located = type(error)(f"{error}\n  on {where}")
+            for note in getattr(error, "__notes__", ()):
+                located.add_note(note)
+            raise located from None
 
-    async def _try(self, signature: Signature, task: Task, trial: Attempt) -> None:
+    async def _try(self, signature: Signature, trial: Episode) -> None:
         """A TRL function that was written for conversations gets them, even if the prompts are text."""
         failures = []
-        may_change = signature.is_trl and isinstance(task.prompt, str) and not self._as_messages
+        may_change = signature.is_trl and isinstance(trial.task.prompt, str) and not self._as_messages
         for as_messages in [False, True] if may_change else [self._as_messages]:
             self._as_messages = as_messages
-            try:
-                await self._call(signature, task, [trial])
+            [result] = await self._settled([trial], lambda _: None)
+            if not isinstance(result, RewardError):
                 return
-            except RewardError as error:
-                failures.append(str(error))
+            failures.append(str(result))
         problems = "\nGiven messages in place of text, ".join(dict.fromkeys(failures))
         raise RewardError(f"{problems}\n  (a trial call before training)")
 
-    async def _call(self, signature: Signature, task: Task, attempts: Sequence[Attempt]) -> list[RewardValue | None]:
-        call = signature.chosen(self._offered(signature, task, attempts)), len(attempts)
-        limit_s = self._config.reward.timeout_s
-        try:
-            if signature.is_async:
-                return await Clock(limit_s).run(self._here.call_async(*call))
-            return await self._in_fork(limit_s, RewardFunction.call, *call)
-        except Overdue as error:
-            problem = f"{self._label} {error} (reward.timeout_s)"
-        except Died as error:
-            problem = f"{self._label} did not return: {error}"
-        except RewardError as error:
-            problem = str(error)
-        except Cancelled as error:
-            problem = f"{self._label} {error}"
-        others = f" and {len(attempts) - 1} more" if len(attempts) > 1 else ""
-        raise RewardError(f"{problem}\n  on {task.where} with the completion {attempts[0].completion!r:.200}{others}")
-
-    def _offered(self, signature: Signature, task: Task, attempts: Sequence[Attempt]) -> dict[str, Any]:
+    def _offered(self, signature: Signature, episodes: Sequence[Episode]) -> dict[str, Any]:
         if signature.is_trl:
-            return arguments_for_group(task, attempts, self._config, self._as_messages)
-        return arguments_for_one(signature, task, attempts[0])
-
-    async def _described(self) -> tuple[Signature, bool]:
-        self._description = self._description or await self._untimed(RewardFunction.describe)
-        return self._description
-
-    async def _untimed(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        """Importing a file may download a model, and there may be millions of answers to check."""
-        try:
-            return await self._in_fork(None, method, *arguments)
-        except Died as error:
-            raise RewardError(f"{self._label} could not be loaded: {error}") from None
-
-    @functools.cached_property
-    def _here(self) -> RewardFunction:
-        return RewardFunction(self._source, self._config)
+            return arguments_for_list(episodes, self._config, self._as_messages)
+        return arguments_for_one(signature, episodes[0])
 
 
 def load_rewards(config: Config, given: Sequence[Source] = ()) -> list[Reward]:
-    """Those of `reward.functions`, then those `given`. Nothing is imported until a reward is checked or called."""
+    """Returns those of `reward.functions`, then those `given`. Nothing is imported until one is checked or called."""
     if odd := [source for source in given if not (isinstance(source, str) or callable(source))]:
         raise RewardError(f"a reward is a function or the name of one, not {odd[0]!r:.60}")
     sources = [*config.reward.functions, *given]
@@ -136,24 +154,38 @@ def load_rewards(config: Config, given: Sequence[Source] = ()) -> list[Reward]:
         raise RewardError(
             f"reward.weights has {len(weights)} for {len(sources)} rewards ({', '.join(names)}); give one for each"
         )
+    if unknown := [name for name in config.reward.batched if name not in names]:
+        raise RewardError(f"reward.batched names {unknown[0]!r}, but the rewards are: {', '.join(names) or 'none'}")
     if not sources:
         return []
-    loaded = functools.cache(lambda index: RewardFunction(sources[index], config))
-    fork = Forks(lambda index, method, *arguments: method(loaded(index), *arguments), size=1)
+    nursery, runners = Nursery(lambda _: RewardFunctions(sources, config)), list[RewardRunner]()
+    for name, source in zip(names, sources, strict=True):
+        runners.append(RewardRunner(source, config, name in config.reward.batched, nursery, runners))
+    return [Reward(*parts, config) for parts in zip(names, weights, runners, strict=True)]
 
-    def in_fork(index: int, limit_s: float | None, *call: Any) -> Any:
-        return fork.call(limit_s, index, *call)
 
-    return [
-        Reward(name, weight, source, config, functools.partial(in_fork, index))
-        for index, (name, weight, source) in enumerate(zip(names, weights, sources, strict=True))
-    ]
+def close_rewards(rewards: Sequence[Reward]) -> None:
+    """Ends the rewards' processes. Calls in flight are killed, and idle processes may clean up."""
+    for reward in rewards:
+        reward.runner.kill_calls()
+    for reward in rewards:
+        reward.runner.close()
 
 
 async def parameters_of(rewards: Sequence[Reward]) -> set[str]:
     """Returns every name that the rewards take. It imports their files."""
     signatures = [await reward.signature() for reward in rewards]
     return {name for signature in signatures for name in signature.takes}
+
+
+def _trial_of(task: Task) -> Episode:
+    text = "42" if task.answer is None else str(task.answer)
+    segment = Trajectory.of([0], Sample.of([0], [0.0], [0]))
+    return Episode(task, [segment], text, [{"role": "assistant", "content": text}], stopped=True)
+
+
+def _flat(lists: Sequence[list[Result]]) -> list[Result]:
+    return list(itertools.chain(*lists))
 
 
 def _distinct(names: list[str], taken: list[str]) -> list[str]:

@@ -1,0 +1,51 @@
+"""Renders a run's first prompts, and knows the limits of its episodes. It runs none of the user's code."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+from pitstop.config.schema import Config
+from pitstop.errors import InputError
+from pitstop.models.huggingface import ModelInfo
+from pitstop.rollout.conversation import Bounds
+from pitstop.tasks.chat import Prompt, Renderer
+from pitstop.tasks.task import Task
+
+_CACHED_PROMPTS = 256  # the episodes of a group start together
+_MARGIN = 8  # tokens; a server may refuse a prompt that ends this close to the end of the model's context
+
+
+class Prompter:
+    """Turns tasks into prompts that describe the run's tools. The controller checks and measures tasks with it."""
+
+    def __init__(self, config: Config, model: ModelInfo, tool_schemas: Sequence[dict[str, Any]] = ()) -> None:
+        settings = config.environment
+        if settings.max_tokens and model.context and settings.max_tokens > model.context:
+            raise InputError(f"environment.max_tokens is {settings.max_tokens}, but the model takes {model.context}")
+        self.plain = not (settings.function or settings.tools)  # an episode is one reply
+        served = (model.context or sys.maxsize) - (0 if self.plain else _MARGIN)
+        self.context_tokens = context = min(served, settings.max_tokens or served)
+        self._bounds = Bounds(settings.max_turns, config.rollout.max_tokens, context, settings.max_tool_tokens)
+        self.renderer = Renderer(
+            model, config.data.system, tool_schemas, config.data.template_args, multi_turn=not self.plain
+        )
+        self.stop_tokens = self.renderer.stop_tokens
+        self._prompts: OrderedDict[int, Prompt] = OrderedDict()
+
+    def prompt(self, task: Task) -> list[int]:
+        """Returns the first context. Raises InputError if it leaves no room for a reply."""
+        tokens = self._rendered(task).tokens
+        if self._bounds.room(tokens) < 1:
+            raise InputError(
+                f"{task.where}: the prompt's {len(tokens)} tokens leave no room for a reply in a context of "
+                f"{self._bounds.context_tokens} (environment.max_tokens, or else the model's)"
+            )
+        return tokens
+
+    def _rendered(self, task: Task) -> Prompt:
+        if id(task) not in self._prompts:
+            self._prompts[id(task)] = self.renderer.render(task)  # it holds the task, so the id cannot be reused
+            if len(self._prompts) > _CACHED_PROMPTS:
+                self._prompts.popitem(last=False)
+        return self._prompts[id(task)]
