@@ -48,7 +48,7 @@ class Script:
 
     async def __call__(self, context, max_tokens):
         reply = self.replies[turn := len(self.asked)]
-        self.asked.append(context)
+        self.asked.append(context.tolist())
         await asyncio.sleep(0)
         if isinstance(reply, Exception):
             raise reply

@@ -35,7 +35,7 @@ def play(environment):
         made, script = environment(source, model=model, **settings), Script(model, replies)
         episode = asyncio.run(made.play(task, script))
         given = list(map(turn_of, script.asked, script.samples))
-        assert list(turns_of(episode.segments)) == given and script.asked[0] == made.prompt(task)
+        assert list(turns_of(episode.segments)) == given and script.asked[0] == made.prompt(task).tolist()
         return episode, [model.tokenizer.decode(segment.tokens) for segment in episode.segments]
 
     return play

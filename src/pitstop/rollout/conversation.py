@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from pitstop.errors import InputError
 from pitstop.tasks.chat import Prompt, Renderer, reply_message, result_message
 from pitstop.tasks.clock import Clock
@@ -14,7 +16,7 @@ from pitstop.tasks.task import Message
 from pitstop.tasks.tools import Toolbox
 from pitstop.trajectory import Sample
 
-Generate = Callable[[list[int], int], Awaitable[Sample]]  # (context, max_tokens) -> one sample
+Generate = Callable[[np.ndarray, int], Awaitable[Sample]]  # (context, max_tokens) -> one sample
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Bounds:
     context_tokens: int
     tool_tokens: int
 
-    def room(self, context: list[int]) -> int:
+    def room(self, context: np.ndarray) -> int:
         return min(self.turn_tokens, self.context_tokens - len(context))
 
 

@@ -77,7 +77,7 @@ class RolloutPool:
 
     def probe(self, task: Task) -> list[int]:
         """Returns a prompt in the task's format. It lacks the task's text, which might be what crashes an engine."""
-        return self._prompter.prompt(replace(task, prompt="Hi"))
+        return self._prompter.prompt(replace(task, prompt="Hi")).tolist()
 
     def stepped(self) -> None:
         """Counts a training step for each replica in service."""

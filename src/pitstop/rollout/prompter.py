@@ -5,6 +5,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from pitstop.config.schema import Config
 from pitstop.errors import InputError
 from pitstop.models.huggingface import ModelInfo
@@ -33,7 +35,7 @@ class Prompter:
         self.stop_tokens = self.renderer.stop_tokens
         self._prompts: OrderedDict[int, Prompt] = OrderedDict()
 
-    def prompt(self, task: Task) -> list[int]:
+    def prompt(self, task: Task) -> np.ndarray:
         """Returns the first context. Raises InputError if it leaves no room for a reply."""
         tokens = self._rendered(task).tokens
         if self._bounds.room(tokens) < 1:

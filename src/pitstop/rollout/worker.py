@@ -128,11 +128,11 @@ class _Requests:
         self, ask: Callable[[GenerateRequest], Awaitable[list[Sample]]], params: SamplingParams, last_turn: bool
     ) -> None:
         self._ask, self._params, self._last_turn = ask, params, last_turn
-        self._unsent: dict[tuple[tuple[int, ...], int], tuple[list[int], asyncio.Task[list[Sample]]]] = {}
+        self._unsent: dict[tuple[bytes, int], tuple[list[int], asyncio.Task[list[Sample]]]] = {}
         self._replies: set[asyncio.Task[list[Sample]]] = set()
 
-    async def sample(self, draws: random.Random, context: list[int], max_tokens: int) -> Sample:
-        if (key := (tuple(context), max_tokens)) not in self._unsent:
+    async def sample(self, draws: random.Random, context: np.ndarray, max_tokens: int) -> Sample:
+        if (key := (context.tobytes(), max_tokens)) not in self._unsent:
             reply = asyncio.create_task(self._send(*key))  # it starts once the others have had their turn
             self._replies.add(reply)
             self._unsent[key] = [], reply
@@ -147,7 +147,7 @@ class _Requests:
     async def __aexit__(self, *_: object) -> None:
         await cancel(*self._replies)
 
-    async def _send(self, context: tuple[int, ...], max_tokens: int) -> list[Sample]:
+    async def _send(self, context: bytes, max_tokens: int) -> list[Sample]:
         seeds, _ = self._unsent.pop((context, max_tokens))
         params = self._params.limited_to(max_tokens)
-        return await self._ask(GenerateRequest(np.array(context), seeds, params, self._last_turn))
+        return await self._ask(GenerateRequest(np.frombuffer(context, np.int32), seeds, params, self._last_turn))

@@ -43,7 +43,7 @@ def test_a_prompt_is_rendered_once_and_a_prefill_is_continued(name):
     history = [turn("user", ' Say "a"\n\nor é. '), turn("assistant", "<think>Hm.</think>a"), USER]
     text = model.tokenizer.apply_chat_template(history, add_generation_prompt=True, tokenize=False)
     for prompt in (history, text, text.removeprefix("<bos>"), [turn("user", text)]):
-        assert renderer.render(task(prompt)).tokens == tokens_of(model, text)
+        assert renderer.render(task(prompt)).tokens.tolist() == tokens_of(model, text)
 
     prefilled = [USER, turn("assistant", "It is")]
     continued = model.tokenizer.apply_chat_template(prefilled, continue_final_message=True, tokenize=False)

@@ -60,7 +60,7 @@ def _measured(
         batch = places[start : start + _BATCH]
         prompts = prompter.renderer.render_all([tasks[place] for place in batch])
         for place, tokens in zip(batch, (prompt.tokens for prompt in prompts), strict=True):
-            if not tokens or max(tokens) >= vocabulary:
+            if not tokens.size or tokens.max() >= vocabulary:
                 where = tasks[place].where
                 raise InputError(f"{where}: the tokenizer's tokens do not fit the model; is it the model's own?")
             yield place, len(tokens)

@@ -1,32 +1,37 @@
 """Keeps the tokens of a conversation, so that the trainer gets exactly what the engine saw on each turn.
 
-The template renders the whole conversation for every turn, with a mark at the end of each reply. If the text before the
-last mark is what the model has seen and said, only the text after it is tokenised and appended. Otherwise the template
-has rewritten history, and a new segment starts.
+The template renders the conversation with a mark at the end of each reply. If the text before the last mark is what
+the model has seen and said, only the text after it is tokenised and appended. Otherwise the template has rewritten
+history, and a new segment starts. In a long conversation a `Window` gives the text that a turn appends, so that a turn
+costs only its own tokens.
 """
 
 import bisect
 import re
 from dataclasses import dataclass
 
+import numpy as np
+
 from pitstop.tasks.chat.codec import MARK
 from pitstop.tasks.chat.reply_format import ReplyFormat
 from pitstop.tasks.chat.template import FirstPrompt
+from pitstop.tasks.chat.window import Window
 from pitstop.tasks.task import Message
-from pitstop.trajectory import Sample, Trajectory
+from pitstop.trajectory import Sample, Trajectory, token_array
 
 _MARKS = re.compile(f"{MARK}(\\d+){MARK}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Prompt:
     """Holds what the model reads before one reply, as text and as tokens."""
 
     first: FirstPrompt  # the task's own, with which the conversation began
-    text: str  # as the template rendered it
+    text: str  # as the template rendered it; if `windowed`, only what follows the last prompt's
     begun: str  # the start of the reply that `text` already holds
-    tokens: list[int]
+    tokens: np.ndarray  # int32
     continues: bool = False  # the last segment is the start of `tokens`
+    windowed: bool = False
 
 
 class History:
@@ -37,11 +42,12 @@ class History:
         self._format, self._codec = reply_format, reply_format.codec
         self._first = first
         self._messages = list(first.messages)  # as the template gets them
-        self._sampled: set[int] = set()  # the places of the replies among them
+        self._sampled: list[int] = []  # the places of the replies among them
         self._replies: list[list[int]] = []  # without their stop tokens
         self._stop: list[int] = []  # of the last reply, unless it was cut off
-        self._asked = ""  # the text that the last reply followed
+        self._asked: list[str] = []  # the text that the last reply followed, in pieces
         self._said: Message = {}  # the last reply, with its thinking in its content
+        self._window = Window(reply_format.template, first, self._messages, self._sampled)
 
     def add(self, message: Message) -> None:
         """Adds a message that the model did not sample."""
@@ -51,14 +57,17 @@ class History:
 
     def next_prompt(self) -> Prompt:
         """Returns the prompt of the next reply, which continues the last segment if it can."""
+        if addition := self._window.addition(self._asked):
+            asked = self._asked[-1][len(self._asked[-1].rstrip()) :]
+            if (tokens := self._continued(asked, addition.text)) is not None:
+                return Prompt(self._first, addition.text, addition.begun, tokens, continues=True, windowed=True)
         if self._at_start():
             text, begun = self._first.text, self._first.begun
         else:
-            text, begun = self._format.template.later_prompt(self._first, self._messages, self._sampled)
-        if self.segments and (appended := self._after_last_reply(text)) is not None:
-            tokens = self.segments[-1].tokens.tolist() + self._after_stop(self._codec.encode(appended))
+            text, begun = self._format.template.later_prompt(self._first, self._messages, set(self._sampled))
+        if self.segments and (tokens := self._continued("".join(self._asked), text)) is not None:
             return Prompt(self._first, text, begun, tokens, continues=True)
-        return Prompt(self._first, text, begun, self._new_segment(text), continues=False)
+        return Prompt(self._first, text, begun, token_array(self._new_segment(text)), continues=False)
 
     def add_reply(self, prompt: Prompt, sample: Sample, message: Message) -> None:
         """Adds a sampled reply. `message` has its tool calls, and its other text from `prompt.begun` on."""
@@ -77,8 +86,11 @@ class History:
             self._said = self._codec.escape(message | {"content": message["content"].removeprefix(begun.strip())})
         else:
             self._said = {"role": "assistant", "content": self._codec.decode_escaped(body) + self._last_mark()}
-        self._asked = prompt.text
-        self._sampled.add(len(self._messages))
+        if prompt.windowed:
+            self._asked[-1:] = self._asked[-1].rstrip(), prompt.text
+        else:
+            self._asked = [prompt.text]
+        self._sampled.append(len(self._messages))
         self._messages.append(self._format.with_thinking(self._said, begun))
 
     def _at_start(self) -> bool:
@@ -87,19 +99,28 @@ class History:
     def _last_mark(self) -> str:
         return f"{MARK}{len(self._replies) - 1}{MARK}"
 
-    def _after_last_reply(self, text: str) -> str | None:
+    def _continued(self, asked: str, text: str) -> np.ndarray | None:
+        """Returns the last segment's tokens and those of the text after its reply, or None if history was rewritten.
+
+        `asked` is the last prompt and `text` the new one, both from the same place on.
+        """
+        if (appended := self._after_last_reply(asked, text)) is None:
+            return None
+        return np.concatenate([self.segments[-1].tokens, token_array(self._after_stop(self._codec.encode(appended)))])
+
+    def _after_last_reply(self, asked: str, text: str) -> str | None:
         """Returns the text that follows the last reply, or None if the template has rewritten what came before.
 
         A change of white space, or of the way in which a call is written, does not count as rewriting.
         """
         if "tool_calls" in self._said:
-            end = self._format.end_of_reply(text, len(self._asked)) if text.startswith(self._asked) else None
+            end = self._format.end_of_reply(text, len(asked)) if text.startswith(asked) else None
             if end is None:
                 return None
-            written = text[len(self._asked) : end]
+            written = text[len(asked) : end]
             return text[end:] if _without_spaces(self._said["content"]) in _without_spaces(written) else None
         before, mark, after = text.partition(self._last_mark())
-        return after if _without_spaces(before + mark) == _without_spaces(self._asked + self._said["content"]) else None
+        return after if _without_spaces(before + mark) == _without_spaces(asked + self._said["content"]) else None
 
     def _after_stop(self, appended: list[int]) -> list[int]:
         """Drops the template's end of turn if the reply sampled a stop token, even if that was another token."""

@@ -25,7 +25,7 @@ from pitstop.tasks.chat.reply_format import ReplyFormat
 from pitstop.tasks.chat.template import ChatTemplate
 from pitstop.tasks.session import ToolCall
 from pitstop.tasks.task import Message, Task
-from pitstop.trajectory import Sample
+from pitstop.trajectory import Sample, token_array
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Renderer:
             if self._multi_turn:
                 self._format_of(task)
         encoded = zip(firsts, self._template.encode(firsts), strict=True)
-        return [Prompt(first, first.text, first.begun, tokens) for first, tokens in encoded]
+        return [Prompt(first, first.text, first.begun, token_array(tokens)) for first, tokens in encoded]
 
     def parse(self, prompt: Prompt, sample: Sample) -> ParsedReply:
         """Parses the tokens that were sampled after a prompt. A reply that was cut off makes no calls."""
@@ -119,7 +119,8 @@ class Renderer:
 
     def text(self, task: Task) -> str:
         """Returns a task's prompt as the model reads it, with its special tokens spelled out."""
-        return self._template.tokenizer.decode(self.render(task).tokens, clean_up_tokenization_spaces=False)
+        tokens = self.render(task).tokens.tolist()
+        return self._template.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
     def _format_of(self, task: Task) -> ReplyFormat:
         with_tools = self._has_tools or bool(task.tools)

@@ -3,15 +3,14 @@
 import difflib
 import inspect
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import jinja2
 
 from pitstop.errors import InputError
 from pitstop.models.huggingface import ModelInfo
 from pitstop.tasks.chat.omissions import OmissionCheck, Tools
+from pitstop.tasks.chat.template_code import TemplateCode
 from pitstop.tasks.chat.thinking import ThinkingMarks
 from pitstop.tasks.chat.turns import TurnMarks
 from pitstop.tasks.task import Message, Task, messages_of
@@ -48,7 +47,8 @@ class ChatTemplate:
         self._tools, self._args = list(tools), template_args or {}
         source = self.tokenizer.chat_template or ""
         self._source = "\n".join(source.values()) if isinstance(source, dict) else source  # some models have several
-        self._literals = _literals(self._source)
+        self._code = TemplateCode(self._source)
+        self._window_allowed = not self._code.counts
         self._reserved = {"messages", *inspect.signature(self.tokenizer.apply_chat_template).parameters} - {"documents"}
         self._checked_args: set[frozenset[str]] = set()
         self._check_args(self._args, "data.template_args")
@@ -76,24 +76,38 @@ class ChatTemplate:
         turns = []
         for message in self.messages(task):
             content = message.get("content") or ""
-            named = [literal for literal in self._literals if literal in content]
+            named = [literal for literal in self._code.literals if literal in content]
             alike = content if self.turns.has_marks(content) else bool(content.strip())
             turns.append(message | {"content": (alike, named)})
         return hash(repr((turns, task.tools, task.template_args)))
 
-    def later_prompt(self, prompt: FirstPrompt, messages: list[Message], sampled: Collection[int]) -> tuple[str, str]:
+    def later_prompt(
+        self, prompt: FirstPrompt, messages: Sequence[Message], sampled: Collection[int]
+    ) -> tuple[str, str]:
         """Renders a later turn of an episode, and returns its text and the thinking that the template has opened.
 
         `messages` start with the prompt's, and `sampled` are the places of the model's replies among them.
         """
-        try:
-            text = self._apply_checked(prompt.task, messages, sampled)
-            if prompt.head:
-                after = text.partition(_STAND_IN)[2]
-                text = prompt.head + after[self.turns.header_end(after, last=False) :]
-        except Exception as error:
-            raise InputError(f"{prompt.task.where}: cannot render the episode's next turn: {error}") from None
+        text = self._later(prompt, lambda: self._apply_checked(prompt.task, messages, sampled))
         return text, self._opened_thinking(text, messages[-1])
+
+    def later_text(self, prompt: FirstPrompt, messages: Sequence[Message]) -> str:
+        """Returns the text that `later_prompt` would, without the check that it shows every message."""
+        task = prompt.task
+        return self._later(prompt, lambda: self.apply(messages, self._tools_of(task), args=task.template_args))
+
+    def allows_window(self, task: Task) -> bool:
+        """Tells whether a `Window` may stand for the task's conversation. A number as argument could count turns."""
+        args = (self._args | task.template_args).values()
+        return self._window_allowed and not any(type(value) in (int, float) and value not in (0, 1) for value in args)
+
+    def forbid_window(self) -> None:
+        self._window_allowed = False
+
+    def cues_in(self, text: str) -> tuple[str, ...]:
+        """Returns the strings in a text that the template searches for, and the text if the template names it."""
+        found = tuple(cue for cue in self._code.cues if cue in text)
+        return (*found, text.strip()) if text.strip() in self._code.literals else found
 
     def encode(self, prompts: Sequence[FirstPrompt]) -> list[list[int]]:
         """Tokenises prompts as one batch. Raises InputError, which names the row, if the tokenizer refuses one."""
@@ -116,6 +130,17 @@ class ChatTemplate:
         return self.tokenizer.apply_chat_template(
             list(messages), tools=tools or None, add_generation_prompt=ask, tokenize=False, **self._args | (args or {})
         )
+
+    def _later(self, prompt: FirstPrompt, render: Callable[[], str]) -> str:
+        """Renders a later turn. A prompt that already held the template takes the place of its stand-in."""
+        try:
+            text = render()
+        except Exception as error:
+            raise InputError(f"{prompt.task.where}: cannot render the episode's next turn: {error}") from None
+        if not prompt.head:
+            return text
+        after = text.partition(_STAND_IN)[2]
+        return prompt.head + after[self.turns.header_end(after, last=False) :]
 
     def _templated(self, task: Task) -> FirstPrompt:
         messages = self.messages(task)
@@ -172,7 +197,7 @@ class ChatTemplate:
         text = "\n\n".join(message["content"] for message in messages if message["content"])
         return FirstPrompt(task, text, messages, self.thinking.just_opened(text))
 
-    def _apply_checked(self, task: Task, messages: list[Message], sampled: Collection[int] = ()) -> str:
+    def _apply_checked(self, task: Task, messages: Sequence[Message], sampled: Collection[int] = ()) -> str:
         def render(messages: Sequence[Message], tools: Tools) -> str:
             return self.apply(messages, tools, args=task.template_args)
 
@@ -207,12 +232,3 @@ class ChatTemplate:
             if name not in words and (near := difflib.get_close_matches(name, words - set(args), 1, cutoff=0.85)):
                 raise InputError(f"{where}: the model's chat template has no argument {name}; did you mean {near[0]}?")
         self._checked_args.add(frozenset(args))
-
-
-def _literals(template: str) -> list[str]:
-    """Returns the strings in a template's code. A template can react only to these, and to a text's length."""
-    try:
-        tokens = jinja2.Environment().lexer.tokenize(template)
-        return sorted({token.value for token in tokens if token.type == "string" and token.value})
-    except jinja2.TemplateSyntaxError as error:
-        raise InputError(f"the model's chat template is not valid Jinja: {error}") from None
