@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from pitstop.engines.builtin import batch
+from pitstop.engines.builtin import decoder
 from pitstop.engines.builtin.runner import TransformersRunner
 from pitstop.engines.serving import scoring
 from pitstop.engines.serving.args import Args
@@ -137,7 +137,7 @@ def test_by_default_a_sequence_longer_than_the_cache_runs_alone_and_batches_stay
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "lfm2"])
 def test_long_prompts_are_computed_in_pieces_where_the_model_allows(family, monkeypatch):
-    monkeypatch.setattr(batch, "PREFILL_CHUNK_TOKENS", 8)
+    monkeypatch.setattr(decoder, "PREFILL_CHUNK_TOKENS", 8)
     scheduler = Scheduler(TransformersRunner(model := random_model(family)), Args())
     shapes = watch_inputs(model)
     sequences = scheduler.add(request(21)) + scheduler.add(request(3))

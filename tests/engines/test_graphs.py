@@ -26,6 +26,7 @@ def test_graphs_do_most_steps_and_follow_new_weights_a_growing_cache_and_a_relea
     runner = TransformersRunner(model := random_model(family).to("cuda", torch.bfloat16))
     scheduler, calls = Scheduler(runner, Args()), watch_inputs(model)
     for seed, rows in enumerate([3, 3, 11, 11]):
+        scheduler.retract()
         model.load_state_dict(random_model(family, seed).state_dict())
         sequences = scheduler.add(request(100, range(rows), 170)) + scheduler.add(request(7, range(2), 60))
         calls.clear()

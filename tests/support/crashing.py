@@ -12,16 +12,16 @@ class Crashing(Builtin):
 
 def main():
     from pitstop.engines.builtin import server
-    from pitstop.engines.builtin.runner import TransformersRunner
+    from pitstop.engines.builtin.static_batch import StaticBatch
 
-    prefill, tokenizer = TransformersRunner.prefill, byte_tokenizer()
+    join, tokenizer = StaticBatch.join, byte_tokenizer()
 
-    def faulty(runner, contexts):
-        if any(POISON in tokenizer.decode(list(context)) for context in contexts):
+    def faulty(batch, contexts):
+        if any(POISON in tokenizer.decode(context.tolist()) for context in contexts):
             raise IndexError("poisoned")
-        return prefill(runner, contexts)
+        return join(batch, contexts)
 
-    TransformersRunner.prefill = faulty
+    StaticBatch.join = faulty
     server.main()
 
 

@@ -114,7 +114,9 @@ class LogprobCheck:
         self._baseline = baseline
         self._config, self._trainer, self._fleet, self._step = config, trainer, fleet, step
         params = SamplingParams.of(config.rollout).limited_to(_PROBE_TOKENS)
-        self._probe = GenerateRequest(np.array(prompt[:_PROBE_PROMPT]), [*range(_PROBE_SAMPLES)], params)
+        self._probe = GenerateRequest(
+            np.array(prompt[:_PROBE_PROMPT]), [*range(_PROBE_SAMPLES)], params, last_turn=True
+        )
 
     async def __aenter__(self) -> Self:
         probed = self._fleet.replicas if self._config.algorithm.max_staleness else ()

@@ -17,7 +17,7 @@ from pitstop.protocols import GenerateRequest, SamplingParams
 T = TypeVar("T")
 Request = Callable[[Replica], Coroutine[Any, Any, T]]
 _REFUSALS = 3  # of one request, the last of them alone on a replica, after which the request is at fault
-_TRIVIAL = GenerateRequest(np.array([1]), seeds=[0], params=SamplingParams(max_tokens=2))
+_TRIVIAL = GenerateRequest(np.array([1]), seeds=[0], params=SamplingParams(max_tokens=2), last_turn=True)
 
 
 class Route:

@@ -2,17 +2,19 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
-from pitstop.engines.builtin.batch import Prefill
 from pitstop.engines.builtin.graphs import Graphs
-from pitstop.engines.builtin.model import Model
+from pitstop.engines.builtin.model import Model, Probe
+from pitstop.engines.builtin.prefix_cache import PrefixCache
 
 log = logging.getLogger(__name__)
+PREFILL_CHUNK_TOKENS = 8192  # of a long context at a time, which bounds its activations and its mask
 
 
 class Shape(NamedTuple):
@@ -23,24 +25,26 @@ class Shape(NamedTuple):
 
 
 class Decoder:
-    """Owns the static KV cache, and runs decoding steps on it.
+    """Owns the static KV cache, and runs the model on it.
 
-    Every shape is a view of the same memory. That is allocated whole when it is first needed, because growing it would
-    take the old and the new at once.
+    Every shape is a view of the start of the same memory. That is allocated whole when it is first needed, because
+    growing it would take the old and the new at once. The prefix cache has what the shape leaves of the budget, and
+    fills that from the far end.
     """
 
-    def __init__(self, model: Model, probe: Prefill) -> None:
+    def __init__(self, model: Model, probe: Probe) -> None:
         self._model, self._probe = model, probe
         self._memory: list[torch.Tensor] = []  # flat, one for each of the cache's parts
-        self._slots = self._tokens = 0  # that there is room for
+        self._slots = self._tokens = self.budget = 0  # that there is room for
+        self.prefixes = PrefixCache(0)
         self._graphs: Graphs[Shape] | None = None
-        if model.device.type == "cuda":
+        if model.device.type == "cuda" and model.can_replay:
             self._graphs = self._graphs_that_work()
 
-    def reserve(self, tokens: int) -> None:
-        """Sets the size of the cache. No batch may be running."""
+    def reserve(self, tokens: int, budget: int) -> None:
+        """Sets the size of the cache, and the part of it in which prefixes may lie. No batch may be running."""
         self.release()
-        self._tokens = tokens
+        self._tokens, self.budget, self.prefixes = tokens, budget, PrefixCache(budget)
 
     def shape_for(self, rows: int, width: int) -> Shape:
         """Rounds a size up to one of a few shapes, as each change costs a copy of the cache, and perhaps a graph."""
@@ -57,23 +61,59 @@ class Decoder:
         self._shape = shape
         return self._parts(shape)
 
+    def by_token(self) -> list[torch.Tensor]:
+        """Returns the same memory as the prefix cache sees it, with each part as [tokens, heads, head size]."""
+        sizes = ((self._tokens, part.shape[1], part.shape[3]) for part in self._probe.parts)
+        return [flat.view(size) for flat, size in zip(self._memory, sizes, strict=True)]
+
+    def index_of(self, places: np.ndarray) -> torch.Tensor:
+        """Returns where places of the prefix cache are in `by_token`."""
+        return torch.from_numpy(self.budget - 1 - places).to(self._model.device)
+
+    def extend(self, first: int, tokens: np.ndarray, lengths: Sequence[int], end: int) -> torch.Tensor:
+        """Computes the last tokens of rows in the slots from `first` on, in place. Returns their next tokens' logits.
+
+        `tokens` is [rows, new tokens], padded on the left. With them, the rows have `lengths` and end before `end`.
+        """
+        device, width, count = self._model.device, max(lengths), tokens.shape[1]
+        padding = width - torch.tensor(lengths, device=device)[:, None]
+        columns, inputs = torch.arange(width, device=device), torch.from_numpy(tokens).to(device)
+        mask, positions = (columns >= padding).long(), (columns[width - count :] - padding).clamp(min=0)
+        parts = [part[first : first + len(lengths), :, end - width : end] for part in self._parts(self._shape)]
+        cache = DynamicCache()
+        cache.layers = self._probe.layers([_FillingLayer(*pair, width - count) for pair in _pairs(parts)])
+        for start in range(0, count, PREFILL_CHUNK_TOKENS):
+            chunk = slice(start, start + PREFILL_CHUNK_TOKENS)
+            seen = mask[:, : width - count + chunk.stop]
+            logits = self._model.logits(inputs[:, chunk], seen, cache, positions=positions[:, chunk])
+        return logits[:, 0]
+
     def advance(self, slots: list[int], tokens: Sequence[int], positions: list[int], column: int) -> torch.Tensor:
-        """Writes each token at `column` of its slot, after as many earlier ones as its position. Returns logits."""
+        """Writes each token at `column` of its slot, after as many earlier ones as its position. Returns logits.
+
+        Without graphs, the slots must be the first ones, in any order.
+        """
+        if not self._graphs:
+            order = np.argsort(slots)
+            lengths = [positions[row] + 1 for row in order]
+            return self.extend(0, np.array(tokens, np.int64)[order, None], lengths, column + 1)[slots]
         inputs = torch.zeros(self._inputs.shape, dtype=torch.long)
         inputs[:2, slots], inputs[2] = torch.tensor([tokens, positions]), column
         inputs[3, : len(slots)] = torch.tensor(slots)
         self._inputs.copy_(inputs, non_blocking=True)
-        (self._graphs or self._step)(self._shape)
+        self._graphs(self._shape)
         return self._logits.index_select(0, self._inputs[3, : len(slots)])
 
     def release(self) -> None:
         with torch.inference_mode():
             self._memory = []
+            self.prefixes.clear()
             self._make_slots(0)
 
     def _graphs_that_work(self) -> Graphs[Shape] | None:
         graphs = Graphs(self._step, self._model.device)
-        self.reserve(math.prod(shape := Shape(2, 16)))
+        shape = Shape(2, 16)
+        self.reserve(math.prod(shape), budget=0)
         self.lay_out(shape)
         try:
             graphs.try_out(shape)
@@ -97,12 +137,27 @@ class Decoder:
         tokens, positions, column = self._inputs[:3, : shape.slots, None]
         columns, parts = torch.arange(shape.width, device=column.device), self._parts(shape)
         mask = (column - positions <= columns) & (columns <= column)
-        cache = Cache(layers=[_Layer(*pair, column[0]) for pair in zip(parts[::2], parts[1::2], strict=True)])
+        cache = Cache(layers=self._probe.layers([_StepLayer(*pair, column[0]) for pair in _pairs(parts)]))
         self._logits[: shape.slots] = self._model.logits(tokens, mask, cache, positions=positions)[:, 0]
 
 
-class _Layer(DynamicLayer):
-    """Stands for one layer's cache in one step. Its length is a tensor, so the host need not wait for the device."""
+class _FillingLayer(DynamicLayer):
+    """Acts as transformers' growing cache of one layer, but fills given memory, whose first `length` tokens are set."""
+
+    def __init__(self, keys: torch.Tensor, values: torch.Tensor, length: int) -> None:
+        super().__init__()
+        self._room, self.is_initialized = (keys, values), True
+        self.keys, self.values = keys[:, :, :length], values[:, :, :length]
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        start = self.keys.shape[2]
+        self.keys, self.values = (part[:, :, : start + keys.shape[2]] for part in self._room)
+        self.keys[:, :, start:], self.values[:, :, start:] = keys, values
+        return self.keys, self.values
+
+
+class _StepLayer(DynamicLayer):
+    """Stands for one layer's cache in a graph. Its length is a tensor, so the host need not wait for the device."""
 
     is_compileable = True  # or transformers would look at the mask's values, to see whether it can be left out
 
@@ -118,6 +173,10 @@ class _Layer(DynamicLayer):
 
     def get_seq_length(self) -> torch.Tensor:
         return self._column[0]
+
+
+def _pairs(parts: list[torch.Tensor]) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
+    return zip(parts[::2], parts[1::2], strict=True)
 
 
 def _round_up(size: int, least_step: int) -> int:

@@ -26,13 +26,29 @@ def use_faster_kernels(model: Any) -> None:
 def _attention(
     module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
-    """Treats a group's query heads as tokens of one head. Older transformers copies the cache for each head."""
+    """Attends to a cache without copying it for each query head, which transformers does if there is a mask."""
     rows, heads, length, size = query.shape
-    if length > 1 or mask is None or mask.shape[1] > 1 or options.get("position_bias") is not None:
+    scale, uncached = options.get("scaling"), key.shape[2] == length
+    if uncached or mask is None or mask.shape[1] > 1 or options.get("position_bias") is not None:
         return _sdpa(module, query, key, value, mask, **options)
-    grouped = query.reshape(rows, key.shape[1], -1, size)
-    output = F.scaled_dot_product_attention(grouped, key, value, mask, scale=options.get("scaling"))
-    return output.reshape(rows, 1, heads, -1), None
+    if length == 1:  # a group's query heads can pass for tokens of one head
+        grouped = query.reshape(rows, key.shape[1], -1, size)
+        output = F.scaled_dot_product_attention(grouped, key, value, mask, scale=scale)
+        return output.reshape(rows, 1, heads, -1), None
+    if query.device.type == "cpu":
+        output = F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+    else:
+        output = attend_in_turns(query, key, value, mask, scale)
+    return output.transpose(1, 2).contiguous(), None
+
+
+def attend_in_turns(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, scale: float | None
+) -> torch.Tensor:
+    """Takes one query head of each group at a time, since CUDA's fast kernels take a mask or groups but not both."""
+    members = query.unflatten(1, (key.shape[1], -1)).unbind(2)
+    outputs = [F.scaled_dot_product_attention(member, key, value, mask, scale=scale) for member in members]
+    return torch.stack(outputs, 2).flatten(1, 2)
 
 
 def _linear(module: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:

@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from pitstop.engines.builtin.batch import GrowingBatch, Prefill
 from pitstop.engines.builtin.decoder import Decoder
+from pitstop.engines.builtin.growing_batch import GrowingBatch
 from pitstop.engines.builtin.kernels import use_faster_kernels
-from pitstop.engines.builtin.model import Model
+from pitstop.engines.builtin.model import Model, Probe
 from pitstop.engines.builtin.static_batch import StaticBatch
 from pitstop.models.huggingface import context_of
 
@@ -20,33 +21,39 @@ class TransformersRunner:
     def __init__(self, module: Any) -> None:
         use_faster_kernels(module)
         self._model = model = Model(module)
-        self.device, self.can_merge = model.device, model.can_merge
+        self.device = model.device
         self.vocabulary, self.context = module.get_input_embeddings().weight.shape[0], context_of(module.config)
         with torch.inference_mode():
-            probe = Prefill.of(model, [[0]])
+            probe = Probe(model)
             self.token_bytes = max(1, sum(part.nbytes for part in probe.parts))
-            self.decoder = Decoder(model, probe) if model.can_be_static else None
+            self.decoder = Decoder(model, probe) if model.can_merge else None
 
     def cache_tokens(self, rows: int, width: int) -> int:
         return math.prod(self.decoder.shape_for(rows, width)) if self.decoder else rows * width
 
-    def reserve(self, tokens: int) -> None:
+    def reserve(self, tokens: int, budget: int) -> None:
         if self.decoder:
-            self.decoder.reserve(tokens)
+            self.decoder.reserve(tokens, budget if self._model.can_reuse else 0)
 
-    def prefill(self, contexts: Sequence[Sequence[int]]) -> GrowingBatch | StaticBatch:
-        prefill = Prefill.of(self._model, contexts)
-        return StaticBatch(self.decoder, prefill) if self.decoder else GrowingBatch(self._model, prefill)
+    def cached(self, context: np.ndarray) -> int:
+        return self.decoder.prefixes.length(context[:-1]) if self.decoder else 0
+
+    def clear_prefixes(self) -> None:
+        if self.decoder:
+            self.decoder.prefixes.clear()
+
+    def prefill(self, contexts: Sequence[np.ndarray]) -> GrowingBatch | StaticBatch:
+        return StaticBatch(self.decoder, contexts) if self.decoder else GrowingBatch(self._model, contexts)
 
     def continuation_logits(self, prompt: list[int], rows: list[list[int]], chunk: int) -> Iterator[torch.Tensor]:
         model, tokens = self._model, torch.tensor([prompt + row[:-1] for row in rows], device=self.device)
         mask, cache, start = torch.ones_like(tokens), model.new_cache(), len(prompt) - 1
-        if start and self.can_merge:
+        if start and model.can_merge:
             model.logits(tokens[:1, :start], mask[:1, :start], cache)
             cache.reorder_cache(tokens.new_zeros(len(rows)))
         for first in range(start, tokens.shape[1], chunk):
             last = min(first + chunk, tokens.shape[1])
-            if self.can_merge:
+            if model.can_merge:
                 yield model.logits(tokens[:, first:last], mask[:, :last], cache, last - first)
             else:  # some recurrent layers take several tokens only at the start, and would forget their state
                 yield model.logits(tokens[:, :last], mask[:, :last], model.new_cache(), last - first)

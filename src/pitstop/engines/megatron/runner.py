@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO, Self
+from typing import IO
 
 import msgspec
+import numpy as np
 import torch
 
 from pitstop.engines.megatron import commands
@@ -15,8 +16,6 @@ from pitstop.engines.megatron.rank import Rank
 
 class MegatronRunner:
     """Implements `Runner` and `ServedWeights` by sending each call to every rank as a command."""
-
-    can_merge = True
 
     def __init__(self, first: Rank, others: Sequence[IO[bytes]]) -> None:
         self._first, self._others, self._numbers = first, others, itertools.count()
@@ -33,15 +32,21 @@ class MegatronRunner:
     def cache_tokens(self, rows: int, width: int) -> int:
         return rows * capacity_for(width)
 
-    def reserve(self, tokens: int) -> None:
+    def reserve(self, tokens: int, budget: int) -> None:
         """Does nothing, because each batch allocates its own cache."""
 
-    def prefill(self, contexts: Sequence[Sequence[int]]) -> "_BatchHandle":
-        self.broadcast(commands.StartBatch(number := next(self._numbers), [list(context) for context in contexts]))
+    def cached(self, context: np.ndarray) -> int:
+        return 0
+
+    def clear_prefixes(self) -> None:
+        """Does nothing, because this engine has no prefix cache."""
+
+    def prefill(self, contexts: Sequence[np.ndarray]) -> "_BatchHandle":
+        self.broadcast(commands.StartBatch(number := next(self._numbers), [context.tolist() for context in contexts]))
         return _BatchHandle(self, number)
 
     def continuation_logits(self, prompt: list[int], rows: list[list[int]], chunk: int) -> Iterator[torch.Tensor]:
-        batch, inputs = self.prefill([prompt] * len(rows)), [row[:-1] for row in rows]
+        batch, inputs = self.prefill([np.array(prompt)] * len(rows)), [row[:-1] for row in rows]
         try:
             yield self.logits(batch.number)
             for start in range(0, len(inputs[0]), chunk):
@@ -87,8 +92,9 @@ class _BatchHandle:
     def advance(self, tokens: Sequence[int]) -> None:
         self.runner.broadcast(commands.Advance(self.number, list(tokens)))
 
-    def keep(self, rows: Sequence[int]) -> None:
+    def keep(self, rows: Sequence[int], to_cache: Sequence[int] = ()) -> None:
         self.runner.broadcast(commands.Keep(self.number, list(rows)))
 
-    def merge(self, other: Self) -> None:
-        self.runner.broadcast(commands.Merge(self.number, other.number))
+    def join(self, contexts: Sequence[np.ndarray]) -> bool:
+        self.runner.broadcast(commands.Merge(self.number, self.runner.prefill(contexts).number))
+        return True

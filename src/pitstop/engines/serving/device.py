@@ -31,7 +31,7 @@ def sized_args(spec: EngineSpec, runner: Runner) -> Args:
     total = torch.cuda.get_device_properties(device).total_memory
     if shares_a_gpu(spec):
         room = cache_bytes(spec, spec.gpu_share * total, args.max_running, args.max_prefill_tokens, "cache_mb")
-        # New prompts have a cache of their own until they join the batch, and moving rows copies a layer at a time.
+        # New prompts may have a cache of their own until they join the batch, and moving rows copies a layer at a time.
         room -= min(max(args.max_prefill_tokens, context) * runner.token_bytes, room // 2)
         layers = text_config(spec).num_hidden_layers
         room = room * layers // (layers + 2)

@@ -1,8 +1,9 @@
 """Defines what an engine supplies to the server. Every method is called on the engine's one thread."""
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol, Self
+from typing import Protocol
 
+import numpy as np
 import torch
 
 from pitstop.errors import InputError
@@ -17,11 +18,11 @@ class Batch(Protocol):
 
     def advance(self, tokens: Sequence[int]) -> None: ...
 
-    def keep(self, rows: Sequence[int]) -> None:
-        """Keeps only these rows, which may repeat. Keeping none ends the batch."""
+    def keep(self, rows: Sequence[int], to_cache: Sequence[int] = ()) -> None:
+        """Keeps only `rows`; keeping none ends the batch. Those in `to_cache` leave for the prefix cache, if any."""
 
-    def merge(self, other: Self) -> None:
-        """Appends the rows of `other`, which ends it."""
+    def join(self, contexts: Sequence[np.ndarray]) -> bool:
+        """Prefills contexts as further rows. Returns False, and does nothing, if they need a batch of their own."""
 
 
 class Runner(Protocol):
@@ -31,15 +32,20 @@ class Runner(Protocol):
     vocabulary: int
     context: int | None  # the most tokens that a row may have
     token_bytes: int  # of cache, on one device
-    can_merge: bool
 
     def cache_tokens(self, rows: int, width: int) -> int:
         """Returns how many tokens of cache that many rows take, with their padding, if the longest has `width`."""
 
-    def reserve(self, tokens: int) -> None:
-        """Says that no batch will take more cache than that."""
+    def reserve(self, tokens: int, budget: int) -> None:
+        """Says that no batch will take more cache than `tokens`. Prefixes may have what a batch leaves of `budget`."""
 
-    def prefill(self, contexts: Sequence[Sequence[int]]) -> Batch: ...
+    def cached(self, context: np.ndarray) -> int:
+        """Returns how many of a context's tokens a prefill would take from the prefix cache."""
+
+    def clear_prefixes(self) -> None:
+        """Empties the prefix cache, which holds only for the weights that filled it."""
+
+    def prefill(self, contexts: Sequence[np.ndarray]) -> Batch: ...
 
     def continuation_logits(self, prompt: list[int], rows: list[list[int]], chunk: int) -> Iterator[torch.Tensor]:
         """Yields the logits that predict equally long rows after the prompt, as [rows, up to `chunk`, vocabulary]."""

@@ -5,6 +5,7 @@ import random
 from collections import deque
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from pitstop.engines.serving.args import Args
@@ -15,6 +16,7 @@ from pitstop.protocols import GenerateRequest
 from pitstop.trajectory import NO_VERSION, Sample
 
 _CACHE_MB = 2048  # a server on a GPU has its own default; see device.py
+_LEAST_SEQUENCES = 1024  # a cache is no larger than this many of the longest take, or `max_running` if that is more
 
 
 @dataclass(eq=False)
@@ -22,7 +24,6 @@ class Sequence:
     """Tracks one sample of a request while it is generated."""
 
     request: GenerateRequest
-    prompt: list[int]  # the request's
     draws: random.Random
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -35,12 +36,16 @@ class Sequence:
         return Sample.of(self.tokens, self.logprobs, self.versions, self.stopped)
 
     @property
+    def context(self) -> np.ndarray:
+        return np.concatenate([self.request.prompt, np.array(self.tokens, np.int32)])
+
+    @property
     def length(self) -> int:
-        return len(self.prompt) + len(self.tokens)
+        return len(self.request.prompt) + len(self.tokens)
 
     @property
     def full_length(self) -> int:
-        return len(self.prompt) + self.request.params.max_tokens
+        return len(self.request.prompt) + self.request.params.max_tokens
 
     @property
     def left(self) -> int:
@@ -61,8 +66,8 @@ class Scheduler:
         self._batch_tokens = self._cache_tokens = ((args.cache_mb or _CACHE_MB) << 20) // runner.token_bytes
         if not args.cache_mb:  # a sequence may take more alone; host memory costs nothing until it is touched
             self._cache_tokens = max(self._batch_tokens, runner.cache_tokens(1, runner.context or 0))
-        fullest = runner.cache_tokens(args.max_running, runner.context or self._cache_tokens)
-        runner.reserve(min(self._cache_tokens, fullest))
+        fullest = runner.cache_tokens(max(args.max_running, _LEAST_SEQUENCES), runner.context or self._cache_tokens)
+        runner.reserve(min(self._cache_tokens, fullest), budget=min(self._batch_tokens, fullest))
 
     @property
     def busy(self) -> bool:
@@ -77,8 +82,7 @@ class Scheduler:
                 f"the prompt and max_tokens come to {length} tokens, more than the engine's KV cache holds; lower "
                 f"max_tokens, or set engine.args.cache_mb to {megabytes} or more"
             )
-        prompt = request.prompt.tolist()
-        sequences = [Sequence(request, prompt, random.Random(seed)) for seed in request.seeds]
+        sequences = [Sequence(request, random.Random(seed)) for seed in request.seeds]
         self._waiting.extend(sequences)
         return sequences
 
@@ -88,30 +92,32 @@ class Scheduler:
         for sequences, batch in self._running:
             batch.advance([sequence.tokens[-1] for sequence in sequences])
         if joining := self._admit():
-            batch = self._runner.prefill([sequence.prompt + sequence.tokens for sequence in joining])
-            if self._running and self._runner.can_merge:
+            contexts = [sequence.context for sequence in joining]
+            if self._running and self._running[0][1].join(contexts):
                 self._running[0][0].extend(joining)
-                self._running[0][1].merge(batch)
             else:
-                self._running.append((joining, batch))
+                self._running.append((joining, self._runner.prefill(contexts)))
 
         ended, running = [], []
         for sequences, batch in self._running:
             self._extend(sequences, batch.logits)
             left = [sequence.left for sequence in sequences]  # read once: another thread may cancel
-            ended += [sequence for sequence, more in zip(sequences, left, strict=True) if not more]
-            batch.keep(rows := [row for row, more in enumerate(left) if more])
+            rows = [row for row, more in enumerate(left) if more]
+            leaving = [row for row, more in enumerate(left) if not more]
+            ended += [sequences[row] for row in leaving]
+            batch.keep(rows, to_cache=[row for row in leaving if not sequences[row].request.last_turn])
             if rows:
                 running.append(([sequences[row] for row in rows], batch))
         self._running = running
         return ended
 
     def retract(self) -> None:
-        """Drops every cache. Running sequences go back to the head of the queue with the tokens they have."""
+        """Drops every cache, prefixes too. Running sequences go back to the head of the queue with their tokens."""
         self._waiting.extendleft(reversed([sequence for sequences, _ in self._running for sequence in sequences]))
         for _, batch in self._running:
             batch.keep([])
         self._running = []
+        self._runner.clear_prefixes()
 
     def _admit(self) -> list[Sequence]:
         running = [sequence for sequences, _ in self._running for sequence in sequences]
@@ -123,16 +129,18 @@ class Scheduler:
             if sequence.cancelled:
                 self._waiting.popleft()
                 continue
-            shares_prompt = joining and joining[-1].request is sequence.request and not sequence.tokens
-            contexts += not shares_prompt
-            rows, widest = len(running) + len(joining) + 1, max(widest, sequence.length)
-            longest = max(longest, sequence.full_length)
+            rows, longest = len(running) + len(joining) + 1, max(longest, sequence.full_length)
             fits = rows <= self._args.max_running and self._runner.cache_tokens(rows, longest) <= self._batch_tokens
-            if (rows > 1 and not fits) or (contexts > 1 and contexts * widest > self._args.max_prefill_tokens):
+            if rows > 1 and not fits:
                 break
+            shares_prompt = joining and joining[-1].request is sequence.request and not sequence.tokens
+            if not shares_prompt:
+                contexts, widest = contexts + 1, max(widest, sequence.length - self._runner.cached(sequence.context))
+                if contexts > 1 and contexts * widest > self._args.max_prefill_tokens:
+                    break
             joining.append(self._waiting.popleft())
         # The last bits of a row depend on its place in the batch, so that must not depend on who arrived first.
-        return sorted(joining, key=lambda sequence: (sequence.prompt, sequence.request.seeds))
+        return sorted(joining, key=lambda sequence: (sequence.request.prompt.tobytes(), sequence.request.seeds))
 
     def _extend(self, sequences: list[Sequence], logits: torch.Tensor) -> None:
         temperatures = [sequence.request.params.temperature for sequence in sequences]
