@@ -3,8 +3,11 @@ import random
 
 import pytest
 import torch
+import transformers
 
+from pitstop.config.schema import EngineConfig
 from pitstop.engines.builtin import decoder
+from pitstop.engines.builtin.adapter import Builtin
 from pitstop.engines.builtin.runner import TransformersRunner
 from pitstop.engines.serving import scoring
 from pitstop.engines.serving.args import Args
@@ -161,6 +164,12 @@ def test_a_cancelled_sequence_stops_using_the_model():
 def test_a_request_that_the_model_cannot_take_is_refused(bad, message):
     with pytest.raises(InputError, match=message):
         Scheduler(TransformersRunner(random_model()), Args()).add(bad)
+
+
+def test_a_model_that_keeps_its_state_outside_its_cache_is_refused():
+    Builtin.check(EngineConfig(), transformers.GemmaConfig())
+    with pytest.raises(InputError, match="cannot batch RecurrentGemma"):
+        Builtin.check(EngineConfig(), transformers.RecurrentGemmaConfig())
 
 
 def test_tokens_follow_the_tempered_distribution():

@@ -19,4 +19,6 @@ class Builtin(ServingClient):
     def check(config: EngineConfig, model_config: Any) -> None:
         if config.tp != 1:
             raise InputError("the built-in engine has no tensor parallelism; use engine.replicas, or another engine")
+        if getattr(model_config, "model_type", None) == "recurrent_gemma":
+            raise InputError("the built-in engine cannot batch RecurrentGemma, which keeps its state outside its cache")
         check_args(config.args, "the built-in engine")
