@@ -297,7 +297,8 @@ def test_a_commit_of_a_version_that_is_not_staged_leaves_the_old_one_serving(rig
 
 def test_after_a_failed_transfer_and_malformed_calls_the_replica_answers_bit_for_bit_as_before(rig, served):
     def answer():
-        return rig.run(rig.generate(samples=1, temperature=0, stop_tokens=()))
+        [sample] = rig.run(rig.generate(samples=1, temperature=0, stop_tokens=()))
+        return sample.tokens.tolist(), sample.logprobs.tolist(), sample.spans
 
     cold, warm = answer(), answer()  # the prefix cache changes the last bits, and a failed call may empty it
     served.load_state_dict(random_model(rig.setup.family, seed=5).state_dict())
@@ -312,7 +313,7 @@ def test_after_a_failed_transfer_and_malformed_calls_the_replica_answers_bit_for
     assert (answer(), answer()) in [(cold, warm), (warm, warm)]
     rig.follow(rig.publisher.address)
     rig.run(rig.replica.refit(rig.publisher.publish()))
-    assert answer()[0].tokens != warm[0].tokens
+    assert answer()[0] != warm[0]
 
 
 def test_a_server_that_its_owner_has_paused_stays_paused_through_a_refit(rig, served):
