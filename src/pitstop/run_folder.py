@@ -142,6 +142,17 @@ def check_writable(path: Path) -> None:
         raise InputError(f"{path} holds other files; choose a new or empty folder with out=...")
 
 
+def repeated(runs: Iterable[tuple[int, int]]) -> msgspec.Raw:
+    """Returns a field for a row: the list in which each number comes so many times. It is quick for long runs."""
+    numbers = "".join(f"{number}, " * count for number, count in runs)
+    return msgspec.Raw(f"[{numbers.removesuffix(', ')}]")
+
+
+def _line(row: Row) -> str:
+    values = (bytes(value).decode() if isinstance(value, msgspec.Raw) else json.dumps(value) for value in row.values())
+    return "{" + ", ".join(f"{json.dumps(key)}: {value}" for key, value in zip(row, values, strict=True)) + "}\n"
+
+
 class RunFolder:
     """Locks the folder of a run, and writes its files. Set `marker` before anything is written."""
 
@@ -204,8 +215,8 @@ class RunFolder:
         size = path.stat().st_size if path.exists() else 0
         try:
             with path.open("a", encoding="utf-8") as file:
-                file.write("".join(json.dumps(row) + "\n" for row in rows))
-        except OSError:
+                file.writelines(map(_line, rows))
+        except BaseException:
             with suppress(OSError):
                 os.truncate(path, size)
             raise

@@ -209,7 +209,8 @@ def _covered(spans: Sequence[Span]) -> int:
 
 
 def _versions(spans: Sequence[Span]) -> np.ndarray:
-    return np.array([span.version for span in spans], np.int64).repeat([span.stop - span.start for span in spans])
+    runs = [np.full(span.stop - span.start, span.version, np.int64) for span in spans]
+    return joined(runs) if runs else np.zeros(0, np.int64)
 
 
 def _shifted(spans: Sequence[Span], by: int) -> list[Span]:

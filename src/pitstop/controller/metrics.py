@@ -9,7 +9,7 @@ from pitstop.controller.train_step import Examples
 from pitstop.report.progress import Progress
 from pitstop.report.trackers import Trackers
 from pitstop.rollout.episode import summary
-from pitstop.run_folder import Rows, RunFolder
+from pitstop.run_folder import Rows, RunFolder, repeated
 from pitstop.tasks.episode import Episode
 from pitstop.trajectory import Example
 
@@ -71,5 +71,5 @@ class MetricsLogger:
             "step": step,
             **episode.row(self._multi_turn),
             "advantage": example.mean_advantage,
-            "versions": episode.versions.tolist(),
+            "versions": repeated((s.version, s.stop - s.start) for each in episode.segments for s in each.spans),
         }
