@@ -1,4 +1,4 @@
-"""Encodes the messages between Pitstop's processes as msgpack, with numpy arrays as raw bytes. Nothing is pickled.
+"""Encodes the messages of Pitstop's HTTP servers as msgpack, with numpy arrays as raw bytes. Nothing is pickled.
 
 An array is an extension value: a byte for its dtype, a byte for its number of dimensions, a uint32 for each dimension,
 and then its elements in C order. All numbers are little-endian.

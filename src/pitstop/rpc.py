@@ -1,6 +1,6 @@
 """Carries calls over HTTP between the controller and its workers, always with the run's token and never by a proxy.
 
-Pitstop's processes speak msgpack to each other. Its servers also answer JSON with JSON, and errors are always JSON.
+Calls to Pitstop's own servers are msgpack. They also answer JSON with JSON, and errors are always JSON.
 """
 
 import asyncio

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from pitstop.trainers.packing import pack
 
-SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=12), max_size=24)
+SEQUENCES = st.lists(st.lists(st.sampled_from([1, 255, 256]), min_size=2, max_size=12), max_size=24)
 RANKS, BUDGETS = st.integers(1, 5), st.integers(1, 60)
 
 
