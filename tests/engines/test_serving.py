@@ -150,7 +150,7 @@ def test_a_megatron_pipeline_refits_the_engine_and_counts_each_tokens_gap_once(r
         assert_sampled_from(trained, asked, samples)
         # The tied embedding travels once, its padding not at all, and each rank of the engine takes its own half.
         assert refit.bytes == pytest.approx(sum(parameter.nbytes for parameter in trained.parameters()), rel=0.03)
-        gap = learn(rig.run, ranks, [Trajectory.of(asked.prompt, sample) for sample in samples], version)
+        gap = learn(rig.run, ranks, [Trajectory.of(asked.prompt, sample) for sample in samples], version, TEMPERATURE)
         assert gap.tokens == 30 and gap.max < 1e-3
 
 

@@ -85,10 +85,10 @@ class Trainer:
         return learn(self.run, self.ranks, [Trajectory.of(PROMPT, sample) for sample in samples], version)
 
 
-def learn(run, ranks, trajectories, version):
+def learn(run, ranks, trajectories, version, temperature=TEMPERATURE):
     weight = 1 / sum(trajectory.sampled_count for trajectory in trajectories)
     examples = [Example([trajectory], weight, index % 3 - 1.0) for index, trajectory in enumerate(trajectories)]
-    pairs = zip(run(ranks.forward_backward(examples, LossSpec(temperature=TEMPERATURE))), trajectories, strict=True)
+    pairs = zip(run(ranks.forward_backward(examples, LossSpec(temperature=temperature))), trajectories, strict=True)
     assert run(ranks.optim_step(lr=3e-3)) > 0
     return sum((Gap.of(ours, t.logprobs, t.versions, version) for ours, t in pairs), Gap())
 
