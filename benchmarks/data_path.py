@@ -23,6 +23,7 @@ from rich.console import Console
 from pitstop import rpc
 from pitstop.config.load import config_from_dict
 from pitstop.controller.logprob_check import Baseline, LogprobCheck
+from pitstop.controller.loop import learn
 from pitstop.controller.metrics import MetricsLogger
 from pitstop.controller.train_step import TrainStep
 from pitstop.fleet.pool import Fleet
@@ -54,9 +55,10 @@ async def take_step(config, trainer, rollout_worker, groups, folder):
     """Does the controller's work for one step. This is all that is measured."""
     logger = MetricsLogger(folder, Progress(1, Console(file=io.StringIO())), Trackers(config, 0, print), False)
     batch = [await rollout_worker.request("play", number) for number in range(groups)]
-    async with LogprobCheck(config, trainer, Fleet(), [1], 1, Baseline()) as logprob_check:
-        examples, metrics = await TrainStep(config, trainer).step(1, batch, logprob_check)
-    logger.stepped(1, examples, metrics)
+    step = TrainStep(config, trainer, 1, LogprobCheck(config, trainer, Fleet(), [1], Baseline()))
+    step.add(batch)
+    await learn(step, batch)  # a step has the verbs of a run that concern the trainer
+    logger.stepped(step, {"time/step": 0.0})
 
 
 class RandomGroups:

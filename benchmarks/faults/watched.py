@@ -12,10 +12,11 @@ from pathlib import Path
 
 from pitstop import codec
 from pitstop.cli import main
+from pitstop.concurrency import cancel
 from pitstop.controller import checkpoint
 from pitstop.controller.buffer import Buffer
-from pitstop.controller.loop import Controller
 from pitstop.controller.metrics import MetricsLogger
+from pitstop.controller.steps import Steps
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
 from pitstop.fleet.router import Route
@@ -26,6 +27,7 @@ from pitstop.trajectory import Sample
 
 SCRATCH = Path(os.environ["CHAOS_SCRATCH"])
 lives = []  # a name for each trainer; one that is restarted publishes the same versions again, with other weights
+chatters = []
 
 
 def tell(phase, **details):
@@ -60,9 +62,9 @@ async def publish(original, ranks, version):
 
 
 @around(MetricsLogger, "stepped")
-def stepped(original, logger, step, examples, metrics):
-    original(logger, step, examples, metrics)
-    tell("stepped", step=step, replicas=metrics["replicas"])
+def stepped(original, logger, step, metrics):
+    original(logger, step, metrics)
+    tell("stepped", step=step.number, replicas=metrics["replicas"])
 
 
 def record(request, samples):
@@ -94,21 +96,17 @@ async def chatter(fleet):
             record(request, await route.ask(lambda replica, request=request: replica.engine.generate(request)))
 
 
-@around(Controller, "_begin")
-async def begin(original, controller, *arguments):
-    await original(controller, *arguments)
-    controller.chatter.append(asyncio.create_task(chatter(controller.fleet)))
-
-
-@around(Controller, "run")
-async def run(original, controller, *arguments):
+@around(Steps, "begin")
+async def begin(original, steps):
     lives.append(time.time_ns())
-    controller.chatter = []
-    try:
-        await original(controller, *arguments)
-    finally:
-        for task in controller.chatter:
-            task.cancel()
+    await original(steps)
+    chatters.append(asyncio.create_task(chatter(steps._fleet)))
+
+
+@around(Steps, "close")
+async def close(original, steps):
+    await cancel(*chatters)
+    await original(steps)
 
 
 for owner, name, phase in [

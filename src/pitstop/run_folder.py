@@ -231,16 +231,15 @@ class RunFolder:
                 os.fsync(file)
 
     @contextmanager
-    def model(self) -> Iterator[Path]:
-        """Gives a folder for the final weights. It gets the tokenizer, and its name only once it is whole."""
-        final = self.path / "model"
-        partial = final.with_suffix(".partial")
+    def model(self, final: Path) -> Iterator[Path]:
+        """Gives a folder for a model's weights. It gets the tokenizer, and replaces `final` only once it is whole."""
+        partial = final.with_name(f"{final.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
+        partial.mkdir(parents=True)
         try:
             yield partial
             add_tokenizer(self.tokenizer, partial)
-            shutil.rmtree(final, ignore_errors=True)  # of this run, when it had fewer steps
+            shutil.rmtree(final, ignore_errors=True)
             partial.rename(final)
         finally:
             shutil.rmtree(partial, ignore_errors=True)

@@ -11,6 +11,9 @@ import torch.nn.functional as F
 
 from pitstop import codec
 from pitstop.algorithms.objective import Objective
+from pitstop.controller.logprob_check import Baseline, LogprobCheck
+from pitstop.controller.loop import learn
+from pitstop.controller.train_step import TrainStep
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
 from pitstop.protocols import EngineInfo
@@ -108,3 +111,17 @@ def episode_of(whole, reward, replica="engine-0", cuts=()):
 
 def fleet_of(*engines):
     return Fleet([Replica(f"engine-{n}", "", each, EngineInfo(1, "float32"), 10) for n, each in enumerate(engines)])
+
+
+async def begun(config, trainer, fleet, batch, number=1):
+    """Returns a step that has its batch. It has the verbs of a run that concern the trainer."""
+    logprob_check = LogprobCheck(config, trainer, fleet, [7], Baseline())
+    await logprob_check.probe()
+    step = TrainStep(config, trainer, number, logprob_check)
+    step.add(batch)
+    return step
+
+
+async def learned(config, trainer, fleet, batch, number=1):
+    await learn(step := await begun(config, trainer, fleet, batch, number), batch)
+    return step

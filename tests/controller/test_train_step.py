@@ -5,12 +5,10 @@ import asyncio
 import pytest
 import torch
 
-from pitstop.controller.logprob_check import Baseline, LogprobCheck
-from pitstop.controller.train_step import TrainStep
 from pitstop.errors import LogprobGapError
 from pitstop.protocols import GenerateRequest, SamplingParams
 from pitstop.trajectory import Trajectory
-from tests.controller.table import TableEngine, TableTrainer, episode_of, fleet_of, random_table
+from tests.controller.table import TableEngine, TableTrainer, episode_of, fleet_of, learned, random_table
 from tests.support.cluster import config_for
 
 MIXED, TIED = [0.0, 1.0, 3.0, 0.5], [1.0] * 4
@@ -34,10 +32,9 @@ def step(rewards, engines=None, number=1, served=None, cuts=(), **algorithm):
         batch = [await group(*pair) for pair in enumerate(rewards)]
         if served:
             vars(fleet.replicas[0].engine).update(vars(served))
-        async with LogprobCheck(config, trainer, fleet, [7], number, Baseline()) as logprob_check:
-            return await TrainStep(config, trainer).step(number, batch, logprob_check)
+        return await learned(config, trainer, fleet, batch, number)
 
-    return trainer, asyncio.run(run())[1]
+    return trainer, asyncio.run(run()).metrics()
 
 
 def test_groups_without_signal_are_skipped_and_the_update_is_the_same():
@@ -106,5 +103,5 @@ def test_a_batch_that_is_all_stale_is_checked_by_a_probe():
 
 @pytest.mark.parametrize("version", [-1, 0, 4])
 def test_tokens_from_outside_the_bound_are_never_trained_on(version):
-    with pytest.raises(LogprobGapError, match=f"sampled with version {version}, where this run had given it 1 to 3"):
+    with pytest.raises(LogprobGapError, match=f"sampled with version {version}, where this step may learn from 1 to 3"):
         step([MIXED], [TableEngine(random_table(), version)], 4, max_staleness=2)

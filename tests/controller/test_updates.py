@@ -7,12 +7,12 @@ import math
 import pytest
 import torch
 
-from pitstop.controller.logprob_check import Baseline, LogprobCheck
-from pitstop.controller.train_step import NotFiniteError, TrainStep
+from pitstop.controller.loop import learn
+from pitstop.controller.train_step import NotFiniteError, SkippedSteps
 from pitstop.errors import LogprobGapError
 from pitstop.protocols import GenerateRequest, SamplingParams
 from pitstop.trajectory import Trajectory
-from tests.controller.table import TableEngine, TableTrainer, episode_of, fleet_of, random_table
+from tests.controller.table import TableEngine, TableTrainer, begun, episode_of, fleet_of, random_table
 from tests.support.cluster import config_for
 
 REWARDS, LENGTH = [0.0, 1.0, 3.0, 0.5], 8
@@ -36,11 +36,12 @@ class Run:
     def __init__(self, lr=1.0, cuts=(), **algorithm):
         self.config = config_for("m", algorithm=algorithm, rollout={"max_tokens": LENGTH}, trainer={"lr": lr})
         self.trainer, self.engine = TableTrainer(), TableEngine(random_table())
-        self.train_step, self.cuts, self.number = TrainStep(self.config, self.trainer), cuts, 0
+        self.skipped, self.cuts, self.number = SkippedSteps(self.config), cuts, 0
 
     def step(self, rewards=REWARDS):
         self.engine.version, self.number = self.number, self.number + 1
-        examples, metrics = asyncio.run(self._step(rewards))
+        asyncio.run(self._step(rewards))
+        examples, metrics = self.train_step.examples, self.train_step.metrics()
         self.engine.table = self.trainer.tables["policy"].detach().clone().nan_to_num()
         json.dumps([metrics, [example.mean_advantage for example in examples.values()]], allow_nan=False)
         return metrics
@@ -53,8 +54,12 @@ class Run:
             cuts = [(), *[self.cuts] * 3]
             batch.append([episode_of(w, r, cuts=c) for w, r, c in zip(wholes, rewards, cuts, strict=True)])
             self.sampled.append([torch.tensor(whole.tokens).long() for whole in wholes])
-        async with LogprobCheck(self.config, self.trainer, fleet, [7], self.number, Baseline()) as logprob_check:
-            return await self.train_step.step(self.number, batch, logprob_check)
+        self.train_step = await begun(self.config, self.trainer, fleet, batch, self.number)
+        await learn(self.train_step, batch)
+
+    def check_finite(self):
+        if self.number:
+            self.skipped.check(self.train_step)
 
 
 def as_in_the_paper(name, mini_batches, lr, clip):
@@ -102,12 +107,12 @@ def test_updates_that_are_not_finite_are_skipped_and_three_such_steps_stop_the_r
         outputs = run.trainer.outputs
         run.trainer.outputs = lambda *given: outputs(*given) - torch.tensor([0.0] * (LENGTH - 1) + [math.inf])
     for _ in range(3):
-        run.train_step.check_finite()
+        run.check_finite()
         metrics = run.step()
         assert metrics["updates/skipped"] == 2 and "grad_norm" not in metrics and not run.train_step.moved
     assert torch.equal(run.trainer.tables["policy"], random_table())
     with pytest.raises(NotFiniteError, match=rf"3 steps in a row.* policy model .*mine.py:{loss}.*lower trainer.lr"):
-        run.train_step.check_finite()
+        run.check_finite()
 
 
 @pytest.mark.parametrize(
@@ -127,11 +132,12 @@ def test_a_step_on_which_a_model_gives_nan_is_whole_and_the_next_one_learns(algo
         for _ in range(2):
             metrics = run.step()
             assert metrics["updates/skipped"] == skipped and metrics["groups/tied"] == 0
-            run.train_step.check_finite()
+            run.check_finite()
         table[257] = sound
         run.engine.table = run.trainer.tables["policy"].detach().clone()
         metrics = run.step()
         assert metrics["updates/skipped"] == 0 and metrics["grad_norm"] > 0
+        run.check_finite()
     assert all(each.isfinite().all() for each in run.trainer.tables.values())
 
 
@@ -139,10 +145,10 @@ def test_a_step_without_a_gradient_does_not_hide_that_nothing_is_learned():
     run = Run(name="dr_grpo")
     beyond_float32 = [0.0, 1e60, 0.0, 0.0]
     for rewards in (beyond_float32, beyond_float32, [1.0] * 4, beyond_float32):
-        run.train_step.check_finite()
+        run.check_finite()
         run.step(rewards)
     with pytest.raises(NotFiniteError):
-        run.train_step.check_finite()
+        run.check_finite()
 
 
 def test_a_step_that_is_cut_short_says_whether_the_trainer_has_moved():

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from pitstop.concurrency import first, together
-from pitstop.controller.buffer import Buffer
+from pitstop.controller.buffer import Buffer, Schedule
+from pitstop.controller.checkpoint import Position
 from pitstop.errors import UnreachableError, WorkerError
 from pitstop.fleet import monitor, pool, router
 from pitstop.fleet.monitor import HEALTHY_STEPS, HealthMonitor, ManagedReplica
@@ -147,11 +148,14 @@ class World:
 
     async def train(self, steps=4, prompts=6, max_staleness=0):
         """Returns the prompts of each batch."""
-        order, batches = in_training_order(self.tasks, 0), []
-        async with Buffer(order, self.pool.play, prompts=prompts, steps=steps, max_staleness=max_staleness) as b:
+        buffer = Buffer(self.tasks, self.pool.play, bool, Schedule(prompts, steps, max_staleness), Position())
+        batches = []
+        try:
             for version in range(steps):
-                b.admit(version)
-                batches.append([group[0].task.prompt for group in await self.watched(b.take(bool, 0))])
+                buffer.admit(version)
+                batches.append([group[0].task.prompt for group in await self.watched(buffer.take(version + 1))])
+        finally:
+            await buffer.close()
         return batches
 
     async def lose(self, fleet=None):
@@ -232,7 +236,7 @@ async def test_a_task_that_fails_is_named_once_and_left_out_and_uses_no_restart(
         batches = await world.train(max_staleness=max_staleness)
         others = (task.prompt for task in in_training_order(world.tasks, 0) if task.prompt != word)
         assert [len(batch) for batch in batches] == [6] * 4
-        assert list(itertools.chain(*batches)) == list(itertools.islice(others, 24))
+        assert sorted(itertools.chain(*batches)) == sorted(itertools.islice(others, 24))
         assert world.left_out == ["tasks.jsonl, line 5"] and len(world.pool.left_out) == 1
         await world.fleet.until(lambda: len(world.fleet.replicas) == replicas)
         assert [managed.restarts for managed in world.managed] == [0] * replicas

@@ -64,6 +64,14 @@ def loss_of(config: Config) -> LossSpec:
     )
 
 
+def with_loss_of(config: Config, name: str) -> Config:
+    """Returns the config with another algorithm's loss, and its clipping and average unless the config sets those."""
+    if name not in ALGORITHMS or (ALGORITHMS[name].teacher and not algorithm_of(config).teacher):
+        names = [each for each, algorithm in ALGORITHMS.items() if not algorithm.teacher]
+        raise InputError(f"there is no loss {name!r} in this run; give one of {', '.join(names)}, or a function")
+    return config.model_copy(update={"algorithm": config.algorithm.model_copy(update={"name": name, "loss": None})})
+
+
 def roles_of(config: Config) -> list[Role]:
     """Returns the roles of the models that the trainer holds."""
     roles: list[Role] = ["policy"]

@@ -1,19 +1,20 @@
-"""Plans a run, and carries it out."""
+"""Carries out `pitstop.train`, `pitstop.start` and `pitstop check`, which all begin by planning the run."""
 
 import sys
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from rich.console import Console
 
-from pitstop.concurrency import RunSync, event_loop, first
+from pitstop.concurrency import RunSync, event_loop
 from pitstop.config.schema import Config
 from pitstop.controller.checkpoint import Position
-from pitstop.controller.deployment import deploy
 from pitstop.controller.preflight.plan import Plan, make_plan
 from pitstop.controller.resume.decide import check_folder, has_finished, marker_for, rewind
 from pitstop.controller.resume.identity import Identity, identity
+from pitstop.controller.run import Run
 from pitstop.controller.signals import StopSignals
 from pitstop.controller.supervisor import Supervisor
 from pitstop.report.progress import Progress
@@ -23,40 +24,64 @@ from pitstop.tasks.rewards.function import Source
 
 
 def check(asked: Config, run: RunSync, rewards: Sequence[Source] = ()) -> Plan:
-    """Does what `pitstop check` does: plans the run, and says what `train` would do with its folder."""
+    """Plans the run, and says what `train` would do with its folder."""
     with closing(make_plan(asked, run, rewards)) as plan:
         check_folder(_printed(plan), run, print)
     return plan
 
 
 def train(asked: Config, rewards: Sequence[Source] = ()) -> Path:
-    """Plans the run, carries it out or resumes it, and returns the folder of the trained model."""
-    with forgiving_streams(), event_loop() as run, closing(make_plan(asked, run, rewards)) as plan:
-        config = _printed(plan).config
+    """Carries out or resumes the run with the built-in loop, and returns the folder of the trained model."""
+
+    async def supervise(supervisor: Supervisor, at: Position) -> None:
+        async with supervisor:
+            await supervisor.train(at)
+
+    with event_loop() as run, _opened(asked, run, rewards) as opened:
+        if not has_finished(opened.plan.config, opened.folder.marker, opened.progress.say):
+            with opened.supervised() as (supervisor, at):
+                run(supervise(supervisor, at))
+        opened.progress.say(f"the trained model is in {opened.folder.path / 'model'}")
+    return opened.folder.path / "model"
+
+
+@asynccontextmanager
+async def start(asked: Config, rewards: Sequence[Source] = ()) -> AsyncIterator[Run]:
+    """Starts or resumes the run on the caller's event loop, and gives its verbs."""
+    with event_loop() as run, _opened(asked, run, rewards) as opened, opened.supervised() as (supervisor, at):
+        async with supervisor, supervisor.run(at) as verbs:
+            yield verbs
+
+
+@dataclass(frozen=True)
+class _OpenedRun:
+    """Holds a planned run whose folder is locked, and is known to hold no other run."""
+
+    plan: Plan
+    identity: Identity
+    folder: RunFolder
+    progress: Progress
+
+    @contextmanager
+    def supervised(self) -> Iterator[tuple[Supervisor, Position]]:
+        """Takes the folder back to its newest checkpoint. Until it is left, a signal asks the run to save and stop."""
+        at = rewind(self.plan.config, self.folder, self.progress.warn)
+        with StopSignals(self.progress.warn) as signals:
+            yield Supervisor(self.plan, self.identity.models, self.folder, self.progress, signals), at
+
+
+@contextmanager
+def _opened(asked: Config, run: RunSync, rewards: Sequence[Source]) -> Iterator[_OpenedRun]:
+    with forgiving_streams(), closing(make_plan(asked, run, rewards)) as plan:
+        config, run_identity = _printed(plan).config, identity(plan)
         # A notebook gets plain lines. Its kernel sets FORCE_COLOR, which rich would take for a terminal.
         console = Console(highlight=False, force_jupyter=False, force_terminal=sys.stdout.isatty())
-        run_identity = identity(plan)
         with RunFolder(config, plan.model.tokenizer) as folder, Progress(config.steps, console) as progress:
             folder.marker = marker_for(plan, run_identity, run, progress.warn)
-            if not has_finished(config, folder.marker, progress.say):
-                at = rewind(config, folder, progress.warn)
-                with StopSignals(progress.warn) as signals:
-                    run(_supervise(plan, run_identity, folder, progress, signals, at))
-            progress.say(f"the trained model is in {folder.path / 'model'}")
-    return folder.path / "model"
+            yield _OpenedRun(plan, run_identity, folder, progress)
 
 
 def _printed(plan: Plan) -> Plan:
     for label, text in plan.summary.items():
         print(f"{label:<9} {text}", flush=True)
     return plan
-
-
-async def _supervise(
-    plan: Plan, run_identity: Identity, folder: RunFolder, progress: Progress, signals: StopSignals, at: Position
-) -> None:
-    async def supervise() -> None:
-        async with deploy(plan, folder.logs) as deployment:
-            await Supervisor(plan, run_identity.models, deployment, folder, progress, signals).run(at)
-
-    await first([supervise(), signals.forced_stop()])

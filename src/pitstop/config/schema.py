@@ -150,8 +150,8 @@ class AlgorithmConfig(Section):
     """Sets how many times the trainer goes through each step's batch, as PPO's epochs do. It does not count passes over
     the dataset."""
     resamples: NonNegativeInt | None = None
-    """Turns on dynamic sampling: a group whose rewards are all equal is replaced by a new prompt, for at most this many
-    rounds in a step. Default: 4 for `dapo`, otherwise 0."""
+    """Turns on dynamic sampling: a group whose rewards are all equal is replaced by a new prompt, up to this many
+    times `rollout.prompts` in a step. Default: 4 for `dapo`, otherwise 0."""
     overlong_tokens: NonNegativeInt | None = None
     """Penalises a reply that comes within this many tokens of `rollout.max_tokens`. The penalty grows from 0 to 1 at
     the limit, and is taken from the reward. Default: a fifth of `rollout.max_tokens` for `dapo`, otherwise 0."""

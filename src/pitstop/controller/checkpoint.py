@@ -33,7 +33,8 @@ class Position(msgspec.Struct, frozen=True):
     """Says how far a run has come. The order of tasks and every seed follow from it and the config."""
 
     step: int = 0
-    prompts: int = 0  # how many those steps took; any that were in flight come next
+    prompts: int = 0  # how far into the order of tasks those steps reached
+    pending: tuple[int, ...] = ()  # the places before that which no step took, because their episodes were slow
 
 
 class _Versioned(msgspec.Struct):

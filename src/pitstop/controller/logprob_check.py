@@ -95,87 +95,87 @@ def check_gap(gap: Gap, tolerance: float, step: int, replica: str) -> None:
 
 
 class LogprobCheck:
-    """Checks one step, for each replica that sampled some of its batch.
+    """Checks each step of a run, for each replica that sampled some of its batch.
 
     The logprobs that training computes anyway are usually enough. But it skips groups without signal, which is what a
     broken replica would give, and where generation runs ahead a batch may have no token of the trainer's version. So
-    each replica is then also sent a short probe, before the step's prompts can fill its queue.
+    each replica is then also sent a short probe after each refit, before new prompts can fill its queue.
     """
 
-    def __init__(
-        self,
-        config: Config,
-        trainer: Trainer,
-        fleet: Fleet,
-        prompt: list[int],
-        step: int,
-        baseline: Baseline,
-    ) -> None:
-        self._baseline = baseline
-        self._config, self._trainer, self._fleet, self._step = config, trainer, fleet, step
+    def __init__(self, config: Config, trainer: Trainer, fleet: Fleet, prompt: list[int], baseline: Baseline) -> None:
+        self._config, self._trainer, self._fleet, self._baseline = config, trainer, fleet, baseline
         params = SamplingParams.of(config.rollout).limited_to(_PROBE_TOKENS)
-        self._probe = GenerateRequest(
+        self._request = GenerateRequest(
             np.array(prompt[:_PROBE_PROMPT]), [*range(_PROBE_SAMPLES)], params, last_turn=True
         )
+        self._probes: dict[str, asyncio.Task[list[Trajectory]]] = {}
 
-    async def __aenter__(self) -> Self:
+    async def probe(self) -> None:
+        """Sends the probes, and does not wait for them. Call it once the replicas serve a new version."""
+        await self.close()
         probed = self._fleet.replicas if self._config.algorithm.max_staleness else ()
         self._probes = {replica.name: asyncio.create_task(self._ask(replica)) for replica in probed}
-        return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def close(self) -> None:
         await cancel(*self._probes.values())
+        self._probes = {}
 
-    async def check(self, episodes: Mapping[Episode, np.ndarray | None]) -> Gap:
+    async def check(self, step: int, episodes: Mapping[Episode, np.ndarray | None]) -> Gap:
         """Checks each replica, and returns the gap over all of them.
 
         Call it before the step's first update, with the trainer's logprobs of each episode that it has seen.
         """
-        version, gaps = self._step - 1, {episode.replica: Gap() for episode in episodes}
+        version, gaps = step - 1, {episode.replica: Gap() for episode in episodes}
         for episode, ours in episodes.items():
-            self._check_versions(episode.replica, episode.distinct_versions, self._config.algorithm.max_staleness)
+            _check_versions(step, episode.replica, episode.distinct_versions, self._config.algorithm.max_staleness)
             if ours is not None:
                 gaps[episode.replica] += Gap.of(ours, episode.logprobs, episode.versions, version)
         unknown = [episode for episode, ours in episodes.items() if ours is None]
-        extra = [(name, each) for name in gaps for each in await self._more_to_score(name, gaps[name].tokens, unknown)]
+        extra = [
+            (name, trajectory)
+            for name, gap in gaps.items()
+            for trajectory in await self._more_to_score(step, name, gap.tokens, unknown)
+        ]
         examples = [Example([trajectory]) for _, trajectory in extra]
-        scores = await self._trainer.forward(examples, "policy", self._probe.params.temperature) if extra else []
+        scores = await self._trainer.forward(examples, "policy", self._request.params.temperature) if extra else []
         for (name, trajectory), ours in zip(extra, scores, strict=True):
             gaps[name] += Gap.of(ours, trajectory.logprobs, trajectory.versions, version)
         for name, gap in gaps.items():
             if gap.tokens:  # one that was lost after sampling only stale tokens has nothing left to prove
                 tolerance = gap_tolerance(self._config, self._fleet.dtypes, self._baseline, gap.tokens)
-                check_gap(gap, tolerance, self._step, name)
+                check_gap(gap, tolerance, step, name)
         pooled = sum(gaps.values(), Gap())
         self._baseline.add(pooled)
         return pooled
 
-    async def _more_to_score(self, replica: str, tokens: int, episodes: Sequence[Episode]) -> list[Trajectory]:
-        """Returns further trajectories of the replica for the trainer to score, if `tokens` are too few."""
+    async def _more_to_score(self, step: int, name: str, tokens: int, episodes: Sequence[Episode]) -> list[Trajectory]:
+        """Returns further trajectories of that replica for the trainer to score, if `tokens` are too few."""
         found = []
-        for segment in (s for episode in episodes if episode.replica == replica for s in episode.segments):
-            if tokens < _ENOUGH and (fresh := int((segment.versions == self._step - 1).sum())):
+        for segment in (s for episode in episodes if episode.replica == name for s in episode.segments):
+            if tokens < _ENOUGH and (fresh := int((segment.versions == step - 1).sum())):
                 found.append(segment)
                 tokens += fresh
-        if tokens < _ENOUGH and replica in self._probes:
-            found += await self._probes[replica]
+        if tokens < _ENOUGH and name in self._probes:
+            probes = await self._probes[name]
+            _check_versions(step, name, {span.version for probe in probes for span in probe.spans}, staleness=0)
+            found += probes
         return found
 
     async def _ask(self, replica: Replica) -> list[Trajectory]:
         try:
-            samples = await self._fleet.call(replica, replica.engine.generate(self._probe))
+            samples = await self._fleet.call(replica, replica.engine.generate(self._request))
         except WorkerError as error:
             self._fleet.drop(replica, error)
             return []
-        for sample in samples:
-            self._check_versions(replica.name, {span.version for span in sample.spans}, staleness=0)
-        return [Trajectory.of(self._probe.prompt, sample) for sample in samples]
+        return [Trajectory.of(self._request.prompt, sample) for sample in samples]
 
-    def _check_versions(self, replica: str, versions: set[int], staleness: int) -> None:
-        newest = self._step - 1
-        oldest = max(0, newest - staleness)
-        if stray := versions - set(range(oldest, newest + 1)):
-            raise LogprobGapError(
-                f"step {self._step}: {replica} sampled with version {min(stray)}, where this run had given it "
-                f"{oldest} to {newest}. Something else is updating the engine; give each run its own servers."
-            )
+
+def _check_versions(step: int, replica: str, versions: set[int], staleness: int) -> None:
+    newest = step - 1
+    oldest = max(0, newest - staleness)
+    if stray := versions - set(range(oldest, newest + 1)):
+        raise LogprobGapError(
+            f"step {step}: {replica} sampled with version {min(stray)}, where this step may learn from {oldest} to "
+            f"{newest}. If a loop of your own keeps episodes that long, raise algorithm.max_staleness. Otherwise "
+            "something else is updating the engine; give each run its own servers."
+        )

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from pitstop.controller.train_step import Examples
+from pitstop.controller.train_step import TrainStep
 from pitstop.report.progress import Progress
 from pitstop.report.trackers import Trackers
 from pitstop.rollout.episode import summary
@@ -14,42 +14,59 @@ from pitstop.tasks.episode import Episode
 from pitstop.trajectory import Example
 
 
-class MetricsLogger:
-    """Times a step's phases, and sends its rows to the run's folder, the console and the trackers."""
+class Stopwatch:
+    """Adds up the time that one step spends in each phase, and shows the phase on the console."""
 
-    def __init__(self, folder: RunFolder, progress: Progress, trackers: Trackers, multi_turn: bool) -> None:
-        self.folder, self._progress, self._trackers, self._multi_turn = folder, progress, trackers, multi_turn
-        self._unwritten: list[tuple[Rows, list[dict[str, Any]]]] = []
-        self.begin_step()
-
-    def begin_step(self) -> None:
-        self._began, self._times = time.perf_counter(), {"time/began": time.time()}
+    def __init__(self, progress: Progress) -> None:
+        self.times = {"time/began": time.time()}
+        self._progress, self._began = progress, time.perf_counter()
 
     @contextmanager
     def timed(self, phase: str, key: str | None = None) -> Iterator[None]:
         self._progress.doing(phase)
-        began = time.perf_counter()
+        key, began = key or f"time/{phase}", time.perf_counter()
         try:
             yield
         finally:
-            self._times[key or f"time/{phase}"] = time.perf_counter() - began
+            self.times[key] = self.times.get(key, 0.0) + time.perf_counter() - began
 
-    def stepped(self, step: int, examples: Examples, metrics: dict[str, Any]) -> None:
-        episodes = list(examples)
-        row = {
-            "step": step,
-            "samples": len(episodes),
-            **summary(episodes, self._multi_turn),
-            **metrics,
-            "staleness/max": step - 1 - min(min(episode.distinct_versions) for episode in episodes),
-            **self._times,
-            "time/step": time.perf_counter() - self._began,
-            "time/generation_began": min(episode.began for episode in episodes),
-            "time/generation_ended": max(episode.ended for episode in episodes),
-        }
-        self._unwritten += [("rollouts", [self._sample(step, *pair) for pair in examples.items()]), ("metrics", [row])]
+    @contextmanager
+    def paused(self, phase: str) -> Iterator[None]:
+        """Leaves the time of a phase that is no part of a step out of the step's."""
+        self._progress.doing(phase)
+        times, began = dict(self.times), time.perf_counter()
+        try:
+            yield
+        finally:
+            pause = time.perf_counter() - began
+            self.times, self._began = times | {"time/began": times["time/began"] + pause}, self._began + pause
+
+    def stop(self) -> None:
+        """Ends the step's time, unless it has ended already."""
+        self.times.setdefault("time/step", time.perf_counter() - self._began)
+
+
+class MetricsLogger:
+    """Sends a run's rows to its folder, the console and the trackers."""
+
+    def __init__(self, folder: RunFolder, progress: Progress, trackers: Trackers, multi_turn: bool) -> None:
+        self.folder, self.progress, self._trackers, self._multi_turn = folder, progress, trackers, multi_turn
+        self._unwritten: list[tuple[Rows, list[dict[str, Any]]]] = []
+
+    def stepped(self, step: TrainStep, metrics: dict[str, Any]) -> None:
+        episodes = list(step.examples)
+        row: dict[str, Any] = {"step": step.number, "samples": len(episodes)}
+        if episodes:  # a user's own loop may take a step without any
+            row |= summary(episodes, self._multi_turn) | {
+                "staleness/max": step.number - 1 - min(min(episode.distinct_versions) for episode in episodes),
+                "time/generation_began": min(episode.began for episode in episodes),
+                "time/generation_ended": max(episode.ended for episode in episodes),
+            }
+        row |= step.metrics() | metrics
+        samples = [self._sample(step.number, *pair) for pair in step.examples.items()]
+        self._unwritten += [("rollouts", samples), ("metrics", [row])]
         self.write()
-        self._progress.stepped(row)
+        self.progress.stepped(row)
         self._trackers.stepped(row)
 
     def write(self) -> None:
@@ -58,13 +75,14 @@ class MetricsLogger:
             self.folder.append(*self._unwritten[0])
             del self._unwritten[0]
 
-    def evaluated(self, step: int, episodes: Sequence[Episode], left_out: int) -> None:
+    def evaluated(self, step: int, episodes: Sequence[Episode], left_out: int) -> dict[str, Any]:
         sound = [episode for episode in episodes if not episode.failed]
         counts = {"tasks": len(sound), "left_out": left_out, "episode/failed": len(episodes) - len(sound)}
         row = {"step": step} | counts | summary(sound, self._multi_turn)
         self.folder.append("eval", [row])
-        self._progress.evaluated(row)
+        self.progress.evaluated(row)
         self._trackers.evaluated(row)
+        return row
 
     def _sample(self, step: int, episode: Episode, example: Example) -> dict[str, Any]:
         return {

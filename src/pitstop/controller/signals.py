@@ -5,9 +5,11 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
-from typing import Any, NoReturn, Self
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any, NoReturn, Self, cast
 
+from pitstop.concurrency import cancel
 from pitstop.errors import PitstopError, TerminatedError
 
 _SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
@@ -27,7 +29,7 @@ class StopSignals:
         self._say, self._pid = say, os.getpid()
         self._handlers: dict[signal.Signals, Any] = {}
         self._interrupted_at: float | None = None
-        self._forced, self._polled_at = False, time.monotonic()
+        self.forced, self._polled_at = False, time.monotonic()
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -38,11 +40,11 @@ class StopSignals:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._restore()
-        if not self.received or (error and not isinstance(error, PitstopError)):
+        if not self.received or (error and not (self.forced or isinstance(error, PitstopError))):
             return
-        if error and not isinstance(error, TerminatedError):  # often of a worker that got the same signal
-            self._say(str(error))
-        if self.received == signal.SIGINT or self._forced:
+        if isinstance(error, PitstopError) and not isinstance(error, TerminatedError):
+            self._say(str(error))  # often of a worker that got the same signal
+        if self.received == signal.SIGINT or self.forced:
             raise KeyboardInterrupt from None
         raise TerminatedError(self.received) from None
 
@@ -52,12 +54,21 @@ class StopSignals:
             await asyncio.sleep(_POLL_S)
         raise TerminatedError(self.received)
 
-    async def forced_stop(self) -> NoReturn:
-        """Raises TerminatedError at a second Ctrl-C."""
-        while not self._forced:
-            self._polled_at = time.monotonic()
-            await asyncio.sleep(_POLL_S)
-        raise TerminatedError(signal.SIGINT)
+    @asynccontextmanager
+    async def cancelling_if_forced(self) -> AsyncIterator[None]:
+        """Cancels the task that enters it at a second Ctrl-C."""
+
+        async def watch(task: asyncio.Task[Any]) -> None:
+            while not self.forced:
+                self._polled_at = time.monotonic()
+                await asyncio.sleep(_POLL_S)
+            task.cancel()
+
+        watching = asyncio.create_task(watch(cast(asyncio.Task[Any], asyncio.current_task())))
+        try:
+            yield
+        finally:
+            await cancel(watching)
 
     def _handle(self, number: int, _: object) -> None:
         if os.getpid() != self._pid:  # this is a fork that the user's code made
@@ -70,7 +81,7 @@ class StopSignals:
         if self._interrupted_at is None:
             self._interrupted_at = now
         elif now - self._interrupted_at > _ECHO_S:
-            self._forced = True
+            self.forced = True
             if now - self._polled_at > _BLOCKED_S:  # the event loop would not notice
                 raise KeyboardInterrupt
 

@@ -2,20 +2,23 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
-from pitstop.concurrency import cancel, first, together
+from pitstop.concurrency import first, together
+from pitstop.controller import loop
 from pitstop.controller.admin import admin_server
 from pitstop.controller.checkpoint import Checkpoints, Position
-from pitstop.controller.deployment import Deployment
-from pitstop.controller.loop import Controller
+from pitstop.controller.deployment import deploy
 from pitstop.controller.metrics import MetricsLogger
 from pitstop.controller.preflight.plan import Plan
 from pitstop.controller.resume.decide import rewind
+from pitstop.controller.run import Run
 from pitstop.controller.signals import StopSignals
+from pitstop.controller.steps import Steps
+from pitstop.controller.watchdog import Watchdog
 from pitstop.errors import InputError, TerminatedError, UnreachableError, WorkerError
 from pitstop.fleet.monitor import HealthMonitor
 from pitstop.fleet.pool import Fleet
@@ -23,7 +26,6 @@ from pitstop.fleet.trainer_group import Restarts, TrainerGroup, TrainerLostError
 from pitstop.models.digest import ModelDigest, folder_digests
 from pitstop.report.progress import Progress
 from pitstop.report.trackers import Trackers
-from pitstop.rollout.pool import RolloutPool
 from pitstop.run_folder import RunFolder
 
 T = TypeVar("T")
@@ -34,45 +36,79 @@ class _RefitsFailingError(WorkerError):
 
 
 class Supervisor:
-    """Runs a Controller on the deployment's workers, and a new one from a checkpoint after each lost trainer."""
+    """Keeps the engines and rollout workers going while it is entered, and gives a `Run` for each trainer."""
 
     def __init__(
-        self,
-        plan: Plan,
-        models: Mapping[str, ModelDigest],
-        deployment: Deployment,
-        folder: RunFolder,
-        progress: Progress,
-        signals: StopSignals,
+        self, plan: Plan, models: Mapping[str, ModelDigest], folder: RunFolder, progress: Progress, signals: StopSignals
     ) -> None:
-        self._plan, self._config, self._models, self._deployment = plan, plan.config, models, deployment
+        self._plan, self._config, self._models = plan, plan.config, models
         self._folder, self._progress, self._say, self._signals = folder, progress, progress.warn, signals
         self._monitors: list[HealthMonitor] = []  # of the engines, and of the teacher's
         self._engines = AsyncExitStack()  # closing it stops the monitors, and the replicas that the run started
+        self._trainer_group: TrainerGroup | None = None
 
-    async def run(self, at: Position) -> None:
+    async def __aenter__(self) -> Self:
         self._progress.say(f"starting the trainer and the engine; logs are in {self._folder.logs}")
-        async with self._engines:
-            trainer_group: TrainerGroup | None = await self._unless_stopped(self._start())
-            fleet, *teachers = (monitor.fleet for monitor in self._monitors)
-            async with (
-                admin_server(self._folder.path, self._monitors[0], self._deployment),
-                self._plan.rollout_pool(fleet, next(iter(teachers), None), self._folder.logs, self._say) as pool,
-            ):
-                restarts = Restarts(self._config.cluster.restarts)
-                while True:
-                    try:
-                        trainer_group = trainer_group or await self._unless_stopped(
-                            self._start_again("model", self._deployment.start_trainer)
-                        )
-                        with Trackers(self._config, at.step, self._say) as trackers:
-                            return await self._train(trainer_group, pool, at, trackers)
-                    except (TrainerLostError, UnreachableError) as error:
-                        if self._signals.received or not restarts.take(self._progress.step):
-                            raise
-                        self._say(f"{error}\nthe trainer is lost; restarting it ({restarts.used} of {restarts.most})")
-                    await self._unless_stopped(self._monitors[0].fleet.detach(release=self._config.cluster.colocate))
-                    trainer_group, at = None, rewind(self._config, self._folder, self._say)
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(self._signals.cancelling_if_forced())
+            self._deployment = await stack.enter_async_context(deploy(self._plan, self._folder.logs))
+            await stack.enter_async_context(self._engines)
+            self._trainer_group = await self._unless_stopped(self._start())
+            self._fleet, *teachers = (monitor.fleet for monitor in self._monitors)
+            await stack.enter_async_context(admin_server(self._folder.path, self._monitors[0], self._deployment))
+            pool = self._plan.rollout_pool(self._fleet, next(iter(teachers), None), self._folder.logs, self._say)
+            self._pool = await stack.enter_async_context(pool)
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *error: Any) -> None:
+        await self._stack.__aexit__(*error)
+
+    async def train(self, at: Position) -> None:
+        """Runs the built-in loop. After a lost trainer it starts another, and goes on from the newest checkpoint."""
+        restarts = Restarts(self._config.cluster.restarts)
+        while True:
+            try:
+                async with self.run(at) as run:
+                    return await loop.train(run)
+            except (TrainerLostError, UnreachableError) as error:
+                if self._signals.received or not restarts.take(self._progress.step):
+                    raise
+                self._say(f"{error}\nthe trainer is lost; restarting it ({restarts.used} of {restarts.most})")
+            await self._unless_stopped(self._fleet.detach(release=self._config.cluster.colocate))
+            self._trainer_group, at = None, rewind(self._config, self._folder, self._say)
+
+    @asynccontextmanager
+    async def run(self, at: Position) -> AsyncIterator[Run]:
+        """Gives a run that goes on from `at`. Whatever ends it early, its last whole step is saved if that can be."""
+        if not self._trainer_group:
+            self._trainer_group = await self._unless_stopped(self._start_again("model", self._deployment.start_trainer))
+        group = self._trainer_group
+        endings = [self._stop_signal(), _refit_failure(self._fleet), *(each.failure() for each in self._monitors)]
+        async with AsyncExitStack() as stack:
+            watchdog = await stack.enter_async_context(Watchdog(group, endings))
+            trackers = stack.enter_context(Trackers(self._config, at.step, self._say))
+            logger = MetricsLogger(self._folder, self._progress, trackers, self._pool.multi_turn)
+            checkpoints = Checkpoints(self._folder, group.trainer, self._config.keep_checkpoints, self._say)
+            await stack.enter_async_context(checkpoints)
+            steps = Steps(self._plan, group.trainer, self._fleet, self._pool, watchdog, checkpoints, logger, at)
+            stack.push_async_callback(steps.close)
+            try:
+                await steps.begin()
+                yield Run(self._plan, steps, self._pool, watchdog, logger)
+                await steps.end()
+            except TrainerLostError:
+                await steps.close()
+                await checkpoints.salvage()
+                raise
+            except _RefitsFailingError as error:
+                await self._save(steps, checkpoints, ending=False)
+                await group.process.stop()
+                raise TrainerLostError(str(error)) from None
+            except BaseException:
+                if not self._signals.forced:
+                    await self._save(steps, checkpoints, ending=True)
+                raise
 
     async def _unless_stopped(self, call: Awaitable[T]) -> T:
         return await first([self._signals.stop(), call])
@@ -113,54 +149,28 @@ class Supervisor:
                 f"{', '.join(parts)}. Put the original back, or set {key}= to a copy of it, and resume the run"
             )
 
-    async def _train(self, trainer_group: TrainerGroup, pool: RolloutPool, at: Position, trackers: Trackers) -> None:
-        plan, fleet = self._plan, self._monitors[0].fleet
-        logger = MetricsLogger(self._folder, self._progress, trackers, pool.multi_turn)
-        async with Checkpoints(
-            self._folder, trainer_group.trainer, self._config.keep_checkpoints, self._say
-        ) as checkpoints:
-            controller = Controller(self._config, trainer_group.trainer, fleet, pool, checkpoints, logger)
-            running = asyncio.create_task(controller.run(plan.tasks, plan.held_out, at))
-            endings = [self._signals.stop(), _refit_failure(fleet), *(monitor.failure() for monitor in self._monitors)]
-            try:
-                # An ending must not cancel the loop inside a call to the trainer, which only some ranks may have got.
-                await trainer_group.watching(first([asyncio.shield(running), *endings]))
-            except TrainerLostError:
-                await cancel(running)
-                await checkpoints.salvage()
-                raise
-            except _RefitsFailingError as error:
-                await self._save(trainer_group, controller, running, ending=False)
-                await trainer_group.process.stop()
-                raise TrainerLostError(str(error)) from None
-            except Exception as error:
-                if isinstance(error, TerminatedError):
-                    self._progress.say("saving once the trainer has finished any step; a second Ctrl-C ends at once")
-                await self._save(trainer_group, controller, running, ending=True)
-                raise
-            finally:
-                await cancel(running)
+    async def _stop_signal(self) -> NoReturn:
+        try:
+            await self._signals.stop()
+        except TerminatedError:
+            self._progress.say("saving once the trainer has finished any step; a second Ctrl-C ends at once")
+            for monitor in self._monitors:  # the engines may have got the same signal
+                monitor.ending = True
+            raise
 
-    async def _save(
-        self, trainer_group: TrainerGroup, controller: Controller, running: asyncio.Task[None], ending: bool
-    ) -> None:
-        """Stops the loop, and writes a checkpoint of the last whole step. Every ending of a live trainer comes here."""
-
-        async def save() -> int:
-            await controller.halt()
-            await cancel(running)
-            if ending:  # they may be half dead, and stopping them frees a shared GPU without their help
-                await self._engines.aclose()
-            return await controller.save()
-
+    async def _save(self, steps: Steps, checkpoints: Checkpoints, ending: bool) -> None:
+        """Writes a checkpoint of the last whole step. Every early ending of a live trainer comes here."""
         for monitor in self._monitors:
             monitor.ending = ending
         try:
-            step = await trainer_group.watching(save())
+            await steps.close()
+            if ending:  # they may be half dead, and stopping them frees a shared GPU without their help
+                await self._engines.aclose()
+            step = await steps.save_last()
         except Exception as error:  # it must not hide what ended the run
             self._say(f"could not save a last checkpoint: {error}")
             if isinstance(error, TrainerLostError):
-                await controller.checkpoints.salvage()
+                await checkpoints.salvage()
             return
         if step:
             self._progress.say(f"step {step} is saved" + ("; the same command goes on from there" if ending else ""))

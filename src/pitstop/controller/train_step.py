@@ -1,29 +1,31 @@
-"""Turns a batch of groups into the trainer's updates, for every algorithm: credit, mini-batches and diagnostics."""
+"""Holds one step's examples, and turns the verbs of a run into calls to the trainer."""
 
-import itertools
 import math
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from pitstop.algorithms.credit import AdvantageEstimator
 from pitstop.algorithms.losses import EPISODE_REDUCTIONS, episode_log_ratio
-from pitstop.algorithms.objective import lr_factor, needs_all, token_weights
-from pitstop.algorithms.registry import algorithm_of, loss_of, roles_of
+from pitstop.algorithms.objective import Objective, lr_factor, needs_all, token_weights
+from pitstop.algorithms.registry import algorithm_of, loss_of, roles_of, with_loss_of
 from pitstop.config.schema import Config
-from pitstop.controller.logprob_check import LogprobCheck
-from pitstop.errors import PitstopError
-from pitstop.protocols import Role, Trainer
-from pitstop.rollout.episode import Group, is_tied
+from pitstop.controller.logprob_check import Gap, LogprobCheck
+from pitstop.errors import InputError, PitstopError
+from pitstop.protocols import LossSpec, Role, Trainer
+from pitstop.rollout.episode import Group
 from pitstop.tasks.episode import Episode
 from pitstop.trajectory import Example
+from pitstop.user_code import load_function
 
 MAX_SKIPPED_STEPS = 3
 
-Examples = dict[Episode, Example]
+Advantages = Iterable[Any] | Mapping[Episode, Any]  # for each episode, a number or one for each sampled token
+LossChoice = str | Callable[..., Any] | None
 
 
 class NotFiniteError(PitstopError):
@@ -31,61 +33,206 @@ class NotFiniteError(PitstopError):
 
 
 class TrainStep:
-    """Takes steps. If one is cut short while `moved` is false, the trainer's state is that of the step before."""
+    """Learns from the episodes of one step, and remembers what the trainer's models have said of each.
 
-    def __init__(self, config: Config, trainer: Trainer) -> None:
-        self._config, self._trainer = config, trainer
-        self._algorithm, self._roles = algorithm_of(config), roles_of(config)
-        self._assess, self._loss = AdvantageEstimator(config), loss_of(config)
-        self._reduction = EPISODE_REDUCTIONS.get(self._loss.name)
-        self._skipped_steps: dict[Role, int] = {"policy": 0, "value": 0}  # in a row
+    `Run` documents the verbs. If a step is cut short while `moved` is false, the trainer's state is that of the step
+    before.
+    """
+
+    def __init__(self, config: Config, trainer: Trainer, number: int, logprob_check: LogprobCheck) -> None:
+        self.config, self.number = config, number
+        self.groups: list[Group] = []
+        self.examples: dict[Episode, Example] = {}
+        self.norms: dict[Role, list[float]] = {"policy": [], "value": []}  # not finite where an update was skipped
         self.moved = False
+        self.has_gradient: set[Role] = set()  # the models that wait for an `optim_step`
+        self._trainer, self._logprob_check = trainer, logprob_check
+        self._gap: Gap | None = None
+        self._lr: float | None = None
 
-    async def step(
-        self, step: int, batch: Sequence[Group], logprob_check: LogprobCheck
-    ) -> tuple[Examples, dict[str, Any]]:
-        """Returns each episode's example, and the step's metrics."""
-        self.moved = False
-        by_episode = {episode: episode.example() for group in batch for episode in group}
-        groups = [[by_episode[episode] for episode in group] for group in batch]
-        kept = [ours for ours, group in zip(groups, batch, strict=True) if not self._left_out(group)]
-        await self._assign_credit(kept)
-        mini_batches = list(self._mini_batches(kept))
-        first, *later = with_signal = [list(filter(self._has_signal, examples)) for examples in mini_batches]
+    def add(self, groups: Sequence[Group]) -> None:
+        """Counts groups as this step's, whether or not it learns from them."""
+        self.groups += groups
+        for group in groups:
+            self._examples_of(group)
 
-        for example, logprobs in await self._score(_joined(later), "policy"):
-            example.old = logprobs
-        accumulated = all(example.is_finite for example in first)
-        for example, logprobs in await self._accumulate(first, "policy") if accumulated else ():
-            example.old = logprobs  # the policy has not moved yet, so these need no pass of their own
-        gap = await logprob_check.check({episode: example.old for episode, example in by_episode.items()})
+    async def advantages(self, groups: Sequence[Group]) -> dict[Episode, Any]:
+        groups = [group for group in groups if group]
+        episodes = [episode for group in groups for episode in group]
+        examples = self._examples_of(episodes)
+        for role in roles_of(self.config):
+            if role != "policy":
+                await self.forward(episodes, role)
+        if all(_finite(example.reference) and _finite(example.values) for example in examples):
+            AdvantageEstimator(self.config)([self._examples_of(group) for group in groups])
+        else:  # advantages may be normalised over the batch, so none is sound
+            for example in examples:
+                example.advantages = math.nan
+                if example.values is not None:
+                    example.returns = np.full_like(example.values, math.nan)
+        return {episode: self.examples[episode].advantages for episode in episodes}
 
-        settings, epochs = self._config.trainer, self._config.algorithm.epochs
-        factor = lr_factor(step, self._config.steps, settings.warmup_steps, settings.schedule)
-        lr = settings.lr * factor
-        norms, value_norms = [await self._update(lr, "policy") if accumulated else math.nan], []
-        for some in (with_signal * epochs)[1:]:
-            await self._find_episode_ratios(some)
-            norms.append(await self._learn(some, lr, "policy"))
-        for some in mini_batches * epochs if self._algorithm.critic else ():
-            value_norms.append(await self._learn(some, self._config.algorithm.value_lr * factor, "value"))
-        skipped = self._count_skipped(norms, "policy") + self._count_skipped(value_norms, "value")
-        applied = list(filter(math.isfinite, norms))
+    async def forward(self, episodes: Iterable[Episode], model: Role = "policy") -> list[np.ndarray]:
+        self._check_model(model, roles_of(self.config))
+        return await self._forward(self._examples_of(episodes), model)
 
-        silent = [not (self._algorithm.teacher or any(np.any(each.advantages) for each in group)) for group in groups]
-        return by_episode, {
-            **({"grad_norm": statistics.fmean(applied)} if applied else {}),
-            "updates/skipped": skipped,
-            "lr": lr,
-            "logprob_gap/max": gap.max,
-            "logprob_gap/mean": gap.mean,
-            "groups/tied": statistics.fmean(silent),
-            **diagnostics(_joined(groups), "teacher" if self._algorithm.teacher else "reference"),
+    async def forward_backward(
+        self,
+        episodes: Iterable[Episode],
+        advantages: Advantages | None = None,
+        loss: LossChoice = None,
+        model: Role = "policy",
+    ) -> None:
+        self._check_model(model, self._trained_roles)
+        config, function = _chosen(self.config, loss)
+        examples = self._examples_of(episodes := list(episodes))
+        lengths = [example.sampled_count for example in examples]
+        weights = token_weights(lengths, algorithm_of(config).average, config.rollout.max_tokens)
+        for example, weight in zip(examples, weights, strict=True):
+            example.weight = weight
+        if model == "policy":
+            self._set_advantages(episodes, advantages)
+            await self._learn_policy(examples, replace(loss_of(config), kl=loss_of(self.config).kl), function)
+        elif any(example.returns is None for example in examples):
+            raise InputError("the value model learns the returns that `run.advantages(groups)` computes; call it first")
+        else:
+            await self._trainer.forward_backward(examples, loss_of(config), model)
+        self.has_gradient.add(model)
+
+    async def optim_step(self, lr: float | None = None, model: Role = "policy") -> float:
+        self._check_model(model, self._trained_roles)
+        if model not in self.has_gradient:
+            raise InputError(f"the {model} model has no gradient to apply; call `forward_backward` before `optim_step`")
+        lr = self._scheduled_lr(model) if lr is None else float(lr)
+        if not 0 <= lr < math.inf:
+            raise InputError(f"a learning rate must be finite and at least 0, not {lr}")
+        if self._gap is None:
+            logprobs = {episode: example.old for episode, example in self.examples.items()}
+            self._gap = await self._logprob_check.check(self.number, logprobs)
+        had_moved, self.moved = self.moved, True  # a call that fails may have been carried out
+        norm = await self._trainer.optim_step(lr, model)
+        self.moved = had_moved or math.isfinite(norm)
+        self.has_gradient.remove(model)
+        self.norms[model].append(norm)
+        if model == "policy":
+            self._lr = lr
+        return norm
+
+    def metrics(self) -> dict[str, float]:
+        """Returns the metrics of all that the step has done so far."""
+        has_teacher = algorithm_of(self.config).teacher
+        applied = list(filter(math.isfinite, self.norms["policy"]))
+        silent = [
+            not (has_teacher or any(np.any(self.examples[episode].advantages) for episode in group))
+            for group in self.groups
+        ]
+        metrics = {
+            "grad_norm": statistics.fmean(applied) if applied else None,
+            "updates/skipped": sum(not math.isfinite(norm) for norms in self.norms.values() for norm in norms),
+            "lr": self._lr,
+            "logprob_gap/max": None if self._gap is None else self._gap.max,
+            "logprob_gap/mean": None if self._gap is None else self._gap.mean,
+            "groups/tied": statistics.fmean(silent) if silent else None,
+            **_diagnostics(list(self.examples.values()), "teacher" if has_teacher else "reference"),
         }
+        return {name: value for name, value in metrics.items() if value is not None}
 
-    def check_finite(self) -> None:
-        """Raises NotFiniteError after several steps in a row whose updates were skipped. Call it between steps."""
-        roles = [role for role, steps in self._skipped_steps.items() if steps >= MAX_SKIPPED_STEPS]
+    async def _learn_policy(self, examples: list[Example], loss: LossSpec, function: Callable[..., Any] | None) -> None:
+        if not (function or needs_all(loss)):
+            examples = [example for example in examples if np.any(example.advantages)]
+        if "reference" in roles_of(self.config):
+            await self._forward([example for example in examples if example.reference is None], "reference")
+        if self.norms["policy"]:
+            await self._prepare_ratios(examples, None if function else EPISODE_REDUCTIONS.get(loss.name))
+        if function:  # it cannot travel to the trainer, so its gradient does
+            objective = Objective(loss, function)
+            linear = list(map(objective.linearised, examples, await self._forward(examples, "policy")))
+            await self._trainer.forward_backward(linear, LossSpec("linear", temperature=loss.temperature), "policy")
+        else:
+            if not self.norms["policy"]:  # the trainer takes the logprobs that it computes for the old ones
+                for example in examples:
+                    example.old = None
+            self._remember(examples, await self._trainer.forward_backward(examples, loss, "policy"), "policy")
+
+    async def _prepare_ratios(self, examples: list[Example], reduction: Any) -> None:
+        """Gives each example what its ratio needs, now that the policy has moved."""
+        for example in examples:
+            if example.old is None:
+                example.old = example.logprobs
+        # An episode's segments may fall into different micro-batches and ranks, so its one ratio takes a pass ahead.
+        split = [example for example in examples if reduction and len(example.segments) > 1]
+        for example, logprobs in zip(split, await self._forward(split, "policy"), strict=True):
+            assert example.old is not None
+            example.log_ratio = episode_log_ratio(logprobs, example.old, reduction)
+
+    async def _forward(self, examples: list[Example], role: Role) -> list[np.ndarray]:
+        outputs = await self._trainer.forward(examples, role, self.config.rollout.temperature) if examples else []
+        self._remember(examples, outputs, role)
+        return outputs
+
+    def _remember(self, examples: list[Example], outputs: list[np.ndarray], role: Role) -> None:
+        field = {"policy": "latest" if self.norms["policy"] else "old", "value": "values"}.get(role, role)
+        for example, output in zip(examples, outputs, strict=True):
+            setattr(example, field, output)
+
+    def _examples_of(self, episodes: Iterable[Episode]) -> list[Example]:
+        found = []
+        for episode in episodes:
+            if not isinstance(episode, Episode):
+                raise InputError(
+                    f"expected an episode from `run.rollout`, and got {type(episode).__name__}. That returns a list of "
+                    "groups, each a list of episodes"
+                )
+            if episode not in self.examples:
+                self.examples[episode] = episode.example()
+            found.append(self.examples[episode])
+        return found
+
+    def _set_advantages(self, episodes: list[Episode], advantages: Advantages | None) -> None:
+        if advantages is None:
+            raise InputError("`forward_backward` needs advantages; `await run.advantages(groups)` gives the config's")
+        if len(set(episodes)) < len(episodes):
+            raise InputError("`forward_backward` got the same episode twice; to count it more, scale its advantage")
+        given = [advantages.get(each) for each in episodes] if isinstance(advantages, Mapping) else list(advantages)
+        if len(given) != len(episodes):
+            raise InputError(f"`forward_backward` got {len(given)} advantages for {len(episodes)} episodes")
+        for place, (episode, advantage) in enumerate(zip(episodes, given, strict=True)):
+            example = self.examples[episode]
+            if advantage is not example.advantages:  # or else `advantages` computed it, and a NaN skips the update
+                example.advantages = _checked(advantage, example.sampled_count, place)
+
+    def _scheduled_lr(self, model: Role) -> float:
+        settings, steps = self.config.trainer, self.config.steps
+        peak = self.config.algorithm.value_lr if model == "value" else settings.lr
+        return peak * lr_factor(min(self.number, steps), steps, settings.warmup_steps, settings.schedule)
+
+    @property
+    def _trained_roles(self) -> list[Role]:
+        return [role for role in roles_of(self.config) if role != "reference"]
+
+    def _check_model(self, model: Role, choices: Sequence[Role]) -> None:
+        if model not in choices:
+            raise InputError(
+                f"model={model!r} is not among this call's choices, {', '.join(map(repr, choices))}. A run has a "
+                "reference model, which never learns, if algorithm.kl is set, and a value model with ppo"
+            )
+
+
+class SkippedSteps:
+    """Counts, for each model, the steps in a row whose updates were all skipped for not being finite."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._steps: dict[Role, int] = {"policy": 0, "value": 0}
+
+    def check(self, step: TrainStep) -> None:
+        """Counts a step that has ended, and raises NotFiniteError after several such steps."""
+        for role, norms in step.norms.items():
+            if any(0 < norm < math.inf for norm in norms):  # an update without a gradient does not end the row
+                self._steps[role] = 0
+            elif not all(map(math.isfinite, norms)):
+                self._steps[role] += 1
+        roles = [role for role, steps in self._steps.items() if steps >= MAX_SKIPPED_STEPS]
         if not roles:
             return
         models = " and the ".join(f"{role} model" for role in roles)
@@ -99,84 +246,36 @@ class TrainStep:
             f"diverged, first remove the newest folders in {Path(self._config.out, 'checkpoints')} to go back further."
         )
 
-    def _count_skipped(self, norms: Sequence[float], role: Role) -> int:
-        """Returns how many of a step's updates were skipped. One without a gradient does not end a row of steps."""
-        skipped = sum(not math.isfinite(norm) for norm in norms)
-        if any(0 < norm < math.inf for norm in norms):
-            self._skipped_steps[role] = 0
-        elif skipped:
-            self._skipped_steps[role] += 1
-        return skipped
 
-    async def _learn(self, examples: list[Example], lr: float, role: Role) -> float:
-        """Makes one update, and returns the gradient's norm, which is not finite if the update was skipped."""
-        if not all(example.is_finite for example in examples):
-            return math.nan
-        for example, outputs in await self._accumulate(examples, role):
-            if role == "policy":
-                example.latest = outputs
-        return await self._update(lr, role)
-
-    async def _update(self, lr: float, role: Role) -> float:
-        had_moved, self.moved = self.moved, True  # a call that fails may have been carried out
-        norm = await self._trainer.optim_step(lr, role)
-        self.moved = had_moved or math.isfinite(norm)
-        return norm
-
-    async def _find_episode_ratios(self, examples: list[Example]) -> None:
-        """An episode's segments may fall into different micro-batches and ranks, so its ratio takes a pass ahead."""
-        if self._reduction:
-            split = [example for example in examples if len(example.segments) > 1 and example.old is not None]
-            for example, logprobs in await self._score(split, "policy"):
-                assert example.old is not None
-                example.log_ratio = episode_log_ratio(logprobs, example.old, self._reduction)
-
-    def _left_out(self, group: Group) -> bool:
-        """Where tied groups are sampled again, they do not count even in the average."""
-        return bool(self._algorithm.resamples) and is_tied(group)
-
-    def _has_signal(self, example: Example) -> bool:
-        return needs_all(self._loss) or bool(np.any(example.advantages))
-
-    async def _assign_credit(self, groups: list[list[Example]]) -> None:
-        examples = _joined(groups)
-        for example, logprobs in await self._score(examples, "reference"):
-            example.reference = logprobs
-        for example, values in await self._score(examples, "value"):
-            example.values = values
-        if not all(finite(example.reference, example.values) for example in examples):
-            for example in examples:  # advantages may be normalised over the batch, so none is sound
-                example.advantages = math.nan
-            return
-        self._assess(groups)
-
-    def _mini_batches(self, groups: list[list[Example]]) -> Iterator[list[Example]]:
-        """Splits the batch between groups, so that a prompt is still computed once. Each part has its own mean."""
-        count = max(1, min(self._config.algorithm.mini_batches, len(groups)))
-        for start, stop in itertools.pairwise(len(groups) * index // count for index in range(count + 1)):
-            examples = _joined(groups[start:stop])
-            lengths = [example.sampled_count for example in examples]
-            weights = token_weights(lengths, self._algorithm.average, self._config.rollout.max_tokens)
-            for example, weight in zip(examples, weights, strict=True):
-                example.weight = weight
-            yield examples
-
-    async def _score(self, examples: list[Example], role: Role) -> list[tuple[Example, np.ndarray]]:
-        """Returns each example with that model's outputs, or nothing if the trainer holds no such model."""
-        if not (examples and role in self._roles):
-            return []
-        return list(zip(examples, await self._trainer.forward(examples, role, self._loss.temperature), strict=True))
-
-    async def _accumulate(self, examples: list[Example], role: Role) -> list[tuple[Example, np.ndarray]]:
-        return list(zip(examples, await self._trainer.forward_backward(examples, self._loss, role), strict=True))
+def _chosen(config: Config, loss: LossChoice) -> tuple[Config, Callable[..., Any] | None]:
+    """Returns the config with the chosen loss, and the user's function if that is the choice."""
+    if loss is None or callable(loss):
+        return config, loss
+    if isinstance(loss, str) and ":" in loss:
+        return config, load_function(loss, "loss")
+    return with_loss_of(config, loss), None
 
 
-def finite(*arrays: np.ndarray | None) -> bool:
-    return all(np.isfinite(array).all() for array in arrays if array is not None)
+def _checked(advantage: Any, tokens: int, place: int) -> float | np.ndarray:
+    """Returns a user's advantage as a number, or as an array with one for each sampled token."""
+    try:
+        values = np.asarray(advantage).astype(float)
+    except (TypeError, ValueError, RuntimeError):
+        values = np.array(math.nan)
+    if values.shape not in ((), (tokens,)) or not _finite(values):
+        raise InputError(
+            f"the advantage of episode {place} is {advantage!r:.80}; it must be a finite number, or one for each of "
+            f"its {tokens} sampled tokens"
+        )
+    return values if values.ndim else float(values)
+
+
+def _finite(array: np.ndarray | None) -> bool:
+    return array is None or bool(np.isfinite(array).all())
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def diagnostics(examples: Sequence[Example], reference_name: str) -> dict[str, float]:
+def _diagnostics(examples: Sequence[Example], reference_name: str) -> dict[str, float]:
     """Returns means over tokens, of whatever the step has computed and found finite."""
 
     def differences(ours: str, theirs: str) -> Iterator[np.ndarray]:
@@ -199,7 +298,3 @@ def _finite_mean(arrays: Iterable[np.ndarray]) -> float | None:
         values = array[np.isfinite(array)]
         total, count = total + float(values.sum(dtype=float)), count + len(values)
     return total / count if count else None
-
-
-def _joined(groups: Sequence[list[Example]]) -> list[Example]:
-    return list(itertools.chain(*groups))

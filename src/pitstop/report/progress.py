@@ -47,35 +47,38 @@ class Progress:
         self._phase, self._since = phase, time.monotonic()
 
     def evaluated(self, row: dict[str, Any]) -> None:
-        when = "after" if row["step"] else "before"
+        when = {0: "before training", self._steps: "after training"}.get(row["step"], f"after step {row['step']}")
         left_out = f" ({row['left_out']} left out)" if row.get("left_out") else ""
-        self.say(f"held-out {when} training, {row['tasks']} tasks{left_out}: {_rewards(row)}", "bold")
+        self.say(f"held-out {when}, {row['tasks']} tasks{left_out}: {_rewards(row)}", "bold")
 
     def stepped(self, row: dict[str, Any]) -> None:
         self.step = row["step"]
-        self._rewards.append(row["reward/mean"])
+        if "reward/mean" in row:
+            self._rewards.append(row["reward/mean"])
         spent = {phase: row.get(f"time/{phase}", 0) for phase in _PHASES}
         self._spent.update(spent)
         skipped = row.get("updates/skipped", 0)
         self._skipped += skipped
         phases = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in spent.items())
         stall = f"stall {row['refit/stall_s'] * 1e3:.0f} ms" if "refit/stall_s" in row else "no refit"
+        gap = f"gap {row['logprob_gap/mean']:.2g}" if "logprob_gap/mean" in row else "no update"
         self.say(
             f"step {row['step']:>{len(str(self._steps))}}/{self._steps}  {_rewards(row)}  "
-            f"gap {row['logprob_gap/mean']:.2g}  {row['time/step']:.1f} s ({phases})  {stall}"
+            f"{gap}  {row['time/step']:.1f} s ({phases})  {stall}"
         )
         if skipped:
             self.warn(
                 f"warning: step {self.step} skipped {skipped} of its updates ({self._skipped} so far), because the "
                 "gradient, the loss or the model's outputs were not finite"
             )
-        self._tied = self._tied + 1 if row["groups/tied"] == 1 else 0
+        self._tied = self._tied + 1 if row.get("groups/tied") == 1 else 0
         if self._tied == min(_TIED_STEPS, self._steps):
             self.warn("warning: in each group all samples get the same reward, so nothing is being learned")
 
     def _panel(self) -> RenderableType:
         done, total = len(self._rewards), sum(self._spent.values())
-        left = f", about {timedelta(seconds=round(total / done * (self._steps - self.step)))} left" if done else ""
+        steps_left = max(0, self._steps - self.step)
+        left = f", about {timedelta(seconds=round(total / done * steps_left))} left" if done else ""
         grid = Table.grid(padding=(0, 2))
         status = f"{self.step}/{self._steps}  {self._phase} {time.monotonic() - self._since:.0f} s{left}"
         grid.add_row("steps", ProgressBar(self._steps, self.step, width=_WIDTH), status)
@@ -91,6 +94,8 @@ class Progress:
 
 
 def _rewards(row: dict[str, Any]) -> str:
+    if "reward/mean" not in row:
+        return "no episodes"
     parts = [f"{key.removeprefix('rewards/')} {value:.2f}" for key, value in row.items() if key.startswith("rewards/")]
     text = f"reward {row['reward/mean']:.3f}"
     if parts:

@@ -1,0 +1,166 @@
+"""Defines the verbs of a run. Users get them from `pitstop.start`, and the built-in loop is written on them."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pitstop.concurrency import together
+from pitstop.controller.metrics import MetricsLogger
+from pitstop.controller.preflight.plan import Plan
+from pitstop.controller.steps import Steps
+from pitstop.controller.train_step import Advantages, LossChoice
+from pitstop.controller.watchdog import Watchdog
+from pitstop.errors import InputError
+from pitstop.protocols import Role
+from pitstop.rollout.episode import Group, without_failed
+from pitstop.rollout.failures import check_failures
+from pitstop.rollout.pool import RolloutPool
+from pitstop.tasks.episode import Episode
+from pitstop.tasks.task import Task
+
+_PROMPTS_IN_A_STEP = 2**32  # at most; so the seeds of a step's prompts follow from the step alone
+
+
+class Run:
+    """Gives a training loop its verbs. A step is a `rollout`, one or more updates, and a `refit`.
+
+    Attributes:
+        config: The run's settings, with their defaults filled in.
+        tasks: The training tasks, in the order of their files.
+        eval_tasks: The validation tasks.
+    """
+
+    def __init__(self, plan: Plan, steps: Steps, pool: RolloutPool, watchdog: Watchdog, logger: MetricsLogger) -> None:
+        self.config, self.tasks, self.eval_tasks = plan.config, plan.tasks, plan.held_out
+        self._steps, self._pool, self._watchdog, self._logger = steps, pool, watchdog, logger
+        self._resumed_at = steps.at.step
+        self._own_model = (logger.folder.path / "model").resolve()
+        self._saved_to = {self._own_model}
+
+    @property
+    def step(self) -> int:
+        """Returns how many steps have ended. A resumed run begins at the step of its checkpoint."""
+        return self._steps.at.step
+
+    async def rollout(self, tasks: Iterable[Task] | None = None) -> list[Group]:
+        """Samples and scores `rollout.samples` episodes of each task, and returns a group of them for each task.
+
+        Without `tasks`, it returns the step's batch as `pitstop train` schedules it: shuffled, resumed where a
+        checkpoint left off, generated ahead up to `algorithm.max_staleness`, and with tied groups resampled for DAPO.
+
+        Failed episodes are left out, so a group of a task that you gave can be short or empty.
+        """
+        await self._steps.engines_turn()
+        with self._steps.current.stopwatch.timed("rollout"):
+            playing = self._steps.next_batch() if tasks is None else self._play(_task_list(tasks))
+            groups = await self._watchdog.engines(playing)
+        episodes = [episode for group in groups for episode in group]
+        check_failures(episodes, self.config.rollout.max_failed)
+        self._steps.current.metrics["episode/failed"] += sum(episode.failed for episode in episodes)
+        self._steps.current.training.add(sound := without_failed(groups))
+        return sound if tasks is None else [[episode for episode in group if not episode.failed] for group in groups]
+
+    async def advantages(self, groups: Sequence[Group]) -> dict[Episode, Any]:
+        """Returns each episode's advantage as the config's algorithm computes it: a number, or one for each token."""
+        return await self._steps.train(self._steps.current.training.advantages(groups))
+
+    async def forward(self, episodes: Iterable[Episode], model: Role = "policy") -> list[np.ndarray]:
+        """Returns, for each episode, the logprob of each sampled token, or the value model's value before it.
+
+        Ratios are relative to the policy's logprobs before a step's first update. An episode that neither `forward`
+        nor `forward_backward` has seen by then takes the engine's logprobs for those.
+        """
+        outputs = await self._steps.train(self._steps.current.training.forward(episodes, model))
+        return [output.copy() for output in outputs]
+
+    async def forward_backward(
+        self,
+        episodes: Iterable[Episode],
+        advantages: Advantages | None = None,
+        *,
+        loss: LossChoice = None,
+        model: Role = "policy",
+    ) -> None:
+        """Adds the gradient of the loss, averaged over these episodes, to what `optim_step` will apply.
+
+        Args:
+            episodes: Episodes from `rollout`.
+            advantages: For each episode, a number or one for each sampled token: as a list, or in a dict by episode.
+            loss: An algorithm's name, such as "cispo", or a function like those that `algorithm.loss` names. A
+                function runs in this process, and costs one more forward pass. The default is the config's loss.
+            model: "value" trains PPO's value model on the returns that `advantages` has computed.
+        """
+        if self._resumed_at and self.step >= self.config.steps:
+            raise InputError(
+                f"this run was resumed at step {self._resumed_at}, and has taken its {self.config.steps} steps. Loop "
+                "over range(run.step, run.config.steps), raise steps=..., or start anew with another out=..."
+            )
+        await self._steps.train(self._steps.current.training.forward_backward(episodes, advantages, loss, model))
+
+    async def optim_step(self, lr: float | None = None, *, model: Role = "policy") -> float:
+        """Clips and applies the gradient, and returns its norm. If that is not finite, the update is skipped.
+
+        The default learning rate is the config's, on its schedule. A step's first update checks the engines' logprobs.
+        """
+        await self._steps.refitted()
+        return await self._steps.train(self._steps.current.training.optim_step(lr, model))
+
+    async def refit(self, *, wait: bool = True) -> int:
+        """Ends the step: gives the engines the new weights, logs the step, and takes a checkpoint if one is due.
+
+        It returns the version, which counts the steps. With `wait=False` it returns once the trainer has published
+        that version, and the engines take it while the next step begins.
+        """
+        if models := self._steps.current.training.has_gradient:
+            raise InputError(f"the {min(models)} model has a gradient to apply; call `optim_step` before `refit`")
+        if self._steps.current.has_begun:
+            await self._steps.end_step(wait)
+        elif wait:
+            await self._steps.refitted()
+        self._watchdog.check()
+        return self.step
+
+    async def evaluate(self, tasks: Iterable[Task] | None = None) -> dict[str, Any]:
+        """Answers the tasks greedily, by default those of `data.eval`. Returns the row that it adds to eval.jsonl."""
+        tasks = self.eval_tasks if tasks is None else _task_list(tasks)
+        if not tasks:
+            return {}
+        await self._steps.refitted()
+        await self._steps.engines_turn()
+        with self._steps.current.stopwatch.paused("evaluate"):
+            groups = await self._watchdog.engines(together(map(self._pool.greedy, tasks)))
+        episodes = [group[0] for group in groups if group]
+        check_failures(episodes, self.config.rollout.max_failed)
+        return self._logger.evaluated(self.step, episodes, left_out=len(tasks) - len(episodes)) if episodes else {}
+
+    async def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
+        """Writes the policy as a Hugging Face folder, by default the run's own `model/`, and returns its path.
+
+        The folder must be new or empty, or one that this run has saved to.
+        """
+        path = self._own_model if folder is None else Path(folder).expanduser().resolve()
+        if path not in self._saved_to and path.exists() and not (path.is_dir() and not any(path.iterdir())):
+            raise InputError(f"{path} already exists; save to a new or empty folder")
+        with self._steps.current.stopwatch.paused("save"):
+            await self._steps.save_model(path)
+        self._saved_to.add(path)
+        if path == self._own_model:
+            self._logger.folder.finish(self.step)
+        return path
+
+    async def _play(self, tasks: list[Task]) -> list[Group]:
+        step = self._steps.current
+        first = step.training.number * _PROMPTS_IN_A_STEP + step.prompts
+        step.prompts += len(tasks)
+        groups = await together(self._pool.play(task, index) for index, task in enumerate(tasks, first))
+        return [group or [] for group in groups]
+
+
+def _task_list(tasks: Iterable[Task]) -> list[Task]:
+    listed = list(tasks) if isinstance(tasks, Iterable) else [None]
+    if not listed or not all(isinstance(task, Task) for task in listed):
+        raise InputError(f"expected a list of one or more tasks, such as run.tasks[:4], and got {tasks!r:.80}")
+    return listed
