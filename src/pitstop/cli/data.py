@@ -26,8 +26,12 @@ def print_tasks(source: str, overrides: list[str]) -> None:
     else:
         config = data_config(source, overrides)
         tasks = read_tasks(config.train, config)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` is no error
-    sys.stdout.buffer.writelines(listing(tasks, config.system))
+    handler = signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` is no error
+    try:
+        sys.stdout.buffer.writelines(listing(tasks, config.system))
+        sys.stdout.buffer.flush()
+    finally:
+        signal.signal(signal.SIGPIPE, handler)
 
 
 def listing(tasks: Iterable[Task], system: str | None) -> Iterator[bytes]:
