@@ -182,3 +182,9 @@ def test_the_shares_of_any_cut_add_up_and_stay_finite_when_the_policy_has_moved_
     torch.testing.assert_close(sum(parts), policy_loss(config, examples, new))
     far = policy_loss(config, examples, [row + 200 for row in new])
     assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(far, new))
+
+
+@pytest.mark.parametrize("name", ["grpo", "dr_grpo", "rloo"])
+def test_an_episode_whose_group_has_failed_has_no_advantage(name):
+    [example] = examples_for(config_for("m", algorithm={"name": name}), [[scored(1.0, 1, [-1.0])]])
+    assert example.advantages == 0

@@ -119,3 +119,8 @@ def test_the_manual_is_made_from_the_schema():
     page = (ROOT / "docs/config.md").read_text()
     assert page == script["updated"](page), "run `python docs/config.py`"
     assert re.findall(r"^\| `([\w.]+)` \|", page, re.MULTILINE) == list(KEYS)
+
+
+def test_a_setting_of_rewards_does_not_turn_math_on_beside_an_environment():
+    given = {"model": "m", "data.train": "t", "environment.function": "game:play", "reward.retries": 1}
+    assert config_from_dict(given, []).reward.functions == []
