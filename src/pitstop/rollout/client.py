@@ -93,7 +93,7 @@ class RolloutClient:
         an environment keeps about it does not depend on their number.
         """
         for _ in range(0 if (task.where, task.id) in self._killers else _SHARED_LOSSES):
-            fork = await self._workers[hash(task.id) % len(self._workers)].get()
+            fork = await self._workers[task.id % len(self._workers)].get()
             with suppress(Died, Overdue):
                 return await self._call(fork, route, method, *arguments)
         try:

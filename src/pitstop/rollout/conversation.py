@@ -50,7 +50,8 @@ class Conversation:
         self.clock = Clock(tools.timeout_s)  # the environment's own time
         self.history = renderer.new_history(prompt)
         self.transcript: list[Message] = []
-        self.samples: list[Sample] = []
+        self.turns = self.longest_turn = 0
+        self.stopped = False  # the last reply ended by itself
         self.completion = ""  # the last reply's text
         self.tool_calls = self.tool_errors = 0
         self.limited = False
@@ -66,7 +67,7 @@ class Conversation:
 
     async def _reply(self) -> Reply:
         self._check_idle()
-        prompt = self._next_prompt() if len(self.samples) < self._bounds.turns else None
+        prompt = self._next_prompt() if self.turns < self._bounds.turns else None
         if prompt is None or (room := self._bounds.room(prompt.tokens)) < 1:
             self.limited = True
             raise LimitReached
@@ -82,7 +83,8 @@ class Conversation:
         self.completion, calls = reply.completion, reply.tool_calls
         self.history.add_reply(prompt, sample, reply_message(reply.raw_content, calls, len(self._calls)))
         self.transcript.append(reply_message(reply.content, calls, len(self._calls)))
-        self.samples.append(sample)
+        self.turns, self.stopped = self.turns + 1, sample.stopped
+        self.longest_turn = max(self.longest_turn, len(sample.tokens))
         self._answered = len(self._calls)
         self._calls += calls
         return Reply(reply.completion, sample.stopped, copy.deepcopy(calls))

@@ -49,20 +49,20 @@ class Environment(Prompter):
             ) from None
         except Cancelled as error:
             raise EpisodeError(f"{self._label} {error}\n  on {task.where}") from None
-        if not session.samples:
+        if not session.turns:
             why = "left no room for a first reply" if session.limited else "ended without `await session.reply()`"
             raise EpisodeError(f"{self._label} {why}, so there is nothing to train on\n  on {task.where}")
         return Episode(
             task=task,
             segments=session.history.segments,
             completion=session.completion,
-            stopped=session.samples[-1].stopped and not session.limited,
+            stopped=session.stopped and not session.limited,
             messages=session.transcript,
             rewards={} if reward is None else {ENVIRONMENT: reward},
-            turns=len(session.samples),
+            turns=session.turns,
             tool_calls=session.tool_calls,
             tool_errors=session.tool_errors,
-            longest_turn=max(len(sample.tokens) for sample in session.samples),
+            longest_turn=session.longest_turn,
         )
 
     async def _reply_once(self, task: Task, generate: Generate, bounds: Bounds) -> Episode:

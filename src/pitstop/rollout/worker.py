@@ -139,7 +139,9 @@ class _Requests:
         seeds, reply = self._unsent[key]
         place = len(seeds)
         seeds.append(draws.getrandbits(62))
-        return (await asyncio.shield(reply))[place]
+        samples = await asyncio.shield(reply)
+        self._replies.discard(reply)  # a sample's extras may be as long as its whole context
+        return samples[place]
 
     async def __aenter__(self) -> Self:
         return self
