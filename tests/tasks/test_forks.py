@@ -101,8 +101,19 @@ def test_calls_that_compute_do_not_crowd_the_cores(where, monkeypatch):
 
 
 def test_a_pool_goes_on_with_the_processes_that_could_start(tmp_path, caplog):
-    forks = Forks(lambda: time.sleep(0.2) or os.getpid(), 4, load=(tmp_path / "only one").mkdir)
-    assert len(set(forks.many(4))) == 1 and "FileExistsError" in caplog.text
+    def function():
+        while not (tmp_path / "gate").exists():
+            time.sleep(0.01)
+        return os.getpid()
+
+    async def open_the_gate():
+        while "FileExistsError" not in caplog.text:
+            await asyncio.sleep(0.01)
+        (tmp_path / "gate").touch()
+
+    forks = Forks(function, 4, load=(tmp_path / "only one").mkdir)
+    first, second, _ = asyncio.run(together([forks.call(60), forks.call(60), open_the_gate()]))
+    assert first == second and forks.pool.size == 1
 
 
 def test_a_large_message_arrives_whole():

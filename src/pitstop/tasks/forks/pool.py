@@ -20,6 +20,7 @@ from pitstop.tasks.forks.nursery import Fork, Nursery
 
 Load = Callable[[Fork], Awaitable[Any]]  # makes a new process ready, as by importing a file
 _PAUSES_S = 0.01, 0.1  # between two looks at the cores: after a change, and at most
+_FAILED_STARTS = 3  # in a row, after which a pool keeps to the processes that it has
 _LARGE_BYTES = 1 << 28
 log = logging.getLogger("pitstop")
 
@@ -41,7 +42,7 @@ class ForkPool:
         self._waiting: deque[asyncio.Future[Fork]] = deque()
         self._dispatcher: asyncio.Task[None] | None = None
         self._start_s, self._call_s = math.inf, 0.0  # as they last took
-        self._crowded = False
+        self._crowded, self._failed_starts = False, 0
 
     async def call(self, method: Method, *arguments: Any, patience_s: float, busy_s: float = 0) -> Any:
         """Returns or raises as `Fork.call` does. A caller that leaves does not cost the process what it has loaded."""
@@ -149,16 +150,17 @@ class ForkPool:
         if start.cancelled():
             return
         if not (error := start.exception()):
-            self._start_s = time.monotonic() - began
+            self._start_s, self._failed_starts = time.monotonic() - began, 0
             self._release(start.result())
-        elif others := len(self._idle) + len(self._busy) + len(self._starting):  # as when a file takes a port
-            self.size = others
-            log.warning(
-                "warning: %s goes on with %d of its processes, since one more failed: %s", self._name, others, error
-            )
-        else:
+            return
+        self._failed_starts += 1
+        others = len(self._idle) + len(self._busy) + len(self._starting)
+        if not others:
             while self._anyone_waits():
                 self._waiting.popleft().set_exception(error)
+        elif self._failed_starts >= _FAILED_STARTS:  # as when importing a file takes a port
+            self.size = others
+            log.warning("warning: %s goes on with %d of its processes, as more fail: %s", self._name, others, error)
 
 
 class SharedFork:
