@@ -1,6 +1,6 @@
 """Seeded faults on each role, at each phase of a refit and a checkpoint, while the engines generate.
 
-    python -m benchmarks.chaos [--faults 200] [--seed 0] [SETUP ...]
+    python -m benchmarks.chaos [--faults 200] [--seed 0] [--roles controller,trainer,...] [SETUP ...]
 
 The faults are shared out among the setups, each of which is one run of a tiny model on two trainer ranks, two
 replicas and two rollout workers. The seed decides the faults and their order; where exactly they land also depends on
@@ -23,7 +23,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from benchmarks.faults.audit import audit_prompts, audit_tokens
-from benchmarks.faults.harm import deck, ip
+from benchmarks.faults.harm import FORKS, ROLES, deck, ip
 from benchmarks.faults.trial import TASKS, HangError, Trial
 from tests.support.cluster import PYTHONS, ROOT
 from tests.support.models import save_model
@@ -84,7 +84,13 @@ def main():
     parser.add_argument("setups", nargs="*", metavar="SETUP", help=", ".join(SETUPS))
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--roles", default=",".join([*ROLES, *FORKS, "all"]), help="the victims; `all` is the full disk"
+    )
     given = parser.parse_args()
+    cards = [fault for fault in deck() if fault.role in given.roles.split(",")]
+    if not cards:
+        parser.error(f"no fault hits {given.roles}")
     if unknown := set(given.setups) - set(SETUPS):
         parser.error(f"unknown setup {min(unknown)}")
     if "CHAOS_INSIDE" not in os.environ:
@@ -98,7 +104,7 @@ def main():
         Counter(),
         defaultdict(list),
     )
-    decks = (draws.sample(deck(), len(deck())) for _ in itertools.count())
+    decks = (draws.sample(cards, len(cards)) for _ in itertools.count())
     faults = list(itertools.islice(itertools.chain.from_iterable(decks), given.faults))
     with fork_servers({"pitstop": sys.executable, "sglang": PYTHONS["sglang"]}):
         for place, name in enumerate(setups):
