@@ -25,7 +25,7 @@ MESSAGE_BYTES, SAMPLED = 4000, 40
 def started(tmp_path_factory):
     settings = {"backend": "tests.support.no_model:NoModel", "ranks": 8, "tp": 2, "pp": 2, "micro_batch_tokens": 100}
     with Cluster(tmp_path_factory.mktemp("logs")) as cluster:
-        yield cluster.run, start_ranks(cluster, config_for("unused", trainer=settings))
+        yield cluster.run, start_ranks(cluster, config_for("unused", trainer=settings, algorithm={"name": "ppo"}))
 
 
 @pytest.fixture
@@ -75,6 +75,25 @@ def test_a_batch_goes_in_bounded_messages_that_are_encoded_once_and_one_rank_of_
         assert len(codec.decode(bodies[0], Enqueue).micro_batches) > 2
     pages = [reply.nbytes for each in calls["/fetch"].values() for _, reply in each]
     assert len(calls["/fetch"]) == 2 and max(pages) == MESSAGE_BYTES and sum(pages) == 4 * 120 * SAMPLED
+
+
+@pytest.mark.parametrize(
+    ("loss", "role", "expected"),
+    [
+        (LossSpec(), "policy", set()),
+        (LossSpec(kl=0.1), "policy", {"reference"}),
+        (LossSpec(importance_cap=2), "policy", {"logprobs"}),
+        (LossSpec(kl=0.1, importance_cap=2), "value", {"returns"}),
+    ],
+)
+def test_only_the_arrays_that_a_loss_reads_are_sent_and_in_float32(started, calls, loss, role, expected):
+    (run, trainer), [example] = started, examples_of(1)
+    example.reference = example.returns = np.zeros(SAMPLED)
+    run(trainer.forward_backward([example], loss, role))
+    assert run(trainer.optim_step(0, role)) >= 0
+    [[sent]] = codec.decode(max((each[0][0] for each in calls["/enqueue"].values()), key=len), Enqueue).micro_batches
+    arrays = {name: getattr(sent, name) for name in ("reference", "returns", "logprobs")}
+    assert {name for name, array in arrays.items() if array is not None and array.nbytes == 4 * SAMPLED} == expected
 
 
 def test_each_call_has_its_own_loss_and_temperature_even_at_the_same_time(started, calls):

@@ -41,6 +41,11 @@ def token_weights(lengths: Sequence[int], average: Average, max_tokens: int) -> 
 
 def needs_all(spec: LossSpec) -> bool:
     """Says whether an example whose advantages are all zero can have a gradient."""
+    return reads_reference(spec)  # as the user's own loss may, which may also ignore the advantages
+
+
+def reads_reference(spec: LossSpec) -> bool:
+    """Says whether the loss may read the reference's logprobs. If it cannot, the trainer is not sent them."""
     return bool(spec.kl) or spec.name == "distill" or spec.name not in losses.LOSSES
 
 

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from pitstop import codec
-from pitstop.algorithms.objective import reads_sampling_logprobs
+from pitstop.algorithms.objective import reads_reference, reads_sampling_logprobs
 from pitstop.concurrency import together
 from pitstop.config.schema import TrainerConfig
 from pitstop.errors import InputError, WorkerError
@@ -60,10 +60,7 @@ class TrainerClient:
         for name in ("old", "reference", "returns"):  # or the loss would depend on who shares a micro-batch
             if len({getattr(example, name) is None for example in examples}) > 1:
                 raise InputError(f"some of a batch's examples have `{name}`, and others do not")
-        parts = [part for example in examples for part in example.by_segment()]
-        if role == "value" or not reads_sampling_logprobs(loss):
-            for part in parts:
-                part.segments = [_without_logprobs(part.segments[0])]
+        parts = [_trimmed(part, loss, role) for example in examples for part in example.by_segment()]
         outputs = await self._run("/forward_backward", parts, lambda call: ForwardBackward(call, role, loss))
         return _by_example(examples, outputs)
 
@@ -161,6 +158,16 @@ def _messages(call: int, parts: Sequence[Example], micro_batches: Iterable[Seque
 def _in_float32(example: Example) -> Example:
     arrays = {name: each for name, each in msgspec.structs.asdict(example).items() if isinstance(each, np.ndarray)}
     return msgspec.structs.replace(example, **{name: np.asarray(each, np.float32) for name, each in arrays.items()})
+
+
+def _trimmed(part: Example, loss: LossSpec, role: Role) -> Example:
+    """Returns an example of one segment without the arrays that the call's loss cannot read."""
+    [segment] = part.segments
+    if role == "value":
+        return Example([_without_logprobs(segment)], part.weight, returns=part.returns)
+    segments = [segment if reads_sampling_logprobs(loss) else _without_logprobs(segment)]
+    reference = part.reference if reads_reference(loss) else None
+    return msgspec.structs.replace(part, segments=segments, reference=reference, returns=None)
 
 
 def _without_logprobs(segment: Trajectory) -> Trajectory:
