@@ -41,6 +41,11 @@ class Trainer(TableTrainer):
     async def address(self):
         return "here"
 
+    async def checkpoint(self, folder):
+        self.calls.append(("checkpoint",))
+
+    checkpointed = staticmethod(forever)
+
     async def publish(self, version):
         self.calls.append(("publish", version))
         self.published = self.tables["policy"].detach().clone()
@@ -52,7 +57,12 @@ class TableReplica(Replica):
     async def attach(self, address):
         pass
 
+    async def released(self, _):
+        await asyncio.sleep(0.01)
+        self.trainer.calls.append(("released",))
+
     async def refit(self, version):
+        self._released = False
         await self.transferred(version)
         self.trainer.calls.append(("served", version))
         self.engine.table, self.engine.version = self.trainer.published, version
@@ -82,13 +92,14 @@ class Pool:
 
 
 @asynccontextmanager
-async def started(out, mode="staged", transferred=lambda _: asyncio.sleep(0), failing=(), **algorithm):
+async def started(out, mode="staged", transferred=lambda _: asyncio.sleep(0), failing=(), colocate=False, **algorithm):
     rollout = {"prompts": 2, "samples": 4, "max_tokens": 8, "max_failed": 0.2}
-    config = config_for("m", algorithm=algorithm, rollout=rollout, trainer={"lr": 5.0})
-    config = config.model_copy(update={"out": str(out), "steps": 3, "checkpoint_every": 0})
+    config = config_for("m", algorithm=algorithm, rollout=rollout, trainer={"lr": 5.0}, cluster={"colocate": colocate})
+    config = config.model_copy(update={"out": str(out), "steps": 3, "checkpoint_every": 2 if colocate else 0})
     plan = SimpleNamespace(config=config, tasks=[Task(n, f"task {n}", "", None, {}) for n in range(9)], held_out=[])
     trainer, replica = Trainer(), TableReplica("engine-0", "", TableEngine(None), EngineInfo(1, "float32"), 10)
     replica.trainer, replica.mode, replica.transferred = trainer, mode, transferred
+    replica.engine.release = replica.released
     pool, progress = Pool(replica.engine, failing), Progress(3, Console(file=io.StringIO()))
     with RunFolder(config, None) as folder, Trackers(config, 0, print) as trackers:
         async with Watchdog(TrainerGroup(trainer, SimpleNamespace(failure=forever), 60), []) as watchdog:
@@ -253,3 +264,119 @@ def test_a_mistake_is_named_and_the_step_can_go_on(tmp_path, mistake, message):
             return run.trainer.tables["policy"]
 
     assert torch.equal(asyncio.run(table("mistaken", mistake)), asyncio.run(table("calm")))
+
+
+async def slowly(_):
+    await asyncio.sleep(0.02)
+
+
+def names_of(run):
+    return [call[0] for call in run.trainer.calls if call[0] != "forward"]
+
+
+@pytest.mark.parametrize("colocate", [False, True])
+def test_verbs_that_are_gathered_take_their_turns_in_order(tmp_path, colocate):
+    async def steps():
+        async with started(tmp_path, transferred=slowly, colocate=colocate) as run:
+            [group] = await run.rollout(run.tasks[:1])
+            learning = run.forward_backward(group, [1, 0, 0, 0]), run.optim_step(), run.refit()
+            *_, [group] = await asyncio.gather(*learning, run.rollout(run.tasks[:1]))
+            return names_of(run), group[0].distinct_versions
+
+    calls, versions = asyncio.run(steps())
+    assert calls[2:] == [*(["released"] if colocate else []), "forward_backward", "optim_step", "publish", "served"]
+    assert versions == {1}
+
+
+def test_colocated_engines_are_not_taken_from_a_rollout_and_make_way_for_any_checkpoint(tmp_path):
+    async def steps():
+        async def play(task, index):
+            await slowly(task)
+            run.trainer.calls.append(("played",))
+            return group
+
+        async with started(tmp_path, colocate=True) as run:
+            [group] = await run.rollout(run.tasks[:1])
+            run._pool.play = play
+            await asyncio.gather(run.rollout(run.tasks[:1]), run.forward(group))
+            await run.refit()
+            await run.rollout(run.tasks[:1])
+            await run.refit()
+            return names_of(run)
+
+    assert asyncio.run(steps())[2:9] == ["played", "released", "publish", "served", "played", "released", "checkpoint"]
+
+
+def test_a_refit_goes_on_after_a_timeout(tmp_path):
+    async def steps():
+        async with started(tmp_path, transferred=slowly) as run:
+            await loop.learn(run, await run.rollout())
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(run.refit(), 0.001)
+            return await asyncio.wait_for(run.rollout(), 10), run.rows("metrics")
+
+    groups, [row] = asyncio.run(steps())
+    assert groups[0][0].distinct_versions == {1} and "refit/bytes" in row
+
+
+def test_a_step_has_one_batch_however_it_is_asked_for_and_an_ended_run_has_none(tmp_path):
+    async def steps():
+        async with started(tmp_path) as run:
+            with pytest.raises(InputError, match="has had its batch"):
+                await asyncio.wait_for(asyncio.gather(run.rollout(), run.rollout()), 10)
+        for verb in (run.rollout, run.save):
+            with pytest.raises(InputError, match="the run has ended"):
+                await verb()
+
+    asyncio.run(steps())
+
+
+def test_a_rollout_made_ahead_counts_once_and_in_the_step_that_learns_from_it(tmp_path):
+    async def steps():
+        async with started(tmp_path, max_staleness=1) as run:
+            groups = await run.rollout(run.tasks[:1])
+            for step in (1, 2):
+                ahead = await run.rollout(run.tasks[step : step + 1])
+                await loop.learn(run, groups)
+                assert await run.refit() == await run.refit() == step
+                groups = ahead
+            return run.rows("rollouts")
+
+    assert [(row["step"], row["task_id"]) for row in asyncio.run(steps())[::4]] == [(1, 0), (2, 1)]
+
+
+def test_old_episodes_may_be_scored_but_not_learned_from_even_after_the_first_update(tmp_path):
+    async def steps():
+        async with started(tmp_path) as run:
+            [old] = await run.rollout(run.tasks[:1])
+            await run.refit()
+            await run.forward(old)
+            await loop.learn(run, await run.rollout(run.tasks[1:2]))
+            with pytest.raises(LogprobGapError, match="sampled with version 0"):
+                await run.forward_backward(old, [1, 0, 0, 0])
+            await run.refit()
+            return run.rows("metrics")
+
+    assert [(row["samples"], row["staleness/max"]) for row in asyncio.run(steps())] == [(4, 0), (4, 0)]
+
+
+def test_a_step_on_other_tasks_leaves_the_next_batch_fresh_and_whole(tmp_path):
+    async def tasks(name, *steps):
+        async with started(tmp_path / name) as run:
+            for given in steps:
+                await loop.learn(run, groups := await run.rollout(given and run.tasks[:given]))
+                await run.refit()
+            return [group[0].task.id for group in groups]
+
+    assert asyncio.run(tasks("mixed", None, 1, None)) == asyncio.run(tasks("plain", None, None))
+
+
+def test_rollouts_that_overlap_are_timed_once(tmp_path):
+    async def step():
+        async with started(tmp_path) as run:
+            await asyncio.gather(*(run.rollout([task]) for task in run.tasks))
+            await run.refit()
+            return run.rows("metrics")
+
+    [row] = asyncio.run(step())
+    assert 0 < row["time/rollout"] < row["time/step"]

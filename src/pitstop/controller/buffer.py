@@ -98,6 +98,11 @@ class Buffer(Generic[T]):
         self._fill()
         return [group for prompt in batch if (group := prompt.playing.result()) is not None]
 
+    def skip(self, step: int) -> None:
+        """Says that `step` has taken no batch. The prompts in flight would miss their deadlines, so they start anew."""
+        self._step, self._resamples_left = step, self._schedule.resamples * self._schedule.prompts
+        self._cancel_started()
+
     async def close(self) -> None:
         """Drops the groups that no batch has taken."""
         self._cancel_started()

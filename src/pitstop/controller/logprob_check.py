@@ -127,7 +127,7 @@ class LogprobCheck:
         """
         version, gaps = step - 1, {episode.replica: Gap() for episode in episodes}
         for episode, ours in episodes.items():
-            _check_versions(step, episode.replica, episode.distinct_versions, self._config.algorithm.max_staleness)
+            check_versions(step, episode.replica, episode.distinct_versions, self._config.algorithm.max_staleness)
             if ours is not None:
                 gaps[episode.replica] += Gap.of(ours, episode.logprobs, episode.versions, version)
         unknown = [episode for episode, ours in episodes.items() if ours is None]
@@ -157,7 +157,7 @@ class LogprobCheck:
                 tokens += fresh
         if tokens < _ENOUGH and name in self._probes:
             probes = await self._probes[name]
-            _check_versions(step, name, {span.version for probe in probes for span in probe.spans}, staleness=0)
+            check_versions(step, name, {span.version for probe in probes for span in probe.spans}, staleness=0)
             found += probes
         return found
 
@@ -170,7 +170,8 @@ class LogprobCheck:
         return [Trajectory.of(self._request.prompt, sample) for sample in samples]
 
 
-def _check_versions(step: int, replica: str, versions: set[int], staleness: int) -> None:
+def check_versions(step: int, replica: str, versions: set[int], staleness: int) -> None:
+    """Raises LogprobGapError if the step may not learn from tokens of those versions."""
     newest = step - 1
     oldest = max(0, newest - staleness)
     if stray := versions - set(range(oldest, newest + 1)):

@@ -1,6 +1,7 @@
 """Turns what happens in a run into rows, for its folder, its display and its trackers."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -20,15 +21,22 @@ class Stopwatch:
     def __init__(self, progress: Progress) -> None:
         self.times = {"time/began": time.time()}
         self._progress, self._began = progress, time.perf_counter()
+        self._open: Counter[str] = Counter()
+        self._since: dict[str, float] = {}
 
     @contextmanager
     def timed(self, phase: str, key: str | None = None) -> Iterator[None]:
+        """Times a phase. Where it overlaps itself, as rollouts may, the time counts once."""
         self._progress.doing(phase)
-        key, began = key or f"time/{phase}", time.perf_counter()
+        key = key or f"time/{phase}"
+        self._since.setdefault(key, time.perf_counter())
+        self._open[key] += 1
         try:
             yield
         finally:
-            self.times[key] = self.times.get(key, 0.0) + time.perf_counter() - began
+            self._open[key] -= 1
+            if not self._open[key]:
+                self.times[key] = self.times.get(key, 0.0) + time.perf_counter() - self._since.pop(key)
 
     @contextmanager
     def paused(self, phase: str) -> Iterator[None]:
@@ -54,7 +62,8 @@ class MetricsLogger:
         self._unwritten: list[tuple[Rows, list[dict[str, Any]]]] = []
 
     def stepped(self, step: TrainStep, metrics: dict[str, Any]) -> None:
-        episodes = list(step.examples)
+        examples = step.counted()
+        episodes = list(examples)
         row: dict[str, Any] = {"step": step.number, "samples": len(episodes)}
         if episodes:  # a user's own loop may take a step without any
             row |= summary(episodes, self._multi_turn) | {
@@ -63,7 +72,7 @@ class MetricsLogger:
                 "time/generation_ended": max(episode.ended for episode in episodes),
             }
         row |= step.metrics() | metrics
-        samples = [self._sample(step.number, *pair) for pair in step.examples.items()]
+        samples = [self._sample(step.number, *pair) for pair in examples.items()]
         self._unwritten += [("rollouts", samples), ("metrics", [row])]
         self.write()
         self.progress.stepped(row)

@@ -1,9 +1,10 @@
 """Defines the verbs of a run. Users get them from `pitstop.start`, and the built-in loop is written on them."""
 
+import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -21,7 +22,19 @@ from pitstop.rollout.pool import RolloutPool
 from pitstop.tasks.episode import Episode
 from pitstop.tasks.task import Task
 
+P = ParamSpec("P")
+T = TypeVar("T")
 _PROMPTS_IN_A_STEP = 2**32  # at most; so the seeds of a step's prompts follow from the step alone
+
+
+def _in_turn(
+    verb: Callable[Concatenate["Run", P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["Run", P], Coroutine[Any, Any, T]]:
+    @functools.wraps(verb)
+    async def queued(run: "Run", /, *arguments: P.args, **options: P.kwargs) -> T:
+        return await run._steps.in_turn(lambda: verb(run, *arguments, **options))
+
+    return queued
 
 
 class Run:
@@ -53,29 +66,32 @@ class Run:
 
         Failed episodes are left out, so a group of a task that you gave can be short or empty.
         """
-        await self._steps.engines_turn()
-        with self._steps.current.stopwatch.timed("rollout"):
-            playing = self._steps.next_batch() if tasks is None else self._play(_task_list(tasks))
-            groups = await self._watchdog.engines(playing)
+        async with self._steps.engines_turn() if tasks is None else self._steps.overlapping_rollout():
+            with self._steps.current.stopwatch.timed("rollout"):
+                playing = self._steps.next_batch() if tasks is None else self._play(_task_list(tasks))
+                groups = await self._watchdog.engines(playing)
         episodes = [episode for group in groups for episode in group]
         check_failures(episodes, self.config.rollout.max_failed)
         self._steps.current.metrics["episode/failed"] += sum(episode.failed for episode in episodes)
         self._steps.current.training.add(sound := without_failed(groups))
         return sound if tasks is None else [[episode for episode in group if not episode.failed] for group in groups]
 
+    @_in_turn
     async def advantages(self, groups: Sequence[Group]) -> dict[Episode, Any]:
         """Returns each episode's advantage as the config's algorithm computes it: a number, or one for each token."""
-        return await self._steps.train(self._steps.current.training.advantages(groups))
+        return await self._steps.train(lambda step: step.advantages(groups))
 
+    @_in_turn
     async def forward(self, episodes: Iterable[Episode], model: Role = "policy") -> list[np.ndarray]:
         """Returns, for each episode, the logprob of each sampled token, or the value model's value before it.
 
         Ratios are relative to the policy's logprobs before a step's first update. An episode that neither `forward`
         nor `forward_backward` has seen by then takes the engine's logprobs for those.
         """
-        outputs = await self._steps.train(self._steps.current.training.forward(episodes, model))
+        outputs = await self._steps.train(lambda step: step.forward(episodes, model))
         return [output.copy() for output in outputs]
 
+    @_in_turn
     async def forward_backward(
         self,
         episodes: Iterable[Episode],
@@ -98,16 +114,17 @@ class Run:
                 f"this run was resumed at step {self._resumed_at}, and has taken its {self.config.steps} steps. Loop "
                 "over range(run.step, run.config.steps), raise steps=..., or start anew with another out=..."
             )
-        await self._steps.train(self._steps.current.training.forward_backward(episodes, advantages, loss, model))
+        await self._steps.train(lambda step: step.forward_backward(episodes, advantages, loss, model))
 
+    @_in_turn
     async def optim_step(self, lr: float | None = None, *, model: Role = "policy") -> float:
         """Clips and applies the gradient, and returns its norm. If that is not finite, the update is skipped.
 
         The default learning rate is the config's, on its schedule. A step's first update checks the engines' logprobs.
         """
-        await self._steps.refitted()
-        return await self._steps.train(self._steps.current.training.optim_step(lr, model))
+        return await self._steps.update(lr, model)
 
+    @_in_turn
     async def refit(self, *, wait: bool = True) -> int:
         """Ends the step: gives the engines the new weights, logs the step, and takes a checkpoint if one is due.
 
@@ -128,14 +145,15 @@ class Run:
         tasks = self.eval_tasks if tasks is None else _task_list(tasks)
         if not tasks:
             return {}
-        await self._steps.refitted()
-        await self._steps.engines_turn()
-        with self._steps.current.stopwatch.paused("evaluate"):
-            groups = await self._watchdog.engines(together(map(self._pool.greedy, tasks)))
+        async with self._steps.engines_turn():
+            await self._steps.refitted()
+            with self._steps.current.stopwatch.paused("evaluate"):
+                groups = await self._watchdog.engines(together(map(self._pool.greedy, tasks)))
         episodes = [group[0] for group in groups if group]
         check_failures(episodes, self.config.rollout.max_failed)
         return self._logger.evaluated(self.step, episodes, left_out=len(tasks) - len(episodes)) if episodes else {}
 
+    @_in_turn
     async def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
         """Writes the policy as a Hugging Face folder, by default the run's own `model/`, and returns its path.
 

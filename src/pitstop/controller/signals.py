@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any, NoReturn, Self, cast
+from typing import Any, ClassVar, NoReturn, Self, cast
 
 from pitstop.concurrency import cancel
 from pitstop.errors import PitstopError, TerminatedError
@@ -21,25 +21,32 @@ _BLOCKED_S = 1.0
 class StopSignals:
     """Handles the signals while it is entered, and on leaving raises for the first that came.
 
-    Enter it on the main thread. The event loop, which may be on another as in a notebook, polls it.
+    Enter it on the main thread. The event loop, which may be on another as in a notebook, polls it. Runs that share a
+    process all get each signal, and may end in any order.
     """
+
+    _entered: ClassVar[list["StopSignals"]] = []
+    _displaced: ClassVar[dict[signal.Signals, Any]] = {}  # the handlers from before the first was entered
 
     def __init__(self, say: Callable[[str], None]) -> None:
         self.received: signal.Signals | None = None
         self._say, self._pid = say, os.getpid()
-        self._handlers: dict[signal.Signals, Any] = {}
         self._interrupted_at: float | None = None
         self.forced, self._polled_at = False, time.monotonic()
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
+            self._entered.append(self)
             for number in _SIGNALS:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):  # `nohup` still works
-                    self._handlers[number] = signal.signal(number, self._handle)
+                    self._displaced.setdefault(number, signal.signal(number, self._handle))
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self._restore()
+        if self in self._entered:
+            self._entered.remove(self)
+            if not self._entered:
+                self._restore()
         if not self.received or (error and not (self.forced or isinstance(error, PitstopError))):
             return
         if isinstance(error, PitstopError) and not isinstance(error, TerminatedError):
@@ -75,6 +82,10 @@ class StopSignals:
             self._restore()
             signal.raise_signal(number)
             return
+        for each in self._entered:
+            each._receive(number)
+
+    def _receive(self, number: int) -> None:
         self.received, now = self.received or signal.Signals(number), time.monotonic()
         if number != signal.SIGINT:
             return
@@ -86,5 +97,5 @@ class StopSignals:
                 raise KeyboardInterrupt
 
     def _restore(self) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+        while self._displaced:
+            signal.signal(*self._displaced.popitem())

@@ -1,7 +1,8 @@
 """Takes a run from one step to the next: its batch, its checkpoint, its refit and its rows."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,7 +20,7 @@ from pitstop.controller.train_step import SkippedSteps, TrainStep
 from pitstop.controller.watchdog import Watchdog
 from pitstop.errors import InputError, WorkerError
 from pitstop.fleet.pool import Fleet
-from pitstop.protocols import Trainer
+from pitstop.protocols import Role, Trainer
 from pitstop.rollout.episode import Group, is_tied
 from pitstop.rollout.pool import RolloutPool
 
@@ -47,6 +48,8 @@ class Steps:
 
     Version v is the weights after v steps. A refit that runs in the background overlaps the next step until its first
     update. If it reads the live weights, or the engines share the trainer's memory, the two take turns instead.
+
+    Verbs that are called at once take turns too, in the order of their calls. Only rollouts of given tasks overlap.
     """
 
     def __init__(
@@ -72,14 +75,17 @@ class Steps:
         self._refitting: asyncio.Task[None] | None = None
         self._unlogged: OpenStep | None = None  # it has ended, and its rows wait for its refit
         self._streamed = self._engines_wait = False
-        self._saved_step = at.step
+        self._saved_step: int | None = at.step  # the step whose weights need no checkpoint
+        self._turn, self._closed = asyncio.Lock(), False
+        self._verb: asyncio.Task[Any] | None = None  # the last that `in_turn` has started
+        self._rollouts: set[asyncio.Future[None]] = set()  # one for each that is in flight
         self.current = self._new_step()
 
     async def begin(self) -> None:
         """Restores the trainer, and refits the engines with its weights, whatever they started with."""
         await self._watchdog.engines(self._fleet.attach(await self._watchdog.trainer(self._trainer.address())))
         if self.at.step:
-            await self.train(self._checkpoints.restore(self.at))
+            await self.train(lambda _: self._checkpoints.restore(self.at))
         await self._watchdog.trainer(self._trainer.publish(self.at.step))
         await self._watchdog.engines(self._serve())
         self._logger.folder.published()
@@ -101,28 +107,55 @@ class Steps:
         self.current.took_batch = True
         return batch
 
-    async def engines_turn(self) -> None:
-        """Waits until the engines serve a version that the current step may learn from."""
-        self._watchdog.check()
-        if not self._config.algorithm.max_staleness:
-            await self.refitted()
-        if self._engines_wait:
-            if self.current.has_begun:
-                why = "cluster.colocate" if self._config.cluster.colocate else "streamed refits"
-                raise InputError(f"with {why}, the engines wait from a step's first use of the trainer to its `refit`")
-            await self._watchdog.engines(self._serve())
+    async def in_turn(self, verb: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Carries out a verb after the earlier ones. Once it has begun, it goes on even if the caller is cancelled."""
+        await self._take_turn()
+        self._verb = task = asyncio.create_task(verb())
+        task.add_done_callback(lambda _: self._turn.release())
+        return await asyncio.shield(task)
 
-    async def train(self, call: Coroutine[Any, Any, T]) -> T:
-        """Makes a call that needs the trainer's models, once the engines have made way for it."""
+    @asynccontextmanager
+    async def engines_turn(self) -> AsyncIterator[None]:
+        """Holds up later verbs. It first waits until the engines serve a version that the step may learn from."""
+        await self._take_turn()
         try:
-            if (self._streamed or self._config.cluster.colocate) and not self._engines_wait:
+            self._watchdog.check()
+            if not self._config.algorithm.max_staleness:
                 await self.refitted()
-                await self._unless_ending(self._make_way())
-        except BaseException:
-            call.close()
-            raise
+            if self._engines_wait:
+                if self.current.has_begun:
+                    why = "cluster.colocate" if self._config.cluster.colocate else "streamed refits"
+                    raise InputError(
+                        f"with {why}, the engines wait from a step's first use of the trainer to its `refit`"
+                    )
+                await self._watchdog.engines(self._serve())
+            yield
+        finally:
+            self._turn.release()
+
+    @asynccontextmanager
+    async def overlapping_rollout(self) -> AsyncIterator[None]:
+        """Lets later verbs go on beside a rollout, unless they would take the engines from it."""
+        if self._closed or self._streamed or not self._config.algorithm.max_staleness:
+            async with self.engines_turn():
+                pass
+        self._rollouts.add(ended := asyncio.get_running_loop().create_future())
+        try:
+            yield
+        finally:
+            self._rollouts.remove(ended)
+            ended.set_result(None)
+
+    async def train(self, call: Callable[[TrainStep], Coroutine[Any, Any, T]]) -> T:
+        """Makes a call that needs the trainer's models, once the engines have made way for it."""
+        await self._trainers_turn()
         with self.current.stopwatch.timed("train"):
-            return await self._watchdog.trainer(call)
+            return await self._watchdog.trainer(call(self.current.training))
+
+    async def update(self, lr: float | None, model: Role) -> float:
+        await self.refitted()
+        self._saved_step = None
+        return await self.train(lambda step: step.optim_step(lr, model))
 
     async def refitted(self) -> None:
         """Waits for the refit that runs in the background, if there is one."""
@@ -138,6 +171,7 @@ class Steps:
         step, every = self._close_step(), self._config.checkpoint_every
         if every and (self.at.step % every == 0 or self.at.step == self._config.steps):
             with step.stopwatch.timed("checkpoint"):
+                await self._trainers_turn()  # the step may have had no use for the trainer
                 await self._watchdog.trainer(self._checkpoints.take(self.at))
         with step.stopwatch.timed("refit"):
             await self._unless_ending(self._fleet.hold())
@@ -158,12 +192,12 @@ class Steps:
         await self.refitted()
         await self._watchdog.trainer(self._checkpoints.written())
         with self._logger.folder.model(folder) as partial:
-            await self.train(self._trainer.save(partial))
+            await self.train(lambda _: self._trainer.save(partial))
         self._saved_step = self.at.step + self.current.training.moved
 
     async def end(self) -> None:
         """Ends a run that had no error. It writes a checkpoint, unless the model is saved and none is wanted."""
-        await self.refitted()
+        await self.in_turn(self.refitted)
         if self.current.training.moved:
             self._close_step()
         await self.close()
@@ -171,9 +205,9 @@ class Steps:
             await self.save_last()
 
     async def close(self) -> None:
-        """Drops the samples in flight, and any refit."""
-        if self._refitting:
-            await cancel(self._refitting)
+        """Drops the samples in flight, any verb and any refit, and refuses further verbs."""
+        self._closed = True
+        await cancel(*filter(None, (self._verb, self._refitting)))
         await self._logprob_check.close()
         if self._buffer:
             await self._buffer.close()
@@ -197,17 +231,32 @@ class Steps:
             await self._watchdog.trainer(self._checkpoints.written())
         return at.step if self._checkpoints.has(at) else 0
 
-    def _new_step(self) -> OpenStep:
-        training = TrainStep(self._config, self._trainer, self.at.step + 1, self._logprob_check)
+    def _new_step(self, rollouts: Sequence[Sequence[Group]] = ()) -> OpenStep:
+        training = TrainStep(self._config, self._trainer, self.at.step + 1, self._logprob_check, rollouts)
         return OpenStep(training, Stopwatch(self._logger.progress))
 
     def _close_step(self) -> OpenStep:
         step, number = self.current, self.at.step + 1
+        if self._buffer and not step.took_batch:
+            self._buffer.skip(number)
         self.at = self._buffer.position(number) if self._buffer else replace(self.at, step=number)
-        self._unlogged, self.current = step, self._new_step()
+        self._unlogged, self.current = step, self._new_step(step.training.hand_over())
         if self._logger.folder.marker.finished:  # the folder's model is no longer the newest
             self._logger.folder.finish(0)
         return step
+
+    async def _take_turn(self) -> None:
+        await self._turn.acquire()
+        if self._closed:
+            self._turn.release()
+            raise InputError("the run has ended; its verbs work only inside `async with pitstop.start(...)`")
+
+    async def _trainers_turn(self) -> None:
+        if (self._streamed or self._config.cluster.colocate) and not self._engines_wait:
+            await self.refitted()
+            if self._rollouts:
+                await asyncio.wait(self._rollouts)
+            await self._unless_ending(self._make_way())
 
     async def _make_way(self) -> None:
         await self._fleet.hold()

@@ -1,5 +1,6 @@
 """Holds one step's examples, and turns the verbs of a run into calls to the trainer."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from pitstop.algorithms.losses import EPISODE_REDUCTIONS, episode_log_ratio
 from pitstop.algorithms.objective import Objective, lr_factor, needs_all, token_weights
 from pitstop.algorithms.registry import algorithm_of, loss_of, roles_of, with_loss_of
 from pitstop.config.schema import Config
-from pitstop.controller.logprob_check import Gap, LogprobCheck
+from pitstop.controller.logprob_check import Gap, LogprobCheck, check_versions
 from pitstop.errors import InputError, PitstopError
 from pitstop.protocols import LossSpec, Role, Trainer
 from pitstop.rollout.episode import Group
@@ -39,9 +40,18 @@ class TrainStep:
     before.
     """
 
-    def __init__(self, config: Config, trainer: Trainer, number: int, logprob_check: LogprobCheck) -> None:
+    def __init__(
+        self,
+        config: Config,
+        trainer: Trainer,
+        number: int,
+        logprob_check: LogprobCheck,
+        rollouts: Iterable[Sequence[Group]] = (),
+    ) -> None:
+        """`rollouts` are those that the step before has handed over."""
         self.config, self.number = config, number
-        self.groups: list[Group] = []
+        self._rollouts = list(rollouts)  # the groups of each
+        self._learned: dict[Episode, None] = {}  # a set in order
         self.examples: dict[Episode, Example] = {}
         self.norms: dict[Role, list[float]] = {"policy": [], "value": []}  # not finite where an update was skipped
         self.moved = False
@@ -50,11 +60,38 @@ class TrainStep:
         self._gap: Gap | None = None
         self._lr: float | None = None
 
+    @property
+    def groups(self) -> list[Group]:
+        return [group for groups in self._rollouts for group in groups]
+
     def add(self, groups: Sequence[Group]) -> None:
-        """Counts groups as this step's, whether or not it learns from them."""
-        self.groups += groups
-        for group in groups:
-            self._examples_of(group)
+        """Counts a rollout's groups as this step's, whether or not it learns from them."""
+        self._rollouts.append(groups)
+        self._examples_of(itertools.chain(*groups))
+
+    def counted(self) -> dict[Episode, Example]:
+        """Returns the episodes of this step's rollouts, and any earlier ones that it has learned from."""
+        episodes = list(itertools.chain(*self.groups, self._learned))
+        return dict(zip(episodes, self._examples_of(episodes), strict=True))
+
+    def hand_over(self) -> list[Sequence[Group]]:
+        """Removes and returns the rollouts that were made ahead of need.
+
+        Those are the ones that the next step may still learn from, where this step has learned only from others.
+        """
+        if not self._learned or self.number >= self.config.steps:
+            return []
+        oldest = self.number - self.config.algorithm.max_staleness
+        kept: list[Sequence[Group]] = []
+        ahead: list[Sequence[Group]] = []
+        for groups in self._rollouts:
+            is_ahead = all(
+                episode not in self._learned and min(episode.distinct_versions) >= oldest
+                for episode in itertools.chain(*groups)
+            )
+            (ahead if is_ahead else kept).append(groups)
+        self._rollouts = kept
+        return ahead
 
     async def advantages(self, groups: Sequence[Group]) -> dict[Episode, Any]:
         groups = [group for group in groups if group]
@@ -86,6 +123,8 @@ class TrainStep:
         self._check_model(model, self._trained_roles)
         config, function = _chosen(self.config, loss)
         examples = self._examples_of(episodes := list(episodes))
+        for episode in episodes:
+            check_versions(self.number, episode.replica, episode.distinct_versions, config.algorithm.max_staleness)
         lengths = [example.sampled_count for example in examples]
         weights = token_weights(lengths, algorithm_of(config).average, config.rollout.max_tokens)
         for example, weight in zip(examples, weights, strict=True):
@@ -98,6 +137,7 @@ class TrainStep:
         else:
             await self._trainer.forward_backward(examples, loss_of(config), model)
         self.has_gradient.add(model)
+        self._learned |= dict.fromkeys(episodes)
 
     async def optim_step(self, lr: float | None = None, model: Role = "policy") -> float:
         self._check_model(model, self._trained_roles)
@@ -107,7 +147,7 @@ class TrainStep:
         if not 0 <= lr < math.inf:
             raise InputError(f"a learning rate must be finite and at least 0, not {lr}")
         if self._gap is None:
-            logprobs = {episode: example.old for episode, example in self.examples.items()}
+            logprobs = {episode: example.old for episode, example in self.counted().items()}
             self._gap = await self._logprob_check.check(self.number, logprobs)
         had_moved, self.moved = self.moved, True  # a call that fails may have been carried out
         norm = await self._trainer.optim_step(lr, model)
@@ -120,11 +160,10 @@ class TrainStep:
 
     def metrics(self) -> dict[str, float]:
         """Returns the metrics of all that the step has done so far."""
-        has_teacher = algorithm_of(self.config).teacher
+        has_teacher, examples = algorithm_of(self.config).teacher, self.counted()
         applied = list(filter(math.isfinite, self.norms["policy"]))
         silent = [
-            not (has_teacher or any(np.any(self.examples[episode].advantages) for episode in group))
-            for group in self.groups
+            not (has_teacher or any(np.any(examples[episode].advantages) for episode in group)) for group in self.groups
         ]
         metrics = {
             "grad_norm": statistics.fmean(applied) if applied else None,
@@ -133,7 +172,7 @@ class TrainStep:
             "logprob_gap/max": None if self._gap is None else self._gap.max,
             "logprob_gap/mean": None if self._gap is None else self._gap.mean,
             "groups/tied": statistics.fmean(silent) if silent else None,
-            **_diagnostics(list(self.examples.values()), "teacher" if has_teacher else "reference"),
+            **_diagnostics(list(examples.values()), "teacher" if has_teacher else "reference"),
         }
         return {name: value for name, value in metrics.items() if value is not None}
 

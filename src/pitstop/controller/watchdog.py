@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Coroutine, Iterable
-from contextlib import closing
 from typing import Any, NoReturn, Self, TypeVar
 
 from pitstop.concurrency import cancel, first
@@ -21,7 +20,7 @@ class Watchdog:
 
     def __init__(self, trainer_group: TrainerGroup, endings: Iterable[Awaitable[NoReturn]]) -> None:
         """Each of the `endings` raises when the run must end."""
-        self._trainer_group, self._turn = trainer_group, asyncio.Lock()
+        self._trainer_group = trainer_group
         self._failure: asyncio.Future[NoReturn] = asyncio.get_running_loop().create_future()
         self._ending = asyncio.create_task(first([*endings, self._failure]))
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -38,14 +37,8 @@ class Watchdog:
             self._ending.result()
 
     async def trainer(self, call: Coroutine[Any, Any, T]) -> T:
-        """Makes a call to the trainer once the earlier ones have ended. It goes on even if the caller is cancelled."""
-
-        async def in_turn() -> T:
-            with closing(call):  # in case its turn never comes
-                async with self._turn:
-                    return await self._trainer_group.watching(call)
-
-        task = asyncio.create_task(in_turn())
+        """Makes a call to the trainer. It goes on even if the caller is cancelled."""
+        task = asyncio.create_task(self._trainer_group.watching(call))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.remove)
         return await asyncio.shield(task)
