@@ -125,12 +125,15 @@ class Deployment:
     def _command(
         self, name: str, role: str, spec: EngineSpec | TrainerSpec, assignment: Assignment, peers: Sequence[Assignment]
     ) -> Command:
-        """Builds a command. Without staleness the roles take turns, so it shares cores only with its `peers`."""
-        config, placement = self.plan.config, self.plan.placement
-        threads = threads_for(
-            assignment, placement.ranks + placement.servers if config.algorithm.max_staleness else peers
-        )
+        """Builds a command, which divides its node's cores with its `peers`.
+
+        With staleness the roles work at once, but each often waits for the other. So each still gets all the cores, and
+        its idle threads sleep where they would spin.
+        """
+        config, threads = self.plan.config, threads_for(assignment, peers)
         made = command(name, getattr(config, role).python, getattr(self.plan, role).module, spec, self.token, threads)
+        if config.algorithm.max_staleness:
+            made = replace(made, env={**made.env, "OMP_WAIT_POLICY": "PASSIVE"})
         stored = role != "teacher" and transports.find(config.refit.transport).stores
         shares = [config.refit.folder or config.out] if stored else []
         return replace(made, node=assignment.node.address, reads=[spec.model], shares=shares)
