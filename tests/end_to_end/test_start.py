@@ -35,10 +35,10 @@ def test_a_loop_of_ones_own_that_fails_and_resumes_ends_with_the_bits_of_the_bui
                 await run.evaluate()
             for step in range(run.step, run.config.steps):
                 groups = await run.rollout()
-                if step == fail_at:
-                    raise ZeroDivisionError
                 await run.forward_backward([each for group in groups for each in group], await run.advantages(groups))
                 await run.optim_step()
+                if step == fail_at:
+                    raise ZeroDivisionError
                 assert await run.refit() == step + 1
                 if step >= 6:  # the engines release their memory for this, and serve again afterwards
                     await run.save("saved/here")
@@ -47,7 +47,7 @@ def test_a_loop_of_ones_own_that_fails_and_resumes_ends_with_the_bits_of_the_bui
                 await run.forward_backward([], [])
 
     with pytest.raises(ZeroDivisionError):
-        asyncio.run(own_loop(fail_at=3))
+        asyncio.run(own_loop(fail_at=2))
     asyncio.run(own_loop())
     assert_each_step_and_task_once(project, TASKS)
     built_in = pitstop.train("run.toml", "device=cpu", "out=built-in")

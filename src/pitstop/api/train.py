@@ -49,7 +49,7 @@ def train(asked: Config, rewards: Sequence[Source] = ()) -> Path:
 async def start(asked: Config, rewards: Sequence[Source] = ()) -> AsyncIterator[Run]:
     """Starts or resumes the run on the caller's event loop, and gives its verbs."""
     with event_loop() as run, _opened(asked, run, rewards) as opened, opened.supervised() as (supervisor, at):
-        async with supervisor, supervisor.run(at) as verbs:
+        async with supervisor, supervisor.run(at, own_loop=True) as verbs:
             yield verbs
 
 

@@ -212,10 +212,16 @@ class Steps:
         if self._buffer:
             await self._buffer.close()
 
-    async def save_last(self) -> int:
-        """Writes the rows and a checkpoint of the last whole step, and returns that step or 0. Call `close` first."""
+    async def save_last(self, keep_updates: bool = False) -> int:
+        """Writes the rows and a checkpoint of the last whole step, and returns that step or 0. Call `close` first.
+
+        With `keep_updates`, a step that was cut short after an update counts as whole.
+        """
         await self._watchdog.trainer_idle()
         self._log()
+        if keep_updates and self.current.training.moved:
+            self._close_step()
+            self._log()
         await self._watchdog.trainer(self._checkpoints.written())
         at = self.at
         if at.step and not self._checkpoints.has(at):

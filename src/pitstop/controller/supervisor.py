@@ -79,8 +79,11 @@ class Supervisor:
             self._trainer_group, at = None, rewind(self._config, self._folder, self._say)
 
     @asynccontextmanager
-    async def run(self, at: Position) -> AsyncIterator[Run]:
-        """Gives a run that goes on from `at`. Whatever ends it early, its last whole step is saved if that can be."""
+    async def run(self, at: Position, own_loop: bool = False) -> AsyncIterator[Run]:
+        """Gives a run that goes on from `at`. Whatever ends it early, its last whole step is saved if that can be.
+
+        Only the user knows how many updates a step of their `own_loop` has, so there any update makes the step whole.
+        """
         if not self._trainer_group:
             self._trainer_group = await self._unless_stopped(self._start_again("model", self._deployment.start_trainer))
         group = self._trainer_group
@@ -102,12 +105,12 @@ class Supervisor:
                 await checkpoints.salvage()
                 raise
             except _RefitsFailingError as error:
-                await self._save(steps, checkpoints, ending=False)
+                await self._save(steps, checkpoints, own_loop, ending=False)
                 await group.process.stop()
                 raise TrainerLostError(str(error)) from None
             except BaseException:
                 if not self._signals.forced:
-                    await self._save(steps, checkpoints, ending=True)
+                    await self._save(steps, checkpoints, own_loop, ending=True)
                 raise
 
     async def _unless_stopped(self, call: Awaitable[T]) -> T:
@@ -158,7 +161,7 @@ class Supervisor:
                 monitor.ending = True
             raise
 
-    async def _save(self, steps: Steps, checkpoints: Checkpoints, ending: bool) -> None:
+    async def _save(self, steps: Steps, checkpoints: Checkpoints, own_loop: bool, ending: bool) -> None:
         """Writes a checkpoint of the last whole step. Every early ending of a live trainer comes here."""
         for monitor in self._monitors:
             monitor.ending = ending
@@ -166,7 +169,7 @@ class Supervisor:
             await steps.close()
             if ending:  # they may be half dead, and stopping them frees a shared GPU without their help
                 await self._engines.aclose()
-            step = await steps.save_last()
+            step = await steps.save_last(keep_updates=own_loop)
         except Exception as error:  # it must not hide what ended the run
             self._say(f"could not save a last checkpoint: {error}")
             if isinstance(error, TrainerLostError):
