@@ -34,7 +34,7 @@ from pitstop.tasks.episode import Episode
 from pitstop.tasks.forks import Nursery
 from pitstop.tasks.task import Task
 from pitstop.trainers.client import TrainerClient
-from pitstop.trajectory import Sample, Span, Trajectory
+from pitstop.trajectory import Sample, TokenSpan, Trajectory
 from tests.support.cluster import Cluster
 from tests.support.no_model import logprobs_at, start_ranks
 
@@ -72,7 +72,7 @@ class RandomGroups:
         task = Task(number, "tasks.jsonl", "word" * PROMPT, "7", {})  # text has about four characters for each token
         prompt, episodes = draws.integers(VOCABULARY, size=PROMPT), []
         for tokens in draws.integers(VOCABULARY, size=(SAMPLES, sampled)):
-            segment = Trajectory.of(prompt, Sample(tokens, logprobs_at(tokens), [Span(0, sampled, 0)]))
+            segment = Trajectory.of(prompt, Sample(tokens, logprobs_at(tokens), [TokenSpan(0, sampled, 0)]))
             text = "word" * sampled
             messages, reward = [{"role": "assistant", "content": text}], draws.random()
             episodes.append(Episode(task, [segment], text, messages, True, reward=reward, rewards={"random": reward}))

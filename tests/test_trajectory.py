@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pitstop.trajectory import Example, Sample, Span, Trajectory
+from pitstop.trajectory import Example, Sample, TokenSpan, Trajectory
 
 IDS = st.integers(0, 2**31 - 1)
 TURN = st.tuples(st.lists(IDS, max_size=4), st.lists(st.tuples(IDS, st.sampled_from([-1, 0, 2**41])), min_size=1))
@@ -36,20 +36,23 @@ def test_turns_add_up_to_one_context_with_a_version_and_extras_for_each_token(tu
 
 
 def test_a_version_is_kept_once_for_each_run_of_tokens():
-    assert Sample.of([9] * 5, [0] * 5, [3, 3, 4, 4, 4]).spans == [Span(0, 2, 3), Span(2, 5, 4)]
+    assert Sample.of([9] * 5, [0] * 5, [3, 3, 4, 4, 4]).spans == [TokenSpan(0, 2, 3), TokenSpan(2, 5, 4)]
 
 
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: Sample([1, 2], [0], [Span(0, 2, 0)]), "logprobs has the shape"),
-        (lambda: Sample([1, 2], [0, 0], [Span(0, 1, 0)]), "must cover its 2 tokens"),
+        (lambda: Sample([1, 2], [0], [TokenSpan(0, 2, 0)]), "logprobs has the shape"),
+        (lambda: Sample([1, 2], [0, 0], [TokenSpan(0, 1, 0)]), "must cover its 2 tokens"),
         (lambda: Sample.of([2**31], [0], [0]), "token 2147483648 is outside"),
         (lambda: Sample.of([1.5], [0], [0]), "must be a list of integers"),
-        (lambda: Trajectory([1, 2], [Span(0, 2, 0)], [0, 0]), "between tokens 1 and 2"),
-        (lambda: Trajectory([1, 2, 3], [Span(1, 3, 0), Span(2, 3, 0)], [0] * 3), "between tokens 3 and 3"),
-        (lambda: Trajectory([1, 2, 3], [Span(2, 3, 0)], [0], {"experts": np.ones(2)}), "'experts' has the shape"),
-        (lambda: Example([Trajectory([1, 2], [Span(1, 2, 0)], [0])], advantages=[1, 2]), "advantages has the shape"),
+        (lambda: Trajectory([1, 2], [TokenSpan(0, 2, 0)], [0, 0]), "between tokens 1 and 2"),
+        (lambda: Trajectory([1, 2, 3], [TokenSpan(1, 3, 0), TokenSpan(2, 3, 0)], [0] * 3), "between tokens 3 and 3"),
+        (lambda: Trajectory([1, 2, 3], [TokenSpan(2, 3, 0)], [0], {"experts": np.ones(2)}), "'experts' has the shape"),
+        (
+            lambda: Example([Trajectory([1, 2], [TokenSpan(1, 2, 0)], [0])], advantages=[1, 2]),
+            "advantages has the shape",
+        ),
     ],
 )
 def test_arrays_that_do_not_line_up_are_refused(make, cause):

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 NO_VERSION = -1  # of tokens that were sampled before the first refit
 
 
-class Span(NamedTuple):
+class TokenSpan(NamedTuple):
     """Says that one version of the weights sampled `tokens[start:stop]`."""
 
     start: int
@@ -33,7 +33,7 @@ class Sample(msgspec.Struct, frozen=True, eq=False):
 
     tokens: np.ndarray  # int32
     logprobs: np.ndarray  # float32; of the distribution that was sampled, after temperature
-    spans: list[Span]  # in order; together they cover the tokens
+    spans: list[TokenSpan]  # in order; together they cover the tokens
     stopped: bool = False  # the last token is a stop token
     extras: dict[str, np.ndarray] = {}
 
@@ -51,7 +51,7 @@ class Sample(msgspec.Struct, frozen=True, eq=False):
         versions = np.asarray(versions, np.int64)
         starts = np.flatnonzero(np.diff(versions, prepend=versions[:1] - 1)).tolist()
         bounds = itertools.pairwise([*starts, len(versions)])
-        spans = [Span(start, stop, int(versions[start])) for start, stop in bounds]
+        spans = [TokenSpan(start, stop, int(versions[start])) for start, stop in bounds]
         return cls(np.asarray(tokens), np.asarray(logprobs), spans, stopped)
 
     @property
@@ -68,7 +68,7 @@ class Trajectory(msgspec.Struct, frozen=True, eq=False):
     """
 
     tokens: np.ndarray  # int32
-    spans: list[Span]  # the sampled tokens, in order
+    spans: list[TokenSpan]  # the sampled tokens, in order
     logprobs: np.ndarray  # float32; one for each sampled token, or none in a call that does not read them
     extras: dict[str, np.ndarray] = {}
 
@@ -204,20 +204,20 @@ def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
-def _covered(spans: Sequence[Span]) -> int:
+def _covered(spans: Sequence[TokenSpan]) -> int:
     return sum(span.stop - span.start for span in spans)
 
 
-def _versions(spans: Sequence[Span]) -> np.ndarray:
+def _versions(spans: Sequence[TokenSpan]) -> np.ndarray:
     runs = [np.full(span.stop - span.start, span.version, np.int64) for span in spans]
     return joined(runs) if runs else np.zeros(0, np.int64)
 
 
-def _shifted(spans: Sequence[Span], by: int) -> list[Span]:
-    return [Span(span.start + by, span.stop + by, span.version) for span in spans]
+def _shifted(spans: Sequence[TokenSpan], by: int) -> list[TokenSpan]:
+    return [TokenSpan(span.start + by, span.stop + by, span.version) for span in spans]
 
 
-def _check_spans(spans: Sequence[Span], first: int, length: int) -> None:
+def _check_spans(spans: Sequence[TokenSpan], first: int, length: int) -> None:
     for span in spans:
         if not first <= span.start < span.stop <= length:
             raise ValueError(f"{span} is empty, or does not lie between tokens {first} and {length}")

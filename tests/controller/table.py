@@ -18,7 +18,7 @@ from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
 from pitstop.protocols import EngineInfo
 from pitstop.tasks.episode import Episode
-from pitstop.trajectory import Example, Sample, Span, Trajectory
+from pitstop.trajectory import Example, Sample, TokenSpan, Trajectory
 
 TOKENS = 259
 MICRO_BATCH = 3  # segments; so it cuts through some episodes of two segments
@@ -102,7 +102,7 @@ def episode_of(whole, reward, replica="engine-0", cuts=()):
     """Cuts a sample of a one-token prompt into segments, each of which has those before it as its prompt."""
     [span] = whole.spans
     segments = [
-        Trajectory(whole.tokens[:stop], [Span(start, stop, span.version)], whole.logprobs[start - 1 : stop - 1])
+        Trajectory(whole.tokens[:stop], [TokenSpan(start, stop, span.version)], whole.logprobs[start - 1 : stop - 1])
         for start, stop in itertools.pairwise([1, *cuts, len(whole.tokens)])
     ]
     scores = {"reward": reward, "rewards": {"r": reward}}

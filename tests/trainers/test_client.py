@@ -13,7 +13,7 @@ from pitstop.protocols import LossSpec
 from pitstop.rpc import Empty
 from pitstop.trainers import client
 from pitstop.trainers.messages import Enqueue
-from pitstop.trajectory import Example, Sample, Span, Trajectory
+from pitstop.trajectory import Example, Sample, TokenSpan, Trajectory
 from tests.support.cluster import Cluster, config_for
 from tests.support.no_model import logprobs_at, start_ranks
 
@@ -50,7 +50,7 @@ def examples_of(count, extras=False):
     def segment(number):
         prompt, tokens = np.full(5, number % 4), draws.integers(1000, size=SAMPLED)
         arrays = {"of_tokens": np.append(prompt, tokens).repeat(2).reshape(-1, 2), "of_sampled": tokens / 4}
-        sample = Sample(tokens, logprobs_at(tokens), [Span(0, SAMPLED, 0)], extras=arrays if extras else {})
+        sample = Sample(tokens, logprobs_at(tokens), [TokenSpan(0, SAMPLED, 0)], extras=arrays if extras else {})
         return Trajectory.of(prompt, sample)
 
     for number in range(count):

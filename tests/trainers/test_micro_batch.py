@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pitstop.trainers.micro_batch import MicroBatch
-from pitstop.trajectory import Span, Trajectory
+from pitstop.trajectory import TokenSpan, Trajectory
 
 
 @st.composite
@@ -14,7 +14,7 @@ def trajectories(draw):
     tokens = np.array(draw(st.lists(st.integers(1, 2), min_size=2, max_size=7)))
     places = sorted(draw(st.sets(st.integers(1, len(tokens) - 1), min_size=1)))
     rows = np.stack([tokens, np.arange(len(tokens))], axis=1).astype(np.uint16)
-    return Trajectory(tokens, [Span(at, at + 1, 0) for at in places], [], {"all": rows, "sampled": rows[places]})
+    return Trajectory(tokens, [TokenSpan(at, at + 1, 0) for at in places], [], {"all": rows, "sampled": rows[places]})
 
 
 @pytest.mark.parametrize("shared", [False, True])

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from pitstop.trainers.fsdp.policy import Critic, Policy
 from pitstop.trainers.fsdp.prefix_sharing import share_prefixes
 from pitstop.trainers.micro_batch import MicroBatch
-from pitstop.trajectory import Span, Trajectory
+from pitstop.trajectory import TokenSpan, Trajectory
 from tests.support.models import FAMILIES, VOCABULARY, logprobs_of, random_model
 
 PROMPT = [5, 6, 7, 8, 9]
@@ -27,7 +27,7 @@ LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": 
 
 def trajectory_of(turns):
     bounds = list(itertools.pairwise([0, *itertools.accumulate(map(len, turns))]))
-    spans = [Span(start, stop, 0) for start, stop in bounds[1::2]]
+    spans = [TokenSpan(start, stop, 0) for start, stop in bounds[1::2]]
     return Trajectory(np.concatenate(turns), spans, np.zeros(0))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from pitstop.errors import InputError
-from pitstop.trajectory import NO_VERSION, Span
+from pitstop.trajectory import NO_VERSION, TokenSpan
 
 Args = dict[str, Any] | list[str]
 
@@ -47,11 +47,11 @@ class VersionSpan(msgspec.Struct):
     end: int
 
 
-def spans_of(reported: Iterable[VersionSpan], tokens: int) -> list[Span] | None:
+def spans_of(reported: Iterable[VersionSpan], tokens: int) -> list[TokenSpan] | None:
     """Returns the spans of a sample of so many tokens, or None if those reported do not cover it exactly."""
     spans, stop = [], 0
     for span in reported:
         if span.end > span.start:
             start, stop = stop, stop + span.end - span.start
-            spans.append(Span(start, stop, int(span.version) if span.version.isdecimal() else NO_VERSION))
+            spans.append(TokenSpan(start, stop, int(span.version) if span.version.isdecimal() else NO_VERSION))
     return spans if stop == tokens else None
