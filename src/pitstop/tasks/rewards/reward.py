@@ -86,15 +86,17 @@ class Reward:
         results = await self._settled(group, report)
         if len(group) == 1 or not isinstance(results[0], RewardError):
             return results
-        alone = _flat(await together(self._settled([episode], report, retries=0) for episode in group))
-        found = dict(zip(group, alone, strict=True))
+        alone = isinstance(results[0], ProcessLostError)  # or the one at fault would end the others' only try
+        singles = await together(self._settled([episode], report, retries=0, alone=alone) for episode in group)
+        found = dict(zip(group, _flat(singles), strict=True))
         if sound := [episode for episode in group if not isinstance(found[episode], RewardError)]:
             found.update(zip(sound, await self._settled(sound, report), strict=True))
         return list(found.values())
 
-    async def _settled(self, episodes: Sequence[Episode], report: Report, retries: int | None = None) -> list[Result]:
+    async def _settled(
+        self, episodes: Sequence[Episode], report: Report, retries: int | None = None, alone: bool = False
+    ) -> list[Result]:
         """Makes one call, with its retries. If they all fail, each episode gets the error."""
-        alone = False
 
         async def attempt() -> list[RewardValue | None]:
             nonlocal alone
