@@ -15,7 +15,7 @@ import pytest
 
 from pitstop.concurrency import together
 from pitstop.errors import PitstopError
-from pitstop.tasks.clock import Overdue
+from pitstop.tasks.clock import Clock, Overdue
 from pitstop.tasks.forks import Died, ForkPool, Nursery
 
 STUCK = {
@@ -118,6 +118,25 @@ def test_a_pool_goes_on_with_the_processes_that_could_start(tmp_path, caplog):
 
 def test_a_large_message_arrives_whole():
     assert asyncio.run(Forks(bytes.upper).call(60, b"ab" * 2**21)) == b"AB" * 2**21
+
+
+def test_a_fork_that_takes_many_blocking_steps_is_heard_while_a_large_answer_is_unsent():
+    async def step():
+        time.sleep(0.05)
+
+    async def steps():
+        return len(await together(Clock(60).run(step()) for _ in range(40)))
+
+    async def large():
+        return bytes(2**23)
+
+    async def calls():
+        fork = await nursery.fork("test")
+        return await together(fork.call(method, patience_s=1) for method in ("large", "steps"))
+
+    nursery = Nursery(lambda _: SimpleNamespace(large=large, steps=steps))
+    answer, count = asyncio.run(calls())
+    assert (len(answer), count) == (2**23, 40)
 
 
 def test_a_fork_ignores_the_jobs_signals_and_what_it_starts_does_not():

@@ -76,7 +76,9 @@ class Link:
 
     def beat(self) -> None:
         """Shows that this process is at work on a call, unless it has just said something."""
-        if self.answering and not self._unsent and time.monotonic() - self._sent_at > BEAT_S / 2:
+        if self._unsent and not self.ended:  # the event loop, which would send more, may not have a turn for long
+            self._write()
+        elif self.answering and time.monotonic() - self._sent_at > BEAT_S / 2:
             self._send(framed("beat", 0, None))
 
     def end(self, error: Exception) -> None:
