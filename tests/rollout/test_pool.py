@@ -150,6 +150,16 @@ async def test_an_environment_is_played_again_with_the_same_seeds_and_then_fails
 
 
 @synchronous
+async def test_a_message_may_be_a_subclass_of_str_that_cannot_be_pickled(world):
+    source = """    class Node(str): ...
+    session.add("user", Node("found"))
+    return 1"""
+    async with world(PLAY + source) as run:
+        [episode] = await run.pool.play(TASKS[0], 0, samples=1)
+    assert episode.reward == 1 and episode.messages[-1] == {"role": "user", "content": "found"}
+
+
+@synchronous
 async def test_an_episode_that_nothing_scores_has_failed(world):
     async with world(PLAY + "    return 1 if task.id else None") as run:
         groups = await run.step()

@@ -136,3 +136,8 @@ def test_the_calculator_agrees_with_the_answers_of_its_tasks():
     tasks = map(json.loads, (CALCULATOR / "eval.jsonl").read_text().splitlines())
     sums = {t["prompt"][8:-1]: t["answer"] for t in tasks if t["prompt"].startswith("What is") and "-" in t["prompt"]}
     assert sums and {expression: calculate(expression).text for expression in sums} == sums
+
+
+def test_a_plain_tool_may_return_a_subclass_of_str_that_cannot_be_pickled(toolbox):
+    tools = toolbox("def f():\n    class Node(str): ...\n    return Node('found')")
+    assert asyncio.run(tools.run(ToolCall("f"))).text == "found"

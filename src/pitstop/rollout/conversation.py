@@ -122,6 +122,7 @@ class Conversation:
                 raise self._abandon(error) from None
         if not isinstance(content, str):
             raise TypeError(f"the content of a message is text, not {type(content).__name__}")
+        content = str.__str__(content)  # a subclass, such as a node of a parsed page, may not pickle
         message: Message = {"role": role, "content": content}
         if role == "tool":
             call = self._calls[self._answered] if self._answered < len(self._calls) else ToolCall("")

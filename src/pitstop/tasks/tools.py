@@ -141,7 +141,9 @@ def _schema_of(function: Callable[..., Any], name: str) -> dict[str, Any]:
 def _success(value: Any) -> ToolResult:
     if isinstance(value, list) and value and all(map(_is_text_part, value)):
         value = joined_parts(value, "the tool's result")
-    return ToolResult(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+    if isinstance(value, str):
+        return ToolResult(str.__str__(value))  # a subclass, such as a node of a parsed page, may not pickle
+    return ToolResult(json.dumps(value, ensure_ascii=False, default=str))
 
 
 def _is_text_part(item: Any) -> bool:
