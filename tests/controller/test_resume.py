@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 import pitstop
-from pitstop.api import train
 from pitstop.config.load import load_config
 from pitstop.controller.checkpoint import Position, folder_of, write_manifest
 from pitstop.controller.preflight.plan import make_plan
 from pitstop.controller.resume.decide import marker_for, rewind
 from pitstop.controller.resume.identity import identity
+from pitstop.controller.supervisor import Supervisor
 from pitstop.run_folder import FORMAT, Marker, RunFolder
 from tests.support.models import save_model
 from tests.support.resuming import check, edit
@@ -41,7 +41,7 @@ def project(tmp_path, model_folder, monkeypatch):
     async def start(*_):
         raise Started
 
-    monkeypatch.setattr(train, "_supervise", start)
+    monkeypatch.setattr(Supervisor, "__aenter__", start)
     monkeypatch.chdir(write_project(tmp_path, shutil.copytree(model_folder(), tmp_path / "a/model")))
     (tmp_path / "tasks.jsonl").write_text(json.dumps(ROW) + "\n")
     (tmp_path / "rewards.py").write_text(REWARDS)

@@ -14,10 +14,15 @@ from tests.support.tensors import assert_same_bits
 pytestmark = pytest.mark.slow
 MEGATRON = ["trainer.backend=megatron", f"trainer.python={MEGATRON_PYTHON}"]
 OWN = """
-import asyncio
+import asyncio, itertools, pathlib
+
+begun = itertools.count()
 
 async def twice(task, session):
-    first = await session.reply()
+    late = next(begun) > 80  # of the third batch or a later one, so the first step does not need it
+    await session.reply()
+    while late and not pathlib.Path("out/metrics.jsonl").exists():  # the first refit falls between its turns
+        await asyncio.sleep(0.02)
     await asyncio.sleep(0.1 * task.id)
     session.add("user", "Again.")
     await session.reply()
@@ -53,7 +58,7 @@ def gain(project):
 
 def test_episodes_run_ahead_across_refits_within_the_bound_and_the_model_learns(project):
     settings = ["algorithm.max_staleness=2", "environment.function=own.py:twice", "engine.replicas=2", "steps=12"]
-    metrics = metrics_of(project, *settings, "trainer.lr=3e-3")
+    metrics = metrics_of(project, *settings, "trainer.lr=3e-3", "rollout.workers=1")
     assert max(row["staleness/max"] for row in metrics) == 2 and gain(project) > 0.3
     assert all(0 < row["logprob_gap/max"] < 1e-3 and row["episode/turns"] == 2 for row in metrics)
     assert metrics[-1]["drift/sampling"] > 0.01

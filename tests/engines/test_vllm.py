@@ -102,7 +102,7 @@ def test_seeds_repeat_a_group_whose_samples_differ(cluster, replica, following):
     assert [sample.tokens.tolist() for sample in first] == [sample.tokens.tolist() for sample in again]
     assert len({tuple(sample.tokens) for sample in first}) == len(first)
     greedy = cluster.run(replica.engine.generate(GenerateRequest(PROMPT, [0, 1], SamplingParams(4, 0))))
-    assert len(greedy) == 2 and greedy[0] == greedy[1]
+    assert len(greedy) == 2 and greedy[0].tokens.tolist() == greedy[1].tokens.tolist()
 
 
 @pytest.mark.slow
