@@ -193,7 +193,7 @@ class TrainStep:
                     example.old = None
             self._remember(examples, await self._trainer.forward_backward(examples, loss, "policy"), "policy")
 
-    async def _prepare_ratios(self, examples: list[Example], reduction: Any) -> None:
+    async def _prepare_ratios(self, examples: list[Example], reduction: str | None) -> None:
         """Gives each example what its ratio needs, now that the policy has moved."""
         for example in examples:
             if example.old is None:
@@ -201,7 +201,7 @@ class TrainStep:
         # An episode's segments may fall into different micro-batches and ranks, so its one ratio takes a pass ahead.
         split = [example for example in examples if reduction and len(example.segments) > 1]
         for example, logprobs in zip(split, await self._forward(split, "policy"), strict=True):
-            assert example.old is not None
+            assert reduction and example.old is not None
             example.log_ratio = episode_log_ratio(logprobs, example.old, reduction)
 
     async def _forward(self, examples: list[Example], role: Role) -> list[np.ndarray]:
