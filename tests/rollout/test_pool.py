@@ -65,7 +65,7 @@ def world(tmp_path, monkeypatch):
     numbers = itertools.count()
 
     @asynccontextmanager
-    async def world(source, rollout=None, reward=None, environment=None, **settings):
+    async def world(source, rollout=None, reward=None, environment=None, model=MODEL, **settings):
         (file := tmp_path / f"mine{next(numbers)}.py").write_text(HEADER + source)
         config = config_for(
             "unused",
@@ -80,8 +80,8 @@ def world(tmp_path, monkeypatch):
         endpoint = Endpoint(Seeds, "engine-0", "", "", 1)
         fleet = Fleet([Replica("engine-0", "", None, EngineInfo(1, "float32"), 1, endpoint=endpoint)], has_weights=True)
         parts = {"fleet": fleet, "teachers": None, "left_out": LeftOut(), "logs": tmp_path, "say": said.append}
-        workers = await WorkerPlan.of(config, MODEL)
-        pool = RolloutPool(config, prompter=Prompter(config, MODEL), workers=workers, rewards=rewards, **parts)
+        workers = await WorkerPlan.of(config, model)
+        pool = RolloutPool(config, prompter=Prompter(config, model), workers=workers, rewards=rewards, **parts)
 
         def notes(name):
             return (tmp_path / name).read_text().splitlines() if (tmp_path / name).exists() else []
@@ -311,3 +311,24 @@ def test_too_many_failures_name_the_commonest_error():
         check_failures(episodes(*errors, sound=44), 0.1)
     with pytest.raises(TooManyFailuresError, match="5 of 5"):
         check_failures(episodes(*errors, sound=0), 1.0)
+
+
+@pytest.mark.parametrize("turns", [13, 24], ids=["found at the end", "found on the way"])
+@synchronous
+async def test_episodes_whose_template_counts_turns_unseen_are_played_again_with_its_prompts(world, turns):
+    hurrying = model_with(template("{{ 'Hurry. ' if loop.index > 'a number in disguise' | length }}{{ m.content }}"))
+    source = f"""
+async def play(task, session):
+    note("played")
+    for _ in range({turns}):
+        await session.reply()
+        session.add("user", "On.")
+    return 1
+"""
+    async with world(source, environment={"max_turns": turns, "retries": 0}, model=hurrying) as run:
+        group = await run.pool.play(TASKS[0], 0)
+        assert len(run.notes("played")) == 8 and not run.said
+        for episode, whole in zip(group, await run.pool.play(TASKS[0], 0), strict=True):
+            assert [each.tokens.tolist() for each in episode.segments] == [s.tokens.tolist() for s in whole.segments]
+            assert hurrying.tokenizer.decode(episode.segments[-1].tokens).count("Hurry.") == 2 * turns - 21
+        assert len(run.notes("played")) == 12

@@ -24,6 +24,10 @@ class EpisodeError(PitstopError):
     """The user's environment raised, took too long, never asked for a reply, or did not return a number."""
 
 
+class PlayAgain(Exception):
+    """An episode's prompts may not have been the chat template's. Those of every later episode will be."""
+
+
 class Environment(Prompter):
     """Imports the user's environment and tools, and plays episodes with them. Only a rollout worker has one."""
 
@@ -52,6 +56,8 @@ class Environment(Prompter):
         if not session.turns:
             why = "left no room for a first reply" if session.limited else "ended without `await session.reply()`"
             raise EpisodeError(f"{self._label} {why}, so there is nothing to train on\n  on {task.where}")
+        if not session.history.followed_template():
+            raise PlayAgain
         return Episode(
             task=task,
             segments=session.history.segments,

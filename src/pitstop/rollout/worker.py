@@ -25,7 +25,7 @@ from pitstop.config.schema import Config
 from pitstop.fleet.replica import Endpoint
 from pitstop.models.huggingface import ModelInfo
 from pitstop.protocols import GenerateRequest, SamplingParams, ScoreRequest
-from pitstop.rollout.environment import Environment, EpisodeError
+from pitstop.rollout.environment import Environment, EpisodeError, PlayAgain
 from pitstop.tasks.episode import Episode
 from pitstop.tasks.forks import Link
 from pitstop.tasks.task import Task
@@ -63,9 +63,12 @@ class RolloutWorker:
         environment, errors = self._environment, list[EpisodeError]()
 
         async def episode(seed: str) -> Episode:
-            def attempt() -> Awaitable[Episode]:
+            async def attempt() -> Episode:
                 generate = functools.partial(requests.sample, random.Random(seed))
-                return environment.play(task, generate, params.max_tokens)
+                try:
+                    return await environment.play(task, generate, params.max_tokens)
+                except PlayAgain:
+                    return await attempt()
 
             try:
                 return await retried(attempt, EpisodeError, self._config.environment.retries, errors.append)

@@ -116,6 +116,7 @@ class Talk:
     def prompts(self, turns, task=TASK):
         """Yields what the engine gets on each turn, and the error if the template refuses one."""
         history, messages, made = self.renderer.new_history(self.renderer.render(task)), [], 0
+        self.history = history
         for _ in range(turns):
             try:
                 prompt = self.renderer.bridge(history, messages)
@@ -139,15 +140,17 @@ def assert_as_if_rendered_whole(model, seed, turns, monkeypatch, task=TASK, **ha
     state = talk.draws.getstate()
     windowed = list(talk.prompts(turns, task))
     talk.draws.setstate(state)
+    followed = talk.history.followed_template()
     with monkeypatch.context() as patch:
         patch.setattr(Window, "addition", lambda *_: None)
         for turn, (got, whole) in enumerate(zip(windowed, talk.prompts(turns, task), strict=True)):
             assert got == whole, f"seed {seed}, turn {turn}, {talk.habits}"
+    return followed
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if not re.search(r"_v\d$", name)])
 def test_real_templates_give_the_tokens_of_a_full_rendering(name, monkeypatch, caplog):
-    assert_as_if_rendered_whole(family(name), name, 18, monkeypatch, system=0)
+    assert assert_as_if_rendered_whole(family(name), name, 18, monkeypatch, system=0)
     assert not caplog.records
 
 
@@ -204,6 +207,6 @@ def test_a_template_that_slips_through_is_found_and_then_rendered_whole(monkeypa
     talk = Talk(model, 0, **PLAIN)
     *_, (tokens, _, _) = talk.prompts(24)
     assert model.tokenizer.decode(tokens).count("Hurry.") == 47 - 20
-    assert "depends on turns far back" in caplog.text
+    assert "depends on turns far back" in caplog.text and not talk.history.followed_template()
     monkeypatch.setattr(Window, "_addition_after", None)
-    assert len(list(talk.prompts(24))) == 24
+    assert len(list(talk.prompts(24))) == 24 and talk.history.followed_template()

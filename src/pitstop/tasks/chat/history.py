@@ -48,6 +48,7 @@ class History:
         self._asked: list[str] = []  # the text that the last reply followed, in pieces
         self._said: Message = {}  # the last reply, with its thinking in its content
         self._window = Window(reply_format.template, first, self._messages, self._sampled)
+        self._used_window = False
 
     def add(self, message: Message) -> None:
         """Adds a message that the model did not sample."""
@@ -88,10 +89,21 @@ class History:
             self._said = {"role": "assistant", "content": self._codec.decode_escaped(body) + self._last_mark()}
         if prompt.windowed:
             self._asked[-1:] = self._asked[-1].rstrip(), prompt.text
+            self._used_window = True
         else:
+            self._compare_windowed_prompt()
             self._asked = [prompt.text]
         self._sampled.append(len(self._messages))
         self._messages.append(self._format.with_thinking(self._said, begun))
+
+    def followed_template(self) -> bool:
+        """Says whether the prompts of an ended conversation were the template's. If not, it must be played again."""
+        self._compare_windowed_prompt()
+        return self._window.allowed or not self._used_window
+
+    def _compare_windowed_prompt(self) -> None:
+        if len(self._asked) > 1:
+            self._window.compare(self._messages[: self._sampled[-1]], "".join(self._asked))
 
     def _at_start(self) -> bool:
         return len(self._messages) == len(self._first.messages)

@@ -10,11 +10,11 @@ Three guards check that this is the text of a full rendering:
 1. A template whose code counts, or that is given a number, gets no window.
 2. For each kind of message that is left out, and each kind of newest turn, a turn that is left out is put back once. It
    must make no difference. That finds a template which numbers its turns, or carries other state from one to the next.
-3. The whole conversation is rendered and compared: at the window's first use, for each new kind of turn, and whenever
-   the conversation has doubled. On average that adds a constant to the cost of a turn.
+3. The whole conversation is rendered and compared: at the window's first use, for each new kind of turn, whenever the
+   conversation has doubled, and at the window's last use. On average that adds a constant to the cost of a turn.
 
-A template that fails the second or the third gets no window from then on. They are no proof: a template that counts far
-without naming a number is found only at the next comparison.
+A template that fails the second or the third gets no window from then on, and each episode that is then using one is
+played again.
 """
 
 import logging
@@ -58,7 +58,7 @@ class Window:
 
         Returns None if the whole conversation must be rendered, or if that would be as quick.
         """
-        if not self._template.allows_window(self._first.task):
+        if not self.allowed:
             return None
         self._note_finished_turns()
         kept, turns = set(self._kept.values()), len(self._replies)
@@ -72,15 +72,22 @@ class Window:
             return addition
         self._compared.add(kinds)
         self._compared_at = turns
-        if self._template.later_text(self._first, self._messages) == "".join(asked).rstrip() + addition.text:
-            return addition
-        log.warning(
-            "%s: the chat template depends on turns far back, so some prompts so far may have differed from "
-            "its own; from now on, every prompt is rendered whole",
-            self._first.task.where,
-        )
-        self._template.forbid_window()
-        return None
+        self.compare(self._messages, "".join(asked).rstrip() + addition.text)
+        return addition if self.allowed else None
+
+    @property
+    def allowed(self) -> bool:
+        return self._template.allows_window(self._first.task)
+
+    def compare(self, messages: Sequence[Message], text: str) -> None:
+        """Forbids windows, unless the text that they have given is that of a full rendering of the messages."""
+        if self.allowed and self._template.later_text(self._first, messages) != text:
+            log.warning(
+                "%s: the chat template depends on turns far back; from now on every prompt is rendered whole, and the "
+                "long episodes in flight are played again",
+                self._first.task.where,
+            )
+            self._template.forbid_window()
 
     def _note_finished_turns(self) -> None:
         for turn in range(self._finished, len(self._replies) - 1):
