@@ -1,6 +1,7 @@
 """What one step asks of the trainer, and what it refuses to learn from."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ def step(rewards, engines=None, number=1, served=None, cuts=(), **algorithm):
         replica = fleet.replicas[index % len(fleet.replicas)]
         samples = await replica.engine.generate(GenerateRequest([index], [*range(4)], SamplingParams(8, 1.0)))
         return [
-            episode_of(Trajectory.of([index], sample), reward, replica.name, cuts)
+            replace(episode_of(Trajectory.of([index], sample), reward or 0.0, replica.name, cuts), unscored=reward is None)
             for sample, reward in zip(samples, its_rewards, strict=True)
         ]
 
@@ -46,6 +47,13 @@ def test_groups_without_signal_are_skipped_and_the_update_is_the_same():
     assert needing_all.calls == [("forward", "reference", 12), BACKWARD_ALL, UPDATE]
     torch.testing.assert_close(skipping.tables["policy"], needing_all.tables["policy"])
     assert not torch.allclose(skipping.tables["policy"], random_table())
+
+
+@pytest.mark.parametrize("name", ["reinforce++", "ppo"])
+def test_a_group_that_no_reward_applies_to_is_not_learned_as_a_group_of_zeros(name):
+    trainer, metrics = step([MIXED, [None] * 4], name=name)
+    assert ("forward_backward", "policy", 4) in trainer.calls and metrics["groups/tied"] == 0.5
+    assert ("forward_backward", "policy", 8) in step([MIXED, [0.0] * 4], name=name)[0].calls
 
 
 def test_only_what_comes_after_the_first_update_needs_a_forward_pass_of_its_own():

@@ -62,6 +62,8 @@ def _print_table(counts: dict[str, int], found: dict[str, Estimate], passing: st
         print(f"{counts['left_out']:,} more failed on the engine, and are left out of every figure")
     if counts["failed"]:
         print(f"{counts['failed']:,} samples failed in a reward or the environment, and are left out of every figure")
+    if not found:
+        print("no reward applies to any sample")
     for name, (value, low, high) in found.items():
         interval = "" if low is None else f"  (95%: {low:.3f} to {high:.3f})"
         print(f"{name:<{max(map(len, found))}} {value:7.3f}{interval}")

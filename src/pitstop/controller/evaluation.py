@@ -17,7 +17,7 @@ from pitstop.fleet.monitor import HealthMonitor
 from pitstop.fleet.pool import Fleet
 from pitstop.rollout.episode import Group
 from pitstop.rollout.failures import FAILURE_LOG
-from pitstop.tasks.episode import ENVIRONMENT
+from pitstop.tasks.episode import ENVIRONMENT, Episode
 from pitstop.tasks.task import Task
 
 
@@ -49,16 +49,26 @@ async def sample_all(plan: Plan, greedy: bool) -> list[Group]:
 def estimates(groups: Sequence[Group], judge: str, threshold: float) -> dict[str, Estimate]:
     """Returns the mean rewards, and pass@k as k doubles. A sample passes if `judge` gives it `threshold` or more.
 
-    No episode may have failed. A task that has fewer than k samples left does not count in pass@k.
+    No episode may have failed. A figure leaves out the samples that its reward does not apply to, and pass@k also the
+    tasks that then have fewer than k.
     """
-    found = {"reward/mean": mean_of([[rollout.reward for rollout in group] for group in groups])}
-    for name in dict.fromkeys(name for group in groups for rollout in group for name in rollout.rewards):
-        given = ([rollout.rewards[name] for rollout in group if name in rollout.rewards] for group in groups)
-        found[f"rewards/{name}"] = mean_of(list(filter(None, given)))
-    passed = [[rollout.rewards.get(judge, -math.inf) >= threshold for rollout in group] for group in groups]
-    samples = max(map(len, groups))
-    ks = sorted({*(2**power for power in range(samples.bit_length())), samples})
+    values = {"reward/mean": [[episode.reward for episode in group if not episode.unscored] for group in groups]}
+    for name in dict.fromkeys(name for group in groups for episode in group for name in episode.rewards):
+        values[f"rewards/{name}"] = [[each.rewards[name] for each in group if name in each.rewards] for group in groups]
+    found = {name: mean_of(list(filter(None, by_task))) for name, by_task in values.items() if any(by_task)}
+    passed = [
+        [episode.rewards.get(judge, -math.inf) >= threshold for episode in group if _judges(judge, episode)]
+        for group in groups
+    ]
+    samples = max(map(len, passed))
+    ks = sorted({*(2**power for power in range(samples.bit_length())), samples} - {0})
     return found | {f"pass@{k}": pass_at(k, [each for each in passed if len(each) >= k]) for k in ks}
+
+
+def _judges(judge: str, episode: Episode) -> bool:
+    """Says whether the judge applies. An environment always does: one that gave no reward was cut off, and fails."""
+    reward = judge.partition("/")[0]
+    return reward == ENVIRONMENT or reward in episode.rewards
 
 
 def judge_of(plan: Plan, asked: str | None) -> str:

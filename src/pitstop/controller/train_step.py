@@ -101,7 +101,10 @@ class TrainStep:
             if role != "policy":
                 await self.forward(episodes, role)
         if all(_finite(example.reference) and _finite(example.values) for example in examples):
-            AdvantageEstimator(self.config)([self._examples_of(group) for group in groups])
+            for example in examples:  # which stands for a group that no reward applies to
+                example.advantages, example.returns = 0.0, example.values
+            scored = [group for group in groups if not all(episode.unscored for episode in group)]
+            AdvantageEstimator(self.config)([self._examples_of(group) for group in scored])
         else:  # advantages may be normalised over the batch, so none is sound
             for example in examples:
                 example.advantages = math.nan

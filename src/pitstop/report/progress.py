@@ -95,7 +95,7 @@ class Progress:
 
 def _rewards(row: dict[str, Any]) -> str:
     if "reward/mean" not in row:
-        return "no episodes"
+        return "no reward"
     parts = [f"{key.removeprefix('rewards/')} {value:.2f}" for key, value in row.items() if key.startswith("rewards/")]
     text = f"reward {row['reward/mean']:.3f}"
     if parts:

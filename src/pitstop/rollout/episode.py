@@ -23,8 +23,9 @@ def summary(episodes: Sequence[Episode], multi_turn: bool) -> dict[str, float]:
     """Returns the means over episodes, none of which may have failed."""
     names = dict.fromkeys(name for episode in episodes for name in episode.rewards)
     counts = ("turns", "tool_calls", "tool_errors") if multi_turn else ()
+    rewards = [episode.reward for episode in episodes if not episode.unscored]
     return {
-        "reward/mean": statistics.fmean(episode.reward for episode in episodes),
+        **({"reward/mean": statistics.fmean(rewards)} if rewards else {}),
         **{f"rewards/{n}": statistics.fmean(e.rewards[n] for e in episodes if n in e.rewards) for n in names},
         "completion/tokens": statistics.fmean(episode.sampled_count for episode in episodes),
         "completion/stopped": statistics.fmean(episode.stopped for episode in episodes),

@@ -36,8 +36,10 @@ class Scorer:
         added = {episode: self._added(episode, [each[n] for each in results]) for n, episode in enumerate(played)}
         # An episode that no reward applies to gets the mean of the others, so that it is neither praised nor blamed.
         neutral = statistics.mean([each.reward for each in added.values() if each.rewards] or [0.0])
-        group = [added.get(episode, episode) for episode in group]
-        return [episode if episode.rewards or episode.failed else replace(episode, reward=neutral) for episode in group]
+        for episode, scored in added.items():
+            if self._rewards and not (scored.rewards or scored.failed):
+                added[episode] = replace(scored, reward=neutral, unscored=True)
+        return [added.get(episode, episode) for episode in group]
 
     async def close(self) -> None:
         await cancel(*(batcher.call for batcher in self._batchers.values() if batcher.call))

@@ -27,6 +27,7 @@ class Episode:
     longest_turn: int = 0  # in sampled tokens
     reward: float = math.nan  # the weighted sum, once the episode has been scored; NaN if it failed
     rewards: dict[str, float] = field(default_factory=dict)  # by name, before their weights
+    unscored: bool = False  # no reward applies to it, so `reward` is its group's mean, and no average counts it
     replica: str = ""  # that sampled it
     teacher: np.ndarray | None = None  # the teacher's logprobs
     began: float = 0.0  # when its group was begun, in Unix seconds

@@ -366,6 +366,7 @@ def test_none_means_that_a_reward_does_not_apply_and_is_never_a_zero():
 
     found = scores([digits, letters], ["5", "a", "?"])
     assert found == [(5, {"digits": 5, "digits/size": 3}), (-1, {"letters": -1}), (2, {})]
+    assert [episode.unscored for episode in scored([digits, letters], ["5", "a", "?"])] == [False, False, True]
 
 
 def test_a_verl_function_gets_what_verl_passes_and_may_return_a_dict():
