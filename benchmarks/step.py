@@ -1,4 +1,4 @@
-"""The same work in Pitstop and then in TRL: seconds for a step, memory, and held-out accuracy.
+"""The same work in Pitstop and then in TRL: seconds for a step, memory, and validation accuracy.
 
     python -m benchmarks.step [quickstart | long-prompts] [--device cpu] [--steps 12] [--seed 0] [--trl JSON ...]
 

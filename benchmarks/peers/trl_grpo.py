@@ -55,16 +55,16 @@ class Meter(TrainerCallback):
 
 
 def evaluate(trainer, step):
-    held_out, tokenizer = tasks("eval"), trainer.processing_class
+    validation, tokenizer = tasks("eval"), trainer.processing_class
     inputs = tokenizer.apply_chat_template(
-        [task["prompt"] for task in held_out], add_generation_prompt=True, padding=True, return_tensors="pt"
+        [task["prompt"] for task in validation], add_generation_prompt=True, padding=True, return_tensors="pt"
     ).to(trainer.model.device)
     with torch.no_grad():
         tokens = trainer.model.eval().generate(
             **inputs, max_new_tokens=CONFIG["rollout"]["max_tokens"], do_sample=False, use_cache=True
         )
     texts = tokenizer.batch_decode(tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-    accuracy = statistics.fmean(math(text, task["answer"]) for text, task in zip(texts, held_out, strict=True))
+    accuracy = statistics.fmean(math(text, task["answer"]) for text, task in zip(texts, validation, strict=True))
     append("eval", {"step": step, "rewards/math": accuracy})
 
 

@@ -55,7 +55,7 @@ def test_a_run_learns(trainer, engine, transport, settings, tmp_path, model_fold
     ],
     ids=["asynchronous", "ppo", "lora"],
 )
-def test_held_out_reward_rises(settings, tmp_path, model_folder):
+def test_validation_reward_rises(settings, tmp_path, model_folder):
     result = train(project := write_project(tmp_path, model_folder()), "steps=16", *settings.split())
     assert result.returncode == 0, result.stderr
     before, after = rows(project, "eval")

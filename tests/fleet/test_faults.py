@@ -252,7 +252,7 @@ async def test_a_crash_is_found_when_the_server_outlives_its_model_and_answers_w
 
 
 @synchronous
-async def test_several_tasks_that_fail_are_each_found_also_when_held_out():
+async def test_several_tasks_that_fail_are_each_found_also_in_validation():
     async with World(["crashes 1", *fine(3), "refused", "crashes 2", "later"]) as world:
         for _ in range(2):
             rollouts = await world.watched(world.greedy_all())

@@ -99,7 +99,7 @@ def evaluate(
     save: Annotated[Path | None, typer.Option(metavar="FILE", help="A new file for the samples.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
-    """Measure a model on held-out tasks: the mean reward and pass@k, with 95% intervals."""
+    """Measure a model on validation tasks: the mean reward and pass@k, with 95% intervals."""
     with reported():
         from pitstop.cli.evaluate import evaluate
 

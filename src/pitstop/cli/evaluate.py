@@ -1,4 +1,4 @@
-"""`pitstop eval` measures a model on held-out tasks."""
+"""`pitstop eval` measures a model on validation tasks."""
 
 import asyncio
 import json
@@ -70,7 +70,7 @@ def _print_table(counts: dict[str, int], found: dict[str, Estimate], passing: st
 
 
 def evaluation_config(target: str, overrides: Sequence[str], step: int | None) -> Config:
-    """Returns the config of a run that has no trainer, and whose `data.train` is the target's held-out tasks."""
+    """Returns the config of a run that has no trainer, and whose `data.train` is the target's validation tasks."""
     if any(override.startswith("engine.urls") for override in overrides):
         raise InputError("eval starts its own servers, so that it knows which weights they have; remove engine.urls")
     path = Path(target)
@@ -85,7 +85,7 @@ def evaluation_config(target: str, overrides: Sequence[str], step: int | None) -
     else:
         config = config_from_dict({"model": target, "data.train": "unused"}, overrides)
     if not config.data.eval:
-        raise InputError(f"{target} names no held-out tasks; add data.eval=FILE")
+        raise InputError(f"{target} names no validation tasks; add data.eval=FILE")
     if not (config.reward.functions or config.environment.function):
         raise InputError(f"{target} names no reward; add reward.functions=NAME")
     sections = {

@@ -1,4 +1,4 @@
-"""Samples a model on held-out tasks, with a run's engines and rewards and no trainer, and sums up the results."""
+"""Samples a model on validation tasks, with a run's engines and rewards and no trainer, and sums up the results."""
 
 import functools
 import math

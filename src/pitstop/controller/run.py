@@ -47,7 +47,7 @@ class Run:
     """
 
     def __init__(self, plan: Plan, steps: Steps, pool: RolloutPool, watchdog: Watchdog, logger: MetricsLogger) -> None:
-        self.config, self.tasks, self.eval_tasks = plan.config, plan.tasks, plan.held_out
+        self.config, self.tasks, self.eval_tasks = plan.config, plan.tasks, plan.eval_tasks
         self._steps, self._pool, self._watchdog, self._logger = steps, pool, watchdog, logger
         self._resumed_at = steps.at.step
         self._own_model = (logger.folder.path / "model").resolve()

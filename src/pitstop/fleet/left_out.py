@@ -77,5 +77,5 @@ class LeftOut:
 
 
 def _key(task: Task) -> tuple[str, int]:
-    """A row that is both trained on and held out is one task, and generated tasks may share a place."""
+    """A row that is used for training and for validation is one task, and generated tasks may share a place."""
     return task.where, hash(str(task.prompt))

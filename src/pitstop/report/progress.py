@@ -49,7 +49,7 @@ class Progress:
     def evaluated(self, row: dict[str, Any]) -> None:
         when = {0: "before training", self._steps: "after training"}.get(row["step"], f"after step {row['step']}")
         left_out = f" ({row['left_out']} left out)" if row.get("left_out") else ""
-        self.say(f"held-out {when}, {row['tasks']} tasks{left_out}: {_rewards(row)}", "bold")
+        self.say(f"validation {when}, {row['tasks']} tasks{left_out}: {_rewards(row)}", "bold")
 
     def stepped(self, row: dict[str, Any]) -> None:
         self.step = row["step"]

@@ -24,7 +24,7 @@ class Record:
     finished: bool
     settings: dict[str, str]
     metrics: Curves
-    held_out: Curves
+    validation: Curves
     timeline: Timeline
     samples: Samples
     notes: list[str]  # which settings changed, and what was left out
@@ -35,8 +35,8 @@ def read_record(path: Path, name: str, room: int) -> Record:
     finished = _is_finished(path)
     config = path / "config.toml"
     settings = public_settings(_loaded(config, tomllib.loads)) if config.exists() else {}
-    files = metrics, held_out, rollouts = [RowFile(path / f"{rows}.jsonl") for rows in ("metrics", "eval", "rollouts")]
-    curves, evaluations = read_curves(metrics), read_curves(held_out)
+    files = metrics, validation, rollouts = [RowFile(path / f"{rows}.jsonl") for rows in ("metrics", "eval", "rollouts")]
+    curves, evaluations = read_curves(metrics), read_curves(validation)
     again = RowFile(metrics.path)  # its damaged lines are counted already
     timeline = timeline_of(list(filter(None, map(again.parsed, deque(again.lines(), MAX_STEPS)))))
     samples = read_samples(rollouts, settings.get("rollout.samples"), room)

@@ -233,7 +233,7 @@ def test_parquet_saved_datasets_and_several_files_read_the_same(tmp_path):
     datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
     assert pairs(folder / "train-*") == pairs(tmp_path / "saved") == TASKS
     assert [task.id for task in read(folder / "train-*", tmp_path / "saved")] == list(range(6))
-    with pytest.raises(InputError, match="may hold held-out tasks too"):
+    with pytest.raises(InputError, match="may hold validation tasks too"):
         read(folder)
 
 

@@ -58,7 +58,7 @@ class Plan:
     prompter: Prompter
     workers: WorkerPlan
     tasks: list[Task]
-    held_out: list[Task]
+    eval_tasks: list[Task]
     context: int  # the most tokens that a request can come to
     rewards: list[Reward]
     reward_parameters: set[str]  # every name that they take
@@ -111,12 +111,12 @@ def _plan(asked: Config, run: Callable[[Coroutine], Any], rewards: Sequence[Sour
     loaded = load_rewards(asked, rewards)
     on_error.callback(close_rewards, loaded)
     tasks = read_tasks(asked.data.train, asked.data, lambda: run(parameters_of(loaded)))
-    held_out = read_tasks(asked.data.eval, asked.data, lambda: run(parameters_of(loaded))) if asked.data.eval else []
+    eval_tasks = read_tasks(asked.data.eval, asked.data, lambda: run(parameters_of(loaded))) if asked.data.eval else []
     reward_parameters = run(parameters_of(loaded))  # first, so that functions of one large file share its process
     for reward in loaded:
-        for some in filter(None, (tasks, held_out)):
+        for some in filter(None, (tasks, eval_tasks)):
             run(reward.check(some))
-    unused = unused_columns([*tasks, *held_out], [run(reward.signature()) for reward in loaded], asked)
+    unused = unused_columns([*tasks, *eval_tasks], [run(reward.signature()) for reward in loaded], asked)
 
     host = host_for(asked.engine.urls)
     config, placement = _placed(asked, launcher.nodes() or [this_machine(torch.cuda.device_count())], host)
@@ -143,10 +143,10 @@ def _plan(asked: Config, run: Callable[[Coroutine], Any], rewards: Sequence[Sour
     prompter = Prompter(config, model, workers.tool_schemas)
     context = min(filter(None, [model.context, teachers_context]), default=None)
     tasks, on_tasks, longest = fitting_tasks(tasks, config, prompter, model, context)
-    held_out, on_held_out, longest_held_out = fitting_tasks(held_out, config, prompter, model, context)
-    one_reply = max(longest, longest_held_out) + config.rollout.max_tokens
+    eval_tasks, on_eval, longest_eval = fitting_tasks(eval_tasks, config, prompter, model, context)
+    one_reply = max(longest, longest_eval) + config.rollout.max_tokens
     prompt = shown(prompter.renderer.text(tasks[0]))
-    on_data = {"tasks": on_tasks, "held out": on_held_out, "prompt": prompt, "unused": unused}
+    on_data = {"tasks": on_tasks, "eval": on_eval, "prompt": prompt, "unused": unused}
     return Plan(
         config=config,
         trainer=trainer,
@@ -159,7 +159,7 @@ def _plan(asked: Config, run: Callable[[Coroutine], Any], rewards: Sequence[Sour
         prompter=prompter,
         workers=workers,
         tasks=tasks,
-        held_out=held_out,
+        eval_tasks=eval_tasks,
         context=min(one_reply, prompter.context_tokens) if prompter.plain else prompter.context_tokens,
         rewards=loaded,
         reward_parameters=reward_parameters,

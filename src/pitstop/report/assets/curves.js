@@ -1,4 +1,4 @@
-// A chart for each metric, with a line for each run and a diamond for each held-out result.
+// A chart for each metric, with a line for each run and a diamond for each validation result.
 
 const LEADING = new Map([
   ["reward/mean", ["Reward", "mean"]],
@@ -27,21 +27,21 @@ function tracesOf(run, metric, named) {
     return { x, y, name: plain(name), meta: run.index, text: y.map(number), hoverinfo: "x+text+name" };
   };
   const steps = traceOf(run.metrics, named ? run.name : "training");
-  const heldOut = traceOf(run.held_out, named ? `${run.name}, held out` : "held out");
+  const validation = traceOf(run.validation, named ? `${run.name}, validation` : "validation");
   const line = { color: hue, width: 2 };
   const thin = { ...steps, mode: "lines", line: { ...line, width: 1 } };
   const lines =
     steps.x.length <= CROWDED ? [{ ...steps, mode: steps.x.length > 40 ? "lines" : "lines+markers", line, marker: { size: 4 } }]
     : metric.endsWith("/max") ? [thin]
     : [{ ...thin, opacity: 0.3 }, { x: steps.x, y: trend(steps.y), mode: "lines", line, hoverinfo: "skip" }];
-  const diamonds = { ...heldOut, mode: "markers", marker: { symbol: "diamond", size: 9, color: colour("card"), line } };
+  const diamonds = { ...validation, mode: "markers", marker: { symbol: "diamond", size: 9, color: colour("card"), line } };
   return [...lines, diamonds].filter((trace) => trace.x.length);
 }
 
 function chart(runs, metric, across, onStep) {
   const reward = metric.startsWith("rewards/") && [metric.slice("rewards/".length), "reward"];
   const [title, unit] = LEADING.get(metric) || reward || [metric, ""];
-  const heldOut = runs.some((run) => metric in run.held_out.figures);
+  const validation = runs.some((run) => metric in run.validation.figures);
   const steps = Math.max(...runs.map((run) => run.metrics.figures.step?.last ?? 0));
   const figure = () => ({
     traces: runs.flatMap((run) => tracesOf(run, metric, runs.length > 1)),
@@ -50,7 +50,7 @@ function chart(runs, metric, across, onStep) {
     hovermode: "x unified",
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a finger has to scroll the page
   });
-  const heading = make("h3", title, " ", make("small", unit, heldOut && "; ◇ held out"));
+  const heading = make("h3", title, " ", make("small", unit, validation && "; ◇ validation"));
   const card = make("div.card", heading, plot(figure, (point) => onStep(point.data.meta, point.x)));
   card.dataset.metric = metric;
   card.style.setProperty("--across", across);
@@ -62,9 +62,9 @@ const evenly = (count) => Math.ceil(count / Math.ceil(count / 4));
 
 /** Returns the leading charts and the others. A run's only reward is usually its total, and then is among the others. */
 function charts(runs, onStep) {
-  const metrics = new Set(runs.flatMap((run) => Object.keys({ ...run.metrics.figures, ...run.held_out.figures })));
+  const metrics = new Set(runs.flatMap((run) => Object.keys({ ...run.metrics.figures, ...run.validation.figures })));
   const isTotal = (metric) => runs.every((run) =>
-    [...run.metrics.points, ...run.held_out.points].every((point) => point[metric] === point["reward/mean"]));
+    [...run.metrics.points, ...run.validation.points].every((point) => point[metric] === point["reward/mean"]));
   const rewards = [...metrics].filter((metric) => metric.startsWith("rewards/") && !isTotal(metric));
   const [total, ...rest] = LEADING.keys();
   const leading = [total, ...rewards, ...rest].filter((metric) => metrics.has(metric));

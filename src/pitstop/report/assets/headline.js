@@ -8,7 +8,7 @@ const span = ({ first, last }) => (first === last ? `step ${first}` : `step ${fi
 /** Each has a title, the rows and the metric it comes from, and a function that gives its value and its caption. */
 const FIGURES = [
   ["Reward", "metrics", "reward/mean", (figure, all) => [change(figure), span(all.step)]],
-  ["Held-out reward", "held_out", "reward/mean", (figure, all) => [change(figure), span(all.step)]],
+  ["Validation reward", "validation", "reward/mean", (figure, all) => [change(figure), span(all.step)]],
   ["KL to the teacher", "metrics", "kl/teacher", (figure, all) => [change(figure), span(all.step)]],
   ["Step time", "metrics", "time/step", ({ mean, count }) => [duration(mean), `mean; ${duration(mean * count)} in all`]],
   ["Refit stall", "metrics", "refit/stall_s", ({ mean, max }) => [duration(mean), `mean; longest ${duration(max)}`]],

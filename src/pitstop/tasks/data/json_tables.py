@@ -34,7 +34,7 @@ def _inner_rows(whole: Row, name: str, config: DataConfig) -> list[Row] | None:
     with_tasks = [key for key in lists if _prompts(whole[key][0], config)]
     if len(with_tasks) > 1:
         raise InputError(
-            f"{name} has tasks under {', '.join(map(repr, with_tasks))}, of which some may be held out; "
+            f"{name} has tasks under {', '.join(map(repr, with_tasks))}, of which some may be for validation; "
             "save each list as a file of its own"
         )
     if with_tasks and (prompts or any(plain(key) in _FOR_THE_MODEL for key in whole)):

@@ -57,7 +57,7 @@ def _table(path: Path, config: DataConfig) -> Table:
     if path.is_dir():
         inside = ", ".join(sorted(child.name for child in path.iterdir())[:10]) or "nothing"
         raise InputError(
-            f"{path} is a folder, which may hold held-out tasks too; name what to read, as in {path}/train*\n"
+            f"{path} is a folder, which may hold validation tasks too; name what to read, as in {path}/train*\n"
             f"  It has {inside}."
         )
     kind = Path(path.name.lower().removesuffix(".gz")).suffix

@@ -24,7 +24,7 @@ def workbook_rows(path: Path, config: DataConfig) -> Rows:
     headers = {title: place for title, sheet in sheets.items() if (place := _header(sheet, config)) is not None}
     if len(headers) > 1:
         raise InputError(
-            f"{path} has tasks on the sheets {', '.join(map(repr, headers))}, of which some may be held out; "
+            f"{path} has tasks on the sheets {', '.join(map(repr, headers))}, of which some may be for validation; "
             "save each as a file of its own"
         )
     if sheets and not headers:  # with no prompt column anywhere, the first sheet gives the names for the error
