@@ -2,7 +2,8 @@
 
 python -m benchmarks.turns [--model NAME] [--turns 5] [--episodes 8] [--reply 32] [--result 64] [--repeats 3]
 
-Episodes call this program as they begin and end, so start-up is not counted. The model is a tiny one by default.
+Episodes call this program as they begin and end, so start-up is not counted. Times are medians.
+The model is a tiny one by default.
 """
 
 import argparse
@@ -121,11 +122,11 @@ def main():
     parser.add_argument("--episodes", type=int, default=8, help="that play at once")
     parser.add_argument("--reply", type=int, default=32, help="the most tokens of a reply")
     parser.add_argument("--result", type=int, default=64, help="the tokens that the environment adds to each")
-    parser.add_argument("--repeats", type=int, default=3, help="of which the median is printed")
+    parser.add_argument("--repeats", type=int, default=3, help="of the long episodes, each after as many short ones")
     args = parser.parse_args()
-    few, many = [args.turns] * args.repeats, [10 * args.turns] * args.repeats
+    few, many = [args.turns] * args.repeats, [10 * args.turns]
     # The first step warms up, and the last marks the end of the one before it.
-    lengths = [1, *few, many[0]] if args.model else [1, *few, *many, 1]
+    lengths = [1, *few, *many] if args.model else [1, *(few + many) * args.repeats, 1]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         model = args.model or save_model(folder / "model", max_position_embeddings=32768)

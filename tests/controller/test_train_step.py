@@ -25,7 +25,9 @@ def step(rewards, engines=None, number=1, served=None, cuts=(), **algorithm):
         replica = fleet.replicas[index % len(fleet.replicas)]
         samples = await replica.engine.generate(GenerateRequest([index], [*range(4)], SamplingParams(8, 1.0)))
         return [
-            replace(episode_of(Trajectory.of([index], sample), reward or 0.0, replica.name, cuts), unscored=reward is None)
+            replace(
+                episode_of(Trajectory.of([index], sample), reward or 0.0, replica.name, cuts), unscored=reward is None
+            )
             for sample, reward in zip(samples, its_rewards, strict=True)
         ]
 

@@ -73,15 +73,16 @@ def test_scores_come_in_bounded_pieces_up_to_the_end_of_the_context(family, monk
         scoring.score(runner, ScoreRequest([1], [[1] * 32]), max_tokens=64)
 
 
-def test_a_prompt_is_computed_once_and_a_late_request_joins_the_running_batch():
+@pytest.mark.parametrize(("running", "late", "steps"), [(8, 8, 1), (8, 2, 4), (40, 1, 8)])
+def test_a_prompt_is_computed_once_and_late_samples_join_when_they_are_worth_a_pass(running, late, steps):
     scheduler = Scheduler(TransformersRunner(model := random_model()), Args())
     shapes = watch_inputs(model)
-    scheduler.add(request(7, seeds=range(8)))
+    scheduler.add(request(7, seeds=range(running), max_tokens=12))
     scheduler.step()
-    scheduler.add(request(4, seeds=range(2)))
-    scheduler.step()
-    scheduler.step()
-    assert shapes == [(1, 7), (8, 1), (1, 4), (10, 1)]
+    scheduler.add(request(4, seeds=range(late)))
+    for _ in range(steps + 1):
+        scheduler.step()
+    assert shapes == [(1, 7), *[(running, 1)] * steps, (1, 4), (running + late, 1)]
 
 
 def test_a_seed_gives_the_same_tokens_whatever_else_is_running():

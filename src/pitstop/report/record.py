@@ -35,7 +35,9 @@ def read_record(path: Path, name: str, room: int) -> Record:
     finished = _is_finished(path)
     config = path / "config.toml"
     settings = public_settings(_loaded(config, tomllib.loads)) if config.exists() else {}
-    files = metrics, validation, rollouts = [RowFile(path / f"{rows}.jsonl") for rows in ("metrics", "eval", "rollouts")]
+    files = metrics, validation, rollouts = [
+        RowFile(path / f"{rows}.jsonl") for rows in ("metrics", "eval", "rollouts")
+    ]
     curves, evaluations = read_curves(metrics), read_curves(validation)
     again = RowFile(metrics.path)  # its damaged lines are counted already
     timeline = timeline_of(list(filter(None, map(again.parsed, deque(again.lines(), MAX_STEPS)))))

@@ -16,6 +16,7 @@ from pitstop.protocols import GenerateRequest
 from pitstop.trajectory import NO_VERSION, Sample
 
 _CACHE_MB = 2048  # a server on a GPU has its own default; see device.py
+_MOST_STEPS_WAITED = 8  # before a sequence that has room joins the batch
 _LEAST_SEQUENCES = 1024  # a cache is no larger than this many of the longest take, or `max_running` if that is more
 
 
@@ -62,6 +63,7 @@ class Scheduler:
         self._runner, self._args = runner, args
         self._waiting: deque[Sequence] = deque()
         self._running: list[tuple[list[Sequence], Batch]] = []
+        self._steps_waited = 0  # by the queue, since sequences last joined
         self.version = NO_VERSION
         self._batch_tokens = self._cache_tokens = ((args.cache_mb or _CACHE_MB) << 20) // runner.token_bytes
         if not args.cache_mb:  # a sequence may take more alone; host memory costs nothing until it is touched
@@ -91,8 +93,8 @@ class Scheduler:
         """Gives every running sequence one more token. Returns those that have ended."""
         for sequences, batch in self._running:
             batch.advance([sequence.tokens[-1] for sequence in sequences])
-        if joining := self._admit():
-            contexts = [sequence.context for sequence in joining]
+        if self._worth_a_pass() and (joining := self._admit()):
+            contexts, self._steps_waited = [sequence.context for sequence in joining], 0
             if self._running and self._running[0][1].join(contexts):
                 self._running[0][0].extend(joining)
             else:
@@ -118,6 +120,16 @@ class Scheduler:
             batch.keep([])
         self._running = []
         self._runner.clear_prefixes()
+
+    def _worth_a_pass(self) -> bool:
+        """Says whether the waiting sequences have lost as many steps as their pass would cost the running ones.
+
+        Episodes come back from their tools one by one. If each joined at once, those passes would outnumber the steps.
+        """
+        self._steps_waited = self._steps_waited + 1 if self._waiting else 0
+        running = sum(len(sequences) for sequences, _ in self._running)
+        ready = min(len(self._waiting), self._args.max_running - running)
+        return ready * self._steps_waited >= running or self._steps_waited >= _MOST_STEPS_WAITED
 
     def _admit(self) -> list[Sequence]:
         running = [sequence for sequences, _ in self._running for sequence in sequences]
