@@ -57,8 +57,9 @@ def test_a_gpus_default_cache_holds_the_longest_sequence_and_the_users_size_stan
 def test_sglang_gets_a_number_of_tokens_unless_the_user_has_sized_it(spec, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * GIB))
     shared = {"gpus": [0], "gpu_share": 0.25}
-    flags = memory_flags(spec(**shared))
-    assert 18 * GIB < flags["max_total_tokens"] * token_bytes(spec()) < 19 * GIB and "mem_fraction_static" not in flags
+    flags = memory_flags(spec(gpus=[0], gpu_share=0.025))
+    assert 0.6 < flags["max_total_tokens"] * token_bytes(spec()) / GIB < 0.75 and "mem_fraction_static" not in flags
+    assert memory_flags(spec(**shared, context=200))["max_total_tokens"] == 2048 * 256
     assert memory_flags(spec("lfm2", **shared))["mem_fraction_static"] == 0.25
     assert memory_flags(spec(**shared, args={"mem_fraction_static": 0.3})) == memory_flags(spec(gpus=[0])) == {}
 

@@ -1,9 +1,9 @@
 """Makes an environment on an offline GPU host, from this Python's packages and the archives of `pack.py`.
 
     python3 tests/rigs/offline/install.py ENVIRONMENT ARCHIVE...
-    ENVIRONMENT/bin/python -m pytest -m gpu
+    ENVIRONMENT/bin/python -m pytest -m gpu -k "not nixl" tests/{engines,refit,trainers,end_to_end/test_train_gpu.py}
 
-Run it again to add archives that arrive later.
+Other tests import packages that the archives lack. Run it again to add archives that arrive later.
 """
 
 import site
