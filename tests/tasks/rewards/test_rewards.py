@@ -309,13 +309,23 @@ def test_a_bad_completion_does_not_take_its_list_with_it_and_the_others_are_stil
     assert totals([rank], ["5", "bad", "3", "9"]) == [1, "failed", 0, 2]
 
 
-def test_a_completion_that_ends_an_async_functions_process_does_not_take_its_list_with_it(written):
-    source = """import asyncio, os
-async def f(completions):
-    if "bad" in completions:
+CRASHES = """import asyncio, os
+async def f(completion):
+    if completion == "bad":
         os._exit(1)
-    return await asyncio.sleep(0.05, [1] * len(completions))"""
-    assert totals(written(source), ["a", "bad", "b"], retries=1) == [1, "failed", 1]
+    return await asyncio.sleep(0.05, 1)
+
+async def g(completions):
+    return [await f(completion) for completion in completions]
+"""
+
+
+@pytest.mark.parametrize("name", "fg")
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("retries", [0, 2])
+def test_a_completion_that_ends_an_async_functions_process_costs_no_other_call_a_try(written, name, batched, retries):
+    settings = {"batched": [name] if batched else [], "retries": retries}
+    assert totals(written(CRASHES, name), ["a", "bad", "b"], **settings) == [1, "failed", 1]
 
 
 def test_an_async_callable_runs_in_the_callers_process_for_all_samples_at_once():

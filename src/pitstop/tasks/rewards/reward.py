@@ -86,25 +86,26 @@ class Reward:
         results = await self._settled(group, report)
         if len(group) == 1 or not isinstance(results[0], RewardError):
             return results
-        alone = isinstance(results[0], ProcessLostError)  # or the one at fault would end the others' only try
-        singles = await together(self._settled([episode], report, retries=0, alone=alone) for episode in group)
+        singles = await together(self._settled([episode], report, retries=0) for episode in group)
         found = dict(zip(group, _flat(singles), strict=True))
         if sound := [episode for episode in group if not isinstance(found[episode], RewardError)]:
             found.update(zip(sound, await self._settled(sound, report), strict=True))
         return list(found.values())
 
-    async def _settled(
-        self, episodes: Sequence[Episode], report: Report, retries: int | None = None, alone: bool = False
-    ) -> list[Result]:
+    async def _settled(self, episodes: Sequence[Episode], report: Report, retries: int | None = None) -> list[Result]:
         """Makes one call, with its retries. If they all fail, each episode gets the error."""
+        alone = not (await self.signature()).is_async
 
         async def attempt() -> list[RewardValue | None]:
             nonlocal alone
             try:
                 return await self._call(episodes, self._config.reward.timeout_s, alone)
-            except ProcessLostError:  # any of the async calls in that process may have been the cause
-                alone = True
-                raise
+            except ProcessLostError as error:
+                if alone:
+                    raise
+                report(error)
+            alone = True  # any of the calls in that process may have been the cause, so that try does not count
+            return await attempt()
 
         try:
             retries = self._config.reward.retries if retries is None else retries

@@ -6,7 +6,8 @@ one has one process for all of them. A function that loads a model is kept to on
 
 import asyncio
 import functools
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from typing import Any
 
 from pitstop.config.schema import Config
@@ -29,6 +30,21 @@ class _Processes:
         self.pool = pool
         self.shared = SharedFork(pool.detach)  # for async calls
         self.large = ""  # why there is to be no second copy, such as "starts CUDA"
+        self._turns: dict[asyncio.Event, bool] = {}  # the end of each call to `shared`, and whether it runs alone
+
+    @asynccontextmanager
+    async def turn(self, alone: bool) -> AsyncIterator[None]:
+        """Admits calls to the shared process in order. One that is to be `alone` overlaps with no other."""
+        earlier = [ended for ended, other_alone in self._turns.items() if alone or other_alone]
+        ended = asyncio.Event()
+        self._turns[ended] = alone
+        try:
+            for each in earlier:
+                await each.wait()
+            yield
+        finally:
+            del self._turns[ended]
+            ended.set()
 
 
 class RewardRunner:
@@ -83,7 +99,7 @@ class RewardRunner:
     async def call(self, arguments: dict[str, Any], size: int, limit_s: float, alone: bool) -> list[RewardValue | None]:
         """Returns the values of `size` episodes, or raises RewardError.
 
-        With `alone`, an async call gets a process to itself, unless the function is to have only one.
+        With `alone`, an async call gets a process to itself. If the function is to have only one, it waits for that.
         """
         call, pool = (self._index, arguments, size), self._processes.pool
         try:
@@ -94,9 +110,10 @@ class RewardRunner:
                     return await self._here.call_async(arguments, size, limit_s)
                 if alone and not (self.large or self.batched):
                     return await pool.call("call", *call, patience_s=limit_s)
-                fork = await self._processes.shared.get()
-                # The process stops a call itself. It is killed only if that has not worked.
-                return await fork.call("call_async", *call, limit_s, patience_s=limit_s + 1, busy_s=limit_s)
+                async with self._processes.turn(alone):
+                    fork = await self._processes.shared.get()
+                    # The process stops a call itself. It is killed only if that has not worked.
+                    return await fork.call("call_async", *call, limit_s, patience_s=limit_s + 1, busy_s=limit_s)
         except Overdue:
             raise ProcessLostError(f"{self.label} did not finish within {limit_s:g} s (reward.timeout_s)") from None
         except Died as error:
