@@ -90,6 +90,7 @@ def test_an_engines_failure_is_never_a_reward(play, handler):
     [
         (["await session.reply()", "task.columns['no']"], r"raised KeyError: 'no'\n  at .*mine0.py, line 3: task"),
         (["raise SystemExit(0)"], "raised SystemExit"),
+        (["class TimedOut(BaseException): ...", "raise TimedOut"], "raised TimedOut.*line 3"),
         (["session.add('robot', 'Hi')"], "not 'robot'.*line 2"),
         (["session.add('user', 5)"], "is text, not int"),
         (["import asyncio", "await asyncio.gather(session.reply(), session.reply())"], "still sampling a reply"),

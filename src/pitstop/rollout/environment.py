@@ -1,5 +1,6 @@
 """Plays a task to its end: one reply, a loop of tool calls, or the user's own environment."""
 
+import asyncio
 import inspect
 import math
 from collections.abc import Awaitable, Callable
@@ -87,11 +88,14 @@ class Environment(Prompter):
     async def _run(self, task: Task, session: Conversation) -> float | None:
         result, raised = None, None
         try:
-            result = await self._function(task, session)
-        except* (LimitReached, Abandoned):  # starred, because the environment may use a TaskGroup
-            pass
-        except* (Exception, SystemExit) as errors:
-            raised = errors.exceptions[0]
+            try:
+                result = await self._function(task, session)
+            except* (LimitReached, Abandoned):  # starred, because the environment may use a TaskGroup
+                pass
+        except (asyncio.CancelledError, GeneratorExit):
+            raise
+        except BaseException as error:  # some libraries' timeouts are not Exceptions
+            raised = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error
         if session.failure:
             raise session.failure
         if raised:

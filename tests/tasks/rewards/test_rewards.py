@@ -114,6 +114,8 @@ def test_a_column_named_transcript_keeps_its_name():
         ("def f(prompt):\n    return int(prompt)", r"(?s)f raised ValueError.*line 2: return int.*completion '7'"),
         ("async def f(completion):\n    raise SystemExit", r"(?s)f raised SystemExit.*line 2.*a trial call"),
         ("import asyncio\nasync def f(): raise asyncio.CancelledError", "f raised CancelledError"),
+        ("class TimedOut(BaseException): ...\ndef f(): raise TimedOut", r"(?s)f raised TimedOut.*line 2"),
+        ("class TimedOut(BaseException): ...\nasync def f(): raise TimedOut", r"(?s)f raised TimedOut.*line 2"),
         ("import os\ndef f(): os._exit(3)", "f did not return: its process exited with code 3"),
         ("import os\nos.kill(os.getpid(), 9)", "f could not be loaded: its process was ended by signal 9"),
         ("def f(text): return 1", "takes text, which .* it can take completion, prompt"),

@@ -1,5 +1,6 @@
 """Calls a reward function in the process that has loaded it. Whatever it does wrong becomes a RewardError."""
 
+import asyncio
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -83,7 +84,9 @@ class RewardFunction:
     def _blamed(self) -> Iterator[None]:
         try:
             yield
-        except (Exception, SystemExit) as error:
+        except (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt):
+            raise
+        except BaseException as error:  # some libraries' timeouts are not Exceptions
             blame = RewardError(f"{self._label} raised {described(error, self._function)}")
             raise with_traceback(blame, error) from None
 
