@@ -111,6 +111,15 @@ def test_an_environment_that_hangs_is_an_error(play, line):
         play(["one"], "import asyncio\n" + function("await session.reply()", line), tool_timeout_s=0.1)
 
 
+@pytest.mark.parametrize("bound", [{"max_turns": 1}, {"max_tokens": 40}])
+def test_an_environment_that_keeps_asking_after_a_bound_gets_no_more_time(play, bound):
+    source = "import asyncio\nfrom pitstop.tasks import LimitReached\n" + function(
+        "for _ in range(500):", "    try: await session.reply()", "    except LimitReached: await asyncio.sleep(0.005)"
+    )
+    with pytest.raises(EpisodeError, match=r"took more than 0.3 s between two turns"):
+        play(["one"] * 9, source, tools=(), tool_timeout_s=0.3, **bound)
+
+
 def test_the_time_of_the_engine_and_of_tools_is_not_the_environments(environment):
     model, source = model_with(template()), "import time\ndef slow(): time.sleep(1000)"
     script = Script(model, ['<tool_call>{"name": "slow"}</tool_call>' * 2, "Done."])

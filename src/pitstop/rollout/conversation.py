@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,18 +63,20 @@ class Conversation:
         return copy.deepcopy(self._prompt + self.transcript)
 
     async def reply(self) -> Reply:
-        with self.clock.paused():
-            return await self._reply()
-
-    async def _reply(self) -> Reply:
         self._check_idle()
-        prompt = self._next_prompt() if self.turns < self._bounds.turns else None
-        if prompt is None or (room := self._bounds.room(prompt.tokens)) < 1:
+        # A pause restarts the clock, so a loop that kept asking after a limit would never end.
+        with nullcontext() if self.limited else self.clock.paused():
+            prompt = self._next_prompt() if self.turns < self._bounds.turns else None
+        if prompt is None or self._bounds.room(prompt.tokens) < 1:
             self.limited = True
             raise LimitReached
+        with self.clock.paused():
+            return await self._reply(prompt)
+
+    async def _reply(self, prompt: Prompt) -> Reply:
         self._replying = True
         try:
-            sample = await self._generate(prompt.tokens, room)
+            sample = await self._generate(prompt.tokens, self._bounds.room(prompt.tokens))
         except Exception as error:
             raise self._abandon(error) from None
         finally:
