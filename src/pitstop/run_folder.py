@@ -182,27 +182,28 @@ class RunFolder:
         fcntl.flock(self._lock, fcntl.LOCK_UN)  # a process that was forked meanwhile has the descriptor too
         os.close(self._lock)
 
-    def rewind(self, step: int) -> int:
+    def rewind(self, step: int, own_loop: bool = False) -> int:
         """Makes it the folder of a run that goes on after `step`. Returns how many later steps it moves to `logs/`."""
         if self.marker.published and self.marker.published == self._config.refit.folder:
             for version in Path(self.marker.published).glob("version-*"):
                 shutil.rmtree(version, ignore_errors=True)
-        self.finish(0)
+        at_end = step == self._config.steps
+        self.finish(step if at_end and self.marker.finished == step else 0)
         self.logs.mkdir(exist_ok=True)
         self._replace("config.toml", tomli_w.dumps(self._config.model_dump(exclude_none=True)).encode())
         shutil.rmtree(self.path / "published", ignore_errors=True)
         undone = {}
         for name in get_args(Rows):
             if (path := self.path / f"{name}.jsonl").exists():
-                # A run that starts at step 0, or that has only to end, evaluates there again.
-                again = name == "eval" and step in (0, self._config.steps)
+                # A run that starts at step 0 evaluates there again. So does the built-in loop if it has only to end.
+                again = name == "eval" and (not step or (at_end and not own_loop))
                 undone[name] = _cut(path, step - 1 if again else step, self.logs / f"undone-{name}.jsonl")
         return undone.get("metrics", 0)
 
     def published(self) -> None:
         """Says that a refit has succeeded, so any versions in `refit.folder` are this run's to replace."""
         self.marker.published = self._config.refit.folder
-        self.finish(0)
+        self.finish(self.marker.finished)
 
     def finish(self, step: int) -> None:
         """Writes run.json, with the step at which the run finished, or 0 if it has not."""

@@ -11,6 +11,7 @@ from jupyter_client.manager import run_kernel
 
 import pitstop
 from pitstop.controller.checkpoint import checkpoints_of, step_of
+from pitstop.run_folder import read_marker
 from tests.support.cluster import ROOT
 from tests.support.models import load
 from tests.support.runs import assert_each_step_and_task_once, rows, write_project
@@ -52,6 +53,21 @@ def test_a_loop_of_ones_own_that_fails_and_resumes_ends_with_the_bits_of_the_bui
     assert_each_step_and_task_once(project, TASKS)
     built_in = pitstop.train("run.toml", "device=cpu", "out=built-in")
     assert_same_bits(load(project / "saved/here").state_dict(), load(built_in).state_dict())
+
+
+def test_a_finished_loop_that_is_run_again_leaves_its_folder_as_it_was(project):
+    async def own_loop():
+        async with pitstop.start("run.toml", "device=cpu", "steps=1") as run:
+            for _ in range(run.step, run.config.steps):
+                await run.forward_backward((await run.rollout())[0], range(8))
+                await run.optim_step()
+                await run.refit()
+                await run.evaluate()
+                await run.save()
+        return rows(project, "eval"), read_marker(project / "out").finished
+
+    [row], finished = asyncio.run(own_loop())
+    assert row["step"] == finished == 1 and asyncio.run(own_loop()) == ([row], 1)
 
 
 def test_the_example_learns(project, model_folder, monkeypatch):

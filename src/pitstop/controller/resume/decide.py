@@ -61,11 +61,11 @@ def check_folder(plan: Plan, run: RunSync, say: Say) -> None:
         _describe(at, marker.resumed(at.step, adjustable_settings(config)), say)
 
 
-def rewind(config: Config, folder: RunFolder, say: Say) -> Position:
+def rewind(config: Config, folder: RunFolder, say: Say, own_loop: bool = False) -> Position:
     """Takes the folder back to its newest whole checkpoint, and records the settings that change from there on."""
     at = _starting_point(config, folder.marker, say, tidy=True)
     folder.marker = folder.marker.resumed(at.step, adjustable_settings(config))
-    if undone := folder.rewind(at.step):
+    if undone := folder.rewind(at.step, own_loop):
         say(f"{undone} steps have no checkpoint and will be taken again; their rows are now in logs/")
     _describe(at, folder.marker, say)
     return at
