@@ -231,8 +231,7 @@ async def test_a_pause_that_the_run_asked_for_is_no_stall(pause):
 @pytest.mark.parametrize(("word", "crashes"), [("crashes", 2), ("later", 3), ("refused", 0), ("hangs", 0)])
 @synchronous
 async def test_a_task_that_fails_is_named_once_and_left_out_and_uses_no_restart(word, crashes, replicas, max_staleness):
-    # With staleness several groups of the task are in flight, and each may cost two losses before one is tried alone.
-    async with World([*fine(4), word, "last"], replicas, restarts=1 + 2 * max_staleness) as world:
+    async with World([*fine(4), word, "last"], replicas) as world:
         batches = await world.train(max_staleness=max_staleness)
         others = (task.prompt for task in in_training_order(world.tasks, 0) if task.prompt != word)
         assert [len(batch) for batch in batches] == [6] * 4
@@ -242,6 +241,13 @@ async def test_a_task_that_fails_is_named_once_and_left_out_and_uses_no_restart(
         assert [managed.restarts for managed in world.managed] == [0] * replicas
         if not max_staleness:
             assert world.crashes == crashes
+
+
+@synchronous
+async def test_many_groups_of_one_task_that_crashes_engines_cost_no_replica():
+    async with World(["fine", "later", "last"], replicas=3) as world:
+        await world.train(max_staleness=2)
+        assert world.left_out == ["tasks.jsonl, line 2"] and len(world.monitors[0].managed) == 3
 
 
 @synchronous

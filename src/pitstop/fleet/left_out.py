@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pitstop.errors import WorkerError
 from pitstop.tasks.task import Task
@@ -15,7 +15,7 @@ class RequestError(WorkerError):
     """A request failed on a replica that answers others."""
 
 
-@dataclass
+@dataclass(eq=False)
 class TaskHealth:
     """Records whether a task has been found to fail on the engines.
 
@@ -24,6 +24,12 @@ class TaskHealth:
 
     error: RequestError | None = None
     crashes: bool = False  # one of its requests crashed or hung a replica that had nothing else to do
+    # For each replica that was lost with a request of this task since its last answer, the tasks then in flight.
+    losses: list[list["TaskHealth"]] = field(default_factory=list, repr=False)
+
+    @property
+    def unexplained(self) -> int:
+        return sum(not any(suspect.crashes for suspect in suspects) for suspects in self.losses)
 
     def crashed(self, cause: Exception | None) -> None:
         self.crashes, self.error = True, RequestError(f"a replica was lost with no request but this task's: {cause}")

@@ -51,7 +51,11 @@ class Route:
         Only what happens to a request alone on a replica can show that. Most losses are no request's doing, so after
         its first loss only its quick form, `shortened`, is tried alone. After a second, the whole request is.
         """
-        attempts = Attempts(self._health)
+        answer = await self._answer(request, shortened, Attempts(self._health))
+        self._health.losses.clear()
+        return answer
+
+    async def _answer(self, request: Request[T], shortened: Request[Any] | None, attempts: Attempts) -> T:
         while True:
             with suppress(_Failed):
                 if attempts.unexplained > 1 or len(attempts.refused_by) >= _REFUSALS - 1:
@@ -73,6 +77,8 @@ class Route:
 
     async def _among_others(self, request: Request[T], attempts: Attempts) -> T:
         await self._fleet.until(self._choices)
+        if attempts.unexplained > 1:  # another group of its task has been lost meanwhile
+            raise _Failed
         replica, choices = self._replica, self._choices()
         if replica is None or replica not in choices or replica in attempts.refused_by:
             replica = min(choices, key=lambda replica: (replica in attempts.refused_by, replica.load))

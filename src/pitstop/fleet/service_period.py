@@ -22,7 +22,8 @@ class Attempts:
 
     @property
     def unexplained(self) -> int:
-        return sum(not period.explained for period in self.losses)
+        """Counts its own losses or, if they are more, its task's: several groups of a task may be in flight."""
+        return max(sum(not period.explained for period in self.losses), self.health.unexplained)
 
 
 class ServicePeriod:
@@ -36,7 +37,7 @@ class ServicePeriod:
         self.idle, self.ended = asyncio.Event(), asyncio.Event()
         self.idle.set()
         self.error: Exception | None = None
-        self.suspicious = False  # a request in flight at its end had also been in flight at an earlier loss
+        self.suspicious = False  # a task in flight at its end had also been in flight at an earlier loss
         self._suspects: list[TaskHealth] = []
         self.connections = asyncio.Semaphore(connections)
 
@@ -64,9 +65,12 @@ class ServicePeriod:
         self.ended.set()
         if not isinstance(error, UnreachableError):
             return
-        for attempts in self.in_flight | self.refused:
+        lost = self.in_flight | self.refused
+        self._suspects = list({attempts.health for attempts in lost})
+        for health in self._suspects:
+            health.losses.append(self._suspects)
+        for attempts in lost:
             attempts.losses.append(self)
-            self._suspects.append(attempts.health)
             self.suspicious |= attempts.unexplained > 1
             if attempts.alone and attempts in self.in_flight:
                 attempts.health.crashed(error)
