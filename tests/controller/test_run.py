@@ -220,6 +220,18 @@ def test_failed_episodes_are_left_out_and_counted_until_there_are_too_many(tmp_p
     assert sizes == [3, 4] and (row["samples"], row["episode/failed"]) == (7, 1)
 
 
+def test_a_step_logs_the_episodes_that_the_loop_removes_from_its_groups(tmp_path):
+    async def step():
+        async with started(tmp_path) as run:
+            groups = await run.rollout()
+            del groups[1], groups[0][2:]
+            await loop.learn(run, groups)
+            await run.refit()
+            return run.rows("metrics")
+
+    assert [row["samples"] for row in asyncio.run(step())] == [8]
+
+
 def test_episodes_past_the_bound_on_staleness_are_not_learned_from(tmp_path):
     async def steps():
         async with started(tmp_path) as run:

@@ -16,7 +16,7 @@ from pitstop.controller.train_step import Advantages, LossChoice
 from pitstop.controller.watchdog import Watchdog
 from pitstop.errors import InputError
 from pitstop.protocols import Role
-from pitstop.rollout.episode import Group, without_failed
+from pitstop.rollout.episode import Group
 from pitstop.rollout.failures import check_failures
 from pitstop.rollout.pool import RolloutPool
 from pitstop.tasks.episode import Episode
@@ -73,8 +73,9 @@ class Run:
         episodes = [episode for group in groups for episode in group]
         check_failures(episodes, self.config.rollout.max_failed)
         self._steps.current.metrics["episode/failed"] += sum(episode.failed for episode in episodes)
-        self._steps.current.training.add(sound := without_failed(groups))
-        return sound if tasks is None else [[episode for episode in group if not episode.failed] for group in groups]
+        sound = [[episode for episode in group if not episode.failed] for group in groups]
+        self._steps.current.training.add(sound)
+        return list(filter(None, sound)) if tasks is None else sound
 
     @_in_turn
     async def advantages(self, groups: Sequence[Group]) -> dict[Episode, Any]:

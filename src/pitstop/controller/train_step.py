@@ -66,7 +66,7 @@ class TrainStep:
 
     def add(self, groups: Sequence[Group]) -> None:
         """Counts a rollout's groups as this step's, whether or not it learns from them."""
-        self._rollouts.append(groups)
+        self._rollouts.append([list(group) for group in groups if group])  # the caller may change its own lists
         self._examples_of(itertools.chain(*groups))
 
     def counted(self) -> dict[Episode, Example]:
