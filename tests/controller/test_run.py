@@ -232,6 +232,20 @@ def test_a_step_logs_the_episodes_that_the_loop_removes_from_its_groups(tmp_path
     assert [row["samples"] for row in asyncio.run(step())] == [8]
 
 
+def test_a_last_step_without_a_refit_is_logged_even_if_it_needs_no_checkpoint(tmp_path, monkeypatch):
+    async def step():
+        async with started(tmp_path) as run:
+            await loop.learn(run, await run.rollout())
+            run.trainer.save = lambda _: asyncio.sleep(0)
+            await run.save()
+            await run._steps.end()
+            return run.rows("metrics"), names_of(run)
+
+    monkeypatch.setattr("pitstop.run_folder.add_tokenizer", lambda *_: None)
+    metrics, calls = asyncio.run(step())
+    assert [row["step"] for row in metrics] == [1] and "checkpoint" not in calls
+
+
 def test_episodes_past_the_bound_on_staleness_are_not_learned_from(tmp_path):
     async def steps():
         async with started(tmp_path) as run:

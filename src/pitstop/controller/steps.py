@@ -200,6 +200,7 @@ class Steps:
         await self.in_turn(self.refitted)
         if self.current.training.moved:
             self._close_step()
+            self._log()
         await self.close()
         if self._config.checkpoint_every or self._saved_step != self.at.step:
             await self.save_last()
