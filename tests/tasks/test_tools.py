@@ -67,6 +67,8 @@ def test_two_tools_cannot_share_a_name(environment):
         ("def f(): return 1 / 0", {}, "Error: ZeroDivisionError: division by zero"),
         ("def f(): next(iter([]))", {}, "Error: StopIteration: "),
         ("def f(): raise SystemExit(2)", {}, "Error: SystemExit: 2"),
+        ("class Late(BaseException): ...\ndef f(): raise Late(2)", {}, "Error: Late: 2"),
+        ("class Late(BaseException): ...\nasync def f(): raise Late(2)", {}, "Error: Late: 2"),
         ("import os\ndef f(): os._exit(3)", {}, "Error: f did not return: its process exited with code 3"),
         ("async def f(): raise TimeoutError('its own')", {}, "Error: TimeoutError: its own"),
         ("async def f(): raise asyncio.CancelledError", {}, "Error: f was cancelled"),

@@ -1,5 +1,6 @@
 """Loads the user's tools and runs calls to them. Whatever a call does wrong becomes text for the model."""
 
+import asyncio
 import inspect
 import json
 import typing
@@ -89,13 +90,15 @@ class _Tool:
     def run(self, given: dict[str, Any]) -> ToolResult:
         try:
             return _success(awaited(self._start(given)))
-        except (Exception, SystemExit) as error:
+        except BaseException as error:  # some libraries' timeouts are not Exceptions
             return self._as_failure(error)
 
     async def run_async(self, given: dict[str, Any]) -> ToolResult:
         try:
             return _success(await self._start(given))
-        except (Exception, SystemExit) as error:
+        except (asyncio.CancelledError, GeneratorExit):
+            raise
+        except BaseException as error:
             return self._as_failure(error)
 
     def _start(self, given: dict[str, Any]) -> Any:
