@@ -332,3 +332,13 @@ async def play(task, session):
             assert [each.tokens.tolist() for each in episode.segments] == [s.tokens.tolist() for s in whole.segments]
             assert hurrying.tokenizer.decode(episode.segments[-1].tokens).count("Hurry.") == 2 * turns - 21
         assert len(run.notes("played")) == 12
+
+
+@synchronous
+async def test_a_file_that_is_edited_during_a_run_is_not_what_later_processes_import(world, tmp_path):
+    source = PLAY + "    note('pids', os.getpid())\n    return 1\ndef score():\n    time.sleep(0.2)\n    return 1\n"
+    async with world(source) as run:
+        await run.pool.play(TASKS[0], 0, samples=1)
+        (file := tmp_path / "mine0.py").write_text(file.read_text().replace("return 1", "return 100"))
+        os.kill(int(run.notes("pids")[0]), signal.SIGKILL)
+        assert {episode.reward for group in await run.step() for episode in group} == {2}

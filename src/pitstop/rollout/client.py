@@ -19,6 +19,7 @@ from pitstop.rollout.worker import RolloutWorker
 from pitstop.tasks.clock import Overdue
 from pitstop.tasks.forks import UNLIMITED_S, Died, Fork, ForkPool, Nursery, SharedFork, loaded_model, started
 from pitstop.tasks.task import Task
+from pitstop.user_code import pin_files
 
 _CORES_PER_WORKER, _MOST_BY_DEFAULT = 4, 8
 _SHARED_LOSSES = 2  # of workers that had a call among others, after which that call runs alone
@@ -43,6 +44,7 @@ class WorkerPlan:
         """Imports the environment and the tools in a process of their own, and raises for any mistake in them."""
         served, schemas, large = functools.partial(RolloutWorker, config, model), [], ""
         if config.environment.function or config.environment.tools:
+            pin_files([config.environment.function or "", *config.environment.tools])
             trial = Nursery(served)
             try:
                 fork = await trial.fork("rollout-trial")

@@ -17,6 +17,7 @@ from pitstop.tasks.rewards.function import RewardFunctions, Source, label_of, na
 from pitstop.tasks.rewards.runner import ProcessLostError, RewardRunner
 from pitstop.tasks.task import Task
 from pitstop.trajectory import Sample, Trajectory
+from pitstop.user_code import pin_files
 
 Result = RewardValue | RewardError | None  # for one episode; None where the reward does not apply
 Report = Callable[[RewardError], None]  # gets the error of each call that fails
@@ -161,6 +162,7 @@ def load_rewards(config: Config, given: Sequence[Source] = ()) -> list[Reward]:
         raise RewardError(f"reward.batched names {unknown[0]!r}, but the rewards are: {', '.join(names) or 'none'}")
     if not sources:
         return []
+    pin_files(source for source in sources if isinstance(source, str))
     nursery, runners = Nursery(lambda _: RewardFunctions(sources, config)), list[RewardRunner]()
     for name, source in zip(names, sources, strict=True):
         runners.append(RewardRunner(source, config, name in config.reward.batched, nursery, runners))
