@@ -101,7 +101,7 @@ class TrainStep:
             if role != "policy":
                 await self.forward(episodes, role)
         if all(_finite(example.reference) and _finite(example.values) for example in examples):
-            for example in examples:  # which stands for a group that no reward applies to
+            for example in examples:  # a group that no reward applies to keeps these, and so teaches nothing
                 example.advantages, example.returns = 0.0, example.values
             scored = [group for group in groups if not all(episode.unscored for episode in group)]
             AdvantageEstimator(self.config)([self._examples_of(group) for group in scored])
