@@ -9,11 +9,9 @@ import linecache
 import math
 import sys
 import traceback
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import CodeType
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
@@ -22,15 +20,6 @@ from pitstop.errors import InputError
 E = TypeVar("E", bound=Exception)
 __path__: list[str] = []  # lets this module have submodules
 _FILES = f"{__name__}."
-_PINNED: dict[str, bytes] = {}  # the text of a file, by the name of its module
-
-
-def pin_files(specs: Iterable[str]) -> None:
-    """Reads these functions' files now. Later forks import that text, even if a file is edited meanwhile."""
-    for source in (spec.rpartition(":")[0] for spec in specs):
-        if source.endswith(".py"):
-            with suppress(OSError):  # importing it will say what is wrong
-                _PINNED[_module_name(source)] = Path(source).read_bytes()
 
 
 def load_function(spec: str, kind: str) -> Callable[..., Any]:
@@ -102,14 +91,7 @@ class _FileFinder:
         path = Path(unquote(name.removeprefix(_FILES)))
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # so that it can import the files beside it
-        return importlib.util.spec_from_file_location(name, path, loader=_Loader(name, str(path)))
-
-
-class _Loader(SourceFileLoader):
-    """Compiles a file's pinned text, if it has one."""
-
-    def get_code(self, name: str) -> CodeType | None:
-        return self.source_to_code(_PINNED[name], self.path) if name in _PINNED else super().get_code(name)
+        return importlib.util.spec_from_file_location(name, path)
 
 
 sys.meta_path.append(_FileFinder())

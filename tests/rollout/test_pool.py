@@ -334,11 +334,20 @@ async def play(task, session):
         assert len(run.notes("played")) == 12
 
 
+@pytest.mark.parametrize("edited", ["mine0.py", "beside.py"])
 @synchronous
-async def test_a_file_that_is_edited_during_a_run_is_not_what_later_processes_import(world, tmp_path):
-    source = PLAY + "    note('pids', os.getpid())\n    return 1\ndef score():\n    time.sleep(0.2)\n    return 1\n"
-    async with world(source) as run:
+async def test_a_file_that_is_edited_during_a_run_is_not_what_later_processes_import(world, tmp_path, edited):
+    source = """    note('pids', os.getpid())
+    return OWN * beside.OWN
+def score():
+    time.sleep(0.2)
+    return OWN * beside.OWN
+import beside
+OWN = 1
+"""
+    (tmp_path / "beside.py").write_text("OWN = 1")
+    async with world(PLAY + source) as run:
         await run.pool.play(TASKS[0], 0, samples=1)
-        (file := tmp_path / "mine0.py").write_text(file.read_text().replace("return 1", "return 100"))
+        (file := tmp_path / edited).write_text(file.read_text().replace("OWN = 1", "OWN = 100"))
         os.kill(int(run.notes("pids")[0]), signal.SIGKILL)
         assert {episode.reward for group in await run.step() for episode in group} == {2}

@@ -17,9 +17,18 @@ from pitstop.fleet.router import Route
 from pitstop.models.huggingface import ModelInfo
 from pitstop.rollout.worker import RolloutWorker
 from pitstop.tasks.clock import Overdue
-from pitstop.tasks.forks import UNLIMITED_S, Died, Fork, ForkPool, Nursery, SharedFork, loaded_model, started
+from pitstop.tasks.forks import (
+    UNLIMITED_S,
+    Died,
+    Fork,
+    ForkPool,
+    Nursery,
+    PinnedImports,
+    SharedFork,
+    loaded_model,
+    started,
+)
 from pitstop.tasks.task import Task
-from pitstop.user_code import pin_files
 
 _CORES_PER_WORKER, _MOST_BY_DEFAULT = 4, 8
 _SHARED_LOSSES = 2  # of workers that had a call among others, after which that call runs alone
@@ -43,9 +52,9 @@ class WorkerPlan:
     async def of(cls, config: Config, model: ModelInfo) -> Self:
         """Imports the environment and the tools in a process of their own, and raises for any mistake in them."""
         served, schemas, large = functools.partial(RolloutWorker, config, model), [], ""
+        imports = PinnedImports()
         if config.environment.function or config.environment.tools:
-            pin_files([config.environment.function or "", *config.environment.tools])
-            trial = Nursery(served)
+            trial = Nursery(served, imports)
             try:
                 fork = await trial.fork("rollout-trial")
                 schemas, large = await fork.request("load"), await fork.request(loaded_model)
@@ -55,8 +64,8 @@ class WorkerPlan:
                 trial.close()
         by_cores = min(max(1, len(os.sched_getaffinity(0)) // _CORES_PER_WORKER), _MOST_BY_DEFAULT)
         if config.rollout.workers:
-            return cls(Nursery(served), config.rollout.workers, schemas)
-        return cls(Nursery(served), 1 if large else by_cores, schemas, large)
+            return cls(Nursery(served, imports), config.rollout.workers, schemas)
+        return cls(Nursery(served, imports), 1 if large else by_cores, schemas, large)
 
     def __str__(self) -> str:
         text = "1 worker" if self.count == 1 else f"{self.count} workers"

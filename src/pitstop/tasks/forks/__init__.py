@@ -5,6 +5,7 @@ closure needs no pickling. A `Nursery` makes and ends them, a `Link` carries the
 many there are.
 """
 
+from pitstop.tasks.forks.imports import PinnedImports
 from pitstop.tasks.forks.link import Died, Link, Method
 from pitstop.tasks.forks.nursery import UNLIMITED_S, Fork, Nursery, awaited
 from pitstop.tasks.forks.pool import ForkPool, SharedFork, loaded_model, started
@@ -17,6 +18,7 @@ __all__ = [
     "Link",
     "Method",
     "Nursery",
+    "PinnedImports",
     "SharedFork",
     "awaited",
     "loaded_model",

@@ -26,6 +26,7 @@ import psutil
 from pitstop import descriptors
 from pitstop.errors import PitstopError
 from pitstop.tasks.clock import TICKS, Clock, Overdue
+from pitstop.tasks.forks.imports import PinnedImports
 from pitstop.tasks.forks.link import BEAT_S, Died, Link, Method, framed, hang_up
 
 UNLIMITED_S = math.inf  # as `busy_s`, for an import, which may download a model
@@ -69,12 +70,12 @@ class Nursery:
     signals that end a job, so that the controller can save first. They end when this object or its process does.
     """
 
-    def __init__(self, served: Callable[[Link], object]) -> None:
+    def __init__(self, served: Callable[[Link], object], imports: PinnedImports | None = None) -> None:
         self._control, theirs = socket.socketpair()
         self._unborn = 0  # forks that have been asked for, and have not yet answered
         parent = os.getpid()
         with theirs:
-            self._pid = _fork(lambda: _nurse(theirs, served, parent), closing=[self._control])
+            self._pid = _fork(lambda: _nurse(theirs, served, parent, imports), closing=[self._control])
         self.close = weakref.finalize(self, _close, parent, self._pid, self._control)
 
     async def fork(self, name: str, served: object = None) -> Fork:
@@ -143,9 +144,13 @@ def _fork(life: Callable[[], None], closing: Iterable[socket.socket]) -> int:
         os._exit(1)
 
 
-def _nurse(control: socket.socket, served: Callable[[Link], object], parent: int) -> None:
+def _nurse(
+    control: socket.socket, served: Callable[[Link], object], parent: int, imports: PinnedImports | None
+) -> None:
     """Forks a process for each socket that arrives, and buries it when it ends or that socket is hung up."""
     _disinherit()
+    if imports:
+        imports.install()
     ends: dict[int, socket.socket] = {}
     try:
         while os.getppid() == parent:

@@ -11,13 +11,12 @@ from pitstop.concurrency import retried, together
 from pitstop.config.schema import Config
 from pitstop.errors import RewardError
 from pitstop.tasks.episode import ENVIRONMENT, Episode
-from pitstop.tasks.forks import Nursery
+from pitstop.tasks.forks import Nursery, PinnedImports
 from pitstop.tasks.rewards.conventions import RewardValue, Signature, TrlLog, arguments_for_list, arguments_for_one
 from pitstop.tasks.rewards.function import RewardFunctions, Source, label_of, name_of
 from pitstop.tasks.rewards.runner import ProcessLostError, RewardRunner
 from pitstop.tasks.task import Task
 from pitstop.trajectory import Sample, Trajectory
-from pitstop.user_code import pin_files
 
 Result = RewardValue | RewardError | None  # for one episode; None where the reward does not apply
 Report = Callable[[RewardError], None]  # gets the error of each call that fails
@@ -162,8 +161,8 @@ def load_rewards(config: Config, given: Sequence[Source] = ()) -> list[Reward]:
         raise RewardError(f"reward.batched names {unknown[0]!r}, but the rewards are: {', '.join(names) or 'none'}")
     if not sources:
         return []
-    pin_files(source for source in sources if isinstance(source, str))
-    nursery, runners = Nursery(lambda _: RewardFunctions(sources, config)), list[RewardRunner]()
+    nursery = Nursery(lambda _: RewardFunctions(sources, config), PinnedImports())
+    runners: list[RewardRunner] = []
     for name, source in zip(names, sources, strict=True):
         runners.append(RewardRunner(source, config, name in config.reward.batched, nursery, runners))
     return [Reward(*parts, config) for parts in zip(names, weights, runners, strict=True)]
