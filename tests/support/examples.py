@@ -49,12 +49,12 @@ def examples_from(episodes):
     return examples
 
 
-def accumulate_share(learner, examples, rank, ranks, budget, device, role="policy"):
+def accumulate_share(learner, examples, rank, ranks, budget, device, role="policy", recompute=0.0):
     """Returns this rank's examples, by micro-batch, and their outputs."""
-    indices = pack([example.segments[0].tokens for example in examples], ranks, budget, learner.shares_prefix)[rank]
+    indices = pack([example.segments[0].tokens for example in examples], ranks, budget, learner.packing)[rank]
     share = [[examples[index] for index in some] for some in indices]
     batches = [
-        MicroBatch.of([e.segments[0] for e in some], device, learner.shares_prefix, TEMPERATURE) for some in share
+        MicroBatch.of([e.segments[0] for e in some], device, learner.packing, TEMPERATURE, recompute) for some in share
     ]
     loss = getattr(Objective(LossSpec()), role)
     return share, learner.forward_backward(batches, [functools.partial(loss, some) for some in share])

@@ -47,7 +47,7 @@ class NoModelLearner:
         settings = spec.config.trainer
         shares = settings.ranks // (settings.tp * settings.pp)
         self.place = Place(spec.rank % shares, has_outputs=spec.rank < shares * settings.tp)
-        self.weights, self.shares_prefix = StateDictView(torch.nn.Linear(2, 2)), settings.share_prefix
+        self.weights, self.packing = StateDictView(torch.nn.Linear(2, 2)), "shared"
         self._gradient, self._copies = torch.zeros((), dtype=torch.float64), settings.tp * settings.pp
 
     def forward(self, micro_batches):

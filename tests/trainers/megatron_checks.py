@@ -38,11 +38,13 @@ def examples_of(reference):
     return examples
 
 
-def forward_backward(learner, examples, budget, device):
+def forward_backward(learner, examples, budget, device, recompute=0.0):
     """In two calls, which must add up. Returns this rank's largest logprob gap."""
     data, gaps = parallel_state.get_data_parallel_group(), []
     for some in (examples[:1], examples[1:]):  # the first leaves all other data-parallel ranks with nothing
-        share, outputs = accumulate_share(learner, some, learner.place.data_rank, data.size(), budget, device)
+        share, outputs = accumulate_share(
+            learner, some, learner.place.data_rank, data.size(), budget, device, recompute=recompute
+        )
         for in_batch, output in zip(share, outputs, strict=False):
             sampled = [logprob for example in in_batch for logprob in example.logprobs]
             gaps += (output.cpu() - torch.tensor(sampled)).abs().tolist()
@@ -102,7 +104,7 @@ def offload(learner, device):
     assert before is None or torch.cuda.memory_allocated() < before
 
 
-def check(out, device, model, dtype="float32", critic=False, **trainer):
+def check(out, device, model, dtype="float32", critic=False, padded=False, recompute=0.0, **trainer):
     settings = {"max_grad_norm": MAX_NORM, "weight_decay": DECAY, "ranks": dist.get_world_size()} | trainer
     config = config_for(model, dtype=dtype, trainer=settings)
     parallel_state.destroy_model_parallel()
@@ -111,7 +113,9 @@ def check(out, device, model, dtype="float32", critic=False, **trainer):
     learner = MegatronLearner(spec, device)
     if critic:
         check_the_value_model(spec, device, out, learner._hosts)
-    assert learner.shares_prefix == config.trainer.share_prefix
+    assert learner.packing == ("shared" if config.trainer.share_prefix else "packed")
+    if padded:  # as with Transformer Engine
+        learner.packing = "padded"
     assert learner.place.has_outputs == parallel_state.is_pipeline_last_stage()
     reference, exact = load(model).to(getattr(torch, dtype)).float(), dtype == "float32"
     optimizer = torch.optim.AdamW(reference.parameters(), lr=LR, weight_decay=DECAY)
@@ -127,7 +131,7 @@ def check(out, device, model, dtype="float32", critic=False, **trainer):
             if step == 2:
                 learner._head = LogprobHead(VOCABULARY, chunk_logits=2000)
             examples = examples_of(reference)
-            gap = forward_backward(learner, examples, budget, device)
+            gap = forward_backward(learner, examples, budget, device, recompute)
             actual, expected = (
                 take_gradients(learner, reference, out / f"gradient-{step}", learner._hosts),
                 gradient_views(reference),

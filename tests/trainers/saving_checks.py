@@ -80,7 +80,7 @@ def check(out, device, source, dtype, **trainer):
     assert transformers.AutoModelForCausalLM.from_pretrained(saved).dtype == getattr(torch, dtype)
 
     prompt, tokens, _ = episodes()[0]
-    for ours in learner.forward([MicroBatch.of(examples[0].segments, device, learner.shares_prefix)]):
+    for ours in learner.forward([MicroBatch.of(examples[0].segments, device, learner.packing)]):
         gap, moved = ((ours - logprobs_of(load(each), prompt, tokens)).abs().mean() for each in (saved, source))
         assert gap < (1e-4 if dtype == "float32" else 0.1) and moved > 5 * gap, (gap, moved)
 

@@ -1,5 +1,6 @@
 """The FSDP2 learner on real gloo ranks, against plain transformers."""
 
+import itertools
 import sys
 
 import pytest
@@ -37,23 +38,46 @@ def examples():
     return examples_from([(prompt, tokens, [0.0] * len(tokens), a) for prompt, tokens, a in episodes()])
 
 
-def backward(learner, budget, role="policy"):
+def backward(learner, budget, role="policy", recompute=0.0):
     learner._network.zero_grad()
-    accumulate_share(learner, examples(), dist.get_rank(), dist.get_world_size(), budget, CPU, role)
+    accumulate_share(learner, examples(), dist.get_rank(), dist.get_world_size(), budget, CPU, role, recompute)
     return [parameter.grad.full_tensor() for parameter in learner._network.parameters()]
 
 
 def gradients_match_for_any_cut(folder, role, parameters):
     """A budget of 1 leaves each sequence alone, and one of 25 cuts through a group."""
     expected = [parameter.grad for parameter in parameters]
-    for shared, budgets in [(False, [40]), (True, [1, 25, 10_000])]:
-        learner = learner_for(folder, role=role, share_prefix=shared, gradient_checkpointing=not shared)
-        assert learner.shares_prefix == shared
+    for packing, cuts in [("packed", [(40, 1.0)]), ("shared", [(1, 0.0), (25, 0.5), (10_000, 0.0)])]:
+        learner = learner_for(folder, role=role, share_prefix=packing == "shared")
+        assert learner.packing == packing
         if role == "value":  # from a head of zeros, no gradient would reach the decoder
             own = parameters[0].data.chunk(dist.get_world_size())[dist.get_rank()]
             local_tensor(learner._network.head).data.copy_(own)
-        for budget in budgets:
-            torch.testing.assert_close(backward(learner, budget, role), expected, atol=1e-5, rtol=1e-4)
+        for budget, recompute in cuts:
+            torch.testing.assert_close(backward(learner, budget, role, recompute), expected, atol=1e-5, rtol=1e-4)
+
+
+def a_pass_that_fails_halfway_leaves_nothing_behind(folder, parameters):
+    """The error comes in the second micro-batch, in each layer and in each direction."""
+    learner, expected = learner_for(folder), [parameter.grad for parameter in parameters]
+    layers = [module for module in learner._network.modules() if type(module).__name__.endswith("MLP")]
+    for layer, backwards in itertools.product(layers, (False, True)):
+        calls = itertools.count()
+
+        def fail(*_, calls=calls):
+            if next(calls):
+                raise torch.OutOfMemoryError
+
+        def fail_later(_module, _arguments, output, fail=fail):
+            output.register_hook(fail)
+
+        with layer.register_forward_hook(fail_later if backwards else fail), pytest.raises(torch.OutOfMemoryError):
+            backward(learner, 25)
+        learner.drop_gradient()
+        accumulate_share(learner, examples(), 0, 1, 25, CPU)
+        gradients = [parameter.grad.full_tensor() for parameter in learner._network.parameters()]
+        torch.testing.assert_close(gradients, expected, atol=1e-5, rtol=1e-4)
+        learner.drop_gradient()
 
 
 def each_rank_gets_its_own_random_state_back(folder, out):
@@ -66,7 +90,7 @@ def each_rank_gets_its_own_random_state_back(folder, out):
 
 
 def steps_are_clipped_adamw_and_are_saved_and_published_while_offloaded(folder, out):
-    learner, reference = learner_for(folder, weight_decay=0.1, gradient_checkpointing=True), load(folder)
+    learner, reference = learner_for(folder, weight_decay=0.1), load(folder)
     optimizer = torch.optim.AdamW(reference.parameters(), lr=LR, weight_decay=0.1)
     served = scramble(copy_of(load_file(f"{folder}/model.safetensors")))
     with Publisher(learner.weights) as publisher, Receiver(served, publisher.address) as receiver:
@@ -105,6 +129,8 @@ def check(out, device, model):
     reference_backward(reference := load(model))
     gradients_match_for_any_cut(model, "policy", list(reference.parameters()))
     if reference.config.model_type == "llama":
+        if dist.get_world_size() == 1:
+            a_pass_that_fails_halfway_leaves_nothing_behind(model, list(reference.parameters()))
         head = value_backward(reference)
         gradients_match_for_any_cut(model, "value", [head, *reference.get_decoder().parameters()])
         each_rank_gets_its_own_random_state_back(model, out / "checkpoint")

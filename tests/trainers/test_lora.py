@@ -44,8 +44,8 @@ def learner_for(folder, device, dtype="float32", **trainer):
     return FsdpLearner(TrainerSpec(config=config, model=folder, rank=0, gpu=None, rendezvous="", host=""), device)
 
 
-def backward(learner, device, budget=60):
-    accumulate_share(learner, examples(), dist.get_rank(), dist.get_world_size(), budget, device)
+def backward(learner, device, budget=60, recompute=0.0):
+    accumulate_share(learner, examples(), dist.get_rank(), dist.get_world_size(), budget, device, recompute=recompute)
     parameters = learner._network.model.named_parameters()
     return {name: parameter.grad.full_tensor().cpu() for name, parameter in parameters if parameter.grad is not None}
 
@@ -59,14 +59,12 @@ def saved_adapter(learner, folder, saved):
 
 
 def trains_saves_and_publishes_like_peft(folder, out, device, targets, expected, mode, shared):
-    learner = learner_for(
-        folder, device, lora_targets=targets, gradient_checkpointing=mode == "staged", share_prefix=shared
-    )
-    assert learner.shares_prefix == shared
+    learner = learner_for(folder, device, lora_targets=targets, share_prefix=shared)
+    assert learner.packing == ("shared" if shared else "packed")
     base = load_file(f"{folder}/model.safetensors")
     served = scramble(copy_of(base))
     prompt, tokens, _ = episodes()[0]
-    batch = MicroBatch.of(examples()[0].segments, device, learner.shares_prefix, 0.7)
+    batch = MicroBatch.of(examples()[0].segments, device, learner.packing, 0.7)
     unadapted = logprobs_of(load(folder), prompt, tokens, 0.7).detach().to(device)
     reference = saved_adapter(learner, folder, f"{out}/start")
     sent = []
@@ -75,7 +73,7 @@ def trains_saves_and_publishes_like_peft(folder, out, device, targets, expected,
             torch.testing.assert_close(learner.forward_base([batch]), [unadapted], atol=1e-4, rtol=0)
             reference_backward(reference)
             gradients = {n: p.grad for n, p in reference.get_base_model().named_parameters() if p.grad is not None}
-            torch.testing.assert_close(backward(learner, device, budget), gradients, atol=1e-5, rtol=1e-3)
+            torch.testing.assert_close(backward(learner, device, budget, step / 2), gradients, atol=1e-5, rtol=1e-3)
             assert learner.optim_step(LR) > 0 and len(learner._optimizer.state) == len(gradients)
             reference = saved_adapter(learner, folder, saved := f"{out}/{step}")
 

@@ -24,15 +24,15 @@ MODELS = {family: {"family": family} for family in FAMILIES} | {
     "one_kv_head": {"family": "qwen3", "num_key_value_heads": 1, "head_dim": 32},
     "raw_router": {"family": "qwen3_moe", "norm_topk_prob": False},
 }
-CHECKPOINTING, HALF = {"gradient_checkpointing": True}, {"dtype": "bfloat16"}
-PADDED, CRITIC = {"share_prefix": False}, {"critic": True}
+CHECKPOINTING, HALF = {"recompute": 1.0}, {"dtype": "bfloat16"}
+PADDED, CRITIC = {"padded": True}, {"critic": True}
 CASES = {  # by the number of ranks; those that a layout leaves over are data-parallel
     1: [(family, extra) for family in FAMILIES for extra in ({}, CHECKPOINTING | HALF)],
     2: [
         *((family, layout) for family in FAMILIES for layout in ({"tp": 2}, {"pp": 2})),
         ("qwen3_moe", {"ep": 2} | CRITIC),
         ("raw_router", CHECKPOINTING | PADDED),
-        ("scaled_rope", {}),
+        ("scaled_rope", {"share_prefix": False, "recompute": 0.5}),
         ("one_kv_head", {"tp": 2} | CHECKPOINTING | CRITIC),
         ("llama", {"pp": 2} | HALF),
         ("qwen2", {"pp": 2} | PADDED | CRITIC),

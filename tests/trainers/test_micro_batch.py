@@ -17,10 +17,10 @@ def trajectories(draw):
     return Trajectory(tokens, [TokenSpan(at, at + 1, 0) for at in places], [], {"all": rows, "sampled": rows[places]})
 
 
-@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("packing", ["packed", "shared", "padded"])
 @given(st.lists(trajectories(), min_size=1, max_size=5))
-def test_extras_line_up_with_the_inputs_and_the_targets(shared, some):
-    batch = MicroBatch.of(some, torch.device("cpu"), shared)
+def test_extras_line_up_with_the_inputs_and_the_targets(packing, some):
+    batch = MicroBatch.of(some, torch.device("cpu"), packing)
     of_inputs, of_targets = batch.extras["all"].long(), batch.extras["sampled"].long()
     assert batch.targets.tolist() == [token for each in some for token in each.sampled_tokens]
     assert torch.equal(of_inputs[..., 0], batch.inputs) and torch.equal(of_targets[:, 0], batch.targets)

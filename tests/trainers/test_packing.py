@@ -1,15 +1,17 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pitstop.trainers.packing import pack
+from pitstop.trainers.packing import computed_tokens, pack
 
 SEQUENCES = st.lists(st.lists(st.sampled_from([1, 255, 256]), min_size=2, max_size=12), max_size=24)
 RANKS, BUDGETS = st.integers(1, 5), st.integers(1, 60)
 
 
-def computed(sequences, indices, shared=True):
+def computed(sequences, indices, packing="shared"):
     inputs = [tuple(sequences[index][:-1]) for index in indices]
-    if shared:
+    if packing == "packed":
+        return sum(map(len, inputs))
+    if packing == "shared":
         return len({tokens[:stop] for tokens in inputs for stop in range(1, len(tokens) + 1)})
     return len(inputs) * max(map(len, inputs), default=0)
 
@@ -20,16 +22,20 @@ def groups(count, samples, prompt, completion):
 
 
 def sizes(sequences, ranks, budget):
-    return [[computed(sequences, each) for each in share] for share in pack(sequences, ranks, budget, True)]
+    return [[computed(sequences, each) for each in share] for share in pack(sequences, ranks, budget, "shared")]
 
 
-@given(SEQUENCES, RANKS, BUDGETS, st.booleans())
-def test_each_sequence_goes_once_within_the_budget_and_ranks_stay_in_step(sequences, ranks, budget, shared):
-    shares = pack(sequences, ranks, budget, shared)
+@given(SEQUENCES, RANKS, BUDGETS, st.sampled_from(["packed", "shared", "padded"]))
+def test_each_sequence_goes_once_within_the_budget_and_ranks_stay_in_step(sequences, ranks, budget, packing):
+    shares = pack(sequences, ranks, budget, packing)
     micro_batches = [indices for share in shares for indices in share]
     assert len(shares) == ranks and {len(share) for share in shares} == {max(1, len(shares[0]))}
     assert sorted(index for indices in micro_batches for index in indices) == list(range(len(sequences)))
-    assert all(len(indices) == 1 or computed(sequences, indices, shared) <= budget for indices in micro_batches)
+    assert all(len(indices) == 1 or computed(sequences, indices, packing) <= budget for indices in micro_batches)
+    for indices in micro_batches:
+        assert computed_tokens([sequences[index] for index in indices], packing) == computed(
+            sequences, indices, packing
+        )
 
 
 @given(SEQUENCES, RANKS, BUDGETS)

@@ -34,8 +34,8 @@ def trajectory_of(turns):
 TRAJECTORIES = [trajectory_of(turns) for turns in TURNS]
 
 
-def batch_of(shared, trajectories=TRAJECTORIES, device="cpu"):
-    return MicroBatch.of(trajectories, torch.device(device), shared, 0.6)
+def batch_of(packing, trajectories=TRAJECTORIES, device="cpu"):
+    return MicroBatch.of(trajectories, torch.device(device), packing, 0.6)
 
 
 def own_logprobs(model):
@@ -55,14 +55,14 @@ def assert_alike(actual, expected):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logprobs_and_gradients_are_the_models_own_padded_or_shared(family):
+def test_logprobs_and_gradients_are_the_models_own_however_they_are_packed(family):
     model = random_model(family)
     expected = with_gradients(model, own_logprobs(model))
     shares = share_prefixes(model)
     assert shares == (family not in PADDED_ONLY)
-    for shared in {False, shares}:
+    for packing in ["padded", "packed", "shared"] if shares else ["padded"]:
         for chunk in (3, 1000):
-            assert_alike(with_gradients(model, Policy(model, chunk * VOCABULARY)(batch_of(shared))), expected)
+            assert_alike(with_gradients(model, Policy(model, chunk * VOCABULARY)(batch_of(packing))), expected)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -73,7 +73,7 @@ def test_windows_hold_and_recomputed_layers_keep_the_layout_of_their_own_micro_b
     assert share_prefixes(model)
     for layer in model.model.layers:
         layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-    outputs = [Policy(model)(batch_of(True, some, device)) for some in (TRAJECTORIES[:2], TRAJECTORIES[2:])]
+    outputs = [Policy(model)(batch_of("shared", some, device)) for some in (TRAJECTORIES[:2], TRAJECTORIES[2:])]
     assert_alike(with_gradients(model, torch.cat(outputs)), expected)
 
 
@@ -112,16 +112,16 @@ def test_a_checkpoint_in_half_precision_is_judged_alike(family):
 def test_values_are_the_same_padded_or_shared():
     critic = Critic(model := random_model())
     torch.nn.init.normal_(critic.head)
-    expected = with_gradients(critic, critic(batch_of(False)))
+    expected = with_gradients(critic, critic(batch_of("padded")))
     assert share_prefixes(model)
-    assert_alike(with_gradients(critic, critic(batch_of(True))), expected)
+    assert_alike(with_gradients(critic, critic(batch_of("shared"))), expected)
 
 
-@pytest.mark.parametrize("shared", [False, True])
-def test_an_empty_micro_batch_gives_every_parameter_a_gradient_of_zero(shared):
+@pytest.mark.parametrize("packing", ["padded", "packed", "shared"])
+def test_an_empty_micro_batch_gives_every_parameter_a_gradient_of_zero(packing):
     model = random_model()
     assert share_prefixes(model)
-    outputs, gradients = with_gradients(model, Policy(model)(batch_of(shared, [])))
+    outputs, gradients = with_gradients(model, Policy(model)(batch_of(packing, [])))
     assert len(outputs) == 0 and not any(gradient.any() for gradient in gradients)
 
 
@@ -131,5 +131,5 @@ def test_each_prefix_is_computed_once_and_logits_only_where_a_sampled_token_foll
     tokens, logits = [], []
     model.model.norm.register_forward_hook(lambda _, __, states: tokens.append(states.shape[:2]))
     model.lm_head.register_forward_hook(lambda _, __, output: logits.append(output.numel() // VOCABULARY))
-    Policy(model, 8 * VOCABULARY)(batch_of(True))
+    Policy(model, 8 * VOCABULARY)(batch_of("shared"))
     assert tokens == [(1, 21)] and logits == [0, 5, 8, 7]

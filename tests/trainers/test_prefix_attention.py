@@ -33,13 +33,18 @@ def test_the_row_holds_each_prefix_once():
 
 
 @pytest.mark.parametrize("most", [1, 700, 1 << 15])
-def test_bundles_give_each_place_its_path_and_keep_to_their_size(most, monkeypatch):
+@pytest.mark.parametrize("shared", [False, True])
+def test_bundles_give_each_place_its_path_and_keep_to_their_size(most, shared, monkeypatch):
+    monkeypatch.setattr("pitstop.trainers.prefix_layout.has_flash_attention", lambda _: True)
+    monkeypatch.setattr("pitstop.trainers.prefix_layout.LONG_BRANCH", 150)
     monkeypatch.setattr("pitstop.trainers.prefix_layout.BUNDLE_KEYS", most)
-    layout, seen = PrefixLayout(forest(), torch.device("cpu")), []
+    layout, seen = PrefixLayout(forest(), torch.device("cpu"), shared), []
     for bundle in layout.bundles:
         places, (queries, keys) = torch.arange(len(layout.tokens))[bundle.queries], bundle.bounds.diff().tolist()
         assert (max(queries), max(keys)) == (bundle.max_queries, bundle.max_keys)
         assert len(keys) == 1 or sum(keys) <= most
+        assert bundle.shares_keys == (keys != queries) and (shared or not bundle.shares_keys)
+        assert bundle.is_long == any(k >= 150 and q >= 2 * k / 3 for q, k in zip(queries, keys, strict=True))
         for branch, path in zip(places.split(queries), bundle.keys.split(keys), strict=True):
             assert torch.equal(path[-len(branch) :], branch) and any(torch.equal(path, p) for p in layout.paths)
             seen += branch.tolist()
@@ -64,8 +69,25 @@ def test_outputs_and_gradients_are_those_of_each_sequence_apart(
     results = [(output, *torch.autograd.grad(output, inputs, weights)) for output in (actual, expected)]
     for ours, theirs in zip(*results, strict=True):
         assert (ours - theirs).norm() <= (1e-5 if dtype == torch.float32 else 2e-2) * (theirs.norm() + 1)
-    took_flash = "bundles" in vars(layout)
+    took_flash = "tiles" not in vars(layout)
     assert took_flash == (device == "cuda" and dtype == torch.bfloat16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shared", [False, True])
+def test_long_branches_give_the_same_on_the_kernel_that_they_take(shared):
+    torch.manual_seed(0)
+    sequences = [[1] * 700 + [2] * 3500, [1] * 700 + [3] * 3401, [1] * 700 + [4] * 30, [5] * 9]
+    layout = PrefixLayout(sequences, torch.device("cuda"), shared)
+    assert [bundle.is_long for bundle in layout.bundles] == [True, True, False]
+    shapes = [(len(layout.tokens), heads, 128) for heads in (4, 2, 2)]
+    inputs = [torch.randn(shape, dtype=torch.bfloat16, device="cuda", requires_grad=True) for shape in shapes]
+    actual = attend(*inputs, layout, 0.2).float()[torch.cat(layout.paths)]
+    expected = torch.cat([apart(*inputs, path, None) for path in layout.paths])
+    weights = torch.randn_like(expected)
+    results = [(output, *torch.autograd.grad(output, inputs, weights)) for output in (actual, expected)]
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).float().norm() <= 2e-2 * theirs.float().norm()
 
 
 def test_work_and_memory_grow_with_the_row_and_not_with_its_square():

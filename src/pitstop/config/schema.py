@@ -202,16 +202,22 @@ class TrainerConfig(Section):
     """Sets AdamW's weight decay, which applies to every parameter that trains."""
     max_grad_norm: PositiveFloat = 1.0
     """Clips the gradient to this norm before each update."""
-    micro_batch_tokens: PositiveInt = 4096
+    micro_batch_tokens: PositiveInt | None = None
     """Limits the tokens that one rank [packs](trainer.md#sequence-packing) into one forward pass; a longer sequence
-    gets a pass of its own. Lower it to save memory. It does not change the gradient."""
+    gets a pass of its own. It does not change the gradient. Default: set by the [memory plan](memory.md), or 4096 on a
+    CPU."""
     share_prefix: bool = True
     """Computes a prompt once for all the episodes of its group, where the model allows that."""
-    gradient_checkpointing: bool = False
-    """Saves memory by computing each layer's activations again in the backward pass."""
-    offload: bool = False
+    compile: bool | None = None
+    """Compiles each layer and the softmax with `torch.compile`, which makes the first step slower and the others
+    [faster](trainer.md#speed). Default: on a GPU in half precision, if the model takes packed rows and a micro-batch
+    has 2,048 tokens."""
+    gradient_checkpointing: bool | None = None
+    """Saves memory by computing each layer's activations again in the backward pass. Default: as few layers as each
+    micro-batch needs, by the memory plan."""
+    offload: bool | None = None
     """Moves the trainer's weights and optimizer state to host memory between steps, which frees the GPU for
-    generation."""
+    generation. Default: set by the memory plan."""
     lora_rank: NonNegativeInt = 0
     """Trains only [LoRA](trainer.md#lora) adapters of this rank. At 0, the whole model trains."""
     lora_alpha: PositiveFloat = 32.0
@@ -296,8 +302,11 @@ class ClusterConfig(Section):
     launcher: Name = "local"
     """Chooses where the run's processes start: `local` on this machine, `ray` on a [Ray cluster](clusters.md), or by
     your own launcher as `module:Class`."""
-    colocate: bool = False
-    """Puts the engines on the trainer's GPUs, and frees their memory while it trains."""
+    colocate: bool | None = None
+    """Puts the engines on the trainer's GPUs, and frees their memory while it trains. Default: set by the memory plan
+    if the two have to share a GPU, and otherwise off."""
+    gpu_memory_gib: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    """Sets how many GiB of each GPU the [memory plan](memory.md) may use. Default: what is free when the run starts."""
     restarts: NonNegativeInt = 3
     """Limits how many times each replica, and the trainer, is [restarted](recovery.md) after it is lost. Each count
     starts again after 20 steps without a loss."""

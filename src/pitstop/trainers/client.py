@@ -2,7 +2,8 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,11 +18,25 @@ from pitstop.config.schema import TrainerConfig
 from pitstop.errors import InputError, WorkerError
 from pitstop.protocols import LossSpec, Role
 from pitstop.rpc import Client, Empty
-from pitstop.trainers.messages import Enqueue, Fetch, Folder, Forward, ForwardBackward, Info, OptimStep, Publish
-from pitstop.trainers.packing import pack
+from pitstop.trainers.activations import Budget
+from pitstop.trainers.messages import (
+    OUT_OF_MEMORY,
+    Enqueue,
+    Fetch,
+    Folder,
+    Forward,
+    ForwardBackward,
+    Info,
+    OptimStep,
+    Passed,
+    Publish,
+)
+from pitstop.trainers.packing import Packing, computed_tokens, pack
 from pitstop.trajectory import Example, Trajectory, joined
 
+log = logging.getLogger("pitstop")
 T = TypeVar("T")
+MOST_HALVINGS = 4  # of the micro-batch, in one call
 MESSAGE_BYTES = 4 << 20  # of micro-batches or of outputs in one message; a larger micro-batch goes alone
 
 
@@ -33,11 +48,27 @@ class _Share:
     reporter: Client  # the one that is asked for the outputs
 
 
-class TrainerClient:
-    """Packs each batch into micro-batches, streams every rank its share, and puts the outputs back in order."""
+@dataclass(frozen=True)
+class _Pass:
+    """Describes a pass over examples of one segment each. With a loss, it adds to the gradient."""
 
-    def __init__(self, clients: Sequence[Client], config: TrainerConfig) -> None:
+    parts: Sequence[Example]
+    role: Role
+    temperature: float
+    loss: LossSpec | None = None
+
+
+class TrainerClient:
+    """Packs each batch into micro-batches, streams every rank its share, and puts the outputs back in order.
+
+    If a trainer of one rank runs out of memory, it halves the budget and computes the gradient again.
+    """
+
+    def __init__(self, clients: Sequence[Client], config: TrainerConfig, budget: Budget | None = None) -> None:
+        """`budget` is the memory plan's, if there is one."""
         self._clients, self._config = clients, config
+        self._budget = budget or Budget.of(config)
+        self._in_gradient: list[_Pass] = []  # the passes that no `optim_step` has followed yet
         self._infos: list[Info] = []
         self._calls = itertools.count()
         self._one_batch = asyncio.Lock()  # a rank holds the micro-batches of one call
@@ -52,7 +83,7 @@ class TrainerClient:
         self, examples: Sequence[Example], role: Role = "policy", temperature: float = 1.0
     ) -> list[np.ndarray]:
         parts = [Example([_without_logprobs(segment)]) for example in examples for segment in example.segments]
-        return _by_example(examples, await self._run("/forward", parts, lambda call: Forward(call, role, temperature)))
+        return _by_example(examples, await self._run(_Pass(parts, role, temperature)))
 
     async def forward_backward(
         self, examples: Sequence[Example], loss: LossSpec, role: Role = "policy"
@@ -61,10 +92,10 @@ class TrainerClient:
             if len({getattr(example, name) is None for example in examples}) > 1:
                 raise InputError(f"some of a batch's examples have `{name}`, and others do not")
         parts = [_trimmed(part, loss, role) for example in examples for part in example.by_segment()]
-        outputs = await self._run("/forward_backward", parts, lambda call: ForwardBackward(call, role, loss))
-        return _by_example(examples, outputs)
+        return _by_example(examples, await self._run(_Pass(parts, role, loss.temperature, loss)))
 
     async def optim_step(self, lr: float, role: Role = "policy") -> float:
+        self._in_gradient = [each for each in self._in_gradient if each.role != role]
         return (await self._each("/optim_step", OptimStep(lr, role), float))[0]
 
     async def publish(self, version: int) -> None:
@@ -86,30 +117,57 @@ class TrainerClient:
         self._infos = self._infos or await self._each("/info", Empty(), Info)
         return self._infos
 
-    async def _run(self, route: str, parts: Sequence[Example], request: Callable[[int], Any]) -> list[np.ndarray]:
-        """Runs a pass over examples of one segment each, and returns their outputs.
+    async def _run(self, asked: _Pass) -> list[np.ndarray]:
+        """Runs a pass and returns its outputs. After memory has run out, the earlier passes of the gradient run too."""
+        _check_extras([part.segments[0] for part in asked.parts])
+        async with self._one_batch:
+            waiting, halvings = [asked], 0
+            while waiting:
+                if (outputs := await self._run_once(waiting[0])) is not None:
+                    done = waiting.pop(0)
+                    self._in_gradient += [done] if done.loss else []
+                    continue
+                waiting, self._in_gradient = [*self._in_gradient, *waiting], []
+                if (halvings := halvings + 1) > MOST_HALVINGS:
+                    raise WorkerError(OUT_OF_MEMORY)
+                log.warning(
+                    f"the trainer ran out of GPU memory, and goes on with micro-batches of {self._budget.tokens:,} "
+                    "tokens (trainer.micro_batch_tokens); the gradient is the same"
+                )
+        assert outputs is not None
+        return outputs
+
+    async def _run_once(self, asked: _Pass) -> list[np.ndarray] | None:
+        """Returns a pass's outputs or, if memory ran out, halves the budget and returns None.
 
         No rank starts before all have their micro-batches, so a call that is abandoned until then changes nothing.
         """
-        segments = [part.segments[0] for part in parts]
-        _check_extras(segments)
-        infos = await self._described()
-        shares, tokens = _shares(self._clients, infos), [segment.tokens for segment in segments]
-        packed = pack(tokens, len(shares), self._config.micro_batch_tokens, infos[0].shares_prefix)
+        segments, infos = [part.segments[0] for part in asked.parts], await self._described()
+        shares, packing = _shares(self._clients, infos), infos[0].packing
+        packed = pack([segment.tokens for segment in segments], len(shares), self._budget.tokens, packing)
+        sizes = [_largest(segments, round_, packing) for round_ in zip(*packed, strict=True)]
+        call = next(self._calls)
+        await together(
+            self._send(share, _messages(call, asked.parts, micro_batches))
+            for share, micro_batches in zip(shares, packed, strict=True)
+        )
+        if asked.loss:
+            recompute = [self._budget.recompute(*size) for size in sizes]
+            passed = await self._each(
+                "/forward_backward", ForwardBackward(call, asked.role, asked.loss, recompute), Passed
+            )
+        else:
+            passed = await self._each("/forward", Forward(call, asked.role, asked.temperature), Passed)
+        if passed[0].out_of_memory:
+            self._budget = self._budget.halved(*max(sizes))
+            return None
         orders = [list(itertools.chain(*micro_batches)) for micro_batches in packed]
-        async with self._one_batch:
-            call = next(self._calls)
-            await together(
-                self._send(share, _messages(call, parts, micro_batches))
-                for share, micro_batches in zip(shares, packed, strict=True)
-            )
-            await self._each(route, request(call), Empty)
-            fetched = await together(
-                self._fetch(share, call, [segments[index].sampled_count for index in order])
-                for share, order in zip(shares, orders, strict=True)
-            )
+        fetched = await together(
+            self._fetch(share, call, [segments[index].sampled_count for index in order])
+            for share, order in zip(shares, orders, strict=True)
+        )
         outputs = dict(zip(itertools.chain(*orders), itertools.chain(*fetched), strict=True))
-        return [outputs[index] for index in range(len(parts))]
+        return [outputs[index] for index in range(len(segments))]
 
     async def _send(self, share: _Share, messages: Iterable[bytes]) -> None:
         for message in messages:
@@ -138,6 +196,15 @@ def _shares(clients: Sequence[Client], infos: Sequence[Info]) -> list[_Share]:
             raise WorkerError(f"no trainer rank has the outputs of data-parallel rank {data_rank}")
         shares.append(_Share([clients[rank] for rank in members], clients[reporters[0]]))
     return shares
+
+
+def _largest(
+    segments: Sequence[Trajectory], micro_batches: Iterable[Sequence[int]], packing: Packing
+) -> tuple[int, int]:
+    """Returns the most tokens that any of the micro-batches computes, and the most sampled tokens that any has."""
+    members = [[segments[index] for index in indices] for indices in micro_batches]
+    tokens = max(computed_tokens([segment.tokens for segment in some], packing) for some in members)
+    return tokens, max(sum(segment.sampled_count for segment in some) for some in members)
 
 
 def _messages(call: int, parts: Sequence[Example], micro_batches: Iterable[Sequence[int]]) -> Iterator[bytes]:

@@ -8,7 +8,14 @@ micro-batches, a few MiB at a time. Once every rank has all of its own, `Forward
 import msgspec
 
 from pitstop.protocols import LossSpec, Role
+from pitstop.trainers.packing import Packing
 from pitstop.trajectory import Example
+
+OUT_OF_MEMORY = (
+    "the trainer ran out of GPU memory. See whether another process has taken some, and compare with `pitstop check`. "
+    "Lower cluster.gpu_memory_gib to plan with less, or lower trainer.micro_batch_tokens, set "
+    "trainer.gradient_checkpointing = true or trainer.lora_rank, shorten rollout.max_tokens, or raise trainer.ranks"
+)
 
 
 class Place(msgspec.Struct, frozen=True):
@@ -22,7 +29,7 @@ class Info(msgspec.Struct):
     """Describes a rank that has started."""
 
     address: str  # the publisher's
-    shares_prefix: bool
+    packing: Packing
     place: Place
 
 
@@ -47,6 +54,13 @@ class ForwardBackward(msgspec.Struct):
     call: int
     role: Role
     loss: LossSpec
+    recompute: list[float]  # `MicroBatch.recompute` for each micro-batch in turn, which is the same on every rank
+
+
+class Passed(msgspec.Struct):
+    """Answers `Forward` and `ForwardBackward`."""
+
+    out_of_memory: bool = False  # if so, the rank has dropped the gradients of all its models, and can go on
 
 
 class Fetch(msgspec.Struct):

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 import torch
 
+from pitstop.trainers.packing import Packing
 from pitstop.trainers.prefix_layout import PrefixLayout
 from pitstop.trajectory import Trajectory
 
@@ -28,15 +29,21 @@ class MicroBatch:
     predictors: torch.Tensor  # the place of the token before it, in `inputs` flattened
     temperature: float  # by which the logits are divided
     extras: dict[str, torch.Tensor]  # none without trajectories
+    recompute: float  # the share of the layers that are computed again in the backward pass, to save memory
 
     @classmethod
     def of(
-        cls, trajectories: Sequence[Trajectory], device: torch.device, shared: bool, temperature: float = 1.0
+        cls,
+        trajectories: Sequence[Trajectory],
+        device: torch.device,
+        packing: Packing,
+        temperature: float = 1.0,
+        recompute: float = 0.0,
     ) -> Self:
         """Builds one. Without trajectories it has a token that predicts nothing, so its rank can join collectives."""
         trajectories = trajectories or [_PLACEHOLDER]
         sequences = [trajectory.tokens[:-1] for trajectory in trajectories]
-        layout = PrefixLayout(sequences, device) if shared else None
+        layout = None if packing == "padded" else PrefixLayout(sequences, device, packing == "shared")
         if layout:
             inputs, paths = layout.tokens[None], [path.numpy() for path in layout.paths]
         else:
@@ -54,7 +61,7 @@ class MicroBatch:
                 stacked = np.concatenate(arrays)
             extras[name] = torch.from_numpy(stacked).to(device)
         on_device = torch.from_numpy(targets).to(device), torch.from_numpy(predictors).to(device)
-        return cls(inputs, layout, *on_device, temperature, extras)
+        return cls(inputs, layout, *on_device, temperature, extras, recompute)
 
 
 @dataclass(frozen=True)
@@ -63,14 +70,17 @@ class MicroBatches(Sequence[MicroBatch]):
 
     trajectories: Sequence[Sequence[Trajectory]]
     device: torch.device
-    shared: bool
+    packing: Packing
     temperature: float
+    recompute: Sequence[float]  # for each
 
     def __len__(self) -> int:
         return len(self.trajectories)
 
     def __getitem__(self, index: int) -> MicroBatch:  # type: ignore[override]
-        return MicroBatch.of(self.trajectories[index], self.device, self.shared, self.temperature)
+        return MicroBatch.of(
+            self.trajectories[index], self.device, self.packing, self.temperature, self.recompute[index]
+        )
 
 
 def _laid_out(arrays: Sequence[np.ndarray], paths: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:

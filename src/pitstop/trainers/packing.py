@@ -5,19 +5,25 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import Literal
 
 import numpy as np
 
+# A micro-batch is one row with its sequences end to end (`packed`), which may hold a common prefix once (`shared`).
+# Only for a model that cannot take such a row is it a row for each sequence, as long as the longest (`padded`).
+Packing = Literal["packed", "shared", "padded"]
 
-def by_prefix(sequences: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
+
+def by_prefix(sequences: Sequence[np.ndarray], shared: bool = True) -> Iterator[tuple[int, int]]:
     """Yields each sequence's index, and how many leading tokens it has in common with the one yielded before it.
 
     They come in dictionary order, in which no earlier sequence has more in common with one than its neighbour has.
+    Unless prefixes are `shared`, none count as common.
     """
     previous = np.zeros(0, np.int32)
     # Big-endian bytes sort as the ids do.
     for index in sorted(range(len(sequences)), key=lambda index: np.asarray(sequences[index], ">u4").tobytes()):
-        yield index, _common(previous, sequences[index])
+        yield index, _common(previous, sequences[index]) if shared else 0
         previous = sequences[index]
 
 
@@ -27,17 +33,24 @@ def _common(first: np.ndarray, second: np.ndarray) -> int:
     return int(differs.argmax()) if differs.any() else length
 
 
-def pack(sequences: Sequence[np.ndarray], ranks: int, budget: int, shared: bool) -> list[list[list[int]]]:
+def pack(sequences: Sequence[np.ndarray], ranks: int, budget: int, packing: Packing) -> list[list[list[int]]]:
     """Returns each rank's micro-batches, as indices into `sequences`.
 
-    A micro-batch has at most `budget` tokens to compute, unless it is one longer sequence. If `shared`, leading tokens
-    that its sequences have in common count once; otherwise each is padded to the longest.
+    A micro-batch has at most `budget` tokens to compute, unless it is one longer sequence.
     Ranks run their collectives in step, so all get the same number of micro-batches, some perhaps empty.
     """
     inputs = [sequence[:-1] for sequence in sequences]  # the last token is only predicted
-    shares = (_shared if shared else _padded)(inputs, ranks, budget)
+    shares = _padded(inputs, ranks, budget) if packing == "padded" else _rows(inputs, ranks, budget, packing)
     most = max(1, *map(len, shares))
     return [share + [[] for _ in range(most - len(share))] for share in shares]
+
+
+def computed_tokens(sequences: Sequence[np.ndarray], packing: Packing) -> int:
+    """Returns how many tokens the model computes for a micro-batch of these sequences."""
+    inputs = [sequence[:-1] for sequence in sequences]
+    if packing == "padded":
+        return len(inputs) * max(map(len, inputs), default=0)
+    return sum(len(inputs[index]) - common for index, common in by_prefix(inputs, packing == "shared"))
 
 
 def _padded(inputs: Sequence[np.ndarray], ranks: int, budget: int) -> list[list[list[int]]]:
@@ -53,8 +66,8 @@ def _padded(inputs: Sequence[np.ndarray], ranks: int, budget: int) -> list[list[
     return shares
 
 
-def _shared(inputs: Sequence[np.ndarray], ranks: int, budget: int) -> list[list[list[int]]]:
-    order = _SortedSequences(inputs)
+def _rows(inputs: Sequence[np.ndarray], ranks: int, budget: int, packing: Packing) -> list[list[list[int]]]:
+    order = _SortedSequences(inputs, packing == "shared")
     runs = order.split(budget)
     if ranks > 1 and runs:
         # A round lasts as long as its largest micro-batch, so take the least limit that needs no more rounds.
@@ -72,8 +85,8 @@ def _shared(inputs: Sequence[np.ndarray], ranks: int, budget: int) -> list[list[
 class _SortedSequences:
     """Sorts sequences into dictionary order, in which each group is a consecutive run, and so is each micro-batch."""
 
-    def __init__(self, inputs: Sequence[np.ndarray]) -> None:
-        pairs = list(by_prefix(inputs))
+    def __init__(self, inputs: Sequence[np.ndarray], shared: bool) -> None:
+        pairs = list(by_prefix(inputs, shared))
         self.indices = [index for index, _ in pairs]
         self._common = [common for _, common in pairs]
         self._new_before = [0, *accumulate(len(inputs[index]) - common for index, common in pairs)]

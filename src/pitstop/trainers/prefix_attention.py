@@ -1,7 +1,7 @@
-"""Computes causal attention over a row that holds each common prefix once.
+"""Computes causal attention over the row of a PrefixLayout, with fused kernels where the device has them.
 
-It copies out the keys that a part of the row attends to, and does so again in the backward pass. What is kept between
-the passes is no more than the row's own queries, keys and values.
+Elsewhere it takes a tile of queries at a time, copies out the keys that they attend to, and does so again in the
+backward pass. What is kept between the passes is no more than the row's own queries, keys and values.
 """
 
 from functools import partial
@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
-from pitstop.trainers.prefix_layout import Bundle, PrefixLayout, Tile
+from pitstop.trainers.flash_attention import flash_attend, flash_takes
+from pitstop.trainers.prefix_layout import PrefixLayout, Tile
 
 
 def attend(
@@ -26,11 +26,18 @@ def attend(
     size = value.shape[-1]
     if size < key.shape[-1]:  # fused kernels want one size
         value = F.pad(value, (0, key.shape[-1] - size))
-    if _flash_takes(query, key, value):
-        output = _InTiles.apply(query, key, value, layout.bundles, partial(_flash, scale, window))
+    if layout.bundles is not None and flash_takes(query):
+        output = flash_attend(query, key, value, layout.bundles, scale, window)
+    elif torch.compiler.is_compiling():
+        output = torch.compiler.disable(_in_tiles)(query, key, value, layout, scale, window)
     else:
-        output = _InTiles.apply(query, key, value, layout.tiles, partial(_masked, layout, scale, window))
+        output = _in_tiles(query, key, value, layout, scale, window)
     return output[..., :size] if size < output.shape[-1] else output
+
+
+def _in_tiles(*arguments: Any) -> torch.Tensor:
+    query, key, value, layout, scale, window = arguments
+    return _InTiles.apply(query, key, value, layout.tiles, partial(_masked, layout, scale, window))
 
 
 class _InTiles(torch.autograd.Function):
@@ -65,34 +72,6 @@ def _masked(
     query, key, value = map(_heads_first, inputs)
     visible = layout.visible(tile, window)
     return F.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)[0].transpose(0, 1)
-
-
-def _flash(scale: float | None, window: int | None, bundle: Bundle, *inputs: torch.Tensor) -> torch.Tensor:
-    """Attends with FlashAttention, which lines up each branch's last query with its last key.
-
-    It calls the operator directly, because torch's `varlen_attn` changes with each release.
-    """
-    max_queries = max(2, bundle.max_queries)  # at 1 it takes a path for decoding, which has no gradient
-    sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
-    return torch.ops.aten._flash_attention_forward(
-        *inputs,
-        *bundle.bounds,
-        max_queries,
-        bundle.max_keys,
-        dropout_p=0.0,
-        is_causal=True,
-        return_debug_mask=False,
-        scale=scale,
-        **sides,
-    )[0]
-
-
-def _flash_takes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
-    """Returns whether FlashAttention can run, which needs half precision and a GPU no older than Ampere."""
-    if not query.is_cuda or query.shape[-1] % 8:
-        return False
-    asked = SDPAParams(_heads_first(query), _heads_first(key), _heads_first(value), None, 0.0, False, True)
-    return can_use_flash_attention(asked)
 
 
 def _inputs(tile: Tile, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:

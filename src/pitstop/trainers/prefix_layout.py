@@ -1,6 +1,6 @@
-"""Lays sequences out in one row that holds each common prefix once."""
+"""Lays sequences out end to end in one row, which may hold each common prefix once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -12,6 +12,7 @@ from pitstop.trainers.packing import by_prefix
 
 TILE_QUERIES = 128
 BUNDLE_KEYS = 1 << 15
+LONG_BRANCH = 4096  # tokens
 
 
 @dataclass(frozen=True)
@@ -30,21 +31,47 @@ class Bundle(Tile):
     max_queries: int
     max_keys: int
 
+    @property
+    def shares_keys(self) -> bool:
+        """Says whether any branch attends to more than itself."""
+        return len(self.keys) > self.queries.stop - self.queries.start
+
+    @property
+    def is_long(self) -> bool:
+        """Says whether it is one long branch, with no more than a short prefix."""
+        return self.bounds.shape[1] == 2 and _is_long(self.max_queries, self.max_keys)
+
+
+@dataclass(frozen=True)
+class Bundles:
+    """Holds a row's bundles as three flat tensors, so that compiled code does not depend on their number or sizes."""
+
+    table: torch.Tensor  # in host memory: each one's number of queries, keys and bounds, `max_queries` and `max_keys`
+    keys: torch.Tensor
+    bounds: torch.Tensor
+
+    def __iter__(self) -> Iterator[Bundle]:
+        queries, keys, bounds, max_queries, max_keys = self.table.view(-1, 5).T.tolist()
+        spans = map(slice, [0, *accumulate(queries)], accumulate(queries))
+        pairs = (flat.view(2, -1) for flat in self.bounds.split(bounds))
+        return map(Bundle, spans, self.keys.split(keys), pairs, max_queries, max_keys)
+
 
 class PrefixLayout:
     """Says where each token lies in the row, and which tokens it attends to.
 
     The sequences form a tree, and the row lists it depth first: each sequence, in dictionary order, adds a branch of
     the tokens that follow what it has in common with the one before. A token attends to its path from the root.
+    Unless prefixes are `shared`, each sequence is a branch from the root.
     """
 
-    def __init__(self, sequences: Sequence[np.ndarray], device: torch.device) -> None:
+    def __init__(self, sequences: Sequence[np.ndarray], device: torch.device, shared: bool = True) -> None:
         self._device = device
         self._branches: list[tuple[slice, torch.Tensor]] = []  # its places, and the path that ends with them
         path = torch.arange(0)
         self.paths = [path] * len(sequences)  # for each sequence, the places of its tokens, in host memory
         pieces, length = [], 0
-        for index, common in by_prefix(sequences):
+        for index, common in by_prefix(sequences, shared):
             pieces.append(np.asarray(sequences[index][common:], np.int64))
             start, length = length, length + len(pieces[-1])
             self.paths[index] = path = torch.cat([path[:common], torch.arange(start, length)])
@@ -58,6 +85,7 @@ class PrefixLayout:
         self.positions = positions.to(device)  # of each token in its sequences
         self.longest = max(map(len, sequences))
         self._ends = ends.to(device)  # the place after the last one that attends to each
+        self.bundles = self._bundles() if has_flash_attention(device) else None
 
     def visible(self, tile: Tile, window: int | None) -> torch.Tensor:
         """Returns whether each of the tile's queries attends to each of its keys, as [queries, keys]."""
@@ -78,21 +106,29 @@ class PrefixLayout:
                 tiles.append(Tile(slice(start, stop), keys.to(self._device)))
         return tiles
 
-    @cached_property
-    def bundles(self) -> list[Bundle]:
-        runs: list[list[tuple[slice, torch.Tensor]]] = []
+    def _bundles(self) -> Bundles:
+        runs: list[list[tuple[int, int]]] = []  # each branch's number of queries and of keys
         room = 0
         for places, path in self._branches:
-            if len(path) > room:
+            alone = _is_long(places.stop - places.start, len(path))
+            if alone or len(path) > room:
                 runs.append([])
-                room = BUNDLE_KEYS
-            runs[-1].append((places, path))
+                room = 0 if alone else BUNDLE_KEYS
+            runs[-1].append((places.stop - places.start, len(path)))
             room -= len(path)
-        return list(map(self._bundle, runs))
+        table, bounds = [], []
+        for queries, keys in (zip(*run, strict=True) for run in runs):
+            table += [sum(queries), sum(keys), 2 * len(keys) + 2, max(queries), max(keys)]
+            bounds += [0, *accumulate(queries), 0, *accumulate(keys)]
+        paths = torch.cat([path for _, path in self._branches]).to(self._device)
+        return Bundles(torch.tensor(table), paths, torch.tensor(bounds, dtype=torch.int32).to(self._device))
 
-    def _bundle(self, branches: Sequence[tuple[slice, torch.Tensor]]) -> Bundle:
-        places, paths = zip(*branches, strict=True)
-        queries, keys = [each.stop - each.start for each in places], list(map(len, paths))
-        bounds = torch.tensor([[0, *accumulate(queries)], [0, *accumulate(keys)]], dtype=torch.int32)
-        span = slice(places[0].start, places[-1].stop)
-        return Bundle(span, torch.cat(paths).to(self._device), bounds.to(self._device), max(queries), max(keys))
+
+def has_flash_attention(device: torch.device) -> bool:
+    if device.type != "cuda" or not torch.backends.cuda.is_flash_attention_available():
+        return False
+    return torch.cuda.get_device_capability(device)[0] >= 8  # Ampere
+
+
+def _is_long(queries: int, keys: int) -> bool:
+    return keys >= LONG_BRANCH and 3 * queries >= 2 * keys

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import logging
 import signal
 import sys
@@ -20,16 +21,30 @@ from pitstop import rpc
 from pitstop.algorithms.objective import Objective
 from pitstop.algorithms.registry import roles_of
 from pitstop.errors import InputError, WorkerError
-from pitstop.protocols import LossSpec, Role, TrainerSpec
+from pitstop.protocols import Role, TrainerSpec
 from pitstop.refit import Publisher
 from pitstop.refit.model.inventory import Weights
 from pitstop.rpc import Empty
 from pitstop.trainers.checkpoint import Checkpointer, Stateful
 from pitstop.trainers.heartbeat import Heartbeat
-from pitstop.trainers.messages import Enqueue, Fetch, Folder, Forward, ForwardBackward, Info, OptimStep, Place, Publish
+from pitstop.trainers.messages import (
+    OUT_OF_MEMORY,
+    Enqueue,
+    Fetch,
+    Folder,
+    Forward,
+    ForwardBackward,
+    Info,
+    OptimStep,
+    Passed,
+    Place,
+    Publish,
+)
 from pitstop.trainers.micro_batch import MicroBatch, MicroBatches
+from pitstop.trainers.packing import Packing
 from pitstop.trajectory import Example
 
+log = logging.getLogger("pitstop")
 T = TypeVar("T")
 Loss = Callable[[torch.Tensor], torch.Tensor]
 
@@ -42,7 +57,7 @@ class Learner(Stateful, Protocol):
     """
 
     weights: Weights  # of the policy only
-    shares_prefix: bool
+    packing: Packing
     place: Place
 
     def __init__(self, spec: TrainerSpec, device: torch.device, role: Role = "policy") -> None:
@@ -55,6 +70,9 @@ class Learner(Stateful, Protocol):
 
     def optim_step(self, lr: float) -> float:
         """Returns the gradient's norm. If that is not finite, it drops the gradient and changes nothing else."""
+
+    def drop_gradient(self) -> None:
+        """Drops the gradient, and all that a pass which failed halfway has left. Only a lone rank is asked."""
 
     def save(self, folder: str) -> None: ...
 
@@ -102,7 +120,7 @@ class TrainerWorker:
 
     async def info(self, request: Empty) -> Info:
         policy = self._learners["policy"]
-        return Info(self._publisher.address, policy.shares_prefix, policy.place)
+        return Info(self._publisher.address, policy.packing, policy.place)
 
     async def enqueue(self, request: Enqueue) -> Empty:
         if request.call > self._call.number:
@@ -110,17 +128,16 @@ class TrainerWorker:
         self._current(request.call).micro_batches += request.micro_batches
         return Empty()
 
-    async def forward(self, request: Forward) -> Empty:
+    async def forward(self, request: Forward) -> Passed:
         if request.role == "reference" and self._config.trainer.lora_rank:
             forward = cast(LoraLearner, self._learners["policy"]).forward_base
         else:
             forward = self._learner(request.role).forward
-        await self._on_thread(self._run, forward, self._current(request.call), request.temperature)
-        return Empty()
+        call = self._current(request.call)
+        return await self._on_thread(self._run, forward, call, request.temperature, [0.0] * len(call.micro_batches))
 
-    async def forward_backward(self, request: ForwardBackward) -> Empty:
-        await self._on_thread(self._forward_backward, self._current(request.call), request.loss, request.role)
-        return Empty()
+    async def forward_backward(self, request: ForwardBackward) -> Passed:
+        return await self._on_thread(self._forward_backward, self._current(request.call), request)
 
     async def fetch(self, request: Fetch) -> np.ndarray:
         outputs = self._current(request.call).outputs
@@ -208,9 +225,9 @@ class TrainerWorker:
             if was_offloaded:
                 self._make_room()
 
-    def _forward_backward(self, call: _Call, spec: LossSpec, role: Role) -> None:
-        objective = self._objective(spec)
-        loss = objective.value if role == "value" else objective.policy
+    def _forward_backward(self, call: _Call, request: ForwardBackward) -> Passed:
+        objective = self._objective(request.loss)
+        loss = objective.value if request.role == "value" else objective.policy
         errors: list[InputError] = []
 
         def loss_of(examples: list[Example], output: torch.Tensor) -> torch.Tensor:
@@ -221,21 +238,47 @@ class TrainerWorker:
                 return output.sum() * torch.nan
 
         losses = [functools.partial(loss_of, examples) for examples in call.micro_batches]
-        self._run(functools.partial(self._learner(role).forward_backward, losses=losses), call, spec.temperature)
+        model = functools.partial(self._learner(request.role).forward_backward, losses=losses)
+        passed = self._run(model, call, request.loss.temperature, request.recompute)
         if errors:
             raise errors[0]
+        return passed
 
-    def _run(self, model: Callable[[MicroBatches], list[torch.Tensor]], call: _Call, temperature: float) -> None:
+    def _run(
+        self,
+        model: Callable[[MicroBatches], list[torch.Tensor]],
+        call: _Call,
+        temperature: float,
+        recompute: Sequence[float],
+    ) -> Passed:
         """Runs a call's micro-batches, and keeps their outputs in their place."""
         micro_batches, call.micro_batches = call.micro_batches, []
         segments = [[segment for example in examples for segment in example.segments] for examples in micro_batches]
         self._onload()
-        outputs = model(MicroBatches(segments, self._device, self._learners["policy"].shares_prefix, temperature))
-        if outputs:
-            call.outputs = torch.cat(outputs).to("cpu", torch.float32).numpy()
+        try:
+            outputs = model(
+                MicroBatches(segments, self._device, self._learners["policy"].packing, temperature, recompute)
+            )
+        except torch.OutOfMemoryError as error:
+            if dist.get_world_size() > 1:  # the others wait in a collective
+                raise
+            log.warning("a pass ran out of memory: %s", str(error))
+        else:
+            if outputs:
+                call.outputs = torch.cat(outputs).to("cpu", torch.float32).numpy()
+            return Passed()
+        gc.collect()  # the activations, which the error's frames have held until here
+        for learner in self._learners.values():
+            learner.drop_gradient()
+        torch.cuda.empty_cache()
+        return Passed(out_of_memory=True)
 
     async def _on_thread(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+        except torch.OutOfMemoryError as error:
+            log.exception("the GPU's memory ran out")
+            raise WorkerError(OUT_OF_MEMORY) from error
 
 
 def main(learner: type[Learner]) -> None:

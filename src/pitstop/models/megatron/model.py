@@ -42,12 +42,11 @@ def load_gpt(
     *,
     attention: type[TorchAttention] = TorchAttention,  # of the local layers
     transformer_engine: bool = False,
-    gradient_checkpointing: bool = False,
 ) -> Any:
     tp = parallel_state.get_tensor_model_parallel_group()
     rows = _VOCABULARY_ALIGNMENT * tp.size()
     model = GPTModel(
-        _config(architecture, dtype, transformer_engine, gradient_checkpointing),
+        _config(architecture, dtype, transformer_engine),
         _layer_spec(architecture, attention, transformer_engine),
         vocab_size=math.ceil(architecture.vocabulary / rows) * rows,
         max_sequence_length=architecture.context,
@@ -68,10 +67,8 @@ def load_gpt(
     return model
 
 
-def _config(model: Architecture, dtype: torch.dtype, transformer_engine: bool, checkpointing: bool) -> Any:
+def _config(model: Architecture, dtype: torch.dtype, transformer_engine: bool) -> Any:
     optional: dict[str, Any] = {}
-    if checkpointing:
-        optional |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     if model.experts:
         optional |= {
             "num_moe_experts": model.experts.count,

@@ -1,6 +1,5 @@
 """Trains a transformers model that is sharded with FSDP2."""
 
-import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,9 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint
 
 from pitstop.config.schema import Config
 from pitstop.models.huggingface import load_model
@@ -21,12 +19,15 @@ from pitstop.refit.layout.shards import Shard
 from pitstop.refit.model.inventory import Inventory, StateDictView, Weights, local_box, local_tensor
 from pitstop.trainers import worker
 from pitstop.trainers.checkpoint import Export
+from pitstop.trainers.compiled import runs_compiled
 from pitstop.trainers.fsdp.policy import Critic, Policy
 from pitstop.trainers.fsdp.prefix_sharing import share_prefixes
 from pitstop.trainers.fsdp.saving import Saver
+from pitstop.trainers.layers import Layers
 from pitstop.trainers.messages import Place
 from pitstop.trainers.micro_batch import MicroBatch
 from pitstop.trainers.offload import HostCopies
+from pitstop.trainers.packing import Packing
 
 if TYPE_CHECKING:
     from pitstop.trainers.fsdp.lora import Lora
@@ -38,14 +39,15 @@ class FsdpLearner:
     def __init__(self, spec: TrainerSpec, device: torch.device, role: Role = "policy") -> None:
         config = spec.config
         self._dtype = getattr(torch, config.dtype)
-        self._max_grad_norm = config.trainer.max_grad_norm
+        self._settings, self._max_grad_norm = config.trainer, config.trainer.max_grad_norm
         # In its stored dtype a checkpoint is mapped, not copied, so ranks share it until each has taken its shards.
         model = load_model(spec.model, "float32" if config.dtype == "float32" else "auto")
         model.requires_grad_(role != "reference")
         if role == "policy" and dist.get_rank() == 0:
             self._saver = Saver(model, Path(spec.model), self._dtype)
         self._lora = _lora_in(model, config) if role == "policy" and config.trainer.lora_rank else None
-        self.shares_prefix = config.trainer.share_prefix and share_prefixes(model)
+        row: Packing = "shared" if config.trainer.share_prefix else "packed"
+        self.packing: Packing = row if share_prefixes(model) else "padded"
         self.place = Place(dist.get_rank())
         self._network: Any = Critic(model) if role == "value" else Policy(model)
         self._host = HostCopies()
@@ -56,10 +58,12 @@ class FsdpLearner:
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         # Inputs are left alone: rotary tables and the like come in the dtype the model wants.
         precision = MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        # One rank has nothing to gather or reduce, so it casts its weights once for all the micro-batches of a call.
+        self._casts_once = dist.get_world_size() == 1 and role != "reference" and not self._lora
+        self._layers = Layers(_blocks(model))
         for block in _blocks(model):
-            if config.trainer.gradient_checkpointing:  # transformers' own switch needs train mode, and so dropout
-                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-            fully_shard(_cast(block, self._dtype), mesh=mesh, mp_policy=precision)
+            _cast(block, self._dtype)
+            fully_shard(block, mesh=mesh, mp_policy=precision, reshard_after_forward=not self._casts_once)
         fully_shard(_cast(self._network, self._dtype), mesh=mesh, mp_policy=precision)
         if self._lora:
             self._lora.follow_shards()
@@ -74,8 +78,10 @@ class FsdpLearner:
 
     def forward(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
         with torch.no_grad():
-            outputs = list(map(self._network, micro_batches))
-        self._network.reshard()  # it would stay gathered for a backward pass, and so miss the next step
+            outputs = list(map(self._outputs, micro_batches))
+        for module in self._network.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # it would stay gathered for a backward pass, and so miss the next step
         return outputs
 
     def forward_base(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
@@ -87,8 +93,11 @@ class FsdpLearner:
         self, micro_batches: Sequence[MicroBatch], losses: Sequence[worker.Loss]
     ) -> list[torch.Tensor]:
         outputs = []
-        for batch, loss in zip(micro_batches, losses, strict=True):
-            output = self._network(batch)
+        # Until it is reduced, a call's gradient has memory of its own, beside that of any earlier call.
+        defers = self._casts_once and all(master.grad is None for master in self._masters.values())
+        for number, (batch, loss) in enumerate(zip(micro_batches, losses, strict=True), 1):
+            self._reduce_after_backward(not defers or number == len(losses))
+            output = self._outputs(batch)
             (loss(output) * dist.get_world_size()).backward()  # FSDP takes the mean over ranks
             outputs.append(output.detach())
         return outputs
@@ -103,6 +112,15 @@ class FsdpLearner:
                 self._lora.merge()
         self._optimizer.zero_grad()
         return norm
+
+    def drop_gradient(self) -> None:
+        # FSDP's `reset_iter_state` needs torch 2.13, and leaves a gradient that is not yet reduced.
+        self._reduce_after_backward(True)
+        state = self._network._get_fsdp_state()
+        state._state_ctx.iter_forward_root = None
+        for _ in range(2):  # the first passes over the layers whose backward pass has ended
+            state._root_post_backward_final_callback()
+            self._optimizer.zero_grad()
 
     def offload(self) -> None:
         moments = [value for state in self._optimizer.state.values() for value in state.values() if value.ndim]
@@ -153,6 +171,15 @@ class FsdpLearner:
     def restored(self) -> None:
         if self._lora:
             self._lora.merge()
+
+    def _outputs(self, batch: MicroBatch) -> torch.Tensor:
+        fused = runs_compiled(self._settings, batch)
+        self._layers.prepare(fused, batch.recompute)
+        return self._network(batch, fused)
+
+    def _reduce_after_backward(self, reduces: bool) -> None:
+        self._network.set_requires_gradient_sync(reduces)
+        self._network.set_reshard_after_backward(reduces)
 
 
 def _lora_in(model: Any, config: Config) -> "Lora":

@@ -1,6 +1,9 @@
-"""Computes logprobs and values with any transformers causal model, never holding a whole micro-batch's logits."""
+"""Computes logprobs and values with any transformers causal model, never holding all logits in float32."""
 
 import dataclasses
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -8,10 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from pitstop.errors import InputError
+from pitstop.trainers.compiled import CHUNK_LOGITS, FUSED_CHUNK_LOGITS, compiled, softmax_parts
 from pitstop.trainers.fsdp.prefix_sharing import arguments_for
 from pitstop.trainers.micro_batch import MicroBatch
-
-CHUNK_LOGITS = 1 << 27  # 512 MiB in float32
 
 
 class Policy(nn.Module):
@@ -21,15 +23,18 @@ class Policy(nn.Module):
     again with its decoder standing aside, and needs no table of architectures.
     """
 
-    def __init__(self, model: Any, chunk_logits: int = CHUNK_LOGITS) -> None:
+    def __init__(self, model: Any, chunk_logits: int = CHUNK_LOGITS, fused_logits: int = FUSED_CHUNK_LOGITS) -> None:
         super().__init__()
         if model.get_decoder() is model:
             raise InputError(f"cannot tell the decoder of {type(model).__name__} from its head")
         self.model = model
-        self._chunk = max(1, chunk_logits // model.config.get_text_config().vocab_size)
+        vocabulary = model.config.get_text_config().vocab_size
+        self._chunk, self._fused_chunk = (max(1, logits // vocabulary) for logits in (chunk_logits, fused_logits))
 
-    def forward(self, batch: MicroBatch) -> torch.Tensor:
+    def forward(self, batch: MicroBatch, fused: bool = False) -> torch.Tensor:
         """Returns the logprob, after temperature, of each target."""
+        if fused and len(batch.targets) > 1:
+            return self._fused(batch)
         # Samples that start alike are predicted from the same places. Finding those waits for the device, which has
         # nothing to do yet.
         distinct = [predictors.unique(return_inverse=True) for predictors in batch.predictors.split(self._chunk)]
@@ -42,6 +47,23 @@ class Policy(nn.Module):
             checkpoint(self._logprobs, decoded, *chunk, batch.temperature, use_reentrant=False) for chunk in others
         ]
         return torch.cat([*logprobs, self._logprobs(decoded, *last, batch.temperature)])
+
+    def _fused(self, batch: MicroBatch) -> torch.Tensor:
+        """Does as `forward` does with a compiled softmax, and keeps the logits unless layers are recomputed too."""
+        decoded, chunks = self._decode(batch), math.ceil(len(batch.targets) / self._fused_chunk)
+        hidden = decoded.last_hidden_state.flatten(0, 1)[batch.predictors]
+
+        def logprobs(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+            logits = self._logits(decoded, hidden)
+            return torch.sub(*self._softmax_parts(logits, targets, batch.temperature))
+
+        *others, last = zip(hidden.tensor_split(chunks), batch.targets.tensor_split(chunks), strict=True)
+        run = partial(checkpoint, logprobs, use_reentrant=False) if batch.recompute else logprobs
+        return torch.cat([*(run(*chunk) for chunk in others), logprobs(*last)])
+
+    @cached_property
+    def _softmax_parts(self) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
+        return compiled(softmax_parts)
 
     def _decode(self, batch: MicroBatch) -> Any:
         captured = []
@@ -57,13 +79,15 @@ class Policy(nn.Module):
     def _logprobs(
         self, decoded: Any, hidden: torch.Tensor, rows: torch.Tensor, targets: torch.Tensor, temperature: float
     ) -> torch.Tensor:
+        return _TargetLogprobs.apply(self._logits(decoded, hidden), rows, targets, temperature)
+
+    def _logits(self, decoded: Any, hidden: torch.Tensor) -> torch.Tensor:
         decoder = self.model.get_decoder()
         decoder.forward = lambda *_, **__: dataclasses.replace(decoded, last_hidden_state=hidden[None])
         try:
-            logits = self.model(targets.new_zeros(1, 1), use_cache=False).logits.squeeze(0)
+            return self.model(hidden.new_zeros(1, 1, dtype=torch.long), use_cache=False).logits.squeeze(0)
         finally:
             del decoder.forward
-        return _TargetLogprobs.apply(logits, rows, targets, temperature)
 
 
 class Critic(nn.Module):
@@ -74,8 +98,8 @@ class Critic(nn.Module):
         self.decoder = model.get_decoder()
         self.head = nn.Parameter(torch.zeros(model.get_output_embeddings().weight.shape[1]))
 
-    def forward(self, batch: MicroBatch) -> torch.Tensor:
-        """Returns the value before each target."""
+    def forward(self, batch: MicroBatch, fused: bool = False) -> torch.Tensor:
+        """Returns the value before each target. Its head has nothing to fuse."""
         hidden = self.decoder(**_arguments(batch)).last_hidden_state.flatten(0, 1)[batch.predictors]
         return hidden.float() @ self.head.float()
 

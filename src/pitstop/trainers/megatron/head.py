@@ -1,14 +1,16 @@
-"""Computes logprobs and values from the last hidden states, never holding a whole micro-batch's logits."""
+"""Computes logprobs and values from the last hidden states, never holding all logits in float32."""
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch.utils.checkpoint import checkpoint
 
+from pitstop.trainers.compiled import CHUNK_LOGITS, FUSED_CHUNK_LOGITS, compiled, softmax_parts
 from pitstop.trainers.micro_batch import MicroBatch
-
-CHUNK_LOGITS = 1 << 27  # 512 MiB in float32
 
 
 class LogprobHead:
@@ -24,23 +26,38 @@ class LogprobHead:
         output_layer: Any,
         output_weight: torch.Tensor | None,
         context: MicroBatch,
+        fused: bool = False,
         **_: Any,
     ) -> torch.Tensor:
-        """Returns the logprob, after temperature, of each of the micro-batch's targets."""
+        """Returns the logprob, after temperature, of each of the micro-batch's targets.
+
+        A `fused` softmax keeps the logits for the backward pass, unless layers are recomputed too.
+        """
         width = output_layer.output_size_per_partition
         first = parallel_state.get_tensor_model_parallel_rank() * width
-        padding = torch.arange(first, first + width, device=hidden_states.device) >= self._vocabulary
+        columns = self._vocabulary - first
 
         def logprobs(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
             logits, _ = output_layer(hidden[:, None], weight=output_weight)
+            if fused:
+                picked, sums = self._softmax_parts(logits.squeeze(1), targets - first, context.temperature, columns)
+                sums = tensor_parallel.gather_from_tensor_model_parallel_region(sums[:, None])
+                return tensor_parallel.reduce_from_tensor_model_parallel_region(picked.clone()) - sums.logsumexp(-1)
+            padding = torch.arange(width, device=hidden.device) >= columns
             tempered = (logits.float() / context.temperature).masked_fill_(padding, -torch.inf)
             return -tensor_parallel.vocab_parallel_cross_entropy(tempered, targets[:, None])[:, 0]
 
-        hidden, chunk = _predictors(hidden_states, context), max(1, self._chunk_logits // width)
-        if len(hidden) <= chunk:
-            return logprobs(hidden, context.targets)
-        chunks = zip(hidden.split(chunk), context.targets.split(chunk), strict=True)
-        return torch.cat([checkpoint(logprobs, *parts, use_reentrant=False) for parts in chunks])
+        hidden, fused = _predictors(hidden_states, context), fused and len(context.targets) > 1
+        rows = max(1, (FUSED_CHUNK_LOGITS if fused else self._chunk_logits) // width)
+        count = max(1, math.ceil(len(hidden) / rows))
+        *others, last = zip(hidden.tensor_split(count), context.targets.tensor_split(count), strict=True)
+        keeps = fused and not context.recompute
+        run = logprobs if keeps else functools.partial(checkpoint, logprobs, use_reentrant=False)
+        return torch.cat([*(run(*chunk) for chunk in others), logprobs(*last)])
+
+    @functools.cached_property
+    def _softmax_parts(self) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
+        return compiled(softmax_parts)
 
 
 class ValueHead(torch.nn.Module):

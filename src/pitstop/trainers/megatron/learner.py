@@ -28,12 +28,15 @@ from pitstop.refit.layout.boxes import Box
 from pitstop.refit.model.inventory import Inventory, Weights
 from pitstop.trainers import worker
 from pitstop.trainers.checkpoint import Export, copied_to_host
+from pitstop.trainers.compiled import runs_compiled
+from pitstop.trainers.layers import Layers
 from pitstop.trainers.megatron.head import LogprobHead, ValueHead
 from pitstop.trainers.megatron.prefix_sharing import LayoutAttention, run_shared
 from pitstop.trainers.megatron.state import OptimizerState
 from pitstop.trainers.messages import Place
 from pitstop.trainers.micro_batch import MicroBatch
 from pitstop.trainers.offload import HostCopies
+from pitstop.trainers.packing import Packing
 
 
 class MegatronLearner:
@@ -44,7 +47,8 @@ class MegatronLearner:
         self._dtype = getattr(torch, config.dtype)
         architecture = Architecture.of(transformers.AutoConfig.from_pretrained(spec.model, trust_remote_code=False))
         transformer_engine = HAVE_TE and device.type == "cuda"
-        self.shares_prefix = trainer.share_prefix and not transformer_engine
+        row: Packing = "shared" if trainer.share_prefix else "packed"
+        self.packing: Packing = "padded" if transformer_engine else row
         if role == "policy":
             start_megatron(trainer.tp, trainer.pp, trainer.ep, seed=config.seed, timeout_s=trainer.timeout_s)
             self._hosts = dist.new_group(backend="gloo", timeout=timedelta(seconds=trainer.timeout_s))
@@ -57,9 +61,8 @@ class MegatronLearner:
             device,
             attention=LayoutAttention,
             transformer_engine=transformer_engine,
-            gradient_checkpointing=trainer.gradient_checkpointing,
         )
-        self._rotary = gpt.rotary_pos_emb
+        self._settings, self._rotary, self._layers = trainer, gpt.rotary_pos_emb, Layers(gpt.decoder.layers)
         self._head: Any = LogprobHead(architecture.vocabulary)
         self._has_gradient = False
         self._copies = HostCopies()
@@ -115,10 +118,14 @@ class MegatronLearner:
         if math.isfinite(norm):
             self._optimizer.step()
             self._state.steps += 1
-        self._optimizer.zero_grad()
-        self._model.zero_grad_buffer()
-        self._has_gradient = False
+        self.drop_gradient()
         return norm
+
+    def drop_gradient(self) -> None:
+        if self._optimizer:
+            self._optimizer.zero_grad()
+            self._model.zero_grad_buffer()
+        self._has_gradient = False
 
     def save(self, folder: str) -> None:
         self._write(self._boxes.inventory(), Path(folder), self._hosts)
@@ -176,7 +183,9 @@ class MegatronLearner:
                 outputs.append(output.detach())
                 return loss(output) * scale, {}
 
-            head = {"output_processor": self._head, "output_processor_context": batch}
+            fused = runs_compiled(self._settings, batch)
+            self._layers.prepare(fused, batch.recompute)
+            head = {"output_processor": functools.partial(self._head, fused=fused), "output_processor_context": batch}
             if batch.layout:
                 return run_shared(model, self._rotary, batch.layout, **head), on_the_last_stage
             return model(batch.inputs, None, None, **head), on_the_last_stage

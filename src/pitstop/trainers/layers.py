@@ -1,0 +1,40 @@
+"""Runs a decoder's layers compiled or as they are, and recomputes as many of them as a micro-batch needs."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from pitstop.trainers.compiled import compiled
+
+
+class Layers:
+    """Takes over each layer's `forward`, inside any hooks that gather its weights.
+
+    A layer is recomputed as it first ran, whatever `prepare` has been told since. The first layers are the recomputed
+    ones, because the others' activations have been freed by the time that the backward pass reaches them.
+    """
+
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
+        self._plain = [layer.forward for layer in layers]
+        self._compiles, self._recomputed = False, 0
+        for index, layer in enumerate(layers):
+            layer.forward = functools.partial(self._forward, index)
+
+    def prepare(self, compiles: bool, recompute: float) -> None:
+        """Says how the next forward pass runs. `recompute` is a share of the layers."""
+        self._compiles, self._recomputed = compiles, math.ceil(round(recompute * len(self._plain), 6))
+
+    @functools.cached_property
+    def _compiled(self) -> list[Callable]:
+        return list(map(compiled, self._plain))
+
+    def _forward(self, index: int, *arguments: Any, **options: Any) -> Any:
+        forward = self._compiled[index] if self._compiles else self._plain[index]
+        if index < self._recomputed and torch.is_grad_enabled():
+            return checkpoint(forward, *arguments, use_reentrant=False, **options)
+        return forward(*arguments, **options)
