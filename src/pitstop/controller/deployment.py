@@ -154,7 +154,7 @@ class Deployment:
                 gpu_share=placement.share(assignments[node]),
                 staged_copy=not teaches and _copies_to_the_gpu(config.refit),
                 context=self.plan.context,
-                colocated=config.cluster.colocate and not teaches,
+                colocated=bool(config.cluster.colocate) and not teaches,
                 seed=config.seed + index,
                 args=settings.args,
                 host=hosts[node],

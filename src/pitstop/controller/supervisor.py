@@ -75,7 +75,7 @@ class Supervisor:
                 if self._signals.received or not restarts.take(self._progress.step):
                     raise
                 self._say(f"{error}\nthe trainer is lost; restarting it ({restarts.used} of {restarts.most})")
-            await self._unless_stopped(self._fleet.detach(release=self._config.cluster.colocate))
+            await self._unless_stopped(self._fleet.detach(release=bool(self._config.cluster.colocate)))
             self._trainer_group, at = None, rewind(self._config, self._folder, self._say)
 
     @asynccontextmanager

@@ -155,7 +155,7 @@ def _place_in_order(config: Config, nodes: Sequence[Node], home: Node) -> Placem
         for node, count in slots.taken.items()
         if not node.shared
     )
-    take_turns = on_gpus and colocate and config.trainer.offload
+    take_turns = bool(on_gpus and colocate and config.trainer.offload)
     return Placement(ranks, replicas, teachers, take_turns, claims, remote=any(node != home for node in slots.taken))
 
 
