@@ -1,7 +1,6 @@
 """`pitstop train` on one GPU. Every backend must be installed in the interpreter that runs the tests."""
 
 import os
-import sys
 
 import pytest
 
@@ -14,7 +13,7 @@ RUNS = [
     ("fsdp", "builtin", "cuda_ipc", "trainer.gradient_checkpointing=true"),
     ("fsdp", "builtin", "cuda_ipc", f"{COLOCATED} refit.mode=streamed"),
     ("fsdp", "builtin", "nixl", "trainer.offload=true"),
-    ("fsdp", "builtin", "collective", ""),
+    ("fsdp", "builtin", "collective", "cluster.oversubscribe=true"),
     ("fsdp", "sglang", "cuda_ipc", ""),
     ("fsdp", "vllm", "cuda_ipc", ""),
     ("fsdp", "vllm", "cuda_ipc", COLOCATED),
@@ -23,24 +22,13 @@ RUNS = [
 ]
 
 
-def as_its_own_host(folder, name):
-    """An interpreter that NCCL takes for another machine, so that it may share the GPU."""
-    script = folder / name
-    script.write_text(f'#!/bin/sh\nNCCL_HOSTID={name} NCCL_IB_DISABLE=1 exec "{sys.executable}" "$@"\n')
-    script.chmod(0o755)
-    return f"{name}.python={script}"
-
-
 @pytest.mark.parametrize(("trainer", "engine", "transport", "settings"), RUNS)
 def test_a_run_learns(trainer, engine, transport, settings, tmp_path, model_folder):
-    project, env = write_project(tmp_path, model_folder()), dict(os.environ)
+    project = write_project(tmp_path, model_folder())
     overrides = [f"trainer.backend={trainer}", f"engine.backend={engine}", *settings.split()]
     if transport != "cuda_ipc":  # which `auto` must choose
         overrides.append(f"refit.transport={transport}")
-    if transport == "collective":
-        overrides += [as_its_own_host(tmp_path, role) for role in ("trainer", "engine")]
-        env["NCCL_HOSTID"] = "controller"
-    assert_learned(project, train(project, *overrides, env=env), transport, gap=1)
+    assert_learned(project, train(project, *overrides), transport, gap=1)
     assert {row["refit/mode"] for row in rows(project, "metrics")} == {
         "streamed" if "streamed" in settings else "staged"
     }
@@ -78,3 +66,11 @@ def test_a_run_outlives_its_controller_its_trainer_and_its_engine(tmp_path, mode
     assert_each_step_and_task_once(project, tasks=7)
     first, *_, last = rows(project, "metrics")
     assert last["reward/mean"] > first["reward/mean"] + 0.3 and last["refit/transport"] == "cuda_ipc"
+
+
+def test_a_run_learns_with_two_ranks_on_one_gpu(tmp_path, model_folder, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
+    project = write_project(tmp_path, model_folder())
+    result = train(project, "trainer.ranks=2", "cluster.oversubscribe=true")
+    assert_learned(project, result, "cuda_ipc", gap=1)
+    assert "2 ranks on a GPU" in result.stdout

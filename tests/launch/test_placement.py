@@ -45,9 +45,37 @@ def test_colocated_replicas_start_on_the_trainers_gpus_and_get_most_of_each_if_i
     assert gpus_of(placement.replicas) == [[0, 1], [2, 3]] and 0.5 < placement.share(placement.replicas[0][0]) < 1
 
 
-def test_two_trainer_ranks_never_share_a_gpu():
-    with pytest.raises(InputError, match="needs 2 GPUs, and 1 can be seen"):
+def test_two_trainer_ranks_do_not_share_a_gpu_unasked():
+    with pytest.raises(InputError, match=r"needs 2 GPUs, and 1 can be seen.*cluster\.oversubscribe"):
         on_this_machine(1, ranks=2, replicas=1, tp=1)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "trainer", "expected", "most"),
+    [
+        (1, {"ranks": 2}, [0, 0], 2),
+        (1, {"tp": 2, "pp": 2}, [0, 0, 0, 0], 4),
+        (2, {"ranks": 3}, [0, 1, 0], 2),
+        (2, {"tp": 4}, [0, 1, 0, 1], 2),
+        (4, {"ranks": 2}, [0, 1], 1),
+    ],
+)
+def test_oversubscribed_ranks_go_round_the_gpus(gpus, trainer, expected, most):
+    placement = on_gpus([this_machine(gpus)], trainer=trainer, cluster={"oversubscribe": True})
+    assert gpus_of([placement.ranks]) == [[gpu] for gpu in expected] and placement.ranks_per_gpu == most
+
+
+@pytest.mark.parametrize(
+    ("nodes", "settings", "message"),
+    [
+        (NODES, {}, "is for one machine"),
+        ([this_machine(1)], {"engine": {"tp": 2}}, "not to a replica's"),
+        ([this_machine(0)], {}, "0 can be seen; lower it or set device=cpu$"),
+    ],
+)
+def test_what_cannot_be_oversubscribed_is_refused(nodes, settings, message):
+    with pytest.raises(InputError, match=message):
+        on_gpus(nodes, cluster={"oversubscribe": True}, **settings)
 
 
 @pytest.mark.parametrize(("gpus", "expected", "share"), [(8, [[4, 5]], 1), (4, [[0, 1]], 0.7 / 2)])

@@ -307,6 +307,9 @@ class ClusterConfig(Section):
     if the two have to share a GPU, and otherwise off."""
     gpu_memory_gib: Annotated[float, Field(gt=0, le=1e6)] | None = None
     """Sets how many GiB of each GPU the [memory plan](memory.md) may use. Default: what is free when the run starts."""
+    oversubscribe: bool = False
+    """Lets the trainer have more ranks than this machine has GPUs, to prove a layout
+    [on one card](clusters.md#several-ranks-on-one-gpu). The ranks then talk through sockets, which is slow."""
     restarts: NonNegativeInt = 3
     """Limits how many times each replica, and the trainer, is [restarted](recovery.md) after it is lost. Each count
     starts again after 20 steps without a loss."""

@@ -23,6 +23,7 @@ from pitstop.fleet.trainer_group import TrainerGroup
 from pitstop.launch.addresses import rendezvous
 from pitstop.launch.auth import user_token
 from pitstop.launch.commands import command, start_group
+from pitstop.launch.environment import as_its_own_host
 from pitstop.launch.placement import Assignment, threads_for
 from pitstop.models.huggingface import download_model
 from pitstop.models.same_model import check_same_model
@@ -134,7 +135,10 @@ class Deployment:
         made = command(name, getattr(config, role).python, getattr(self.plan, role).module, spec, self.token, threads)
         if config.algorithm.max_staleness:
             made = replace(made, env={**made.env, "OMP_WAIT_POLICY": "PASSIVE"})
-        stored = role != "teacher" and transports.find(config.refit.transport).stores
+        transport, placement = transports.find(config.refit.transport), self.plan.placement
+        if placement.ranks_per_gpu > 1 or (transport.needs_own_gpus and placement.overlaps):
+            made = replace(made, env={**made.env, **as_its_own_host(name)})
+        stored = role != "teacher" and transport.stores
         shares = [config.refit.folder or config.out] if stored else []
         return replace(made, node=assignment.node.address, reads=[spec.model], shares=shares)
 

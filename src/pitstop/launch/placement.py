@@ -51,6 +51,11 @@ class Placement:
         """Says whether an engine is on one of the trainer's GPUs."""
         return bool(set(_gpus(self.ranks)) & set(_gpus(itertools.chain(*self.replicas))))
 
+    @property
+    def ranks_per_gpu(self) -> int:
+        """Returns the most trainer ranks that are on one GPU. Only `cluster.oversubscribe` makes it more than 1."""
+        return max(Counter(_gpus(self.ranks)).values(), default=0)
+
     def share(self, assignment: Assignment) -> float:
         """Returns the part of each GPU's memory that a replica may use, which is 1 if it has them to itself."""
         servers, trainers = Counter(_gpus(self.servers)), Counter(_gpus(self.ranks))
@@ -71,6 +76,8 @@ def place(config: Config, nodes: Sequence[Node]) -> Placement:
     on_gpus = config.device == "cuda"
     if on_gpus and nodes[0].shared:
         _check_gpus(config, nodes[0].gpus)
+    if config.cluster.oversubscribe and not nodes[0].shared:
+        raise InputError("cluster.oversubscribe is for one machine; remove it, or set cluster.launcher = local")
     candidates = []
     for first in nodes:
         with suppress(_NoRoomError):
@@ -133,7 +140,7 @@ class _Slots:
 
 def _place_in_order(config: Config, nodes: Sequence[Node], home: Node) -> Placement:
     """Places the trainer, then the engines, then the teacher. `home` is the controller's node."""
-    on_gpus, colocate = config.device == "cuda", config.cluster.colocate
+    on_gpus, colocate = config.device == "cuda", bool(config.cluster.colocate)
     replica_count, teacher_count = _servers_to_start(config)
     slots = _Slots(on_gpus)
     # Tensor-parallel ranks talk the most, so they stay together as a replica's do. Whether tp divides the ranks is for
@@ -170,18 +177,24 @@ def _gpus(assignments: Iterable[Assignment]) -> list[tuple[Node, int]]:
 
 
 def _check_gpus(config: Config, gpus: int) -> None:
-    """Refuses what even a shared node cannot hold: two ranks of the trainer, or of one replica, on the same GPU."""
+    """Refuses what even a shared node cannot hold: two ranks of one replica on the same GPU.
+
+    The same goes for the trainer's ranks, unless the config allows it.
+    """
     replicas, teachers = _servers_to_start(config)
     needs = {
-        "trainer.ranks": config.trainer.ranks,
+        "trainer.ranks": 0 if config.cluster.oversubscribe and gpus else config.trainer.ranks,
         "engine.tp": config.engine.tp if replicas else 0,
         "teacher.tp": config.teacher.tp if teachers else 0,
     }
     for key, needed in needs.items():
         if needed > gpus:
-            raise InputError(
-                f"{key} = {needed} needs {needed} GPUs, and {gpus} can be seen; lower it or set device=cpu"
-            )
+            advice = "lower it or set device=cpu"
+            if gpus and key == "trainer.ranks":
+                advice += ", or let the ranks share GPUs with cluster.oversubscribe=true"
+            elif gpus and config.cluster.oversubscribe:
+                advice += ". cluster.oversubscribe applies to the trainer's ranks, and not to a replica's"
+            raise InputError(f"{key} = {needed} needs {needed} GPUs, and {gpus} can be seen; {advice}")
 
 
 def _shortage(config: Config, nodes: Sequence[Node]) -> str:

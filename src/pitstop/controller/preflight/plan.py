@@ -1,7 +1,6 @@
 """Checks a config against its data, model, backends and cluster, and makes the plan of the run."""
 
 import asyncio
-import os
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -121,11 +120,10 @@ def _plan(asked: Config, run: Callable[[Coroutine], Any], rewards: Sequence[Sour
     host = host_for(asked.engine.urls)
     config, placement = _placed(asked, launcher.nodes() or [this_machine(torch.cuda.device_count())], host)
     transport = transports.find(config.refit.transport)
-    # NCCL_HOSTID makes NCCL take processes for separate hosts, and so lets them share a GPU.
-    if transport.needs_own_gpus and placement.overlaps and "NCCL_HOSTID" not in os.environ:
+    if transport.needs_own_gpus and placement.overlaps and not config.cluster.oversubscribe:
         raise InputError(
             f"transport {config.refit.transport} cannot join two processes on one GPU, and here an engine shares one "
-            "with the trainer; use cuda_ipc"
+            "with the trainer; use cuda_ipc, or try it slowly with cluster.oversubscribe=true"
         )
     check_interpreter(config.trainer.python, "trainer.python", trainer.requires | transport.requires)
     if config.engine.urls and config.cluster.colocate:
