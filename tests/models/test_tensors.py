@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from pitstop.errors import InputError
 from pitstop.models.huggingface import load_model
-from pitstop.models.tensors import check_range, peaks_of, read_checkpoint, spare_tensors
+from pitstop.models.tensors import check_fits, check_range, peaks_of, read_checkpoint, spare_tensors
 from pitstop.refit import Publisher, Receiver
 from tests.support import sources
 from tests.support.models import random_model
@@ -115,3 +115,16 @@ def test_a_value_that_overflows_a_servers_dtype_is_refused_by_name(value, fits, 
     check_range(peaks, fits)
     with pytest.raises(InputError, match=f"^large would be infinite in its dtype, {overflows}"):
         check_range(peaks, overflows)
+
+
+def test_float16_is_refused_for_a_weight_past_its_range_but_not_for_a_tensor_that_nothing_loads(tied, tmp_path):
+    tied["model.layers.0.self_attn.masked_bias"] = torch.tensor(-1e9)
+    save_file(tied, tmp_path / "model.safetensors")
+    check_fits(tmp_path, "float16")
+    tied["model.norm.weight"][3] = -7e4
+    save_file(tied, tmp_path / "model.safetensors")
+    check_fits(tmp_path, "bfloat16")
+    with pytest.raises(
+        InputError, match=r"does not fit float16.*: model.norm.weight would be .* 70000. Use .* bfloat16"
+    ):
+        check_fits(tmp_path, "float16")

@@ -50,6 +50,10 @@ def backward(learner, device, budget=60, recompute=0.0):
     return {name: parameter.grad.full_tensor().cpu() for name, parameter in parameters if parameter.grad is not None}
 
 
+def flat(model):
+    return torch.nn.utils.parameters_to_vector(model.parameters()).detach().float()
+
+
 def saved_adapter(learner, folder, saved):
     learner.save(saved)
     dist.barrier()
@@ -97,7 +101,7 @@ def trains_saves_and_publishes_like_peft(folder, out, device, targets, expected,
     assert (settings["base_model_name_or_path"], settings["r"], settings["lora_alpha"]) == ("someone/base", 2, 6)
 
 
-def half_precision_has_float32_adapters_that_start_as_on_one_rank_and_rounds_once(folder, out, device):
+def half_precision_has_float32_adapters_that_start_as_on_one_rank_and_serves_a_small_update(folder, out, device):
     learner = learner_for(folder, device, "bfloat16")
     assert all((p.dtype == torch.float32) == p.requires_grad for p in learner._network.parameters())
     start = saved_adapter(learner, folder, f"{out}/half-start")
@@ -107,21 +111,24 @@ def half_precision_has_float32_adapters_that_start_as_on_one_rank_and_rounds_onc
     assert_same_bits(start.state_dict(), alone.state_dict())
 
     backward(learner, device)
-    learner.optim_step(LR)
-    adapted = saved_adapter(learner, folder, f"{out}/half")
-    for name, parameter in adapted.named_parameters():
-        if "lora_" not in name:
-            parameter.data = parameter.data.bfloat16().float()
-    expected, actual = adapted.merge_and_unload().bfloat16().state_dict(), load(f"{out}/half").bfloat16().state_dict()
-    # The order of a float32 sum can tip a rare weight the other way.
-    assert sum((actual[name] != tensor).sum() for name, tensor in expected.items()) < 10
+    learner.optim_step(LR / 1000)
+    adapted, rounded = saved_adapter(learner, folder, f"{out}/half"), load(folder).bfloat16().float()
+    update = flat(adapted.merge_and_unload()) - flat(load(folder))
+
+    def share_in(weights):
+        return ((weights - flat(rounded)) @ update / (update @ update)).item()
+
+    assert share_in((flat(rounded) + update).bfloat16().float()) < 0.5
+    saved = flat(load(f"{out}/half"))
+    assert share_in(saved) == pytest.approx(1, abs=0.15)
+    torch.testing.assert_close(saved, flat(rounded) + update, rtol=2**-6, atol=1e-7)
 
 
 def check(out, device, folder, case):
     if case:
         trains_saves_and_publishes_like_peft(folder, out, device, *case)
     else:
-        half_precision_has_float32_adapters_that_start_as_on_one_rank_and_rounds_once(folder, out, device)
+        half_precision_has_float32_adapters_that_start_as_on_one_rank_and_serves_a_small_update(folder, out, device)
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Reads a checkpoint for `pitstop push`, as engines expect its tensors, and checks that they are safe to serve."""
+"""Reads a checkpoint's tensors as engines expect them, and checks that they are safe to serve."""
 
 import math
 import re
@@ -10,7 +10,7 @@ import torch
 
 from pitstop.errors import InputError
 from pitstop.models.huggingface import download_model, weight_files
-from pitstop.models.storage import map_file
+from pitstop.models.storage import map_file, stored_tensors
 from pitstop.refit.errors import listing
 from pitstop.refit.model.huggingface import destinations, names_among
 
@@ -49,11 +49,7 @@ def spare_tensors(folder: Path, names: Collection[str]) -> set[str]:
 
 def peaks_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, float]:
     """Returns each tensor's largest magnitude. Raises if one has a NaN or an infinity, which would ruin a server."""
-    peaks = {}
-    for name, tensor in tensors.items():
-        if tensor.is_floating_point() and tensor.numel():
-            least, most = torch.aminmax(tensor.float() if tensor.itemsize == 1 else tensor)  # both keep a NaN
-            peaks[name] = max(-least.item(), most.item())
+    peaks = {name: _peak(tensor) for name, tensor in tensors.items() if tensor.is_floating_point() and tensor.numel()}
     if bad := [name for name, peak in peaks.items() if not math.isfinite(peak)]:
         raise InputError(f"the checkpoint has a NaN or an infinity in {listing(bad)}; no server was changed")
     return peaks
@@ -68,6 +64,29 @@ def check_range(peaks: Mapping[str, float], dtype: str) -> None:
         raise InputError(
             f"{listing(bad)} would be infinite in its dtype, {dtype}: the checkpoint has a value of {peaks[bad[0]]:g}"
         )
+
+
+def check_fits(folder: Path, dtype: str) -> None:
+    """Refuses float16 for a model with a weight that would be infinite in it. That reads all of the model's files."""
+    if dtype != "float16":
+        return
+    most = torch.finfo(torch.float16).max
+    peaks = {
+        name: _peak(tensor)
+        for name, tensor in stored_tensors(folder).items()
+        if tensor.dtype in (torch.bfloat16, torch.float32, torch.float64) and tensor.numel()
+    }
+    large = {name for name, peak in peaks.items() if peak > most}
+    if large and (loaded := sorted(large - spare_tensors(folder, peaks))):  # some store a mask of -1e9
+        raise InputError(
+            f"the model in {folder} does not fit float16, whose largest value is {most:g}: {listing(loaded)} would be "
+            f"infinite, with a value of {peaks[loaded[0]]:g}. Use the dtype bfloat16 or float32"
+        )
+
+
+def _peak(tensor: torch.Tensor) -> float:
+    least, most = torch.aminmax(tensor.float() if tensor.itemsize == 1 else tensor)  # both keep a NaN
+    return max(-least.item(), most.item())
 
 
 def _with_prefix(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

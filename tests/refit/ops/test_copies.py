@@ -10,11 +10,16 @@ from tests.support.tensors import bits
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("source_dtype", "dtype"),
-    [(torch.float32, torch.bfloat16), (torch.float32, torch.float32), (torch.bfloat16, torch.float32)],
+    [
+        (torch.float32, torch.bfloat16),
+        (torch.float32, torch.float16),
+        (torch.float32, torch.float32),
+        (torch.bfloat16, torch.float32),
+    ],
 )
 def test_batched_copies_give_torchs_bits_and_touch_nothing_else(device, source_dtype, dtype):
     source = torch.randn(3_000_000, device=device).to(source_dtype)
-    source[:6] = torch.tensor([torch.inf, -0.0, 1e-40, 3.4e38, 1 + 2**-8, 1 + 3 * 2**-8])
+    source[:8] = torch.tensor([torch.inf, -0.0, 1e-40, 3.4e38, 1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 1e-6])
     target = torch.ones_like(source, dtype=dtype)
     expected = target.clone()
     cuts = [slice(0, 8), slice(16, 32784), slice(32800, 32803), slice(32809, 32825), slice(40_000, 2_700_008)]

@@ -19,6 +19,11 @@ def check_temperature(temperature: float) -> None:
         raise InputError(f"temperature is {temperature:g}; use 0 for greedy sampling, or {allowed}")
 
 
+def not_finite(dtype: torch.dtype) -> WorkerError:
+    cause = "; its activations may be too large for float16, so try bfloat16" if dtype == torch.float16 else ""
+    return WorkerError(f"the model's logits are not finite{cause}")
+
+
 def sample(
     logits: torch.Tensor,  # [rows, vocabulary]
     temperatures: Sequence[float],
@@ -43,7 +48,7 @@ def sample(
         tokens = tokens.where(temperature > 0, logits.argmax(-1, keepdim=True))
     logprobs = probs.gather(-1, tokens)[:, 0].log().tolist()
     if not all(map(math.isfinite, logprobs)):
-        raise WorkerError("the model's logits are not finite")
+        raise not_finite(logits.dtype)
     return tokens[:, 0].tolist(), logprobs
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from pitstop.engines.serving.model import Runner, check_tokens
-from pitstop.errors import WorkerError
+from pitstop.engines.serving.sampling import not_finite
 from pitstop.protocols import ScoreRequest
 
 CHUNK_LOGITS = 1 << 26  # 256 MiB in float32
@@ -42,5 +42,5 @@ def _score(
         on_pass()
     scores = [row[: len(tokens)] for row, tokens in zip(torch.cat(parts, 1).cpu(), continuations, strict=True)]
     if not all(row.isfinite().all() for row in scores):
-        raise WorkerError("the model's logits are not finite")
+        raise not_finite(logits.dtype)
     return [row.numpy() for row in scores]

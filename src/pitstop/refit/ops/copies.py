@@ -58,7 +58,7 @@ def _copier(to: torch.Tensor, of: torch.Tensor) -> Callable[[Batch], Callable[[]
         return _by_torch
     if to.is_cpu:
         return _as_bytes if to.dtype == of.dtype and to.nbytes < _SMALL else _by_torch
-    suits = to.dtype == of.dtype or (of.dtype, to.dtype) == (torch.float32, torch.bfloat16)
+    suits = to.dtype == of.dtype or (of.dtype == torch.float32 and to.dtype in (torch.bfloat16, torch.float16))
     aligned = not (to.data_ptr() | of.data_ptr() | to.nbytes) % 16
     return _by_kernel if suits and aligned and kernels_for(to.device) else _by_torch
 

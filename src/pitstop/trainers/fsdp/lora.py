@@ -15,7 +15,9 @@ from transformers.pytorch_utils import Conv1D
 
 from pitstop.config.schema import Config
 from pitstop.models.huggingface import without_parameters
+from pitstop.refit.layout.shards import Shard
 from pitstop.refit.model.inventory import local_box, local_tensor
+from pitstop.trainers.dither import dither
 from pitstop.trainers.fsdp.lora_targets import find_targets
 
 _ADAPTER = "default"  # peft's name for a model's first
@@ -69,7 +71,9 @@ class Lora:
             base = self._bases[name]
             rows = local_box(name, base)
             change = left[rows.start[0] : rows.stop[0]] @ right * layer.scaling[_ADAPTER]
-            local_tensor(self.merged.get_submodule(name).weight).copy_(change.add_(local_tensor(base)))
+            precise = local_tensor(base).float()
+            dither([Shard(name, rows, precise)], base.dtype)  # or rounding the sum would undo most of a small change
+            local_tensor(self.merged.get_submodule(name).weight).copy_(change.add_(precise))
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:

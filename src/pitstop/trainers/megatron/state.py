@@ -30,24 +30,31 @@ class OptimizerState:
         if not self.steps:
             self._start_adam()
         found = Inventory([Shard("steps", Box.whole((1,)), self.steps)], {"steps": (1,)})
-        for part in self._parts:
-            for parameter, (group, place) in part.model_param_group_index_map.items():
-                master = part.optimizer.param_groups[group]["params"][place]
-                flat = {"weight": master.detach()} | {kind: part.optimizer.state[master][kind] for kind in _MOMENTS}
-                held, width = part._get_model_param_range_map(parameter)["param"], parameter.shape[1:].numel()
-                for rows in self._row_ranges[parameter]:
-                    for first, box in _boxes(rows, width, held.start, held.end):
-                        for kind, data in flat.items():
-                            view = data.narrow(0, first - held.start, box.numel).view(box.shape)
-                            found.shards.append(Shard(f"{kind}/{rows.name}", box, view))
-                            found.shapes[f"{kind}/{rows.name}"] = rows.shape
+        for kind in ("weight", *_MOMENTS):
+            for rows, box, view in self._views(kind):
+                found.shards.append(Shard(f"{kind}/{rows.name}", box, view))
+                found.shapes[f"{kind}/{rows.name}"] = rows.shape
         return found
+
+    def masters(self) -> list[Shard]:
+        return [Shard(rows.name, box, view) for rows, box, view in self._views("weight")]
 
     def restored(self) -> None:
         """Gives Adam the count of steps, and the model this rank's part of the weights."""
         self._count_steps()
         for part in self._parts:
             part._copy_main_params_to_model_params()
+
+    def _views(self, kind: str) -> Iterator[tuple[RowRange, Box, torch.Tensor]]:
+        """Yields this rank's boxes of the master weights, or of one of Adam's moments."""
+        for part in self._parts:
+            for parameter, (group, place) in part.model_param_group_index_map.items():
+                master = part.optimizer.param_groups[group]["params"][place]
+                flat = master.detach() if kind == "weight" else part.optimizer.state[master][kind]
+                held, width = part._get_model_param_range_map(parameter)["param"], parameter.shape[1:].numel()
+                for rows in self._row_ranges[parameter]:
+                    for first, box in _boxes(rows, width, held.start, held.end):
+                        yield rows, box, flat.narrow(0, first - held.start, box.numel).view(box.shape)
 
     def _start_adam(self) -> None:
         for part in self._parts:
