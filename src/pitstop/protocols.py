@@ -208,6 +208,14 @@ class TrainerBackend(Protocol):
         """Raises InputError for a model or a layout that this trainer cannot run."""
 
 
+@dataclass(frozen=True)
+class Scaling:
+    """Describes the loss scaling of one update in float16."""
+
+    loss_scale: float
+    repeats: int  # how many times the gradient overflowed, and was computed again with a lower scale
+
+
 class Trainer(Protocol):
     """Calls all ranks of a trainer as one."""
 
@@ -233,6 +241,9 @@ class Trainer(Protocol):
         If the gradient, a loss or an output since the last update was not finite, it drops the gradient, changes
         nothing else, and returns NaN.
         """
+
+    def scaling(self, role: Role) -> Scaling:
+        """Describes that model's last `optim_step`. It is asked only in float16."""
 
     async def publish(self, version: int) -> None:
         """Offers the policy's current weights to the engines as that version."""

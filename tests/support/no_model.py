@@ -61,10 +61,10 @@ class NoModelLearner:
             self._gradient += torch.autograd.grad(loss(leaf), leaf)[0].sum()
         return outputs if self.place.has_outputs else []
 
-    def optim_step(self, lr):
+    def optim_step(self, lr, loss_scale=1.0):
         total, self._gradient = self._gradient, torch.zeros_like(self._gradient)
         dist.all_reduce(total)
-        return abs(total.item()) / self._copies
+        return abs(total.item()) / self._copies / loss_scale
 
     def _outputs(self, batch):
         outputs = logprobs_at(batch.targets) / batch.temperature

@@ -108,7 +108,7 @@ def half_precision_has_float32_adapters_that_start_as_on_one_rank_and_serves_a_s
     base = load(folder)
     torch.manual_seed(0)
     alone = peft.get_peft_model(base, dataclasses.replace(start.peft_config["default"], base_model_name_or_path=None))
-    assert_same_bits(start.state_dict(), alone.state_dict())
+    assert_same_bits(start.bfloat16().state_dict(), alone.bfloat16().state_dict())
 
     backward(learner, device)
     learner.optim_step(LR / 1000)

@@ -156,7 +156,7 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 lets the OS choose.")] = 0,
     device: Literal["auto", "cpu", "cuda"] = "auto",
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto",
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
     logs: Annotated[Path | None, typer.Option(help="A folder in which to keep the engine's log.")] = None,
 ) -> None:
     """Serve a model whose weights `pitstop push` can replace, until Ctrl-C."""

@@ -19,6 +19,7 @@ from pitstop.launch.interpreters import check_interpreter
 from pitstop.launch.local import LocalLauncher
 from pitstop.launch.placement import Assignment, this_machine, threads_for
 from pitstop.models.huggingface import download_model, inspect_model
+from pitstop.models.tensors import check_fits
 from pitstop.protocols import Command, EngineSpec
 
 
@@ -32,8 +33,10 @@ def serve(
     token = user_token(create=True)
     engine.check(settings, inspect_model(model).config)
     gpus = _gpus(device, settings.tp)
+    folder = download_model(model)
+    check_fits(Path(folder), dtype)
     spec = EngineSpec(
-        model=download_model(model),
+        model=folder,
         dtype=dtype if dtype != "auto" else "bfloat16" if gpus else "float32",
         tp=settings.tp,
         gpus=gpus,

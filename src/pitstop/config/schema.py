@@ -341,9 +341,10 @@ class Config(Section):
     to the run's folder."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Chooses whether the trainer and the engines run on CPUs or on GPUs. `auto` takes `cuda` if there is a GPU."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """Sets the precision in which the trainer and the engines compute, and in which the model is saved. `auto` is
-    `float32` on a CPU and `bfloat16` on a GPU. The trainer's master weights are always float32."""
+    `float32` on a CPU and `bfloat16` on a GPU. The trainer's master weights are always float32. `float16`
+    [scales the loss](precision.md#float16)."""
     data: DataConfig
     reward: RewardConfig = RewardConfig()
     rollout: RolloutConfig = RolloutConfig()

@@ -27,6 +27,7 @@ from pitstop.launch.environment import as_its_own_host
 from pitstop.launch.placement import Assignment, threads_for
 from pitstop.models.huggingface import download_model
 from pitstop.models.same_model import check_same_model
+from pitstop.models.tensors import check_fits
 from pitstop.protocols import Command, EngineSpec, Launcher, Process, TrainerSpec
 from pitstop.refit import transports
 from pitstop.refit.net.hosts import LOOPBACK
@@ -39,6 +40,9 @@ async def deploy(plan: Plan, logs: Path) -> AsyncIterator["Deployment"]:
     """Downloads the models and reserves the nodes. Leaving ends every worker that the deployment has started."""
     names = [plan.config.model, plan.config.teacher.model if plan.placement.teachers else None]
     folders = {name: download_model(name) for name in names if name}
+    for name, folder in folders.items():
+        if folder != name:  # the plan has checked the models that needed no download
+            check_fits(Path(folder), plan.config.dtype)
     token = os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(16)
     with ExitStack() as rendezvous_stack:
         async with plan.launcher(logs) as launcher, rpc.session() as session:

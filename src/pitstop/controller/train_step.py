@@ -17,7 +17,7 @@ from pitstop.algorithms.registry import algorithm_of, loss_of, roles_of, with_lo
 from pitstop.config.schema import Config
 from pitstop.controller.logprob_check import Gap, LogprobCheck, check_versions
 from pitstop.errors import InputError, PitstopError
-from pitstop.protocols import LossSpec, Role, Trainer
+from pitstop.protocols import LossSpec, Role, Scaling, Trainer
 from pitstop.rollout.episode import Group
 from pitstop.tasks.episode import Episode
 from pitstop.trajectory import Example
@@ -59,6 +59,7 @@ class TrainStep:
         self._trainer, self._logprob_check = trainer, logprob_check
         self._gap: Gap | None = None
         self._lr: float | None = None
+        self._scalings: list[tuple[Role, Scaling]] = []  # of each update in float16
 
     @property
     def groups(self) -> list[Group]:
@@ -157,6 +158,8 @@ class TrainStep:
         self.moved = had_moved or math.isfinite(norm)
         self.has_gradient.remove(model)
         self.norms[model].append(norm)
+        if self.config.dtype == "float16":
+            self._scalings.append((model, self._trainer.scaling(model)))
         if model == "policy":
             self._lr = lr
         return norm
@@ -171,6 +174,11 @@ class TrainStep:
         metrics = {
             "grad_norm": statistics.fmean(applied) if applied else None,
             "updates/skipped": sum(not math.isfinite(norm) for norms in self.norms.values() for norm in norms),
+            "updates/repeated": sum(each.repeats for _, each in self._scalings) if self._scalings else None,
+            **{
+                "value/loss_scale" if role == "value" else "loss_scale": each.loss_scale
+                for role, each in self._scalings
+            },
             "lr": self._lr,
             "logprob_gap/max": None if self._gap is None else self._gap.max,
             "logprob_gap/mean": None if self._gap is None else self._gap.mean,
@@ -282,6 +290,8 @@ class SkippedSteps:
         advice = f"run the command again with a lower {keys}"
         if "policy" in roles and (loss := self._config.algorithm.loss):
             advice = f"mend any division by zero, logarithm of zero or overflow in {loss}, or {advice}"
+        if self._config.dtype == "float16":
+            advice += ". If the model's activations are too large for float16, start a new run with dtype = bfloat16"
         raise NotFiniteError(
             f"for {MAX_SKIPPED_STEPS} steps in a row, the gradient, loss or outputs of the {models} were not finite. "
             f"None of those updates was applied. To go on with the next prompts, {advice}. If the weights had already "

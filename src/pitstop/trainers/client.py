@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 import logging
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,9 +18,10 @@ from pitstop.algorithms.objective import reads_reference, reads_sampling_logprob
 from pitstop.concurrency import together
 from pitstop.config.schema import TrainerConfig
 from pitstop.errors import InputError, WorkerError
-from pitstop.protocols import LossSpec, Role
+from pitstop.protocols import LossSpec, Role, Scaling
 from pitstop.rpc import Client, Empty
 from pitstop.trainers.activations import Budget
+from pitstop.trainers.loss_scale import LossScale, read_scales, write_scales
 from pitstop.trainers.messages import (
     OUT_OF_MEMORY,
     Enqueue,
@@ -61,7 +64,8 @@ class _Pass:
 class TrainerClient:
     """Packs each batch into micro-batches, streams every rank its share, and puts the outputs back in order.
 
-    If a trainer of one rank runs out of memory, it halves the budget and computes the gradient again.
+    If a trainer of one rank runs out of memory, it halves the budget and computes the gradient again. If a gradient
+    overflows float16, it lowers the loss scale and does the same.
     """
 
     def __init__(self, clients: Sequence[Client], config: TrainerConfig, budget: Budget | None = None) -> None:
@@ -69,6 +73,10 @@ class TrainerClient:
         self._clients, self._config = clients, config
         self._budget = budget or Budget.of(config)
         self._in_gradient: list[_Pass] = []  # the passes that no `optim_step` has followed yet
+        self._spoiled: set[Role] = set()  # the models whose gradient no loss scale would mend
+        self._scales: dict[Role, LossScale] = defaultdict(LossScale)  # in float16 only
+        self._scalings: dict[Role, Scaling] = {}
+        self._unwritten: tuple[dict[Role, LossScale], Path] | None = None  # the scales of a checkpoint, and its folder
         self._infos: list[Info] = []
         self._calls = itertools.count()
         self._one_batch = asyncio.Lock()  # a rank holds the micro-batches of one call
@@ -92,11 +100,29 @@ class TrainerClient:
             if len({getattr(example, name) is None for example in examples}) > 1:
                 raise InputError(f"some of a batch's examples have `{name}`, and others do not")
         parts = [_trimmed(part, loss, role) for example in examples for part in example.by_segment()]
-        return _by_example(examples, await self._run(_Pass(parts, role, loss.temperature, loss)))
+        try:
+            return _by_example(examples, await self._run(_Pass(parts, role, loss.temperature, loss)))
+        except BaseException:  # the gradient may hold a pass that would not be repeated
+            self._spoiled.add(role)
+            raise
 
     async def optim_step(self, lr: float, role: Role = "policy") -> float:
-        self._in_gradient = [each for each in self._in_gradient if each.role != role]
-        return (await self._each("/optim_step", OptimStep(lr, role), float))[0]
+        passes, first = [each for each in self._in_gradient if each.role == role], self._scales[role]
+        norm, repeats = await self._step_once(lr, role), 0
+        if await self._scales_loss():
+            while not math.isfinite(norm) and role not in self._spoiled and (lower := self._scales[role].lowered()):
+                self._scales[role], repeats = lower, repeats + 1
+                for each in passes:
+                    await self._run(each)
+                norm = await self._step_once(lr, role)
+            self._scalings[role] = Scaling(self._scales[role].value, repeats)
+            # If no scale has helped, the scale was not the cause.
+            self._scales[role] = self._scales[role].after(norm) if math.isfinite(norm) else first
+        self._spoiled.discard(role)
+        return norm
+
+    def scaling(self, role: Role) -> Scaling:
+        return self._scalings[role]
 
     async def publish(self, version: int) -> None:
         await self._each("/publish", Publish(version), Empty)
@@ -106,16 +132,32 @@ class TrainerClient:
 
     async def checkpoint(self, folder: Path) -> None:
         await self._each("/checkpoint", Folder(str(folder)), Empty)
+        self._unwritten = (dict(self._scales), folder) if await self._scales_loss() else None
 
     async def checkpointed(self) -> None:
         await self._each("/checkpointed", Empty(), Empty)
+        unwritten, self._unwritten = self._unwritten, None
+        if unwritten:
+            write_scales(*unwritten)
 
     async def restore(self, folder: Path) -> None:
         await self._each("/restore", Folder(str(folder)), Empty)
+        if await self._scales_loss():
+            self._scales = defaultdict(LossScale, read_scales(folder))
 
     async def _described(self) -> list[Info]:
         self._infos = self._infos or await self._each("/info", Empty(), Info)
         return self._infos
+
+    async def _scales_loss(self) -> bool:
+        return (await self._described())[0].scales_loss
+
+    async def _loss_scale(self, role: Role) -> float:
+        return self._scales[role].value if await self._scales_loss() else 1.0
+
+    async def _step_once(self, lr: float, role: Role) -> float:
+        self._in_gradient = [each for each in self._in_gradient if each.role != role]
+        return (await self._each("/optim_step", OptimStep(lr, role, await self._loss_scale(role)), float))[0]
 
     async def _run(self, asked: _Pass) -> list[np.ndarray]:
         """Runs a pass and returns its outputs. After memory has run out, the earlier passes of the gradient run too."""
@@ -153,9 +195,10 @@ class TrainerClient:
         )
         if asked.loss:
             recompute = [self._budget.recompute(*size) for size in sizes]
-            passed = await self._each(
-                "/forward_backward", ForwardBackward(call, asked.role, asked.loss, recompute), Passed
-            )
+            request = ForwardBackward(call, asked.role, asked.loss, recompute, await self._loss_scale(asked.role))
+            passed = await self._each("/forward_backward", request, Passed)
+            if not all(each.finite for each in passed):
+                self._spoiled.add(asked.role)
         else:
             passed = await self._each("/forward", Forward(call, asked.role, asked.temperature), Passed)
         if passed[0].out_of_memory:

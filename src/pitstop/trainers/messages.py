@@ -31,6 +31,7 @@ class Info(msgspec.Struct):
     address: str  # the publisher's
     packing: Packing
     place: Place
+    scales_loss: bool = False  # as float16 needs
 
 
 class Enqueue(msgspec.Struct):
@@ -55,12 +56,14 @@ class ForwardBackward(msgspec.Struct):
     role: Role
     loss: LossSpec
     recompute: list[float]  # `MicroBatch.recompute` for each micro-batch in turn, which is the same on every rank
+    loss_scale: float = 1.0  # multiplies the loss
 
 
 class Passed(msgspec.Struct):
     """Answers `Forward` and `ForwardBackward`."""
 
     out_of_memory: bool = False  # if so, the rank has dropped the gradients of all its models, and can go on
+    finite: bool = True  # the gradient of this rank's loss, where it enters the model
 
 
 class Fetch(msgspec.Struct):
@@ -76,6 +79,7 @@ class OptimStep(msgspec.Struct):
 
     lr: float
     role: Role
+    loss_scale: float = 1.0  # of the passes that made the gradient
 
 
 class Publish(msgspec.Struct):

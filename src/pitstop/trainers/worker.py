@@ -68,8 +68,11 @@ class Learner(Stateful, Protocol):
     def forward_backward(self, micro_batches: Sequence[MicroBatch], losses: Sequence[Loss]) -> list[torch.Tensor]:
         """Adds the gradient of the sum, over all ranks' micro-batches, of each one's loss of its output."""
 
-    def optim_step(self, lr: float) -> float:
-        """Returns the gradient's norm. If that is not finite, it drops the gradient and changes nothing else."""
+    def optim_step(self, lr: float, loss_scale: float = 1.0) -> float:
+        """Divides the gradient by `loss_scale`, clips and applies it, and returns its norm before clipping.
+
+        If that is not finite, it drops the gradient and changes nothing else.
+        """
 
     def drop_gradient(self) -> None:
         """Drops the gradient, and all that a pass which failed halfway has left. Only a lone rank is asked."""
@@ -120,7 +123,7 @@ class TrainerWorker:
 
     async def info(self, request: Empty) -> Info:
         policy = self._learners["policy"]
-        return Info(self._publisher.address, policy.packing, policy.place)
+        return Info(self._publisher.address, policy.packing, policy.place, self._config.dtype == "float16")
 
     async def enqueue(self, request: Enqueue) -> Empty:
         if request.call > self._call.number:
@@ -146,7 +149,7 @@ class TrainerWorker:
         return outputs[request.start : request.stop]
 
     async def optim_step(self, request: OptimStep) -> float:
-        return await self._on_thread(self._learner(request.role).optim_step, request.lr)
+        return await self._on_thread(self._learner(request.role).optim_step, request.lr, request.loss_scale)
 
     async def publish(self, request: Publish) -> Empty:
         await self._on_thread(self._publisher.publish, request.version)
@@ -229,10 +232,13 @@ class TrainerWorker:
         objective = self._objective(request.loss)
         loss = objective.value if request.role == "value" else objective.policy
         errors: list[InputError] = []
+        finite: list[torch.Tensor] = []
 
         def loss_of(examples: list[Example], output: torch.Tensor) -> torch.Tensor:
+            if self._config.dtype == "float16":
+                output.register_hook(lambda gradient: finite.append(gradient.isfinite().all()))
             try:
-                return loss(examples, output)
+                return loss(examples, output) * request.loss_scale
             except InputError as error:  # of the user's loss; the other ranks need this one to finish the pass
                 errors.append(error)
                 return output.sum() * torch.nan
@@ -242,7 +248,7 @@ class TrainerWorker:
         passed = self._run(model, call, request.loss.temperature, request.recompute)
         if errors:
             raise errors[0]
-        return passed
+        return Passed(passed.out_of_memory, finite=all(finite))
 
     def _run(
         self,

@@ -24,6 +24,7 @@ from pitstop.launch.addresses import host_for
 from pitstop.launch.interpreters import check_interpreter
 from pitstop.launch.placement import Placement, place, this_machine
 from pitstop.models.huggingface import ModelInfo, inspect_model
+from pitstop.models.tensors import check_fits
 from pitstop.protocols import Engine, Launcher, Node, TrainerBackend
 from pitstop.refit import RefitError, transports
 from pitstop.refit.net.hosts import is_loopback
@@ -134,6 +135,9 @@ def _plan(asked: Config, run: Callable[[Coroutine], Any], rewards: Sequence[Sour
     trainer.check(config.trainer, model.config)
     engine.check(config.engine, model.config)
     teacher, teachers_context = checked_teacher(config, model)
+    for name in (config.model, config.teacher.model if placement.teachers else None):
+        if name and Path(name).is_dir():
+            check_fits(Path(name), config.dtype)
     check_spans(engine, placement.replicas, "engine")
     check_spans(teacher, placement.teachers, "teacher")
     workers = run(WorkerPlan.of(config, model))

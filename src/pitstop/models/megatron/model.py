@@ -96,6 +96,7 @@ def _config(model: Architecture, dtype: torch.dtype, transformer_engine: bool) -
         params_dtype=dtype,
         pipeline_dtype=dtype,
         bf16=dtype == torch.bfloat16,
+        fp16=dtype == torch.float16,
         perform_initialization=False,
         transformer_impl="transformer_engine" if transformer_engine else "local",
         tensor_model_parallel_size=parallel_state.get_tensor_model_parallel_world_size(),

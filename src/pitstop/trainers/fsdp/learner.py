@@ -20,6 +20,7 @@ from pitstop.refit.model.inventory import Inventory, StateDictView, Weights, loc
 from pitstop.trainers import worker
 from pitstop.trainers.checkpoint import Export
 from pitstop.trainers.compiled import runs_compiled
+from pitstop.trainers.dither import dither
 from pitstop.trainers.fsdp.policy import Critic, Policy
 from pitstop.trainers.fsdp.prefix_sharing import share_prefixes
 from pitstop.trainers.fsdp.saving import Saver
@@ -75,6 +76,8 @@ class FsdpLearner:
             weight_decay=config.trainer.weight_decay,
             fused=True,
         )
+        trained = {name: master for name, master in self._masters.items() if master.requires_grad}
+        dither([Shard(name, local_box(name, each), local_tensor(each)) for name, each in trained.items()], self._dtype)
 
     def forward(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
         with torch.no_grad():
@@ -102,7 +105,10 @@ class FsdpLearner:
             outputs.append(output.detach())
         return outputs
 
-    def optim_step(self, lr: float) -> float:
+    def optim_step(self, lr: float, loss_scale: float = 1.0) -> float:
+        for master in self._masters.values():
+            if loss_scale != 1 and master.grad is not None:
+                local_tensor(master.grad).div_(loss_scale)
         norm = _whole(nn.utils.clip_grad_norm_(self._masters.values(), self._max_grad_norm)).item()
         if math.isfinite(norm):  # every rank has the same norm
             for group in self._optimizer.param_groups:

@@ -29,6 +29,7 @@ from pitstop.refit.model.inventory import Inventory, Weights
 from pitstop.trainers import worker
 from pitstop.trainers.checkpoint import Export, copied_to_host
 from pitstop.trainers.compiled import runs_compiled
+from pitstop.trainers.dither import dither
 from pitstop.trainers.layers import Layers
 from pitstop.trainers.megatron.head import LogprobHead, ValueHead
 from pitstop.trainers.megatron.prefix_sharing import LayoutAttention, run_shared
@@ -88,7 +89,7 @@ class MegatronLearner:
             adam_beta2=trainer.betas[1],
             weight_decay=trainer.weight_decay,
             clip_grad=trainer.max_grad_norm,
-            bf16=gpt.config.bf16,
+            bf16=gpt.config.bf16,  # and never `fp16`, with which Megatron would keep a loss scale of its own
             params_dtype=self._dtype,
             use_distributed_optimizer=True,
         )
@@ -97,6 +98,7 @@ class MegatronLearner:
         for group in self._optimizer.param_groups:  # without Transformer Engine or Apex it is torch's Adam, unfused
             group["fused"] = True
         self._state = OptimizerState(self._optimizer, row_ranges)
+        dither(self._state.masters(), self._dtype)
 
     def forward(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
         with torch.no_grad():
@@ -108,11 +110,13 @@ class MegatronLearner:
         self._has_gradient = True
         return self._run(micro_batches, losses, forward_only=False)
 
-    def optim_step(self, lr: float) -> float:
+    def optim_step(self, lr: float, loss_scale: float = 1.0) -> float:
+        if loss_scale != 1:
+            self._model.scale_gradients(1 / loss_scale)
         finalize_model_grads([self._model])  # here, because a gradient that has been scattered cannot be added to
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        # Megatron's step looks for values that are not finite only in float16. The norm is the same on every rank.
+        # Megatron's step looks for values that are not finite only if it scales the loss. The norm is every rank's.
         self._optimizer.prepare_grads()
         norm = float(self._optimizer.get_grad_norm())
         if math.isfinite(norm):
