@@ -123,6 +123,19 @@ class Deployment:
 
         return ManagedReplica(await connect(), await_return)
 
+    async def start_module(
+        self, name: str, role: str, module: str, assignment: Assignment, timeout_s: float
+    ) -> Process:
+        """Starts another module where a worker of that role would run, with its interpreter and its variables.
+
+        The module is given an EngineSpec, which names its address and its GPUs.
+        """
+        config = self.plan.config
+        spec = EngineSpec(model="", dtype=config.dtype, gpus=assignment.gpus, host=await self._host(assignment))
+        made = self._command(name, role, spec, assignment, [assignment])
+        argv = [module if word == getattr(self.plan, role).module else word for word in made.argv]
+        return await self.launcher.start(replace(made, argv=argv), timeout_s)
+
     async def _host(self, assignment: Assignment) -> str:
         address = await self.launcher.address(assignment.node.address)
         return address if self.plan.placement.remote else LOOPBACK
