@@ -67,6 +67,18 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def rehearse(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Take three steps of the run on a tiny random model, and time the transports. Leaves the run's folder alone."""
+    with forgiving_streams(), reported():
+        from pitstop.config.load import load_config
+
+        asked = load_config(config, overrides or [])
+        from pitstop.cli.rehearse import rehearse
+
+        rehearse(asked)
+
+
+@app.command()
 def data(source: Tasks, overrides: Overrides = None) -> None:
     """Print the tasks as they are understood, in JSON Lines."""
     with reported():

@@ -1,0 +1,101 @@
+"""Turns a run's config into its rehearsal's, and says what that changes."""
+
+import math
+import random
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pitstop.algorithms.registry import algorithm_of
+from pitstop.config.schema import Config, EngineConfig, Section, TrainerConfig
+
+S = TypeVar("S", bound=Section)
+STEPS = 3
+_PROMPTS, _SAMPLES, _REPLY_TOKENS, _TURNS = 4, 8, 32, 4
+_LR = 1e-3  # so that one update changes weights in bfloat16 too
+_TIMEOUT_S = 600.0
+
+
+async def tie_breaker(completion: str) -> float:
+    """Is one more reward. A random model's replies all score the same, and a tied group never reaches the trainer."""
+    return random.SystemRandom().random()
+
+
+def ways_of(config: Config) -> int:
+    """Returns a number that every kind of parallelism of the policy divides."""
+    return math.lcm(config.trainer.tp, config.trainer.pp, config.trainer.ep, config.engine.tp)
+
+
+def rehearsal_config(real: Config, folder: Path, published: Path | None) -> Config:
+    """Returns a config that writes only into those folders, and takes its models from `folder`.
+
+    `real` is the config of the real run's plan, so that what was chosen for the real size is what gets rehearsed.
+    """
+    samples, tokens = min(real.rollout.samples, _SAMPLES), min(real.rollout.max_tokens, _REPLY_TOKENS)
+    mini_batches = min(real.algorithm.mini_batches, 2)
+    # Every replica gets a prompt, and every rank a sequence in each update.
+    busy = max(real.engine.replicas, real.teacher.replicas, mini_batches * math.ceil(real.trainer.ranks / samples))
+    overlong = real.algorithm.overlong_tokens
+    reward = real.reward
+    if not algorithm_of(real).teacher:
+        functions = [*reward.functions, f"{__name__}:{tie_breaker.__name__}"]
+        reward = _changed(reward, functions=functions, weights=[*reward.weights, 1.0] if reward.weights else [])
+    teacher = real.teacher
+    if teacher.model:
+        teacher = _changed(_own_servers(teacher), model=str(folder / "teacher"))
+    return _changed(
+        real,
+        model=str(folder / "model"),
+        out=str(folder / "run"),
+        steps=STEPS,
+        checkpoint_every=STEPS - 1,  # so that one is written while training goes on
+        keep_checkpoints=2,
+        trackers=[],
+        reward=reward,
+        rollout=_changed(
+            real.rollout, prompts=min(real.rollout.prompts, max(_PROMPTS, busy)), samples=samples, max_tokens=tokens
+        ),
+        environment=_changed(real.environment, max_turns=min(real.environment.max_turns, _TURNS)),
+        algorithm=_changed(
+            real.algorithm,
+            mini_batches=mini_batches,
+            epochs=min(real.algorithm.epochs, 2),
+            overlong_tokens=overlong and math.ceil(overlong * tokens / real.rollout.max_tokens),
+        ),
+        trainer=_changed(real.trainer, lr=_LR, warmup_steps=0, schedule="constant", timeout_s=_timeout_s(real.trainer)),
+        engine=_own_servers(real.engine),
+        teacher=teacher,
+        refit=_changed(real.refit, folder=published and str(published)),
+        cluster=_changed(real.cluster, restarts=0),  # so that the first failure is the one reported
+    )
+
+
+def differences(real: Config, config: Config) -> list[str]:
+    """Returns a line for each way in which the rehearsal is not the real run, apart from its models."""
+    rollout = config.rollout
+    lines = [
+        f"{STEPS} steps, each {rollout.prompts} prompts x {rollout.samples} samples x up to {rollout.max_tokens} tokens"
+    ]
+    if config.reward.functions != real.reward.functions:
+        lines.append(f"a random reward, {tie_breaker.__name__}, is added, so that there is a gradient")
+    if real.environment.tools:
+        lines.append("the tools are imported and put in the prompts, but a random model does not call them")
+    for section in ("engine", "teacher"):
+        if getattr(real, section).urls:
+            lines.append(f"the servers of {section}.urls are left alone; a replica is started in their place")
+    if real.trackers:
+        lines.append(f"nothing is sent to {' or '.join(real.trackers)}")
+    return lines
+
+
+def _own_servers(settings: EngineConfig) -> EngineConfig:
+    replicas = 1 if settings.urls else settings.replicas
+    return _changed(settings, urls=[], replicas=replicas, timeout_s=_timeout_s(settings))
+
+
+def _timeout_s(settings: EngineConfig | TrainerConfig) -> float:
+    """Shortens the default, which allows for loading a large model, so that a hang is reported sooner."""
+    return settings.timeout_s if "timeout_s" in settings.model_fields_set else _TIMEOUT_S
+
+
+def _changed(section: S, **changes: Any) -> S:
+    return section.model_copy(update=changes)
