@@ -216,6 +216,15 @@ class Scaling:
     repeats: int  # how many times the gradient overflowed, and was computed again with a lower scale
 
 
+class Usage(msgspec.Struct, frozen=True):
+    """Says what a trainer, or one of its ranks, has computed in some time, and on what."""
+
+    tokens: int = 0  # in the policy's backward passes; a prefix that was computed once counts once
+    flops: float = 0.0  # of all passes of all models
+    peak_flops: dict[str, float] = {}  # that each GPU can do in a second, by its UUID; none unless all are known
+    peak_bytes: int = 0  # the most GPU memory that any rank has held
+
+
 class Trainer(Protocol):
     """Calls all ranks of a trainer as one."""
 
@@ -244,6 +253,9 @@ class Trainer(Protocol):
 
     def scaling(self, role: Role) -> Scaling:
         """Describes that model's last `optim_step`. It is asked only in float16."""
+
+    async def usage(self) -> Usage:
+        """Waits until the GPUs have done all that they were given, and returns the usage since the last call."""
 
     async def publish(self, version: int) -> None:
         """Offers the policy's current weights to the engines as that version."""

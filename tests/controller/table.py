@@ -16,7 +16,7 @@ from pitstop.controller.loop import learn
 from pitstop.controller.train_step import TrainStep
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
-from pitstop.protocols import EngineInfo
+from pitstop.protocols import EngineInfo, Usage
 from pitstop.tasks.episode import Episode
 from pitstop.trajectory import Example, Sample, TokenSpan, Trajectory
 
@@ -69,6 +69,9 @@ class TableTrainer:
             table.data -= lr * table.grad
         table.grad.zero_()
         return norm
+
+    async def usage(self):
+        return Usage()
 
 
 class TableEngine:

@@ -20,6 +20,8 @@ def metrics_row(step, **changes):
         "grad_norm": 0.5,
         "logprob_gap/mean": 1e-6 * (1 + step % 3),
         "logprob_gap/max": 1e-5 * (1 + step % 3),
+        "tokens/trained_per_s": 12_000.0 + step,
+        "mfu": step / 10,
         "refit/stall_s": 0.02,
         "refit/transport": "shm",
         "time/step": 10.0,

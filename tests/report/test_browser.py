@@ -70,6 +70,8 @@ def test_a_run_has_its_curves_its_timeline_and_a_browser_of_samples(tmp_path, op
     for metric in ("completion/tokens", "entropy", "logprob_gap/mean"):
         assert drawn(page, metric) == [[[1, 2, 3], [metrics_row(step)[metric] for step in (1, 2, 3)]]]
     expect(page.locator(".tiles .card", has_text="Logprob gap")).to_contain_text("mean; worst step")
+    expect(page.locator(".tiles .card", has_text="Trained")).to_contain_text("12,002 tokens/s")
+    expect(page.locator(".tiles .card", has_text="MFU")).to_contain_text("20%mean; best step 30%")
     expect(page.locator("#timeline .bars .point")).to_have_count(12)
     bars = page.locator("#timeline .plot").evaluate("plot => plot.data.map(({name, base, x}) => [name, base[1], x[1]])")
     assert bars == [["generation", 10, 4], ["rollout", 10, 4], ["train", 14, 5], ["refit", 19, 1]]

@@ -35,6 +35,15 @@ def test_each_step_shows_its_reward_and_where_the_time_went(terminal):
     assert ("\x1b" in text) == ("train 60%" in text) == terminal
 
 
+def test_a_step_shows_its_throughput_and_only_a_known_mfu():
+    console, rates = Console(file=io.StringIO()), {"tokens/generated_per_s": 23_456.7, "tokens/trained_per_s": 800}
+    with Progress(5, console) as progress:
+        progress.stepped(ROW | rates | {"step": 1, "mfu": 0.412})
+        progress.stepped(ROW | rates | {"step": 2})
+    first, second = console.file.getvalue().splitlines()
+    assert first.endswith("tokens/s 23,457 generated, 800 trained  MFU 41%") and second.endswith("800 trained")
+
+
 def test_skipped_updates_are_counted_on_the_console():
     console = Console(file=io.StringIO())
     with Progress(5, console) as progress:

@@ -79,6 +79,7 @@ def assert_learned(project, result, transport, gap=1e-3):
     for row in metrics:
         assert row["logprob_gap/max"] < gap and row["staleness/max"] == 0 and row["refit/transport"] == transport
         assert row["time/step"] > row["refit/stall_s"] > 0 and row["refit/bytes"] > 0
+        assert row["tokens/generated_per_s"] > 0 and ("tokens/trained_per_s" in row or row["groups/tied"] == 1)
 
 
 def assert_each_step_and_task_once(project, tasks):

@@ -9,7 +9,7 @@ import pytest
 from pitstop import codec, rpc
 from pitstop.concurrency import cancel, together
 from pitstop.errors import InputError, WorkerError
-from pitstop.protocols import LossSpec
+from pitstop.protocols import LossSpec, Usage
 from pitstop.rpc import Empty
 from pitstop.trainers import client
 from pitstop.trainers.messages import Enqueue
@@ -142,3 +142,14 @@ def test_examples_that_cannot_share_a_micro_batch_are_refused_before_any_rank_st
     with pytest.raises(InputError, match="have `old`, and others do not"):
         run(trainer.forward_backward(examples, LossSpec()))
     assert not calls["/enqueue"]
+
+
+def test_tokens_are_counted_once_however_many_ranks_share_them(started):
+    run, trainer = started
+    run(trainer.usage())
+    examples = examples_of(1) + examples_of(2)[1:]  # three segments; the last two share a prompt and a micro-batch
+    run(trainer.forward(examples))
+    run(trainer.forward_backward(examples, LossSpec()))
+    run(trainer.optim_step(0.0))
+    assert run(trainer.usage()) == Usage(tokens=3 * (5 + SAMPLED - 1) - 5)
+    assert run(trainer.usage()) == Usage()

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from pitstop.controller.train_step import TrainStep
+from pitstop.protocols import Usage
 from pitstop.report.progress import Progress
 from pitstop.report.trackers import Trackers
 from pitstop.rollout.episode import summary
@@ -54,6 +55,31 @@ class Stopwatch:
         self.times.setdefault("time/step", time.perf_counter() - self._began)
 
 
+def trainer_metrics(usage: Usage, seconds: float) -> dict[str, float]:
+    """Returns the metrics of what the trainer has done in so many seconds."""
+    metrics = {}
+    if usage.tokens:
+        metrics["tokens/trained_per_s"] = usage.tokens / seconds
+        if usage.peak_flops:
+            metrics["mfu"] = usage.flops / seconds / sum(usage.peak_flops.values())
+    if usage.peak_bytes:
+        metrics["memory/trainer_gib"] = usage.peak_bytes / 2**30
+    return metrics
+
+
+def generation_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Returns when the episodes were sampled, and how fast. Time in which none was under way does not count."""
+    spans = sorted({(episode.began, episode.ended) for episode in episodes})
+    seconds, reached = 0.0, spans[0][0]
+    for began, ended in spans:
+        seconds += max(0.0, ended - max(began, reached))
+        reached = max(reached, ended)
+    metrics = {"time/generation_began": spans[0][0], "time/generation_ended": reached}
+    if seconds:
+        metrics["tokens/generated_per_s"] = sum(episode.sampled_count for episode in episodes) / seconds
+    return metrics
+
+
 class MetricsLogger:
     """Sends a run's rows to its folder, the console and the trackers."""
 
@@ -66,11 +92,8 @@ class MetricsLogger:
         episodes = list(examples)
         row: dict[str, Any] = {"step": step.number, "samples": len(episodes)}
         if episodes:  # a user's own loop may take a step without any
-            row |= summary(episodes, self._multi_turn) | {
-                "staleness/max": step.number - 1 - min(min(episode.distinct_versions) for episode in episodes),
-                "time/generation_began": min(episode.began for episode in episodes),
-                "time/generation_ended": max(episode.ended for episode in episodes),
-            }
+            staleness = step.number - 1 - min(min(episode.distinct_versions) for episode in episodes)
+            row |= summary(episodes, self._multi_turn) | {"staleness/max": staleness} | generation_metrics(episodes)
         row |= step.metrics() | metrics
         samples = [self._sample(step.number, *pair) for pair in examples.items()]
         self._unwritten += [("rollouts", samples), ("metrics", [row])]

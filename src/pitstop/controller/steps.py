@@ -14,7 +14,7 @@ from pitstop.concurrency import cancel
 from pitstop.controller.buffer import Buffer, Schedule
 from pitstop.controller.checkpoint import Checkpoints, Position
 from pitstop.controller.logprob_check import Baseline, LogprobCheck
-from pitstop.controller.metrics import MetricsLogger, Stopwatch
+from pitstop.controller.metrics import MetricsLogger, Stopwatch, trainer_metrics
 from pitstop.controller.preflight.plan import Plan
 from pitstop.controller.train_step import SkippedSteps, TrainStep
 from pitstop.controller.watchdog import Watchdog
@@ -169,6 +169,10 @@ class Steps:
         """Makes the step whole, takes its checkpoint if one is due, and refits the engines."""
         await self.refitted()
         step, every = self._close_step(), self._config.checkpoint_every
+        if "time/train" in step.stopwatch.times:
+            with step.stopwatch.timed("train"):  # a GPU may still be at the optimizer's step
+                usage = await self._watchdog.trainer(self._trainer.usage())
+            step.metrics |= trainer_metrics(usage, step.stopwatch.times["time/train"])
         if every and (self.at.step % every == 0 or self.at.step == self._config.steps):
             with step.stopwatch.timed("checkpoint"):
                 await self._trainers_turn()  # the step may have had no use for the trainer

@@ -64,7 +64,7 @@ class Progress:
         gap = f"gap {row['logprob_gap/mean']:.2g}" if "logprob_gap/mean" in row else "no update"
         self.say(
             f"step {row['step']:>{len(str(self._steps))}}/{self._steps}  {_rewards(row)}  "
-            f"{gap}  {row['time/step']:.1f} s ({phases})  {stall}"
+            f"{gap}  {row['time/step']:.1f} s ({phases})  {stall}{_throughput(row)}"
         )
         if skipped:
             self.warn(
@@ -91,6 +91,12 @@ class Progress:
             bar = Text.assemble(*(("█" * round(share * _WIDTH), colour) for _, share, colour in shares))
             grid.add_row("time", bar, Text.assemble(*((f"{p} {share:.0%}  ", colour) for p, share, colour in shares)))
         return Group("", grid)
+
+
+def _throughput(row: dict[str, Any]) -> str:
+    rates = {kind: row.get(f"tokens/{kind}_per_s") for kind in ("generated", "trained")}
+    parts = ", ".join(f"{rate:,.0f} {kind}" for kind, rate in rates.items() if rate)
+    return (f"  tokens/s {parts}" if parts else "") + (f"  MFU {row['mfu']:.0%}" if "mfu" in row else "")
 
 
 def _rewards(row: dict[str, Any]) -> str:

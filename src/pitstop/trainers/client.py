@@ -18,7 +18,7 @@ from pitstop.algorithms.objective import reads_reference, reads_sampling_logprob
 from pitstop.concurrency import together
 from pitstop.config.schema import TrainerConfig
 from pitstop.errors import InputError, WorkerError
-from pitstop.protocols import LossSpec, Role, Scaling
+from pitstop.protocols import LossSpec, Role, Scaling, Usage
 from pitstop.rpc import Client, Empty
 from pitstop.trainers.activations import Budget
 from pitstop.trainers.loss_scale import LossScale, read_scales, write_scales
@@ -123,6 +123,17 @@ class TrainerClient:
 
     def scaling(self, role: Role) -> Scaling:
         return self._scalings[role]
+
+    async def usage(self) -> Usage:
+        shares, ranks = _shares(self._clients, await self._described()), await self._each("/usage", Empty(), Usage)
+        counted = [ranks[self._clients.index(share.reporter)] for share in shares]  # each counts its share's whole work
+        peaks = {gpu: peak for rank in ranks for gpu, peak in rank.peak_flops.items()}
+        return Usage(
+            sum(rank.tokens for rank in counted),
+            sum(rank.flops for rank in counted),
+            peaks if all(rank.peak_flops for rank in ranks) else {},
+            max(rank.peak_bytes for rank in ranks),
+        )
 
     async def publish(self, version: int) -> None:
         await self._each("/publish", Publish(version), Empty)

@@ -21,7 +21,7 @@ from pitstop import rpc
 from pitstop.algorithms.objective import Objective
 from pitstop.algorithms.registry import roles_of
 from pitstop.errors import InputError, WorkerError
-from pitstop.protocols import Role, TrainerSpec
+from pitstop.protocols import Role, TrainerSpec, Usage
 from pitstop.refit import Publisher
 from pitstop.refit.model.inventory import Weights
 from pitstop.rpc import Empty
@@ -42,6 +42,7 @@ from pitstop.trainers.messages import (
 )
 from pitstop.trainers.micro_batch import MicroBatch, MicroBatches
 from pitstop.trainers.packing import Packing
+from pitstop.trainers.usage import UsageMeter
 from pitstop.trajectory import Example
 
 log = logging.getLogger("pitstop")
@@ -115,6 +116,7 @@ class TrainerWorker:
         timeout_s, patience_s = spec.config.trainer.timeout_s, spec.config.cluster.patience_s
         self._checkpointer = Checkpointer(self._learners, self._device, timeout_s, patience_s)
         self._heartbeat = Heartbeat(patience_s, timeout_s)
+        self._meter = UsageMeter(spec, self._device, self._learners["policy"].packing == "shared")
         self._thread.submit(self._make_room).result()
 
     async def ping(self, request: Empty) -> Empty:
@@ -137,7 +139,7 @@ class TrainerWorker:
         else:
             forward = self._learner(request.role).forward
         call = self._current(request.call)
-        return await self._on_thread(self._run, forward, call, request.temperature, [0.0] * len(call.micro_batches))
+        return await self._on_thread(self._run, forward, call, request.role, request.temperature)
 
     async def forward_backward(self, request: ForwardBackward) -> Passed:
         return await self._on_thread(self._forward_backward, self._current(request.call), request)
@@ -150,6 +152,9 @@ class TrainerWorker:
 
     async def optim_step(self, request: OptimStep) -> float:
         return await self._on_thread(self._learner(request.role).optim_step, request.lr, request.loss_scale)
+
+    async def usage(self, request: Empty) -> Usage:
+        return await self._on_thread(self._meter.take)
 
     async def publish(self, request: Publish) -> Empty:
         await self._on_thread(self._publisher.publish, request.version)
@@ -245,7 +250,7 @@ class TrainerWorker:
 
         losses = [functools.partial(loss_of, examples) for examples in call.micro_batches]
         model = functools.partial(self._learner(request.role).forward_backward, losses=losses)
-        passed = self._run(model, call, request.loss.temperature, request.recompute)
+        passed = self._run(model, call, request.role, request.loss.temperature, request.recompute)
         if errors:
             raise errors[0]
         return Passed(passed.out_of_memory, finite=all(finite))
@@ -254,22 +259,23 @@ class TrainerWorker:
         self,
         model: Callable[[MicroBatches], list[torch.Tensor]],
         call: _Call,
+        role: Role,
         temperature: float,
-        recompute: Sequence[float],
+        recompute: Sequence[float] | None = None,
     ) -> Passed:
-        """Runs a call's micro-batches, and keeps their outputs in their place."""
+        """Runs a call's micro-batches, and keeps their outputs in their place. Only a backward pass has `recompute`."""
         micro_batches, call.micro_batches = call.micro_batches, []
+        shares = [0.0] * len(micro_batches) if recompute is None else recompute
         segments = [[segment for example in examples for segment in example.segments] for examples in micro_batches]
         self._onload()
         try:
-            outputs = model(
-                MicroBatches(segments, self._device, self._learners["policy"].packing, temperature, recompute)
-            )
+            outputs = model(MicroBatches(segments, self._device, self._learners["policy"].packing, temperature, shares))
         except torch.OutOfMemoryError as error:
             if dist.get_world_size() > 1:  # the others wait in a collective
                 raise
             log.warning("a pass ran out of memory: %s", str(error))
         else:
+            self._meter.add(segments, role, backward=recompute is not None)
             if outputs:
                 call.outputs = torch.cat(outputs).to("cpu", torch.float32).numpy()
             return Passed()
@@ -293,6 +299,6 @@ def main(learner: type[Learner]) -> None:
     logging.basicConfig(level=logging.INFO)
     worker = TrainerWorker(learner, spec := TrainerSpec.model_validate_json(sys.argv[1]))
     routes: list[rpc.Handler] = [worker.info, worker.ping, worker.enqueue, worker.forward, worker.forward_backward]
-    routes += [worker.fetch, worker.optim_step, worker.publish, worker.save]
+    routes += [worker.fetch, worker.optim_step, worker.usage, worker.publish, worker.save]
     routes += [worker.checkpoint, worker.checkpointed, worker.restore]
     asyncio.run(rpc.serve({f"/{route.__name__}": route for route in routes}, spec.control_host))

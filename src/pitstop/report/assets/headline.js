@@ -4,6 +4,8 @@ const PHASES = { generation: "generation", rollout: "waiting", train: "training"
 
 const change = ({ first, last, count }) => (count > 1 ? `${number(first)} → ${number(last)}` : number(last));
 const span = ({ first, last }) => (first === last ? `step ${first}` : `step ${first} → ${last}`);
+const rate = (tokens) => `${Math.round(tokens).toLocaleString("en-US")} tokens/s`;
+const percent = (share) => `${Math.round(share * 100)}%`;
 
 /** Each has a title, the rows and the metric it comes from, and a function that gives its value and its caption. */
 const FIGURES = [
@@ -11,6 +13,9 @@ const FIGURES = [
   ["Validation reward", "validation", "reward/mean", (figure, all) => [change(figure), span(all.step)]],
   ["KL to the teacher", "metrics", "kl/teacher", (figure, all) => [change(figure), span(all.step)]],
   ["Step time", "metrics", "time/step", ({ mean, count }) => [duration(mean), `mean; ${duration(mean * count)} in all`]],
+  ["Generated", "metrics", "tokens/generated_per_s", ({ mean }) => [rate(mean), "mean"]],
+  ["Trained", "metrics", "tokens/trained_per_s", ({ mean }) => [rate(mean), "mean"]],
+  ["MFU", "metrics", "mfu", ({ mean, max }) => [percent(mean), `mean; best step ${percent(max)}`]],
   ["Refit stall", "metrics", "refit/stall_s", ({ mean, max }) => [duration(mean), `mean; longest ${duration(max)}`]],
   ["Logprob gap", "metrics", "logprob_gap/mean", ({ mean, max }) => [number(mean), `mean; worst step ${number(max)}`]],
 ];
@@ -31,7 +36,7 @@ function shares({ metrics: { figures } }) {
     Object.assign(bar.style, { flex: share, background: `var(--${phase})` });
     return bar;
   });
-  const keys = parts.map(([phase, share]) => key(phase, `${PHASES[phase]} ${Math.round(share * 100)}%`));
+  const keys = parts.map(([phase, share]) => key(phase, `${PHASES[phase]} ${percent(share)}`));
   return [make("div.shares", bars), make("div.legend", keys)];
 }
 
