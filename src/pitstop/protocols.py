@@ -197,6 +197,15 @@ class Recognisable(Protocol):
         """Says whether the server is this engine. It changes nothing, and may raise NoRouteError for no."""
 
 
+@runtime_checkable
+class ChecksColocation(Protocol):
+    """Marks an engine that cannot release its GPU memory under some settings."""
+
+    @staticmethod
+    def check_colocated(config: EngineConfig) -> None:
+        """Raises InputError for those settings. It is called only for engines that take turns with a trainer."""
+
+
 class TrainerBackend(Protocol):
     """Declares how a trainer's ranks start, and which models and layouts it can run."""
 

@@ -30,7 +30,8 @@ def _keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any]]
 
 
 KEYS = dict(_keys(Config))
-_TABLES = [key for key in KEYS if key.endswith("args")]  # the user chooses their keys
+_TABLES = [key for key in KEYS if key.endswith(("args", ".env"))]  # the user chooses their keys
+_VARIABLES = re.compile(r"\w+\.env\b")  # whose values may be secrets
 _SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
 
 
@@ -119,6 +120,10 @@ def describe(error: ValidationError, prefix: str = "") -> str:
             lines[key] = f"{key} is required"
         elif problem["type"] == "extra_forbidden":
             lines[key] = f"unknown key {key}"
+        elif _VARIABLES.match(key):
+            name = ".".join(map(str, problem["loc"][:3]))
+            wanted = "a table, as in { NCCL_DEBUG = 'INFO' }" if name == key else "text or an integer; put it in quotes"
+            lines[key] = f"{name} should be {wanted}"
         else:
             lines[key] = f"{key} = {problem['input']!r:.80}: {problem['msg'].removeprefix('Input ')}"
     return "\n".join(lines.values())
@@ -162,6 +167,8 @@ def _parsed(key: str, text: str) -> Any:
         value = text
     if key.startswith("data.template_args.") and text in ("True", "False"):  # as text, both would be true
         return text == "True"
+    if _VARIABLES.match(key) and key not in KEYS and not isinstance(value, str):  # 1.10 and true stay as written
+        return text
     if key in KEYS:
         items = [item for part in text.strip("[]").split(",") if (item := part.strip(" '\""))]
         if key in _SOURCES and not isinstance(value, list) and len(items) > 1 and not os.path.exists(text):  # noqa: PTH110

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -24,6 +25,11 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Average = Literal["sequences", "tokens", "constant", "sum"]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], Field(min_length=1)]
+# Environment variables may hold secrets, so no dump or repr of a config has them.
+Variables = Annotated[
+    dict[str, Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]],
+    Field(exclude=True, repr=False),
+]
 
 HUB_PREFIX, GYM_PREFIX = "hf:", "gym:"
 
@@ -189,6 +195,9 @@ class TrainerConfig(Section):
     python: Name | None = None
     """Names the Python interpreter that runs the trainer. Its environment needs Pitstop installed. Default: the one
     that runs `pitstop`."""
+    env: Variables = {}
+    """Sets [environment variables](clusters.md#environment-variables) for the trainer's processes. They are not stored
+    with the run. On the command line, set one as `trainer.env.NAME=value`."""
     lr: NonNegativeFloat = 1e-6
     """Sets the peak learning rate of the optimizer, which is AdamW."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -250,6 +259,9 @@ class EngineConfig(Section):
     python: Name | None = None
     """Names the Python interpreter that runs the inference servers. Its environment needs Pitstop installed. Default:
     the one that runs `pitstop`."""
+    env: Variables = {}
+    """Sets [environment variables](clusters.md#environment-variables) for the inference servers that Pitstop starts.
+    They are not stored with the run. On the command line, set one as `engine.env.NAME=value`."""
     urls: list[Name] = []
     """Lists inference servers that are [already running](engines.md#attaching-to-running-servers), to use instead of
     starting any."""

@@ -149,9 +149,11 @@ class Deployment:
         its idle threads sleep where they would spin.
         """
         config, threads = self.plan.config, threads_for(assignment, peers)
-        made = command(name, getattr(config, role).python, getattr(self.plan, role).module, spec, self.token, threads)
+        settings, module = getattr(config, role), getattr(self.plan, role).module
+        hosts = [self.plan.host, *(claim.node for claim in self.plan.placement.claims)]
+        made = command(name, settings.python, module, spec, self.token, threads, settings.env, hosts)
         if config.algorithm.max_staleness:
-            made = replace(made, env={**made.env, "OMP_WAIT_POLICY": "PASSIVE"})
+            made = replace(made, env={"OMP_WAIT_POLICY": "PASSIVE", **made.env})
         transport, placement = transports.find(config.refit.transport), self.plan.placement
         if placement.ranks_per_gpu > 1 or (transport.needs_own_gpus and placement.overlaps):
             made = replace(made, env={**made.env, **as_its_own_host(name)})

@@ -2,26 +2,34 @@
 
 import asyncio
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
 from pitstop.concurrency import first, together
+from pitstop.launch.environment import allocator_variables, proxy_variables
 from pitstop.launch.keeper import EXPENDABLE_VARIABLE
 from pitstop.protocols import Command, EngineSpec, Launcher, Process, TrainerSpec
 from pitstop.refit.net.hosts import is_loopback
+from pitstop.refit.ops.allocator import EXPANDABLE_SEGMENTS
 from pitstop.rpc import TOKEN_VARIABLE
 
 
 def command(
-    name: str, python: str | None, module: str, spec: EngineSpec | TrainerSpec, token: str, threads: str
+    name: str,
+    python: str | None,
+    module: str,
+    spec: EngineSpec | TrainerSpec,
+    token: str,
+    threads: str,
+    own: Mapping[str, str] | None = None,
+    hosts: Sequence[str] = (),
 ) -> Command:
+    """`own` has the role's own variables, which replace those set here. `hosts` are the run's other machines."""
     env = {
         TOKEN_VARIABLE: token,
         "OMP_NUM_THREADS": threads,
         "HF_HUB_OFFLINE": "1",  # the controller has downloaded the model
-        "NO_PROXY": "*",
-        "no_proxy": "*",
     }
     if isinstance(spec, EngineSpec):
         env[EXPENDABLE_VARIABLE] = "1"
@@ -31,6 +39,12 @@ def command(
         env["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # the store is the controller's, so rank 0 must not open one
     else:
         env["GLOO_SOCKET_IFNAME"] = "lo"
+    own = own or {}
+    # Micro-batches of many lengths fragment a trainer's cache of GPU memory, unless its segments can grow.
+    trains_on_a_gpu = isinstance(spec, TrainerSpec) and spec.gpu is not None
+    env |= own
+    env |= allocator_variables(own, EXPANDABLE_SEGMENTS if trains_on_a_gpu else None)
+    env |= proxy_variables(own, [spec.host, *hosts])
     # -P keeps the user's own files in the current folder from standing in for libraries.
     return Command(name, [python or sys.executable, "-P", "-m", module, spec.model_dump_json()], env)
 

@@ -1,6 +1,7 @@
 """Checks that an interpreter has what its role needs."""
 
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -12,21 +13,31 @@ from pitstop.errors import InputError
 _PROBE = "import importlib.util, sys; print(*(m for m in sys.argv[1:] if not importlib.util.find_spec(m)))"
 _VERSIONS = """import importlib.metadata as m
 for each in m.distributions(): print(each.name, each.version)"""
+_NCCL = "from pitstop.refit.ops.nccl import nccl_version; print(nccl_version())"
 
 
-def check_interpreter(python: str | None, key: str, requires: Mapping[str, str]) -> None:
+def check_interpreter(
+    python: str | None, key: str, requires: Mapping[str, str], env: Mapping[str, str] | None = None
+) -> None:
+    """`env` has the role's own variables, which may say where its libraries are."""
     python = python or sys.executable
-    if missing := lacks(python, key, requires):
+    if missing := lacks(python, key, requires, env):
         names = " and ".join("Pitstop" if each == own_source() else each for each in missing)
         raise InputError(
             f"{python} lacks {names}; set {key} to another Python, or run: {python} -m pip install {' '.join(missing)}"
         )
 
 
-def lacks(python: str, key: str, requires: Mapping[str, str]) -> list[str]:
+def lacks(python: str, key: str, requires: Mapping[str, str], env: Mapping[str, str] | None = None) -> list[str]:
     """Returns what to install. `requires` maps a module to that. Nothing is imported, so this is quick."""
     requires = {"pitstop": own_source(), **requires}
-    return [requires[module] for module in _output(python, key, _PROBE, *requires).split() if module in requires]
+    missing = _output(python, key, _PROBE, *requires, env=env).split()
+    return [requires[module] for module in missing if module in requires]
+
+
+def nccl_of(python: str | None, key: str, env: Mapping[str, str]) -> str:
+    """Returns the version of NCCL that it loads, or `none`. That imports torch, and so takes seconds."""
+    return _output(python or sys.executable, key, _NCCL, env=env).split()[-1]
 
 
 def own_source() -> str:
@@ -42,9 +53,10 @@ def versions(python: str, key: str) -> dict[str, str]:
     return {name.lower().replace("_", "-"): version for name, _, version in (line.partition(" ") for line in lines)}
 
 
-def _output(python: str, key: str, *script: str) -> str:
+def _output(python: str, key: str, *script: str, env: Mapping[str, str] | None = None) -> str:
+    argv, variables = [python, "-P", "-c", *script], {**os.environ, **(env or {})}
     try:
-        probe = subprocess.run([python, "-P", "-c", *script], capture_output=True, text=True, timeout=60)
+        probe = subprocess.run(argv, env=variables, capture_output=True, text=True, timeout=60)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise InputError(f"{key} = {python} cannot be run: {error}") from None
     if probe.returncode:

@@ -14,13 +14,20 @@ from pitstop.algorithms.registry import check_algorithm
 from pitstop.backends import find_backend
 from pitstop.config.schema import Config
 from pitstop.controller.preflight.prompts import fitting_tasks
-from pitstop.controller.preflight.servers import check_servers, check_spans, checked_teacher
+from pitstop.controller.preflight.servers import (
+    check_colocation,
+    check_same_nccl,
+    check_servers,
+    check_spans,
+    checked_teacher,
+)
 from pitstop.controller.preflight.summary import shown, summary
 from pitstop.controller.preflight.unused_columns import unused_columns
 from pitstop.errors import InputError
 from pitstop.fleet.left_out import LeftOut
 from pitstop.fleet.pool import Fleet
 from pitstop.launch.addresses import host_for
+from pitstop.launch.environment import check_variables
 from pitstop.launch.interpreters import check_interpreter
 from pitstop.launch.placement import Placement, place, this_machine
 from pitstop.models.huggingface import ModelInfo, inspect_model
@@ -126,10 +133,14 @@ def _plan(asked: Config, run: Callable[[Coroutine], Any], rewards: Sequence[Sour
             f"transport {config.refit.transport} cannot join two processes on one GPU, and here an engine shares one "
             "with the trainer; use cuda_ipc, or try it slowly with cluster.oversubscribe=true"
         )
-    check_interpreter(config.trainer.python, "trainer.python", trainer.requires | transport.requires)
+    check_variables(config.trainer.env, "trainer")
+    needs = trainer.requires | transport.requires
+    check_interpreter(config.trainer.python, "trainer.python", needs, config.trainer.env)
     if config.engine.urls and config.cluster.colocate:
         raise InputError("cluster.colocate is for engines that Pitstop starts; remove it, or engine.urls")
     check_servers(config.engine, "engine", engine.requires | transport.requires)
+    if transport.uses_nccl:
+        check_same_nccl(config)
 
     model = inspect_model(config.model)
     trainer.check(config.trainer, model.config)
@@ -138,6 +149,7 @@ def _plan(asked: Config, run: Callable[[Coroutine], Any], rewards: Sequence[Sour
     for name in (config.model, config.teacher.model if placement.teachers else None):
         if name and Path(name).is_dir():
             check_fits(Path(name), config.dtype)
+    check_colocation(engine, config)
     check_spans(engine, placement.replicas, "engine")
     check_spans(teacher, placement.teachers, "teacher")
     workers = run(WorkerPlan.of(config, model))

@@ -5,15 +5,17 @@ from pitstop.config.schema import Config, EngineConfig
 from pitstop.errors import InputError
 from pitstop.launch.addresses import host_for
 from pitstop.launch.auth import user_token
-from pitstop.launch.interpreters import check_interpreter
+from pitstop.launch.environment import check_variables
+from pitstop.launch.interpreters import check_interpreter, nccl_of
 from pitstop.launch.placement import Assignment
 from pitstop.models.huggingface import ModelInfo, inspect_model
-from pitstop.protocols import Engine
+from pitstop.protocols import ChecksColocation, Engine
 
 
 def check_servers(settings: EngineConfig, section: str, requires: dict[str, str]) -> None:
     if not settings.urls:
-        check_interpreter(settings.python, f"{section}.python", requires)
+        check_variables(settings.env, section)
+        check_interpreter(settings.python, f"{section}.python", requires, settings.env)
         return
     user_token(create=False)
     urls = {url.rstrip("/") for url in settings.urls}
@@ -21,6 +23,27 @@ def check_servers(settings: EngineConfig, section: str, requires: dict[str, str]
         raise InputError(f"{section}.urls names a server twice")
     if settings.replicas not in (1, len(urls)):
         raise InputError(f"{section}.replicas is {settings.replicas}, but {section}.urls names {len(urls)}")
+
+
+def check_colocation(engine: type[Engine], config: Config) -> None:
+    """Lets the engine refuse settings with which it could not release its GPU memory."""
+    if config.device == "cuda" and config.cluster.colocate and issubclass(engine, ChecksColocation):
+        engine.check_colocated(config.engine)
+
+
+def check_same_nccl(config: Config) -> None:
+    """Refuses engines that NCCL would not join to the trainer. A server that already runs says so when it attaches."""
+    trainer, engine = config.trainer, config.engine
+    if config.device != "cuda" or engine.urls or (trainer.python, trainer.env) == (engine.python, engine.env):
+        return
+    trainers = nccl_of(trainer.python, "trainer.python", trainer.env)
+    engines = nccl_of(engine.python, "engine.python", engine.env)
+    if trainers != engines:
+        raise InputError(
+            f"transport {config.refit.transport} joins the trainer and the engines by NCCL, which needs one version "
+            f"on both sides, but the trainer has {trainers} and the engine has {engines}. Use refit.transport = auto, "
+            "which needs no NCCL, or run both roles with the same Python"
+        )
 
 
 def check_spans(engine: type[Engine] | None, replicas: list[list[Assignment]], section: str) -> None:

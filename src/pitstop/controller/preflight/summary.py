@@ -45,6 +45,9 @@ def summary(
         lines["engine"] += ", memory released during training"
     if config.teacher.model:
         lines["teacher"] = f"{config.teacher.model} on {_servers(config.teacher, placement.teachers, placement)}"
+    for role in ("trainer", "engine", "teacher"):
+        if lines[role] and (names := getattr(config, role).env):  # their values may be secrets
+            lines[role] += f"; sets {', '.join(names)}"
     if asked.refit.transport == "auto":
         lines["refit"] += " (chosen by auto)"
     if holds_a_run(Path(config.out)):

@@ -10,6 +10,7 @@ from pitstop.engines.common.translate import VersionSpan, check_flags, spans_of
 from pitstop.errors import InputError, WorkerError
 from pitstop.models.huggingface import check_heads
 from pitstop.protocols import Attach, Commit, EngineInfo, GenerateRequest, ScoreRequest
+from pitstop.refit.ops.allocator import has_expandable_segments
 from pitstop.rpc import Client, Empty
 from pitstop.trajectory import Sample
 
@@ -80,6 +81,14 @@ class SGLang:
     def check(config: EngineConfig, model_config: Any) -> None:
         check_flags(config.args, _RESERVED_FLAGS)
         check_heads(model_config, config.tp)
+
+    @staticmethod
+    def check_colocated(config: EngineConfig) -> None:
+        if has_expandable_segments(config.env):
+            raise InputError(
+                "engine.env turns on expandable_segments, and SGLang cannot release such memory to a trainer on its "
+                "GPUs; move that to trainer.env, or set cluster.colocate = false"
+            )
 
     def __init__(self, client: Client, timeout_s: float) -> None:
         self._client, self.timeout_s = client, timeout_s

@@ -21,6 +21,7 @@ from pitstop.engines.common.translate import flags_of
 from pitstop.models.huggingface import context_of
 from pitstop.protocols import EngineSpec
 from pitstop.refit.net.hosts import LOOPBACK
+from pitstop.refit.ops.allocator import drop_expandable_segments
 
 _ROWS, _BATCH_TOKENS = 512, 8192
 _MOST_CACHED = 4 * _ROWS  # sequences of the greatest length
@@ -85,6 +86,8 @@ def main() -> None:
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = spec.rendezvous or f"file://{tempfile.mkdtemp()}/rendezvous"
     os.environ.setdefault("SGLANG_HOST_IP", spec.host if spec.nodes > 1 else LOOPBACK)
     os.environ.setdefault("SGLANG_LOAD_SNAPSHOT_USE_ZMQ", "1")  # its other way leaves a file in /dev/shm
+    if spec.colocated:  # its memory saver refuses them
+        drop_expandable_segments()
 
     from sglang.launch_server import run_server
     from sglang.srt import plugins, server_args

@@ -13,6 +13,7 @@ import ray
 
 from pitstop.announcement import Announced
 from pitstop.launch.child import INTERFACE_VARIABLES, POLL_S, Child
+from pitstop.launch.environment import on_this_node
 
 # An actor that exits kills its own children outright. A keeper must outlive it, to end the command's descendants.
 _SHELL = ("sh", "-c", '"$@"; exit $?', "sh")
@@ -33,10 +34,14 @@ class NodeAgent:
     async def absent(self, paths: Sequence[str]) -> list[str]:
         return [path for path in paths if not Path(path).exists()]
 
-    async def start(self, number: int, argv: Sequence[str], env: Mapping[str, str]) -> None:
-        """`env` holds the token. Ray neither stores nor shows a call's arguments, as it does a runtime environment."""
+    async def start(self, number: int, argv: Sequence[str], env: Mapping[str, str], network: Mapping[str, str]) -> None:
+        """Starts a command. `network` has the controller's settings of NCCL and UCX.
+
+        `env` holds the token, and perhaps the user's secrets. Ray neither stores nor shows a call's arguments, as it
+        does a runtime environment.
+        """
         output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by the last read
-        self._commands[number] = Child(argv, {**self._env, **env}, output, _SHELL), output
+        self._commands[number] = Child(argv, self._env | on_this_node(network, env), output, _SHELL), output
 
     async def read(self, number: int, offset: int) -> tuple[bytes, Announced, str | None]:
         """Waits a moment for more of its output. Says what it has announced and, after the last, how it ended."""

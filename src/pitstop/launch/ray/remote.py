@@ -10,6 +10,7 @@ from ray.exceptions import RayError
 
 from pitstop.announcement import Announced
 from pitstop.launch.child import STOP_S
+from pitstop.launch.environment import network_variables
 from pitstop.protocols import Command
 
 _numbers = itertools.count()
@@ -22,7 +23,7 @@ class RemoteCommand:
         self.announced = Announced()
         self.ending: str | None = None
         self._agent, self._address, self._number = agent, address, next(_numbers)
-        self._started = agent.start.remote(self._number, list(command.argv), dict(command.env))
+        self._started = agent.start.remote(self._number, list(command.argv), dict(command.env), network_variables())
         self._copying = asyncio.create_task(self._copy(log))
 
     async def stop(self) -> None:

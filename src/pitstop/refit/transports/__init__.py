@@ -92,6 +92,7 @@ class Transport(ABC):
 
     needs_gpu: ClassVar[bool] = False
     needs_own_gpus: ClassVar[bool] = False  # a sender and a receiver cannot be on one GPU
+    uses_nccl: ClassVar[bool] = False  # between GPUs, so both sides need the same version of it
     in_host_memory: ClassVar[bool] = False  # regions are in host memory wherever the weights are
     crosses_hosts: ClassVar[bool] = True
     stores: ClassVar[bool] = False  # versions are in `Settings.folder`, which both sides must see

@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 from pitstop.refit.errors import RefitError
 from pitstop.refit.ops import memory
+from pitstop.refit.ops.nccl import nccl_version
 from pitstop.refit.transports import Deadline, Read, Reader, Region, Transport, environment_defaults
 
 _SENDER, _RECEIVER = 0, 1
@@ -34,6 +35,7 @@ class _CollectiveHandle(msgspec.Struct, array_like=True):
     host: str
     port: int
     nonce: str
+    nccl: str  # the owner's version
 
 
 class _Request(msgspec.Struct, array_like=True):
@@ -98,7 +100,7 @@ class _CollectiveRegion(Region):
 
     def __init__(self, nbytes: int, device: torch.device, store: Any, host: str) -> None:
         self.data = memory.zeros(nbytes, device)
-        self.handle = msgspec.msgpack.encode(_CollectiveHandle(host, store.port, secrets.token_hex(8)))
+        self.handle = msgspec.msgpack.encode(_CollectiveHandle(host, store.port, secrets.token_hex(8), nccl_version()))
         self._store, self._host = store, host
 
     def answer(self, payload: bytes, session: dict[str, Any]) -> None:
@@ -126,6 +128,11 @@ class _CollectiveReader(Reader):
         backend: Literal["gloo", "nccl"] = "nccl" if into.data.is_cuda else "gloo"
         for read in reads:
             handle = msgspec.msgpack.decode(read.handle, type=_CollectiveHandle)
+            if backend == "nccl" and handle.nccl != nccl_version():
+                raise RefitError(
+                    f"{read.peer} has NCCL {handle.nccl} and this process has {nccl_version()}, which NCCL refuses to "
+                    "join; use another transport, or install the same NCCL in both environments"
+                )
             tensors = [into.data.narrow(0, span.target, span.nbytes) for span in read.spans]
             name = read.session[backend].name if backend in read.session else secrets.token_hex(8)
             request = _Request(name, backend, [(s.source, s.nbytes) for s in read.spans], max(deadline.left, 0.01))
@@ -150,6 +157,7 @@ class Collective(Transport):
     """Moves bytes over NCCL or gloo, with both sides taking part."""
 
     needs_own_gpus = True
+    uses_nccl = True
 
     @functools.cached_property
     def _store(self) -> Any:

@@ -5,18 +5,16 @@ its version and on how its allocator is set up.
 """
 
 import ctypes
-import functools
 import os
 import secrets
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import msgspec
 import torch
 
 from pitstop.refit.errors import RefitError
 from pitstop.refit.net.hosts import host_id, require_this_host
+from pitstop.refit.ops import driver
 from pitstop.refit.transports import Region, Transport
 from pitstop.refit.transports.mapping import MappingReader
 
@@ -41,44 +39,6 @@ class _CudaIpcHandle(msgspec.Struct, array_like=True):
     nonce: bytes
 
 
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _call(function: str, *arguments: object) -> None:
-    if status := getattr(_driver(), function)(*arguments):
-        text = ctypes.c_char_p()
-        _driver().cuGetErrorString(status, ctypes.byref(text))
-        raise RefitError(f"{function} failed: {(text.value or b'unknown error').decode()}")
-
-
-@contextmanager
-def _context(gpu: int) -> Iterator[None]:
-    """Makes torch's context on that GPU current. A thread that has not used the GPU yet has none."""
-    with torch.cuda.device(gpu):
-        torch.cuda.mem_get_info(gpu)
-        yield
-
-
-class _Memory:
-    """Wraps device memory, and gives it back with the driver function `free` when the last tensor over it dies."""
-
-    def __init__(self, pointer: ctypes.c_uint64, nbytes: int, gpu: int, free: str) -> None:
-        self.__cuda_array_interface__ = {
-            "shape": (nbytes,),
-            "typestr": "|u1",
-            "data": (pointer.value, False),
-            "version": 2,
-        }
-        weakref.finalize(self, _free, free, pointer, gpu).atexit = False
-
-
-def _free(function: str, pointer: ctypes.c_uint64, gpu: int) -> None:
-    with _context(gpu):
-        _call(function, pointer)
-
-
 def _uuid(gpu: int) -> str:
     return str(torch.cuda.get_device_properties(gpu).uuid)
 
@@ -87,13 +47,9 @@ class _CudaIpcRegion(Region):
     """Holds a driver allocation that other processes can map."""
 
     def __init__(self, nbytes: int, gpu: int) -> None:
-        pointer, ipc = ctypes.c_uint64(), _DriverHandle()
-        with _context(gpu):
-            if torch.cuda.mem_get_info(gpu)[0] < nbytes + (256 << 20):
-                torch.cuda.empty_cache()
-            _call("cuMemAlloc_v2", ctypes.byref(pointer), ctypes.c_size_t(nbytes))
-            self.data = torch.as_tensor(_Memory(pointer, nbytes, gpu, "cuMemFree_v2")).zero_()
-            _call("cuIpcGetMemHandle", ctypes.byref(ipc), pointer)
+        self.data, ipc = driver.zeros(nbytes, gpu), _DriverHandle()
+        with driver.context(gpu):
+            driver.call("cuIpcGetMemHandle", ctypes.byref(ipc), ctypes.c_uint64(self.data.data_ptr()))
         handle = _CudaIpcHandle(host_id(), os.getpid(), _uuid(gpu), bytes(ipc), nbytes, secrets.token_bytes(8))
         self.handle = msgspec.msgpack.encode(handle)
         _own[self.handle] = self.data
@@ -113,14 +69,14 @@ def _open(encoded: bytes) -> torch.Tensor:
     if gpu is None:
         raise RefitError(f"this process cannot see its GPU, {handle.gpu}; use the shm or nixl transport")
     pointer = ctypes.c_uint64()
-    with _context(gpu):
-        _call(
+    with driver.context(gpu):
+        driver.call(
             "cuIpcOpenMemHandle_v2",
             ctypes.byref(pointer),
             _DriverHandle.from_buffer_copy(handle.ipc),
             _LAZY_PEER_ACCESS,
         )
-        return torch.as_tensor(_Memory(pointer, handle.nbytes, gpu, "cuIpcCloseMemHandle"))
+        return torch.as_tensor(driver.Memory(pointer, handle.nbytes, gpu, "cuIpcCloseMemHandle"))
 
 
 class CudaIpc(Transport):

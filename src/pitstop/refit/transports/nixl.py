@@ -17,7 +17,8 @@ import torch
 
 from pitstop.refit.errors import RefitError
 from pitstop.refit.net.hosts import is_loopback
-from pitstop.refit.ops import memory
+from pitstop.refit.ops import driver, memory
+from pitstop.refit.ops.allocator import has_expandable_segments
 from pitstop.refit.transports import Deadline, Read, Reader, Region, Settings, Transport, environment_defaults
 
 # Buffers with READs that timed out, kept until those end. Releasing a READ does not cancel it, and over TCP, UCX aborts
@@ -59,6 +60,16 @@ def _one_host_settings() -> dict[str, str]:
     return {"UCX_NET_DEVICES": "lo"} | ({} if "UCX_TLS" in os.environ else {"UCX_CMA_SEG_SIZE": "8m"})
 
 
+def _registrable(nbytes: int, device: torch.device) -> torch.Tensor:
+    """Allocates bytes that UCX can export. An expandable segment is many mappings, which have no one IPC handle."""
+    if device.type != "cuda" or not has_expandable_segments(os.environ):
+        return memory.zeros(nbytes, device)
+    try:
+        return driver.zeros(nbytes, torch.cuda.current_device() if device.index is None else device.index)
+    except RefitError as error:
+        raise RefitError(f"no room for a buffer of {nbytes / 1e9:.2f} GB on {device}: {error}") from error
+
+
 class _NixlRegion(Region):
     """Holds memory that is registered with a NIXL agent of its own."""
 
@@ -66,7 +77,7 @@ class _NixlRegion(Region):
         nixl = _bindings()
         self.agent: Any = None
         self.remotes: dict[bytes, bytes] = {}  # the regions that it has read, and the names of their agents
-        self.data = memory.zeros(nbytes, device)
+        self.data = _registrable(nbytes, device)
         self.gpu = self.data.device.index if self.data.is_cuda else None
         if self.data.is_cuda:
             torch.cuda.current_stream(device).synchronize()
