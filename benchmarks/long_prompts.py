@@ -1,9 +1,10 @@
-"""A project for `benchmarks.step`: a random model of Llama-3.2-1B's shapes, on prompts of 512 tokens."""
+"""A project for `benchmarks.small_step`: a random model of Llama-3.2-1B's shapes, on prompts of 512 tokens."""
 
 import json
 import random
 import string
 
+from benchmarks import workloads
 from tests.support.models import byte_tokenizer, save_model
 
 PROMPT_TOKENS = 512
@@ -26,18 +27,13 @@ trainer = {{ lr = 1e-6 }}
 """
 
 
-def noise(completion_ids, **_):
-    """No group ties, so every sample has a gradient."""
-    return [sum(ids) % 1009 / 1009 for ids in completion_ids]
-
-
-def write_project(folder, model=None, prompt_tokens=PROMPT_TOKENS):
-    """Returns its config. `model` is the folder of another model with the same tokenizer."""
+def write_project(folder):
+    """Returns its config."""
     draws, empty = random.Random(0), [{"role": "user", "content": ""}]
-    length = prompt_tokens - len(byte_tokenizer().apply_chat_template(empty, add_generation_prompt=True)["input_ids"])
+    length = PROMPT_TOKENS - len(byte_tokenizer().apply_chat_template(empty, add_generation_prompt=True)["input_ids"])
     prompts = ("".join(draws.choices(string.ascii_letters, k=length)) for _ in range(256))
     (folder / "tasks.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
     (config := folder / "run.toml").write_text(
-        CONFIG.format(model=model or save_model(folder / "model", **SHAPES), rewards=__file__)
+        CONFIG.format(model=save_model(folder / "model", **SHAPES), rewards=workloads.__file__)
     )
     return config

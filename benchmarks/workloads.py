@@ -38,7 +38,7 @@ _TINY = {
     "head_dim": 32,
 }
 _TEMPLATE_TOKENS = 7  # that the chat template adds to a prompt
-_TASK_STEPS = 32  # no prompt comes twice within so many steps, so no engine finds one in its cache
+_TASK_STEPS = 8  # no prompt comes twice within so many steps
 _CONFIG = """
 model = "{model}"
 checkpoint_every = 0
@@ -148,8 +148,8 @@ def main():
     given = parser.parse_args()
     partial = given.folder.with_name(f"{given.folder.name}.partial")  # so that half a model is never taken for one
     model = random_model(given.model, given.tiny)
-    model.save_pretrained(partial)
     tokenizer_of(model.config.vocab_size).save_pretrained(partial)
+    model.save_pretrained(partial)
     partial.rename(given.folder)
 
 

@@ -24,6 +24,7 @@ ARCHIVES = {
     "vllm": ["vllm==0.33.0"],
     "sglang": ["sglang==1.0.1"],
     "libraries": ["megatron-core==0.19.2", "--requirement", HERE / "requirements.txt"],
+    "peers": ["trl==1.16.0", "liger-kernel==0.8.7"],  # for benchmarks.step
 }
 # The tests reach none of these: kernels for other GPUs and models, front ends in Rust, and the projects' own tests.
 LEFT_OUT = [
