@@ -2,6 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 RIGS := vllm megatron sglang
 
+# Engines bring a newer torch than .venv has, and the refit runs inside them.
+NEWER_TORCH := 2.14.1
+NEWER_TORCH_ENV := .engines/torch-$(NEWER_TORCH)
+
 # Libraries are compiled to bytecode as they are first imported, which spares most of their files. It must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -13,7 +17,7 @@ TWO_AT_ONCE := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 site_of = $$($(1)/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
-.PHONY: setup engines quickstart test test-all test-fast test-ray support lint
+.PHONY: setup engines quickstart test test-all test-fast test-newer-torch test-ray support lint
 
 setup: .venv/ready
 
@@ -28,6 +32,10 @@ test: setup engines
 
 test-all: setup engines
 	$(BIN)/pytest $(TWO_AT_ONCE) --all
+	$(MAKE) test-newer-torch
+
+test-newer-torch: $(NEWER_TORCH_ENV)/ready
+	$(NEWER_TORCH_ENV)/bin/python -m pytest $(TWO_AT_ONCE) tests/refit
 
 test-fast: setup
 	$(BIN)/pytest $(TWO_AT_ONCE) -m "not slow"
@@ -60,6 +68,13 @@ lint: setup
 .engines/lent/ready: .venv/ready
 	rm -rf $(@D) && mkdir -p $(@D)
 	site="$(call site_of,.venv)" && ln -s "$$site"/torch "$$site"/torch-*.dist-info "$$site"/torchgen "$$site"/functorch $(@D)
+	touch $@
+
+# This one is the other way round: it has its own torch, and borrows all else from .venv.
+$(NEWER_TORCH_ENV)/ready: .venv/ready
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --no-compile torch==$(NEWER_TORCH)
+	echo "import site; site.addsitedir('$(call site_of,.venv)')" > "$(call site_of,$(@D))/lent.pth"
 	touch $@
 
 # Megatron-Core is published for Python 3.12 only. Its one compiled module serves its data sets, which are not used.

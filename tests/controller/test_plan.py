@@ -86,7 +86,6 @@ def test_a_damaged_model_folder_is_refused(plan, model_folder, tmp_path, file, c
 
 def test_nccl_is_refused_where_an_engine_shares_the_trainers_gpu(plan, monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
-    monkeypatch.delenv("NCCL_HOSTID", raising=False)
     with pytest.raises(PitstopError, match=r"cannot join two processes on one GPU.* use cuda_ipc"):
         plan("device=cuda", "refit.transport=collective")
 

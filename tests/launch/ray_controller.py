@@ -17,7 +17,7 @@ from multiprocessing.shared_memory import SharedMemory
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 memory = SharedMemory(create=True, size=1)
 if not os.fork():
-    seen = [os.environ[name] for name in ("CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME", "PATH")]
+    seen = [os.environ[name] for name in ("CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME", "PATH", "NCCL_DEBUG", "OWN")]
     with open(os.environ["PITSTOP_ANNOUNCEMENTS"], "a") as file:
         url = ";".join([*seen, "/dev/shm/" + memory.name, tempfile.mkdtemp(), file.name])
         print(json.dumps({"url": url}), file=file)
@@ -29,7 +29,9 @@ async def main(logs, claims):
     RayLauncher.nodes()
     async with RayLauncher(logs) as launcher:
         await launcher.reserve(claims, patience_s=10)
-        commands = [Command(claim.node, [sys.executable, "-c", STUBBORN], {}, claim.node) for claim in claims]
+        os.environ["NCCL_DEBUG"] = "WARN"  # which no node has
+        argv = [sys.executable, "-c", STUBBORN]
+        commands = [Command(claim.node, argv, {"OWN": "own"}, claim.node) for claim in claims]
         urls = [(await launcher.start(command, 60)).url for command in commands]
         if not os.fork():  # as a reward's pool of processes would
             time.sleep(600)

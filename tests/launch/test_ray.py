@@ -88,7 +88,8 @@ def test_sigkill_of_the_controller_leaves_nothing_on_any_node(nodes, tmp_path):
         assert [seen[:2] for seen in announced] == [["", "eth0"], ["0,1", "eth0"]]
         for node, seen in zip(nodes, announced, strict=True):
             assert seen[2] == f"{Path(sys.executable).parent}:{node.env['PATH']}"
-        files = [node.path(file) for node, seen in zip(nodes, announced, strict=True) for file in seen[3:]]
+            assert seen[3:5] == ["WARN", "own"]
+        files = [node.path(file) for node, seen in zip(nodes, announced, strict=True) for file in seen[5:]]
         assert all(file.exists() for file in files) and workers_on(head) and workers_on(worker)
     wait_until(lambda: not workers_on(*nodes), 10)
     assert not any(file.exists() for file in files)
@@ -122,6 +123,7 @@ def test_weights_cross_the_link_and_the_run_outlives_its_engines_node(nodes, uns
     project, token = write_project(unshared, model_folder()), secrets.token_hex(16)
     (project / "gate.py").write_text(GATE)
     settings = ["reward.functions=['gate.py:letters']", "refit.delta=off", "reward.timeout_s=300"]
+    (project / "run.toml").write_text((project / "run.toml").read_text() + f"engine.env.KEY = '{token}'\n")
     command = [*head.enter(project), *PITSTOP, "train", "run.toml", *ON_RAY, *settings]
     options = {"env": head.env | {"PITSTOP_TOKEN": token}, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     before = head.host.sent()
@@ -144,4 +146,5 @@ def test_weights_cross_the_link_and_the_run_outlives_its_engines_node(nodes, uns
     log = (project / "out/logs/engine-0.log").read_text()
     assert all(f"listening at http://{node.host.address}:" in log for node in nodes)
     written = [path for folder in (project, *(node.env["HOME"] for node in nodes)) for path in Path(folder).rglob("*")]
+    written.remove(project / "run.toml")
     assert token not in output and not [p for p in written if p.is_file() and token.encode() in p.read_bytes()]

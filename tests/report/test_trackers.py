@@ -35,7 +35,7 @@ def offline(tmp_path, monkeypatch):
 
 
 def config_of(folder, *trackers):
-    engine = {"args": ["--api-key", "Sesame"]}
+    engine = {"args": ["--api-key", "Sesame"], "env": {"ANY": "Sesame"}}
     return Config(model="tiny", out=str(folder), data={"train": "tasks"}, trackers=list(trackers), engine=engine)
 
 

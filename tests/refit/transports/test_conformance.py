@@ -39,6 +39,13 @@ def test_nccl_conforms():
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("transport", ["cuda_ipc", "nixl"])
+def test_gpu_snapshots_conform_under_expandable_segments(transport):
+    result = run(transport, "--device=cuda", PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
 def test_a_plugins_author_can_run_the_suite_and_it_fails_a_broken_transport(tmp_path):
     (tmp_path / "broken.py").write_text(BROKEN)
     path = f"{ROOT}/examples:{tmp_path}"
