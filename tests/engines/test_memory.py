@@ -68,7 +68,7 @@ def test_sglang_gets_a_number_of_tokens_unless_the_user_has_sized_it(spec, monke
 def test_a_config_whose_sizes_are_unusual_gets_a_cache(family, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * GIB))
     transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
-    write_weights(tmp_path, {"weight": 4}, lambda _: torch.ones(1))
+    write_weights(tmp_path, {"weight": torch.ones(1)}, lambda _: torch.ones(1))
     flags = memory_flags(EngineSpec(model=str(tmp_path), dtype="bfloat16", gpus=[0], gpu_share=0.25))
     assert flags["max_total_tokens"] > 10_000
     assert ("mem_fraction_static" in flags) == (family == "falcon_mamba")

@@ -21,18 +21,18 @@ from tests.support.tensors import assert_same_bits
 UNTRAINED = re.compile(r"visual\.|vision_tower\.|multi_modal_projector\.|^mtp\.|layers\.2\.|\.attn\.bias$|inv_freq$")
 
 
-def learner_for(config, device):
+def learner_for(config, device, role="policy"):
     spec = TrainerSpec(config=config, model=config.model, rank=0, gpu=None, rendezvous="", host="")
     if config.trainer.backend == "fsdp":
         from pitstop.trainers.fsdp.learner import FsdpLearner
 
-        return FsdpLearner(spec, device)
+        return FsdpLearner(spec, device, role)
     from megatron.core import parallel_state
 
     from pitstop.trainers.megatron.learner import MegatronLearner
 
     parallel_state.destroy_model_parallel()
-    return MegatronLearner(spec, device)
+    return MegatronLearner(spec, device, role)
 
 
 def side_files(folder):

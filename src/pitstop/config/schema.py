@@ -185,7 +185,11 @@ class TrainerConfig(Section):
     backend: Name = "fsdp"
     """Chooses the [training backend](trainer.md): `fsdp`, `megatron`, or your own as `module:Class`."""
     ranks: PositiveInt = 1
-    """Sets how many trainer processes run in all. On GPUs, each takes one GPU. Default: tp x pp x ep."""
+    """Sets how many trainer processes run in all. On GPUs, each takes one GPU. Default: tp x pp x ep x
+    dp_replicate."""
+    dp_replicate: PositiveInt = 1
+    """Keeps this many copies of the model in the FSDP2 trainer, each sharded over `ranks / dp_replicate` neighbouring
+    ranks. That is [HSDP](trainer.md#hsdp): it takes more memory, and only gradients travel between the copies."""
     tp: PositiveInt = 1
     """Sets the tensor-parallel size of the [Megatron](trainer.md#megatron) trainer: how many ranks share each layer."""
     pp: PositiveInt = 1
@@ -242,7 +246,7 @@ class TrainerConfig(Section):
     def _least_ranks_by_default(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        ways = [given.get(key) for key in ("tp", "pp", "ep")]
+        ways = [given.get(key) for key in ("tp", "pp", "ep", "dp_replicate")]
         return {"ranks": math.prod(way for way in ways if isinstance(way, int) and way > 0)} | given
 
 

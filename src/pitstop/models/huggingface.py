@@ -126,13 +126,17 @@ def add_tokenizer(tokenizer: Any, folder: Path) -> None:
         tokenizer.save_pretrained(folder)
 
 
-def load_model(folder: str, dtype: str) -> Any:
-    """Loads the model into host memory, in eval mode: dropout would make it differ from the policy that sampled."""
+def load_model(folder: str, dtype: str, on_meta: bool = False) -> Any:
+    """Loads the model into host memory, in eval mode: dropout would make it differ from the policy that sampled.
+
+    `on_meta` checks the names and shapes of the stored tensors as usual, but reads no values, and computes no buffers.
+    """
     import transformers
 
     transformers.logging.disable_progress_bar()
+    options = {"device_map": "meta", "use_kernels": False} if on_meta else {}  # no kernel is for that device
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        folder, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options
     )
     if missing := sorted(loading["missing_keys"]):  # transformers would carry on with random values
         raise InputError(f"the weights in {folder} lack {len(missing)} tensors, among them {', '.join(missing[:5])}")

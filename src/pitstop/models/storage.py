@@ -1,14 +1,14 @@
 """Reads and writes the weight files of a Hugging Face folder."""
 
+import functools
 import json
 import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 
 from pitstop.errors import InputError
 from pitstop.models.huggingface import weight_files
@@ -32,22 +32,52 @@ def map_file(path: Path) -> dict[str, torch.Tensor]:
 
 
 def write_weights(
-    folder: Path, sizes: Mapping[str, int], tensor_of: Callable[[str], Any], file_bytes: int = FILE_BYTES
+    folder: Path,
+    like: Mapping[str, torch.Tensor],
+    tensor_of: Callable[[str], torch.Tensor],
+    file_bytes: int = FILE_BYTES,
 ) -> None:
-    """Writes safetensors files. It asks for the tensors in the order of `sizes`, and holds one file's at a time."""
+    """Writes safetensors files. It asks for the tensors in the order of `like`, and holds one at a time.
+
+    `like` gives their shapes and dtypes, and may be on `meta`.
+    """
     folder.mkdir(parents=True, exist_ok=True)
+    sizes = {name: tensor.nbytes for name, tensor in like.items()}
     files = _files(sizes, file_bytes)
     for file, names in files.items():
-        tensors, seen = {}, set()
-        for name in names:
-            tensor = tensor_of(name).contiguous()
-            tensors[name] = tensor.clone() if tensor.data_ptr() in seen else tensor  # safetensors refuses tied ones
-            seen.add(tensor.data_ptr())
-        save_file(tensors, folder / file, {"format": "pt"})
+        _write_file(folder / file, {name: like[name] for name in names}, tensor_of)
     if len(files) > 1:
         where = {name: file for file, names in files.items() for name in names}
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _write_file(path: Path, like: Mapping[str, torch.Tensor], tensor_of: Callable[[str], torch.Tensor]) -> None:
+    """Writes one file, and renames it into place. The safetensors library would need all its tensors at once."""
+    entries, starts, end = {}, {}, 0
+    for name, tensor in sorted(like.items(), key=lambda item: -item[1].itemsize):  # so that each is aligned
+        starts[name], end = end, end + tensor.nbytes
+        entries[name] = {"dtype": _code_of(tensor.dtype), "shape": tensor.shape, "data_offsets": [starts[name], end]}
+    header = json.dumps({"__metadata__": {"format": "pt"}} | entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(len(header).to_bytes(8, "little") + header)
+            for name in like:
+                file.seek(8 + len(header) + starts[name])
+                data = tensor_of(name).detach().contiguous()
+                file.write(data.as_strided([data.numel()], [1]).view(torch.uint8).numpy().data)
+                del data
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@functools.cache
+def _code_of(dtype: torch.dtype) -> str:
+    """Returns what safetensors calls the dtype."""
+    return json.loads(save({"empty": torch.empty(0, dtype=dtype)})[8:])["empty"]["dtype"]
 
 
 def _files(sizes: Mapping[str, int], limit: int) -> dict[str, list[str]]:

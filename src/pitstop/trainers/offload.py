@@ -1,29 +1,39 @@
 """Keeps tensors' contents in host memory while their own storage is freed."""
 
+import mmap
+import weakref
 from collections.abc import Iterable
 
+import numpy as np
 import torch
+
+from pitstop.errors import WorkerError
+
+_PORTABLE = 1  # cudaHostRegisterPortable: the memory counts as pinned for every GPU
 
 
 class HostCopies:
     """Offloads tensors to host memory, and brings them back.
 
     Trainers keep parameters, gradients and optimizer shards as views of flat buffers. Emptying and refilling the
-    storage under them keeps all those views joined, where moving each tensor would not.
+    storage under them keeps all those views joined, where moving each tensor would not. Pinning is slow, so a storage
+    keeps its host buffer from one offload to the next.
     """
 
     def __init__(self) -> None:
         self._away: dict[torch.UntypedStorage, tuple[int, torch.Tensor | None]] = {}
+        self._buffers: weakref.WeakKeyDictionary[torch.UntypedStorage, np.ndarray] = weakref.WeakKeyDictionary()
 
     def offload(self, tensors: Iterable[torch.Tensor], zeros: Iterable[torch.Tensor] = ()) -> None:
         """Copies `tensors` to the host and frees their storage. `zeros` hold only zeros, and are freed with no copy."""
-        for storage in (tensor.untyped_storage() for tensor in zeros):
-            self._away[storage] = storage.nbytes(), None
-        for tensor in tensors:
-            if (storage := tensor.untyped_storage()) not in self._away:
-                copy = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=tensor.is_cuda)
-                self._away[storage] = storage.nbytes(), copy.copy_(_bytes_of(storage))
-        for storage in self._away:
+        leaving: dict[torch.UntypedStorage, tuple[int, torch.Tensor | None]] = {
+            storage: (storage.nbytes(), None) for storage in (tensor.untyped_storage() for tensor in zeros)
+        }
+        for storage in (tensor.untyped_storage() for tensor in tensors):
+            if storage not in leaving and storage.nbytes():
+                leaving[storage] = storage.nbytes(), self._buffer_for(storage).copy_(_bytes_of(storage))
+        self._away = leaving | self._away
+        for storage in leaving:
             storage.resize_(0)
 
     def onload(self) -> None:
@@ -41,6 +51,27 @@ class HostCopies:
         if copy is None:
             return tensor.detach()
         return copy.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def _buffer_for(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        """Returns a new tensor each time. A publisher would take a second write to one for a change of the weights."""
+        if len(self._buffers.get(storage, ())) != storage.nbytes():
+            self._buffers[storage] = _host_buffer(storage.nbytes(), pinned=storage.device.type == "cuda")
+        return torch.from_numpy(self._buffers[storage])
+
+
+def _host_buffer(nbytes: int, pinned: bool) -> np.ndarray:
+    """Returns memory on pages of its own. torch's pinned allocator would round the size up to a power of two."""
+    buffer = np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), np.uint8)
+    if pinned:
+        runtime = torch.cuda.cudart()
+        if status := int(runtime.cudaHostRegister(buffer.ctypes.data, nbytes, _PORTABLE)):
+            raise WorkerError(
+                f"trainer.offload cannot pin {nbytes / 2**20:,.0f} MiB more of host memory (CUDA error {status}); "
+                "give the trainer more host memory, or set trainer.offload = false"
+            )
+        # It runs before the array lets go of its pages.
+        weakref.finalize(buffer, runtime.cudaHostUnregister, buffer.ctypes.data).atexit = False
+    return buffer
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:

@@ -1,19 +1,20 @@
 """Trains a transformers model that is sharded with FSDP2."""
 
+import functools
 import math
 from collections.abc import Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from pitstop.config.schema import Config
-from pitstop.models.huggingface import load_model
 from pitstop.protocols import Role, TrainerSpec
 from pitstop.refit.layout.shards import Shard
 from pitstop.refit.model.inventory import Inventory, StateDictView, Weights, local_box, local_tensor
@@ -21,6 +22,7 @@ from pitstop.trainers import worker
 from pitstop.trainers.checkpoint import Export
 from pitstop.trainers.compiled import runs_compiled
 from pitstop.trainers.dither import dither
+from pitstop.trainers.fsdp.loading import Loader, outside_fsdp
 from pitstop.trainers.fsdp.policy import Critic, Policy
 from pitstop.trainers.fsdp.prefix_sharing import share_prefixes
 from pitstop.trainers.fsdp.saving import Saver
@@ -41,14 +43,12 @@ class FsdpLearner:
         config = spec.config
         self._dtype = getattr(torch, config.dtype)
         self._settings, self._max_grad_norm = config.trainer, config.trainer.max_grad_norm
-        # In its stored dtype a checkpoint is mapped, not copied, so ranks share it until each has taken its shards.
-        model = load_model(spec.model, "float32" if config.dtype == "float32" else "auto")
+        loader = Loader(spec.model, "float32" if config.dtype == "float32" else "auto")
+        model = loader.model  # on `meta` until it has been sharded
         model.requires_grad_(role != "reference")
-        if role == "policy" and dist.get_rank() == 0:
+        if role == "policy":
             self._saver = Saver(model, Path(spec.model), self._dtype)
         self._lora = _lora_in(model, config) if role == "policy" and config.trainer.lora_rank else None
-        row: Packing = "shared" if config.trainer.share_prefix else "packed"
-        self.packing: Packing = row if share_prefixes(model) else "padded"
         self.place = Place(dist.get_rank())
         self._network: Any = Critic(model) if role == "value" else Policy(model)
         self._host = HostCopies()
@@ -56,18 +56,23 @@ class FsdpLearner:
             self._model = self._lora.merged if self._lora else model  # what is published and saved
             self.weights: Weights = StateDictView(self._model, self._host.view, self._lora.fixed if self._lora else ())
 
-        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        mesh = _mesh(device, config.trainer.dp_replicate)
         # Inputs are left alone: rotary tables and the like come in the dtype the model wants.
         precision = MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         # One rank has nothing to gather or reduce, so it casts its weights once for all the micro-batches of a call.
         self._casts_once = dist.get_world_size() == 1 and role != "reference" and not self._lora
-        self._layers = Layers(_blocks(model))
-        for block in _blocks(model):
+        blocks = _blocks(model)
+        self._layers = Layers(blocks)
+        for block in blocks:
             _cast(block, self._dtype)
             fully_shard(block, mesh=mesh, mp_policy=precision, reshard_after_forward=not self._casts_once)
         fully_shard(_cast(self._network, self._dtype), mesh=mesh, mp_policy=precision)
+        loader.fill(self._network, device)
         if self._lora:
             self._lora.follow_shards()
+        row: Packing = "shared" if config.trainer.share_prefix else "packed"
+        with outside_fsdp(model, blocks, device):
+            self.packing: Packing = row if share_prefixes(model) else "padded"
         # After a pass that failed halfway, the network itself has gathered copies in place of some of these.
         self._masters = dict(self._network.named_parameters())
         self._optimizer = torch.optim.AdamW(
@@ -137,27 +142,10 @@ class FsdpLearner:
         self._host.onload()
 
     def save(self, folder: str) -> None:
-        assert dist.group.WORLD
-        self.export()(Path(folder), dist.group.WORLD)
+        self._writer(copies=False)(Path(folder), self._hosts)
 
     def export(self) -> Export:
-        """Copies the weights that were served, in the run's dtype."""
-        gathered: dict[int, torch.Tensor] = {}  # by parameter, so that tied ones stay one tensor
-        state = self._model.state_dict(keep_vars=True)
-        for tensor in state.values():
-            if id(tensor) not in gathered:
-                whole = _whole(tensor.detach().to(self._dtype) if isinstance(tensor, nn.Parameter) else tensor)
-                gathered[id(tensor)] = whole.to("cpu", copy=True) if dist.get_rank() == 0 else torch.empty(0)
-        weights = {key: gathered[id(tensor)] for key, tensor in state.items()}
-        adapters = self._lora.gathered() if self._lora else {}
-
-        def write(folder: Path, group: dist.ProcessGroup) -> None:
-            if group.rank() == 0:
-                self._saver.write(weights, folder)
-                if self._lora:
-                    self._lora.save(folder / "adapter", adapters)
-
-        return write
+        return self._writer(copies=True)
 
     def state(self) -> Inventory:
         found = Inventory()
@@ -178,6 +166,22 @@ class FsdpLearner:
         if self._lora:
             self._lora.merge()
 
+    @functools.cached_property
+    def _hosts(self) -> dist.ProcessGroup:
+        return dist.new_group(backend="gloo", timeout=timedelta(seconds=self._settings.timeout_s))
+
+    def _writer(self, copies: bool) -> Export:
+        """Returns what writes the weights that were served, in the run's dtype, and any adapters."""
+        write_model = self._saver.writer(self._model, copies)
+        write_adapters = self._lora.writer() if self._lora else None
+
+        def write(folder: Path, group: dist.ProcessGroup) -> None:
+            write_model(folder, group)
+            if write_adapters and group.rank() == 0:
+                write_adapters(folder / "adapter")
+
+        return write
+
     def _outputs(self, batch: MicroBatch) -> torch.Tensor:
         fused = runs_compiled(self._settings, batch)
         self._layers.prepare(fused, batch.recompute)
@@ -192,6 +196,14 @@ def _lora_in(model: Any, config: Config) -> "Lora":
     from pitstop.trainers.fsdp.lora import Lora  # peft takes seconds to import
 
     return Lora(model, config)
+
+
+def _mesh(device: torch.device, replicas: int) -> DeviceMesh:
+    """Lays the ranks out so that neighbours, which are likely to share a node, shard one copy of the model."""
+    if replicas == 1:
+        return init_device_mesh(device.type, (dist.get_world_size(),))
+    shape = replicas, dist.get_world_size() // replicas
+    return init_device_mesh(device.type, shape, mesh_dim_names=("dp_replicate", "dp_shard"))
 
 
 def _cast(module: nn.Module, frozen: torch.dtype) -> nn.Module:

@@ -1,13 +1,14 @@
 """Trains LoRA adapters in a frozen model through peft, and keeps a plain copy of the model with them merged in."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
+import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -24,7 +25,7 @@ _ADAPTER = "default"  # peft's name for a model's first
 
 
 class Lora:
-    """Puts adapters into `model`. Shard the model next, and then call `follow_shards`.
+    """Puts adapters into a model on `meta`. Shard and fill the model next, and then call `follow_shards`.
 
     `merged` has the names and the class that the model had. It shares every tensor with the model but the adapted
     weights.
@@ -40,7 +41,8 @@ class Lora:
             target_modules=names,
             fan_in_fan_out=isinstance(model.get_submodule(names[0]), Conv1D),
         )
-        with torch.random.fork_rng(devices=[]):  # each rank keeps its own rows of the same adapters
+        # Each rank keeps its own rows of the same adapters.
+        with torch.random.fork_rng(devices=[]), _seemingly_on_the_host([model.get_submodule(name) for name in names]):
             torch.default_generator.manual_seed(config.seed)
             peft.get_peft_model(model, settings).eval()
         # peft shortens the names, and on loading would take the short ones to mean MoE experts too.
@@ -86,17 +88,31 @@ class Lora:
             for layer in self._layers.values():
                 layer.set_scale(_ADAPTER, 1)
 
-    def gathered(self) -> dict[str, torch.Tensor]:
-        """Returns a copy of the adapters in host memory, under peft's names. It is a collective."""
-        return {
-            f"base_model.model.{name}.lora_{side}.weight": _whole(factor.detach()).to("cpu", copy=True)
-            for name, factors in self._factors.items()
-            for side, factor in zip("AB", factors, strict=True)
-        }
+    def writer(self) -> Callable[[Path], None]:
+        """Returns what writes the adapters as they are now, if the first rank calls it. It is a collective."""
+        gathered = {}
+        for name, factors in self._factors.items():
+            for side, factor in zip("AB", factors, strict=True):
+                whole = _whole(factor.detach())
+                if dist.get_rank() == 0:
+                    gathered[f"base_model.model.{name}.lora_{side}.weight"] = whole.to("cpu", copy=True)
 
-    def save(self, folder: Path, gathered: dict[str, torch.Tensor]) -> None:
-        self._settings.save_pretrained(str(folder))
-        save_file(gathered, folder / peft.utils.SAFETENSORS_WEIGHTS_NAME, {"format": "pt"})
+        def write(folder: Path) -> None:
+            self._settings.save_pretrained(str(folder))
+            save_file(gathered, folder / peft.utils.SAFETENSORS_WEIGHTS_NAME, {"format": "pt"})
+
+        return write
+
+
+@contextmanager
+def _seemingly_on_the_host(layers: Sequence[Any]) -> Iterator[None]:
+    """Gives the layers weights that take no memory. peft would move their adapters to `meta`, and lose the values."""
+    weights = [layer.weight for layer in layers]
+    for layer in layers:
+        layer.weight = nn.Parameter(torch.zeros((), dtype=layer.weight.dtype).expand(layer.weight.shape))
+    yield
+    for layer, weight in zip(layers, weights, strict=True):
+        layer.weight = weight.requires_grad_(False)
 
 
 def _whole(factor: torch.Tensor) -> torch.Tensor:

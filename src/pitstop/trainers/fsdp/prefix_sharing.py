@@ -30,7 +30,7 @@ class CannotShare(Exception):
 
 
 def share_prefixes(model: Any) -> bool:
-    """Makes the model take `arguments_for(layout)` and returns True, or leaves it as it was. Call it before sharding.
+    """Makes the model take `arguments_for(layout)` and returns True, or leaves it as it was.
 
     No architecture is known by name. The model must ask for nothing but causal attention, perhaps in a window, and
     must give the same states for a few short sequences in one row as apart.

@@ -1,26 +1,33 @@
-"""Saves a transformers model in the form of the folder that it was loaded from.
+"""Saves a sharded transformers model in the form of the folder that it was loaded from.
 
 `save_pretrained` would describe only what was loaded, which for Qwen3.5 is a text model of another architecture.
 """
 
-from collections.abc import Mapping
+import functools
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
+from pitstop.models.boxes import cast_dtype, write_boxes
 from pitstop.models.huggingface import without_parameters
 from pitstop.models.source import SourceModel, is_quantised
-from pitstop.models.storage import stored_tensors, write_weights
+from pitstop.models.storage import stored_tensors
 from pitstop.refit.model.huggingface import Loaded, destinations
+from pitstop.refit.model.inventory import Inventory
+from pitstop.trainers.checkpoint import Export
+from pitstop.trainers.fsdp.stored import boxes_of, layout_of, stored_name
 
 
 class Saver:
-    """Gives a state dict the names of the source's tensors, and writes it with all else that the source had.
+    """Writes the ranks' shards under the names of the source's tensors, with all else that the source had.
 
-    Create it from the model as it was loaded, before adapters or sharding change that.
+    Create it on every rank, from the model as it was loaded, before adapters or sharding change that.
     """
 
     def __init__(self, model: Any, folder: Path, dtype: torch.dtype) -> None:
@@ -32,24 +39,62 @@ class Saver:
         else:
             loaded = destinations(model, stored)
         self._names = set(stored)
-        self._keys = {name: key for name, (key, converted) in loaded.items() if not converted}
+        self._layout = layout_of(self._skeleton, stored)
         parts = [model.get_decoder(), model.get_output_embeddings()]
         of_text = {id(tensor) for part in parts for tensor in part.state_dict(keep_vars=True).values()}
         state = model.state_dict(keep_vars=True)
-        beside_text = [name for name, key in self._keys.items() if id(state[key]) not in of_text]
-        self._source = SourceModel(folder, stored, [*(stored.keys() - loaded.keys()), *beside_text])
+        self._beside_text = {
+            name: key for name, (key, converted) in loaded.items() if not converted and id(state[key]) not in of_text
+        }
+        if dist.get_rank() == 0:
+            self._source = SourceModel(folder, stored, [*(stored.keys() - loaded.keys()), *self._beside_text])
 
-    def write(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
-        """Writes the folder. `weights` is the state dict in host memory, in which tied keys have one tensor."""
-        tensors = {name: weights[key] for name, key in self._keys.items()}
-        named = set(map(id, tensors.values()))
-        tensors |= self._converted({key: tensor for key, tensor in weights.items() if id(tensor) not in named})
-        for name, original in self._source.untrained.items():
+    def writer(self, model: nn.Module, copies: bool) -> Export:
+        """Returns what writes the model in the run's dtype. Both are collectives.
+
+        With `copies`, each rank copies its own shards to host memory now, so that training can go on during the write.
+        """
+        state = model.state_dict(keep_vars=True)
+        others = self._others(state)
+        beside_text = set(self._beside_text.values())
+        in_boxes = {key: state[key] for key in self._layout if key not in beside_text}
+        inventory = boxes_of(in_boxes, self._layout)
+        own = {part.name for key, tensor in in_boxes.items() if _is_first_copy(tensor) for part in self._layout[key]}
+        inventory.shards = [shard for shard in inventory.shards if shard.name in own]
+        if copies:
+            inventory.shards = [
+                shard._replace(data=shard.data.to("cpu", cast_dtype(inventory, shard, self._dtype), copy=True))
+                for shard in inventory.shards
+            ]
+        return functools.partial(self._write, inventory, others)
+
+    def _write(
+        self, inventory: Inventory, others: dict[str, torch.Tensor], folder: Path, group: dist.ProcessGroup
+    ) -> None:
+        write_boxes(folder, inventory, group, dtype=self._dtype, aliases=inventory.aliases, others=others)
+        if group.rank() == 0:
+            self._source.write_files(folder, self._dtype, self._quantised)
+
+    def _others(self, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Returns, on the first rank, the tensors that it writes whole. It is a collective."""
+        first = dist.get_rank() == 0
+        others = dict(self._source.untrained) if first else {}
+        for name, key in self._beside_text.items():
+            tensor = self._gathered(state[key])
             # A tower that was loaded and has not learned keeps the precision that it had.
-            if name not in tensors or torch.equal(tensors[name], original.to(tensors[name].dtype)):
-                tensors[name] = original
-        write_weights(folder, {name: tensors[name].nbytes for name in sorted(tensors)}, tensors.__getitem__)
-        self._source.write_files(folder, self._dtype, self._quantised)
+            if first and not torch.equal(tensor, others[name].to(tensor.dtype)):
+                others[name] = tensor
+        converted = {key: self._gathered(tensor) for key, tensor in state.items() if key not in self._layout}
+        if first and converted:
+            for name, tensor in revert_weight_conversion(self._skeleton, converted).items():
+                others[stored_name(self._skeleton, name, self._names)] = tensor
+        return others
+
+    def _gathered(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns a whole copy in host memory on the first rank, and nothing on the others."""
+        cast = tensor.detach().to(self._dtype) if isinstance(tensor, nn.Parameter) else tensor
+        whole = cast.full_tensor() if isinstance(cast, DTensor) else cast
+        return whole.to("cpu", copy=True) if dist.get_rank() == 0 else torch.empty(0)
 
     def _dequantised(self, stored: dict[str, torch.Tensor]) -> dict[str, Loaded]:
         """Finds again the conversions that transformers forgets when it dequantises, and removes the scales."""
@@ -62,10 +107,10 @@ class Saver:
                 del stored[name]
         return loaded
 
-    def _converted(self, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Undoes what transformers did on loading, such as stacking the experts."""
-        tensors = {}
-        for name, tensor in revert_weight_conversion(self._skeleton, weights).items():
-            bare = name.removeprefix(f"{self._skeleton.base_model_prefix}.")  # as a model without a head stores it
-            tensors[bare if bare in self._names and name not in self._names else name] = tensor
-        return tensors
+
+def _is_first_copy(tensor: torch.Tensor) -> bool:
+    """Says whether no lower rank holds what this one holds of the tensor."""
+    if not isinstance(tensor, DTensor):
+        return dist.get_rank() == 0
+    replicated = (dim for dim, placement in enumerate(tensor.placements) if placement.is_replicate())
+    return not any(map(tensor.device_mesh.get_local_rank, replicated))

@@ -1,0 +1,180 @@
+"""Builds a transformers model on `meta`, and fills its shards once FSDP has cut it. A rank reads only its own boxes."""
+
+import functools
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from pitstop.errors import InputError
+from pitstop.models.boxes import read_boxes
+from pitstop.models.huggingface import load_model, without_parameters
+from pitstop.models.source import is_quantised
+from pitstop.models.storage import stored_tensors
+from pitstop.refit.errors import listing
+from pitstop.refit.layout.boxes import Box
+from pitstop.refit.model.inventory import local_box, local_tensor
+from pitstop.trainers.fsdp.stored import boxes_of, layout_of
+
+log = logging.getLogger(__name__)
+
+
+class NeedsWholeModel(Exception):
+    """The model's tensors are not boxes of those in its folder."""
+
+
+class Loader:
+    """Gives `model` the values that `from_pretrained` would, in two steps.
+
+    At first it has its buffers, and its parameters are on `meta`. Adapt, cast and shard it, and then call `fill`.
+    Where transformers has to compute the parameters, as from a quantised folder, each rank loads them all into host
+    memory, and keeps them until then.
+    """
+
+    def __init__(self, folder: str, dtype: str) -> None:
+        self._folder = Path(folder)
+        self._whole: dict[str, torch.Tensor] = {}
+        self._rounded: dict[str, torch.dtype] = {}  # of the parameters that transformers would cast on loading
+        try:
+            self.model = self._on_meta(dtype)
+        except InputError:
+            raise
+        except Exception as error:  # a model that needs values while it is built fails in a way of its own
+            whole = load_model(folder, dtype)
+            log.warning("each rank loads all of %s into host memory: %r", type(whole).__name__, error)
+            self._whole = dict(whole.named_parameters(remove_duplicate=False))
+            self.model = without_parameters(whole)
+        # Adapters change the keys, and sharding replaces the parameters, but the modules stay.
+        self._slots = {
+            f"{path}.{name}".lstrip("."): (module, name)
+            for path, module in self.model.named_modules(remove_duplicate=False)
+            for name, _ in module.named_parameters(recurse=False, remove_duplicate=False)
+        }
+
+    @torch.no_grad()
+    def fill(self, network: nn.Module, device: torch.device) -> None:
+        """Gives memory and values to the shards in `network`. Parts of the model outside it stay on `meta`."""
+        # `to_empty` would also wipe the buffers, the adapters and a critic's head.
+        network._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
+        for buffer in self.model.buffers():
+            buffer.data = buffer.to(device)
+        now = {key: getattr(module, name) for key, (module, name) in self._slots.items()}
+        shards = {key: tensor for key, tensor in now.items() if not tensor.is_meta}
+        if self._whole:
+            for key, shard in shards.items():
+                local_tensor(shard).copy_(self._whole.pop(key)[local_box(key, shard).within(Box.whole(shard.shape))])
+            self._whole.clear()
+            return
+        read_boxes(self._folder, boxes_of(shards, self._layout))
+        for key in shards.keys() & self._rounded.keys():
+            local = local_tensor(shards[key])
+            local.copy_(local.to(self._rounded[key]))
+
+    def _on_meta(self, dtype: str) -> Any:
+        if is_quantised(self._folder):
+            raise NeedsWholeModel("it is quantised")
+        model, stored = load_model(str(self._folder), dtype, on_meta=True), stored_tensors(self._folder)
+        layout = layout_of(model, stored)
+        _tie_equal_tensors(model, {key: stored.get(parts[0].name) for key, parts in layout.items() if len(parts) == 1})
+        state = model.state_dict(keep_vars=True)
+        # A critic may keep only the tied key that is not stored.
+        by_tensor = {id(state[key]): parts for key, parts in layout.items() if parts}
+        self._layout = {key: by_tensor.get(id(tensor), []) for key, tensor in state.items()}
+        shapes = {name: tuple(tensor.shape) for name, tensor in stored.items()}
+        computed = [
+            key
+            for key, parts in self._layout.items()
+            if not parts or any(shapes.get(part.name) != part.shape for part in parts)
+        ]
+        if computed:
+            raise NeedsWholeModel(f"transformers computes {listing(computed)}")
+        _compute_buffers(model)
+        buffers = {key: tensor for key, tensor in model.named_buffers(remove_duplicate=False) if key in state}
+        read_boxes(self._folder, boxes_of(buffers, self._layout))
+        self._rounded = {
+            key: tensor.dtype
+            for key, tensor in state.items()
+            if any(stored[part.name].dtype != tensor.dtype != torch.float32 for part in self._layout[key])
+        }
+        return model
+
+
+def _tie_equal_tensors(model: Any, stored: dict[str, torch.Tensor | None]) -> None:
+    """Ties the pairs that the folder has under both keys with equal values. On `meta`, transformers cannot tell."""
+    for target, source in list(model.all_tied_weights_keys.items()):
+        tensor = model.get_parameter_or_buffer(source)
+        if model.get_parameter_or_buffer(target) is tensor:
+            continue
+        first, second = stored.get(source), stored.get(target)
+        if first is None or second is None:
+            raise NeedsWholeModel(f"{target} may be tied to {source}")
+        if _equal(first, second, tensor.dtype):
+            path, _, name = target.rpartition(".")
+            setattr(model.get_submodule(path), name, tensor)
+        else:
+            del model.all_tied_weights_keys[target]
+
+
+def _equal(first: torch.Tensor, second: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Says whether two tensors are equal in `dtype`, and casts only a part at a time."""
+    parts = zip(first.chunk(64), second.chunk(64), strict=True)
+    return all(torch.equal(one.to(dtype), other.to(dtype)) for one, other in parts)
+
+
+def _compute_buffers(model: Any) -> None:
+    """Moves the buffers to host memory, and lets transformers compute those that no folder has, as rotary tables."""
+    real = {id(buffer): torch.empty_like(buffer, device="cpu") for buffer in model.buffers()}
+    for module in model.modules():
+        module._buffers |= {name: real[id(buffer)] for name, buffer in module._buffers.items() if buffer is not None}
+        module._is_hf_initialized = False
+    with torch.random.fork_rng(devices=[]):
+        model.initialize_weights()
+
+
+@contextmanager
+def outside_fsdp(model: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -> Iterator[None]:
+    """Lets a sharded model be called as a plain one, with no gradient. Each call is a collective.
+
+    A block's parameters are whole only while it runs. FSDP sees nothing of this, so a call may fail halfway.
+    """
+
+    def call(block: nn.Module, *arguments: Any, **options: Any) -> Any:
+        with _gathered(block.modules(), device):
+            return block.forward(*arguments, **options)
+
+    in_blocks = {module for block in blocks for module in block.modules()}
+    with ExitStack() as stack:
+        stack.enter_context(_gathered((module for module in model.modules() if module not in in_blocks), device))
+        for block in blocks:
+            vars(block)["_call_impl"] = functools.partial(call, block)  # the method that runs a module's hooks
+            stack.callback(vars(block).pop, "_call_impl")
+        yield
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+@contextmanager
+def _gathered(modules: Iterable[nn.Module], device: torch.device) -> Iterator[None]:
+    """Makes the modules' own parameters whole. Zeros stand in for those that were never loaded, as a critic's head."""
+
+    @functools.cache  # so that tied parameters are gathered once
+    def whole(tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, DTensor):
+            return tensor.full_tensor()
+        return torch.zeros((), device=device).expand(tensor.shape) if tensor.is_meta else tensor
+
+    sharded: list[tuple[Any, dict[str, Any]]] = [(module, module._parameters) for module in modules]
+    try:
+        with torch.no_grad(), torch._C.DisableTorchFunction():  # the caller may have a mode that changes dtypes
+            for module, own in sharded:
+                module._parameters = {name: None if each is None else whole(each) for name, each in own.items()}
+        yield
+    finally:
+        whole.cache_clear()
+        for module, own in sharded:
+            module._parameters = own
