@@ -1,0 +1,60 @@
+"""Plans a run's GPU memory, and from that chooses the settings that the user has left open.
+
+`workload` says what a step needs and `micro_batch` what the trainer could make of it. `division` shares out one GPU,
+and `arrangement` tries that with and without colocation, offload and a snapshot. docs/memory.md has the rules.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pitstop.backends import find_backend
+from pitstop.config.schema import Config
+from pitstop.controller.preflight.memory.arrangement import MemoryPlan, Setting, best_plan
+from pitstop.controller.preflight.memory.division import tenants_of
+from pitstop.controller.preflight.memory.lines import refusal
+from pitstop.controller.preflight.memory.workload import Workload
+from pitstop.engines.common.memory import GIB
+from pitstop.errors import InputError
+from pitstop.launch.gpus import MeasuresGpus, Memory, gpu_memory
+from pitstop.launch.placement import Placement
+from pitstop.models.size import ModelSize
+from pitstop.protocols import Node
+from pitstop.trainers.footprint import KnowsItsMemory
+
+ASSUMED_GIB = 79  # of a GPU that cannot be measured, as CUDA counts an H100's
+
+
+def measured_memory(launcher: Any, placement: Placement) -> list[Memory]:
+    """Returns the memory of the run's GPUs, or nothing if it cannot be measured."""
+    if not placement.claims:
+        return gpu_memory([index for _, index in tenants_of(placement)])
+    return launcher.gpu_memory(placement.claims) if isinstance(launcher, MeasuresGpus) else []
+
+
+def plan_memory(
+    config: Config,
+    nodes: Sequence[Node],
+    measured: Sequence[Memory],
+    backends: Mapping[str, Any],
+    work: Workload,
+) -> MemoryPlan:
+    """Returns the plan, or raises InputError with what would fit. `backends` has an adapter for each section."""
+    import transformers
+
+    names = {"engine": config.model, "teacher": config.teacher.model}
+    engines = {section: backends[section] for section in names if names[section] and not getattr(config, section).urls}
+    sizes = {
+        section: ModelSize.of(transformers.AutoConfig.from_pretrained(names[section], trust_remote_code=False))
+        for section in {"engine", *engines}
+    }
+    trainer: Any = backends["trainer"]
+    if not isinstance(trainer, KnowsItsMemory):
+        trainer = find_backend("trainer", "fsdp")
+    allowed = int((config.cluster.gpu_memory_gib or ASSUMED_GIB) * GIB)
+    free, total = map(min, zip(*measured or [(allowed, allowed)], strict=True))
+    free = min(allowed, total) if config.cluster.gpu_memory_gib else free
+    why_padded = trainer.why_padded(config, sizes["engine"]) if config.trainer.ranks else ""
+    plan = best_plan(config, Setting(nodes, free, total, trainer, engines, sizes, why_padded, work))
+    if plan.missing:
+        raise InputError(refusal(config, plan))
+    return plan

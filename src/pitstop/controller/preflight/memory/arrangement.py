@@ -1,0 +1,154 @@
+"""Tries each way for the trainer and the engines to use their GPUs, and takes the fastest that fits."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pitstop.config.schema import Config
+from pitstop.controller.preflight.memory.division import Division, Gpu, divide, tenants_of
+from pitstop.controller.preflight.memory.micro_batch import Passes, rows_of
+from pitstop.controller.preflight.memory.workload import Server, Workload, snapshots_on_the_gpu
+from pitstop.launch.placement import Assignment, Placement, place
+from pitstop.models.size import ModelSize
+from pitstop.protocols import Node
+from pitstop.refit import transports
+from pitstop.trainers.activations import Budget
+from pitstop.trainers.footprint import KnowsItsMemory
+
+_MARGIN = 0.02  # of a GPU, which is left for fragmentation
+_LEAST_COMPILED = 2048  # tokens of a micro-batch; below that, compiling takes longer than it saves
+# Each of these leaves about so much of a run's speed.
+_COLOCATED, _STREAMED, _OFFLOADED = 0.97, 0.93, 0.9
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Holds what is given: the run's models, backends and lengths, and its GPUs."""
+
+    nodes: Sequence[Node]
+    free: int  # bytes of the fullest GPU
+    total: int
+    trainer: type[KnowsItsMemory]
+    engines: Mapping[str, Any]  # by section, for those that Pitstop starts
+    sizes: Mapping[str, ModelSize]  # by section; the engine's model is the trainer's
+    why_padded: str
+    work: Workload
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Holds one way to run, with what each GPU's memory then goes to."""
+
+    config: Config  # with the choices filled in
+    placement: Placement
+    setting: Setting
+    servers: Mapping[str, Server]
+    passes: Passes | None  # an evaluation has none
+    gpus: Mapping[Gpu, Division]
+
+    @property
+    def missing(self) -> int:
+        """Returns how many bytes the fullest GPU lacks."""
+        return max(division.missing for division in self.gpus.values())
+
+    @property
+    def room(self) -> int:
+        """Returns the bytes that each trainer rank has for activations."""
+        return min((division.room for division in self.gpus.values() if division.tenants.trainer), default=0)
+
+    @property
+    def budget(self) -> Budget | None:
+        return self.passes.budget(self.room) if self.passes else None
+
+    @property
+    def peak(self) -> int:
+        """Returns the most bytes that the run takes of any GPU."""
+        return max(sum(parts.values()) for each in self.gpus.values() for parts in self.phases(each).values())
+
+    def phases(self, division: Division) -> dict[str, dict[str, int]]:
+        """Returns all that a GPU holds, at each time when that differs."""
+        parts = dict(division.training)
+        if self.passes:
+            parts["activations"] = division.tenants.trainer * self.passes.nbytes(self.passes.best(self.room), self.room)
+        return {"training": parts, "generating": division.generating} if division.generating else {"": parts}
+
+    def share(self, section: str, assignment: Assignment) -> float:
+        """Returns the part of each GPU's memory that a server may use, which is 1 if it has them to itself."""
+        divisions = [self.gpus[assignment.node, gpu] for gpu in assignment.gpus]
+        if not any(division.tenants.shared for division in divisions):
+            return 1.0
+        cache = min(division.caches[section] for division in divisions)
+        return (self.servers[section].fixed + cache) / self.setting.total
+
+    @property
+    def speed(self) -> float:
+        """Returns a rough measure by which to rank plans. Half the cache that an engine wants slows it by less."""
+        config = self.config
+        speed = 1 / self.passes.cost(self.passes.best(self.room), self.room) if self.passes else 1.0
+        for section, server in self.servers.items():
+            cache = min(division.caches[section] for division in self.gpus.values() if section in division.caches)
+            speed *= math.sqrt(min(1.0, cache / server.cache.wanted) if server.cache.wanted else 1.0)
+        costs = {_COLOCATED: config.cluster.colocate, _OFFLOADED: config.trainer.offload}
+        costs[_STREAMED] = config.refit.mode == "streamed"
+        return speed * math.prod(cost for cost, pays in costs.items() if pays)
+
+
+def best_plan(config: Config, setting: Setting) -> MemoryPlan:
+    """Returns the fastest plan that fits or, if none does, the one that lacks the least."""
+    plans = [_plan(choice, setting) for choice in _choices(config, place(config, setting.nodes))]
+    return min(plans, key=lambda plan: (plan.missing, -plan.speed))
+
+
+def changed(config: Config, **sections: dict[str, Any]) -> Config:
+    """Returns the config with these values in its sections."""
+    return config.model_copy(
+        update={name: getattr(config, name).model_copy(update=values) for name, values in sections.items()}
+    )
+
+
+def _choices(config: Config, placement: Placement) -> Iterator[Config]:
+    """Yields the config with each set of values that the user has left open."""
+    refit, may_colocate = config.refit, placement.overlaps and not config.algorithm.max_staleness
+    modes = [refit.mode]
+    if refit.mode == "auto" and config.trainer.ranks and snapshots_on_the_gpu(config):
+        # Left to itself, a publisher looks at the memory that is free, which an engine that is starting would change.
+        modes = ["staged" if placement.overlaps else "auto"]
+        if transports.find(refit.transport).streams and refit.delta != "on":
+            modes.append("streamed")
+    for colocate, offload, mode in itertools.product(
+        _open(config.cluster.colocate, may_colocate), _open(config.trainer.offload, placement.overlaps), modes
+    ):
+        if colocate or offload == bool(config.trainer.offload):  # or the engine would not take the memory
+            yield changed(config, cluster={"colocate": colocate}, trainer={"offload": offload}, refit={"mode": mode})
+
+
+def _open(given: bool | None, may_be_true: bool) -> list[bool]:
+    return [False, True] if given is None and may_be_true else [bool(given)]
+
+
+def _plan(config: Config, setting: Setting) -> MemoryPlan:
+    placement, work = place(config, setting.nodes), setting.work
+    passes = _passes(config, setting) if config.trainer.ranks else None
+    config = passes.config if passes else config
+    servers = {
+        section: Server.of(config, section, engine, setting.sizes[section], work, setting.total)
+        for section, engine in setting.engines.items()
+    }
+    usable, tenants = setting.free - int(_MARGIN * setting.total), tenants_of(placement)
+    trainer = (passes.footprint, passes.demand()) if passes else None
+    divisions = {kind: divide(config, kind, usable, trainer, servers) for kind in set(tenants.values())}
+    return MemoryPlan(config, placement, setting, servers, passes, {gpu: divisions[tenants[gpu]] for gpu in tenants})
+
+
+def _passes(config: Config, setting: Setting) -> Passes:
+    """Returns the rows that the trainer could take, with `trainer.compile` filled in."""
+    size, work, packs = setting.sizes["engine"], setting.work, not setting.why_padded
+    padded_to = 0 if packs else work.longest
+    footprint = setting.trainer.footprint(config, size, padded_to)
+    rows = rows_of(config, work, footprint, shared=packs and config.trainer.share_prefix)
+    if config.trainer.compile is None:
+        pays = min(rows[-1].limit, rows[-1].tokens) >= _LEAST_COMPILED and 4 * rows[-1].tokens > rows[-1].limit
+        config = changed(config, trainer={"compile": pays and packs and config.dtype != "float32"})
+    return Passes(config, setting.trainer.footprint(config, size, padded_to), rows)

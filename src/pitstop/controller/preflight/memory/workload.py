@@ -1,0 +1,107 @@
+"""Describes the largest step that a run can take, and what its servers need for that."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from pitstop.config.schema import Config, EngineConfig
+from pitstop.engines.common.memory import BATCH_TOKENS, GIB, ROWS, token_bytes_of, working_bytes
+from pitstop.engines.common.translate import flags_of
+from pitstop.models.size import ModelSize
+from pitstop.refit import transports
+
+_SPARE_CACHE = GIB // 2  # so that an engine's own estimate of its needs may differ from the plan's
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Holds the lengths of a run's longest episode."""
+
+    prompt: int
+    longest: int  # with its prompt
+    context: int  # that the engines must allow, which an episode of several turns is unlikely to fill
+
+    @classmethod
+    def of(cls, config: Config, prompt: int, context: int) -> Self:
+        environment, reply = config.environment, config.rollout.max_tokens
+        if environment.function or environment.tools:
+            reply = environment.max_tokens or environment.max_turns * (reply + environment.max_tool_tokens)
+        return cls(prompt, min(prompt + reply, context), context)
+
+    @property
+    def reply(self) -> int:
+        return max(1, self.longest - self.prompt)
+
+
+@dataclass(frozen=True)
+class Demand:
+    """Says how many bytes something cannot do without, how many let it run at full speed, and how many it can use."""
+
+    least: int
+    wanted: int
+    most: int
+
+
+@dataclass(frozen=True)
+class Server:
+    """Holds the bytes that one rank of an engine needs."""
+
+    weights: int
+    staged: int  # the copy into which a refit brings the next version
+    working: int
+    token: int  # of the KV cache
+    cache: Demand
+
+    @classmethod
+    def of(cls, config: Config, section: str, engine: Any, size: ModelSize, work: Workload, total: int) -> Self:
+        """Sizes the servers of a section of the config, on GPUs of `total` bytes."""
+        settings, text = getattr(config, section), size.config.get_text_config()
+        itemsize = getattr(torch, config.dtype).itemsize
+        weights, token = size.parameters * itemsize // settings.tp, token_bytes_of(text, settings.tp, itemsize)
+        staged = weights if section == "engine" and stages_on_the_gpu(config) else 0
+        working = working_bytes(text, settings.tp, itemsize, ROWS, BATCH_TOKENS)
+
+        episodes = config.rollout.prompts * config.rollout.samples * (1 + config.algorithm.max_staleness)
+        at_once = min(math.ceil(episodes / settings.replicas), settings.max_sequences, ROWS)
+        least = work.context * 5 // 4 * token + _SPARE_CACHE
+        wanted = max(least, max(at_once * work.longest, 2 * work.context) * token)
+        cache = Demand(least, wanted, max(wanted, settings.max_sequences * work.context * token))
+        units = {"bytes": 1, "MiB": 2**20, "tokens": token, "share": total}
+        for unit, value in _given_sizes(settings, getattr(engine, "memory_flags", {})).items():
+            given = max(0, int(value * units[unit]) - (weights + staged + working if unit == "share" else 0))
+            cache = Demand(given, given, given)
+        return cls(weights, staged, working, token, cache)
+
+    @property
+    def fixed(self) -> int:
+        return self.weights + self.staged + self.working
+
+
+def stages_on_the_gpu(config: Config) -> bool:
+    """Says whether an engine rank stages each version in GPU memory of its own, and does not map the publisher's."""
+    transport = transports.find(config.refit.transport)
+    maps = not transport.crosses_hosts and config.refit.delta != "on"
+    return not (maps or transport.in_host_memory or config.refit.mode == "streamed")
+
+
+def snapshots_on_the_gpu(config: Config) -> int:
+    """Returns how many snapshots a trainer rank keeps in GPU memory. Deltas are made between two."""
+    transport, delta = transports.find(config.refit.transport), config.refit.delta
+    if transport.in_host_memory or config.refit.mode == "streamed":
+        return 0
+    return 2 if delta == "on" or (delta == "auto" and transport.crosses_hosts) else 1
+
+
+def _given_sizes(settings: EngineConfig, units: Mapping[str, str]) -> dict[str, float]:
+    """Returns the sizes among an engine's own settings, by their unit. The last one overrules the others."""
+    words = [word for flag in flags_of(settings.args) for word in flag.split("=", 1)]
+    values = {name.replace("_", "-"): value for name, value in zip(words, words[1:], strict=False)}
+    sizes = {}
+    for flag, unit in units.items():
+        value = values.get(flag, "")
+        if (number := value.rstrip("kKmMgG")).replace(".", "", 1).isdecimal():  # vLLM reads 8G, or 8g
+            sizes[unit] = float(number) * 1024 ** " kmg".index(value[len(number) :][:1].lower() or " ")
+    return sizes

@@ -1,0 +1,63 @@
+"""Estimates the GPU memory of one trainer rank, before it starts. Each backend adds how it holds its state."""
+
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+import torch
+
+from pitstop.config.schema import Config
+from pitstop.models.size import ModelSize
+from pitstop.trainers.activations import Activations
+from pitstop.trainers.compiled import CHUNK_LOGITS, FUSED_CHUNK_LOGITS
+
+MASTER_BYTES, ADAM_BYTES = 4, 8  # for each parameter that trains
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Holds the bytes that the fullest rank needs for all its models."""
+
+    weights: int
+    optimizer: int
+    gradients: int  # with any copies of weights that only a pass needs
+    keeps_gradients: bool  # whether their memory stays taken between steps
+    snapshot: int  # its part of one
+    activations: Activations
+    data_ranks: int  # that share out a batch
+    stages: int = 1  # of a pipeline
+
+
+@runtime_checkable
+class KnowsItsMemory(Protocol):
+    """Marks a trainer's adapter that can say how it would run a model on GPUs. Any other is taken to be like FSDP2."""
+
+    @staticmethod
+    def why_padded(config: Config, size: ModelSize) -> str:
+        """Returns why the model takes padded rows, or nothing if it takes packed ones."""
+
+    @staticmethod
+    def footprint(config: Config, size: ModelSize, padded_to: int) -> Footprint:
+        """Estimates a rank's memory. `padded_to` is the longest sequence if rows are padded, and otherwise 0."""
+
+
+def activations_of(config: Config, size: ModelSize, padded_to: int, least: int = 0) -> Activations:
+    """Counts what autograd keeps of a gated MLP and of attention with normed queries and keys.
+
+    Compiled code keeps a tensor before and after each matrix product. Eager code also keeps norms' inputs in float32.
+    """
+    itemsize, tp = getattr(torch, config.dtype).itemsize, config.trainer.tp
+    attention, routed = (size.queries + size.keys) // tp, size.routed * size.hidden
+    if config.trainer.compile:
+        kept = itemsize * (4 * size.hidden + 3 * attention + 3 * size.mlp // tp + 2 * routed)
+    else:
+        kept = itemsize * (8 * size.hidden + 5 * attention + 4 * size.mlp // tp + 3 * routed)
+    if padded_to:  # its attention may keep every score, and a recurrent layer computes in float32
+        scores = 0 if size.model.config._attn_implementation == "sdpa" else size.heads * padded_to * (4 + itemsize)
+        kept = kept * 3 // 2 + scores // tp
+    columns = size.vocabulary // tp
+    if config.trainer.compile:
+        logits, chunk_targets, chunk_logits = columns * itemsize, FUSED_CHUNK_LOGITS // columns, columns * itemsize
+    else:
+        logits, chunk_targets, chunk_logits = 0, CHUNK_LOGITS // columns, columns * (8 + 2 * itemsize)
+    checkpoint = size.hidden * itemsize
+    return Activations(size.layers, kept, checkpoint, kept // 2, logits, max(1, chunk_targets), chunk_logits, least)
