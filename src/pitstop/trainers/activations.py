@@ -23,6 +23,7 @@ class Activations:
     logits: int  # for each target, if nothing is recomputed
     chunk_targets: int  # that the head works on at once
     chunk_logits: int  # for each of those
+    least: int = 0  # for what else a pass needs, at a time when it has no activations
 
     def nbytes(self, tokens: int, targets: int, recomputed: int) -> int:
         """Returns the peak with so many layers recomputed. If any is, so is the head."""
@@ -31,7 +32,7 @@ class Activations:
         head = chunk * self.chunk_logits + (chunk if recomputed else targets) * self.logits
         # The head has finished before a layer's backward pass starts, and the recomputed layers come last in that.
         last = tokens * (recomputed * self.checkpoint + self.kept + self.working)
-        return max(layers + max(head, tokens * self.working), last)
+        return max(layers + max(head, tokens * self.working), last, self.least)
 
     def recomputed(self, tokens: int, targets: int, room: int) -> int:
         """Returns the fewest layers to recompute with which the micro-batch fits in `room`, or else all."""

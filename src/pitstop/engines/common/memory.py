@@ -14,12 +14,14 @@ import torch
 
 from pitstop.errors import InputError
 from pitstop.models.huggingface import context_of, layer_configs
+from pitstop.models.size import mlp_width
 from pitstop.models.storage import stored_tensors
 from pitstop.protocols import EngineSpec
 
 log = logging.getLogger("pitstop")
 GIB = 2**30
 OUTSIDE_TORCH = 5 * GIB // 4  # a process's CUDA context, its kernels and its recorded graphs
+ROWS, BATCH_TOKENS = 512, 8192  # of one forward pass, where an engine shares its GPU
 _BYTES_PER_LOGIT = 24  # sampling holds several copies of a batch's logits, most of them in float32
 _LEAST_CACHE = GIB // 4
 _CONTEXT_SLACK = 16  # tokens; SGLang and vLLM score only what is a few tokens short of their context
@@ -43,15 +45,13 @@ def cache_bytes(spec: EngineSpec, budget: float, rows: int, batch_tokens: int, k
 
     `key` is the engine's own setting for the size of its cache.
     """
-    config, weights = text_config(spec), _weight_bytes(spec)
-    inner = max(map(_inner_size, layer_configs(config)))
-    activations = batch_tokens * _itemsize(spec) * (12 * config.hidden_size + 4 * inner // spec.tp)
-    working = OUTSIDE_TORCH + activations + rows * config.vocab_size * _BYTES_PER_LOGIT
+    weights = _weight_bytes(spec)
+    working = working_bytes(text_config(spec), spec.tp, _itemsize(spec), rows, batch_tokens)
     if (room := int(budget) - weights - working) < _LEAST_CACHE:
         raise InputError(
             f"the engine's share of its GPU, {budget / GIB:.1f} GiB, leaves no room for a KV cache beside "
-            f"{weights / GIB:.1f} GiB of weights and {working / GIB:.1f} GiB to work in. Set cluster.colocate and "
-            f"trainer.offload, use fewer replicas or more GPUs, or choose the cache's size with engine.args.{key}"
+            f"{weights / GIB:.1f} GiB of weights and {working / GIB:.1f} GiB to work in. Lower its batch in "
+            f"engine.args, use fewer replicas or more GPUs, or choose the cache's size with engine.args.{key}"
         )
     if spec.staged_copy and room - weights >= _LEAST_CACHE:
         room -= weights
@@ -59,11 +59,21 @@ def cache_bytes(spec: EngineSpec, budget: float, rows: int, batch_tokens: int, k
     return room
 
 
+def working_bytes(config: Any, tp: int, itemsize: int, rows: int, batch_tokens: int) -> int:
+    """Returns what a rank needs beside its weights and its cache, for a forward pass of that many rows and tokens."""
+    inner = max(map(mlp_width, layer_configs(config)))
+    activations = batch_tokens * itemsize * (12 * config.hidden_size + 4 * inner // tp)
+    return OUTSIDE_TORCH + activations + rows * config.vocab_size * _BYTES_PER_LOGIT
+
+
 def token_bytes(spec: EngineSpec) -> int:
+    return token_bytes_of(text_config(spec), spec.tp, _itemsize(spec))
+
+
+def token_bytes_of(config: Any, tp: int, itemsize: int) -> int:
     """Returns what a token takes of a rank's cache. A window or a compressed cache can only make it less."""
-    config = text_config(spec)
-    per_layer = statistics.fmean(_cached_values(layer, spec.tp) for layer in layer_configs(config))
-    return max(1, round(config.num_hidden_layers * per_layer) * _itemsize(spec))
+    per_layer = statistics.fmean(_cached_values(layer, tp) for layer in layer_configs(config))
+    return max(1, round(config.num_hidden_layers * per_layer) * itemsize)
 
 
 def has_recurrent_layers(spec: EngineSpec) -> bool:
@@ -75,11 +85,6 @@ def text_config(spec: EngineSpec) -> Any:
     import transformers
 
     return transformers.AutoConfig.from_pretrained(spec.model, trust_remote_code=False).get_text_config()
-
-
-def _inner_size(layer: Any) -> int:
-    size = getattr(layer, "intermediate_size", None) or 4 * layer.hidden_size
-    return max(size) if isinstance(size, list) else size  # Gemma 3n lists each layer's
 
 
 def _cached_values(layer: Any, tp: int) -> int:

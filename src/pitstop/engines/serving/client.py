@@ -1,5 +1,7 @@
 """Calls an `EngineServer` from the controller."""
 
+from typing import ClassVar
+
 import numpy as np
 
 from pitstop.protocols import Attach, Commit, EngineInfo, EngineStatus, GenerateRequest, ScoreRequest
@@ -9,6 +11,8 @@ from pitstop.trajectory import Sample
 
 class ServingClient:
     """Implements the calls of the `Engine` protocol. An adapter adds how its server starts and what it can do."""
+
+    memory_flags: ClassVar[dict[str, str]] = {"--cache-mb": "MiB"}
 
     def __init__(self, client: Client, timeout_s: float) -> None:
         self._client, self.timeout_s = client, timeout_s

@@ -74,6 +74,7 @@ class VLLM:
     module = "pitstop.engines.vllm.server"
     requires: ClassVar[dict[str, str]] = {"vllm": "vllm==0.33.0"}
     spans_nodes = True
+    memory_flags: ClassVar[dict[str, str]] = {"--gpu-memory-utilization": "share", "--kv-cache-memory-bytes": "bytes"}
 
     @staticmethod
     def check(config: EngineConfig, model_config: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pitstop import announcement
-from pitstop.engines.common.memory import cache_bytes, context_for, shares_a_gpu
+from pitstop.engines.common.memory import BATCH_TOKENS, ROWS, cache_bytes, context_for, shares_a_gpu
 from pitstop.engines.common.served_model import served_config
 from pitstop.engines.common.translate import flags_of
 from pitstop.engines.vllm.plugin import BACKEND
@@ -19,7 +19,6 @@ from pitstop.refit.net.hosts import LOOPBACK
 
 # The last is the outermost, so the token is checked before any other runs, the user's too.
 _MIDDLEWARE = ("guard.SamplingGuard", "routes.RefitRoutes", "guard.TokenGuard")
-_ROWS, _BATCH_TOKENS = 512, 8192
 
 
 def _flags(spec: EngineSpec, port: int) -> list[str]:
@@ -59,8 +58,8 @@ def _fit_memory(arguments: Namespace, spec: EngineSpec) -> None:
     if shares_a_gpu(spec) and not (arguments.kv_cache_memory_bytes or arguments.num_gpu_blocks_override):
         from vllm.platforms import current_platform
 
-        arguments.max_num_seqs = rows = arguments.max_num_seqs or _ROWS
-        arguments.max_num_batched_tokens = tokens = arguments.max_num_batched_tokens or _BATCH_TOKENS
+        arguments.max_num_seqs = rows = arguments.max_num_seqs or ROWS
+        arguments.max_num_batched_tokens = tokens = arguments.max_num_batched_tokens or BATCH_TOKENS
         budget = arguments.gpu_memory_utilization * current_platform.get_device_total_memory(spec.gpus[0])
         arguments.kv_cache_memory_bytes = cache_bytes(spec, budget, rows, tokens, "kv_cache_memory_bytes")
 

@@ -4,16 +4,21 @@ import logging
 import os
 import signal
 import socket
+from collections.abc import Sequence
+from typing import Any
 from urllib.parse import urlsplit
 
 import psutil
 import ray
 from ray._private.services import canonicalize_bootstrap_address
 from ray._private.state import available_resources_per_node
+from ray.exceptions import RayError
 
 from pitstop.errors import InputError
-from pitstop.protocols import Node
+from pitstop.launch.gpus import Memory, gpu_memory
+from pitstop.protocols import Claim, Node
 
+_MEASURE_S = 120
 _ADVICE = "run Pitstop on a node of the cluster, with RAY_ADDRESS as its head's host:port, or use `ray job submit`"
 
 
@@ -27,6 +32,22 @@ def free_nodes() -> list[Node]:
             nodes.append(Node(node["NodeManagerAddress"], cpus, gpus, int(node["Resources"].get("GPU", 0)) - gpus))
     here = ray.util.get_node_ip_address()
     return sorted(nodes, key=lambda node: (node.address != here, -node.gpus, -node.cpus, node.address))
+
+
+def claimed_gpu_memory(claims: Sequence[Claim]) -> list[Memory]:
+    """Returns the memory of one free GPU of each claimed node, or nothing if a node cannot say in time."""
+    measure: Any = ray.remote(gpu_memory)
+    asked = [
+        measure.options(num_cpus=0, num_gpus=1, max_retries=0, resources={f"node:{claim.node}": 0.001}).remote([0])
+        for claim in claims
+        if claim.gpus
+    ]
+    try:
+        return [memory for found in ray.get(asked, timeout=_MEASURE_S) for memory in found]
+    except RayError:  # reserving the nodes will say what is wrong with them
+        for task in asked:
+            ray.cancel(task, force=True)
+        return []
 
 
 def _join() -> None:

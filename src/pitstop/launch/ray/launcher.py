@@ -10,7 +10,7 @@ from typing import Self
 from pitstop.concurrency import together
 from pitstop.errors import InputError
 from pitstop.launch.process import LoggedProcess
-from pitstop.launch.ray.cluster import free_nodes
+from pitstop.launch.ray.cluster import claimed_gpu_memory, free_nodes
 from pitstop.launch.ray.remote import RemoteCommand
 from pitstop.launch.ray.reservation import Reservation
 from pitstop.protocols import Claim, Command
@@ -20,6 +20,7 @@ class RayLauncher:
     """Reserves a run's nodes on a Ray cluster, and starts its commands on them."""
 
     nodes = staticmethod(free_nodes)
+    gpu_memory = staticmethod(claimed_gpu_memory)
 
     def __init__(self, logs: Path) -> None:
         self._logs = logs

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 import transformers
 from torch import nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
+from pitstop.models.shrink import shrunk_config
 from pitstop.trainers.prefix_attention import attend
 from pitstop.trainers.prefix_layout import PrefixLayout
 
@@ -30,25 +29,33 @@ class CannotShare(Exception):
 
 
 def share_prefixes(model: Any) -> bool:
-    """Makes the model take `arguments_for(layout)` and returns True, or leaves it as it was.
+    """Makes the model take `arguments_for(layout)` and returns True, or leaves it as it was. It needs no weights."""
+    if reason := why_padded(model.config):
+        log.warning("%s takes padded batches, because %s", type(model).__name__, reason)
+        return False
+    model.set_attn_implementation(_NAME)
+    return True
 
-    No architecture is known by name. The model must ask for nothing but causal attention, perhaps in a window, and
-    must give the same states for a few short sequences in one row as apart.
+
+def why_padded(config: Any) -> str:
+    """Returns why a config's model cannot take several sequences in one row, or nothing if it can.
+
+    No architecture is known by name. A tiny random model with every kind of its layers must ask for nothing but causal
+    attention, perhaps in a window, and must give the same states for a few short sequences in one row as apart.
     """
-    own = model.config._attn_implementation
     try:
+        model = _tiny_model(config)
         _refuse_what_only_long_rows_show(model)
         layout = PrefixLayout([np.array(row) for row in _PROBE], model.device)
-        expected = _states(model, input_ids=torch.tensor(_PROBE, device=model.device))
+        expected = _states(model, input_ids=torch.tensor(_PROBE))
         model.set_attn_implementation(_NAME)
         actual = _states(model, **arguments_for(layout))[0, torch.stack(layout.paths)]
-        if not ((actual - expected).norm(dim=-1) <= _TOLERANCE * expected.norm(dim=-1)).all():
-            raise CannotShare("sequences in one row do not give the states that they give apart")
+    except CannotShare as error:
+        return str(error)
     except Exception as error:  # a model that does its own work with the mask fails in a way of its own
-        log.warning("%s takes padded batches, without shared prefixes: %r", type(model).__name__, error)
-        model.set_attn_implementation(own)
-        return False
-    return True
+        return f"a packed row gives {error!r:.120}"
+    alike = ((actual - expected).norm(dim=-1) <= _TOLERANCE * expected.norm(dim=-1)).all()
+    return "" if alike else "sequences in one row do not give the states that they give apart"
 
 
 def arguments_for(layout: PrefixLayout) -> dict[str, Any]:
@@ -73,20 +80,19 @@ def _states(model: Any, **arguments: Any) -> torch.Tensor:
     def capture(_module: nn.Module, _arguments: Any, output: Any) -> None:
         states.append(output.last_hidden_state)
 
-    with torch.no_grad(), _InFloat32(), model.get_decoder().register_forward_hook(capture):
+    with torch.no_grad(), model.get_decoder().register_forward_hook(capture):
         model(**arguments, use_cache=False)
     return states[0]
 
 
-class _InFloat32(TorchFunctionMode):
-    """Computes in float32, widening one weight at a time. Half precision would round by more than a fault may show."""
-
-    def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widened(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
-
-        args, kwargs = tree_map_only(torch.Tensor, widened, (args, kwargs or {}))
-        return function(*args, **kwargs)
+def _tiny_model(config: Any) -> Any:
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        tiny = shrunk_config(config, vocabulary=64)
+        model = transformers.AutoModelForCausalLM.from_config(tiny, dtype=torch.float32, trust_remote_code=False)
+        for parameter in model.parameters():  # some start at zero, and would hide what their layer does
+            parameter.add_(torch.randn_like(parameter), alpha=0.05)
+    return model.eval()
 
 
 @dataclass(frozen=True)
