@@ -12,6 +12,8 @@ from pitstop.trainers import worker
 from pitstop.trainers.messages import Place
 from tests.support.cluster import ROOT
 
+HUNGRY, HUNGRY_TOKENS = 1234, 100  # a micro-batch with this token runs out of memory if it has more tokens than this
+
 
 def logprobs_at(tokens):
     """Returns what stands for these tokens' logprobs, from an array or a tensor."""
@@ -55,9 +57,10 @@ class NoModelLearner:
         return outputs if self.place.has_outputs else []
 
     def forward_backward(self, micro_batches, losses):
-        outputs = [self._outputs(batch) for batch in micro_batches]
-        for output, loss in zip(outputs, losses, strict=True):
-            leaf = output.detach().requires_grad_()
+        outputs = []
+        for batch, loss in zip(micro_batches, losses, strict=True):
+            outputs.append(self._outputs(batch))
+            leaf = outputs[-1].detach().requires_grad_()
             self._gradient += torch.autograd.grad(loss(leaf), leaf)[0].sum()
         return outputs if self.place.has_outputs else []
 
@@ -66,7 +69,12 @@ class NoModelLearner:
         dist.all_reduce(total)
         return abs(total.item()) / self._copies / loss_scale
 
+    def drop_gradient(self):
+        self._gradient.zero_()
+
     def _outputs(self, batch):
+        if (batch.inputs == HUNGRY).any() and batch.inputs.numel() > HUNGRY_TOKENS:
+            raise torch.OutOfMemoryError("CUDA out of memory")
         outputs = logprobs_at(batch.targets) / batch.temperature
         if batch.extras:
             outputs += batch.extras["of_tokens"].flatten(0, 1)[batch.predictors].sum(-1) + batch.extras["of_sampled"]

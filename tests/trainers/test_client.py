@@ -15,7 +15,7 @@ from pitstop.trainers import client
 from pitstop.trainers.messages import Enqueue
 from pitstop.trajectory import Example, Sample, TokenSpan, Trajectory
 from tests.support.cluster import Cluster, config_for
-from tests.support.no_model import logprobs_at, start_ranks
+from tests.support.no_model import HUNGRY, HUNGRY_TOKENS, logprobs_at, start_ranks
 
 pytestmark = pytest.mark.slow
 MESSAGE_BYTES, SAMPLED = 4000, 40
@@ -153,3 +153,31 @@ def test_tokens_are_counted_once_however_many_ranks_share_them(started):
     run(trainer.optim_step(0.0))
     assert run(trainer.usage()) == Usage(tokens=3 * (5 + SAMPLED - 1) - 5)
     assert run(trainer.usage()) == Usage()
+
+
+def hungry(number, tokens=SAMPLED):
+    sampled = np.arange(tokens) + number
+    return Example([Trajectory.of([HUNGRY], Sample.of(sampled, logprobs_at(sampled), [0] * tokens))], 0.5, number)
+
+
+def test_a_lone_rank_that_runs_out_of_memory_halves_its_micro_batches_and_loses_no_gradient(tmp_path, caplog):
+    settings = {"backend": "tests.support.no_model:NoModel", "micro_batch_tokens": 300}
+    with Cluster(tmp_path) as cluster:
+        run, trainer = cluster.run, start_ranks(cluster, config_for("unused", trainer=settings))
+        run(trainer.forward_backward(examples_of(5), LossSpec()))
+        run(trainer.optim_step(0))
+        first, second = examples_of(9), [*examples_of(12), *map(hungry, range(8))]
+        run(trainer.forward_backward(first, LossSpec()))
+        outputs = run(trainer.forward_backward(second, LossSpec()))
+        assert all(np.array_equal(ours, each.logprobs) for ours, each in zip(outputs, second, strict=True))
+        assert run(trainer.optim_step(0)) == gradient_of(first + second)
+        assert caplog.text.count("ran out of GPU memory, and goes on") == 2
+
+        with pytest.raises(WorkerError, match=r"ran out of GPU memory.*trainer\.gradient_checkpointing"):
+            run(trainer.forward_backward([hungry(0, 2 * HUNGRY_TOKENS)], LossSpec()))
+
+
+def test_one_of_several_ranks_that_runs_out_of_memory_names_the_keys_to_change(started):
+    run, trainer = started
+    with pytest.raises(WorkerError, match=r"ran out of GPU memory.*trainer\.micro_batch_tokens"):
+        run(trainer.forward([hungry(0, 2 * HUNGRY_TOKENS)]))

@@ -125,8 +125,10 @@ class Steps:
             if self._engines_wait:
                 if self.current.has_begun:
                     why = "cluster.colocate" if self._config.cluster.colocate else "streamed refits"
+                    other = "cluster.colocate=false" if self._config.cluster.colocate else "refit.mode=staged"
                     raise InputError(
-                        f"with {why}, the engines wait from a step's first use of the trainer to its `refit`"
+                        f"with {why}, the engines wait from a step's first use of the trainer to its `refit`; "
+                        f"sample before that, or set {other}"
                     )
                 await self._watchdog.engines(self._serve())
             yield
@@ -267,9 +269,11 @@ class Steps:
             await self.refitted()
             if self._rollouts:
                 await asyncio.wait(self._rollouts)
-            await self._unless_ending(self._make_way())
+            await self._unless_ending(self._make_way(patient=True))
 
-    async def _make_way(self) -> None:
+    async def _make_way(self, patient: bool = False) -> None:
+        if patient:
+            await self._fleet.await_starters()
         await self._fleet.hold()
         self._engines_wait = True
         if self._config.cluster.colocate:

@@ -97,6 +97,8 @@ class HealthMonitor:
             managed.period = ServicePeriod()  # for a loss before it has joined
             try:
                 if attempt:
+                    if self._config.colocate and not self.fleet.has_weights:
+                        await self.fleet.take_gpus(managed)
                     managed.replica = await managed.start()
                 await self._watch(managed)
             except FAULTS as error:
@@ -105,6 +107,8 @@ class HealthMonitor:
                     raise
                 doing = "restarting it" if managed.replica.process else "waiting for it"
                 self._say(f"{error}\n{managed.replica.name} is lost; {doing} ({count})")
+            finally:
+                self.fleet.started(managed)
 
     def _reason_to_restart(self, managed: ManagedReplica) -> str | None:
         """Says why the replica may have another restart, if it may."""
@@ -163,6 +167,7 @@ class HealthMonitor:
         while True:
             if not self.fleet.knows(replica):
                 await self.fleet.join(replica)
+                self.fleet.started(managed)
                 joined_with = replica.latest
                 self._say(f"{replica.name} is in service")
             managed.period = self.fleet.period_of(replica)

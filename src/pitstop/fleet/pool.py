@@ -34,6 +34,7 @@ class Fleet:
         self._version: int | None = None  # on offer to those who join
         self.dtypes = {replica.info.dtype for replica in replicas}  # of every replica that has served
         self._joining = 0
+        self._starting: set[object] = set()  # colocated replicas that have taken their memory, and have yet to join
         self._refusals: list[RefitError] = []  # failed attempts to join an empty fleet, since the last that succeeded
         self._released = False
         self._suspects = 0  # requests that have, or wait for, a replica to themselves
@@ -97,6 +98,20 @@ class Fleet:
         """Waits for the replicas that are joining, and lets no more join. Call it before the weights change."""
         self._version = None
         await self.until(lambda: not self._joining)
+
+    async def take_gpus(self, starter: object) -> None:
+        """Waits for the engines' turn on the GPUs that they share with the trainer, and prolongs it until `started`."""
+        await self.until(lambda: self._version is not None)
+        self._starting.add(starter)
+
+    def started(self, starter: object) -> None:
+        """Says that the replica has joined, and so releases its memory with the others, or that it has ended."""
+        self._starting.discard(starter)
+        self.changed()
+
+    async def await_starters(self) -> None:
+        """Waits for the replicas that are starting, unless they must wait for a version to join with."""
+        await self.until(lambda: not self._starting or self._version is None)
 
     async def release(self) -> None:
         self._released = True

@@ -28,13 +28,12 @@ def attend(
         value = F.pad(value, (0, key.shape[-1] - size))
     if layout.bundles is not None and flash_takes(query):
         output = flash_attend(query, key, value, layout.bundles, scale, window)
-    elif torch.compiler.is_compiling():
-        output = torch.compiler.disable(_in_tiles)(query, key, value, layout, scale, window)
     else:
         output = _in_tiles(query, key, value, layout, scale, window)
     return output[..., :size] if size < output.shape[-1] else output
 
 
+@torch.compiler.disable
 def _in_tiles(*arguments: Any) -> torch.Tensor:
     query, key, value, layout, scale, window = arguments
     return _InTiles.apply(query, key, value, layout.tiles, partial(_masked, layout, scale, window))

@@ -2,8 +2,10 @@
 
 from typing import Any, ClassVar
 
-from pitstop.config.schema import TrainerConfig
+from pitstop.config.schema import Config, TrainerConfig
 from pitstop.errors import InputError
+from pitstop.models.size import ModelSize
+from pitstop.trainers.footprint import Footprint
 
 
 class Fsdp:
@@ -24,3 +26,15 @@ class Fsdp:
             from pitstop.trainers.fsdp.lora_targets import check_targets
 
             check_targets(model_config, config.lora_targets)
+
+    @staticmethod
+    def why_padded(config: Config, size: ModelSize) -> str:
+        from pitstop.trainers.fsdp.prefix_sharing import why_padded
+
+        return why_padded(size.config)
+
+    @staticmethod
+    def footprint(config: Config, size: ModelSize, padded_to: int) -> Footprint:
+        from pitstop.trainers.fsdp.footprint import footprint
+
+        return footprint(config, size, padded_to)

@@ -1,10 +1,18 @@
 """Adapts the Megatron trainer to the controller."""
 
+import subprocess
+import sys
 from typing import Any, ClassVar
 
-from pitstop.config.schema import TrainerConfig
+from pitstop.config.schema import Config, TrainerConfig
 from pitstop.errors import InputError
 from pitstop.models.megatron.architecture import Architecture
+from pitstop.models.size import ModelSize
+from pitstop.trainers.footprint import Footprint
+from pitstop.trainers.megatron.footprint import footprint
+
+_FOUND = 3
+_HAS_TRANSFORMER_ENGINE = f"import importlib.util as u, sys; sys.exit(u.find_spec('transformer_engine') and {_FOUND})"
 
 
 class MegatronTrainer:
@@ -12,6 +20,7 @@ class MegatronTrainer:
 
     module = "pitstop.trainers.megatron.learner"
     requires: ClassVar[dict[str, str]] = {"megatron": "megatron-core", "triton": "triton"}
+    footprint = staticmethod(footprint)
 
     @staticmethod
     def check(config: TrainerConfig, model_config: Any) -> None:
@@ -20,3 +29,8 @@ class MegatronTrainer:
         Architecture.of(model_config).check_layout("trainer", config.tp, config.pp, config.ep)
         if config.ranks % (least := config.tp * config.pp * config.ep):
             raise InputError(f"trainer.ranks = {config.ranks} is not a multiple of tp x pp x ep = {least}")
+
+    @staticmethod
+    def why_padded(config: Config, size: ModelSize) -> str:
+        asked = [config.trainer.python or sys.executable, "-P", "-c", _HAS_TRANSFORMER_ENGINE]
+        return "Transformer Engine is installed" if subprocess.run(asked, check=False).returncode == _FOUND else ""

@@ -1,0 +1,93 @@
+"""The compiled path of the FSDP2 learner, against plain transformers in float32."""
+
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._dynamo.utils import counters
+
+from pitstop.protocols import TrainerSpec
+from pitstop.trainers.compiled import compiled, softmax_parts
+from pitstop.trainers.fsdp.learner import FsdpLearner
+from tests.support.cluster import config_for
+from tests.support.examples import TEMPERATURE, accumulate_share, examples_from
+from tests.support.models import VOCABULARY, load, logprobs_of, save_model
+from tests.support.ranks import run_cases, serve_cases
+
+MODELS = {
+    "qwen3": {"family": "qwen3", "tie_word_embeddings": True},
+    "window": {
+        "family": "qwen3",
+        "use_sliding_window": True,
+        "sliding_window": 8,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "experts": {"family": "qwen3_moe", "num_experts_per_tok": 4},  # all of them, so rounding cannot change the choice
+}
+
+
+def test_the_softmax_of_a_vocabulary_in_padded_parts_is_that_of_the_whole():
+    torch.manual_seed(0)
+    logits, targets = torch.randn(5, 12, requires_grad=True), torch.tensor([0, 3, 4, 6, 6])
+    parts = [softmax_parts(logits[:, at : at + 4], targets - at, 0.7, 7 - at) for at in (0, 4, 8)]
+    picked, sums = map(torch.stack, zip(*parts, strict=True))
+    actual = picked.sum(0) - sums.logsumexp(0)
+    expected = (logits[:, :7] / 0.7).log_softmax(-1)[range(5), targets]
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, logits, torch.arange(5.0)) for each in (actual, expected)))
+
+
+def groups():
+    draws, episodes = torch.Generator().manual_seed(0), []
+    for prompt in (torch.randint(VOCABULARY, (length,), generator=draws).tolist() for length in (9, 30, 17)):
+        for length in (5, 40, 23):
+            tokens = torch.randint(VOCABULARY, (length,), generator=draws).tolist()
+            episodes.append((prompt, tokens, [0.0] * length, torch.randn((), generator=draws).item()))
+    return episodes
+
+
+def flat_gradient(model, episodes):
+    total = sum(each * logprobs_of(model, prompt, tokens, TEMPERATURE).sum() for prompt, tokens, _, each in episodes)
+    gradients = torch.autograd.grad(-total / sum(len(tokens) for _, tokens, *_ in episodes), list(model.parameters()))
+    return torch.cat([gradient.flatten().float().cpu() for gradient in gradients])
+
+
+def check(out, device, model, dtype):
+    """In half precision, the error may be little more than that of transformers itself."""
+    config = config_for(model, dtype=dtype, trainer={"compile": True, "micro_batch_tokens": 8})
+    learner = FsdpLearner(TrainerSpec(config=config, model=model, rank=0, gpu=None, rendezvous="", host=""), device)
+    rounded = load(model).to(device, getattr(torch, dtype))
+    own, expected = flat_gradient(rounded, groups()), flat_gradient(rounded.float(), groups())
+    graphs = []
+    compiled(print)
+    torch._dynamo.config.suppress_errors = False  # which that has set, so that nothing falls back to eager code
+    for budget, recompute in [(120, 0.0), (60, 0.5), (10_000, 1.0)]:
+        learner._network.zero_grad()
+        examples, ranks = examples_from(groups()), dist.get_world_size()
+        accumulate_share(learner, examples, dist.get_rank(), ranks, budget, device, recompute=recompute)
+        actual = torch.cat([each.grad.full_tensor().flatten().cpu() for each in learner._network.parameters()])
+        errors = [((each - expected).norm() / expected.norm()).item() for each in (actual, own)]
+        print(f"the gradient's relative error is {errors[0]:.2g}, and that of transformers {errors[1]:.2g}")
+        assert errors[0] < 1e-4 + 1.5 * errors[1]
+        graphs.append(counters["stats"]["unique_graphs"])
+    assert 0 < graphs[0] == graphs[-1], "each size of micro-batch runs the same code"
+    assert device.type == "cpu" or not counters["graph_break"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "device", "dtype"),
+    [
+        ("qwen3", "cpu", "float32"),
+        *(pytest.param(name, "cuda", "bfloat16", marks=pytest.mark.gpu) for name in MODELS),
+    ],
+)
+def test_compiled_layers_and_softmax_give_the_gradient_of_plain_transformers(name, device, dtype, tmp_path):
+    cases = {name: {"model": save_model(tmp_path / name, **MODELS[name]), "dtype": dtype}}
+    failures = run_cases(sys.executable, __name__, 1, device, cases, tmp_path)
+    assert not failures[name], failures[name]
+
+
+if __name__ == "__main__":
+    serve_cases(check)
