@@ -27,22 +27,22 @@ def gpus_of(groups):
 def test_processes_get_their_own_gpus_while_there_are_enough():
     placement = on_this_machine(8, ranks=4, replicas=2, tp=2)
     assert (gpus_of([placement.ranks]), gpus_of(placement.replicas)) == ([[0], [1], [2], [3]], [[4, 5], [6, 7]])
-    assert placement.share(placement.replicas[0][0]) == 1
+    assert not placement.overlaps
 
 
 @pytest.mark.parametrize(
-    ("gpus", "ranks", "replicas", "tp", "expected", "share"),
-    [(1, 1, 1, 1, [[0]], 0.7 / 2), (1, 1, 2, 1, [[0], [0]], 0.7 / 3), (4, 3, 2, 2, [[0, 1], [2, 3]], 0.7 / 2)],
+    ("gpus", "ranks", "replicas", "tp", "expected"),
+    [(1, 1, 1, 1, [[0]]), (1, 1, 2, 1, [[0], [0]]), (4, 3, 2, 2, [[0, 1], [2, 3]])],
 )
-def test_replicas_share_gpus_when_there_are_too_few(gpus, ranks, replicas, tp, expected, share):
+def test_replicas_share_gpus_when_there_are_too_few(gpus, ranks, replicas, tp, expected):
     placement = on_this_machine(gpus, ranks, replicas, tp)
-    assert gpus_of(placement.replicas) == expected and placement.share(placement.replicas[0][0]) == share
+    assert gpus_of(placement.replicas) == expected and placement.overlaps
 
 
-def test_colocated_replicas_start_on_the_trainers_gpus_and_get_most_of_each_if_it_offloads():
+def test_colocated_replicas_start_on_the_trainers_gpus():
     settings = {"trainer": {"ranks": 4, "offload": True}, "engine": {"replicas": 2, "tp": 2}}
     placement = on_gpus([this_machine(8)], cluster={"colocate": True}, **settings)
-    assert gpus_of(placement.replicas) == [[0, 1], [2, 3]] and 0.5 < placement.share(placement.replicas[0][0]) < 1
+    assert gpus_of(placement.replicas) == [[0, 1], [2, 3]]
 
 
 def test_two_trainer_ranks_do_not_share_a_gpu_unasked():
@@ -78,11 +78,11 @@ def test_what_cannot_be_oversubscribed_is_refused(nodes, settings, message):
         on_gpus(nodes, cluster={"oversubscribe": True}, **settings)
 
 
-@pytest.mark.parametrize(("gpus", "expected", "share"), [(8, [[4, 5]], 1), (4, [[0, 1]], 0.7 / 2)])
-def test_a_teacher_takes_the_gpus_that_are_left(gpus, expected, share):
+@pytest.mark.parametrize(("gpus", "expected"), [(8, [[4, 5]]), (4, [[0, 1]])])
+def test_a_teacher_takes_the_gpus_that_are_left(gpus, expected):
     settings = {"trainer": {"ranks": 2}, "engine": {"replicas": 2}, "teacher": {"model": "t", "tp": 2}}
     placement = on_gpus([this_machine(gpus)], **settings)
-    assert gpus_of(placement.teachers) == expected and placement.share(placement.teachers[0][0]) == share
+    assert gpus_of(placement.teachers) == expected
 
 
 def test_this_machine_takes_more_ranks_than_it_has_cpus_and_a_clusters_node_does_not():
@@ -114,7 +114,7 @@ def test_a_replica_goes_whole_to_the_node_that_has_room():
 def test_colocated_roles_span_nodes_on_the_same_gpus():
     placement = on_gpus(trainer={"ranks": 8, "offload": True}, engine={"tp": 8}, cluster={"colocate": True})
     assert list(map(where, placement.replicas)) == [[("a", [0, 1, 2, 3]), ("b", [0, 1, 2, 3])]]
-    assert placement.overlaps and placement.take_turns and sum(claim.gpus for claim in placement.claims) == 8
+    assert placement.overlaps and sum(claim.gpus for claim in placement.claims) == 8
 
 
 def test_on_cpus_the_engine_is_kept_apart_from_the_trainer():

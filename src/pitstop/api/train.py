@@ -23,9 +23,9 @@ from pitstop.run_folder import RunFolder
 from pitstop.tasks.rewards.function import Source
 
 
-def check(asked: Config, run: RunSync, rewards: Sequence[Source] = ()) -> Plan:
+def check(asked: Config, run: RunSync, rewards: Sequence[Source] = (), gpus: int = 0) -> Plan:
     """Plans the run, and says what `train` would do with its folder."""
-    with closing(make_plan(asked, run, rewards)) as plan:
+    with closing(make_plan(asked, run, rewards, gpus)) as plan:
         check_folder(_printed(plan), run, print)
     return plan
 

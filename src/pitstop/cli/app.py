@@ -55,7 +55,14 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
 
 
 @app.command()
-def check(config: ConfigFile, overrides: Overrides = None) -> None:
+def check(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    gpus: Annotated[
+        int | None,
+        typer.Option(min=1, max=4096, help="Plan for a machine with so many GPUs, each of cluster.gpu_memory_gib."),
+    ] = None,
+) -> None:
     """Check the config, the data, the rewards and any run to resume, and print the plan. Starts nothing."""
     with reported(), asyncio.Runner() as runner:
         from pitstop.config.load import load_config
@@ -63,7 +70,7 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
         asked = load_config(config, overrides or [])
         from pitstop.api.train import check
 
-        check(asked, runner.run)
+        check(asked, runner.run, gpus=gpus or 0)
 
 
 @app.command()

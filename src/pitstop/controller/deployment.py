@@ -14,7 +14,7 @@ import aiohttp
 
 from pitstop import rpc
 from pitstop.concurrency import together
-from pitstop.config.schema import RefitConfig
+from pitstop.controller.preflight.memory.workload import stages_on_the_gpu
 from pitstop.controller.preflight.plan import Plan
 from pitstop.errors import UnreachableError
 from pitstop.fleet.monitor import ManagedReplica
@@ -85,7 +85,8 @@ class Deployment:
 
         ranks = await start_group(self.launcher, list(map(to_run, range(len(assignments)))), config.trainer.timeout_s)
         clients = [Client(self.session, f"trainer-{n}", each.url, self.token) for n, each in enumerate(ranks.processes)]
-        return TrainerGroup(TrainerClient(clients, config.trainer), ranks, config.cluster.patience_s)
+        trainer = TrainerClient(clients, config.trainer, self.plan.memory.budget if self.plan.memory else None)
+        return TrainerGroup(trainer, ranks, config.cluster.patience_s)
 
     async def start_replicas(self, section: str) -> list[ManagedReplica]:
         """Starts the section's replicas, or connects to its `urls`."""
@@ -174,8 +175,8 @@ class Deployment:
                 dtype=config.dtype,
                 tp=settings.tp,
                 gpus=assignments[node].gpus,
-                gpu_share=placement.share(assignments[node]),
-                staged_copy=not teaches and _copies_to_the_gpu(config.refit),
+                gpu_share=self.plan.memory.share(section, assignments[node]) if self.plan.memory else 1.0,
+                staged_copy=not teaches and stages_on_the_gpu(config),
                 context=self.plan.context,
                 colocated=bool(config.cluster.colocate) and not teaches,
                 seed=config.seed + index,
@@ -207,10 +208,3 @@ class Deployment:
         return Replica(
             name, endpoint.url, engine, info, config.refit.timeout_s, process, endpoint, settings.max_sequences
         )
-
-
-def _copies_to_the_gpu(refit: RefitConfig) -> bool:
-    """Says whether an engine rank stages each version in GPU memory of its own, and does not map the publisher's."""
-    transport = transports.find(refit.transport)
-    maps = not transport.crosses_hosts and refit.delta != "on"
-    return not (maps or transport.in_host_memory or refit.mode == "streamed")

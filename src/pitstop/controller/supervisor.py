@@ -118,8 +118,9 @@ class Supervisor:
 
     async def _start(self) -> TrainerGroup:
         deployment, sections = self._deployment, ["engine", "teacher"] if self._plan.teacher else ["engine"]
-        # Engines that take turns with the trainer size themselves by what it leaves.
-        early = await deployment.start_trainer() if self._plan.placement.take_turns else None
+        # A trainer loads its weights onto the GPU before it offloads them, into memory that the engines then take.
+        offloads = self._config.trainer.offload and self._plan.placement.overlaps
+        early = await deployment.start_trainer() if offloads else None
         starting: list[Awaitable[Any]] = [
             *map(deployment.start_replicas, sections),
             *([] if early else [deployment.start_trainer()]),

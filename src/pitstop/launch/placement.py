@@ -18,9 +18,6 @@ from pitstop.errors import InputError
 from pitstop.protocols import Claim, Node
 from pitstop.refit.net.hosts import LOOPBACK
 
-_OFFLOADED_TRAINER = 0.2  # of a replica's share, for its CUDA context and its snapshot
-_OF_AN_EVEN_SHARE = 0.7  # what a replica takes where it shares a GPU; a trainer needs more than a replica does
-
 
 @dataclass(frozen=True)
 class Assignment:
@@ -38,7 +35,6 @@ class Placement:
     ranks: list[Assignment]  # of the trainer
     replicas: list[list[Assignment]]  # for each that Pitstop starts, an assignment on every node that it spans
     teachers: list[list[Assignment]]  # likewise
-    take_turns: bool  # the trainer is off the GPUs whenever the engines are on them
     claims: tuple[Claim, ...]  # on the nodes that are not shared
     remote: bool  # some commands are not on the controller's node
 
@@ -55,13 +51,6 @@ class Placement:
     def ranks_per_gpu(self) -> int:
         """Returns the most trainer ranks that are on one GPU. Only `cluster.oversubscribe` makes it more than 1."""
         return max(Counter(_gpus(self.ranks)).values(), default=0)
-
-    def share(self, assignment: Assignment) -> float:
-        """Returns the part of each GPU's memory that a replica may use, which is 1 if it has them to itself."""
-        servers, trainers = Counter(_gpus(self.servers)), Counter(_gpus(self.ranks))
-        weight = _OFFLOADED_TRAINER if self.take_turns else 1
-        users = max((servers[gpu] + weight * trainers[gpu] for gpu in _gpus([assignment])), default=1)
-        return _OF_AN_EVEN_SHARE / users if users > 1 else 1
 
 
 def this_machine(gpus: int = 0) -> Node:
@@ -162,8 +151,7 @@ def _place_in_order(config: Config, nodes: Sequence[Node], home: Node) -> Placem
         for node, count in slots.taken.items()
         if not node.shared
     )
-    take_turns = bool(on_gpus and colocate and config.trainer.offload)
-    return Placement(ranks, replicas, teachers, take_turns, claims, remote=any(node != home for node in slots.taken))
+    return Placement(ranks, replicas, teachers, claims, remote=any(node != home for node in slots.taken))
 
 
 def _servers_to_start(config: Config) -> tuple[int, int]:

@@ -13,6 +13,7 @@ from pitstop.algorithms.custom import try_custom_functions
 from pitstop.algorithms.registry import check_algorithm
 from pitstop.backends import find_backend
 from pitstop.config.schema import Config
+from pitstop.controller.preflight.memory import MemoryPlan, Workload, measured_memory, plan_memory
 from pitstop.controller.preflight.prompts import fitting_tasks
 from pitstop.controller.preflight.servers import (
     check_colocation,
@@ -54,12 +55,13 @@ class Plan:
     It also holds the processes in which rewards were tried, and those that fork more. `close` ends them.
     """
 
-    config: Config  # with its device, dtype and transport resolved
+    config: Config  # with its device, dtype and transport resolved, and the choices of the memory plan
     trainer: type[TrainerBackend]
     engine: type[Engine]
     teacher: type[Engine] | None
     launcher: type[Launcher]
     placement: Placement
+    memory: MemoryPlan | None  # a run on CPUs has none
     host: str
     model: ModelInfo
     prompter: Prompter
@@ -90,21 +92,26 @@ class Plan:
         close_rewards(self.rewards)
 
 
-def make_plan(asked: Config, run: Callable[[Coroutine], Any] = asyncio.run, rewards: Sequence[Source] = ()) -> Plan:
+def make_plan(
+    asked: Config, run: Callable[[Coroutine], Any] = asyncio.run, rewards: Sequence[Source] = (), gpus: int = 0
+) -> Plan:
     """Returns the plan, or raises InputError for the first thing that cannot work.
 
     The quick checks come first. Call it before the run has its lock, sockets and threads, since it forks.
     `run` should use the training's event loop: an async function among `rewards` may bind a client to it.
 
-    `rewards` follow those that `reward.functions` names, and displace its default.
+    `rewards` follow those that `reward.functions` names, and displace its default. With `gpus`, the plan is for a
+    machine that has so many, and is only for reading.
     """
     with ExitStack() as on_error:
-        plan = _plan(asked, run, rewards, on_error)
+        plan = _plan(asked, run, rewards, gpus, on_error)
         on_error.pop_all()
     return plan
 
 
-def _plan(asked: Config, run: Callable[[Coroutine], Any], rewards: Sequence[Source], on_error: ExitStack) -> Plan:
+def _plan(
+    asked: Config, run: Callable[[Coroutine], Any], rewards: Sequence[Source], gpus: int, on_error: ExitStack
+) -> Plan:
     if rewards and "functions" not in asked.reward.model_fields_set:
         asked = asked.model_copy(update={"reward": asked.reward.model_copy(update={"functions": []})})
     if asked.trainer.ranks:  # an evaluation has none
@@ -126,7 +133,8 @@ def _plan(asked: Config, run: Callable[[Coroutine], Any], rewards: Sequence[Sour
     unused = unused_columns([*tasks, *eval_tasks], [run(reward.signature()) for reward in loaded], asked)
 
     host = host_for(asked.engine.urls)
-    config, placement = _placed(asked, launcher.nodes() or [this_machine(torch.cuda.device_count())], host)
+    nodes = [this_machine(gpus)] if gpus else launcher.nodes() or [this_machine(torch.cuda.device_count())]
+    config, placement = _placed(asked, nodes, host)
     transport = transports.find(config.refit.transport)
     if transport.needs_own_gpus and placement.overlaps and not config.cluster.oversubscribe:
         raise InputError(
@@ -149,7 +157,6 @@ def _plan(asked: Config, run: Callable[[Coroutine], Any], rewards: Sequence[Sour
     for name in (config.model, config.teacher.model if placement.teachers else None):
         if name and Path(name).is_dir():
             check_fits(Path(name), config.dtype)
-    check_colocation(engine, config)
     check_spans(engine, placement.replicas, "engine")
     check_spans(teacher, placement.teachers, "teacher")
     workers = run(WorkerPlan.of(config, model))
@@ -159,6 +166,14 @@ def _plan(asked: Config, run: Callable[[Coroutine], Any], rewards: Sequence[Sour
     tasks, on_tasks, longest = fitting_tasks(tasks, config, prompter, model, context)
     eval_tasks, on_eval, longest_eval = fitting_tasks(eval_tasks, config, prompter, model, context)
     one_reply = max(longest, longest_eval) + config.rollout.max_tokens
+    context = min(one_reply, prompter.context_tokens) if prompter.plain else prompter.context_tokens
+    memory = None
+    if config.device == "cuda" and (placement.ranks or placement.servers):
+        backends = {"trainer": trainer, "engine": engine, "teacher": teacher}
+        measured = [] if gpus else measured_memory(launcher, placement)
+        memory = plan_memory(config, nodes, measured, backends, Workload.of(config, longest, context))
+        config, placement = memory.config, memory.placement
+    check_colocation(engine, config)
     prompt = shown(prompter.renderer.text(tasks[0]))
     on_data = {"tasks": on_tasks, "eval": on_eval, "prompt": prompt, "unused": unused}
     return Plan(
@@ -168,16 +183,17 @@ def _plan(asked: Config, run: Callable[[Coroutine], Any], rewards: Sequence[Sour
         teacher=teacher,
         launcher=launcher,
         placement=placement,
+        memory=memory,
         host=host,
         model=model,
         prompter=prompter,
         workers=workers,
         tasks=tasks,
         eval_tasks=eval_tasks,
-        context=min(one_reply, prompter.context_tokens) if prompter.plain else prompter.context_tokens,
+        context=context,
         rewards=loaded,
         reward_parameters=reward_parameters,
-        summary=summary(asked, config, model, placement, list(map(str, loaded)), str(workers), on_data),
+        summary=summary(asked, config, model, placement, memory, list(map(str, loaded)), str(workers), on_data),
     )
 
 

@@ -4,6 +4,8 @@ import itertools
 from pathlib import Path
 
 from pitstop.config.schema import Config, EngineConfig, TrainerConfig
+from pitstop.controller.preflight.memory import MemoryPlan
+from pitstop.controller.preflight.memory.lines import memory_lines, passes_line
 from pitstop.launch.placement import Assignment, Placement
 from pitstop.models.huggingface import ModelInfo
 from pitstop.refit.net.hosts import is_loopback
@@ -18,6 +20,7 @@ def summary(
     config: Config,
     model: ModelInfo,
     placement: Placement,
+    memory: MemoryPlan | None,
     rewards: list[str],
     workers: str,
     data: dict[str, str],
@@ -34,9 +37,11 @@ def summary(
         f"samples x up to {rollout.max_tokens} tokens",
         "rollout": workers,
         "trainer": _trainer(config.trainer, placement),
-        "engine": _servers(config.engine, placement.replicas, placement),
+        "passes": passes_line(memory) if memory else "",
+        "engine": _servers(config.engine, placement.replicas),
         "teacher": "",
         "refit": config.refit.transport,
+        "memory": f"\n{_INDENT}".join(memory_lines(memory)) if memory else "",
         "out": config.out,
     }
     if config.algorithm.max_staleness:
@@ -44,12 +49,14 @@ def summary(
     if config.cluster.colocate:
         lines["engine"] += ", memory released during training"
     if config.teacher.model:
-        lines["teacher"] = f"{config.teacher.model} on {_servers(config.teacher, placement.teachers, placement)}"
+        lines["teacher"] = f"{config.teacher.model} on {_servers(config.teacher, placement.teachers)}"
     for role in ("trainer", "engine", "teacher"):
         if lines[role] and (names := getattr(config, role).env):  # their values may be secrets
             lines[role] += f"; sets {', '.join(names)}"
     if asked.refit.transport == "auto":
         lines["refit"] += " (chosen by auto)"
+    if config.refit.mode == "streamed":
+        lines["refit"] += ", streamed"
     if holds_a_run(Path(config.out)):
         lines["out"] += " (it already holds a run)"
     return {label: text for label, text in lines.items() if text}
@@ -77,15 +84,10 @@ def _trainer(settings: TrainerConfig, placement: Placement) -> str:
     return ", ".join(parts)
 
 
-def _servers(settings: EngineConfig, replicas: list[list[Assignment]], placement: Placement) -> str:
+def _servers(settings: EngineConfig, replicas: list[list[Assignment]]) -> str:
     if settings.urls:
         return ", ".join([settings.backend, *settings.urls])
-    line = f"{settings.backend}, {_processes(replicas, 'replica')}, tp {settings.tp}"
-    share = min(
-        (placement.share(assignment) for assignments in replicas for assignment in assignments if assignment.gpus),
-        default=1,
-    )
-    return f"{line}, up to {share:.0%} of each GPU's memory" if share < 1 else line
+    return f"{settings.backend}, {_processes(replicas, 'replica')}, tp {settings.tp}"
 
 
 def _processes(groups: list[list[Assignment]], noun: str) -> str:

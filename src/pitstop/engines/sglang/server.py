@@ -10,6 +10,8 @@ import torch
 
 from pitstop import announcement, rpc
 from pitstop.engines.common.memory import (
+    BATCH_TOKENS,
+    ROWS,
     cache_bytes,
     context_for,
     has_recurrent_layers,
@@ -23,8 +25,7 @@ from pitstop.protocols import EngineSpec
 from pitstop.refit.net.hosts import LOOPBACK
 from pitstop.refit.ops.allocator import drop_expandable_segments
 
-_ROWS, _BATCH_TOKENS = 512, 8192
-_MOST_CACHED = 4 * _ROWS  # sequences of the greatest length
+_MOST_CACHED = 4 * ROWS  # sequences of the greatest length
 _SIZES = ("--mem-fraction-static", "--max-total-tokens")
 
 
@@ -36,12 +37,12 @@ def memory_flags(spec: EngineSpec) -> dict[str, Any]:
     flags: dict[str, Any] = {"context_length": context} if (context := context_for(spec)) else {}
     if shares_a_gpu(spec) and not any(flag.startswith(_SIZES) for flag in flags_of(spec.args)):
         budget = spec.gpu_share * torch.cuda.get_device_properties(spec.gpus[0]).total_memory
-        room = cache_bytes(spec, budget, _ROWS, _BATCH_TOKENS, "max_total_tokens")
+        room = cache_bytes(spec, budget, ROWS, BATCH_TOKENS, "max_total_tokens")
         tokens = room // token_bytes(spec)
         # SGLang's input buffers have a place for each token of the cache, which a very small model makes gigabytes.
         if longest := context or context_of(text_config(spec)):
             tokens = min(tokens, _MOST_CACHED * longest)
-        flags |= {"max_total_tokens": tokens, "max_running_requests": _ROWS}
+        flags |= {"max_total_tokens": tokens, "max_running_requests": ROWS}
         if has_recurrent_layers(spec):  # only the fraction bounds their states
             flags["mem_fraction_static"] = round(spec.gpu_share, 3)
     return flags

@@ -8,7 +8,6 @@ from pitstop.config.schema import Config, TrainerConfig
 from pitstop.errors import InputError
 from pitstop.models.megatron.architecture import Architecture
 from pitstop.models.size import ModelSize
-from pitstop.trainers.footprint import Footprint
 from pitstop.trainers.megatron.footprint import footprint
 
 _FOUND = 3

@@ -5,11 +5,12 @@ and `arrangement` tries that with and without colocation, offload and a snapshot
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pitstop.backends import find_backend
 from pitstop.config.schema import Config
-from pitstop.controller.preflight.memory.arrangement import MemoryPlan, Setting, best_plan
+from pitstop.controller.preflight.memory.arrangement import MemoryPlan, Setting, best_plan, changed
 from pitstop.controller.preflight.memory.division import tenants_of
 from pitstop.controller.preflight.memory.lines import refusal
 from pitstop.controller.preflight.memory.workload import Workload
@@ -20,6 +21,8 @@ from pitstop.launch.placement import Placement
 from pitstop.models.size import ModelSize
 from pitstop.protocols import Node
 from pitstop.trainers.footprint import KnowsItsMemory
+
+__all__ = ["MemoryPlan", "Workload", "measured_memory", "plan_memory"]
 
 ASSUMED_GIB = 79  # of a GPU that cannot be measured, as CUDA counts an H100's
 
@@ -54,7 +57,22 @@ def plan_memory(
     free, total = map(min, zip(*measured or [(allowed, allowed)], strict=True))
     free = min(allowed, total) if config.cluster.gpu_memory_gib else free
     why_padded = trainer.why_padded(config, sizes["engine"]) if config.trainer.ranks else ""
-    plan = best_plan(config, Setting(nodes, free, total, trainer, engines, sizes, why_padded, work))
+    plan = best_plan(
+        config,
+        Setting(
+            nodes,
+            free,
+            total,
+            bool(measured or config.cluster.gpu_memory_gib),
+            trainer,
+            engines,
+            sizes,
+            why_padded,
+            work,
+        ),
+    )
     if plan.missing:
         raise InputError(refusal(config, plan))
+    if budget := plan.budget:
+        return replace(plan, config=changed(plan.config, trainer={"micro_batch_tokens": budget.tokens}))
     return plan

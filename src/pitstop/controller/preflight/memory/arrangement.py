@@ -30,6 +30,7 @@ class Setting:
     nodes: Sequence[Node]
     free: int  # bytes of the fullest GPU
     total: int
+    known: bool  # or else those two are assumed
     trainer: type[KnowsItsMemory]
     engines: Mapping[str, Any]  # by section, for those that Pitstop starts
     sizes: Mapping[str, ModelSize]  # by section; the engine's model is the trainer's

@@ -78,7 +78,9 @@ def divide(
     if sleeps:
         generating = resting | _server_parts(awake, servers, given)
         engine, spare = servers["engine"], usable - sum(generating.values())
-        engines, lacking = _shared_out(spare - tenants.engine * engine.fixed, {"engine": (tenants.engine, engine.cache)})
+        engines, lacking = _shared_out(
+            spare - tenants.engine * engine.fixed, {"engine": (tenants.engine, engine.cache)}
+        )
         given, missing = given | engines, max(missing, lacking)
         generating |= _server_parts({"engine": tenants.engine}, servers, given)
     return Division(tenants, given.pop("trainer", 0), given, training, generating, missing)

@@ -19,11 +19,11 @@ def memory_lines(plan: MemoryPlan) -> list[str]:
     kinds: dict[int, list[Gpu]] = {}
     for gpu, division in plan.gpus.items():
         kinds.setdefault(id(division), []).append(gpu)
-    lines = []
+    lines, assumed = [], "" if plan.setting.known else " (assumed; set cluster.gpu_memory_gib)"
     for gpus in kinds.values():
         phases = plan.phases(plan.gpus[gpus[0]])
         peak = max(sum(parts.values()) for parts in phases.values())
-        lines.append(f"{_named(gpus)}: peak {_gib(peak)} of {_gib(plan.setting.free)} GiB")
+        lines.append(f"{_named(gpus)}: peak {_gib(peak)} of {_gib(plan.setting.free)} GiB{assumed}")
         for phase, parts in phases.items():
             listed = ", ".join(f"{name} {_gib(nbytes)}" for name, nbytes in parts.items() if nbytes)
             lines.append(f"  {phase} {_gib(sum(parts.values()))}: {listed}" if phase else f"  {listed}")
@@ -53,8 +53,8 @@ def refusal(config: Config, plan: MemoryPlan) -> str:
     advice = f"It would fit with any of:{fitting}" if fitting else "No single change makes it fit; try a smaller model."
     lines = "\n  ".join(memory_lines(plan))
     return (
-        f"the run does not fit in GPU memory: at its smallest it lacks {_gib(plan.missing)} GiB, for sequences of up to "
-        f"{plan.setting.work.longest:,} tokens.\n  {lines}\n{advice}"
+        f"the run does not fit in GPU memory: at its smallest it lacks {_gib(plan.missing)} GiB, for sequences of "
+        f"up to {plan.setting.work.longest:,} tokens.\n  {lines}\n{advice}"
     )
 
 

@@ -76,7 +76,9 @@ class Passes:
 def rows_of(config: Config, work: Workload, footprint: Footprint, shared: bool) -> list[Row]:
     """Returns the rows that hold whole episodes of the greatest length, or the one that the config asks for."""
     samples, asked = config.rollout.samples if shared else 1, config.trainer.micro_batch_tokens
-    parts = config.algorithm.mini_batches * footprint.data_ranks * (1 if footprint.stages == 1 else 2 * footprint.stages)
+    parts = (
+        config.algorithm.mini_batches * footprint.data_ranks * (1 if footprint.stages == 1 else 2 * footprint.stages)
+    )
     episodes = math.ceil(config.rollout.prompts * config.rollout.samples / parts)
     rows, group = [], work.prompt + samples * work.reply
     for count in range(1, episodes + 1):

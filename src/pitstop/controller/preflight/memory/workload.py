@@ -1,5 +1,6 @@
 """Describes the largest step that a run can take, and what its servers need for that."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -98,7 +99,7 @@ def snapshots_on_the_gpu(config: Config) -> int:
 def _given_sizes(settings: EngineConfig, units: Mapping[str, str]) -> dict[str, float]:
     """Returns the sizes among an engine's own settings, by their unit. The last one overrules the others."""
     words = [word for flag in flags_of(settings.args) for word in flag.split("=", 1)]
-    values = {name.replace("_", "-"): value for name, value in zip(words, words[1:], strict=False)}
+    values = {name.replace("_", "-"): value for name, value in itertools.pairwise(words)}
     sizes = {}
     for flag, unit in units.items():
         value = values.get(flag, "")
