@@ -61,8 +61,10 @@ def test_a_shown_prompt_cannot_drive_or_flood_the_terminal():
     assert "[8,000 characters are not shown here]" in shown("a" * 10_000)
 
 
-def test_an_engine_that_shares_its_gpu_is_shown_with_its_share(summary, monkeypatch):
+def test_an_engine_that_shares_its_gpu_is_shown_with_its_memory(summary, monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
     row = {"prompt": "a", "answer": "1"}
-    assert summary(row, "device=cuda", "refit.transport=shm")["engine"].endswith("% of each GPU's memory")
-    assert "memory" not in summary(row)["engine"]
+    lines = summary(row, "device=cuda", "refit.transport=shm", "cluster.gpu_memory_gib=40")
+    assert lines["memory"].startswith("GPU 0: peak ") and " of 40.0 GiB\n" in lines["memory"]
+    assert "engine's KV cache" in lines["memory"] and "packed, each prompt once" in lines["passes"]
+    assert "memory" not in summary(row)

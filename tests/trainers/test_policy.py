@@ -96,7 +96,7 @@ def test_windows_hold_and_recomputed_layers_keep_the_layout_of_their_own_micro_b
 def test_a_model_that_cannot_share_says_why_and_is_left_as_it_was(family, settings, reason, caplog, monkeypatch):
     monkeypatch.setitem(FAMILIES, family, FAMILIES.get(family, {}))
     model = random_model(family, **settings)
-    model.base_model_prefix = "model"  # Llama 4 names a decoder that it does not have
+    monkeypatch.setattr(type(model), "base_model_prefix", "model")  # Llama 4 names a decoder that it does not have
     before = own_logprobs(model)
     assert not share_prefixes(model) and reason in caplog.text
     assert torch.equal(own_logprobs(model), before)

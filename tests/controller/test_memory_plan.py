@@ -1,0 +1,195 @@
+"""The memory plan, for Qwen3's real shapes. benchmarks/memory.py compares its figures with a GPU's."""
+
+import functools
+import re
+
+import pytest
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks.workloads import WORKLOADS, model_config
+from pitstop.backends import find_backend
+from pitstop.controller.preflight.memory import Workload, plan_memory
+from pitstop.controller.preflight.memory.lines import memory_lines, passes_line
+from pitstop.engines.common.memory import GIB
+from pitstop.errors import InputError
+from pitstop.launch.placement import this_machine
+from pitstop.models.size import ModelSize
+from pitstop.trainers.activations import Activations, Budget
+from pitstop.trainers.fsdp import prefix_sharing
+from tests.support.cluster import config_for
+from tests.support.models import FAMILIES, random_model
+
+
+@pytest.fixture(scope="module")
+def planned(tmp_path_factory):
+    @functools.cache
+    def folder(name):
+        known = name.startswith("Qwen3")
+        (model_config(name) if known else random_model(name).config).save_pretrained(
+            made := tmp_path_factory.mktemp("m")
+        )
+        return str(made)
+
+    def planned(name="W", gpus=1, gib=79, model=None, dtype="bfloat16", length=None, **sections):
+        work = WORKLOADS[name]
+        given = {
+            "rollout": {"prompts": work.prompts, "samples": work.samples, "max_tokens": work.new_tokens},
+            "trainer": {"lora_rank": work.lora_rank},
+            "engine": {"backend": "vllm"},
+            "refit": {"transport": "cuda_ipc"},
+        }
+        given |= {section: given.get(section, {}) | values for section, values in sections.items()}
+        if "teacher" in given:
+            given["teacher"] |= {"model": folder(given["teacher"]["model"])}
+        config = config_for(folder(model or work.model), device="cuda", dtype=dtype, **given)
+        backends = {kind: find_backend(kind, getattr(config, kind).backend) for kind in ("trainer", "engine")}
+        backends["teacher"] = backends["engine"]
+        lengths = Workload.of(config, work.prompt_tokens, length or work.length)
+        return plan_memory(config, [this_machine(gpus)], [(int(gib * GIB),) * 2], backends, lengths)
+
+    with pytest.MonkeyPatch.context() as patch:  # each model is built once
+        sizes, reasons, size_of, why_padded = {}, {}, ModelSize.of, prefix_sharing.why_padded
+
+        def once(known, function, config):
+            if (key := repr(config)) not in known:
+                known[key] = function(config)
+            return known[key]
+
+        patch.setattr(ModelSize, "of", functools.partial(once, sizes, size_of))
+        patch.setattr(prefix_sharing, "why_padded", functools.partial(once, reasons, why_padded))
+        yield planned
+
+
+def share(plan, section="engine"):
+    return plan.share(section, (plan.placement.replicas if section == "engine" else plan.placement.teachers)[0][0])
+
+
+def cached_tokens(plan):
+    return next(iter(plan.gpus.values())).caches["engine"] // plan.servers["engine"].token
+
+
+def test_w_on_one_card_takes_turns_with_whole_groups_in_a_compiled_row_and_all_its_samples_in_the_cache(planned):
+    plan = planned()
+    trainer = plan.config.trainer
+    assert (plan.config.cluster.colocate, trainer.offload, plan.config.refit.mode) == (True, False, "staged")
+    assert trainer.compile and trainer.micro_batch_tokens == plan.budget.tokens
+    assert trainer.micro_batch_tokens % (256 + 8 * 1024) == 0
+    assert not plan.budget.recompute(plan.budget.tokens, plan.budget.tokens - 256)
+    assert cached_tokens(plan) >= 256 * 1280 and plan.peak <= 79 * GIB
+
+
+def test_a_small_run_is_left_side_by_side_and_takes_little(planned):
+    plan = planned(model="qwen3", rollout={"prompts": 1, "samples": 2, "max_tokens": 16}, length=272)
+    assert not (plan.config.cluster.colocate or plan.config.trainer.offload or plan.config.trainer.compile)
+    assert share(plan) < 0.05
+
+
+def test_an_engine_with_a_gpu_of_its_own_sizes_itself_and_a_colocated_one_gets_nearly_all(planned):
+    apart = planned(gpus=2)
+    assert share(apart) == 1 and not apart.config.cluster.colocate and apart.config.refit.mode == "auto"
+    assert share(planned(gpus=2, cluster={"colocate": True}, trainer={"offload": True})) > 0.9
+
+
+@pytest.mark.parametrize("name", ["4b-lora-16k", "1.7b-32k"])
+def test_a_long_sequence_recomputes_some_layers_and_a_short_one_none(name, planned):
+    budget, work = planned(name).budget, WORKLOADS[name]
+    assert 0 < budget.recompute(work.length, work.new_tokens) < 0.6 and not budget.recompute(4096, 4096)
+
+
+def test_short_replies_are_not_packed_up_to_a_limit_that_they_seldom_reach(planned):
+    budget = planned(rollout={"max_tokens": 32_000}, length=32_256).budget
+    assert 8192 < budget.tokens < 32_000 and not budget.recompute(budget.tokens, budget.tokens)
+
+
+def test_a_tight_card_offloads_and_streams(planned):
+    config = planned(gib=39).config
+    assert (config.cluster.colocate, config.trainer.offload, config.refit.mode) == (True, True, "streamed")
+
+
+def test_what_the_user_sets_is_kept_and_planned_around(planned):
+    trainer = {"micro_batch_tokens": 3000, "gradient_checkpointing": True, "offload": False, "compile": False}
+    plan = planned(trainer=trainer, cluster={"colocate": False}, engine={"args": ["--kv-cache-memory-bytes=8G"]})
+    assert plan.config.trainer.model_dump(include=set(trainer)) == trainer and not plan.config.cluster.colocate
+    assert plan.budget.recompute(10, 10) == 1 and cached_tokens(plan) == 8 * GIB // 114_688
+    assert share(planned(engine={"args": {"gpu_memory_utilization": 0.3}})) == pytest.approx(0.3)
+    assert planned(cluster={"gpu_memory_gib": 50}).peak <= 50 * GIB
+
+
+def test_an_asynchronous_run_is_never_colocated(planned):
+    assert not planned(algorithm={"max_staleness": 1}).config.cluster.colocate
+
+
+def test_a_run_that_cannot_fit_is_refused_with_changes_that_do_fit(planned):
+    with pytest.raises(InputError, match="does not fit in GPU memory") as refusal:
+        planned("8b")
+    gpus, ranks = map(int, re.search(r"(\d+) such GPUs, with trainer.ranks = (\d+)", str(refusal.value)).groups())
+    assert "trainer.lora_rank = 16" in str(refusal.value) and "sequences of up to 256" not in str(refusal.value)
+    assert planned("8b", trainer={"lora_rank": 16}).peak < 79 * GIB
+    assert planned("8b", gpus=gpus, trainer={"ranks": ranks}).peak < 79 * GIB
+    with pytest.raises(InputError, match=r"no trainer\.gradient_checkpointing\n.*sequences of up to 16,384 tokens"):
+        planned("1.7b-32k", trainer={"gradient_checkpointing": False})
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "said"),
+    [
+        ("qwen3", "bfloat16", "packed, each prompt once; compiled"),
+        ("qwen3", "float32", "packed, each prompt once; not compiled"),
+        ("gemma2", "bfloat16", "padded, because its attention takes softcap; not compiled"),
+    ],
+)
+def test_the_plan_says_which_path_runs(family, dtype, said, planned):
+    assert said in passes_line(planned(model=family, dtype=dtype))
+
+
+def test_a_reference_a_critic_a_teacher_and_a_staged_copy_are_counted(planned):
+    def weights(**sections):
+        return planned(gpus=2, **sections).passes.footprint.weights
+
+    assert weights(algorithm={"kl": 0.1}) == 1.5 * weights() and weights(algorithm={"name": "ppo"}) == 2 * weights()
+    taught = planned("8b", model="Qwen3-1.7B", teacher={"model": "Qwen3-4B"}, refit={"transport": "nixl"})
+    assert "teacher's weights 7.5" in (lines := "\n".join(memory_lines(taught))) and "staged copy 3.2" in lines
+    assert share(taught) + share(taught, "teacher") < 1
+
+
+@settings(max_examples=60, deadline=None)
+@given(
+    name=st.sampled_from(list(WORKLOADS)),
+    gib=st.integers(20, 180),
+    gpus=st.integers(2, 4),
+    backend=st.sampled_from(["fsdp", "megatron"]),
+    ranks=st.integers(1, 2),
+    replicas=st.integers(1, 3),
+    colocate=st.sampled_from([None, False, True]),
+)
+def test_a_plan_that_is_accepted_keeps_within_each_gpu(planned, name, gib, gpus, backend, ranks, replicas, colocate):
+    trainer, cluster = {"backend": backend, "ranks": ranks}, {"colocate": colocate}
+    try:
+        plan = planned(name, gpus, gib, trainer=trainer, engine={"replicas": replicas}, cluster=cluster)
+    except InputError as error:
+        assert "does not fit" in str(error)
+        return
+    assert plan.peak <= gib * GIB and colocate in (None, plan.config.cluster.colocate)
+    assert all(each.caches.get("engine", GIB) >= plan.setting.work.context for each in plan.gpus.values())
+
+
+@given(st.integers(1, 40_000), st.floats(0, 1), st.integers(0, 80 * GIB))
+def test_a_micro_batch_recomputes_the_fewest_layers_with_which_it_fits(tokens, sampled, room):
+    activations, targets = Activations(28, 70_000, 4096, 35_000, 300_000, 3000, 300_000), int(tokens * sampled)
+    count = round(28 * Budget(1, None, activations, room).recompute(tokens, targets))
+    assert count == 28 or activations.nbytes(tokens, targets, count) <= room
+    assert all(activations.nbytes(tokens, targets, fewer) > room for fewer in range(count))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_models_size_is_read_from_its_config(family):
+    model = random_model(family)
+    size = ModelSize.of(model.config)
+    assert size.parameters == model.num_parameters() and bool(size.experts) == (family in ("qwen3_moe", "mixtral"))
+
+
+def test_an_moe_counts_the_experts_that_a_token_goes_to():
+    size = ModelSize.of(transformers.AutoConfig.for_model("qwen3_moe", num_hidden_layers=2))
+    assert (size.routed, size.mlp, size.experts) == (8, 8 * 768, 2 * 128 * 3 * 768 * 2048)
