@@ -128,7 +128,7 @@ def test_a_run_that_cannot_fit_is_refused_with_changes_that_do_fit(planned):
     assert "trainer.lora_rank = 16" in str(refusal.value) and "sequences of up to 256" not in str(refusal.value)
     assert planned("8b", trainer={"lora_rank": 16}).peak < 79 * GIB
     assert planned("8b", gpus=gpus, trainer={"ranks": ranks}).peak < 79 * GIB
-    with pytest.raises(InputError, match=r"no trainer\.gradient_checkpointing\n.*sequences of up to 16,384 tokens"):
+    with pytest.raises(InputError, match=r"(?s)no trainer\.gradient_checkpointing\n.*sequences of up to 16,384 tokens"):
         planned("1.7b-32k", trainer={"gradient_checkpointing": False})
 
 
@@ -149,7 +149,9 @@ def test_a_reference_a_critic_a_teacher_and_a_staged_copy_are_counted(planned):
         return planned(gpus=2, **sections).passes.footprint.weights
 
     assert weights(algorithm={"kl": 0.1}) == 1.5 * weights() and weights(algorithm={"name": "ppo"}) == 2 * weights()
-    taught = planned("8b", model="Qwen3-1.7B", teacher={"model": "Qwen3-4B"}, refit={"transport": "nixl"})
+    taught = planned(
+        "8b", model="Qwen3-1.7B", teacher={"model": "Qwen3-4B"}, refit={"transport": "nixl", "mode": "staged"}
+    )
     assert "teacher's weights 7.5" in (lines := "\n".join(memory_lines(taught))) and "staged copy 3.2" in lines
     assert share(taught) + share(taught, "teacher") < 1
 

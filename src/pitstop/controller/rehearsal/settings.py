@@ -12,6 +12,7 @@ S = TypeVar("S", bound=Section)
 STEPS = 3
 _PROMPTS, _SAMPLES, _REPLY_TOKENS, _TURNS = 4, 8, 32, 4
 _LR = 1e-3  # so that one update changes weights in bfloat16 too
+_MICRO_BATCH_TOKENS = 512  # so that there are several, full enough to run compiled if the real ones do
 _TIMEOUT_S = 600.0
 
 
@@ -61,7 +62,14 @@ def rehearsal_config(real: Config, folder: Path, published: Path | None) -> Conf
             epochs=min(real.algorithm.epochs, 2),
             overlong_tokens=overlong and math.ceil(overlong * tokens / real.rollout.max_tokens),
         ),
-        trainer=_changed(real.trainer, lr=_LR, warmup_steps=0, schedule="constant", timeout_s=_timeout_s(real.trainer)),
+        trainer=_changed(
+            real.trainer,
+            lr=_LR,
+            warmup_steps=0,
+            schedule="constant",
+            micro_batch_tokens=min(real.trainer.micro_batch_tokens or _MICRO_BATCH_TOKENS, _MICRO_BATCH_TOKENS),
+            timeout_s=_timeout_s(real.trainer),
+        ),
         engine=_own_servers(real.engine),
         teacher=teacher,
         refit=_changed(real.refit, folder=published and str(published)),

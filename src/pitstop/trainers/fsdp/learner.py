@@ -22,7 +22,7 @@ from pitstop.trainers import worker
 from pitstop.trainers.checkpoint import Export
 from pitstop.trainers.compiled import runs_compiled
 from pitstop.trainers.dither import dither
-from pitstop.trainers.fsdp.loading import Loader, outside_fsdp
+from pitstop.trainers.fsdp.loading import Loader
 from pitstop.trainers.fsdp.policy import Critic, Policy
 from pitstop.trainers.fsdp.prefix_sharing import share_prefixes
 from pitstop.trainers.fsdp.saving import Saver
@@ -71,8 +71,7 @@ class FsdpLearner:
         if self._lora:
             self._lora.follow_shards()
         row: Packing = "shared" if config.trainer.share_prefix else "packed"
-        with outside_fsdp(model, blocks, device):
-            self.packing: Packing = row if share_prefixes(model) else "padded"
+        self.packing: Packing = row if share_prefixes(model) else "padded"
         # After a pass that failed halfway, the network itself has gathered copies in place of some of these.
         self._masters = dict(self._network.named_parameters())
         self._optimizer = torch.optim.AdamW(

@@ -1,15 +1,11 @@
 """Builds a transformers model on `meta`, and fills its shards once FSDP has cut it. A rank reads only its own boxes."""
 
-import functools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from pitstop.errors import InputError
 from pitstop.models.boxes import read_boxes
@@ -134,47 +130,3 @@ def _compute_buffers(model: Any) -> None:
         module._is_hf_initialized = False
     with torch.random.fork_rng(devices=[]):
         model.initialize_weights()
-
-
-@contextmanager
-def outside_fsdp(model: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -> Iterator[None]:
-    """Lets a sharded model be called as a plain one, with no gradient. Each call is a collective.
-
-    A block's parameters are whole only while it runs. FSDP sees nothing of this, so a call may fail halfway.
-    """
-
-    def call(block: nn.Module, *arguments: Any, **options: Any) -> Any:
-        with _gathered(block.modules(), device):
-            return block.forward(*arguments, **options)
-
-    in_blocks = {module for block in blocks for module in block.modules()}
-    with ExitStack() as stack:
-        stack.enter_context(_gathered((module for module in model.modules() if module not in in_blocks), device))
-        for block in blocks:
-            vars(block)["_call_impl"] = functools.partial(call, block)  # the method that runs a module's hooks
-            stack.callback(vars(block).pop, "_call_impl")
-        yield
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-
-
-@contextmanager
-def _gathered(modules: Iterable[nn.Module], device: torch.device) -> Iterator[None]:
-    """Makes the modules' own parameters whole. Zeros stand in for those that were never loaded, as a critic's head."""
-
-    @functools.cache  # so that tied parameters are gathered once
-    def whole(tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, DTensor):
-            return tensor.full_tensor()
-        return torch.zeros((), device=device).expand(tensor.shape) if tensor.is_meta else tensor
-
-    sharded: list[tuple[Any, dict[str, Any]]] = [(module, module._parameters) for module in modules]
-    try:
-        with torch.no_grad(), torch._C.DisableTorchFunction():  # the caller may have a mode that changes dtypes
-            for module, own in sharded:
-                module._parameters = {name: None if each is None else whole(each) for name, each in own.items()}
-        yield
-    finally:
-        whole.cache_clear()
-        for module, own in sharded:
-            module._parameters = own
