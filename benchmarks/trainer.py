@@ -8,6 +8,7 @@
 import argparse
 import functools
 import importlib
+import os
 import tempfile
 import time
 from collections import Counter
@@ -24,6 +25,7 @@ from pitstop.config.load import load_config
 from pitstop.controller.preflight.plan import make_plan
 from pitstop.models.flops import ModelFlops, peak_flops
 from pitstop.protocols import LossSpec, TrainerSpec
+from pitstop.refit.ops.allocator import ALLOCATOR_VARIABLES, EXPANDABLE_SEGMENTS
 from pitstop.trainers.activations import Budget
 from pitstop.trainers.micro_batch import MicroBatches
 from pitstop.trainers.packing import computed_tokens, pack
@@ -81,7 +83,8 @@ def main():
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("--tiny", action="store_true")
-    given = parser.parse_args()
+    given = parser.parse_intermixed_args()
+    os.environ.setdefault(ALLOCATOR_VARIABLES[0], EXPANDABLE_SEGMENTS)  # as a run gives its trainer
     work = WORKLOADS[given.workload].shrunk() if given.tiny else WORKLOADS[given.workload]
     with tempfile.TemporaryDirectory() as folder:
         asked = load_config(write_project(Path(folder), work, given.models), [f"out={folder}/run", *given.overrides])
