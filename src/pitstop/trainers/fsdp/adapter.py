@@ -22,6 +22,11 @@ class Fsdp:
                     f"trainer.{key} = {ways}, but the FSDP2 trainer has data parallelism only; "
                     "use trainer.ranks, or trainer.backend = megatron"
                 )
+        if config.ranks % config.dp_replicate:
+            raise InputError(
+                f"trainer.ranks = {config.ranks} is not a multiple of trainer.dp_replicate = {config.dp_replicate}; "
+                "each copy of the model takes the same number of ranks"
+            )
         if config.lora_rank:
             from pitstop.trainers.fsdp.lora_targets import check_targets
 

@@ -25,6 +25,11 @@ class MegatronTrainer:
     def check(config: TrainerConfig, model_config: Any) -> None:
         if config.lora_rank:
             raise InputError("the Megatron trainer has no LoRA; remove trainer.lora_rank, or use the fsdp trainer")
+        if config.dp_replicate > 1:
+            raise InputError(
+                "trainer.dp_replicate is for the fsdp trainer; Megatron's data-parallel ranks always each hold a copy, "
+                "so set trainer.ranks instead"
+            )
         Architecture.of(model_config).check_layout("trainer", config.tp, config.pp, config.ep)
         if config.ranks % (least := config.tp * config.pp * config.ep):
             raise InputError(f"trainer.ranks = {config.ranks} is not a multiple of tp x pp x ep = {least}")
