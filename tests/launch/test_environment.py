@@ -12,6 +12,7 @@ import pytest
 
 from pitstop.config.load import config_from_dict
 from pitstop.controller.preflight.plan import make_plan
+from pitstop.controller.rehearsal.redaction import Redactor
 from pitstop.errors import InputError
 from pitstop.launch.commands import command
 from pitstop.launch.environment import network_variables, on_this_node
@@ -97,6 +98,12 @@ def test_a_value_reaches_the_environment_and_not_the_command_line():
     made = command("worker", None, "module", spec, "token", "1", spec.config.trainer.env)
     assert made.env["KEY"] == SECRET and made.env["HF_HUB_OFFLINE"] == "0"
     assert SECRET not in " ".join([*made.argv, repr(spec), str(spec)])
+
+
+@pytest.mark.parametrize("role", ["trainer", "engine", "teacher"])
+def test_a_rehearsals_failure_file_hides_a_value_that_a_worker_has_printed(role):
+    redact = Redactor(loaded(f"{role}.env.ANY={SECRET}"), {}, [])
+    assert redact(f"logging in with {SECRET}") == "logging in with (hidden)"
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ class Redactor:
 
     def __init__(self, config: Config, environ: Mapping[str, str], tasks: Iterable[Task]) -> None:
         tables = [getattr(config, role).model_dump() for role in ("trainer", "engine", "teacher")]
-        variables = [item for table in tables for item in table.get("env", {}).items()]
+        variables = [*config.trainer.env.items(), *config.engine.env.items(), *config.teacher.env.items()]
         secrets = [str(value) for _, value in variables]
         secrets += [value for name, value in environ.items() if re.search(f"{_SECRET_NAME}|pass", name, re.I)]
         secrets += [text for table in tables for text in _secret_arguments(table.get("args"))]
