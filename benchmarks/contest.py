@@ -61,8 +61,6 @@ class Gpu:
         )
         self._handle = find(key)
         self.name = nvml.nvmlDeviceGetName(self._handle)
-        memory = nvml.nvmlDeviceGetMemoryInfo(self._handle, nvml.nvmlMemory_v2)  # which tells the driver's part apart
-        self.total_gib = (memory.total - memory.reserved) / GIB
         self.env = {"CUDA_VISIBLE_DEVICES": first, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # which is NVML's order
 
     @classmethod
