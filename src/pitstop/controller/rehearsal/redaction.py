@@ -28,6 +28,7 @@ _SHAPES = [  # what follows the first group is hidden, whoever's secret it is
     re.compile(r"()\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{16,}|gh[pousr]_\w{20,}|AKIA[A-Z0-9]{16}|[0-9a-f]{32,})\b"),
     re.compile(r"([\[(]\s*)\d+(?:,\s*\d+){7,}"),  # token ids, which spell a prompt
 ]
+_SWITCHES = ("true", "false", "none", "token")  # as in RAY_AUTH_MODE=token
 _LEAST_SECRET, _LEAST_DATA = 4, 8  # characters; anything shorter is all over any log
 # Code in these modules has rows in its hands, or calls the user's code that has.
 _HANDLES_DATA = re.compile(r"pitstop\.(tasks|rollout|user_code|controller\.preflight\.(prompts|unused_columns))\b")
@@ -40,7 +41,8 @@ class Redactor:
         tables = [getattr(config, role).model_dump() for role in ("trainer", "engine", "teacher")]
         variables = [*config.trainer.env.items(), *config.engine.env.items(), *config.teacher.env.items()]
         secrets = [str(value) for _, value in variables]
-        secrets += [value for name, value in environ.items() if re.search(f"{_SECRET_NAME}|pass", name, re.I)]
+        named = [value for name, value in environ.items() if re.search(f"{_SECRET_NAME}|pass", name, re.I)]
+        secrets += [value for value in named if value.lower() not in _SWITCHES]
         secrets += [text for table in tables for text in _secret_arguments(table.get("args"))]
         with suppress(InputError, OSError):
             secrets.append(user_token(create=False))
