@@ -83,6 +83,8 @@ def test_transports_are_timed_over_the_longest_link_of_the_layout(overrides, bet
     [
         ("refused s3cr3t-of-the-shell", "s3cr3t"),
         ("a line that was cut at s3cr3t-of-th", "s3cr3t"),
+        ("cannot open swordfish", "swordfish"),
+        ("{'PIN': '739'}", "739"),
         ("non-default args: {'served': 'Engine/Argument'}", "Argument"),
         ("it was started with opensesame", "opensesame"),
         ("Authorization: Bearer eyJhbGciOi.J9", "eyJhb"),
@@ -103,7 +105,8 @@ def test_transports_are_timed_over_the_longest_link_of_the_layout(overrides, bet
 )
 def test_secrets_and_rows_are_hidden(text, secret, args):
     tasks = [Task(0, "tasks.jsonl, line 1", ROW, None, {"messages": [{"content": ROW}]})]
-    redacted = Redactor(config_of(f"engine.args={args}"), {"WANDB_API_KEY": "s3cr3t-of-the-shell"}, tasks)
+    config = config_of(f"engine.args={args}", "engine.env.STORE=swordfish", "trainer.env.PIN=739")
+    redacted = Redactor(config, {"WANDB_API_KEY": "s3cr3t-of-the-shell"}, tasks)
     assert secret not in redacted(text) and "(hidden)" in redacted(text)
 
 

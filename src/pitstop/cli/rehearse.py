@@ -61,7 +61,7 @@ def _rehearse(evidence: Evidence, run: RunSync) -> list[Speed]:
         evidence.stage = "checking the config for the random model"
         plan = stack.enter_context(closing(make_plan(config, run)))
         tasks = plan.tasks[:: max(1, len(plan.tasks) // _TASKS)]
-        plan = replace(plan, tasks=tasks, eval_tasks=plan.eval_tasks[: config.rollout.prompts], context=real.context)
+        plan = replace(plan, tasks=tasks, eval_tasks=plan.eval_tasks[: config.rollout.prompts])
         evidence.plan, observer = plan, Observer(STEPS)
         try:
             take_steps(plan, run, observer)

@@ -24,7 +24,9 @@ from pitstop.launch.placement import Assignment
 from pitstop.report.settings import HIDDEN, public_settings
 from pitstop.rollout.failures import FAILURE_LOG
 
-_PLAN_LINES = ("model", "steps", "rollout", "trainer", "engine", "teacher", "refit", "memory")  # others show data
+# The plan's other lines show data.
+_PLAN_LINES = ("model", "steps", "rollout", "trainer", "passes", "engine", "teacher", "refit", "memory")
+_ROLES = ("trainer", "engine", "teacher")
 _PROMPT_SETTINGS = ("data.system", "data.prompt_template", "data.template_args")
 _LIBRARIES = re.compile(
     r"pitstop-rl|torch|triton|transformers|tokenizers|peft|numpy|ray|vllm|sglang.*|sgl-kernel|megatron-core|nixl.*"
@@ -120,9 +122,9 @@ def _where(assignment: Assignment) -> str:
 
 
 def _settings(config: Config) -> str:
-    lines = []
+    lines = [f"{role}.env.{name} = {HIDDEN}" for role in _ROLES for name in getattr(config, role).env]
     for key, value in public_settings(config.model_dump(exclude_defaults=True)).items():
-        is_private = ".env." in key or (key.startswith(_PROMPT_SETTINGS) and isinstance(value, str | list) and value)
+        is_private = key.startswith(_PROMPT_SETTINGS) and isinstance(value, str | list) and value
         lines.append(f"{key} = {json.dumps(HIDDEN if is_private else value)}")
     return "\n".join(lines)
 
@@ -134,7 +136,7 @@ def _model_config(path: Path) -> str:
 
 def _versions(config: Config) -> Iterator[str]:
     roles = {sys.executable: ["controller"]}
-    for role in ("trainer", "engine", "teacher") if config.teacher.model else ("trainer", "engine"):
+    for role in _ROLES if config.teacher.model else _ROLES[:2]:
         roles.setdefault(getattr(config, role).python or sys.executable, []).append(role)
     yield f"Python {sys.version.split()[0]} runs the controller"
     for python, names in roles.items():

@@ -38,12 +38,11 @@ class Redactor:
     """Hides the values that it knows to be secrets or data, and whatever else looks like a secret."""
 
     def __init__(self, config: Config, environ: Mapping[str, str], tasks: Iterable[Task]) -> None:
-        tables = [getattr(config, role).model_dump() for role in ("trainer", "engine", "teacher")]
         variables = [*config.trainer.env.items(), *config.engine.env.items(), *config.teacher.env.items()]
-        secrets = [str(value) for _, value in variables]
+        secrets = [value for _, value in variables]
         named = [value for name, value in environ.items() if re.search(f"{_SECRET_NAME}|pass", name, re.I)]
         secrets += [value for value in named if value.lower() not in _SWITCHES]
-        secrets += [text for table in tables for text in _secret_arguments(table.get("args"))]
+        secrets += [*_secret_arguments(config.engine.args), *_secret_arguments(config.teacher.args)]
         with suppress(InputError, OSError):
             secrets.append(user_token(create=False))
         data = _texts([config.data.system, config.data.prompt_template, [task.columns for task in tasks]])
@@ -76,12 +75,12 @@ def message_of(error: BaseException) -> str:
     return "(its message is left out, since it may quote the data)" + (f" {clues}" if clues else "")
 
 
-def _secret_arguments(args: Any) -> Iterator[str]:
+def _secret_arguments(args: dict[str, Any] | list[str]) -> Iterator[str]:
     """Yields the texts among an engine's arguments, except short words under a name that suggests no secret."""
     if isinstance(args, list):  # each flag is followed by its values
         flags = [flag.replace("=", "\0", 1).split("\0") for flag in "\0".join(["", *args]).split("\0--")]
         args = {f"{name} {place}": values for place, (name, *values) in enumerate(flags)}
-    for name, value in (args or {}).items():
+    for name, value in args.items():
         is_secret = re.search(f"{_SECRET_NAME}|pass|header", name, re.I)
         texts = [str(value)] if is_secret and isinstance(value, int) else _texts(value)
         yield from (text for text in texts if is_secret or not re.fullmatch(r"[a-z0-9_.]{1,16}", text))

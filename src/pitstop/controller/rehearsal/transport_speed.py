@@ -13,8 +13,9 @@ from pathlib import Path
 from pitstop.concurrency import first, together
 from pitstop.controller.deployment import Deployment, deploy
 from pitstop.controller.preflight.plan import Plan
+from pitstop.controller.preflight.servers import check_same_nccl
 from pitstop.controller.rehearsal import probe
-from pitstop.errors import PitstopError
+from pitstop.errors import InputError, PitstopError
 from pitstop.launch.interpreters import lacks
 from pitstop.launch.placement import Assignment, Placement
 from pitstop.protocols import Process
@@ -91,8 +92,13 @@ def _obstacle(plan: Plan, name: str) -> str:
         return "cannot join two processes on one GPU"
     for role in ("trainer", "engine") if transport.requires else ():
         python = getattr(config, role).python or sys.executable
-        if missing := lacks(python, f"{role}.python", transport.requires):
+        if missing := lacks(python, f"{role}.python", transport.requires, getattr(config, role).env):
             return f"missing: {python} -m pip install {' '.join(missing)}"
+    if transport.uses_nccl:
+        try:
+            check_same_nccl(config)
+        except InputError:
+            return "needs the same version of NCCL in the trainer and the engine"
     return ""
 
 
