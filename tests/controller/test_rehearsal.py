@@ -67,7 +67,7 @@ def test_a_timeout_that_the_user_gave_is_kept():
     ("overrides", "between"),
     [
         (["trainer.ranks=2"], "from GPU 0 of one to GPU 2 of one"),
-        (["trainer.ranks=2", "engine.replicas=2", "engine.tp=2"], "from GPU 0 of one to GPU 0 of two"),
+        (["trainer.ranks=2", "engine.replicas=2", "engine.tp=2"], "from GPU 0 of one to GPU 1 of two"),
         (["trainer.ranks=2", "engine.tp=2", "cluster.colocate=true"], "from GPU 0 of one to GPU 1 of one"),
         (["cluster.colocate=true"], "within GPU 0 of one"),
     ],
@@ -136,7 +136,7 @@ def test_the_file_has_the_first_exception_of_a_long_log_and_not_the_log_of_rewar
     ("row", "clue"),
     [
         ({"question": "Say x", "answer": "Quill"}, "ValueError; {project}/own.py, line 2"),
-        ({"question": "Say x", "system": ["Quill"]}, "cells.py"),
+        ("Quill is not an object", "json_rows.py"),
     ],
     ids=["in a reward", "in the data"],
 )

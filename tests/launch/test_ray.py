@@ -118,6 +118,24 @@ def test_a_trainer_and_an_sglang_replica_span_both_nodes(nodes, tmp_path, model_
     wait_until(lambda: not workers_on(*nodes), 10)
 
 
+def test_a_rehearsal_times_the_link_and_its_failure_describes_each_node(nodes, tmp_path, model_folder):
+    head, worker = nodes
+    project = write_project(tmp_path, model_folder())
+    command = [*head.enter(project), *PITSTOP, "rehearse", "run.toml", *ON_RAY]
+    result = subprocess.run(command, env=head.env, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0 and "failure.md" not in result.stderr, result.stdout + result.stderr
+    assert f"from {head.host.address} to {worker.host.address}" in result.stdout
+    assert "shm         cannot reach another host" in result.stdout and result.stdout.count(" GB/s") == 3
+
+    command.append("algorithm.max_logprob_gap=1e-12")
+    result = subprocess.run(command, env=head.env, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 1, result.stdout
+    text = Path(result.stderr.split()[-1]).read_text()
+    assert all(f"## Node {node.host.address}\n\n````\nsystem: " in text for node in nodes), text
+    assert head.env["RAY_AUTH_TOKEN"] not in text
+    wait_until(lambda: not workers_on(*nodes), 10)
+
+
 def test_weights_cross_the_link_and_the_run_outlives_its_engines_node(nodes, unshared, model_folder):
     head, worker = nodes
     project, token = write_project(unshared, model_folder()), secrets.token_hex(16)

@@ -24,7 +24,7 @@ def test_it_has_the_real_tokenizer_and_stop_tokens_and_follows_its_seed(tmp_path
     lines = [write_random_model(real, tmp_path / name, 1, "bfloat16", seed) for seed, name in enumerate("ab")]
     write_random_model(real, tmp_path / "again", 1, "bfloat16", 0)
 
-    assert lines[0] == "0.9M random parameters in 2 layers of width 256, not quantised"
+    assert lines[0] == "1.1M random parameters in 2 layers of width 256, not quantised"
     model = inspect_model(str(tmp_path / "a"))
     assert (model.stop_tokens, model.tokenizer.chat_template) == ([7, EOS], TEMPLATE)
     first, other, again = (stored_tensors(tmp_path / name)["lm_head.weight"] for name in ("a", "b", "again"))
