@@ -1,21 +1,27 @@
 import asyncio
 import json
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from safetensors.torch import save_file
 
+from benchmarks.workloads import model_config
 from pitstop.algorithms.registry import algorithm_of, check_algorithm
 from pitstop.cli.rehearse import rehearse
 from pitstop.config.load import config_from_dict, load_config
+from pitstop.controller.preflight.plan import make_plan
 from pitstop.controller.rehearsal.failure_file import Evidence, write_failure_file
 from pitstop.controller.rehearsal.redaction import Redactor
 from pitstop.controller.rehearsal.settings import differences, rehearsal_config, ways_of
 from pitstop.controller.rehearsal.transport_speed import link_of
 from pitstop.errors import PitstopError, WorkerError
 from pitstop.launch.placement import place
+from pitstop.models.random_model import write_random_model
 from pitstop.protocols import Node
 from pitstop.tasks.task import Task
+from tests.support.models import byte_tokenizer
 from tests.support.runs import write_project
 
 ROW = "Patient Ada Quill's dose\nis 40 mg of naïvecillin"
@@ -56,6 +62,22 @@ def test_a_teachers_running_servers_are_replaced_and_the_user_is_told():
     config = rehearsal_config(real, Path("/scratch"), None)
     assert (config.teacher.urls, config.teacher.model) == ([], "/scratch/teacher")
     assert any("teacher.urls are left alone" in line for line in differences(real, config))
+
+
+def test_what_the_memory_plan_chose_for_the_real_size_is_what_gets_rehearsed(tmp_path):
+    real = tmp_path / "real"
+    model_config("Qwen3-1.7B").save_pretrained(real)
+    byte_tokenizer().save_pretrained(real)
+    save_file({}, real / "model.safetensors")
+    overrides = ["rollout.prompts=32", "rollout.max_tokens=1024", "trainer.micro_batch_tokens=4096"]
+    asked = load_config(write_project(tmp_path, real) / "run.toml", [*overrides, "cluster.gpu_memory_gib=48"])
+    with closing(make_plan(asked, gpus=1)) as plan:
+        config = rehearsal_config(plan.config, tmp_path / "scratch", None)
+    write_random_model(str(real), Path(config.model), 1, config.dtype, 0)
+    with closing(make_plan(config, gpus=1)) as plan:
+        assert plan.config.cluster.colocate and plan.config.trainer.compile and plan.config.dtype == "bfloat16"
+    with closing(make_plan(asked.model_copy(update={"model": config.model}), gpus=1)) as plan:
+        assert not plan.config.cluster.colocate  # which is what a tiny model would get by itself
 
 
 def test_a_timeout_that_the_user_gave_is_kept():

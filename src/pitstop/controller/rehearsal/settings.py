@@ -9,6 +9,7 @@ from pitstop.algorithms.registry import algorithm_of
 from pitstop.config.schema import Config, EngineConfig, Section, TrainerConfig
 
 S = TypeVar("S", bound=Section)
+E = TypeVar("E", bound=EngineConfig)
 STEPS = 3
 _PROMPTS, _SAMPLES, _REPLY_TOKENS, _TURNS = 4, 8, 32, 4
 _LR = 1e-3  # so that one update changes weights in bfloat16 too
@@ -95,7 +96,7 @@ def differences(real: Config, config: Config) -> list[str]:
     return lines
 
 
-def _own_servers(settings: EngineConfig) -> EngineConfig:
+def _own_servers(settings: E) -> E:
     replicas = 1 if settings.urls else settings.replicas
     return _changed(settings, urls=[], replicas=replicas, timeout_s=_timeout_s(settings))
 
