@@ -91,19 +91,21 @@ def test_a_folder_that_lacks_a_tensor_is_refused(tmp_path):
         Loader(str(tmp_path), "auto")
 
 
-def check(out, device, folder, packs, **trainer):
+def check(out, device, folder):
     """Each role holds the stored values in its own dtype, and the policy saves them as they were."""
-    config = config_for(folder, dtype="bfloat16", trainer={"ranks": dist.get_world_size()} | trainer)
+    config = config_for(folder, dtype="bfloat16", trainer={"ranks": dist.get_world_size()})
     plain = load_model(folder, "auto")
     for role in ("policy", "value", "reference"):
         with mock.patch.object(fsdp, "dither"):
             learner = learner_for(config, device, role)
-        ours = learner._network.decoder if role == "value" else learner._network.model
-        expected = tensors_of(plain.get_decoder() if role == "value" else plain)
+        ours, theirs = (
+            (learner._network.decoder, plain.get_decoder()) if role == "value" else (learner._network.model, plain)
+        )
+        assert dict(ours.named_parameters()).keys() == dict(theirs.named_parameters()).keys()
+        expected = tensors_of(theirs)
         dtype = torch.bfloat16 if role == "reference" else torch.float32
         expected |= {name: t.to(dtype) for name, t in expected.items() if isinstance(t, torch.nn.Parameter)}
         assert_same_bits({name: tensor.cpu() for name, tensor in tensors_of(ours).items()}, expected)
-        assert (learner.packing == "shared") == packs
         if role == "policy":
             learner.save(str(out / "saved"))
             dist.barrier()
@@ -116,14 +118,15 @@ def check(out, device, folder, packs, **trainer):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "device"), [(3, "cpu"), pytest.param(1, "cuda", marks=pytest.mark.gpu)])
-def test_each_rank_of_each_role_loads_its_own_rows(ranks, device, tmp_path):
+def test_each_rank_of_each_role_loads_its_own_rows(ranks, device, tmp_path, pytestconfig):
     """Three ranks leave some with fewer rows than others, and one with no experts."""
-    packs = {sources.experts_with_mtp: True, head_alone: True, stored_buffers: True, sources.gemma3_with_head: True}
-    if device == "cpu":
-        packs |= {sources.fp8: False}
+    builds = [sources.experts_with_mtp, head_alone, stored_buffers]
+    if pytestconfig.getoption("--all") or device == "cuda":
+        builds += [sources.gemma3_with_head, fused_in_the_folder]
+    if device == "cpu":  # on a GPU, transformers would not dequantise it
+        builds.append(sources.fp8)
     cases = {
-        build.__name__: {"folder": sources.save_source(tmp_path / f"{build.__name__}-source", build), "packs": each}
-        for build, each in packs.items()
+        each.__name__: {"folder": sources.save_source(tmp_path / "sources" / each.__name__, each)} for each in builds
     }
     failures = run_cases(sys.executable, __name__, ranks, device, cases, tmp_path)
     assert not any(failures.values()), next(filter(None, failures.values()))

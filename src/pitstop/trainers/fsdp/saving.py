@@ -63,7 +63,7 @@ class Saver:
         inventory.shards = [shard for shard in inventory.shards if shard.name in own]
         if copies:
             inventory.shards = [
-                shard._replace(data=shard.data.to("cpu", cast_dtype(inventory, shard, self._dtype), copy=True))
+                shard._replace(data=shard.data.to(cast_dtype(inventory, shard, self._dtype)).to("cpu", copy=True))
                 for shard in inventory.shards
             ]
         return functools.partial(self._write, inventory, others)

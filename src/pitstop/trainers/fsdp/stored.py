@@ -36,7 +36,7 @@ def layout_of(model: Any, names: Collection[str]) -> Layout:
     rest = {key: tensor.detach().to("meta") for key, tensor in state.items() if key not in layout}
     for key, tensor in revert_weight_conversion(model, dict(rest)).items():
         if tensor is rest.get(key):
-            layout[key] = [_as_it_is(stored_name(model, key, names), tensor)]
+            layout[key] = [_as_it_is(stored_name(model, key, names), rest[key])]
     return layout
 
 
