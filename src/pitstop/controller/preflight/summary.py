@@ -75,7 +75,7 @@ def _trainer(settings: TrainerConfig, placement: Placement) -> str:
     parts = [settings.backend, _processes([[assignment] for assignment in placement.ranks], "rank")]
     parts += [f"{key} {ways}" for key in ("tp", "pp", "ep") if (ways := getattr(settings, key)) > 1]
     if settings.dp_replicate > 1:
-        parts.append(f"{settings.dp_replicate} copies of the model, each on {settings.ranks // settings.dp_replicate}")
+        parts.append(f"HSDP with {settings.dp_replicate} copies of the model")
     if placement.ranks_per_gpu > 1:
         parts.append(f"oversubscribed ({placement.ranks_per_gpu} ranks on a GPU, with NCCL through slow sockets)")
     parts.append(f"lr {settings.lr:g}")
