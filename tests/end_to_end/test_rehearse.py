@@ -122,6 +122,14 @@ def test_a_parallel_layout_fits_the_random_model(project, only_with_all):
     assert_passed(rehearse(project, f"model={real}", *trainer, "trainer.tp=2", "trainer.pp=2", "algorithm.kl=0.1"))
 
 
+@pytest.mark.gpu
+def test_on_a_gpu_it_times_cuda_ipc_and_ends_with_the_memory_plan(project, model_folder):
+    result = rehearse(project, "device=cuda", f"model={model_folder('qwen3')}", "cluster.colocate=true")
+    assert_passed(result)
+    assert re.search(r"cuda_ipc +[\d.]+ GB/s \(the run's\)", result.stdout)
+    assert re.search(r"memory +for the real model and batch:\n +GPU 0: peak", result.stdout)
+
+
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_every_example_that_a_cpu_can_run_passes(example, tmp_path, model_folder, only_with_all):
     """Tests do not reach the hub, so a folder takes the place of each example's model."""
