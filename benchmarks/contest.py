@@ -26,6 +26,7 @@ FIGURES = {
     "time/train": "training {:.2f} s",
     "time/refit": "refit {:.2f} s",
     "tokens/generated_per_s": "{:,.0f} generated tokens/s",
+    "tokens/generated_per_s_with_logprobs": "{:,.0f} with logprobs",
     "tokens/trained_per_s": "{:,.0f} trained tokens/s",
     "mfu": "MFU {:.1%}",
     "logprob_gap/mean": "gap {:.2g}",

@@ -2,7 +2,8 @@
 
 python -m benchmarks.peers.vllm_alone CONFIG OUT DEVICE STEPS PROMPT_TOKENS
 
-It writes metrics.jsonl with Pitstop's names. The first step is a short one, to warm up.
+It writes metrics.jsonl with Pitstop's names. The first step is a short one, to warm up. Each step is taken without
+logprobs, which is the fastest that vLLM gives, and again with them, as training needs.
 """
 
 import json
@@ -39,17 +40,19 @@ def main():
     out.mkdir()
     draws = random.Random(0)
     for step in range(1, steps + 1):
-        prompts = [{"prompt_token_ids": draws.choices(range(256), k=prompt_tokens)} for _ in range(rollout["prompts"])]
         tokens = rollout["max_tokens"] if step > 1 else min(WARM_UP_TOKENS, rollout["max_tokens"])
-        params = SamplingParams(
-            n=rollout["samples"], max_tokens=tokens, logprobs=0, flat_logprobs=True, detokenize=False
-        )
-        began = time.perf_counter()
-        replies = llm.generate(prompts, params, use_tqdm=False)
-        seconds = time.perf_counter() - began
-        sampled = sum(len(sample.token_ids) for reply in replies for sample in reply.outputs)
+        row = {"step": step}
+        for suffix, logprobs in (("", None), ("_with_logprobs", 0)):
+            ids = [draws.choices(range(256), k=prompt_tokens) for _ in range(rollout["prompts"])]
+            params = SamplingParams(
+                n=rollout["samples"], max_tokens=tokens, logprobs=logprobs, flat_logprobs=True, detokenize=False
+            )
+            began = time.perf_counter()
+            replies = llm.generate([{"prompt_token_ids": each} for each in ids], params, use_tqdm=False)
+            row[f"time/generation{suffix}"] = seconds = time.perf_counter() - began
+            sampled = sum(len(sample.token_ids) for reply in replies for sample in reply.outputs)
+            row[f"tokens/generated_per_s{suffix}"] = sampled / seconds
         with (out / "metrics.jsonl").open("a") as file:
-            row = {"step": step, "time/generation": seconds, "tokens/generated_per_s": sampled / seconds}
             print(json.dumps(row), file=file)
 
 

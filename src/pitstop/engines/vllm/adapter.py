@@ -1,5 +1,6 @@
 """Calls a vLLM server from the controller."""
 
+import base64
 from typing import Any, ClassVar
 
 import msgspec
@@ -13,6 +14,7 @@ from pitstop.protocols import EngineInfo, EngineStatus, GenerateRequest, ScoreRe
 from pitstop.rpc import Client, Empty
 from pitstop.trajectory import Sample
 
+LOGPROBS_AT_END = "pitstop_logprobs_at_end"  # asks for them as `scheduler.py` sends them
 _MIN_TEMPERATURE = (
     0.01  # vLLM raises a lower temperature to this, and then reports the logprobs of another distribution
 )
@@ -29,10 +31,9 @@ _RESERVED_FLAGS = {
 }
 
 
-class _Logprobs(msgspec.Struct):
-    """Holds the logprobs of a choice's sampled tokens."""
-
-    token_logprobs: list[float]
+def encoded_logprobs(logprobs: list[float]) -> str:
+    """Returns the text in which the server sends a sample's logprobs."""
+    return base64.b64encode(np.array(logprobs, "<f4").tobytes()).decode()
 
 
 class _Choice(msgspec.Struct):
@@ -40,7 +41,7 @@ class _Choice(msgspec.Struct):
 
     finish_reason: str
     token_ids: list[int]
-    logprobs: _Logprobs
+    stop_reason: int | str | None = None  # its logprobs
     weight_versions: list[VersionSpan] | None = None
 
 
@@ -123,9 +124,8 @@ class VLLM:
             "top_k": -1,
             "min_p": 0.0,
             "repetition_penalty": 1.0,
-            "logprobs": 0,
+            "vllm_xargs": {LOGPROBS_AT_END: 1},
             "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
             "return_weight_versions": True,
         }
         choices = (await self._client.call_json("/v1/completions", body, _Completion, None)).choices
@@ -170,5 +170,9 @@ class VLLM:
         spans = spans_of(choice.weight_versions or [], len(choice.token_ids))
         if spans is None:
             raise WorkerError(f"{self._client.name} did not say which weights sampled each token; use vLLM 0.33.0")
-        tokens, logprobs = np.array(choice.token_ids), np.array(choice.logprobs.token_logprobs)
-        return Sample(tokens, logprobs, spans, stopped=choice.finish_reason == "stop")
+        sent = base64.b64decode(choice.stop_reason) if isinstance(choice.stop_reason, str) else b""
+        if len(logprobs := np.frombuffer(sent, "<f4").copy()) != len(choice.token_ids):
+            raise WorkerError(
+                f"{self._client.name} did not send each token's logprob; start it with this version of Pitstop"
+            )
+        return Sample(np.array(choice.token_ids), logprobs, spans, stopped=choice.finish_reason == "stop")

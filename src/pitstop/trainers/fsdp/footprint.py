@@ -11,7 +11,7 @@ from pitstop.trainers.fsdp.lora_targets import find_targets
 
 def footprint(config: Config, size: ModelSize, padded_to: int) -> Footprint:
     settings, roles, itemsize = config.trainer, roles_of(config), getattr(torch, config.dtype).itemsize
-    shards = settings.ranks // getattr(settings, "dp_replicate", 1)
+    shards = settings.ranks // settings.dp_replicate
     if settings.lora_rank:  # the base is also the reference, and each adapted weight has a merged copy
         adapted = [size.model.get_submodule(name).weight for name in find_targets(size.model, settings.lora_targets)]
         trained = settings.lora_rank * sum(sum(weight.shape) for weight in adapted)

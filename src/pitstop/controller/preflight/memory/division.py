@@ -11,7 +11,7 @@ from pitstop.launch.placement import Assignment, Placement
 from pitstop.protocols import Node
 from pitstop.trainers.footprint import Footprint
 
-_SLEEPING = 2 * GIB  # of an engine that has released its memory: its CUDA context, graphs and buffers
+_SLEEPING = 3 * GIB // 2  # of an engine that has released its memory: its CUDA context, graphs and buffers
 _COLLECTIVES = GIB  # NCCL's buffers, where there are several ranks
 _ALONE = 0.9  # of a GPU, which is about what an engine takes where it sizes itself
 
@@ -116,7 +116,7 @@ def _trainer_parts(config: Config, footprint: Footprint, ranks: int) -> tuple[Pa
 
 
 def _server_parts(counts: Mapping[str, int], servers: Mapping[str, Server], caches: Mapping[str, int]) -> Parts:
-    parts = {}
+    parts: Parts = {}
     for section, count in counts.items():
         server = servers[section]
         own = {"weights": server.weights, "staged copy": server.staged, "KV cache": caches[section]}

@@ -80,7 +80,8 @@ def rows_of(config: Config, work: Workload, footprint: Footprint, shared: bool) 
         config.algorithm.mini_batches * footprint.data_ranks * (1 if footprint.stages == 1 else 2 * footprint.stages)
     )
     episodes = math.ceil(config.rollout.prompts * config.rollout.samples / parts)
-    rows, group = [], work.prompt + samples * work.reply
+    rows: list[Row] = []
+    group = work.prompt + samples * work.reply
     for count in range(1, episodes + 1):
         tokens = math.ceil(count / samples) * work.prompt + count * work.reply
         if rows and tokens > (asked or max(_MOST_TOKENS, min(group, 2 * work.longest))):

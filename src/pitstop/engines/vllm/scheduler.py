@@ -1,0 +1,56 @@
+"""Extends vLLM's scheduler to send a sample's logprobs once, with its last token.
+
+With hundreds of sequences on a small model, vLLM's engine waits for its own Python and not for the GPU. A third of
+that Python slices each token's logprob into three arrays, encodes them, and builds objects of them in the API server.
+All else about a token, such as the version of the weights that sampled it, still goes out with its step.
+
+A request asks for this in `vllm_xargs`. The logprobs come as its `stop_reason`, which is the one free field that the
+API server passes on for each sample.
+"""
+
+import dataclasses
+import os
+from typing import Any
+
+from pitstop.engines.vllm.adapter import LOGPROBS_AT_END, encoded_logprobs
+from pitstop.engines.vllm.plugin import OWN_SCHEDULER_VARIABLE
+
+
+def make_scheduler(vllm_config: Any, **options: Any) -> Any:
+    """Is given to vLLM as its scheduler's class. It extends the class that vLLM, or the user, would have chosen."""
+    settings = vllm_config.scheduler_config
+    ours, settings.scheduler_cls = settings.scheduler_cls, os.environ.get(OWN_SCHEDULER_VARIABLE)
+    base, settings.scheduler_cls = settings.get_scheduler_cls(), ours
+    return type(base.__name__, (_KeepsLogprobs, base), {})(vllm_config=vllm_config, **options)
+
+
+class _KeepsLogprobs:
+    """Keeps the logprobs of the requests that ask for it, on the requests themselves."""
+
+    requests: dict[str, Any]
+
+    def add_request(self, request: Any) -> None:
+        params = request.sampling_params
+        if params and params.extra_args and params.extra_args.get(LOGPROBS_AT_END):
+            params.logprobs, request.kept_logprobs = params.logprobs or 0, []
+        super().add_request(request)  # type: ignore[misc]
+
+    def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+        requests = {key: self.requests[key] for key in scheduler_output.num_scheduled_tokens if key in self.requests}
+        kept = {key: request.kept_logprobs for key, request in requests.items() if hasattr(request, "kept_logprobs")}
+        logprobs, rows = model_runner_output.logprobs, model_runner_output.req_id_to_index
+        if logprobs and len(kept) == len(requests):
+            model_runner_output = dataclasses.replace(model_runner_output, logprobs=None)
+        by_client = super().update_from_output(scheduler_output, model_runner_output)  # type: ignore[misc]
+        if not (kept and logprobs):
+            return by_client
+
+        sampled, starts = logprobs.logprobs[:, 0].tolist(), logprobs.cu_num_generated_tokens
+        for output in (output for outputs in by_client.values() for output in outputs.outputs):
+            if (values := kept.get(output.request_id)) is not None and output.new_token_ids:
+                start = rows[output.request_id] if starts is None else starts[rows[output.request_id]]
+                values += sampled[start : start + len(output.new_token_ids)]
+                output.new_logprobs = None
+                if output.finish_reason is not None:
+                    output.stop_reason = encoded_logprobs(values)
+        return by_client
