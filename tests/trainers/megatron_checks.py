@@ -14,6 +14,8 @@ from pitstop.models.megatron.weights import MegatronWeights
 from pitstop.protocols import TrainerSpec
 from pitstop.refit import Publisher, Receiver
 from pitstop.refit.model.inventory import StateDictView
+from pitstop.trainers import layers
+from pitstop.trainers.megatron import head
 from pitstop.trainers.megatron.head import LogprobHead
 from pitstop.trainers.megatron.learner import MegatronLearner
 from tests.support.cluster import config_for
@@ -74,15 +76,15 @@ def gradient_views(reference):
 def check_the_value_model(spec, device, out, hosts):
     learner, data = MegatronLearner(spec, device, "value"), parallel_state.get_data_parallel_group()
     examples, last = examples_of(reference := load(spec.model)), parallel_state.is_pipeline_last_stage()
-    head = value_backward(reference)
+    own = value_backward(reference)
     if last:
-        learner._head.weight.data.copy_(head.data)  # from zeros, no gradient would reach the decoder
+        learner._head.weight.data.copy_(own.data)  # from zeros, no gradient would reach the decoder
         del learner._model.module.value_head  # a checkpoint has no name for it
     for budget in (1, 25, 10_000):
         accumulate_share(learner, examples, data.rank(), data.size(), budget, device, "value")
         if last:
             dist.all_reduce(of_head := learner._head.weight.main_grad / data.size(), group=data)
-            torch.testing.assert_close(of_head.cpu(), head.grad, atol=1e-5, rtol=1e-4)
+            torch.testing.assert_close(of_head.cpu(), own.grad, atol=1e-5, rtol=1e-4)
         actual = take_gradients(learner, reference, out / f"value-{budget}", hosts)
         torch.testing.assert_close(actual, gradient_views(reference), atol=1e-5, rtol=1e-4)
 
@@ -105,6 +107,8 @@ def offload(learner, device):
 
 
 def check(out, device, model, dtype="float32", critic=False, padded=False, recompute=0.0, **trainer):
+    if device.type == "cpu":  # the code that a GPU compiles runs as it is
+        head.compiled = layers.compiled = lambda function: function
     settings = {"max_grad_norm": MAX_NORM, "weight_decay": DECAY, "ranks": dist.get_world_size()} | trainer
     config = config_for(model, dtype=dtype, trainer=settings)
     parallel_state.destroy_model_parallel()

@@ -26,8 +26,9 @@ MODELS = {family: {"family": family} for family in FAMILIES} | {
 }
 CHECKPOINTING, HALF = {"recompute": 1.0}, {"dtype": "bfloat16"}
 PADDED, CRITIC = {"padded": True}, {"critic": True}
+COMPILED = {"compile": True, "micro_batch_tokens": 8, "recompute": 0.5}
 CASES = {  # by the number of ranks; those that a layout leaves over are data-parallel
-    1: [(family, extra) for family in FAMILIES for extra in ({}, CHECKPOINTING | HALF)],
+    1: [(family, extra) for family in FAMILIES for extra in ({}, CHECKPOINTING | HALF)] + [("qwen3", COMPILED | HALF)],
     2: [
         *((family, layout) for family in FAMILIES for layout in ({"tp": 2}, {"pp": 2})),
         ("qwen3_moe", {"ep": 2} | CRITIC),
@@ -40,6 +41,7 @@ CASES = {  # by the number of ranks; those that a layout leaves over are data-pa
     4: [
         ("llama", {"pp": 2} | CHECKPOINTING | CRITIC),
         ("llama", {"tp": 4}),  # the last rank has only padding for a vocabulary
+        ("qwen2", {"tp": 4} | COMPILED),
         ("qwen3_moe", {"tp": 2, "ep": 2} | CHECKPOINTING),
         ("qwen3_moe", {"pp": 2, "ep": 2}),
     ],

@@ -34,8 +34,8 @@ def trajectory_of(turns):
 TRAJECTORIES = [trajectory_of(turns) for turns in TURNS]
 
 
-def batch_of(packing, trajectories=TRAJECTORIES, device="cpu"):
-    return MicroBatch.of(trajectories, torch.device(device), packing, 0.6)
+def batch_of(packing, trajectories=TRAJECTORIES, device="cpu", recompute=0.0):
+    return MicroBatch.of(trajectories, torch.device(device), packing, 0.6, recompute)
 
 
 def own_logprobs(model):
@@ -63,6 +63,15 @@ def test_logprobs_and_gradients_are_the_models_own_however_they_are_packed(famil
     for packing in ["padded", "packed", "shared"] if shares else ["padded"]:
         for chunk in (3, 1000):
             assert_alike(with_gradients(model, Policy(model, chunk * VOCABULARY)(batch_of(packing))), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "granite"])
+@pytest.mark.parametrize("recompute", [0.0, 0.5])
+def test_the_fused_head_gives_the_same(family, recompute, monkeypatch):
+    monkeypatch.setattr("pitstop.trainers.fsdp.policy.compiled", lambda function: function)
+    model = random_model(family)
+    outputs = Policy(model, fused_logits=7 * VOCABULARY)(batch_of("padded", recompute=recompute), fused=True)
+    assert_alike(with_gradients(model, outputs), with_gradients(model, own_logprobs(model)))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -223,8 +223,7 @@ class TrainerConfig(Section):
     """Computes a prompt once for all the episodes of its group, where the model allows that."""
     compile: bool | None = None
     """Compiles each layer and the softmax with `torch.compile`, which makes the first step slower and the others
-    [faster](trainer.md#speed). Default: on a GPU in half precision, if the model takes packed rows and a micro-batch
-    has 2,048 tokens."""
+    [faster](trainer.md#speed). Default: set by the memory plan, and off on a CPU."""
     gradient_checkpointing: bool | None = None
     """Saves memory by computing each layer's activations again in the backward pass. Default: as few layers as each
     micro-batch needs, by the memory plan."""

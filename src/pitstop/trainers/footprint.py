@@ -25,6 +25,7 @@ class Footprint:
     activations: Activations
     data_ranks: int  # that share out a batch
     stages: int = 1  # of a pipeline
+    compiles: bool = True  # whether its layers are known to compile whole
 
 
 @runtime_checkable

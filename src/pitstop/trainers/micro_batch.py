@@ -7,8 +7,9 @@ from typing import Self
 import numpy as np
 import torch
 
+from pitstop.config.schema import Config
 from pitstop.trainers.packing import Packing
-from pitstop.trainers.prefix_layout import PrefixLayout
+from pitstop.trainers.prefix_layout import PrefixLayout, has_flash_attention
 from pitstop.trajectory import Trajectory
 
 _PLACEHOLDER = Trajectory(np.zeros(2, np.int32), [], np.zeros(0))  # its one input predicts nothing
@@ -81,6 +82,14 @@ class MicroBatches(Sequence[MicroBatch]):
         return MicroBatch.of(
             self.trajectories[index], self.device, self.packing, self.temperature, self.recompute[index]
         )
+
+
+def packing_for(config: Config, device: torch.device) -> Packing:
+    """Returns the packing for a model that takes any. Without fused attention, a GPU gains only by sharing prompts."""
+    if config.trainer.share_prefix:
+        return "shared"
+    is_slow = device.type == "cuda" and (config.dtype == "float32" or not has_flash_attention(device))
+    return "padded" if is_slow else "packed"
 
 
 def _laid_out(arrays: Sequence[np.ndarray], paths: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:

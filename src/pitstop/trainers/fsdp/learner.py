@@ -28,7 +28,7 @@ from pitstop.trainers.fsdp.prefix_sharing import share_prefixes
 from pitstop.trainers.fsdp.saving import Saver
 from pitstop.trainers.layers import Layers
 from pitstop.trainers.messages import Place
-from pitstop.trainers.micro_batch import MicroBatch
+from pitstop.trainers.micro_batch import MicroBatch, packing_for
 from pitstop.trainers.offload import HostCopies
 from pitstop.trainers.packing import Packing
 
@@ -70,8 +70,7 @@ class FsdpLearner:
         loader.fill(self._network, device)
         if self._lora:
             self._lora.follow_shards()
-        row: Packing = "shared" if config.trainer.share_prefix else "packed"
-        self.packing: Packing = row if share_prefixes(model) else "padded"
+        self.packing: Packing = packing_for(config, device) if share_prefixes(model) else "padded"
         # After a pass that failed halfway, the network itself has gathered copies in place of some of these.
         self._masters = dict(self._network.named_parameters())
         self._optimizer = torch.optim.AdamW(

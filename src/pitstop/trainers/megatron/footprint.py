@@ -27,4 +27,5 @@ def footprint(config: Config, size: ModelSize, padded_to: int) -> Footprint:
         activations=activations_of(config, size, padded_to),
         data_ranks=data_ranks,
         stages=pp,
+        compiles=tp == 1 and not size.experts,  # otherwise a layer has collectives inside it
     )

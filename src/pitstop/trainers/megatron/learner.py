@@ -15,6 +15,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.tensor_parallel import layers
 
 from pitstop.models.boxes import write_boxes
 from pitstop.models.megatron.architecture import Architecture
@@ -35,7 +36,7 @@ from pitstop.trainers.megatron.head import LogprobHead, ValueHead
 from pitstop.trainers.megatron.prefix_sharing import LayoutAttention, run_shared
 from pitstop.trainers.megatron.state import OptimizerState
 from pitstop.trainers.messages import Place
-from pitstop.trainers.micro_batch import MicroBatch
+from pitstop.trainers.micro_batch import MicroBatch, packing_for
 from pitstop.trainers.offload import HostCopies
 from pitstop.trainers.packing import Packing
 
@@ -48,11 +49,12 @@ class MegatronLearner:
         self._dtype = getattr(torch, config.dtype)
         architecture = Architecture.of(transformers.AutoConfig.from_pretrained(spec.model, trust_remote_code=False))
         transformer_engine = HAVE_TE and device.type == "cuda"
-        row: Packing = "shared" if trainer.share_prefix else "packed"
-        self.packing: Packing = "padded" if transformer_engine else row
+        self.packing: Packing = "padded" if transformer_engine else packing_for(config, device)
         if role == "policy":
             start_megatron(trainer.tp, trainer.pp, trainer.ep, seed=config.seed, timeout_s=trainer.timeout_s)
             self._hosts = dist.new_group(backend="gloo", timeout=timedelta(seconds=trainer.timeout_s))
+        if trainer.compile:
+            layers.get_tensor_model_parallel_group_if_none = _tensor_parallel_group
         self.place = Place(parallel_state.get_data_parallel_rank(), parallel_state.is_pipeline_last_stage())
 
         gpt = load_gpt(
@@ -211,6 +213,15 @@ class MegatronLearner:
             for master in part.get_parameters():
                 yield master
                 yield from (value for value in part.optimizer.state.get(master, {}).values() if torch.is_tensor(value))
+
+
+def _tensor_parallel_group(group: Any, is_expert: bool = False, **_: Any) -> Any:
+    """Does as Megatron's own function does, without the warning at which torch would stop compiling a layer."""
+    if group is not None:
+        return group
+    if is_expert:
+        return parallel_state.get_expert_tensor_parallel_group()
+    return parallel_state.get_tensor_model_parallel_group()
 
 
 if __name__ == "__main__":

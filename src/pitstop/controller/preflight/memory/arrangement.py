@@ -151,5 +151,6 @@ def _passes(config: Config, setting: Setting) -> Passes:
     rows = rows_of(config, work, footprint, shared=packs and config.trainer.share_prefix)
     if config.trainer.compile is None:
         pays = min(rows[-1].limit, rows[-1].tokens) >= _LEAST_COMPILED and 4 * rows[-1].tokens > rows[-1].limit
-        config = changed(config, trainer={"compile": pays and packs and config.dtype != "float32"})
+        can = packs and footprint.compiles and config.dtype != "float32"
+        config = changed(config, trainer={"compile": can and pays})
     return Passes(config, setting.trainer.footprint(config, size, padded_to), rows)
