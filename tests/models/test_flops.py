@@ -5,6 +5,7 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from pitstop.models.flops import ModelFlops, peak_flops
+from pitstop.models.size import ModelSize
 from pitstop.trainers.fsdp.lora_targets import find_targets
 from tests.support.models import random_model
 
@@ -54,6 +55,12 @@ def test_a_window_limits_the_keys_of_its_own_layers_only():
     assert ModelFlops(0, 0, 0, flops.attention).forward([6]) == 4 * 64 * ((1 + 2 + 3 + 4 + 4 + 4) + 21)
     assert ModelFlops.of(transformers.MistralConfig(num_hidden_layers=1, sliding_window=8)).attention.keys() == {8}
     assert ModelFlops.of(random_model("lfm2").config).attention == {None: 4 * 64}  # its other layer is a convolution
+
+
+def test_a_count_of_active_experts_may_be_listed_for_each_layer():
+    sizes = {"num_hidden_layers": 2, "num_experts": 8, "head_dim": 128}
+    listed, plain = (transformers.HunYuanMoEV1Config(moe_topk=count, **sizes) for count in ([2, 2], 2))
+    assert ModelFlops.of(listed) == ModelFlops.of(plain) and ModelSize.of(listed).routed == 2
 
 
 def test_a_shared_prefix_counts_once_and_the_head_only_for_its_targets():

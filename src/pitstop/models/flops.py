@@ -4,14 +4,13 @@ A forward pass takes 2 FLOPs for each matrix weight and token, plus causal atten
 many, but only as many for a frozen weight. Work that is done again to save memory does not count, and nor does padding.
 """
 
-import copy
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from pitstop.models.huggingface import layer_configs
+from pitstop.models.huggingface import ACTIVE_EXPERTS, ALL_EXPERTS, first_count, head_size, layer_configs, meta_model
 
 # Dense bfloat16 TFLOP/s with float32 accumulation, from NVIDIA's data sheets. The first name that matches counts.
 _PEAK_TFLOPS = {
@@ -40,8 +39,6 @@ _PEAK_TFLOPS = {
     "RTX 3090": 71,
 }
 _PARTIAL_GPUS = re.compile(r"\b(MIG|GRID|Laptop)\b|\d [DT]")  # slices, and variants such as the 4090 D and the 3090 Ti
-_ACTIVE_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
-_ALL_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention", "hybrid")
 
 
@@ -65,11 +62,9 @@ class ModelFlops:
     def of(cls, config: Any, lora_rank: int = 0, lora_targets: Sequence[str] = ()) -> Self:
         """Reads the shapes of a transformers config's model, which it builds without weights."""
         import torch
-        import transformers
         from transformers.pytorch_utils import Conv1D
 
-        with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+        model = meta_model(config)
         text, endings = config.get_text_config(), tuple(f".{target}" for target in lora_targets)
         decoder, adapters = 0.0, 0
         for path, module in model.get_decoder().named_modules():
@@ -120,7 +115,7 @@ def _pairs(lengths: Sequence[int], window: int | None) -> int:
 
 
 def _active_share(config: Any) -> float:
-    active, total = (_first(config, names) for names in (_ACTIVE_EXPERTS, _ALL_EXPERTS))
+    active, total = first_count(config, ACTIVE_EXPERTS), first_count(config, ALL_EXPERTS)
     return active / total if active and total else 1.0
 
 
@@ -132,13 +127,9 @@ def _attention_layers(config: Any) -> Iterator[tuple[int | None, int]]:
         layer = layers[index % len(layers)]
         heads = getattr(layer, "num_attention_heads", None)
         if kind in _ATTENTION_LAYERS and heads:
-            key_size = _first(layer, ("qk_head_dim", "head_dim")) or layer.hidden_size // heads
+            key_size = head_size(layer)
             value_size = getattr(layer, "v_head_dim", None) or key_size
             window = layer.sliding_window if kind == "sliding_attention" else None
             if kind == "chunked_attention":  # a token sees half a chunk on average
                 window = layer.attention_chunk_size // 2
             yield window, 2 * heads * (key_size + value_size)
-
-
-def _first(config: Any, names: Sequence[str]) -> int | None:
-    return next(filter(None, (getattr(config, name, None) for name in names)), None)

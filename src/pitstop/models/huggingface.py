@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,9 @@ from pitstop.errors import InputError
 _FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 # No worker needs these, but a saved model has them as its source did.
 _OTHER_FILES = ["additional_chat_templates/*.jinja", "tokenizer*", "vocab*", "*.py", "README.md", "LICEN?E*", "NOTICE*"]
+# Each family has its own name for these settings.
+ACTIVE_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+ALL_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,18 @@ def context_of(config: Any) -> int | None:
 def layer_configs(config: Any) -> list[Any]:
     """Returns each layer's config where they differ, as Gemma 4's do, and otherwise the one that all have."""
     return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+
+
+def first_count(config: Any, names: Sequence[str]) -> int:
+    """Returns the first of these settings that the config has, or 0. Of a value for each layer it takes the largest."""
+    value = next(filter(None, (getattr(config, name, None) for name in names)), 0)
+    return max(value) if isinstance(value, list) else value
+
+
+def head_size(layer: Any) -> int:
+    """Returns the width of one attention head's queries and keys."""
+    heads = first_count(layer, ("num_attention_heads",)) or 1
+    return first_count(layer, ("qk_head_dim", "head_dim")) or layer.hidden_size // heads
 
 
 def check_heads(config: Any, tp: int) -> None:
@@ -141,6 +157,15 @@ def load_model(folder: str, dtype: str, on_meta: bool = False) -> Any:
     if missing := sorted(loading["missing_keys"]):  # transformers would carry on with random values
         raise InputError(f"the weights in {folder} lack {len(missing)} tensors, among them {', '.join(missing[:5])}")
     return model.eval()
+
+
+def meta_model(config: Any) -> Any:
+    """Builds a config's model with no memory for its weights."""
+    import torch
+    import transformers
+
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
 
 
 def without_parameters(model: Any, dtype: Any = None) -> Any:

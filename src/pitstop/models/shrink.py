@@ -8,6 +8,8 @@ import copy
 import math
 from typing import Any
 
+from pitstop.models.huggingface import ALL_EXPERTS
+
 _HIDDEN = 256
 _MLP_PER_RANK = 128  # fused kernels for experts work in tiles of up to this width
 _EXPERTS = 8
@@ -23,7 +25,6 @@ _MLP_WIDTHS = (
     "ffn_hidden_size",
     "n_inner",
 )
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _LAYER_INDICES = ("mlp_only_layers", "moe_layers", "full_attn_idxs", "attn_layer_indices")
 # Each of these is the index of the first layer of another kind.
 _FIRST_OF_A_KIND = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
@@ -169,7 +170,7 @@ def _shrink_recurrent_layers(settings: _Settings, ways: int) -> None:
 def _shrink_mlps(settings: _Settings, ways: int) -> None:
     for name in _MLP_WIDTHS:
         settings.limit(name, _MLP_PER_RANK * max(2, ways))
-    for name in _EXPERT_COUNTS:
+    for name in ALL_EXPERTS:
         settings.limit(name, math.lcm(_EXPERTS, ways))
     for name in ("num_experts_per_tok", "top_k_experts", "n_group"):
         settings.limit(name, 2)

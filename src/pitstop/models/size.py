@@ -1,15 +1,12 @@
 """Counts a model's parameters, and the numbers that a layer computes for a token, from its config alone."""
 
-import copy
 import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-import torch
 from torch import nn
 
-from pitstop.models.huggingface import layer_configs
+from pitstop.models.huggingface import ACTIVE_EXPERTS, first_count, head_size, layer_configs, meta_model
 
 
 @dataclass(frozen=True)
@@ -37,11 +34,11 @@ class ModelSize:
         experts = sum(weight.numel() for name, weight in model.named_parameters() if "experts" in name.split("."))
         layers = layer_configs(text)
         heads, queries, keys, mlp = (round(statistics.fmean(each)) for each in zip(*map(_widths, layers), strict=True))
-        routed = _first(text, ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")) if experts else 0
+        routed = first_count(text, ACTIVE_EXPERTS) if experts else 0
         if routed:
-            shared = _first(text, ("shared_expert_intermediate_size", "shared_intermediate_size"))
-            each = _first(text, ("moe_intermediate_size",)) or mlp
-            mlp = each * (routed + _first(text, ("n_shared_experts",))) + shared
+            shared = first_count(text, ("shared_expert_intermediate_size", "shared_intermediate_size"))
+            each = first_count(text, ("moe_intermediate_size",)) or mlp
+            mlp = each * (routed + first_count(text, ("n_shared_experts",))) + shared
         return cls(
             config=config,
             model=model,
@@ -59,30 +56,16 @@ class ModelSize:
         )
 
 
-def meta_model(config: Any) -> Any:
-    """Builds a config's model with no memory for its weights."""
-    import transformers
-
-    with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
-
-
 def mlp_width(layer: Any) -> int:
-    width = getattr(layer, "intermediate_size", None) or 4 * layer.hidden_size
-    return max(width) if isinstance(width, list) else width  # Gemma 3n lists each layer's
+    return first_count(layer, ("intermediate_size",)) or 4 * layer.hidden_size
 
 
 def _widths(layer: Any) -> tuple[int, int, int, int]:
     """Returns a layer's heads, and the widths of its queries, its keys and its MLP."""
-    heads = _first(layer, ("num_attention_heads",)) or 1
-    size = _first(layer, ("qk_head_dim", "head_dim")) or layer.hidden_size // heads
-    return heads, heads * size, (_first(layer, ("num_key_value_heads",)) or heads) * size, mlp_width(layer)
+    heads = first_count(layer, ("num_attention_heads",)) or 1
+    kv_heads, size = first_count(layer, ("num_key_value_heads",)) or heads, head_size(layer)
+    return heads, heads * size, kv_heads * size, mlp_width(layer)
 
 
 def _count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
-
-
-def _first(config: Any, names: Sequence[str]) -> int:
-    """Returns the first of these settings that the config has, or 0."""
-    return next((value for name in names if isinstance(value := getattr(config, name, None), int) and value), 0)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from pitstop.errors import InputError
-from pitstop.models.huggingface import download_model, weight_files
+from pitstop.models.huggingface import download_model, meta_model, weight_files
 from pitstop.models.storage import map_file, stored_tensors
 from pitstop.refit.errors import listing
 from pitstop.refit.model.huggingface import destinations, names_among
@@ -109,9 +109,6 @@ def _skeleton_of(folder: Path) -> Any:
 
     transformers.logging.set_verbosity_error()
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        return meta_model(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False))
     except Exception as error:
         raise InputError(f"{folder / 'config.json'} is not a causal language model's: {error!s:.200}") from None
-    return model

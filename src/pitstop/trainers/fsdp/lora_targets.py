@@ -1,16 +1,15 @@
 """Chooses the layers of a model that LoRA adapts."""
 
-import copy
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from pitstop.errors import InputError
+from pitstop.models.huggingface import meta_model
 
 
 def find_targets(model: Any, targets: Sequence[str]) -> list[str]:
@@ -39,9 +38,7 @@ def find_targets(model: Any, targets: Sequence[str]) -> list[str]:
 def check_targets(model_config: Any, targets: Sequence[str]) -> None:
     """Checks targets with no weights loaded. A decoder that cannot be built alone is left for the trainer to check."""
     if type(model_config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(model_config), trust_remote_code=False)
-        find_targets(model, targets)
+        find_targets(meta_model(model_config), targets)
 
 
 def _matches(name: str, target: str) -> bool:
