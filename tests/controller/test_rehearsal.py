@@ -1,5 +1,6 @@
 import asyncio
 import json
+import signal
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,7 +17,7 @@ from pitstop.controller.rehearsal.failure_file import Evidence, write_failure_fi
 from pitstop.controller.rehearsal.redaction import Redactor
 from pitstop.controller.rehearsal.settings import differences, rehearsal_config, ways_of
 from pitstop.controller.rehearsal.transport_speed import link_of
-from pitstop.errors import PitstopError, WorkerError
+from pitstop.errors import PitstopError, TerminatedError, WorkerError
 from pitstop.launch.placement import place
 from pitstop.models.random_model import write_random_model
 from pitstop.protocols import Node
@@ -173,3 +174,38 @@ def test_an_error_that_quotes_a_row_reaches_the_user_and_not_the_file(row, clue,
     text = Path(str(raised.value).split()[-1]).read_text()
     assert "quill" not in text.lower() and clue.format(project=project) in text
     assert "checking the config for the real size" in text
+
+
+def terminate():
+    assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL, "it would end the process at once"
+    signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.fixture
+def in_new_folders(tmp_path, model_folder):
+    folders = [f"out={tmp_path}/new/runs/one", f"refit.folder={tmp_path}/new/shared/versions", "refit.transport=disk"]
+    return load_config(write_project(tmp_path, model_folder()) / "run.toml", ["device=cpu", *folders])
+
+
+def test_sigterm_before_the_steps_leaves_no_folder(in_new_folders, tmp_path, monkeypatch):
+    def write_and_terminate(*arguments):
+        write_random_model(*arguments)
+        terminate()
+
+    monkeypatch.setattr("pitstop.cli.rehearse.write_random_model", write_and_terminate)
+    with pytest.raises(SystemExit, match="143"):
+        rehearse(in_new_folders)
+    assert not (tmp_path / "new").exists() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_sigterm_while_a_transport_hangs_leaves_the_failures_file_and_no_weights(in_new_folders, tmp_path, monkeypatch):
+    async def hangs(*_):
+        terminate()
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr("pitstop.cli.rehearse.take_steps", lambda *_: None)
+    monkeypatch.setattr("pitstop.controller.rehearsal.transport_speed._bytes_a_second", hangs)
+    with pytest.raises(TerminatedError):
+        rehearse(in_new_folders)
+    [left] = (path for path in (tmp_path / "new").rglob("*") if path.is_file())
+    assert "timing the transports" in left.read_text() and not (tmp_path / "new/shared").exists()

@@ -1,21 +1,23 @@
 """`pitstop rehearse` takes three steps of a run on a tiny random model, and then times the transports."""
 
+import itertools
 import shutil
 import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from pitstop.concurrency import RunSync, event_loop
+from pitstop.concurrency import RunSync, event_loop, first
 from pitstop.config.schema import Config
 from pitstop.controller.preflight.plan import Plan, make_plan
 from pitstop.controller.rehearsal.failure_file import Evidence, write_failure_file
 from pitstop.controller.rehearsal.settings import STEPS, differences, rehearsal_config, ways_of
 from pitstop.controller.rehearsal.steps import Observer, take_steps
 from pitstop.controller.rehearsal.transport_speed import Speed, link_of, transport_speeds
+from pitstop.controller.signals import StopSignals, exiting_if_terminated
 from pitstop.errors import InputError, PitstopError, TerminatedError
 from pitstop.models.random_model import write_random_model
 
@@ -25,7 +27,7 @@ _TASKS = 64  # spread over all the run's
 def rehearse(asked: Config) -> None:
     """Raises if the rehearsal fails, and says where the file about that is."""
     began = time.monotonic()
-    with event_loop() as run, _scratch(Path(asked.out)) as folder:
+    with exiting_if_terminated(), event_loop() as run, _scratch(Path(asked.out)) as folder:
         evidence = Evidence(asked, folder)
         try:
             failed = _rehearse(evidence, run)
@@ -69,7 +71,8 @@ def _rehearse(evidence: Evidence, run: RunSync) -> list[Speed]:
             evidence.stage, evidence.setbacks = observer.stage, observer.setbacks
 
         evidence.stage = "timing the transports"
-        speeds = run(_timed(plan, evidence.logs))
+        with StopSignals(observer.warn) as signals:
+            speeds = run(first([_timed(plan, evidence.logs), signals.stop()]))
     if "memory" in real.summary:
         _show("memory", ["for the real model and batch:", real.summary["memory"]])
     return [speed for speed in speeds if speed.error]
@@ -114,15 +117,15 @@ def _scratch(out: Path) -> Iterator[Path]:
 
     Afterwards it is removed. If it has a failure's file, it keeps that and the logs.
     """
-    folder = _new_folder(out.parent, f"{out.name}.rehearsal-", "out")
-    try:
-        yield folder
-    finally:
-        if (folder / "failure.md").exists():
-            for name in ("model", "teacher", "run/model", "run/checkpoints", "run/published"):
-                shutil.rmtree(folder / name, ignore_errors=True)
-        else:
-            shutil.rmtree(folder, ignore_errors=True)
+    with _new_folder(out.parent, f"{out.name}.rehearsal-", "out") as folder:
+        try:
+            yield folder
+        finally:
+            if (folder / "failure.md").exists():
+                for name in ("model", "teacher", "run/model", "run/checkpoints", "run/published"):
+                    shutil.rmtree(folder / name, ignore_errors=True)
+            else:
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
@@ -131,18 +134,27 @@ def _published(real: Config) -> Iterator[Path | None]:
     if not real.refit.folder or Path(real.refit.folder).is_relative_to(real.out):
         yield None
         return
-    folder = _new_folder(Path(real.refit.folder), "rehearsal-", "refit.folder")
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+    with _new_folder(Path(real.refit.folder), "rehearsal-", "refit.folder") as folder:
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
-def _new_folder(parent: Path, prefix: str, key: str) -> Path:
+@contextmanager
+def _new_folder(parent: Path, prefix: str, key: str) -> Iterator[Path]:
+    """Gives a new folder. Afterwards it removes the parents that it had to make, if they are empty."""
     try:
+        made = list(itertools.takewhile(lambda path: not path.exists(), (parent, *parent.parents)))
         parent.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+        folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     except OSError as error:
         raise InputError(
             f"a rehearsal needs a folder of its own in {parent}: {error.strerror}; choose another place with {key}=..."
         ) from None
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            for path in made:
+                path.rmdir()

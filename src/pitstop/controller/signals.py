@@ -5,8 +5,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, ClassVar, NoReturn, Self, cast
 
 from pitstop.concurrency import cancel
@@ -99,3 +99,24 @@ class StopSignals:
     def _restore(self) -> None:
         while self._displaced:
             signal.signal(*self._displaced.popitem())
+
+
+@contextmanager
+def exiting_if_terminated() -> Iterator[None]:
+    """Turns SIGHUP and SIGTERM into SystemExit on the main thread, so that a command with nothing to save tidies up."""
+    pid = os.getpid()
+
+    def handle(number: int, _: object) -> None:
+        if os.getpid() == pid:
+            raise SystemExit(128 + number)
+        signal.signal(number, signal.SIG_DFL)  # a fork must not tidy up for its parent
+        signal.raise_signal(number)
+
+    numbers = [number for number in (signal.SIGHUP, signal.SIGTERM) if signal.getsignal(number) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
