@@ -28,6 +28,12 @@ def test_the_plan_shows_a_prompt_and_the_columns_that_nothing_uses(summary):
     assert (lines["prompt"], lines["unused"]) == ("<start>s:S<end><start>u:2+3<end><start>a:", "id")
 
 
+def test_the_plan_does_not_claim_to_set_variables_in_a_server_that_already_runs(summary, monkeypatch):
+    monkeypatch.setenv("PITSTOP_TOKEN", "of-the-server")
+    lines = summary({"prompt": "a", "answer": "1"}, "engine.urls=http://127.0.0.1:1", "engine.env.A=1")
+    assert lines["engine"].endswith("; cannot set A in a server that already runs")
+
+
 def test_a_system_column_that_the_prompts_own_turn_displaces_is_named(summary):
     chat = [{"role": "system", "content": "Own"}, {"role": "user", "content": "a"}]
     assert summary({"prompt": chat, "system": "Other", "answer": "1"})["unused"] == "system"

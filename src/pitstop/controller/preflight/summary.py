@@ -51,8 +51,11 @@ def summary(
     if config.teacher.model:
         lines["teacher"] = f"{config.teacher.model} on {_servers(config.teacher, placement.teachers)}"
     for role in ("trainer", "engine", "teacher"):
-        if lines[role] and (names := getattr(config, role).env):  # their values may be secrets
-            lines[role] += f"; sets {', '.join(names)}"
+        settings = getattr(config, role)
+        if lines[role] and settings.env:
+            names = ", ".join(settings.env)  # their values may be secrets
+            running = role != "trainer" and settings.urls
+            lines[role] += f"; cannot set {names} in a server that already runs" if running else f"; sets {names}"
     if asked.refit.transport == "auto":
         lines["refit"] += " (chosen by auto)"
     if config.refit.mode == "streamed":
