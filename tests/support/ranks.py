@@ -50,6 +50,7 @@ def serve_cases(check):
 
 
 def _on_rank(rank, check, job):
+    torch.set_num_threads(1)  # torch rebuilds its pool after a fork, and aborts if two threads do that at once
     out, on_gpu = Path(job["out"]), job["device"] == "cuda"
     device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
     if on_gpu:
