@@ -60,6 +60,7 @@ def gradients_match_for_any_cut(folder, role, parameters):
 def a_pass_that_fails_halfway_leaves_nothing_behind(folder, parameters):
     """The error comes in the second micro-batch, in each layer and in each direction."""
     learner, expected = learner_for(folder), [parameter.grad for parameter in parameters]
+    learner.drop_gradient()  # as when another model's first pass fails
     layers = [module for module in learner._network.modules() if type(module).__name__.endswith("MLP")]
     for layer, backwards in itertools.product(layers, (False, True)):
         calls = itertools.count()

@@ -126,6 +126,7 @@ class FsdpLearner:
         # FSDP's `reset_iter_state` needs torch 2.13, and leaves a gradient that is not yet reduced.
         self._reduce_after_backward(True)
         state = self._network._get_fsdp_state()
+        state._lazy_init()  # of a model that has not yet run
         state._state_ctx.iter_forward_root = None
         for _ in range(2):  # the first passes over the layers whose backward pass has ended
             state._root_post_backward_final_callback()
