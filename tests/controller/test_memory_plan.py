@@ -11,28 +11,39 @@ from hypothesis import strategies as st
 from benchmarks.workloads import WORKLOADS, model_config
 from pitstop.backends import find_backend
 from pitstop.controller.preflight.memory import Workload, plan_memory
+from pitstop.controller.preflight.memory.arrangement import changed
 from pitstop.controller.preflight.memory.lines import memory_lines, passes_line
 from pitstop.engines.common.memory import GIB
 from pitstop.errors import InputError
 from pitstop.launch.placement import this_machine
 from pitstop.models.size import ModelSize
+from pitstop.protocols import Node
 from pitstop.trainers.activations import Activations, Budget
 from pitstop.trainers.fsdp import prefix_sharing
 from tests.support.cluster import config_for
 from tests.support.models import FAMILIES, random_model
+
+TOOLS = {"tools": ["tools.py:search"], "max_turns": 2}
+REAL = {
+    "windows": {"model_type": "gemma3_text", "num_hidden_layers": 30, "sliding_window": 1024},
+    "recurrent": {"model_type": "qwen3_5_text"},
+    "14 heads": {"model_type": "qwen2", "hidden_size": 3584, "num_attention_heads": 14, "num_key_value_heads": 2},
+    "quantised": {"model_type": "llama", "num_hidden_layers": 80, "quantization_config": {"quant_method": "fp8"}},
+}
 
 
 @pytest.fixture(scope="module")
 def planned(tmp_path_factory):
     @functools.cache
     def folder(name):
-        known = name.startswith("Qwen3")
-        (model_config(name) if known else random_model(name).config).save_pretrained(
-            made := tmp_path_factory.mktemp("m")
-        )
+        if name in REAL:
+            config = transformers.AutoConfig.for_model(**REAL[name])
+        else:
+            config = model_config(name) if name.startswith("Qwen3") else random_model(name).config
+        config.save_pretrained(made := tmp_path_factory.mktemp("m"))
         return str(made)
 
-    def planned(name="W", gpus=1, gib=79, model=None, dtype="bfloat16", length=None, **sections):
+    def planned(name="W", gpus=1, gib=79, model=None, dtype="bfloat16", length=None, nodes=None, **sections):
         work = WORKLOADS[name]
         given = {
             "rollout": {"prompts": work.prompts, "samples": work.samples, "max_tokens": work.new_tokens},
@@ -43,11 +54,13 @@ def planned(tmp_path_factory):
         given |= {section: given.get(section, {}) | values for section, values in sections.items()}
         if "teacher" in given:
             given["teacher"] |= {"model": folder(given["teacher"]["model"])}
+        evaluates = given["trainer"].get("ranks") == 0 and given.pop("trainer")
         config = config_for(folder(model or work.model), device="cuda", dtype=dtype, **given)
+        config = changed(config, trainer={"ranks": 0}) if evaluates else config
         backends = {kind: find_backend(kind, getattr(config, kind).backend) for kind in ("trainer", "engine")}
         backends["teacher"] = backends["engine"]
         lengths = Workload.of(config, work.prompt_tokens, length or work.length)
-        return plan_memory(config, [this_machine(gpus)], [(int(gib * GIB),) * 2], backends, lengths)
+        return plan_memory(config, nodes or [this_machine(gpus)], [(int(gib * GIB),) * 2], backends, lengths)
 
     with pytest.MonkeyPatch.context() as patch:  # each model is built once
         sizes, reasons, size_of, why_padded = {}, {}, ModelSize.of, prefix_sharing.why_padded
@@ -121,6 +134,51 @@ def test_an_asynchronous_run_is_never_colocated(planned):
     assert not planned(algorithm={"max_staleness": 1}).config.cluster.colocate
 
 
+def test_an_asynchronous_run_streams_its_refits_only_if_it_must(planned):
+    def mode(gib):
+        return planned("8b", model="Qwen3-1.7B", gib=gib, algorithm={"max_staleness": 1}).config.refit.mode
+
+    assert (mode(50), mode(44)) == ("staged", "streamed")
+
+
+def test_an_engine_that_cannot_release_its_memory_is_not_colocated(planned):
+    engine = {"backend": "sglang", "env": {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}}
+    assert planned(engine={"backend": "sglang"}).config.cluster.colocate
+    assert not planned(engine=engine).config.cluster.colocate
+
+
+def test_a_server_with_its_own_gpu_is_refused_only_if_it_surely_cannot_start(planned):
+    assert share(planned(gpus=2, engine={"args": {"gpu_memory_utilization": 0.95}})) == 1
+    evaluation = {"trainer": {"ranks": 0}, "gib": 22, "refit": {"transport": "nixl"}}
+    assert planned("8b", **evaluation, environment=TOOLS, length=40_000).peak <= 22 * GIB
+    assert planned(model="quantised", **evaluation, engine={"backend": "sglang"})
+    with pytest.raises(InputError, match=r"2 such GPUs, with engine\.tp = 2"):
+        planned("8b", **evaluation | {"gib": 16})
+
+
+@pytest.mark.parametrize(
+    ("model", "gib", "engine"),
+    [
+        ("windows", 31, {}),
+        ("recurrent", 55, {}),
+        ("Qwen3-4B", 39, {"args": {"max_model_len": 8192}}),
+        ("Qwen3-4B", 39, {"backend": "sglang", "args": {"context_length": 8192}}),
+    ],
+)
+def test_a_long_context_counts_only_what_the_engine_keeps_of_it(model, gib, engine, planned):
+    run = {"model": model, "gib": gib, "trainer": {"lora_rank": 16}, "environment": TOOLS, "length": 262_144}
+    assert planned(**run, engine=engine).peak <= gib * GIB
+    with pytest.raises(InputError, match="does not fit"):
+        planned(**run, engine={"backend": "builtin"})
+
+
+def test_a_refusal_advises_only_what_the_cluster_and_the_model_can_take(planned):
+    with pytest.raises(InputError, match="does not fit in GPU memory"):
+        planned("8b", nodes=[Node("10.0.0.1", 8, 1)], cluster={"colocate": True})
+    with pytest.raises(InputError, match="No single change"):
+        planned(model="14 heads", trainer={"ranks": 0}, gib=12)
+
+
 def test_a_run_that_cannot_fit_is_refused_with_changes_that_do_fit(planned):
     with pytest.raises(InputError, match="does not fit in GPU memory") as refusal:
         planned("8b")
@@ -142,6 +200,17 @@ def test_a_run_that_cannot_fit_is_refused_with_changes_that_do_fit(planned):
 )
 def test_the_plan_says_which_path_runs(family, dtype, said, planned):
     assert said in passes_line(planned(model=family, dtype=dtype))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "dory"},
+        {"model_type": "dbrx", "attn_config": {"kv_n_heads": 8, "clip_qkv": 8.0, "rope_theta": 5e5}},
+    ],
+)
+def test_a_model_whose_sizes_have_names_of_their_own_is_packed(settings):
+    assert prefix_sharing.why_padded(transformers.AutoConfig.for_model(**settings)) == ""
 
 
 def test_a_reference_a_critic_a_teacher_and_a_staged_copy_are_counted(planned):

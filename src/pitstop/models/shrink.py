@@ -88,6 +88,8 @@ def shrunk_config(config: Any, ways: int = 1, vocabulary: int | None = None) -> 
 
 def _shrink_layers(settings: _Settings, real: int, ways: int) -> None:
     """Keeps the first layers. Engines work some layers' kinds out from their indices, so none may move."""
+    if settings["n_recurrent_layers"]:  # a model that loops over its middle layers counts each part of them
+        return
     per_layer = [
         name
         for name, value in settings.values.items()
@@ -135,6 +137,8 @@ def _shrink_attention(settings: _Settings, ways: int) -> None:
     for layer in (settings.values, *(settings["per_layer_config"] or {}).values()):
         if kv_heads := layer.get("num_key_value_heads"):
             layer["num_key_value_heads"] = fewer if kv_heads == heads else _kv_heads(kv_heads, heads, fewer, ways)
+    if kv_heads := (settings["attn_config"] or {}).get("kv_n_heads"):  # DBRX
+        settings["attn_config"]["kv_n_heads"] = _kv_heads(kv_heads, heads, fewer, ways)
     settings.replace("num_attention_heads", fewer)
     settings.limit("q_lora_rank", _HIDDEN)
     if hidden == heads * head_size or not settings["head_dim"]:
@@ -168,6 +172,8 @@ def _shrink_recurrent_layers(settings: _Settings, ways: int) -> None:
 
 
 def _shrink_mlps(settings: _Settings, ways: int) -> None:
+    if mlp := settings["ffn_config"]:  # DBRX
+        mlp["ffn_hidden_size"] = min(mlp["ffn_hidden_size"], _MLP_PER_RANK * max(2, ways))
     for name in _MLP_WIDTHS:
         settings.limit(name, _MLP_PER_RANK * max(2, ways))
     for name in ALL_EXPERTS:

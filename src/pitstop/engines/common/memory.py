@@ -76,6 +76,14 @@ def token_bytes_of(config: Any, tp: int, itemsize: int) -> int:
     return max(1, round(config.num_hidden_layers * per_layer) * itemsize)
 
 
+def held_share(config: Any, context: int) -> float:
+    """Returns how much of one sequence's tokens a cache holds, if it keeps for each layer only what that attends to."""
+    window = getattr(config, "sliding_window", None) or context
+    held = {"sliding_attention": min(context, window + 2 * BATCH_TOKENS), "linear_attention": 0}  # two batches at once
+    kinds = getattr(config, "layer_types", None) or ["full_attention"]
+    return statistics.fmean(held.get(kind, context) for kind in kinds) / context
+
+
 def has_recurrent_layers(spec: EngineSpec) -> bool:
     layers = getattr(text_config(spec), "layer_types", None) or ()
     return not set(layers) <= {"full_attention", "sliding_attention", "chunked_attention"}

@@ -76,7 +76,11 @@ class SGLang:
     module = "pitstop.engines.sglang.server"
     requires: ClassVar[dict[str, str]] = {"sglang": "sglang==1.0.1"}
     spans_nodes = True
-    memory_flags: ClassVar[dict[str, str]] = {"--mem-fraction-static": "share", "--max-total-tokens": "tokens"}
+    memory_flags: ClassVar[dict[str, str]] = {
+        "--context-length": "context",
+        "--mem-fraction-static": "share",
+        "--max-total-tokens": "tokens",
+    }
 
     @staticmethod
     def check(config: EngineConfig, model_config: Any) -> None:

@@ -75,7 +75,12 @@ class VLLM:
     module = "pitstop.engines.vllm.server"
     requires: ClassVar[dict[str, str]] = {"vllm": "vllm==0.33.0"}
     spans_nodes = True
-    memory_flags: ClassVar[dict[str, str]] = {"--gpu-memory-utilization": "share", "--kv-cache-memory-bytes": "bytes"}
+    memory_flags: ClassVar[dict[str, str]] = {
+        "--max-model-len": "context",
+        "--gpu-memory-utilization": "share",
+        "--kv-cache-memory-bytes": "bytes",
+    }
+    caches_by_layer = True  # a layer with a window, or with a recurrent state, takes less of the cache
 
     @staticmethod
     def check(config: EngineConfig, model_config: Any) -> None:

@@ -9,11 +9,11 @@ from typing import Any
 from pitstop.config.schema import Config
 from pitstop.controller.preflight.memory.division import Division, Gpu, divide, tenants_of
 from pitstop.controller.preflight.memory.micro_batch import Passes, rows_of
-from pitstop.controller.preflight.memory.workload import Server, Workload, snapshots_on_the_gpu
+from pitstop.controller.preflight.memory.workload import Server, Workload, find_transport, snapshots_on_the_gpu
+from pitstop.errors import InputError
 from pitstop.launch.placement import Assignment, Placement, place
 from pitstop.models.size import ModelSize
-from pitstop.protocols import Node
-from pitstop.refit import transports
+from pitstop.protocols import ChecksColocation, Node
 from pitstop.trainers.activations import Budget
 from pitstop.trainers.footprint import KnowsItsMemory
 
@@ -21,6 +21,7 @@ _MARGIN = 0.02  # of a GPU, which is left for fragmentation
 _LEAST_COMPILED = 2048  # tokens of a micro-batch; below that, compiling takes longer than it saves
 # Each of these leaves about so much of a run's speed.
 _COLOCATED, _STREAMED, _OFFLOADED = 0.97, 0.93, 0.9
+_NO_OVERLAP = 0.6  # an asynchronous run whose refits are streamed, for its engines then wait while the trainer works
 
 
 @dataclass(frozen=True)
@@ -92,13 +93,14 @@ class MemoryPlan:
             cache = min(division.caches[section] for division in self.gpus.values() if section in division.caches)
             speed *= math.sqrt(min(1.0, cache / server.cache.wanted) if server.cache.wanted else 1.0)
         costs = {_COLOCATED: config.cluster.colocate, _OFFLOADED: config.trainer.offload}
-        costs[_STREAMED] = config.refit.mode == "streamed"
+        costs[_NO_OVERLAP if config.algorithm.max_staleness else _STREAMED] = config.refit.mode == "streamed"
         return speed * math.prod(cost for cost, pays in costs.items() if pays)
 
 
 def best_plan(config: Config, setting: Setting) -> MemoryPlan:
     """Returns the fastest plan that fits or, if none does, the one that lacks the least."""
-    plans = [_plan(choice, setting) for choice in _choices(config, place(config, setting.nodes))]
+    choices = _choices(config, place(config, setting.nodes), setting.engines.get("engine"))
+    plans = [_plan(choice, setting) for choice in choices]
     return min(plans, key=lambda plan: (plan.missing, -plan.speed))
 
 
@@ -109,20 +111,30 @@ def changed(config: Config, **sections: dict[str, Any]) -> Config:
     )
 
 
-def _choices(config: Config, placement: Placement) -> Iterator[Config]:
+def _choices(config: Config, placement: Placement, engine: Any) -> Iterator[Config]:
     """Yields the config with each set of values that the user has left open."""
-    refit, may_colocate = config.refit, placement.overlaps and not config.algorithm.max_staleness
+    refit = config.refit
+    may_colocate = placement.overlaps and not config.algorithm.max_staleness and _can_release(engine, config)
     modes = [refit.mode]
     if refit.mode == "auto" and config.trainer.ranks and snapshots_on_the_gpu(config):
         # Left to itself, a publisher looks at the memory that is free, which an engine that is starting would change.
         modes = ["staged" if placement.overlaps else "auto"]
-        if transports.find(refit.transport).streams and refit.delta != "on":
+        if find_transport(refit.transport).streams and refit.delta != "on":
             modes.append("streamed")
     for colocate, offload, mode in itertools.product(
         _open(config.cluster.colocate, may_colocate), _open(config.trainer.offload, placement.overlaps), modes
     ):
         if colocate or offload == bool(config.trainer.offload):  # or the engine would not take the memory
             yield changed(config, cluster={"colocate": colocate}, trainer={"offload": offload}, refit={"mode": mode})
+
+
+def _can_release(engine: Any, config: Config) -> bool:
+    try:
+        if issubclass(engine, ChecksColocation):
+            engine.check_colocated(config.engine)
+    except InputError:
+        return False
+    return True
 
 
 def _open(given: bool | None, may_be_true: bool) -> list[bool]:

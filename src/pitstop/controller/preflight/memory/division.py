@@ -14,6 +14,7 @@ from pitstop.trainers.footprint import Footprint
 _SLEEPING = 3 * GIB // 2  # of an engine that has released its memory: its CUDA context, graphs and buffers
 _COLLECTIVES = GIB  # NCCL's buffers, where there are several ranks
 _ALONE = 0.9  # of a GPU, which is about what an engine takes where it sizes itself
+_LEAST_CACHE = GIB // 4
 
 Gpu = tuple[Node, int]
 Parts = dict[str, int]  # bytes, by what they are for
@@ -61,14 +62,14 @@ def divide(
 ) -> Division:
     """Gives each tenant its least, and then the same part of what more it wants. `trainer` has the activations'."""
     counts = {section: count for section in servers if (count := getattr(tenants, section))}
+    if counts and not tenants.shared:
+        return _alone(tenants, usable, counts, servers)
     sleeps = bool(config.cluster.colocate and tenants.trainer and tenants.engine)
     awake = {section: count for section, count in counts.items() if not (sleeps and section == "engine")}
     working, resting = _trainer_parts(config, trainer[0], tenants.trainer) if trainer else ({}, {})
     demands = {section: (count, servers[section].cache) for section, count in awake.items()}
     if trainer and tenants.trainer:
         demands["trainer"] = tenants.trainer, trainer[1]
-    else:
-        usable = int(_ALONE * usable)
 
     training = working | {"sleeping engine": _SLEEPING * tenants.engine if sleeps else 0}
     spare = usable - sum(training.values()) - sum(count * servers[name].fixed for name, count in awake.items())
@@ -84,6 +85,16 @@ def divide(
         given, missing = given | engines, max(missing, lacking)
         generating |= _server_parts({"engine": tenants.engine}, servers, given)
     return Division(tenants, given.pop("trainer", 0), given, training, generating, missing)
+
+
+def _alone(tenants: Tenants, usable: int, counts: Mapping[str, int], servers: Mapping[str, Server]) -> Division:
+    """Describes the GPU of a server that sizes itself, and so lacks memory only if it surely could not start."""
+    [section] = counts
+    server, demand = servers[section], servers[section].cache
+    cache = min(max(demand.least, int(_ALONE * usable) - server.fixed), demand.most, usable - server.fixed)
+    caches = {section: max(_LEAST_CACHE, cache)}
+    missing = 0 if server.may_be_smaller else max(0, server.fixed + _LEAST_CACHE - usable)
+    return Division(tenants, 0, caches, _server_parts(counts, servers, caches), {}, missing)
 
 
 def _shared_out(spare: int, demands: Mapping[str, tuple[int, Demand]]) -> tuple[dict[str, int], int]:

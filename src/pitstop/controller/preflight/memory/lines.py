@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from pitstop.config.schema import Config
 from pitstop.controller.preflight.memory.arrangement import MemoryPlan, Setting, best_plan, changed
 from pitstop.controller.preflight.memory.division import Division, Gpu
 from pitstop.controller.preflight.memory.workload import Workload
 from pitstop.engines.common.memory import GIB
+from pitstop.errors import InputError
 from pitstop.launch.placement import this_machine
+from pitstop.models.huggingface import check_heads
 from pitstop.refit.net.hosts import is_loopback
 
 _LORA_RANK, _MOST_GPUS, _SHORTEST = 16, 1024, 256
+_TPS = (1, 2, 4, 8, 16, 32)
 
 
 def memory_lines(plan: MemoryPlan) -> list[str]:
@@ -60,7 +64,10 @@ def refusal(config: Config, plan: MemoryPlan) -> str:
 
 def _changes_that_fit(config: Config, setting: Setting) -> Iterator[str]:
     def fits(config: Config, setting: Setting = setting) -> bool:
-        return not best_plan(config, setting).missing
+        try:
+            return not best_plan(config, setting).missing
+        except InputError:  # the cluster has too few GPUs for it
+            return False
 
     for section, key, default in (
         ("trainer", "micro_batch_tokens", None),
@@ -91,18 +98,37 @@ def _changes_that_fit(config: Config, setting: Setting) -> Iterator[str]:
 def _more_gpus(config: Config, setting: Setting) -> Iterator[str]:
     """Yields the fewest GPUs of this size that hold the run, with a trainer rank on each and the engines among them."""
     sections = [getattr(config, section) for section in setting.engines]
-    ranks = config.trainer.ranks
+    ranks, text = config.trainer.ranks, setting.sizes["engine"].config.get_text_config()
+    more = [tp for tp in _TPS if tp > config.engine.tp and "engine" in setting.engines and _divides_heads(text, tp)]
+    tps = [tp for tp in (config.engine.tp, *more) if _serves(config, setting, tp)][:2]
     while ranks <= _MOST_GPUS:
-        for tp in sorted({config.engine.tp, max(config.engine.tp, min(ranks or 8, 8))}):
+        for tp in tps:
             asked = changed(config, trainer={"ranks": ranks}, engine={"tp": tp})
             apart = ranks + sum(each.replicas * each.tp for each in sections) + tp - config.engine.tp
-            for gpus in (max(ranks, tp, config.teacher.tp), apart):
+            for gpus in (max(2, ranks, tp, config.teacher.tp), max(2, apart)):
                 if not best_plan(asked, replace(setting, nodes=[this_machine(gpus)])).missing:
                     keys = [f"trainer.ranks = {ranks}"] if ranks != config.trainer.ranks else []
                     keys += [f"engine.tp = {tp} on vLLM or SGLang"] if tp != config.engine.tp else []
                     yield f"{gpus} such GPUs{', with ' if keys else ''}{' and '.join(keys)}"
                     return
         ranks = 2 * ranks or _MOST_GPUS + 1
+
+
+def _serves(config: Config, setting: Setting, tp: int) -> bool:
+    """Says whether a replica of `tp` ranks fits on GPUs of its own."""
+    if "engine" not in setting.engines:
+        return True
+    alone = changed(config, trainer={"ranks": 0}, engine={"tp": tp, "replicas": 1}, teacher={"model": None})
+    engines = {"engine": setting.engines["engine"]}
+    return not best_plan(alone, replace(setting, nodes=[this_machine(tp)], engines=engines)).missing
+
+
+def _divides_heads(config: Any, tp: int) -> bool:
+    try:
+        check_heads(config, tp)
+    except InputError:
+        return False
+    return True
 
 
 def _short_caches(plan: MemoryPlan, division: Division) -> Iterator[str]:

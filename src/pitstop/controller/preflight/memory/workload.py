@@ -1,5 +1,6 @@
 """Describes the largest step that a run can take, and what its servers need for that."""
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping
@@ -9,12 +10,13 @@ from typing import Any, Self
 import torch
 
 from pitstop.config.schema import Config, EngineConfig
-from pitstop.engines.common.memory import BATCH_TOKENS, GIB, ROWS, token_bytes_of, working_bytes
+from pitstop.engines.common.memory import BATCH_TOKENS, GIB, ROWS, held_share, token_bytes_of, working_bytes
 from pitstop.engines.common.translate import flags_of
 from pitstop.models.size import ModelSize
 from pitstop.refit import transports
 
 _SPARE_CACHE = GIB // 2  # so that an engine's own estimate of its needs may differ from the plan's
+find_transport = functools.cache(transports.find)  # it reads every installed package, and each choice asks it again
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Server:
     working: int
     token: int  # of the KV cache
     cache: Demand
+    may_be_smaller: bool  # than all this says, because its model is quantised or it has arguments of its own
 
     @classmethod
     def of(cls, config: Config, section: str, engine: Any, size: ModelSize, work: Workload, total: int) -> Self:
@@ -67,14 +70,19 @@ class Server:
 
         episodes = config.rollout.prompts * config.rollout.samples * (1 + config.algorithm.max_staleness)
         at_once = min(math.ceil(episodes / settings.replicas), settings.max_sequences, ROWS)
-        least = work.context * 5 // 4 * token + _SPARE_CACHE
-        wanted = max(least, max(at_once * work.longest, 2 * work.context) * token)
-        cache = Demand(least, wanted, max(wanted, settings.max_sequences * work.context * token))
+        sizes = _given_sizes(settings, getattr(engine, "memory_flags", {}))
+        context = int(sizes.pop("context", 0)) or work.context
+        held = held_share(text, context) if getattr(engine, "caches_by_layer", False) else 1
+        sequence = int(held * context * token)
+        least = sequence * 5 // 4 + _SPARE_CACHE
+        wanted = max(least, at_once * min(work.longest, context) * token, 2 * sequence)
+        cache = Demand(least, wanted, max(wanted, settings.max_sequences * context * token))
         units = {"bytes": 1, "MiB": 2**20, "tokens": token, "share": total}
-        for unit, value in _given_sizes(settings, getattr(engine, "memory_flags", {})).items():
+        for unit, value in sizes.items():
             given = max(0, int(value * units[unit]) - (weights + staged + working if unit == "share" else 0))
             cache = Demand(given, given, given)
-        return cls(weights, staged, working, token, cache)
+        quantised = any(getattr(each, "quantization_config", None) for each in (size.config, text))
+        return cls(weights, staged, working, token, cache, may_be_smaller=bool(quantised or settings.args))
 
     @property
     def fixed(self) -> int:
@@ -83,14 +91,14 @@ class Server:
 
 def stages_on_the_gpu(config: Config) -> bool:
     """Says whether an engine rank stages each version in GPU memory of its own, and does not map the publisher's."""
-    transport = transports.find(config.refit.transport)
+    transport = find_transport(config.refit.transport)
     maps = not transport.crosses_hosts and config.refit.delta != "on"
-    return not (maps or transport.in_host_memory or config.refit.mode == "streamed")
+    return bool(config.trainer.ranks) and not (maps or transport.in_host_memory or config.refit.mode == "streamed")
 
 
 def snapshots_on_the_gpu(config: Config) -> int:
     """Returns how many snapshots a trainer rank keeps in GPU memory. Deltas are made between two."""
-    transport, delta = transports.find(config.refit.transport), config.refit.delta
+    transport, delta = find_transport(config.refit.transport), config.refit.delta
     if transport.in_host_memory or config.refit.mode == "streamed":
         return 0
     return 2 if delta == "on" or (delta == "auto" and transport.crosses_hosts) else 1
