@@ -7,7 +7,6 @@ from typing import Self
 from pitstop.config.schema import TrainerConfig
 
 UNPLANNED_TOKENS = 4096  # of a micro-batch, where there is no memory plan
-_RESERVED = 1.08  # times what its tensors take is about what torch's allocator holds
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,7 @@ class Activations:
     chunk_targets: int  # that the head works on at once
     chunk_logits: int  # for each of those
     least: int = 0  # for what else a pass needs, at a time when it has no activations
+    margin: float = 1.0  # a factor on the whole
 
     def nbytes(self, tokens: int, targets: int, recomputed: int) -> int:
         """Returns the peak with so many layers recomputed. If any is, so is the head."""
@@ -33,7 +33,7 @@ class Activations:
         head = chunk * self.chunk_logits + (chunk if recomputed else targets) * self.logits
         # The head has finished before a layer's backward pass starts, and the recomputed layers come last in that.
         last = tokens * (recomputed * self.checkpoint + self.kept + self.working)
-        return int(_RESERVED * max(layers + max(head, tokens * self.working), last, self.least))
+        return int(self.margin * max(layers + max(head, tokens * self.working), last, self.least))
 
     def recomputed(self, tokens: int, targets: int, room: int) -> int:
         """Returns the fewest layers to recompute with which the micro-batch fits in `room`, or else all."""

@@ -11,6 +11,7 @@ from pitstop.trainers.activations import Activations
 from pitstop.trainers.compiled import CHUNK_LOGITS, FUSED_CHUNK_LOGITS
 
 MASTER_BYTES, ADAM_BYTES = 4, 8  # for each parameter that trains
+_MARGIN_OF_RANKS = 1.1  # on the activations of several ranks, which cannot go on if one runs out of memory
 
 
 @dataclass(frozen=True)
@@ -61,4 +62,5 @@ def activations_of(config: Config, size: ModelSize, padded_to: int, least: int =
     else:
         logits, chunk_targets, chunk_logits = 0, CHUNK_LOGITS // columns, columns * (8 + 2 * itemsize)
     checkpoint = size.hidden * itemsize
-    return Activations(size.layers, kept, checkpoint, kept // 2, logits, max(1, chunk_targets), chunk_logits, least)
+    head, margin = (logits, max(1, chunk_targets), chunk_logits), 1.0 if config.trainer.ranks == 1 else _MARGIN_OF_RANKS
+    return Activations(size.layers, kept, checkpoint, kept // 2, *head, least, margin)

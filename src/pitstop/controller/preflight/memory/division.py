@@ -11,7 +11,7 @@ from pitstop.launch.placement import Assignment, Placement
 from pitstop.protocols import Node
 from pitstop.trainers.footprint import Footprint
 
-_SLEEPING = 3 * GIB // 2  # of an engine that has released its memory: its CUDA context, graphs and buffers
+_SLEEPING = 2 * GIB  # of an engine that has released its memory: its CUDA context, graphs and buffers
 _COLLECTIVES = GIB  # NCCL's buffers, where there are several ranks
 _ALONE = 0.9  # of a GPU, which is about what an engine takes where it sizes itself
 _LEAST_CACHE = GIB // 4
