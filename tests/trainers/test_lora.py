@@ -64,7 +64,7 @@ def saved_adapter(learner, folder, saved):
 
 def trains_saves_and_publishes_like_peft(folder, out, device, targets, expected, mode, shared):
     learner = learner_for(folder, device, lora_targets=targets, share_prefix=shared)
-    assert learner.packing == ("shared" if shared else "packed")
+    assert learner.packing == ("shared" if shared else "packed" if device.type == "cpu" else "padded")  # in float32
     base = load_file(f"{folder}/model.safetensors")
     served = scramble(copy_of(base))
     prompt, tokens, _ = episodes()[0]
