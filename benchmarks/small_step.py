@@ -1,6 +1,6 @@
-"""A small step without vLLM, in Pitstop and then in TRL: its seconds, its memory, and validation accuracy.
+"""A step of the quickstart, in Pitstop and then in TRL: its seconds, its memory, and validation accuracy.
 
-    python -m benchmarks.small_step [quickstart | long-prompts] [--device cpu] [--steps 12] [--seed 0] [--trl JSON ...]
+    python -m benchmarks.small_step [--device cpu] [--steps 12] [--seed 0] [--trl JSON ...]
 
 TRL runs once for each JSON object of settings for its `GRPOConfig`, by default once with none, and its best run counts.
 
@@ -22,8 +22,6 @@ from pathlib import Path
 
 import psutil
 import torch
-
-from benchmarks import long_prompts
 
 QUICKSTART = Path(__file__).parents[1] / "examples/quickstart.toml"
 PEER = "benchmarks.peers.trl_grpo"
@@ -75,22 +73,20 @@ def measure(name, arguments, out, trainer_module, on_gpu):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", nargs="?", choices=["quickstart", "long-prompts"], default="quickstart")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--trl", nargs="+", type=json.loads, default=[{}], metavar="JSON")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        config = QUICKSTART if given.work == "quickstart" else long_prompts.write_project(Path(scratch))
         out, on_gpu = Path(scratch, "pitstop"), given.device == "cuda"
         settings = [f"out={out}", f"steps={given.steps}", f"seed={given.seed}", f"device={given.device}"]
         settings += ["algorithm.average=tokens", "checkpoint_every=0"]  # nor does TRL save
-        ours = measure("Pitstop", ["pitstop", "train", config, *settings], out, "pitstop.trainers", on_gpu)
+        ours = measure("Pitstop", ["pitstop", "train", QUICKSTART, *settings], out, "pitstop.trainers", on_gpu)
         theirs = []
         for number, settings in enumerate(map(json.dumps, given.trl)):
             out = Path(scratch, f"trl-{number}")
-            peer = [PEER, config, out, given.device, given.steps, given.seed, settings]
+            peer = [PEER, QUICKSTART, out, given.device, given.steps, given.seed, settings]
             try:
                 theirs.append(measure(f"TRL {settings}", peer, out, PEER, on_gpu))
             except subprocess.CalledProcessError:  # such as for want of memory

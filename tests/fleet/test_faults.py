@@ -16,7 +16,7 @@ from pitstop.errors import UnreachableError, WorkerError
 from pitstop.fleet import monitor, pool, router
 from pitstop.fleet.monitor import HEALTHY_STEPS, HealthMonitor, ManagedReplica
 from pitstop.fleet.pool import Fleet
-from pitstop.fleet.replica import Replica
+from pitstop.fleet.replica import RefitStats, Replica
 from pitstop.protocols import EngineInfo, GenerateRequest, SamplingParams
 from pitstop.tasks.data.dataset import in_training_order
 from pitstop.tasks.task import Task
@@ -330,3 +330,44 @@ async def test_the_count_of_restarts_resets_after_healthy_steps_and_not_before(r
                 await asyncio.sleep(0)
         with pytest.raises(WorkerError, match="IndexError"):
             await world.lose(fleet)
+
+
+def test_a_colocated_replica_starts_again_in_the_engines_turn_and_the_trainer_waits_for_it():
+    starting, may_finish = asyncio.Event(), asyncio.Event()
+
+    class Refittable(Replica):
+        async def attach(self, address): ...
+
+        async def refit(self, version):
+            self.latest = RefitStats(0, 0, 0, 0, "shm", "staged")
+
+    def replica():
+        return Refittable("engine", "", engine := Simulated(None), EngineInfo(1, "float32"), 10, engine)
+
+    async def start():
+        starting.set()
+        await may_finish.wait()
+        return replica()
+
+    async def run():
+        fleet, settings = Fleet([lost := replica(), replica()]), config_for("unused", cluster={"colocate": True})
+        async with asyncio.timeout(10), HealthMonitor(fleet, settings.cluster, print) as watching:
+            watching.add(ManagedReplica(lost, start))
+            await fleet.attach("somewhere")
+            await fleet.refit(0)
+            await fleet.hold()  # the trainer's turn
+            await lost.engine.stop()
+            await fleet.until(lambda: not fleet.knows(lost))
+            await asyncio.sleep(0.1)
+            assert not starting.is_set()
+
+            await fleet.refit(1)
+            await starting.wait()
+            trainers_turn = asyncio.create_task(fleet.await_starters())
+            await asyncio.sleep(0.1)
+            assert not trainers_turn.done()
+            may_finish.set()
+            await trainers_turn
+            assert len(fleet.replicas) == 2
+
+    asyncio.run(run())
