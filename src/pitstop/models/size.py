@@ -4,8 +4,6 @@ import statistics
 from dataclasses import dataclass
 from typing import Any, Self
 
-from torch import nn
-
 from pitstop.models.huggingface import ACTIVE_EXPERTS, first_count, head_size, layer_configs, meta_model
 
 
@@ -42,7 +40,7 @@ class ModelSize:
         return cls(
             config=config,
             model=model,
-            parameters=_count(model),
+            parameters=model.num_parameters(),
             experts=experts,
             embeddings=sum(weight.numel() for weight in ends),
             layers=text.num_hidden_layers,
@@ -65,7 +63,3 @@ def _widths(layer: Any) -> tuple[int, int, int, int]:
     heads = first_count(layer, ("num_attention_heads",)) or 1
     kv_heads, size = first_count(layer, ("num_key_value_heads",)) or heads, head_size(layer)
     return heads, heads * size, kv_heads * size, mlp_width(layer)
-
-
-def _count(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())

@@ -23,7 +23,7 @@ GIB = 2**30
 OUTSIDE_TORCH = 5 * GIB // 4  # a process's CUDA context, its kernels and its recorded graphs
 ROWS, BATCH_TOKENS = 512, 8192  # of one forward pass, where an engine shares its GPU
 _BYTES_PER_LOGIT = 24  # sampling holds several copies of a batch's logits, most of them in float32
-_LEAST_CACHE = GIB // 4
+LEAST_CACHE = GIB // 4
 _CONTEXT_SLACK = 16  # tokens; SGLang and vLLM score only what is a few tokens short of their context
 _CONTEXT_STEP = 256  # so that runs which differ a little share an engine's compile cache
 
@@ -47,13 +47,13 @@ def cache_bytes(spec: EngineSpec, budget: float, rows: int, batch_tokens: int, k
     """
     weights = _weight_bytes(spec)
     working = working_bytes(text_config(spec), spec.tp, _itemsize(spec), rows, batch_tokens)
-    if (room := int(budget) - weights - working) < _LEAST_CACHE:
+    if (room := int(budget) - weights - working) < LEAST_CACHE:
         raise InputError(
             f"the engine's share of its GPU, {budget / GIB:.1f} GiB, leaves no room for a KV cache beside "
             f"{weights / GIB:.1f} GiB of weights and {working / GIB:.1f} GiB to work in. Lower its batch in "
             f"engine.args, use fewer replicas or more GPUs, or choose the cache's size with engine.args.{key}"
         )
-    if spec.staged_copy and room - weights >= _LEAST_CACHE:
+    if spec.staged_copy and room - weights >= LEAST_CACHE:
         room -= weights
     log.info("of the engine's %.1f GiB on each GPU, %.1f GiB are for the KV cache", budget / GIB, room / GIB)
     return room

@@ -1,6 +1,6 @@
 """Extends vLLM's scheduler to send a sample's logprobs once, with its last token.
 
-With hundreds of sequences on a small model, vLLM's engine waits for its own Python and not for the GPU. A third of
+With hundreds of sequences on a small model, vLLM's engine waits for its own Python and not for the GPU. A quarter of
 that Python slices each token's logprob into three arrays, encodes them, and builds objects of them in the API server.
 All else about a token, such as the version of the weights that sampled it, still goes out with its step.
 

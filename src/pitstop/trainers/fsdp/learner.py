@@ -42,7 +42,7 @@ class FsdpLearner:
     def __init__(self, spec: TrainerSpec, device: torch.device, role: Role = "policy") -> None:
         config = spec.config
         self._dtype = getattr(torch, config.dtype)
-        self._settings, self._max_grad_norm = config.trainer, config.trainer.max_grad_norm
+        self._settings = config.trainer
         loader = Loader(spec.model, "float32" if config.dtype == "float32" else "auto")
         model = loader.model  # on `meta` until it has been sharded
         model.requires_grad_(role != "reference")
@@ -112,7 +112,7 @@ class FsdpLearner:
         for master in self._masters.values():
             if loss_scale != 1 and master.grad is not None:
                 local_tensor(master.grad).div_(loss_scale)
-        norm = _whole(nn.utils.clip_grad_norm_(self._masters.values(), self._max_grad_norm)).item()
+        norm = _whole(nn.utils.clip_grad_norm_(self._masters.values(), self._settings.max_grad_norm)).item()
         if math.isfinite(norm):  # every rank has the same norm
             for group in self._optimizer.param_groups:
                 group["lr"] = lr

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pitstop.config.schema import Config
 from pitstop.controller.preflight.memory.workload import Demand, Server, snapshots_on_the_gpu
-from pitstop.engines.common.memory import GIB, OUTSIDE_TORCH
+from pitstop.engines.common.memory import GIB, LEAST_CACHE, OUTSIDE_TORCH
 from pitstop.launch.placement import Assignment, Placement
 from pitstop.protocols import Node
 from pitstop.trainers.footprint import Footprint
@@ -14,7 +14,6 @@ from pitstop.trainers.footprint import Footprint
 _SLEEPING = 2 * GIB  # of an engine that has released its memory: its CUDA context, graphs and buffers
 _COLLECTIVES = GIB  # NCCL's buffers, where there are several ranks
 _ALONE = 0.9  # of a GPU, which is about what an engine takes where it sizes itself
-_LEAST_CACHE = GIB // 4
 
 Gpu = tuple[Node, int]
 Parts = dict[str, int]  # bytes, by what they are for
@@ -92,8 +91,8 @@ def _alone(tenants: Tenants, usable: int, counts: Mapping[str, int], servers: Ma
     [section] = counts
     server, demand = servers[section], servers[section].cache
     cache = min(max(demand.least, int(_ALONE * usable) - server.fixed), demand.most, usable - server.fixed)
-    caches = {section: max(_LEAST_CACHE, cache)}
-    missing = 0 if server.may_be_smaller else max(0, server.fixed + _LEAST_CACHE - usable)
+    caches = {section: max(LEAST_CACHE, cache)}
+    missing = 0 if server.may_be_smaller else max(0, server.fixed + LEAST_CACHE - usable)
     return Division(tenants, 0, caches, _server_parts(counts, servers, caches), {}, missing)
 
 
