@@ -5,21 +5,18 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from importlib.metadata import entry_points
 from pathlib import Path
 
 from pitstop import rpc
-from pitstop.backends import find_backend
 from pitstop.concurrency import together
-from pitstop.errors import InputError, NoRouteError, WorkerError
+from pitstop.errors import InputError, WorkerError
+from pitstop.fleet.discovery import distinct, replica_at
 from pitstop.fleet.replica import Replica
 from pitstop.launch.addresses import host_for
 from pitstop.launch.auth import user_token
 from pitstop.models.huggingface import download_model
 from pitstop.models.same_model import check_same_model
 from pitstop.models.tensors import check_range, peaks_of, read_checkpoint, spare_tensors
-from pitstop.protocols import Recognisable
 from pitstop.refit import Publisher, RefitError, transports
 from pitstop.refit.net.hosts import is_loopback
 
@@ -28,7 +25,7 @@ Check = Callable[[Replica], None]  # raises if the checkpoint is not for that se
 
 def push(checkpoint: str, urls: Sequence[str], transport: str, timeout_s: float) -> None:
     """Refits each server from `checkpoint`, an absolute path or a hub name. One that refuses holds back no other."""
-    urls = list(dict.fromkeys(url.rstrip("/") for url in urls))
+    urls = distinct(urls)
     host = host_for(urls, "--to")
     token = user_token(create=False)
     try:
@@ -53,22 +50,11 @@ async def _push(publisher: Publisher, check: Check, urls: Sequence[str], token: 
     if task := asyncio.current_task():  # so that it unwinds as after Ctrl-C
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     async with rpc.session() as session:
-        clients = [rpc.Client(session, "the server", url, token) for url in urls]
-        replicas = await together(_connect(client, timeout_s) for client in clients)
+        replicas = await together(replica_at(session, url, token, timeout_s) for url in urls)
         version = publisher.publish(time.time_ns() // 10**6)  # no record of earlier pushes is needed to exceed them
         taken = await together(_refit(replica, check, publisher.address, version) for replica in replicas)
     if not all(taken):
         raise WorkerError(f"{taken.count(False)} of {len(taken)} servers did not take the checkpoint")
-
-
-async def _connect(client: rpc.Client, timeout_s: float) -> Replica:
-    names = sorted(entry_points(group="pitstop.engines").names)
-    engines = {name: find_backend("engine", name)(client, timeout_s) for name in names}
-    for name, engine in sorted(engines.items(), key=lambda entry: not isinstance(entry[1], Recognisable)):
-        with suppress(NoRouteError):
-            if not isinstance(engine, Recognisable) or await engine.recognised():
-                return Replica(f"{client.url} ({name})", client.url, engine, await engines[name].info(), timeout_s)
-    raise WorkerError(f"{client.url} is none of the engines {', '.join(names)}; start it with `pitstop serve`")
 
 
 async def _refit(replica: Replica, check: Check, address: str, version: int) -> bool:
