@@ -88,6 +88,7 @@ class Commit(msgspec.Struct, frozen=True, tag=True):
     """Tells a replica to switch to a version that it has staged."""
 
     version: int
+    keep: bool = False  # whether running requests keep their KV cache
 
 
 class EngineInfo(msgspec.Struct, frozen=True):
@@ -187,6 +188,14 @@ class ReportsProgress(Protocol):
 
     async def progress(self) -> int:
         """Returns a count that rises as the model works. It takes the place of `info` as the health check."""
+
+
+@runtime_checkable
+class KeepsCache(Protocol):
+    """Marks an engine whose running requests can keep their KV cache through a commit."""
+
+    async def commit_keeping(self, version: int, timeout_s: float) -> None:
+        """Does what `commit` does, but leaves running requests their cache. No other request may ever use it."""
 
 
 @runtime_checkable

@@ -23,6 +23,7 @@ Seconds = Annotated[float, Field(gt=0, le=1e6)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Average = Literal["sequences", "tokens", "constant", "sum"]
+InFlight = Literal["recompute", "keep"]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], Field(min_length=1)]
 # Environment variables may hold secrets, so no dump or repr of a config has them.
@@ -296,6 +297,9 @@ class RefitConfig(Section):
     """Chooses [when new weights travel](refit.md#modes). `staged` fetches them while the engines generate, into extra
     memory. `streamed` needs little memory, and pauses generation for the whole transfer. `auto` stages if there is
     room."""
+    in_flight: InFlight = "recompute"
+    """Chooses what a refit does to the KV cache of [running requests](refit.md#requests-in-flight). `recompute` fills
+    it again with the new weights. `keep` lets them go on with it, which loses far less generation time."""
     delta: Literal["auto", "on", "off"] = "auto"
     """Chooses whether a refit sends [only the weights that changed](refit.md#deltas) (`on`), all weights (`off`), or
     whichever is faster (`auto`)."""

@@ -205,6 +205,15 @@ class Deployment:
                 info = await engine.info()
         except TimeoutError:
             raise UnreachableError(f"{name} ({endpoint.url}) does not answer (cluster.patience_s)") from None
+        refit = config.refit
         return Replica(
-            name, endpoint.url, engine, info, config.refit.timeout_s, process, endpoint, settings.max_sequences
+            name,
+            endpoint.url,
+            engine,
+            info,
+            refit.timeout_s,
+            process,
+            endpoint,
+            settings.max_sequences,
+            refit.in_flight,
         )

@@ -9,9 +9,9 @@ from typing import Self
 
 import aiohttp
 
-from pitstop.config.schema import EngineConfig
+from pitstop.config.schema import EngineConfig, InFlight
 from pitstop.errors import WorkerError
-from pitstop.protocols import Engine, EngineInfo, Process
+from pitstop.protocols import Engine, EngineInfo, KeepsCache, Process
 from pitstop.refit import TornError
 from pitstop.refit.publisher.server import stage_replica, verify_replica
 from pitstop.rpc import Client
@@ -68,6 +68,7 @@ class Replica:
     process: Process | None = None  # if this run started it
     endpoint: Endpoint | None = None  # for rollout workers
     max_sequences: int = EngineConfig().max_sequences
+    in_flight: InFlight = "recompute"  # what its refits do to the KV cache of running requests
     load: int = 0  # the episodes that are routed to it
     latest: RefitStats | None = None  # of its last refit
     _address: str = ""
@@ -91,7 +92,7 @@ class Replica:
         await self._restore()
         staged = await stage_replica(self._address, self.name, self.info.ranks, version, self.timeout_s)
         ready = time.perf_counter()
-        await self._blocking(self.engine.commit(version, self.timeout_s))
+        await self._blocking(self._commit(version))
         committed = time.perf_counter()
         await self._verify(version)
         moved = staged.bytes, staged.relayed, staged.transport, staged.mode
@@ -102,6 +103,13 @@ class Replica:
     def blocked(self) -> bool:
         """Says whether it is in a call that keeps it from answering others, and that has its own deadline."""
         return self._blocking_call.locked()
+
+    async def _commit(self, version: int) -> None:
+        if self.in_flight == "recompute":
+            return await self.engine.commit(version, self.timeout_s)
+        if not isinstance(self.engine, KeepsCache):
+            raise WorkerError(f'{self.name} cannot keep the KV cache of running requests; use in_flight = "recompute"')
+        return await self.engine.commit_keeping(version, self.timeout_s)
 
     async def _verify(self, version: int) -> None:
         """The version arrived whole, so wrong weights are this replica's fault, and not the trainer's."""
