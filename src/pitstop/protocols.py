@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import force_setattr
 from pydantic import BaseModel
 
-from pitstop.config.schema import Config, EngineConfig, RolloutConfig, TrainerConfig
+from pitstop.config.schema import Config, EngineConfig, Quantization, RolloutConfig, TrainerConfig
 from pitstop.rpc import Client
 from pitstop.trajectory import Example, Sample, token_array
 
@@ -97,6 +97,7 @@ class EngineInfo(msgspec.Struct, frozen=True):
     ranks: int
     dtype: str
     config: str | None = None  # the JSON of the model config that it started with, if it can say
+    quantization: str | None = None  # "fp8" if it takes the weights of a publisher with that quantization
 
 
 class EngineStatus(EngineInfo, frozen=True):
@@ -110,6 +111,7 @@ class EngineSpec(BaseModel):
 
     model: str
     dtype: str
+    quantization: Quantization | None = None  # with one, it loads no weights, and has none until its first commit
     tp: int = 1
     gpus: list[int] = []  # consecutive; none means the CPU
     gpu_share: float = 1.0  # the part of each GPU that is this replica's to use

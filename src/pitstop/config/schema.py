@@ -18,12 +18,14 @@ from pydantic import (
     PositiveInt,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 
 Seconds = Annotated[float, Field(gt=0, le=1e6)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Average = Literal["sequences", "tokens", "constant", "sum"]
 InFlight = Literal["recompute", "keep"]
+Quantization = Literal["fp8"]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], Field(min_length=1)]
 # Environment variables may hold secrets, so no dump or repr of a config has them.
@@ -260,6 +262,9 @@ class EngineConfig(Section):
     """Sets how many inference servers to start. Each has a whole copy of the model."""
     tp: PositiveInt = 1
     """Sets the tensor-parallel size of each inference server: how many ranks share its copy of the model."""
+    quantization: Quantization | None = None
+    """Makes vLLM or SGLang generate in [FP8](precision.md#fp8). The trainer keeps its precision, and quantises the
+    weights as it publishes them."""
     python: Name | None = None
     """Names the Python interpreter that runs the inference servers. Its environment needs Pitstop installed. Default:
     the one that runs `pitstop`."""
@@ -285,6 +290,7 @@ class TeacherConfig(EngineConfig):
     model: Name | None = None
     """Names the teacher for [distillation](algorithms.md#distillation), as a hub name or a folder. It must have the
     student's tokenizer. The weights of its servers are never changed."""
+    quantization: SkipJsonSchema[Quantization | None] = None  # refused, since only a refit quantises
 
 
 class RefitConfig(Section):

@@ -173,6 +173,7 @@ class Deployment:
             spec = EngineSpec(
                 model=self.folders[settings.model if teaches else config.model],
                 dtype=config.dtype,
+                quantization=settings.quantization,
                 tp=settings.tp,
                 gpus=assignments[node].gpus,
                 gpu_share=self.plan.memory.share(section, assignments[node]) if self.plan.memory else 1.0,

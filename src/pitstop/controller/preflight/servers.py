@@ -58,6 +58,8 @@ def checked_teacher(config: Config, student: ModelInfo) -> tuple[type[Engine] | 
     """Checks the teacher, if there is one, and returns its engine and the most tokens that it takes."""
     if not (name := config.teacher.model):
         return None, None
+    if config.teacher.quantization:
+        raise InputError("only a refit quantises weights, and a teacher has none; remove teacher.quantization")
     engine = find_backend("engine", config.teacher.backend)
     host_for(config.teacher.urls, "teacher.urls")
     if {url.rstrip("/") for url in config.teacher.urls} & {url.rstrip("/") for url in config.engine.urls}:
