@@ -106,12 +106,25 @@ class EngineStatus(EngineInfo, frozen=True):
     progress: int = 0  # see ReportsProgress
 
 
+class LoraSpec(BaseModel):
+    """Describes a LoRA adapter. A layer's factors are published as `LAYER.lora_A.weight` and `LAYER.lora_B.weight`."""
+
+    rank: int
+    scale: float  # of the factors' product
+    layers: dict[str, tuple[int, int]]  # each one's outputs and inputs, by its name in the transformers model
+
+    @property
+    def parameters(self) -> int:
+        return self.rank * sum(map(sum, self.layers.values()))
+
+
 class EngineSpec(BaseModel):
     """Holds the arguments with which an engine's server module is started."""
 
     model: str
     dtype: str
     quantization: Quantization | None = None  # with one, it loads no weights, and has none until its first commit
+    lora: LoraSpec | None = None  # with one, it keeps the weights that it loads, and refits write only this adapter
     tp: int = 1
     gpus: list[int] = []  # consecutive; none means the CPU
     gpu_share: float = 1.0  # the part of each GPU that is this replica's to use
@@ -215,6 +228,24 @@ class ChecksColocation(Protocol):
     @staticmethod
     def check_colocated(config: EngineConfig) -> None:
         """Raises InputError for those settings. It is called only for engines that take turns with a trainer."""
+
+
+@runtime_checkable
+class ServesAdapters(Protocol):
+    """Marks an engine that can be started with `EngineSpec.lora`. Any other gets merged weights."""
+
+    @staticmethod
+    def why_merged(config: EngineConfig, model_config: Any) -> str:
+        """Returns why it cannot serve an adapter for this model with these settings, or nothing if it can."""
+
+
+@runtime_checkable
+class PublishesAdapters(Protocol):
+    """Marks a trainer's backend that publishes only its LoRA adapter if `refit.lora` is "adapter"."""
+
+    @staticmethod
+    def adapter_of(config: TrainerConfig, model_config: Any) -> LoraSpec | None:
+        """Describes the adapter that it would train, or returns None if it can tell only once the model is loaded."""
 
 
 class TrainerBackend(Protocol):

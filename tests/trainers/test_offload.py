@@ -42,3 +42,14 @@ def test_a_buffer_takes_its_own_size(device):
     copies.offload([tensor])
     copies.onload()
     assert psutil.Process().memory_info().rss - before < 1.3 * tensor.nbytes
+
+
+def test_a_frozen_tensor_goes_to_the_host_once():
+    frozen, trained, copies = torch.ones(4), torch.ones(4), HostCopies()
+    for _ in range(2):
+        copies.offload([frozen, trained], frozen=[frozen])
+        assert frozen.untyped_storage().nbytes() == 0
+        copies.onload()
+        frozen += 1  # which shows whether it is copied again
+        trained += 1
+    assert (frozen.tolist(), trained.tolist()) == ([2] * 4, [3] * 4)

@@ -306,6 +306,9 @@ class RefitConfig(Section):
     in_flight: InFlight = "recompute"
     """Chooses what a refit does to the KV cache of [running requests](refit.md#requests-in-flight). `recompute` fills
     it again with the new weights. `keep` lets them go on with it, which loses far less generation time."""
+    lora: Literal["auto", "adapter", "merged"] = "auto"
+    """Chooses what a refit sends of a [LoRA](trainer.md#how-the-engines-get-the-adapter) run: only the `adapter`, or
+    the whole model with the adapter `merged` in and rounded. `auto` sends the adapter wherever the engines take one."""
     delta: Literal["auto", "on", "off"] = "auto"
     """Chooses whether a refit sends [only the weights that changed](refit.md#deltas) (`on`), all weights (`off`), or
     whichever is faster (`auto`)."""

@@ -24,11 +24,19 @@ class HostCopies:
         self._away: dict[torch.UntypedStorage, tuple[int, torch.Tensor | None]] = {}
         self._buffers: weakref.WeakKeyDictionary[torch.UntypedStorage, np.ndarray] = weakref.WeakKeyDictionary()
 
-    def offload(self, tensors: Iterable[torch.Tensor], zeros: Iterable[torch.Tensor] = ()) -> None:
-        """Copies `tensors` to the host and frees their storage. `zeros` hold only zeros, and are freed with no copy."""
+    def offload(
+        self, tensors: Iterable[torch.Tensor], zeros: Iterable[torch.Tensor] = (), frozen: Iterable[torch.Tensor] = ()
+    ) -> None:
+        """Copies `tensors` to the host and frees their storage. `zeros` hold only zeros, and are freed with no copy.
+
+        Those that are also among the `frozen` never change, and are copied only the first time.
+        """
         leaving: dict[torch.UntypedStorage, tuple[int, torch.Tensor | None]] = {
             storage: (storage.nbytes(), None) for storage in (tensor.untyped_storage() for tensor in zeros)
         }
+        for storage in (tensor.untyped_storage() for tensor in frozen):
+            if storage in self._buffers and storage.nbytes():
+                leaving[storage] = storage.nbytes(), self._buffer_for(storage)
         for storage in (tensor.untyped_storage() for tensor in tensors):
             if storage not in leaving and storage.nbytes():
                 leaving[storage] = storage.nbytes(), self._buffer_for(storage).copy_(_bytes_of(storage))
