@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from pitstop.refit import transports
 from pitstop.refit.errors import RefitError
+from pitstop.refit.layout.blocks import SCALE_SUFFIX
 from pitstop.refit.layout.buckets import ALIGNMENT, aligned
 from pitstop.refit.model.inventory import Weights
 from pitstop.refit.net import messages
@@ -20,6 +21,7 @@ from pitstop.refit.net.channel import Address
 from pitstop.refit.net.hosts import LOOPBACK, host_id, is_loopback
 from pitstop.refit.net.server import MessageServer, listen
 from pitstop.refit.ops import memory
+from pitstop.refit.publisher.quantised import QuantisedModel
 from pitstop.refit.publisher.server import PublisherServer
 from pitstop.refit.publisher.source import PublishedModel
 from pitstop.refit.publisher.store import SnapshotStore
@@ -38,6 +40,8 @@ class Publisher:
         mode: `staged` takes snapshots. `streamed` takes none, and the model must not change until the receivers
             have committed. `auto` streams where there is no room. Attributes of these two names say what is in use.
         dtype: What floating-point tensors are cast to, except a module's buffers. By default nothing is cast.
+        quantization: `fp8` publishes the decoder's projections in FP8, with a scale for each block of 128 x 128. All
+            ranks must then call `publish` together.
         bucket_mb: The largest size, in MiB, of the units that are fetched and verified.
         delta: `on` sends only what has changed, at the cost of a second snapshot. `auto` does where that saves time.
         relay: Whether receivers that copy pass on what they have to each other.
@@ -55,6 +59,7 @@ class Publisher:
         *,
         mode: str = "staged",
         dtype: torch.dtype | None = None,
+        quantization: str | None = None,
         bucket_mb: float = 256,
         delta: Literal["auto", "on", "off"] = "auto",
         relay: bool = True,
@@ -65,7 +70,11 @@ class Publisher:
         spare: Collection[str] = (),
     ) -> None:
         check_options(mode, bucket_mb, delta, keep)
-        self._source = source = PublishedModel(model, dtype)
+        if quantization not in (None, "fp8"):
+            raise RefitError(f"quantization must be 'fp8' or None, not {quantization!r}")
+        plain = PublishedModel(model, dtype)
+        self._source = source = QuantisedModel(plain, dtype, group) if quantization else plain
+        spare = {*spare, *(name + SCALE_SUFFIX for name in spare)}
         on_gpu = source.device.type == "cuda"
         self.version, self._published = 0, False
         self._publishing = threading.Lock()  # a receiver can have a version before `publish` has counted it
@@ -97,7 +106,7 @@ class Publisher:
                 held=source.held,
                 aliases=source.aliases,
             )
-            self._store = SnapshotStore(backend, offer, source.device, source.frozen)
+            self._store = SnapshotStore(backend, offer, source.device, source.frozen, source.copies)
             stack.callback(MessageServer(listener, address.token, PublisherServer(offer, self._store, spare)).close)
             self._resources = stack.pop_all()
 
@@ -156,7 +165,7 @@ def _gather_addresses(
     return rank, Address(tokens[0], endpoints), any(gpus)
 
 
-def _has_room(nbytes: int, source: PublishedModel, transport: transports.Transport) -> bool:
+def _has_room(nbytes: int, source: PublishedModel | QuantisedModel, transport: transports.Transport) -> bool:
     """Says whether a snapshot fits beside the gradients and two Adam moments, which a trainer allocates later."""
     home = torch.device("cpu") if transport.in_host_memory else source.device
     to_come = 3 * source.changing_bytes if home == source.device else 0

@@ -8,8 +8,8 @@ import torch
 from pitstop.refit.layout.buckets import SnapshotLayout, restamp
 from pitstop.refit.layout.shards import Shard, Shards, unpack
 from pitstop.refit.ops import threads
-from pitstop.refit.ops.copies import Copies
 from pitstop.refit.ops.digest import digest, digester, method_for
+from pitstop.refit.publisher.source import Copier, Prepared
 from pitstop.refit.transports import Region, Transport
 
 
@@ -25,7 +25,7 @@ class Snapshot:
     stamp: int = 0
     digests: list[int] = field(default_factory=list)
     _source: Shards | None = None
-    _copies: list[Copies] = field(default_factory=list)
+    _copies: list[Prepared] = field(default_factory=list)
     _digester: Callable[[], list[int]] = list
     _count: int = 0  # of the buckets that `_copies` and `_digester` cover
 
@@ -33,11 +33,11 @@ class Snapshot:
     def shards(self) -> list[Shard]:
         return [shard for pieces in self.pieces for shard in pieces]
 
-    def write(self, source: Shards, source_device: torch.device) -> None:
+    def write(self, source: Shards, source_device: torch.device, copier: Copier) -> None:
         """Copies and digests the source. After the first time, it writes only the buckets that can change."""
         device, count = self.region.data.device, self.layout.changing if self.digests else len(self.contents)
         if source is not self._source or count != self._count:
-            self._prepare(source, count)
+            self._prepare(source, count, copier)
         self.stamp = restamp(self.region.data)
         if device.type == "cpu":
             written = threads.spread(self._write_bucket, range(count), source_device)
@@ -50,13 +50,13 @@ class Snapshot:
         """Drops the prepared copies, which would keep alive a source that owns its memory."""
         self._source, self._copies = None, []
 
-    def _prepare(self, source: Shards, count: int) -> None:
+    def _prepare(self, source: Shards, count: int, copier: Copier) -> None:
         device, parts = self.region.data.device, self.pieces[:count]
         if device.type != "cpu":
             parts = [[shard for pieces in parts for shard in pieces]]
             if count != self._count:
                 self._digester = digester(self.contents[:count], method_for(device))
-        self._copies, self._source, self._count = [Copies(part, source) for part in parts], source, count
+        self._copies, self._source, self._count = [copier(part, source) for part in parts], source, count
 
     def _write_bucket(self, index: int) -> int:
         """Copies a bucket, and hashes it while it is still in the cache."""

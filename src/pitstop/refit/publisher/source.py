@@ -1,16 +1,28 @@
 """Reads the shards of the model that a publisher publishes."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from operator import attrgetter
+from typing import Protocol
 
 import torch
 
 from pitstop.refit.errors import RefitError, listing
+from pitstop.refit.layout.blocks import SCALE_SUFFIX
 from pitstop.refit.layout.boxes import Box, Held
 from pitstop.refit.layout.shards import Shard, Shards, by_name, dtype_name
 from pitstop.refit.model.inventory import Inventory, StateDictView, Weights
+from pitstop.refit.ops.copies import Copies
+
+
+class Prepared(Protocol):
+    """Describes copies that have been worked out, and can be made many times."""
+
+    def run(self) -> None: ...
+
+
+Copier = Callable[[Iterable[Shard], Shards], Prepared]  # takes destinations, and the sources to fill them from
 
 
 class PublishedModel:
@@ -18,6 +30,8 @@ class PublishedModel:
 
     It keeps no tensor of the model alive, so that a trainer that offloads does free its memory.
     """
+
+    copies: Copier = Copies
 
     def __init__(self, model: Weights, dtype: torch.dtype | None) -> None:
         self._state_dict, self._dtype = StateDictView(model), dtype
@@ -77,7 +91,8 @@ class PublishedModel:
     def _describe(self, inventory: Inventory) -> list[Held]:
         held = []
         for name, box, data in inventory.shards:
-            cast = self._dtype if data.is_floating_point() and name not in inventory.buffers else None
+            quantised = name.endswith(SCALE_SUFFIX) or name + SCALE_SUFFIX in inventory.shapes
+            cast = self._dtype if data.is_floating_point() and name not in inventory.buffers and not quantised else None
             dtype = cast or data.dtype
             fixed = name in inventory.fixed
             held.append(Held(name, box, inventory.shapes[name], dtype_name(dtype), dtype.itemsize, fixed))

@@ -17,10 +17,10 @@ from pitstop.refit.layout.shards import Shards, by_name, unpack
 from pitstop.refit.net import messages
 from pitstop.refit.net.channel import Deadline
 from pitstop.refit.ops import memory
-from pitstop.refit.ops.copies import Copies
 from pitstop.refit.ops.digest import digest, method_for
 from pitstop.refit.publisher.deltas import DeltaCache
 from pitstop.refit.publisher.snapshots import Snapshot, SnapshotPool
+from pitstop.refit.publisher.source import Copier
 from pitstop.refit.transports import Region, Transport
 
 _MAX_WINDOWS = 2  # the second is allocated only when receivers stream at the same time
@@ -46,9 +46,14 @@ class SnapshotStore:
     """
 
     def __init__(
-        self, transport: Transport, offer: messages.Offer, device: torch.device, model: Callable[[], Shards]
+        self,
+        transport: Transport,
+        offer: messages.Offer,
+        device: torch.device,
+        model: Callable[[], Shards],
+        copier: Copier,
     ) -> None:
-        self._offer, self._device, self._model = offer, device, model
+        self._offer, self._device, self._model, self._copier = offer, device, model, copier
         self._subscriptions = Subscriptions(offer.held, _snapshot_bucket_bytes(offer))
         self._snapshots = SnapshotPool(transport, device)
         self._windows = WindowPool(transport, device, offer.bucket_bytes)
@@ -132,7 +137,7 @@ class SnapshotStore:
                 self._expire()
             lease = self._lease_of(receiver)
             lease.shards = lease.shards or (by_name(lease.snapshot.shards) if lease.snapshot else self._model())
-            return self._windows.fill(receiver, request.bucket, lease.shards)
+            return self._windows.fill(receiver, request.bucket, lease.shards, self._copier)
 
     def release_window(self, receiver: Hashable) -> None:
         with self._changed:
@@ -202,7 +207,7 @@ class SnapshotStore:
         layout, offer = self._subscriptions.layout(), self._offer
         snapshot = self._snapshots.vacant(layout, self._subscriptions.layout_id, self._busy())
         snapshot.layout = layout
-        snapshot.write(shards, self._device)
+        snapshot.write(shards, self._device, self._copier)
         snapshot.region.seal(
             lambda: Manifest(
                 version=version,
@@ -251,14 +256,14 @@ class WindowPool:
     def vacant(self) -> bool:
         return len(self.lent) < _MAX_WINDOWS
 
-    def fill(self, receiver: Hashable, bucket: Bucket, shards: Shards) -> messages.Filled:
+    def fill(self, receiver: Hashable, bucket: Bucket, shards: Shards, copier: Copier) -> messages.Filled:
         if not 0 < bucket.nbytes <= self._bucket_bytes:
             raise RefitError(f"a bucket of {bucket.nbytes} bytes does not fit a window of {self._bucket_bytes}")
         if len(self.lent) == len(self.all):
             self.all.append(self._transport.allocate(HEADER_BYTES + self._bucket_bytes, self._device))
         self.lent[receiver] = window = next(window for window in self.all if window not in self.lent.values())
         stamp, data = restamp(window.data), window.data.narrow(0, HEADER_BYTES, bucket.nbytes)
-        Copies(unpack([bucket], [data]), shards).run()
+        copier(unpack([bucket], [data]), shards).run()
         method = method_for(data.device)
         return messages.Filled(
             window.handle, stamp, [other.handle for other in self.all], method, [digest(data, method)]
