@@ -205,6 +205,7 @@ class TrainerWorker:
         roles = [role for role in roles_of(config) if not (role == "reference" and config.trainer.lora_rank)]
         built = {role: learner(spec, self._device, role) for role in roles}
         options = config.refit.model_dump(exclude={"in_flight", "lora", "timeout_s"})
+        options["quantization"] = config.engine.quantization
         options["folder"] = config.refit.folder or Path(config.out, "published")
         return built, Publisher(built["policy"].weights, dtype=getattr(torch, config.dtype), host=spec.host, **options)
 

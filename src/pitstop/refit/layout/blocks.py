@@ -50,5 +50,11 @@ def splits_a_block(box: Box, shape: Sequence[int]) -> bool:
     return any(start % BLOCK or (stop % BLOCK and stop < length) for start, stop, length in edges)
 
 
+def stranded_scales(unused: Sequence[str]) -> list[str]:
+    """Returns the scales among a receiver's unused tensors whose weights it takes, and so would misread."""
+    names = set(unused)
+    return [name for name in unused if name.removesuffix(SCALE_SUFFIX) not in names]
+
+
 def _rounded_up(indices: Sequence[int]) -> tuple[int, ...]:
     return tuple(-(-index // BLOCK) for index in indices)

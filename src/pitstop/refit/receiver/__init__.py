@@ -10,6 +10,7 @@ from torch import nn
 
 from pitstop.refit import transports
 from pitstop.refit.errors import RefitError, TornError, listing
+from pitstop.refit.layout.blocks import stranded_scales
 from pitstop.refit.layout.plan import plan
 from pitstop.refit.model.inventory import Weights
 from pitstop.refit.model.load_plan import Catalog, Destination, NamedDestination
@@ -69,8 +70,8 @@ class Receiver:
         catalog = Catalog.of(offers)
         self._target = Target(destination, catalog)
         self.unused = self._target.load_plan.unused(catalog)
-        if self.unused and not partial:
-            raise RefitError(f"this model has no place for the publisher's {listing(self.unused)}")
+        if refused := stranded_scales(self.unused) if partial else self.unused:
+            raise RefitError(f"this model has no place for the publisher's {listing(refused)}")
         wanted = plan([offer.held for offer in offers], self._target.load_plan.needs(catalog))
 
         offer = offers[0]
