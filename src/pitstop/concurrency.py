@@ -61,7 +61,7 @@ def event_loop() -> AbstractContextManager[RunSync]:
         asyncio.get_running_loop()
     except RuntimeError:
         return _here()
-    return _on_a_thread()
+    return event_loop_on_a_thread()
 
 
 @contextmanager
@@ -71,7 +71,8 @@ def _here() -> Iterator[RunSync]:
 
 
 @contextmanager
-def _on_a_thread() -> Iterator[RunSync]:
+def event_loop_on_a_thread() -> Iterator[RunSync]:
+    """Gives a function that runs coroutines on another thread's event loop, whatever this one is running."""
     runner, interrupted = asyncio.Runner(), asyncio.Event()
 
     def run(coroutine: Coroutine) -> Any:
@@ -81,6 +82,7 @@ def _on_a_thread() -> Iterator[RunSync]:
         except KeyboardInterrupt:
             loop.call_soon_threadsafe(interrupted.set)
             wait([outcome])  # for the workers to be stopped
+            loop.call_soon_threadsafe(interrupted.clear)  # before the next call's first step
             raise
 
     with ThreadPoolExecutor(1) as thread:

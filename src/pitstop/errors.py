@@ -1,6 +1,7 @@
 """Errors that are shown to the user as a message, without a traceback."""
 
 from signal import Signals
+from typing import Any
 
 
 class PitstopError(Exception):
@@ -25,6 +26,17 @@ class UnreachableError(WorkerError):
 
 class NoRouteError(WorkerError):
     """A server answered, but lacks the route: it is another engine, or another version."""
+
+
+class ServersError(WorkerError):
+    """Some servers could not be refitted. `failures` says why and `refitted` describes the others, both by URL."""
+
+    def __init__(self, summary: str, failures: dict[str, str], refitted: dict[str, Any]) -> None:
+        super().__init__(summary, failures, refitted)
+        self.failures, self.refitted = failures, refitted
+
+    def __str__(self) -> str:
+        return "\n".join([f"{self.args[0]}:", *self.failures.values()])
 
 
 class TerminatedError(PitstopError):

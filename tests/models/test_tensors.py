@@ -7,8 +7,9 @@ from safetensors.torch import load_file, save_file
 
 from pitstop.errors import InputError
 from pitstop.models.huggingface import load_model
-from pitstop.models.tensors import check_fits, check_range, peaks_of, read_checkpoint, spare_tensors
+from pitstop.models.tensors import check_finite, check_fits, check_range, read_checkpoint, spare_tensors
 from pitstop.refit import Publisher, Receiver
+from pitstop.refit.ops.peaks import peaks_of
 from tests.support import sources
 from tests.support.models import random_model
 from tests.support.tensors import assert_same_bits, copy_of
@@ -103,15 +104,16 @@ def test_a_damaged_folder_is_named(tied, tmp_path, files, message):
 def test_one_value_that_is_not_finite_is_refused_by_name(dtype, value):
     bad = torch.ones(10_001)
     bad[5_000] = value
+    sound = [("good", torch.ones(3)), ("empty", torch.ones(0)), ("ids", torch.arange(3)), ("bad", torch.ones(2))]
     with pytest.raises(InputError, match="a NaN or an infinity in bad;"):
-        peaks_of({"good": torch.ones(3), "empty": torch.ones(0), "ids": torch.arange(3), "bad": bad.to(dtype)})
+        check_finite(peaks_of([*sound, ("bad", bad.to(dtype)), *sound]))
 
 
 @pytest.mark.parametrize(
     ("value", "fits", "overflows"), [(-7e4, "bfloat16", "float16"), (3.4e38, "float32", "bfloat16")]
 )
 def test_a_value_that_overflows_a_servers_dtype_is_refused_by_name(value, fits, overflows):
-    peaks = peaks_of({"small": torch.ones(2), "large": torch.tensor([1.0, value])})
+    peaks = peaks_of({"small": torch.ones(2), "large": torch.tensor([1.0, value])}.items())
     check_range(peaks, fits)
     with pytest.raises(InputError, match=f"^large would be infinite in its dtype, {overflows}"):
         check_range(peaks, overflows)

@@ -4,72 +4,67 @@ import asyncio
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from pitstop import rpc
+from pitstop.api.connect import Servers
 from pitstop.concurrency import together
-from pitstop.errors import InputError, WorkerError
+from pitstop.errors import InputError, ServersError, WorkerError
 from pitstop.fleet.discovery import distinct, replica_at
 from pitstop.fleet.replica import Replica
 from pitstop.launch.addresses import host_for
 from pitstop.launch.auth import user_token
 from pitstop.models.huggingface import download_model
-from pitstop.models.same_model import check_same_model
-from pitstop.models.tensors import check_range, peaks_of, read_checkpoint, spare_tensors
+from pitstop.models.tensors import read_checkpoint, spare_tensors
 from pitstop.refit import Publisher, RefitError, transports
 from pitstop.refit.net.hosts import is_loopback
-
-Check = Callable[[Replica], None]  # raises if the checkpoint is not for that server
 
 
 def push(checkpoint: str, urls: Sequence[str], transport: str, timeout_s: float) -> None:
     """Refits each server from `checkpoint`, an absolute path or a hub name. One that refuses holds back no other."""
     urls = distinct(urls)
     host = host_for(urls, "--to")
-    token = user_token(create=False)
+    token, failed = user_token(create=False), 0
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it unwinds as after Ctrl-C
     try:
         transport = transports.choose(transport, on_gpu=False, one_host=is_loopback(host))
-        tensors = read_checkpoint(checkpoint)
-        folder, peaks = download_model(checkpoint), peaks_of(tensors)
-        spare = spare_tensors(Path(folder), tensors)
-
-        def check(replica: Replica) -> None:
-            check_same_model(replica.info, folder, "it")
-            check_range(peaks, replica.info.dtype)
-
-        with Publisher(tensors, transport, host=host, spare=spare) as publisher:
-            asyncio.run(_push(publisher, check, urls, token, timeout_s))
+        tensors, folder = read_checkpoint(checkpoint), download_model(checkpoint)
+        spare, replicas = spare_tensors(Path(folder), tensors), asyncio.run(_found(urls, token, timeout_s))
+        version = time.time_ns() // 10**6  # no record of earlier pushes is needed to exceed them
+        for quantization in dict.fromkeys(replica.info.quantization for replica in replicas):
+            alike = [replica.url for replica in replicas if replica.info.quantization == quantization]
+            with (
+                Publisher(tensors, transport, quantization=quantization, host=host, spare=spare) as publisher,
+                Servers(alike, publisher, token, folder, "recompute", timeout_s) as servers,
+            ):
+                failed += _refit(servers, publisher.publish(version))
     except RefitError as error:
         raise InputError(str(error)) from None
-    except asyncio.CancelledError:
-        raise KeyboardInterrupt from None
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    if failed:
+        raise WorkerError(f"{failed} of {len(urls)} servers did not take the checkpoint")
 
 
-async def _push(publisher: Publisher, check: Check, urls: Sequence[str], token: str, timeout_s: float) -> None:
-    if task := asyncio.current_task():  # so that it unwinds as after Ctrl-C
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+async def _found(urls: Sequence[str], token: str, timeout_s: float) -> list[Replica]:
+    """Raises unless every URL is a server's, so that a mistyped one changes none."""
     async with rpc.session() as session:
-        replicas = await together(replica_at(session, url, token, timeout_s) for url in urls)
-        version = publisher.publish(time.time_ns() // 10**6)  # no record of earlier pushes is needed to exceed them
-        taken = await together(_refit(replica, check, publisher.address, version) for replica in replicas)
-    if not all(taken):
-        raise WorkerError(f"{taken.count(False)} of {len(taken)} servers did not take the checkpoint")
+        return await together(replica_at(session, url, token, timeout_s) for url in urls)
 
 
-async def _refit(replica: Replica, check: Check, address: str, version: int) -> bool:
+def _refit(servers: Servers, version: int) -> int:
+    """Prints a line for each server, and returns how many failed."""
     try:
-        check(replica)
-        began = time.perf_counter()
-        await replica.attach(address)
-        attach_s = time.perf_counter() - began
-        refit = await replica.refit(version)
-    except (InputError, WorkerError, RefitError) as error:
-        print(f"{replica.name}: failed: {error}", file=sys.stderr, flush=True)
-        return False
-    print(
-        f"{replica.name}: version {version}, {refit.bytes:,} bytes over {refit.transport}, "
-        f"stalled {refit.stall_s * 1e3:,.0f} ms to write and {attach_s * 1e3:,.0f} ms to attach",
-        flush=True,
-    )
-    return True
+        refitted, failures = servers.refit(version).servers, {}
+    except ServersError as error:
+        refitted, failures = error.refitted, error.failures
+    for failure in failures.values():
+        print(failure, file=sys.stderr, flush=True)
+    for refit in refitted.values():
+        print(
+            f"{refit.name}: version {version}, {refit.bytes:,} bytes over {refit.transport}, "
+            f"stalled {refit.stall_s * 1e3:,.0f} ms to write and {refit.attach_s * 1e3:,.0f} ms to attach",
+            flush=True,
+        )
+    return len(failures)

@@ -19,7 +19,7 @@ def token_file() -> Path | None:
 
 def user_token(create: bool) -> str:
     if (path := token_file()) is None:
-        return _checked(os.environ[TOKEN_VARIABLE], TOKEN_VARIABLE)
+        return checked_token(os.environ[TOKEN_VARIABLE], TOKEN_VARIABLE)
     if not path.exists():
         if not create:
             raise InputError(f"set {TOKEN_VARIABLE} to the servers' token; `pitstop serve` has left none in {path}")
@@ -30,10 +30,10 @@ def user_token(create: bool) -> str:
             os.link(draft.name, path)
     if path.stat().st_mode & 0o077:
         raise InputError(f"other users have access to {path}; delete it, or run chmod 600 on it")
-    return _checked(path.read_text(errors="replace").strip(), str(path))
+    return checked_token(path.read_text(errors="replace").strip(), str(path))
 
 
-def _checked(token: str, source: str) -> str:
+def checked_token(token: str, source: str) -> str:
     if not (token and all("!" <= character <= "~" for character in token)):
         raise InputError(f"{source} must hold a token of printable ASCII characters, without spaces")
     return token

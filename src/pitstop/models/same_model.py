@@ -8,7 +8,7 @@ import json
 import re
 from typing import Any
 
-from pitstop.errors import WorkerError
+from pitstop.errors import InputError, WorkerError
 from pitstop.protocols import EngineInfo
 
 # These say nothing of the logits of a model in eval mode. Any other setting counts, so a new one is not missed.
@@ -28,19 +28,34 @@ _SCALED_BY_CONTEXT = ("dynamic", "yarn", "longrope")
 
 def check_same_model(info: EngineInfo, folder: str, server: str) -> None:
     """Raises if the config in `folder` is not the server's. An engine that does not give its config passes."""
+    if info.config is not None:
+        check_same_config(info, config_of(folder), server)
+
+
+def config_of(model: str) -> Any:
+    """Reads the transformers config of a folder or a hub name."""
+    import transformers
+
+    try:
+        return transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the config of {model}: {error!s:.200}") from None
+
+
+def check_same_config(info: EngineInfo, ours: Any, server: str) -> None:
+    """Does as `check_same_model` does, for a transformers config."""
     if info.config is None:
         return
     import transformers
 
-    ours = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     try:
         theirs = transformers.AutoConfig.for_model(**json.loads(info.config))
     except Exception as error:
         raise WorkerError(f"{server} has a config that transformers cannot read here: {error!s:.200}") from None
     if found := differences(ours, theirs):
         raise WorkerError(
-            f"{server} was started with another config than that of {folder}: {'; '.join(found[:6])}. "
-            "Only weights can be replaced, so start the server from this model"
+            f"{server} was started with another config than that of {ours.name_or_path or 'the model'}: "
+            f"{'; '.join(found[:6])}. Only weights can be replaced, so start the server from this model"
         )
 
 

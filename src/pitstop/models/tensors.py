@@ -13,6 +13,7 @@ from pitstop.models.huggingface import download_model, meta_model, weight_files
 from pitstop.models.storage import map_file, stored_tensors
 from pitstop.refit.errors import listing
 from pitstop.refit.model.huggingface import destinations, names_among
+from pitstop.refit.ops.peaks import peaks_of
 
 _ROTARY = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")  # older transformers saved these
 
@@ -47,12 +48,10 @@ def spare_tensors(folder: Path, names: Collection[str]) -> set[str]:
     return set(names) - destinations(_skeleton_of(folder), names).keys()
 
 
-def peaks_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, float]:
-    """Returns each tensor's largest magnitude. Raises if one has a NaN or an infinity, which would ruin a server."""
-    peaks = {name: _peak(tensor) for name, tensor in tensors.items() if tensor.is_floating_point() and tensor.numel()}
+def check_finite(peaks: Mapping[str, float]) -> None:
+    """Raises if a tensor, given by its largest magnitude, has a NaN or an infinity, which would ruin a server."""
     if bad := [name for name, peak in peaks.items() if not math.isfinite(peak)]:
-        raise InputError(f"the checkpoint has a NaN or an infinity in {listing(bad)}; no server was changed")
-    return peaks
+        raise InputError(f"there is a NaN or an infinity in {listing(bad)}; no server was changed")
 
 
 def check_range(peaks: Mapping[str, float], dtype: str) -> None:
@@ -61,9 +60,7 @@ def check_range(peaks: Mapping[str, float], dtype: str) -> None:
         return
     held = torch.tensor(list(peaks.values()), dtype=torch.float64).to(kind).isfinite()
     if bad := [name for name, fits in zip(peaks, held.tolist(), strict=True) if not fits]:
-        raise InputError(
-            f"{listing(bad)} would be infinite in its dtype, {dtype}: the checkpoint has a value of {peaks[bad[0]]:g}"
-        )
+        raise InputError(f"{listing(bad)} would be infinite in its dtype, {dtype}: it has a value of {peaks[bad[0]]:g}")
 
 
 def check_fits(folder: Path, dtype: str) -> None:
@@ -71,22 +68,14 @@ def check_fits(folder: Path, dtype: str) -> None:
     if dtype != "float16":
         return
     most = torch.finfo(torch.float16).max
-    peaks = {
-        name: _peak(tensor)
-        for name, tensor in stored_tensors(folder).items()
-        if tensor.dtype in (torch.bfloat16, torch.float32, torch.float64) and tensor.numel()
-    }
+    wide = (torch.bfloat16, torch.float32, torch.float64)
+    peaks = peaks_of((name, tensor) for name, tensor in stored_tensors(folder).items() if tensor.dtype in wide)
     large = {name for name, peak in peaks.items() if peak > most}
     if large and (loaded := sorted(large - spare_tensors(folder, peaks))):  # some store a mask of -1e9
         raise InputError(
             f"the model in {folder} does not fit float16, whose largest value is {most:g}: {listing(loaded)} would be "
             f"infinite, with a value of {peaks[loaded[0]]:g}. Use the dtype bfloat16 or float32"
         )
-
-
-def _peak(tensor: torch.Tensor) -> float:
-    least, most = torch.aminmax(tensor.float() if tensor.itemsize == 1 else tensor)  # both keep a NaN
-    return max(-least.item(), most.item())
 
 
 def _with_prefix(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

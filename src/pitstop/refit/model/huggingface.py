@@ -89,6 +89,11 @@ def names_among(model: object, names: Iterable[str]) -> dict[str, str]:
     return {key: name for name, (key, converted) in destinations(model, names).items() if not converted}
 
 
+def transformers_config(model: Any) -> Any:
+    """Returns a transformers model's config, or None for anything else."""
+    return getattr(model, "config", None) if _is_of_transformers(model) else None
+
+
 def _is_of_transformers(model: object) -> bool:
     return "transformers" in sys.modules and hasattr(model, "save_pretrained")
 

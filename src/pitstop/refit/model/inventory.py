@@ -59,7 +59,7 @@ class StateDictView:
         self._readable, self._fixed = readable, fixed
         if not isinstance(weights, nn.Module | Mapping | Sharded):
             raise RefitError(f"expected a module or a mapping from names to tensors, got {type(weights).__name__}")
-        self._weights = _unwrapped(weights)
+        self._weights = unwrapped(weights)
         self._addresses = Addresses(self._weights) if isinstance(self._weights, nn.Module) else None
 
     @functools.cached_property
@@ -141,10 +141,10 @@ class StateDictView:
         return found
 
 
-def _unwrapped(weights: Weights) -> Weights:
+def unwrapped(weights: Weights) -> Weights:
     """Returns the model inside torch.compile's and DDP's wrappers, which would each prefix its names."""
     inner = weights.module if isinstance(weights, DistributedDataParallel) else getattr(weights, "_orig_mod", None)
-    return weights if inner is None else _unwrapped(inner)
+    return weights if inner is None else unwrapped(inner)
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@
 A receiver says `Hello`, sends `Describe` and `Subscribe`, and then takes a `Lease` for each version. It fetches the
 version from a snapshot (`GetPatches`, `RouteRequest`, `Locate`, `Copied`) or streams it (`FillWindow`,
 `ReleaseWindow`), and ends with `DoneReading`. The messages from `RegisterWorker` on carry a controller's orders to
-engine ranks.
+engine ranks, and those from `GetPeaks` on go between a publisher's own ranks.
 """
 
 from __future__ import annotations
@@ -224,8 +224,29 @@ class OrderReplica(ControlMessage):
     action: Action
 
 
+class GetPeaks(ControlMessage):
+    """Asks a publisher rank for the largest magnitude in each tensor of a version, once it has published that."""
+
+    version: int
+    wait_s: float
+
+
+class Peaks(ControlMessage):
+    """Answers `GetPeaks` for the pieces that this rank holds."""
+
+    peaks: dict[str, float]
+
+
+class Note(ControlMessage):
+    """Tells a publisher rank what its first rank has done on behalf of all."""
+
+    subject: str
+    body: bytes
+
+
 DECODER: msgspec.msgpack.Decoder[ControlMessage] = msgspec.msgpack.Decoder(
     Hello | Done | Refused | Describe | Offer | Subscribe | Lease | Grant | Renew | DoneReading
     | GetPatches | Patches | Copied | RouteRequest | RouteReply | Locate | Located
     | FillWindow | Filled | ReleaseWindow | TransportRequest | RegisterWorker | Order | OrderResult | OrderReplica
+    | GetPeaks | Peaks | Note
 )  # fmt: skip

@@ -15,7 +15,8 @@ from pitstop.refit import transports
 from pitstop.refit.errors import RefitError
 from pitstop.refit.layout.blocks import SCALE_SUFFIX
 from pitstop.refit.layout.buckets import ALIGNMENT, aligned
-from pitstop.refit.model.inventory import Weights
+from pitstop.refit.model.huggingface import transformers_config
+from pitstop.refit.model.inventory import Weights, unwrapped
 from pitstop.refit.net import messages
 from pitstop.refit.net.channel import Address
 from pitstop.refit.net.hosts import LOOPBACK, host_id, is_loopback
@@ -76,13 +77,15 @@ class Publisher:
         self._source = source = QuantisedModel(plain, dtype, group) if quantization else plain
         spare = {*spare, *(name + SCALE_SUFFIX for name in spare)}
         on_gpu = source.device.type == "cuda"
-        self.version, self._published = 0, False
+        self.version, self.has_published = 0, False
+        self.names = list(dict.fromkeys(entry.name for entry in source.held))
+        self.config = transformers_config(unwrapped(model))
         self._publishing = threading.Lock()  # a receiver can have a version before `publish` has counted it
 
         with ExitStack() as stack:
             listener = stack.enter_context(listen(host))
             rank, address, on_gpu = _gather_addresses((host, listener.getsockname()[1]), on_gpu, group)
-            self.address = address.encode()
+            self.rank, self.address = rank, address.encode()
             self.transport = transports.choose(transport, on_gpu=on_gpu, one_host=is_loopback(host), mode=mode)
             settings = transports.Settings(host, os.fspath(folder) if folder else None, keep)
             backend = transports.find(self.transport)(settings)
@@ -107,7 +110,8 @@ class Publisher:
                 aliases=source.aliases,
             )
             self._store = SnapshotStore(backend, offer, source.device, source.frozen, source.copies)
-            stack.callback(MessageServer(listener, address.token, PublisherServer(offer, self._store, spare)).close)
+            self.server = PublisherServer(offer, self._store, spare)
+            stack.callback(MessageServer(listener, address.token, self.server).close)
             self._resources = stack.pop_all()
 
     def publish(self, version: int | None = None) -> int:
@@ -116,7 +120,7 @@ class Publisher:
         with self._publishing:
             if version is None:
                 version = self.version + 1
-            if version < self.version or (self._published and version == self.version):
+            if version < self.version or (self.has_published and version == self.version):
                 raise RefitError(f"versions must rise from 0: {version} cannot follow {self.version}")
             if self.mode == "streamed":
                 self._source.freeze()
@@ -124,7 +128,7 @@ class Publisher:
             else:
                 with self._source.shards() as shards:
                     self._store.put(version, shards)
-            self.version, self._published = version, True
+            self.version, self.has_published = version, True
         return version
 
     def close(self) -> None:

@@ -8,6 +8,7 @@ it generates.
 import asyncio
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -15,6 +16,7 @@ from contextlib import closing
 from pitstop.refit.errors import RefitError, TornError, listing
 from pitstop.refit.net import messages
 from pitstop.refit.net.channel import Address, Channel, Deadline
+from pitstop.refit.publisher.ranks import Inbox
 from pitstop.refit.publisher.relay_router import RelayRouter
 from pitstop.refit.publisher.store import SnapshotStore
 
@@ -23,8 +25,8 @@ class PublisherServer:
     """Hands each request to the snapshot store, the relay router or the stage coordinator."""
 
     def __init__(self, offer: messages.Offer, store: SnapshotStore, spare: Collection[str]) -> None:
-        self._offer, self._store = offer, store
-        self._coordinator, self._router = StageCoordinator(spare), RelayRouter()
+        self._offer, self._store, self.inbox = offer, store, Inbox()
+        self.coordinator, self._router = StageCoordinator(spare), RelayRouter()
 
     def answer(self, channel: Channel, request: messages.ControlMessage) -> messages.ControlMessage | None:
         match request:
@@ -55,10 +57,14 @@ class PublisherServer:
                 self._store.release(channel)
                 return None
             case messages.RegisterWorker():
-                self._coordinator.register(request, channel)
+                self.coordinator.register(request, channel)
                 return None
             case messages.OrderReplica():
-                return self._coordinator.dispatch(request)
+                return self.coordinator.dispatch(request)
+            case messages.GetPeaks(version, wait_s):
+                return messages.Peaks(self._store.peaks(version, wait_s))
+            case messages.Note():
+                self.inbox.put(request)
             case _:
                 raise RefitError(f"{type(request).__name__} is not a request")
         return messages.Done()
@@ -69,7 +75,7 @@ class PublisherServer:
 
     def close(self) -> None:
         self._store.close()
-        self._coordinator.close()
+        self.coordinator.close()
 
 
 class StageCoordinator:
@@ -90,6 +96,10 @@ class StageCoordinator:
             earlier.close()
         self._workers[worker.replica, worker.rank] = channel
         channel.send(messages.Done(), Deadline(5))
+
+    def replicas(self) -> Counter[str]:
+        """Counts the ranks of each replica that has attached."""
+        return Counter(replica for replica, _ in list(self._workers))
 
     def dispatch(self, request: messages.OrderReplica) -> messages.OrderResult:
         """Waits for all ranks to carry out the order. A failure is returned in the result, not raised."""

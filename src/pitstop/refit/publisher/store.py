@@ -13,11 +13,12 @@ from pitstop.refit.archive import Manifest
 from pitstop.refit.errors import RefitError
 from pitstop.refit.layout.boxes import Part
 from pitstop.refit.layout.buckets import HEADER_BYTES, Bucket, Subscriptions, restamp
-from pitstop.refit.layout.shards import Shards, by_name, unpack
+from pitstop.refit.layout.shards import Shards, by_name, dtype_named, unpack
 from pitstop.refit.net import messages
 from pitstop.refit.net.channel import Deadline
 from pitstop.refit.ops import memory
 from pitstop.refit.ops.digest import digest, method_for
+from pitstop.refit.ops.peaks import peaks_of
 from pitstop.refit.publisher.deltas import DeltaCache
 from pitstop.refit.publisher.snapshots import Snapshot, SnapshotPool
 from pitstop.refit.publisher.source import Copier
@@ -83,13 +84,9 @@ class SnapshotStore:
 
     def lease(self, receiver: Hashable, request: messages.Lease) -> messages.Grant:
         """Ends the receiver's last lease, waits for a version that is new enough, and leases it."""
-
-        def ready() -> bool:
-            return self._closed or (self._version is not None and self._version >= request.at_least)
-
         with self._changed:
             self.release(receiver)
-            if not self._changed.wait_for(ready, request.wait_s):
+            if not self._changed.wait_for(lambda: self._closed or self._offers(request.at_least), request.wait_s):
                 what = f"version {request.at_least} was not" if request.at_least else "nothing was"
                 raise RefitError(f"{what} published within {request.wait_s:.3g} s")
             if self._version is None:
@@ -98,6 +95,22 @@ class SnapshotStore:
             grant = messages.Grant(self._version, self._describe(mine, self._version, request.known_layout))
             self._leases[receiver] = _Lease(self._version, self._newest, Deadline(request.lease_s), mine)
             return grant
+
+    def peaks(self, version: int, wait_s: float) -> dict[str, float]:
+        """Waits for a version, and returns the largest magnitude in each of its tensors, as it is published."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self._offers(version), wait_s)
+            if self._version != version:
+                raise RefitError(
+                    f"it does not offer version {version} after {wait_s:.3g} s; every rank must publish it"
+                )
+            if self._newest:
+                return peaks_of((shard.name, shard.data) for shard in self._newest.shards)
+            peaks = peaks_of((name, shard.data) for name, shards in self._model().items() for shard in shards)
+        for entry in self._offer.held:
+            if entry.name in peaks and entry.itemsize > 1:  # a cast may overflow, but quantising does not
+                peaks[entry.name] = torch.tensor(peaks[entry.name], dtype=dtype_named(entry.dtype)).item()
+        return peaks
 
     def renew(self, receiver: Hashable, seconds: float) -> None:
         """Extends a lease. It does not wait for a snapshot that is being written: the receiver's engine is paused."""
@@ -176,6 +189,9 @@ class SnapshotStore:
             self._snapshots.keep([])
             self._windows.close()
             self._changed.notify_all()
+
+    def _offers(self, at_least: int) -> bool:
+        return self._version is not None and self._version >= at_least
 
     def _lease_of(self, receiver: Hashable) -> _Lease:
         lease = self._leases.get(receiver)
