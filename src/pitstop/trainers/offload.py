@@ -1,6 +1,5 @@
 """Keeps tensors' contents in host memory while their own storage is freed."""
 
-import mmap
 import weakref
 from collections.abc import Iterable
 
@@ -8,8 +7,8 @@ import numpy as np
 import torch
 
 from pitstop.errors import WorkerError
-
-_PORTABLE = 1  # cudaHostRegisterPortable: the memory counts as pinned for every GPU
+from pitstop.refit import RefitError
+from pitstop.refit.ops import driver, memory
 
 
 class HostCopies:
@@ -39,7 +38,10 @@ class HostCopies:
                 leaving[storage] = storage.nbytes(), self._buffer_for(storage)
         for storage in (tensor.untyped_storage() for tensor in tensors):
             if storage not in leaving and storage.nbytes():
-                leaving[storage] = storage.nbytes(), self._buffer_for(storage).copy_(_bytes_of(storage))
+                copy = self._buffer_for(storage).copy_(_bytes_of(storage), non_blocking=True)
+                leaving[storage] = storage.nbytes(), copy
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         self._away = leaving | self._away
         for storage in leaving:
             storage.resize_(0)
@@ -51,7 +53,7 @@ class HostCopies:
             if copy is None:
                 _bytes_of(storage).zero_()
             else:
-                _bytes_of(storage).copy_(copy)
+                _bytes_of(storage).copy_(copy, non_blocking=True)
 
     def view(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns the tensor's values, wherever they are now."""
@@ -63,23 +65,22 @@ class HostCopies:
     def _buffer_for(self, storage: torch.UntypedStorage) -> torch.Tensor:
         """Returns a new tensor each time. A publisher would take a second write to one for a change of the weights."""
         if len(self._buffers.get(storage, ())) != storage.nbytes():
-            self._buffers[storage] = _host_buffer(storage.nbytes(), pinned=storage.device.type == "cuda")
+            self._buffers[storage] = _host_buffer(storage.nbytes(), storage.device)
         return torch.from_numpy(self._buffers[storage])
 
 
-def _host_buffer(nbytes: int, pinned: bool) -> np.ndarray:
+def _host_buffer(nbytes: int, device: torch.device) -> np.ndarray:
     """Returns memory on pages of its own. torch's pinned allocator would round the size up to a power of two."""
-    buffer = np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), np.uint8)
-    if pinned:
-        runtime = torch.cuda.cudart()
-        if status := int(runtime.cudaHostRegister(buffer.ctypes.data, nbytes, _PORTABLE)):
-            raise WorkerError(
-                f"trainer.offload cannot pin {nbytes / 2**20:,.0f} MiB more of host memory (CUDA error {status}); "
-                "give the trainer more host memory, or set trainer.offload = false"
-            )
-        # It runs before the array lets go of its pages.
-        weakref.finalize(buffer, runtime.cudaHostUnregister, buffer.ctypes.data).atexit = False
-    return buffer
+    buffer = memory.zeros(nbytes, torch.device("cpu"))
+    try:
+        if device.type == "cuda":
+            driver.pin(buffer, device.index)
+    except RefitError as error:
+        raise WorkerError(
+            f"trainer.offload cannot pin {nbytes / 2**20:,.0f} MiB more of host memory ({error}); "
+            "give the trainer more host memory, or set trainer.offload = false"
+        ) from None
+    return buffer.numpy()
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:

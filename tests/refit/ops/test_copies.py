@@ -3,7 +3,7 @@ import torch
 
 from pitstop.refit.layout.boxes import Box
 from pitstop.refit.layout.shards import Shard, by_name
-from pitstop.refit.ops.copies import Copies
+from pitstop.refit.ops.copies import Copies, _copier
 from tests.support.tensors import bits
 
 
@@ -36,3 +36,21 @@ def test_batched_copies_give_torchs_bits_and_touch_nothing_else(device, source_d
             expected[cut] = source[cut]
         assert torch.equal(bits(target), bits(expected))
         source.neg_()
+
+
+def test_a_copy_between_gpus_without_peer_access_writes_the_target_only_from_its_own_gpu():
+    class OnGpu:  # few machines that run tests have two
+        is_cuda = True
+
+        def __init__(self, device):
+            self.device = device
+
+        def to(self, device):
+            return OnGpu(device)
+
+        def copy_(self, source):
+            writes.append((self.device, source.device))
+
+    writes, pair = [], (OnGpu("cuda:1"), OnGpu("cuda:0"))
+    _copier(*pair)([pair])()
+    assert writes == [("cuda:1", "cuda:1")]

@@ -54,6 +54,8 @@ class Copies:
 
 def _copier(to: torch.Tensor, of: torch.Tensor) -> Callable[[Batch], Callable[[], object]]:
     """Picks the fastest function that can copy between tensors like these."""
+    if to.is_cuda and of.is_cuda and to.device != of.device:
+        return _through_buffers
     if to.device != of.device or not (to.is_contiguous() and of.is_contiguous()):
         return _by_torch
     if to.is_cpu:
@@ -64,8 +66,17 @@ def _copier(to: torch.Tensor, of: torch.Tensor) -> Callable[[Batch], Callable[[]
 
 
 def _by_torch(batch: Batch) -> Callable[[], object]:
+    """Queues the copies, so that those over PCIe follow each other without a gap, and casts are made on the GPU."""
     targets, sources = zip(*batch, strict=True)
-    return functools.partial(torch._foreach_copy_, targets, sources)
+    return functools.partial(torch._foreach_copy_, targets, sources, non_blocking=True)
+
+
+def _through_buffers(batch: Batch) -> Callable[[], object]:
+    """Copies between two GPUs by way of plain memory on the target's.
+
+    torch would write from the source's GPU, and the memory of an engine that can sleep is closed to all but its own.
+    """
+    return lambda: [to.copy_(of.to(to.device)) for to, of in batch]
 
 
 def _by_kernel(batch: Batch) -> Callable[[], object]:

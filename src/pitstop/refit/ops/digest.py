@@ -1,8 +1,10 @@
 """Computes digests of buckets and tensors. They catch damage and torn reads, and are no defence against an attacker."""
 
 import functools
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Literal
 
 import torch
@@ -16,6 +18,7 @@ from pitstop.refit.ops.threads import THREADS, spread
 Method = Literal["xxh3", "mix"]
 _KEYS = (0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9, 0x14D049BB133111EB)  # odd, with bits that look random
 _STRETCH = 1 << 20  # words
+_one_upload = threading.Lock()  # so that threads do not each hold a bucket in GPU memory
 
 
 def method_for(device: torch.device) -> Method:
@@ -39,6 +42,8 @@ def digester(buckets: Sequence[torch.Tensor], method: Method) -> Callable[[], li
     """Returns a function that digests these buckets, which are on one device, all at once."""
     if not buckets or method == "xxh3":
         return lambda: spread(digest, buckets, buckets[0].device) if buckets else []
+    if buckets[0].is_pinned():
+        return lambda: [_digest_of_a_copy(bucket, bucket.dtype, method) for bucket in buckets]
     kernels = kernels_for(buckets[0].device)
     sums = kernels.MixedSums(buckets, _KEYS) if kernels else lambda: map(_mixed_sum, buckets)
     return lambda: [total % 2**64 for total in sums()]
@@ -91,9 +96,14 @@ def _in_place(tensors: Sequence[torch.Tensor], method: Method) -> Callable[[], l
 
 
 def _digest_of_a_copy(tensor: torch.Tensor, dtype: torch.dtype, method: Method) -> int:
-    device = "cpu" if method == "xxh3" else tensor.device
-    dense = _flat(torch.empty(tensor.shape, dtype=dtype, device=device).copy_(tensor.detach()))
-    return digest(F.pad(dense, (0, -len(dense) % 16)) if method == "mix" and len(dense) % 16 else dense, method)
+    """Digests a dense copy. For `mix`, that of pinned memory is made on the GPU, which is faster than the host."""
+    uploads = method == "mix" and tensor.is_pinned()
+    device = "cpu" if method == "xxh3" else "cuda" if uploads else tensor.device
+    with _one_upload if uploads else nullcontext():
+        dense = _flat(
+            torch.empty(tensor.shape, dtype=dtype, device=device).copy_(tensor.detach(), non_blocking=uploads)
+        )
+        return digest(F.pad(dense, (0, -len(dense) % 16)) if method == "mix" and len(dense) % 16 else dense, method)
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:

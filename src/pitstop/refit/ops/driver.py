@@ -1,4 +1,4 @@
-"""Allocates GPU memory from the CUDA driver, where torch's allocator would give memory that cannot be exported."""
+"""Allocates and pins memory through the CUDA driver, where torch's would be of the wrong kind or size."""
 
 import ctypes
 import functools
@@ -11,6 +11,7 @@ import torch
 from pitstop.refit.errors import RefitError
 
 _SLACK_BYTES = 256 << 20
+_PORTABLE = 1  # the memory counts as pinned for every GPU
 
 
 @functools.cache
@@ -33,17 +34,24 @@ def context(gpu: int) -> Iterator[None]:
         yield
 
 
-class Memory:
-    """Wraps device memory, and gives it back with the driver function `free` when the last tensor over it dies."""
+def tensor_at(pointer: ctypes.c_uint64, nbytes: int, gpu: int, free: str) -> torch.Tensor:
+    """Wraps memory that `gpu` can address, and calls the driver function `free` when the last tensor over it dies.
 
-    def __init__(self, pointer: ctypes.c_uint64, nbytes: int, gpu: int, free: str) -> None:
-        self.__cuda_array_interface__ = {
-            "shape": (nbytes,),
-            "typestr": "|u1",
-            "data": (pointer.value, False),
-            "version": 2,
-        }
-        weakref.finalize(self, _free, free, pointer, gpu).atexit = False
+    The tensor is on `gpu` even if the memory is a peer's, so that work on it runs there. torch's public constructors
+    would ask the driver where it lies.
+    """
+    device = torch.device("cuda", gpu)
+    storage = torch._C._construct_storage_from_data_pointer(pointer.value, device, nbytes)
+    weakref.finalize(storage, _free, free, pointer, gpu).atexit = False
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage, 0, (nbytes,), (1,))
+
+
+def pin(data: torch.Tensor, gpu: int) -> None:
+    """Pins host bytes, which must be on pages of their own, for as long as their storage lives."""
+    pointer = ctypes.c_uint64(data.data_ptr())
+    with context(gpu):
+        call("cuMemHostRegister_v2", pointer, ctypes.c_size_t(data.nbytes), _PORTABLE)
+    weakref.finalize(data.untyped_storage(), _free, "cuMemHostUnregister", pointer, gpu).atexit = False
 
 
 def _free(function: str, pointer: ctypes.c_uint64, gpu: int) -> None:
@@ -58,4 +66,4 @@ def zeros(nbytes: int, gpu: int) -> torch.Tensor:
         if torch.cuda.mem_get_info(gpu)[0] < nbytes + _SLACK_BYTES:
             torch.cuda.empty_cache()
         call("cuMemAlloc_v2", ctypes.byref(pointer), ctypes.c_size_t(nbytes))
-        return torch.as_tensor(Memory(pointer, nbytes, gpu, "cuMemFree_v2")).zero_()
+        return tensor_at(pointer, nbytes, gpu, "cuMemFree_v2").zero_()

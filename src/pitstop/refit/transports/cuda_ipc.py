@@ -2,9 +2,14 @@
 
 A region is a plain driver allocation, shared by its driver handle. torch's own handles are pickles, and they depend on
 its version and on how its allocator is set up.
+
+A receiver opens the handle in the context of its own GPU, whose kernels then pull the bytes. So it needs no context on
+the trainer's GPUs, and no other GPU touches its weights, which in an engine that can sleep only their own GPU may.
 """
 
 import ctypes
+import functools
+import logging
 import os
 import secrets
 import weakref
@@ -18,6 +23,7 @@ from pitstop.refit.ops import driver
 from pitstop.refit.transports import Region, Transport
 from pitstop.refit.transports.mapping import MappingReader
 
+log = logging.getLogger("pitstop.refit")
 _LAZY_PEER_ACCESS = 1
 _own: weakref.WeakValueDictionary[bytes, torch.Tensor] = weakref.WeakValueDictionary()
 
@@ -58,25 +64,30 @@ class _CudaIpcRegion(Region):
         _own.pop(self.handle, None)
 
 
-def _open(encoded: bytes) -> torch.Tensor:
+def _open(device: torch.device, encoded: bytes) -> torch.Tensor:
+    """Maps a region for `device` or, where that has no peer access to it, for the GPU that holds it."""
     handle = msgspec.msgpack.decode(encoded, type=_CudaIpcHandle)
     require_this_host(handle.host)
     if handle.pid == os.getpid():  # the driver does not open a process's own handles
         if encoded not in _own:
             raise RefitError("it has been closed")
         return _own[encoded]
-    gpu = next((gpu for gpu in range(torch.cuda.device_count()) if _uuid(gpu) == handle.gpu), None)
-    if gpu is None:
-        raise RefitError(f"this process cannot see its GPU, {handle.gpu}; use the shm or nixl transport")
-    pointer = ctypes.c_uint64()
+    owner = next((gpu for gpu in range(torch.cuda.device_count()) if _uuid(gpu) == handle.gpu), None)
+    if device.type == "cuda" and device.index != owner:
+        try:
+            return _open_on(device.index, handle)
+        except RefitError as error:
+            log.warning("%s cannot map the memory of GPU %s, so refits will be slower: %s", device, handle.gpu, error)
+    if owner is None:
+        raise RefitError(f"this process cannot see or reach its GPU, {handle.gpu}; use the shm or nixl transport")
+    return _open_on(owner, handle)
+
+
+def _open_on(gpu: int, handle: _CudaIpcHandle) -> torch.Tensor:
+    pointer, ipc = ctypes.c_uint64(), _DriverHandle.from_buffer_copy(handle.ipc)
     with driver.context(gpu):
-        driver.call(
-            "cuIpcOpenMemHandle_v2",
-            ctypes.byref(pointer),
-            _DriverHandle.from_buffer_copy(handle.ipc),
-            _LAZY_PEER_ACCESS,
-        )
-        return torch.as_tensor(driver.Memory(pointer, handle.nbytes, gpu, "cuIpcCloseMemHandle"))
+        driver.call("cuIpcOpenMemHandle_v2", ctypes.byref(pointer), ipc, _LAZY_PEER_ACCESS)
+    return driver.tensor_at(pointer, handle.nbytes, gpu, "cuIpcCloseMemHandle")
 
 
 class CudaIpc(Transport):
@@ -94,4 +105,4 @@ class CudaIpc(Transport):
             raise RefitError(f"no snapshot of {size} on the GPU ({error}); shm keeps it in host memory") from error
 
     def reader(self, device: torch.device) -> MappingReader:
-        return MappingReader(_open)
+        return MappingReader(functools.partial(_open, device))
