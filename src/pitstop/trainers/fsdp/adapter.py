@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from pitstop.config.schema import Config, TrainerConfig
 from pitstop.errors import InputError
 from pitstop.models.size import ModelSize
+from pitstop.protocols import LoraSpec
 from pitstop.trainers.footprint import Footprint
 
 
@@ -28,9 +29,13 @@ class Fsdp:
                 "each copy of the model takes the same number of ranks"
             )
         if config.lora_rank:
-            from pitstop.trainers.fsdp.lora_targets import check_targets
+            Fsdp.adapter_of(config, model_config)
 
-            check_targets(model_config, config.lora_targets)
+    @staticmethod
+    def adapter_of(config: TrainerConfig, model_config: Any) -> LoraSpec | None:
+        from pitstop.trainers.fsdp.lora_targets import adapter_of
+
+        return adapter_of(config, model_config)
 
     @staticmethod
     def why_padded(config: Config, size: ModelSize) -> str:

@@ -12,10 +12,14 @@ from pitstop.trainers.fsdp.lora_targets import find_targets
 def footprint(config: Config, size: ModelSize, padded_to: int) -> Footprint:
     settings, roles, itemsize = config.trainer, roles_of(config), getattr(torch, config.dtype).itemsize
     shards = settings.ranks // settings.dp_replicate
-    if settings.lora_rank:  # the base is also the reference, and each adapted weight has a merged copy
+    published = size.parameters
+    if settings.lora_rank:  # the base is also the reference
         adapted = [size.model.get_submodule(name).weight for name in find_targets(size.model, settings.lora_targets)]
         trained = settings.lora_rank * sum(sum(weight.shape) for weight in adapted)
-        frozen = size.parameters + sum(weight.numel() for weight in adapted)
+        if config.refit.lora == "adapter":
+            frozen, published = size.parameters, trained
+        else:  # each adapted weight has a merged copy
+            frozen = size.parameters + sum(weight.numel() for weight in adapted)
     else:
         trained, frozen = size.parameters, size.parameters if "reference" in roles else 0
     if "value" in roles:
@@ -31,7 +35,7 @@ def footprint(config: Config, size: ModelSize, padded_to: int) -> Footprint:
         optimizer=ADAM_BYTES * trained // shards,
         gradients=MASTER_BYTES * trained // shards + itemsize * gathered + unreduced,
         keeps_gradients=False,
-        snapshot=itemsize * size.parameters // shards,
+        snapshot=itemsize * published // shards,
         activations=activations_of(config, size, padded_to, least=last_reduction),
         data_ranks=settings.ranks,
     )

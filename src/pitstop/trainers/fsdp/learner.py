@@ -52,9 +52,6 @@ class FsdpLearner:
         self.place = Place(dist.get_rank())
         self._network: Any = Critic(model) if role == "value" else Policy(model)
         self._host = HostCopies()
-        if role == "policy":
-            self._model = self._lora.merged if self._lora else model  # what is published and saved
-            self.weights: Weights = StateDictView(self._model, self._host.view, self._lora.fixed if self._lora else ())
 
         mesh = _mesh(device, config.trainer.dp_replicate)
         # Inputs are left alone: rotary tables and the like come in the dtype the model wants.
@@ -70,6 +67,9 @@ class FsdpLearner:
         loader.fill(self._network, device)
         if self._lora:
             self._lora.follow_shards()
+        if role == "policy":
+            self._model = self._lora.plain if self._lora else model  # what is saved
+            self.weights: Weights = StateDictView(self._lora.published() if self._lora else model, self._host.view)
         self.packing: Packing = packing_for(config, device) if share_prefixes(model) else "padded"
         # After a pass that failed halfway, the network itself has gathered copies in place of some of these.
         self._masters = dict(self._network.named_parameters())
@@ -118,7 +118,7 @@ class FsdpLearner:
                 group["lr"] = lr
             self._optimizer.step()
             if self._lora:
-                self._lora.merge()
+                self._lora.follow_update()
         self._optimizer.zero_grad()
         return norm
 
@@ -134,8 +134,9 @@ class FsdpLearner:
 
     def offload(self) -> None:
         moments = [value for state in self._optimizer.state.values() for value in state.values() if value.ndim]
-        merged = self._lora.merged.parameters() if self._lora else ()
-        self._host.offload(map(local_tensor, [*self._masters.values(), *merged, *moments]))
+        merged = self._lora.merged_copies().values() if self._lora else ()
+        frozen = (local_tensor(master) for master in self._masters.values() if not master.requires_grad)
+        self._host.offload(map(local_tensor, [*self._masters.values(), *merged, *moments]), frozen=frozen)
 
     def onload(self) -> None:
         self._host.onload()
@@ -163,15 +164,15 @@ class FsdpLearner:
 
     def restored(self) -> None:
         if self._lora:
-            self._lora.merge()
+            self._lora.follow_update()
 
     @functools.cached_property
     def _hosts(self) -> dist.ProcessGroup:
         return dist.new_group(backend="gloo", timeout=timedelta(seconds=self._settings.timeout_s))
 
     def _writer(self, copies: bool) -> Export:
-        """Returns what writes the weights that were served, in the run's dtype, and any adapters."""
-        write_model = self._saver.writer(self._model, copies)
+        """Returns what writes the weights in the run's dtype, and any adapters both merged into them and apart."""
+        write_model = self._saver.writer(self._model, copies, self._lora.unmerged() if self._lora else ())
         write_adapters = self._lora.writer() if self._lora else None
 
         def write(folder: Path, group: dist.ProcessGroup) -> None:

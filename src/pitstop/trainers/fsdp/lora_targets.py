@@ -8,8 +8,10 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from pitstop.config.schema import TrainerConfig
 from pitstop.errors import InputError
 from pitstop.models.huggingface import meta_model
+from pitstop.protocols import LoraSpec
 
 
 def find_targets(model: Any, targets: Sequence[str]) -> list[str]:
@@ -35,10 +37,15 @@ def find_targets(model: Any, targets: Sequence[str]) -> list[str]:
     return [name for name in layers if not targets or any(_matches(name, target) for target in targets)]
 
 
-def check_targets(model_config: Any, targets: Sequence[str]) -> None:
-    """Checks targets with no weights loaded. A decoder that cannot be built alone is left for the trainer to check."""
-    if type(model_config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        find_targets(meta_model(model_config), targets)
+def adapter_of(config: TrainerConfig, model_config: Any) -> LoraSpec | None:
+    """Checks the targets with no weights loaded. A decoder that cannot be built alone is left for the trainer."""
+    if type(model_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return None
+    model, layers = meta_model(model_config), {}
+    for name in find_targets(model, config.lora_targets):
+        layer = model.get_submodule(name)
+        layers[name] = (layer.nf, layer.nx) if isinstance(layer, Conv1D) else (layer.out_features, layer.in_features)
+    return LoraSpec(rank=config.lora_rank, scale=config.lora_alpha / config.lora_rank, layers=layers)
 
 
 def _matches(name: str, target: str) -> bool:

@@ -4,6 +4,7 @@
 """
 
 import functools
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from pitstop.models.boxes import cast_dtype, write_boxes
 from pitstop.models.huggingface import without_parameters
 from pitstop.models.source import SourceModel, is_quantised
 from pitstop.models.storage import stored_tensors
+from pitstop.refit.layout.shards import Shard
 from pitstop.refit.model.huggingface import Loaded, destinations
 from pitstop.refit.model.inventory import Inventory
 from pitstop.trainers.checkpoint import Export
@@ -49,23 +51,29 @@ class Saver:
         if dist.get_rank() == 0:
             self._source = SourceModel(folder, stored, [*(stored.keys() - loaded.keys()), *self._beside_text])
 
-    def writer(self, model: nn.Module, copies: bool) -> Export:
+    def writer(self, model: nn.Module, copies: bool, replaced: Iterable[tuple[str, torch.Tensor]] = ()) -> Export:
         """Returns what writes the model in the run's dtype. Both are collectives.
 
         With `copies`, each rank copies its own shards to host memory now, so that training can go on during the write.
+        The tensors in `replaced` are written in place of the model's own. They are always copied, one at a time.
         """
-        state = model.state_dict(keep_vars=True)
+        state, on_host = model.state_dict(keep_vars=True), []
+        for key, tensor in replaced:
+            if key not in self._layout:
+                state[key] = tensor
+            elif _is_first_copy(tensor):
+                shards = boxes_of({key: tensor}, self._layout).shards
+                on_host += [_on_host(shard, self._dtype) for shard in shards]
         others = self._others(state)
         beside_text = set(self._beside_text.values())
         in_boxes = {key: state[key] for key in self._layout if key not in beside_text}
         inventory = boxes_of(in_boxes, self._layout)
         own = {part.name for key, tensor in in_boxes.items() if _is_first_copy(tensor) for part in self._layout[key]}
-        inventory.shards = [shard for shard in inventory.shards if shard.name in own]
+        own -= {shard.name for shard in on_host}
+        shards = [shard for shard in inventory.shards if shard.name in own]
         if copies:
-            inventory.shards = [
-                shard._replace(data=shard.data.to(cast_dtype(inventory, shard, self._dtype)).to("cpu", copy=True))
-                for shard in inventory.shards
-            ]
+            shards = [_on_host(shard, cast_dtype(inventory, shard, self._dtype)) for shard in shards]
+        inventory.shards = shards + on_host
         return functools.partial(self._write, inventory, others)
 
     def _write(
@@ -106,6 +114,10 @@ class Saver:
             if name.rpartition(".")[0] in layers:
                 del stored[name]
         return loaded
+
+
+def _on_host(shard: Shard, dtype: torch.dtype) -> Shard:
+    return shard._replace(data=shard.data.to(dtype).to("cpu", copy=True))
 
 
 def _is_first_copy(tensor: torch.Tensor) -> bool:

@@ -1,0 +1,58 @@
+"""Chooses whether the engines of a LoRA run get its adapter, or the whole model with the adapter merged in."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pitstop.config.schema import Config
+from pitstop.errors import InputError
+from pitstop.protocols import Engine, LoraSpec, PublishesAdapters, ServesAdapters, TrainerBackend
+
+
+@dataclass(frozen=True)
+class LoraChoice:
+    """Holds the adapter that the engines could serve, or else why they cannot. Without LoRA it has neither."""
+
+    adapter: LoraSpec | None = None
+    why_merged: str = ""
+
+    def resolved(self, config: Config) -> Config:
+        """Returns the config with `refit.lora` filled in, unless the user or the memory plan has set it."""
+        if config.refit.lora != "auto" or not (self.adapter or self.why_merged):
+            return config
+        refit = config.refit.model_copy(update={"lora": "adapter" if self.adapter else "merged"})
+        return config.model_copy(update={"refit": refit})
+
+    def served(self, config: Config) -> LoraSpec | None:
+        return self.adapter if config.refit.lora == "adapter" else None
+
+    def described(self, config: Config) -> str:
+        """Returns the plan's line on it."""
+        if adapter := self.served(config):
+            return f"the engines serve the adapter, and only its {adapter.parameters:,} parameters travel"
+        why = "the engines' base does not fit beside the trainer" if self.adapter else self.why_merged
+        return f"merged into the weights, which all travel and are rounded to {config.dtype}: {why}" if why else ""
+
+
+def choose_lora(config: Config, trainer: type[TrainerBackend], engine: type[Engine], model_config: Any) -> LoraChoice:
+    """Raises InputError if `refit.lora` asks for an adapter that the engines cannot serve."""
+    if not (config.trainer.lora_rank and config.trainer.ranks):
+        return LoraChoice()
+    adapter = trainer.adapter_of(config.trainer, model_config) if issubclass(trainer, PublishesAdapters) else None
+    why = _why_merged(config, engine, model_config) if adapter else "the trainer cannot describe its adapter beforehand"
+    if why and config.refit.lora == "adapter":
+        raise InputError(f'refit.lora is "adapter", but {why}; remove refit.lora, and the adapter is merged')
+    return LoraChoice(why_merged=why) if why else LoraChoice(adapter)
+
+
+def _why_merged(config: Config, engine: type[Engine], model_config: Any) -> str:
+    if config.refit.lora == "merged":
+        return "refit.lora says so"
+    if config.engine.urls:
+        return "the servers of engine.urls were started without a place for an adapter"
+    if config.engine.quantization:
+        return "with engine.quantization the engines get their base from the trainer"
+    if any(getattr(each, "quantization_config", None) for each in (model_config, model_config.get_text_config())):
+        return "the model's folder is quantised"
+    if not issubclass(engine, ServesAdapters):
+        return f"the engine {config.engine.backend} serves no adapters"
+    return engine.why_merged(config.engine, model_config)

@@ -1,0 +1,28 @@
+"""Gives a transformers model the adapter that refits will write."""
+
+import functools
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from pitstop.engines.common.lora import Adapter, multiply
+from pitstop.protocols import LoraSpec
+from pitstop.refit.layout.boxes import Box
+from pitstop.refit.layout.shards import Shard
+
+
+def adapt(model: Any, spec: LoraSpec) -> Adapter:
+    weights = {name: _weight(layer) for name, layer in model.named_modules() if name in spec.layers}
+    adapter = Adapter(spec, model, (Shard(f"{name}.weight", Box.whole(w.shape), w) for name, w in weights.items()))
+    for layer in adapter.layers:
+        layer.forward = functools.partial(_forward, layer)
+    return adapter
+
+
+def _forward(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+    return multiply(layer, inputs, _weight(layer), layer.bias)
+
+
+def _weight(layer: Any) -> torch.Tensor:
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
