@@ -174,6 +174,7 @@ class Deployment:
                 model=self.folders[settings.model if teaches else config.model],
                 dtype=config.dtype,
                 quantization=settings.quantization,
+                lora=None if teaches else self.plan.adapter,
                 tp=settings.tp,
                 gpus=assignments[node].gpus,
                 gpu_share=self.plan.memory.share(section, assignments[node]) if self.plan.memory else 1.0,

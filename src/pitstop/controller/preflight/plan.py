@@ -13,6 +13,7 @@ from pitstop.algorithms.custom import try_custom_functions
 from pitstop.algorithms.registry import check_algorithm
 from pitstop.backends import find_backend
 from pitstop.config.schema import Config
+from pitstop.controller.preflight.lora import choose_lora
 from pitstop.controller.preflight.memory import MemoryPlan, Workload, measured_memory, plan_memory
 from pitstop.controller.preflight.prompts import fitting_tasks
 from pitstop.controller.preflight.servers import (
@@ -33,7 +34,7 @@ from pitstop.launch.interpreters import check_interpreter
 from pitstop.launch.placement import Placement, place, this_machine
 from pitstop.models.huggingface import ModelInfo, inspect_model
 from pitstop.models.tensors import check_fits
-from pitstop.protocols import Engine, Launcher, Node, TrainerBackend
+from pitstop.protocols import Engine, Launcher, LoraSpec, Node, TrainerBackend
 from pitstop.refit import RefitError, transports
 from pitstop.refit.net.hosts import is_loopback
 from pitstop.refit.publisher import check_options
@@ -62,6 +63,7 @@ class Plan:
     launcher: type[Launcher]
     placement: Placement
     memory: MemoryPlan | None  # a run on CPUs has none
+    adapter: LoraSpec | None  # if the engines serve one
     host: str
     model: ModelInfo
     prompter: Prompter
@@ -153,6 +155,7 @@ def _plan(
     model = inspect_model(config.model)
     trainer.check(config.trainer, model.config)
     engine.check(config.engine, model.config)
+    lora = choose_lora(config, trainer, engine, model.config)
     teacher, teachers_context = checked_teacher(config, model)
     for name in (config.model, config.teacher.model if placement.teachers else None):
         if name and Path(name).is_dir():
@@ -171,8 +174,9 @@ def _plan(
     if config.device == "cuda" and (placement.ranks or placement.servers):
         backends = {"trainer": trainer, "engine": engine, "teacher": teacher}
         measured = [] if gpus else measured_memory(launcher, placement)
-        memory = plan_memory(config, nodes, measured, backends, Workload.of(config, longest, context))
+        memory = plan_memory(config, nodes, measured, backends, Workload.of(config, longest, context), lora.adapter)
         config, placement = memory.config, memory.placement
+    config = lora.resolved(config)
     check_colocation(engine, config)
     prompt = shown(prompter.renderer.text(tasks[0]))
     on_data = {"tasks": on_tasks, "eval": on_eval, "prompt": prompt, "unused": unused}
@@ -184,6 +188,7 @@ def _plan(
         launcher=launcher,
         placement=placement,
         memory=memory,
+        adapter=lora.served(config),
         host=host,
         model=model,
         prompter=prompter,
@@ -193,7 +198,7 @@ def _plan(
         context=context,
         rewards=loaded,
         reward_parameters=reward_parameters,
-        summary=summary(asked, config, model, placement, memory, list(map(str, loaded)), str(workers), on_data),
+        summary=summary(asked, config, model, placement, memory, lora, list(map(str, loaded)), str(workers), on_data),
     )
 
 

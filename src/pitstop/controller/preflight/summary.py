@@ -4,6 +4,7 @@ import itertools
 from pathlib import Path
 
 from pitstop.config.schema import Config, EngineConfig, TrainerConfig
+from pitstop.controller.preflight.lora import LoraChoice
 from pitstop.controller.preflight.memory import MemoryPlan
 from pitstop.controller.preflight.memory.lines import memory_lines, passes_line
 from pitstop.launch.placement import Assignment, Placement
@@ -21,6 +22,7 @@ def summary(
     model: ModelInfo,
     placement: Placement,
     memory: MemoryPlan | None,
+    lora: LoraChoice,
     rewards: list[str],
     workers: str,
     data: dict[str, str],
@@ -41,13 +43,14 @@ def summary(
         "engine": _servers(config.engine, placement.replicas),
         "teacher": "",
         "refit": config.refit.transport,
+        "lora": lora.described(config),
         "memory": f"\n{_INDENT}".join(memory_lines(memory)) if memory else "",
         "out": config.out,
     }
     if config.algorithm.max_staleness:
         lines["steps"] += f", staleness up to {config.algorithm.max_staleness}"
     if config.cluster.colocate:
-        lines["engine"] += ", memory released during training"
+        lines["engine"] += f", {'cache' if lora.served(config) else 'memory'} released during training"
     if config.teacher.model:
         lines["teacher"] = f"{config.teacher.model} on {_servers(config.teacher, placement.teachers)}"
     for role in ("trainer", "engine", "teacher"):

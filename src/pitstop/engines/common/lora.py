@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pitstop.engines.common.translate import Args, flags_of
 from pitstop.errors import InputError
 from pitstop.models.lora import adapted_linear, factor_names
 from pitstop.protocols import LoraSpec
@@ -23,6 +24,8 @@ from pitstop.refit.model.load_plan import Catalog
 from pitstop.refit.model.trace import Loader, traced_copies
 
 _ALIGNMENT = 8  # elements, which the fast matrix products need of a row
+# In these families, vLLM and SGLang use a projection's weight only through its layer. With MLA, say, they do not.
+_TRACED_FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 
 
 class Adapter:
@@ -52,17 +55,19 @@ class Adapter:
         return {str(index): factor for index, factor in enumerate(factors)}
 
     def _add_factors(self, layer: Any, shards: Sequence[Shard]) -> None:
-        rank, weight, inputs = self._spec.rank, layer.weight, shards[0].box.shape[1]
+        rank, weight = self._spec.rank, layer.weight
+        outputs, inputs = weight.shape if shards[0].data.stride() == weight.stride() else weight.T.shape
         columns = {shard.name: (shard.box.start[1], shard.box.stop[1]) for shard in shards}
         width = -(-rank * len(columns) // _ALIGNMENT) * _ALIGNMENT
         layer.register_buffer("lora_down", weight.new_zeros(width, inputs), persistent=False)
-        layer.register_buffer("lora_up", weight.new_zeros(weight.numel() // inputs, width), persistent=False)
+        layer.register_buffer("lora_up", weight.new_zeros(outputs, width), persistent=False)
         layer.lora_scale = self._spec.scale
         for index, (name, (left, right)) in enumerate(columns.items()):
             own, (down, up) = slice(index * rank, (index + 1) * rank), factor_names(name)
             whole_outputs, whole_inputs = self._spec.layers[name]
             self._inventory.shapes |= {down: (rank, whole_inputs), up: (whole_outputs, rank)}
-            self._inventory.shards.append(Shard(down, Box((0, left), (rank, right)), layer.lora_down[own]))
+            unpadded = layer.lora_down[own, : right - left]
+            self._inventory.shards.append(Shard(down, Box((0, left), (rank, right)), unpadded))
             for _, box, data in (shard for shard in shards if shard.name == name):
                 first = (data.storage_offset() - weight.storage_offset()) // weight.stride(0)
                 rows = layer.lora_up[first : first + box.shape[0], own]
@@ -81,6 +86,16 @@ class AdaptedMethod:
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         return multiply(layer, x, layer.weight, bias)
+
+
+def why_not_by_tracing(args: Args, model_config: Any) -> str:
+    """Returns why vLLM or SGLang cannot serve an adapter for this model with these arguments, or nothing."""
+    if model_config.model_type not in _TRACED_FAMILIES:
+        return f"this engine takes an adapter only for {', '.join(_TRACED_FAMILIES)}"
+    given = {flag.partition("=")[0].replace("_", "-") for flag in flags_of(args)}
+    if flags := sorted(given & {"--load-format", "--quantization"}):
+        return f"with {flags[0]} the engine need not start with the trainer's weights"
+    return ""
 
 
 def adapt_by_tracing(spec: LoraSpec, model: nn.Module, loader: Loader, dtype: torch.dtype) -> Adapter:

@@ -16,7 +16,7 @@ from pitstop.errors import InputError
 from pitstop.models.huggingface import context_of, layer_configs
 from pitstop.models.size import mlp_width
 from pitstop.models.storage import stored_tensors
-from pitstop.protocols import EngineSpec
+from pitstop.protocols import EngineSpec, LoraSpec
 
 log = logging.getLogger("pitstop")
 GIB = 2**30
@@ -66,6 +66,11 @@ def working_bytes(config: Any, tp: int, itemsize: int, rows: int, batch_tokens: 
     return OUTSIDE_TORCH + activations + rows * config.vocab_size * _BYTES_PER_LOGIT
 
 
+def adapter_bytes(lora: LoraSpec | None, itemsize: int) -> int:
+    """Returns the most that an adapter takes of a rank: thrice its size in fused layers, and a staged copy."""
+    return 4 * lora.parameters * itemsize if lora else 0
+
+
 def token_bytes(spec: EngineSpec) -> int:
     return token_bytes_of(text_config(spec), spec.tp, _itemsize(spec))
 
@@ -112,4 +117,4 @@ def _itemsize(spec: EngineSpec) -> int:
 
 def _weight_bytes(spec: EngineSpec) -> int:
     elements = sum(tensor.numel() for tensor in stored_tensors(Path(spec.model)).values())
-    return elements * _itemsize(spec) // spec.tp
+    return elements * _itemsize(spec) // spec.tp + adapter_bytes(spec.lora, _itemsize(spec))

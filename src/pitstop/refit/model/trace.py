@@ -43,15 +43,7 @@ class TracedDestination:
             self._loader(tensors)
 
     def plan_load(self, catalog: Catalog) -> LoadPlan:
-        recorder = _Recorder(self._module, catalog)
-        try:
-            with recorder.undoing_assignments(), torch.no_grad(), recorder:
-                self._loader(recorder.placeholders())
-        except Exception as error:
-            name = recorder.current
-            at = f" at {name} {list(catalog.shapes[name])}" if name else ""
-            raise RefitError(f"the engine's loader failed{at}: {type(error).__name__}: {error}") from error
-
+        recorder = _trace(self._module, self._loader, catalog)
         load_plan = LoadPlan(kept=recorder.kept_names())
         native = recorder.native_names()
         load_plan.native = [name for name in catalog.shapes if name in native]
@@ -66,6 +58,23 @@ class TracedDestination:
         if load_plan.native:
             log.warning("these go whole through the engine's loader, which is slower: %s", listing(load_plan.native))
         return load_plan
+
+
+def traced_copies(module: nn.Module, loader: Loader, catalog: Catalog) -> list[Shard]:
+    """Returns the views into which a loader would copy boxes of these tensors, which need not be all the model's."""
+    return [write.copy for writes in _trace(module, loader, catalog).writes.values() for write in writes if write.copy]
+
+
+def _trace(module: nn.Module, loader: Loader, catalog: Catalog) -> "_Recorder":
+    recorder = _Recorder(module, catalog)
+    try:
+        with recorder.undoing_assignments(), torch.no_grad(), recorder:
+            loader(recorder.placeholders())
+    except Exception as error:
+        name = recorder.current
+        at = f" at {name} {list(catalog.shapes[name])}" if name else ""
+        raise RefitError(f"the engine's loader failed{at}: {type(error).__name__}: {error}") from error
+    return recorder
 
 
 @dataclass

@@ -19,7 +19,7 @@ from pitstop.errors import InputError
 from pitstop.launch.gpus import MeasuresGpus, Memory, gpu_memory
 from pitstop.launch.placement import Placement
 from pitstop.models.size import ModelSize
-from pitstop.protocols import Node
+from pitstop.protocols import LoraSpec, Node
 from pitstop.trainers.footprint import KnowsItsMemory
 
 __all__ = ["MemoryPlan", "Workload", "measured_memory", "plan_memory"]
@@ -40,8 +40,12 @@ def plan_memory(
     measured: Sequence[Memory],
     backends: Mapping[str, Any],
     work: Workload,
+    adapter: LoraSpec | None = None,
 ) -> MemoryPlan:
-    """Returns the plan, or raises InputError with what would fit. `backends` has an adapter for each section."""
+    """Returns the plan, or raises InputError with what would fit. `backends` has a class for each section.
+
+    `adapter` is the run's LoRA adapter, if its engines can serve that.
+    """
     import transformers
 
     names = {"engine": config.model, "teacher": config.teacher.model}
@@ -71,6 +75,7 @@ def plan_memory(
             sizes,
             why_padded,
             work,
+            adapter,
         ),
     )
     if plan.missing:

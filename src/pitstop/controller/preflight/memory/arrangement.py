@@ -13,7 +13,7 @@ from pitstop.controller.preflight.memory.workload import Server, Workload, find_
 from pitstop.errors import InputError
 from pitstop.launch.placement import Assignment, Placement, place
 from pitstop.models.size import ModelSize
-from pitstop.protocols import ChecksColocation, Node
+from pitstop.protocols import ChecksColocation, LoraSpec, Node
 from pitstop.trainers.activations import Budget
 from pitstop.trainers.footprint import KnowsItsMemory
 
@@ -37,6 +37,7 @@ class Setting:
     sizes: Mapping[str, ModelSize]  # by section; the engine's model is the trainer's
     why_padded: str
     work: Workload
+    adapter: LoraSpec | None = None  # if the engines can serve it
 
 
 @dataclass(frozen=True)
@@ -98,10 +99,14 @@ class MemoryPlan:
 
 
 def best_plan(config: Config, setting: Setting) -> MemoryPlan:
-    """Returns the fastest plan that fits or, if none does, the one that lacks the least."""
+    """Returns the fastest plan that fits or, if none does, the one that lacks the least.
+
+    An adapter is merged, and so rounded, only if nothing else fits.
+    """
     choices = _choices(config, place(config, setting.nodes), setting.engines.get("engine"))
-    plans = [_plan(choice, setting) for choice in choices]
-    return min(plans, key=lambda plan: (plan.missing, -plan.speed))
+    loras = ["adapter", "merged"] if setting.adapter and config.refit.lora == "auto" else [config.refit.lora]
+    plans = [_plan(changed(choice, refit={"lora": lora}), setting) for choice in choices for lora in loras]
+    return min(plans, key=lambda plan: (plan.missing, plan.config.refit.lora == "merged", -plan.speed))
 
 
 def changed(config: Config, **sections: dict[str, Any]) -> Config:
@@ -146,7 +151,7 @@ def _plan(config: Config, setting: Setting) -> MemoryPlan:
     passes = _passes(config, setting) if config.trainer.ranks else None
     config = passes.config if passes else config
     servers = {
-        section: Server.of(config, section, engine, setting.sizes[section], work, setting.total)
+        section: Server.of(config, section, engine, setting.sizes[section], work, setting.total, setting.adapter)
         for section, engine in setting.engines.items()
     }
     usable, tenants = setting.free - int(_MARGIN * setting.total), tenants_of(placement)

@@ -70,7 +70,7 @@ def divide(
     if trainer and tenants.trainer:
         demands["trainer"] = tenants.trainer, trainer[1]
 
-    training = working | {"sleeping engine": _SLEEPING * tenants.engine if sleeps else 0}
+    training = working | {"sleeping engine": (_SLEEPING + servers["engine"].kept) * tenants.engine if sleeps else 0}
     spare = usable - sum(training.values()) - sum(count * servers[name].fixed for name, count in awake.items())
     given, missing = _shared_out(spare, demands)
     training |= _server_parts(awake, servers, given)

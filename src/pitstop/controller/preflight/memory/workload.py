@@ -10,9 +10,18 @@ from typing import Any, Self
 import torch
 
 from pitstop.config.schema import Config, EngineConfig
-from pitstop.engines.common.memory import BATCH_TOKENS, GIB, ROWS, held_share, token_bytes_of, working_bytes
+from pitstop.engines.common.memory import (
+    BATCH_TOKENS,
+    GIB,
+    ROWS,
+    adapter_bytes,
+    held_share,
+    token_bytes_of,
+    working_bytes,
+)
 from pitstop.engines.common.translate import flags_of
 from pitstop.models.size import ModelSize
+from pitstop.protocols import LoraSpec
 from pitstop.refit import transports
 
 _SPARE_CACHE = GIB // 2  # so that an engine's own estimate of its needs may differ from the plan's
@@ -58,14 +67,26 @@ class Server:
     token: int  # of the KV cache
     cache: Demand
     may_be_smaller: bool  # than all this says, because its model is quantised or it has arguments of its own
+    kept: int  # of its weights while it sleeps, which is all of them if refits bring only an adapter
 
     @classmethod
-    def of(cls, config: Config, section: str, engine: Any, size: ModelSize, work: Workload, total: int) -> Self:
+    def of(
+        cls,
+        config: Config,
+        section: str,
+        engine: Any,
+        size: ModelSize,
+        work: Workload,
+        total: int,
+        lora: LoraSpec | None,
+    ) -> Self:
         """Sizes the servers of a section of the config, on GPUs of `total` bytes."""
         settings, text = getattr(config, section), size.config.get_text_config()
         itemsize = getattr(torch, config.dtype).itemsize
         weights, token = size.parameters * itemsize // settings.tp, token_bytes_of(text, settings.tp, itemsize)
         staged = weights if section == "engine" and stages_on_the_gpu(config) else 0
+        adapter = adapter_bytes(lora, itemsize) if section == "engine" and config.refit.lora == "adapter" else 0
+        weights += adapter
         working = working_bytes(text, settings.tp, itemsize, ROWS, BATCH_TOKENS)
 
         episodes = config.rollout.prompts * config.rollout.samples * (1 + config.algorithm.max_staleness)
@@ -82,7 +103,7 @@ class Server:
             given = max(0, int(value * units[unit]) - (weights + staged + working if unit == "share" else 0))
             cache = Demand(given, given, given)
         quantised = any(getattr(each, "quantization_config", None) for each in (size.config, text))
-        return cls(weights, staged, working, token, cache, may_be_smaller=bool(quantised or settings.args))
+        return cls(weights, staged, working, token, cache, bool(quantised or settings.args), weights if adapter else 0)
 
     @property
     def fixed(self) -> int:
@@ -90,7 +111,9 @@ class Server:
 
 
 def stages_on_the_gpu(config: Config) -> bool:
-    """Says whether an engine rank stages each version in GPU memory of its own, and does not map the publisher's."""
+    """Says whether an engine rank stages the whole model in GPU memory of its own, not mapping the publisher's."""
+    if config.trainer.lora_rank and config.refit.lora == "adapter":
+        return False
     transport = find_transport(config.refit.transport)
     maps = not transport.crosses_hosts and config.refit.delta != "on"
     return bool(config.trainer.ranks) and not (maps or transport.in_host_memory or config.refit.mode == "streamed")
