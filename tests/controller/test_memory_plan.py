@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from benchmarks.workloads import WORKLOADS, model_config
 from pitstop.backends import find_backend
+from pitstop.controller.preflight.lora import choose_lora
 from pitstop.controller.preflight.memory import Workload, plan_memory
 from pitstop.controller.preflight.memory.arrangement import changed
 from pitstop.controller.preflight.memory.lines import memory_lines, passes_line
@@ -60,7 +61,9 @@ def planned(tmp_path_factory):
         backends = {kind: find_backend(kind, getattr(config, kind).backend) for kind in ("trainer", "engine")}
         backends["teacher"] = backends["engine"]
         lengths = Workload.of(config, work.prompt_tokens, length or work.length)
-        return plan_memory(config, nodes or [this_machine(gpus)], [(int(gib * GIB),) * 2], backends, lengths)
+        described = transformers.AutoConfig.from_pretrained(config.model)
+        adapter = choose_lora(config, backends["trainer"], backends["engine"], described).adapter
+        return plan_memory(config, nodes or [this_machine(gpus)], [(int(gib * GIB),) * 2], backends, lengths, adapter)
 
     with pytest.MonkeyPatch.context() as patch:  # each model is built once
         sizes, reasons, size_of, why_padded = {}, {}, ModelSize.of, prefix_sharing.why_padded

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from pitstop.config.schema import TrainerConfig
+from pitstop.engines.builtin.lora import adapt
 from pitstop.errors import InputError
 from pitstop.protocols import TrainerSpec
 from pitstop.refit import Publisher, Receiver
@@ -24,22 +25,22 @@ from tests.support.cluster import config_for
 from tests.support.examples import accumulate_share, episodes
 from tests.support.models import load, logprobs_of, random_model
 from tests.support.ranks import run_cases, serve_cases
-from tests.support.tensors import assert_same_bits, copy_of, scramble
+from tests.support.tensors import assert_same_bits
 from tests.trainers.test_fsdp import examples, reference_backward
 
 LR = 1e-2
 CASES = {  # a family, the targets, what the adapted tensors' names contain, how they are published, and `share_prefix`
-    "some": ("llama", ["q_proj", "1.mlp.down_proj"], ["q_proj", "1.mlp.down_proj"], "staged", True),
-    "padded": ("llama", [], ["_proj"], "staged", False),
-    "experts": ("qwen3_moe", [], ["self_attn"], "streamed", True),
-    "conv1d": ("gpt2", [], [".c_"], "staged", True),
+    "some": ("llama", ["q_proj", "1.mlp.down_proj"], ["q_proj", "1.mlp.down_proj"], "staged adapter", True),
+    "padded": ("qwen2", [], ["_proj"], "staged merged", False),
+    "experts": ("qwen3_moe", [], ["self_attn"], "streamed adapter", True),
+    "conv1d": ("gpt2", [], [".c_"], "staged adapter", True),
     "half": ("llama",),
 }
 
 
-def learner_for(folder, device, dtype="float32", **trainer):
+def learner_for(folder, device, dtype="float32", lora="adapter", **trainer):
     trainer = {"lora_rank": 2, "lora_alpha": 6.0, "max_grad_norm": 1e6} | trainer
-    config = config_for("someone/base", dtype=dtype, trainer=trainer)
+    config = config_for("someone/base", dtype=dtype, trainer=trainer, refit={"lora": lora})
     torch.manual_seed(dist.get_rank())
     return FsdpLearner(TrainerSpec(config=config, model=folder, rank=0, gpu=None, rendezvous="", host=""), device)
 
@@ -62,11 +63,14 @@ def saved_adapter(learner, folder, saved):
         return peft.PeftModel.from_pretrained(load(folder), f"{saved}/adapter", is_trainable=True).eval()
 
 
-def trains_saves_and_publishes_like_peft(folder, out, device, targets, expected, mode, shared):
-    learner = learner_for(folder, device, lora_targets=targets, share_prefix=shared)
+def trains_saves_and_publishes_like_peft(folder, out, device, targets, expected, how, shared):
+    mode, lora = how.split()
+    learner = learner_for(folder, device, lora=lora, lora_targets=targets, share_prefix=shared)
     assert learner.packing == ("shared" if shared else "packed" if device.type == "cpu" else "padded")  # in float32
     base = load_file(f"{folder}/model.safetensors")
-    served = scramble(copy_of(base))
+    engine = load(folder).requires_grad_(False)
+    spec = Fsdp.adapter_of(learner._settings, engine.config)
+    served = adapt(engine, spec) if lora == "adapter" else engine
     prompt, tokens, _ = episodes()[0]
     batch = MicroBatch.of(examples()[0].segments, device, learner.packing, 0.7)
     unadapted = logprobs_of(load(folder), prompt, tokens, 0.7).detach().to(device)
@@ -89,14 +93,16 @@ def trains_saves_and_publishes_like_peft(folder, out, device, targets, expected,
             sent.append(receiver.commit().bytes)
             dist.barrier()
             learner.onload()
-            assert_same_bits(served, load_file(f"{saved}/model.safetensors"))
+            ours, theirs = (logprobs_of(each, prompt, tokens) for each in (engine, load(saved)))
+            torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
     torch.testing.assert_close(load(saved).state_dict(), reference.merge_and_unload().state_dict(), atol=1e-6, rtol=0)
-    changed = {name for name in base if not torch.equal(base[name], served[name])}
+    merged = load_file(f"{saved}/model.safetensors")
+    changed = {name for name in base if not torch.equal(base[name], merged[name])}
     matrices = {name for name in base if base[name].ndim == 2}
     assert changed == {name for name in matrices if any(part in name for part in expected)}
-    adapted_bytes = sum(base[name].nbytes for name in changed)
-    assert sent[0] >= sum(tensor.nbytes for tensor in base.values()) and sent[1:] == [adapted_bytes] * 2
+    least = 4 * (spec.parameters if lora == "adapter" else engine.num_parameters())
+    assert least <= sent[0] < 1.01 * least
     settings = json.loads(Path(saved, "adapter/adapter_config.json").read_text())
     assert (settings["base_model_name_or_path"], settings["r"], settings["lora_alpha"]) == ("someone/base", 2, 6)
 

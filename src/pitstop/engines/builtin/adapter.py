@@ -22,3 +22,8 @@ class Builtin(ServingClient):
         if getattr(model_config, "model_type", None) == "recurrent_gemma":
             raise InputError("the built-in engine cannot batch RecurrentGemma, which keeps its state outside its cache")
         check_args(config.args, "the built-in engine")
+
+    @staticmethod
+    def why_merged(config: EngineConfig, model_config: Any) -> str:
+        """Returns nothing, because this engine runs the same transformers model as the trainer."""
+        return ""

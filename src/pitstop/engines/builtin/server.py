@@ -5,6 +5,7 @@ import logging
 import sys
 
 from pitstop.announcement import announcing_failure
+from pitstop.engines.builtin.lora import adapt
 from pitstop.engines.builtin.runner import TransformersRunner
 from pitstop.engines.common.served_model import served_config
 from pitstop.engines.serving.device import sized_args, use_device
@@ -21,7 +22,10 @@ def main() -> None:
     device = use_device(spec, rank=0)
     model = load_model(spec.model, spec.dtype).to(device).requires_grad_(False)
     runner = TransformersRunner(model)
-    weights = RankWeights(model, model.parameters(), before_release=runner.release)
+    if spec.lora:  # no refit brings the base, so it is never released
+        weights = RankWeights(adapt(model, spec.lora), (), before_release=runner.release)
+    else:
+        weights = RankWeights(model, model.parameters(), before_release=runner.release)
     info = EngineInfo(ranks=1, dtype=str(model.dtype).removeprefix("torch."), config=served_config(spec.model))
     asyncio.run(EngineServer(runner, weights, info, sized_args(spec, runner)).run(spec.host, spec.port))
 
