@@ -20,6 +20,7 @@ from pitstop.engines.common.memory import (
     token_bytes,
 )
 from pitstop.engines.common.translate import flags_of
+from pitstop.engines.sglang.lora import LORA_VARIABLE
 from pitstop.models.huggingface import context_of
 from pitstop.protocols import EngineSpec
 from pitstop.refit.net.hosts import LOOPBACK
@@ -87,6 +88,7 @@ def main() -> None:
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = spec.rendezvous or f"file://{tempfile.mkdtemp()}/rendezvous"
     os.environ.setdefault("SGLANG_HOST_IP", spec.host if spec.nodes > 1 else LOOPBACK)
     os.environ.setdefault("SGLANG_LOAD_SNAPSHOT_USE_ZMQ", "1")  # its other way leaves a file in /dev/shm
+    os.environ[LORA_VARIABLE] = spec.lora.model_dump_json() if spec.lora else ""
     if spec.colocated:  # its memory saver refuses them
         drop_expandable_segments()
 

@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
+from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 
+from pitstop.engines.common.lora import Adapter, adapt_by_tracing
 from pitstop.engines.common.served_model import with_shapes_of
+from pitstop.engines.vllm.plugin import LORA_KEY
 from pitstop.engines.vllm.refusals import check_settings
 from pitstop.engines.vllm.repacking import check_not_repacked
+from pitstop.protocols import LoraSpec
 from pitstop.refit.receiver.worker import RefitWorker
 
 
@@ -39,11 +43,18 @@ class RefitBackend(WeightTransferEngine):
         self.refit_worker = RefitWorker(get_tp_group().cpu_group)
         self.released = False  # whether the worker has given up its memory
         self._loader = with_shapes_of(self.model_config.model, self.model.load_weights)
+        self.adapter: Adapter | None = None
+        if lora := self.vllm_config.additional_config.get(LORA_KEY):  # vLLM has yet to compile the model
+            with set_current_vllm_config(self.vllm_config):
+                spec = LoraSpec.model_validate(lora)
+                self.adapter = adapt_by_tracing(spec, self.model, self._loader, self.model_config.dtype)
 
     def init_transfer_engine(self, attach: AttachInfo) -> None:
         check_settings(self.vllm_config)
-        check_not_repacked(self.model)
-        self.refit_worker.attach(self.model, self._loader, attach.address, attach.replica, attach.timeout_s)
+        if not self.adapter:
+            check_not_repacked(self.model)
+        weights, loader = (self.adapter, None) if self.adapter else (self.model, self._loader)
+        self.refit_worker.attach(weights, loader, attach.address, attach.replica, attach.timeout_s)
 
     def receive_weights(self, commit: CommitInfo) -> None:
         self.refit_worker.commit(commit.version)

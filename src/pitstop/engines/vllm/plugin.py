@@ -4,6 +4,7 @@ from pitstop.announcement import announce_logged_failures
 
 BACKEND = "pitstop"
 OWN_SCHEDULER_VARIABLE = "PITSTOP_VLLM_SCHEDULER"  # the class that the user has given, which Pitstop's extends
+LORA_KEY = "pitstop_lora"  # in `additional_config`, which is part of the key to vLLM's compile cache
 # vLLM catches an exception, logs it in these words, and exits with 0. If a later rank raised, the first waits for it
 # in a collective instead. A worker survives a call that fails outside these methods.
 _METHODS = "execute_model|sample_tokens|determine_available_memory|initialize_from_config|compile_or_warm_up\\w+"

@@ -13,7 +13,7 @@ from pitstop import announcement
 from pitstop.engines.common.memory import BATCH_TOKENS, ROWS, cache_bytes, context_for, shares_a_gpu
 from pitstop.engines.common.served_model import served_config
 from pitstop.engines.common.translate import flags_of
-from pitstop.engines.vllm.plugin import BACKEND, OWN_SCHEDULER_VARIABLE
+from pitstop.engines.vllm.plugin import BACKEND, LORA_KEY, OWN_SCHEDULER_VARIABLE
 from pitstop.protocols import EngineSpec
 from pitstop.refit.net.hosts import LOOPBACK
 
@@ -101,6 +101,8 @@ def main() -> None:
     cli_env_setup()
     arguments = make_arg_parser(FlexibleArgumentParser(prog="vllm")).parse_args(_flags(spec, port))
     _fit_memory(arguments, spec)
+    if spec.lora:
+        arguments.additional_config = {**arguments.additional_config, LORA_KEY: spec.lora.model_dump()}
     os.environ |= {OWN_SCHEDULER_VARIABLE: arguments.scheduler_cls} if arguments.scheduler_cls else {}
     arguments.scheduler_cls = "pitstop.engines.vllm.scheduler.make_scheduler"
     configure_logging_from_args(arguments)
