@@ -20,6 +20,7 @@ from pitstop.refit import Publisher, RefitError
 from pitstop.refit.publisher.server import stage_replica
 from tests.support.cluster import PYTHONS, Cluster
 from tests.support.episodes import assert_tool_episodes_train_across_a_refit
+from tests.support.in_flight import keep_refitting, restarts, switches
 from tests.support.models import EOS, VOCABULARY, load, logprobs_of, random_model
 from tests.support.rig import PROMPT, TEMPERATURE, Rig, Setup, Source, gap, start_trainer
 
@@ -261,6 +262,61 @@ def test_requests_in_flight_go_on_under_the_new_weights_and_label_each_token(rig
     for sample in samples:
         for version in set(sample.versions):
             assert gap(models[version], sample)[torch.tensor(sample.versions) == version].max() < 1e-3
+
+
+def test_with_keep_running_requests_keep_their_cache_and_no_later_one_takes_it_up(rig, served, pytestconfig):
+    if rig.setup not in ENGINES and not pytestconfig.getoption("--all"):
+        pytest.skip("runs with `make test-all`")
+    models = [random_model(rig.setup.family, seed) for seed in range(3)]
+    by_version, done = rig.run(keep_refitting(rig.replica, rig.publisher, served, models, ["keep"] * 4, lanes=2))
+    assert any(switches(sample) for _, sample in done)
+    assert not any(restarts(by_version, prompt, sample, 1e-3) for prompt, sample in done)
+
+
+@pytest.mark.parametrize("rig", ENGINES, ids=label, indirect=True)
+@pytest.mark.parametrize("event", ["torn", "release", "recompute"])
+def test_a_kept_cache_outlasts_a_torn_commit_but_no_release_and_no_commit_that_recomputes(
+    rig, event, monkeypatch, pytestconfig
+):
+    if rig.setup.backend != "builtin" and not pytestconfig.getoption("--all"):
+        pytest.skip("runs with `make test-all`")
+    models = {version: random_model(rig.setup.family, seed=version) for version in range(1, 5)}
+    served = copy.deepcopy(models[1])
+
+    async def refit(version, mode):
+        served.load_state_dict(models[version].state_dict())
+        with monkeypatch.context() as patch:
+            patch.setattr(rig.replica, "in_flight", mode)
+            await rig.replica.refit(publisher.publish(version))
+
+    async def some_tokens():
+        for _ in range(3):
+            before = await rig.engine.progress()
+            while await rig.engine.progress() == before:
+                assert not generating.done()
+
+    async def scenario():
+        nonlocal generating
+        await refit(1, "keep")
+        generating = asyncio.ensure_future(rig.generate(samples=4, max_tokens=200, stop_tokens=()))
+        await some_tokens()
+        await refit(2, "keep")
+        await some_tokens()
+        if event == "torn":
+            with monkeypatch.context() as patch, pytest.raises(WorkerError, match="only partly written"):
+                patch.setattr(publisher._store, "fill", lambda *_: 1 / 0)
+                await refit(3, "keep")
+        elif event == "release":
+            await rig.replica.release()
+        await refit(4, "recompute" if event == "recompute" else "keep")
+        return await generating
+
+    generating = None
+    with Publisher(served, mode="streamed") as publisher:
+        rig.follow(publisher.address)
+        sample = max(rig.run(scenario()), key=lambda each: len(each.tokens))  # SGLang always stops at EOS
+    assert [span.version for span in sample.spans] == [1, 2, 4]
+    assert restarts(models, PROMPT, sample, 1e-3) == ([] if event == "torn" else switches(sample)[1:])
 
 
 @pytest.mark.parametrize("rig", ENGINES, ids=label, indirect=True)

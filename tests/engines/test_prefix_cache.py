@@ -18,7 +18,9 @@ from pitstop.engines.serving.args import Args
 from pitstop.engines.serving.scheduler import Scheduler
 from pitstop.protocols import GenerateRequest, SamplingParams
 from tests.engines.test_builtin import assert_sampled_from, drain, watch_inputs
+from tests.support.in_flight import kept_logprobs
 from tests.support.models import FAMILIES, VOCABULARY, random_model
+from tests.support.rig import TEMPERATURE
 
 # "replayed" takes the steps that a CUDA graph would record, with its rounded shapes, on the CPU.
 MODES = ["cpu", "replayed", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -145,8 +147,38 @@ def test_new_weights_compute_everything_again_and_then_cache_it(mode):
     rig.model.load_state_dict(random_model(seed=1).state_dict())
     rig.shapes.clear()
     drain(rig.scheduler)
-    assert rig.shapes[0] == (1, 30)
+    assert rig.shapes[:2] == [(1, 29), (1, 1)]
     assert rig.turn(whole(running) + text(5))[0] == 6
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("max_prefill_tokens", [8192, 250])
+def test_retracted_groups_compute_their_prompts_once(mode, max_prefill_tokens):
+    rig = Rig(mode=mode, max_prefill_tokens=max_prefill_tokens)
+    sequences = [sequence for seed in (0, 1) for sequence in rig.add(text(100, seed), range(4), max_tokens=20)]
+    for _ in range(5):
+        rig.scheduler.step()
+    rig.scheduler.retract()
+    rig.shapes.clear()
+    drain(rig.scheduler)
+    assert sum(rows * width for rows, width in rig.shapes if width > 1) == 2 * 100 + 8 * 5
+    assert_sampled_from(rig.model, sequences)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "lfm2"])
+def test_a_sliding_window_and_a_recurrent_state_are_kept_and_never_cached(family):
+    models = {version: random_model(family, version) for version in (1, 2)}
+    rig = Rig(random_model(family, 1))
+    rig.scheduler.version = 1
+    rig.turn(text(20))
+    [running] = rig.scheduler.add(GenerateRequest(text(20), [0], SamplingParams(8, TEMPERATURE)))
+    rig.scheduler.step()
+    rig.scheduler.forget_prefixes()
+    rig.model.load_state_dict(models[2].state_dict())
+    rig.scheduler.version = 2
+    drain(rig.scheduler)
+    assert running.logprobs == pytest.approx(kept_logprobs(models, text(20), running.sample, recurrent=True), abs=1e-4)
+    assert rig.turn(whole(running))[0] == 28
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -16,10 +16,10 @@ def main():
 
     join, tokenizer = StaticBatch.join, byte_tokenizer()
 
-    def faulty(batch, contexts):
+    def faulty(batch, contexts, sampled=()):
         if any(POISON in tokenizer.decode(context.tolist()) for context in contexts):
             raise IndexError("poisoned")
-        return join(batch, contexts)
+        return join(batch, contexts, sampled)
 
     StaticBatch.join = faulty
     server.main()

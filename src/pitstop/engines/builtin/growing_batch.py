@@ -36,5 +36,5 @@ class GrowingBatch:
             self._cache.reorder_cache(index)
             self._mask, self.logits = self._mask[index], self.logits[index]
 
-    def join(self, contexts: Sequence[np.ndarray]) -> bool:
+    def join(self, contexts: Sequence[np.ndarray], sampled: Sequence[int] = ()) -> bool:
         return False

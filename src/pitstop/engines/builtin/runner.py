@@ -42,8 +42,8 @@ class TransformersRunner:
         if self.decoder:
             self.decoder.prefixes.clear()
 
-    def prefill(self, contexts: Sequence[np.ndarray]) -> GrowingBatch | StaticBatch:
-        return StaticBatch(self.decoder, contexts) if self.decoder else GrowingBatch(self._model, contexts)
+    def prefill(self, contexts: Sequence[np.ndarray], sampled: Sequence[int] = ()) -> GrowingBatch | StaticBatch:
+        return StaticBatch(self.decoder, contexts, sampled) if self.decoder else GrowingBatch(self._model, contexts)
 
     def continuation_logits(self, prompt: list[int], rows: list[list[int]], chunk: int) -> Iterator[torch.Tensor]:
         model, tokens = self._model, torch.tensor([prompt + row[:-1] for row in rows], device=self.device)

@@ -39,16 +39,18 @@ class StaticBatch:
     The batch and the prefix cache trade memory, so each move reads all that it needs of a part before it writes there.
     """
 
-    def __init__(self, decoder: Decoder, contexts: Sequence[np.ndarray]) -> None:
+    def __init__(self, decoder: Decoder, contexts: Sequence[np.ndarray], sampled: Sequence[int] = ()) -> None:
         self._decoder, self._prefixes = decoder, decoder.prefixes
         self._rows: list[_Row] = []
         self._shape, self._end = Shape(0, 0), 0  # `_end` is the column after each row's last token
         self._parts = decoder.lay_out(self._shape)
         self.logits: torch.Tensor
-        self.join(contexts)
+        self.join(contexts, sampled)
 
-    def join(self, contexts: Sequence[np.ndarray]) -> bool:
+    def join(self, contexts: Sequence[np.ndarray], sampled: Sequence[int] = ()) -> bool:
         """Computes each distinct context once, from where its cached prefix ends."""
+        if self._decoder.budget:
+            self._cache([context[:-count] for context, count in zip(contexts, sampled, strict=False) if count])
         unique, of_row = distinct(contexts)
         cached = [self._prefixes.load(context[:-1]) for context in unique]  # the last token is run for its logits
         new = [len(context) - len(places) for context, places in zip(unique, cached, strict=True)]
@@ -86,6 +88,13 @@ class StaticBatch:
         self._pack(shape.slots, finished)
         if shape != self._shape:
             self._shape, self._parts = shape, self._decoder.lay_out(shape)
+
+    def _cache(self, prompts: Sequence[np.ndarray]) -> None:
+        """Computes prompts into the prefix cache, from which each sample of their groups then takes them."""
+        if missing := [prompt for prompt in distinct(prompts)[0] if self._prefixes.length(prompt) < len(prompt)]:
+            rows = len(self._rows)
+            self.join(missing)
+            self.keep(range(rows), to_cache=range(rows, len(self._rows)))
 
     def _add_rows(self, contexts: Sequence[np.ndarray], slots: list[int]) -> None:
         """Adds a row for each context that was computed in the given slot. Those that share one get copies of it."""

@@ -24,17 +24,24 @@ class RankBatch:
     it stores keys before they are rotated, and attention depends only on the distance between two positions.
     """
 
-    def __init__(self, model: Any, contexts: Sequence[Sequence[int]], device: torch.device) -> None:
-        """Computes each distinct context once, however many rows have it."""
-        distinct = {context: index for index, context in enumerate(dict.fromkeys(map(tuple, contexts)))}
-        self._device, self._lengths = device, [len(context) for context in distinct]
+    def __init__(self, model: Any, contexts: Sequence[Sequence[int]], device: torch.device, sampled: int = 0) -> None:
+        """Computes each distinct context once, however many rows have it.
+
+        The last `sampled` tokens of every row get a pass of their own, so that a group's rows are alike in the first.
+        """
+        apart = sampled if sampled < min(map(len, contexts)) else 0
+        heads = [tuple(context[: len(context) - apart]) for context in contexts]
+        distinct = {head: index for index, head in enumerate(dict.fromkeys(heads))}
+        self._device, self._lengths = device, [len(head) for head in distinct]
         width = max(self._lengths)
         self._context = StaticInferenceContext(len(distinct), width)
         self._wrapper = GPTInferenceWrapper(model, self._context)
-        self._run([(0,) * (width - len(context)) + context for context in distinct])
+        self._run([(0,) * (width - len(head)) + head for head in distinct])
         self._context.enable_decode_mode()
+        self.keep([distinct[head] for head in heads])
+        if apart:
+            self.extend([context[-apart:] for context in contexts])
         self._context.config.materialize_only_last_token_logits = False
-        self.keep([distinct[tuple(context)] for context in contexts])
 
     def advance(self, tokens: Sequence[int]) -> None:
         self.extend([[token] for token in tokens])

@@ -10,6 +10,7 @@ class StartBatch(msgspec.Struct, tag=True):
 
     batch: int
     contexts: list[list[int]]
+    sampled: int = 0  # the most tokens by which a context goes beyond its prompt
 
 
 class Advance(msgspec.Struct, tag=True):

@@ -47,8 +47,8 @@ class Rank:
     def execute(self, command: commands.Command) -> None:
         """Executes a command, as a collective. One about the weights that fails on any rank raises on all."""
         match command:
-            case commands.StartBatch(batch, contexts):
-                self.batches[batch] = RankBatch(self._model, contexts, self.device)
+            case commands.StartBatch(batch, contexts, sampled):
+                self.batches[batch] = RankBatch(self._model, contexts, self.device, sampled)
             case commands.Advance(batch, tokens):
                 self.batches[batch].advance(tokens)
             case commands.Extend(batch, rows):

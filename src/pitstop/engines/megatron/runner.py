@@ -41,8 +41,9 @@ class MegatronRunner:
     def clear_prefixes(self) -> None:
         """Does nothing, because this engine has no prefix cache."""
 
-    def prefill(self, contexts: Sequence[np.ndarray]) -> "_BatchHandle":
-        self.broadcast(commands.StartBatch(number := next(self._numbers), [context.tolist() for context in contexts]))
+    def prefill(self, contexts: Sequence[np.ndarray], sampled: Sequence[int] = ()) -> "_BatchHandle":
+        number = next(self._numbers)
+        self.broadcast(commands.StartBatch(number, [each.tolist() for each in contexts], max(sampled, default=0)))
         return _BatchHandle(self, number)
 
     def continuation_logits(self, prompt: list[int], rows: list[list[int]], chunk: int) -> Iterator[torch.Tensor]:
@@ -95,6 +96,6 @@ class _BatchHandle:
     def keep(self, rows: Sequence[int], to_cache: Sequence[int] = ()) -> None:
         self.runner.broadcast(commands.Keep(self.number, list(rows)))
 
-    def join(self, contexts: Sequence[np.ndarray]) -> bool:
-        self.runner.broadcast(commands.Merge(self.number, self.runner.prefill(contexts).number))
+    def join(self, contexts: Sequence[np.ndarray], sampled: Sequence[int] = ()) -> bool:
+        self.runner.broadcast(commands.Merge(self.number, self.runner.prefill(contexts, sampled).number))
         return True

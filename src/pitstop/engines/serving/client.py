@@ -35,6 +35,9 @@ class ServingClient:
     async def commit(self, version: int, timeout_s: float) -> None:
         await self._client.call("/commit", Commit(version), Empty, timeout_s)
 
+    async def commit_keeping(self, version: int, timeout_s: float) -> None:
+        await self._client.call("/commit", Commit(version, keep=True), Empty, timeout_s)
+
     async def release(self, timeout_s: float) -> None:
         await self._client.call("/release", Empty(), Empty, timeout_s)
 

@@ -21,8 +21,8 @@ class Batch(Protocol):
     def keep(self, rows: Sequence[int], to_cache: Sequence[int] = ()) -> None:
         """Keeps only `rows`; keeping none ends the batch. Those in `to_cache` leave for the prefix cache, if any."""
 
-    def join(self, contexts: Sequence[np.ndarray]) -> bool:
-        """Prefills contexts as further rows. Returns False, and does nothing, if they need a batch of their own."""
+    def join(self, contexts: Sequence[np.ndarray], sampled: Sequence[int] = ()) -> bool:
+        """Does what `prefill` does, into further rows. Returns False if they need a batch of their own."""
 
 
 class Runner(Protocol):
@@ -45,7 +45,8 @@ class Runner(Protocol):
     def clear_prefixes(self) -> None:
         """Empties the prefix cache, which holds only for the weights that filled it."""
 
-    def prefill(self, contexts: Sequence[np.ndarray]) -> Batch: ...
+    def prefill(self, contexts: Sequence[np.ndarray], sampled: Sequence[int] = ()) -> Batch:
+        """Starts a batch. `sampled` says how many tokens of each context follow its prompt, which others may share."""
 
     def continuation_logits(self, prompt: list[int], rows: list[list[int]], chunk: int) -> Iterator[torch.Tensor]:
         """Yields the logits that predict equally long rows after the prompt, as [rows, up to `chunk`, vocabulary]."""

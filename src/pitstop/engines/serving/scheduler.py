@@ -31,6 +31,7 @@ class Sequence:
     versions: list[int] = field(default_factory=list)
     stopped: bool = False
     cancelled: bool = False
+    stale: bool = False  # its KV cache began under older weights
 
     @property
     def sample(self) -> Sample:
@@ -47,6 +48,10 @@ class Sequence:
     @property
     def full_length(self) -> int:
         return len(self.request.prompt) + self.request.params.max_tokens
+
+    @property
+    def worth_caching(self) -> bool:
+        return not (self.request.last_turn or self.stale)
 
     @property
     def left(self) -> int:
@@ -95,10 +100,11 @@ class Scheduler:
             batch.advance([sequence.tokens[-1] for sequence in sequences])
         if self._worth_a_pass() and (joining := self._admit()):
             contexts, self._steps_waited = [sequence.context for sequence in joining], 0
-            if self._running and self._running[0][1].join(contexts):
+            sampled = [len(sequence.tokens) for sequence in joining]
+            if self._running and self._running[0][1].join(contexts, sampled):
                 self._running[0][0].extend(joining)
             else:
-                self._running.append((joining, self._runner.prefill(contexts)))
+                self._running.append((joining, self._runner.prefill(contexts, sampled)))
 
         ended, running = [], []
         for sequences, batch in self._running:
@@ -107,7 +113,7 @@ class Scheduler:
             rows = [row for row, more in enumerate(left) if more]
             leaving = [row for row, more in enumerate(left) if not more]
             ended += [sequences[row] for row in leaving]
-            batch.keep(rows, to_cache=[row for row in leaving if not sequences[row].request.last_turn])
+            batch.keep(rows, to_cache=[row for row in leaving if sequences[row].worth_caching])
             if rows:
                 running.append(([sequences[row] for row in rows], batch))
         self._running = running
@@ -116,9 +122,18 @@ class Scheduler:
     def retract(self) -> None:
         """Drops every cache, prefixes too. Running sequences go back to the head of the queue with their tokens."""
         self._waiting.extendleft(reversed([sequence for sequences, _ in self._running for sequence in sequences]))
-        for _, batch in self._running:
+        for sequences, batch in self._running:
             batch.keep([])
+            for sequence in sequences:
+                sequence.stale = False
         self._running = []
+        self._runner.clear_prefixes()
+
+    def forget_prefixes(self) -> None:
+        """Empties the prefix cache. Running sequences keep their own cache, which will never enter that."""
+        for sequences, _ in self._running:
+            for sequence in sequences:
+                sequence.stale = True
         self._runner.clear_prefixes()
 
     def _worth_a_pass(self) -> bool:

@@ -81,7 +81,7 @@ class EngineServer:
         return Empty()
 
     async def commit(self, request: Commit) -> Empty:
-        await self._on_thread(self._commit, request.version)
+        await self._on_thread(self._commit, request)
         return Empty()
 
     async def release(self, request: Empty) -> Empty:
@@ -92,10 +92,13 @@ class EngineServer:
         await self._on_thread(self._weights.restore)
         return Empty()
 
-    def _commit(self, version: int) -> None:
-        self._scheduler.retract()
-        self._weights.commit(version)
-        self._scheduler.version = version
+    def _commit(self, commit: Commit) -> None:
+        if commit.keep:
+            self._scheduler.forget_prefixes()
+        else:
+            self._scheduler.retract()
+        self._weights.commit(commit.version)
+        self._scheduler.version = commit.version
         self._loop.call_soon_threadsafe(self._resume)  # from here, because the caller may have gone
 
     def _resume(self) -> None:

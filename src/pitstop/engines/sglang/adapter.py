@@ -156,6 +156,9 @@ class SGLang:
         body = {"payload": Commit(version), "weight_version": str(version), "flush_cache": True}
         await self._call_plugin(body, timeout_s)
 
+    async def commit_keeping(self, version: int, timeout_s: float) -> None:
+        await self._call_plugin({"payload": Commit(version, keep=True), "weight_version": str(version)}, timeout_s)
+
     async def release(self, timeout_s: float) -> None:
         await self._call_plugin({"payload": {"type": "Discard"}}, timeout_s)
         await self._client.call_json("/release_memory_occupation", Empty(), object, timeout_s)

@@ -15,6 +15,7 @@ import msgspec
 from pitstop.announcement import announce_logged_failures
 from pitstop.engines.common.limits import check_sampling, check_tokens
 from pitstop.engines.common.served_model import served_config, with_shapes_of
+from pitstop.engines.sglang import in_flight
 from pitstop.engines.sglang.adapter import HANDLER
 from pitstop.engines.sglang.refusals import refused_layers, refused_settings
 from pitstop.engines.sglang.session import UpdateSession
@@ -60,6 +61,8 @@ def _hooks() -> dict[str, Callable[..., Any]]:
         "tokenizer_manager.TokenizerManager._validate_one_request": _within_limits,
         "scheduler_components.weight_updater.SchedulerWeightUpdaterManager.plugin_weight_update": _in_one_step,
         "scheduler.Scheduler.continue_generation": _unless_torn,
+        "scheduler.Scheduler._add_request_to_queue": in_flight.in_the_newest_namespace,
+        "scheduler_components.prefill_admission.PrefillAdder.should_defer": in_flight.after_its_leader,
         "scheduler.Scheduler.get_init_info": _with_model,
         "scheduler.Scheduler.get_internal_state": _with_progress,
     }
@@ -116,8 +119,17 @@ def _in_one_step(update: Callable[[Any, Any], Any], updater: Any, request: Any) 
         refit_worker = RefitWorker(updater.tp_cpu_group)
         updater._plugin_state[HANDLER] = _RankState(refit_worker, UpdateSession(updater, refit_worker))
     rank = updater._plugin_state[HANDLER]
+    keep = request.payload.get("keep") is True
+    if keep and scheduler.server_args.enable_streaming_session:
+        cause = 'enable_streaming_session gives a request the cache of an earlier one; use in_flight = "recompute"'
+        return io_struct.PluginWeightUpdateReqOutput(success=False, message=cause)
     rank.must_resume |= not scheduler.pause_state.paused
-    scheduler.pause_generation(io_struct.PauseGenerationReqInput(mode="retract"))
+    if keep or request.payload.get("type") == "Attach":
+        in_flight.pause_in_place(scheduler)
+    else:
+        in_flight.pause_and_retract(scheduler)
+    if keep:
+        in_flight.forget_prefixes(scheduler)
     if rank.session.needed is False and updater._session is None and request.payload.get("type") == "Commit":
         reply = _commit_directly(updater, request, rank.refit_worker)
     else:
@@ -151,10 +163,11 @@ def _commit_directly(updater: Any, request: Any, refit_worker: RefitWorker) -> A
             raise RefitError("SGLang could not drop its prefix cache")
 
     try:
-        version = msgspec.convert(request.payload, Commit).version
+        commit = msgspec.convert(request.payload, Commit)
         updater.scheduler.wait_for_launched_forward()
-        refit_worker.together(flush)
-        refit_worker.commit(version)
+        if not commit.keep:
+            refit_worker.together(flush)
+        refit_worker.commit(commit.version)
     except Exception as error:  # on every rank, and only the first one's reply is read
         _, message, _ = updater._agree_across_tp_ranks(error=str(error), count=0)
         return io_struct.PluginWeightUpdateReqOutput(success=False, message=message)

@@ -156,6 +156,9 @@ class VLLM:
     async def commit(self, version: int, timeout_s: float) -> None:
         await self._client.call_json("/pitstop/commit", {"version": version}, Empty, timeout_s)
 
+    async def commit_keeping(self, version: int, timeout_s: float) -> None:
+        await self._client.call_json("/pitstop/commit", {"version": version, "keep": True}, Empty, timeout_s)
+
     async def release(self, timeout_s: float) -> None:
         await self._client.call_json("/pitstop/release", Empty(), Empty, timeout_s)
 

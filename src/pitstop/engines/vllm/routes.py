@@ -1,6 +1,7 @@
 """Adds Pitstop's routes to vLLM's API server, as middleware."""
 
 import asyncio
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -18,12 +19,11 @@ _INFO = "/pitstop/info"
 
 
 class RefitRoutes:
-    """Pauses the engine around each step of a refit, and keeps it from resuming while its weights are not whole."""
+    """Passes each step of a refit to the engine core, and keeps that from resuming while its weights are not whole."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._lock = asyncio.Lock()  # so that nothing resumes between a write and its version
-        self._must_resume = False  # the engine is paused by these routes, and not by its owner
+        self._lock = asyncio.Lock()  # so that no step falls between a check of the weights and a resume
         self._outputs: _OutputCounter | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -44,25 +44,12 @@ class RefitRoutes:
             self._outputs = self._outputs or _OutputCounter(engine.output_processor)
             return JSONResponse(msgspec.to_builtins(_status(engine.vllm_config, self._outputs.count)))
         if path in _RESUMING:
-            await _on_workers(engine, "check_whole", {})
+            _check(await engine.collective_rpc("pitstop", args=("check_whole", {})))
             return self._app
 
-        step, body = _STEPS[path], msgspec.json.decode(await request.body(), type=dict[str, Any])
-        self._must_resume |= not await engine.is_paused()
-        # The other modes turn new requests away. The client's own method would also sleep for 20 ms.
-        await engine.engine_core.pause_generation_async(mode="keep", clear_cache=True)
-        try:
-            await _run_step(step, body, engine)
-        except WorkerError:  # after any other error the weights and their version may not match
-            await self._resume(engine, check=True)
-            raise
-        await self._resume(engine, check=step != "commit")
+        body = msgspec.json.decode(await request.body(), type=dict[str, Any])
+        _check(await engine.engine_core.call_utility_async("pitstop", _STEPS[path], body))
         return JSONResponse({})
-
-    async def _resume(self, engine: Any, check: bool) -> None:
-        if self._must_resume and not (check and await _problems(engine, "check_whole", {})):
-            self._must_resume = False
-            await engine.resume_generation()
 
 
 class _OutputCounter:
@@ -77,17 +64,6 @@ class _OutputCounter:
         return self._process(outputs, *arguments, **options)
 
 
-async def _run_step(step: str, body: dict[str, Any], engine: Any) -> None:
-    if step == "commit":
-        # First, so that a failure leaves the old version serving. Nothing refills the cache during the pause.
-        await engine.renderer.clear_mm_cache_async()
-        if not await engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
-            raise WorkerError("vLLM could not drop its prefix cache")
-    await _on_workers(engine, step, body)
-    if step == "commit":
-        await engine.update_weight_version(str(body["version"]))
-
-
 def _status(config: Any, progress: int) -> EngineStatus:
     parallel = config.parallel_config
     if parallel.world_size_across_dp != parallel.tensor_parallel_size:
@@ -99,10 +75,6 @@ def _status(config: Any, progress: int) -> EngineStatus:
     )
 
 
-async def _on_workers(engine: Any, step: str, body: dict[str, Any]) -> None:
-    if problems := await _problems(engine, step, body):
-        raise WorkerError("; ".join(problems))
-
-
-async def _problems(engine: Any, step: str, body: dict[str, Any]) -> list[str]:
-    return list(dict.fromkeys(filter(None, await engine.collective_rpc("pitstop", args=(step, body)))))
+def _check(problems: Iterable[str | None]) -> None:
+    if found := dict.fromkeys(filter(None, problems)):
+        raise WorkerError("; ".join(found))

@@ -13,15 +13,18 @@ import os
 from typing import Any
 
 from pitstop.engines.vllm.adapter import LOGPROBS_AT_END, encoded_logprobs
+from pitstop.engines.vllm.core import add_refit_method
+from pitstop.engines.vllm.kept_cache import KeepsRunningCache
 from pitstop.engines.vllm.plugin import OWN_SCHEDULER_VARIABLE
 
 
 def make_scheduler(vllm_config: Any, **options: Any) -> Any:
     """Is given to vLLM as its scheduler's class. It extends the class that vLLM, or the user, would have chosen."""
+    add_refit_method()  # here, because this is the only code of Pitstop's that the engine core alone runs
     settings = vllm_config.scheduler_config
     ours, settings.scheduler_cls = settings.scheduler_cls, os.environ.get(OWN_SCHEDULER_VARIABLE)
     base, settings.scheduler_cls = settings.get_scheduler_cls(), ours
-    return type(base.__name__, (_KeepsLogprobs, base), {})(vllm_config=vllm_config, **options)
+    return type(base.__name__, (_KeepsLogprobs, KeepsRunningCache, base), {})(vllm_config=vllm_config, **options)
 
 
 class _KeepsLogprobs:

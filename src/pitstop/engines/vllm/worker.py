@@ -21,6 +21,7 @@ class WorkerExtension:
         Were a rank to raise, vLLM would leave the other ranks' replies unread, and give them to the next call.
         """
         try:
+            self.synchronize_device()  # type: ignore[attr-defined]
             _STEPS[step](self, body)
         except (RefitError, WorkerError) as error:
             return textwrap.shorten(str(error), 600)  # vLLM's loader goes on to list all the model's parameters
@@ -38,7 +39,7 @@ def _attach(worker: Any, body: dict[str, Any]) -> None:
 def _commit(worker: Any, body: dict[str, Any]) -> None:
     _restore(worker, {})  # a run that was killed may have left the memory released
     worker.start_weight_update()
-    worker.update_weights(body)
+    worker.update_weights({"version": body["version"]})
     worker.finish_weight_update()
 
 

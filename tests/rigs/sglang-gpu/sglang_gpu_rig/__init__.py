@@ -18,12 +18,12 @@ FLAGS = [
     "--attention-backend=triton",
     "--sampling-backend=pytorch",
     "--grammar-backend=none",
-    "--disable-decode-cuda-graph",
     "--disable-prefill-cuda-graph",
-    "--disable-overlap-schedule",
     "--disable-custom-all-reduce",
     "--disable-flashinfer-autotune",
 ]
+if "SGLANG_RIG_OVERLAP" not in os.environ:  # these work too, but take longer to start
+    FLAGS += ["--disable-decode-cuda-graph", "--disable-overlap-schedule"]
 PAUSE_STATE = "managers.scheduler_components.pause_state.PauseState"
 
 

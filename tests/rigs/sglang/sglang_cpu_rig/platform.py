@@ -1,3 +1,5 @@
+import os
+
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
@@ -13,5 +15,5 @@ class TorchOnly(CpuDeviceMixin, SRTPlatform):
     def apply_server_args_defaults(self, server_args):
         server_args.attention_backend = "torch_native"
         server_args.grammar_backend = "none"
-        server_args.disable_overlap_schedule = True
+        server_args.disable_overlap_schedule = "SGLANG_RIG_OVERLAP" not in os.environ
         server_args.max_total_tokens = server_args.max_total_tokens or 16384

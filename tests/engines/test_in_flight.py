@@ -1,0 +1,66 @@
+"""Keeps the cache of running requests on engines that are set up to make that hard. test_contract.py has the rest."""
+
+import copy
+import sys
+
+import pytest
+
+from pitstop.refit import Publisher
+from tests.support.cluster import PYTHONS, Cluster
+from tests.support.in_flight import keep_refitting, restarts, switches
+from tests.support.models import random_model
+
+pytestmark = pytest.mark.slow
+
+# Prompts take several passes, and a pass is in flight during every commit.
+CHUNKED = {
+    "vllm": {"max_num_batched_tokens": 32, "max_num_seqs": 16, "max_model_len": 512, "async_scheduling": True},
+    "sglang": {"chunked_prefill_size": 32, "context_length": 512},
+}
+CRAMPED = {"vllm": {"num_gpu_blocks_override": 33, "block_size": 16}, "sglang": {"max_total_tokens": 520}}
+ON_GPU = {
+    "builtin": {},
+    "vllm": CHUNKED["vllm"] | {"kv_cache_memory_bytes": 1 << 28, "gpu_memory_utilization": 0.05},
+    "sglang": CHUNKED["sglang"] | {"max_total_tokens": 16384, "max_running_requests": 16, "mem_fraction_static": 0.5},
+}
+
+
+def restarts_under_load(folder, backend, models, modes, tolerance, lanes, python, **spec):
+    """Returns the switches of version and the restarts of each sample."""
+    models[0].save_pretrained(folder)
+    served = copy.deepcopy(models[0]).to("cuda" if spec.get("gpus") else "cpu")
+    with Cluster(folder) as cluster, Publisher(served) as publisher:
+        replica = cluster.run(cluster.replica(backend, str(folder), python, **spec))
+        cluster.run(replica.attach(publisher.address))
+        by_version, done = cluster.run(keep_refitting(replica, publisher, served, models, modes, lanes))
+    return [(switches(sample), restarts(by_version, prompt, sample, tolerance)) for prompt, sample in done]
+
+
+@pytest.mark.parametrize("cramped", [False, True], ids=["roomy", "cramped"])
+@pytest.mark.parametrize("backend", CHUNKED)
+def test_chunked_prompts_passes_in_flight_and_preemption_take_up_no_stale_cache(
+    backend, cramped, tmp_path, monkeypatch, pytestconfig
+):
+    """A cramped cache is filled many times over, so it also shows that stale blocks are freed."""
+    if not pytestconfig.getoption("--all"):
+        pytest.skip("runs with `make test-all`")
+    monkeypatch.setenv("SGLANG_RIG_OVERLAP", "1")
+    models, args = (
+        [random_model(seed=seed) for seed in range(3)],
+        CHUNKED[backend] | (CRAMPED[backend] if cramped else {}),
+    )
+    modes = (["keep"] * 9 + ["recompute"] * cramped) * 4
+    found = restarts_under_load(tmp_path, backend, models, modes, 1e-3, 6, PYTHONS[backend], args=args)
+    assert sum(len(switched) > len(restarted) for switched, restarted in found) > 10
+    assert any(restarted for _, restarted in found) == cramped
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ON_GPU)
+def test_requests_keep_their_cache_under_cuda_graphs_and_overlapped_scheduling(backend, tmp_path, monkeypatch):
+    monkeypatch.setenv("SGLANG_RIG_OVERLAP", "1")
+    sizes = {"hidden_size": 256, "head_dim": 64, "initializer_range": 0.05}
+    models = [random_model("qwen3", seed, **sizes).bfloat16().float() for seed in range(3)]
+    spec = {"dtype": "bfloat16", "gpus": [0], "args": ON_GPU[backend]}
+    found = restarts_under_load(tmp_path, backend, models, ["keep"] * 30, 0.15, 6, sys.executable, **spec)
+    assert sum(bool(switched) for switched, _ in found) > 10 and not any(restarted for _, restarted in found)

@@ -1,0 +1,89 @@
+"""Refits an engine under load, and says what its requests must then have computed."""
+
+import asyncio
+import inspect
+import itertools
+import random
+
+import numpy as np
+import torch
+import transformers
+
+from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.trajectory import TokenSpan
+from tests.support.rig import PROMPT, TEMPERATURE
+
+_CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
+
+
+@torch.no_grad()
+def kept_logprobs(models, prompt, sample, start=0, recurrent=False):
+    """The reference: plain transformers, passing one cache from model to model. It begins at token `start`.
+
+    A `recurrent` layer takes several tokens only at the start.
+    """
+    context, read, parts = torch.tensor([[*prompt, *sample.tokens]]), 0, []
+    cache = transformers.DynamicCache(config=models[sample.spans[0].version].config)
+    for span in (TokenSpan(max(a, start), b, version) for a, b, version in sample.spans if b > start):
+        end, count = len(prompt) + span.stop - 1, span.stop - span.start
+        for stop in range(read + 1, end + 1) if read and recurrent else [end]:
+            output = models[span.version](context[:, read:stop], use_cache=True, **{_CACHE: cache})
+            read = stop
+            parts.append(output.logits[0, -count:])
+    chosen = context[0, len(prompt) + start :, None]
+    return (torch.cat(parts) / TEMPERATURE).log_softmax(-1).gather(-1, chosen)[:, 0].numpy()
+
+
+def restarts(models, prompt, sample, tolerance):
+    """Returns the tokens at which the engine computed a sample's cache anew. Raises if nothing explains a token."""
+    found = [0]
+    while True:
+        start = found[-1]
+        wrong = np.abs(kept_logprobs(models, prompt, sample, start) - sample.logprobs[start:]) > tolerance
+        if not wrong.any():
+            return found[1:]
+        assert not wrong[0], f"token {start} of {sample.spans} comes from neither a kept cache nor a new one"
+        found.append(start + int(wrong.argmax()))
+
+
+def switches(sample):
+    return [span.start for span in sample.spans[1:]]
+
+
+async def keep_refitting(replica, publisher, served, models, modes, lanes=3, max_tokens=40):
+    """Refits once in each of `modes`, with `models` in turn, while groups come and go.
+
+    All prompts begin alike, and each second one continues a finished sample, so a stale prefix would be taken up.
+    Returns the model of each version, and each sample with its prompt.
+    """
+    by_version, done, over, draws = {}, [], asyncio.Event(), random.Random(0)
+    others = itertools.cycle(models)
+
+    async def refit(mode):
+        served.load_state_dict((model := next(others)).state_dict())
+        by_version[version := publisher.publish()] = model
+        replica.in_flight = mode
+        try:
+            await replica.refit(version)
+        finally:
+            replica.in_flight = "recompute"
+
+    async def lane():
+        while not over.is_set():
+            prompt = PROMPT
+            for _ in range(2):
+                params = SamplingParams(draws.randint(max_tokens // 2, max_tokens), TEMPERATURE)
+                samples = await replica.engine.generate(GenerateRequest(prompt, draws.sample(range(999), 2), params))
+                done.extend((prompt, sample) for sample in samples)
+                prompt = [*prompt, *samples[0].tokens.tolist(), 7]
+
+    await refit("recompute")
+    running = asyncio.gather(*(lane() for _ in range(lanes)))
+    for mode in modes:
+        goal = await replica.engine.progress() + draws.randint(4, max_tokens)  # it counts passes or tokens
+        while await replica.engine.progress() < goal and not running.done():
+            pass
+        await refit(mode)
+    over.set()
+    await running
+    return by_version, done
