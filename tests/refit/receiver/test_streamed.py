@@ -1,6 +1,7 @@
 """A streamed version arrives through windows during the commit, with no snapshot."""
 
 import itertools
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,9 @@ import torch
 from pitstop.refit import Publisher, Receiver, RefitError, TornError, transports
 from pitstop.refit.layout.buckets import HEADER_BYTES
 from pitstop.refit.ops import memory
+from pitstop.refit.ops.copies import Copies
+from pitstop.refit.publisher.windows import WindowPool
+from pitstop.refit.receiver import streamed
 from tests.refit.model.test_trace import MORE_THAN_COPIES, Engine, assert_refits_like_the_loader
 from tests.refit.test_refit import assert_three_refits, refit, weights
 from tests.support.tensors import assert_same_bits, copy_of, scramble
@@ -21,14 +25,32 @@ def via(via):
     return via
 
 
-def test_a_streamed_version_arrives_through_one_window_and_no_snapshot(via, monkeypatch):
+def test_a_streamed_version_arrives_through_two_windows_and_no_snapshot(via, monkeypatch):
     transport, sizes = transports.find(via.transport), []
     allocate = transport.allocate
     monkeypatch.setattr(transport, "allocate", lambda *a: sizes.append(a[1]) or allocate(*a))
     source, target = (weights(via.device, big=(3000, 1000), small=(5,)) for _ in range(2))
     report = assert_three_refits(source, target, via.transport, mode="streamed", bucket_mb=1)
     assert (report.mode, report.bytes) == ("streamed", 12_000_032)
-    assert max(sizes) == 2**20 + 256 and len(sizes) == 1 + transport.crosses_hosts  # a receiver that copies has one too
+    assert max(sizes) == 2**20 + 256 and len(sizes) == 2 + transport.crosses_hosts  # a receiver that copies has one
+
+
+def test_the_next_bucket_is_filled_once_and_while_the_last_is_being_written(monkeypatch):
+    source, target = (weights("cpu", big=(4, 2**18)) for _ in range(2))
+    fill, fills, waited = WindowPool._fill, threading.Semaphore(0), []
+    monkeypatch.setattr(WindowPool, "_fill", lambda *arguments: (fill(*arguments), fills.release())[0])
+
+    def write_slowly(*arguments):
+        for _ in range(min(4, len(waited) + 2) - sum(waited)):
+            assert fills.acquire(timeout=10)
+        waited.append(min(4, len(waited) + 2) - sum(waited))
+        return Copies(*arguments)
+
+    monkeypatch.setattr(streamed, "Copies", write_slowly)
+    with Publisher(source, mode="streamed", bucket_mb=1) as publisher, Receiver(target, publisher.address) as receiver:
+        refit(publisher, receiver)
+    assert waited == [2, 1, 1, 0] and not fills.acquire(blocking=False)
+    assert_same_bits(target, source)
 
 
 @pytest.mark.parametrize("case", ["quantised", "repacked"])

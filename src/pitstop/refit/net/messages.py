@@ -16,7 +16,7 @@ from pitstop.refit.layout.boxes import Held, Part
 from pitstop.refit.layout.buckets import Bucket
 from pitstop.refit.ops.digest import Method
 
-PROTOCOL = 2  # `Hello` and `Refused` must keep their names and fields, so that other versions can be told apart
+PROTOCOL = 3  # `Hello` and `Refused` must keep their names and fields, so that other versions can be told apart
 Endpoint = tuple[str, int]
 Action = Literal["stage", "verify"]  # what a controller can order an engine rank to do while it generates
 
@@ -58,6 +58,8 @@ class Offer(ControlMessage):
     bucket_bytes: int
     held: list[Held]
     aliases: dict[str, str]
+    stage_on_host: bool = False
+    nixl_plugin: str = "UCX"
 
 
 class Subscribe(ControlMessage):
@@ -165,6 +167,12 @@ class FillWindow(ControlMessage):
     wait_s: float
 
 
+class FillAhead(ControlMessage):
+    """Names the bucket of the next `FillWindow`, so that it can be copied while this one is read. It has no reply."""
+
+    bucket: Bucket
+
+
 class ReleaseWindow(ControlMessage):
     """Gives the window back. It has no reply."""
 
@@ -247,6 +255,7 @@ class Note(ControlMessage):
 DECODER: msgspec.msgpack.Decoder[ControlMessage] = msgspec.msgpack.Decoder(
     Hello | Done | Refused | Describe | Offer | Subscribe | Lease | Grant | Renew | DoneReading
     | GetPatches | Patches | Copied | RouteRequest | RouteReply | Locate | Located
-    | FillWindow | Filled | ReleaseWindow | TransportRequest | RegisterWorker | Order | OrderResult | OrderReplica
+    | FillWindow | FillAhead | Filled
+    | ReleaseWindow | TransportRequest | RegisterWorker | Order | OrderResult | OrderReplica
     | GetPeaks | Peaks | Note
 )  # fmt: skip

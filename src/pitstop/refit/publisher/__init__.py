@@ -46,6 +46,8 @@ class Publisher:
         bucket_mb: The largest size, in MiB, of the units that are fetched and verified.
         delta: `on` sends only what has changed, at the cost of a second snapshot. `auto` does where that saves time.
         relay: Whether receivers that copy pass on what they have to each other.
+        stage_on_host: Whether receivers that copy keep a version in pinned host memory even if their GPU has room.
+        nixl_plugin: The plugin through which `nixl` moves bytes, such as `LIBFABRIC` for AWS's EFA.
         host: This machine's address, for receivers on other hosts.
         folder: Where `disk` stores versions; by default, a temporary folder.
         keep: How many versions `disk` keeps, besides those in use.
@@ -64,6 +66,8 @@ class Publisher:
         bucket_mb: float = 256,
         delta: Literal["auto", "on", "off"] = "auto",
         relay: bool = True,
+        stage_on_host: bool | None = False,
+        nixl_plugin: str = "UCX",
         host: str = LOOPBACK,
         folder: str | os.PathLike[str] | None = None,
         keep: int = 2,
@@ -87,7 +91,7 @@ class Publisher:
             rank, address, on_gpu = _gather_addresses((host, listener.getsockname()[1]), on_gpu, group)
             self.rank, self.address = rank, address.encode()
             self.transport = transports.choose(transport, on_gpu=on_gpu, one_host=is_loopback(host), mode=mode)
-            settings = transports.Settings(host, os.fspath(folder) if folder else None, keep)
+            settings = transports.Settings(host, os.fspath(folder) if folder else None, keep, nixl_plugin)
             backend = transports.find(self.transport)(settings)
             stack.callback(backend.close)
 
@@ -105,6 +109,8 @@ class Publisher:
                 may_stream=may_stream,
                 delta="off" if delta == "auto" and not backend.crosses_hosts else delta,  # a mapping sends nothing
                 relay=relay and backend.relays,
+                stage_on_host=bool(stage_on_host),
+                nixl_plugin=nixl_plugin,
                 bucket_bytes=max(ALIGNMENT, min(int(bucket_mb * 2**20), nbytes)),
                 held=source.held,
                 aliases=source.aliases,

@@ -48,6 +48,9 @@ class PublisherServer:
                 self._store.copied(channel, as_base)
             case messages.FillWindow():
                 return self._store.fill(channel, request)
+            case messages.FillAhead(bucket):
+                self._store.fill_ahead(channel, bucket)
+                return None
             case messages.TransportRequest(handle, payload):
                 self._store.region(channel, handle).answer(payload, channel.session)
             case messages.ReleaseWindow():

@@ -1,10 +1,11 @@
 """Holds the version that one publisher rank offers, and the leases that keep it from being overwritten.
 
-A staged version is read from a snapshot. A streamed one passes through windows, which are regions of one bucket each.
+A staged version is read from a snapshot, and a streamed one passes through windows.
 """
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -12,19 +13,18 @@ import torch
 from pitstop.refit.archive import Manifest
 from pitstop.refit.errors import RefitError
 from pitstop.refit.layout.boxes import Part
-from pitstop.refit.layout.buckets import HEADER_BYTES, Bucket, Subscriptions, restamp
-from pitstop.refit.layout.shards import Shards, by_name, dtype_named, unpack
+from pitstop.refit.layout.buckets import Bucket, Subscriptions
+from pitstop.refit.layout.shards import Shards, by_name, dtype_named
 from pitstop.refit.net import messages
 from pitstop.refit.net.channel import Deadline
 from pitstop.refit.ops import memory
-from pitstop.refit.ops.digest import digest, method_for
+from pitstop.refit.ops.digest import method_for
 from pitstop.refit.ops.peaks import peaks_of
 from pitstop.refit.publisher.deltas import DeltaCache
 from pitstop.refit.publisher.snapshots import Snapshot, SnapshotPool
 from pitstop.refit.publisher.source import Copier
+from pitstop.refit.publisher.windows import WindowPool
 from pitstop.refit.transports import Region, Transport
-
-_MAX_WINDOWS = 2  # the second is allocated only when receivers stream at the same time
 
 
 @dataclass
@@ -57,7 +57,7 @@ class SnapshotStore:
         self._offer, self._device, self._model, self._copier = offer, device, model, copier
         self._subscriptions = Subscriptions(offer.held, _snapshot_bucket_bytes(offer))
         self._snapshots = SnapshotPool(transport, device)
-        self._windows = WindowPool(transport, device, offer.bucket_bytes)
+        self._windows = WindowPool(transport, device, offer.bucket_bytes, copier)
         self._deltas = DeltaCache(transport)
         self._changed = threading.Condition()
         self._closed = False
@@ -148,9 +148,13 @@ class SnapshotStore:
                     raise RefitError(f"other receivers held its windows for {request.wait_s:.3g} s")
                 self._changed.wait(min(deadline.left, 0.1))
                 self._expire()
-            lease = self._lease_of(receiver)
-            lease.shards = lease.shards or (by_name(lease.snapshot.shards) if lease.snapshot else self._model())
-            return self._windows.fill(receiver, request.bucket, lease.shards, self._copier)
+            return self._windows.lend(receiver, request.bucket, self._shards_for(receiver))
+
+    def fill_ahead(self, receiver: Hashable, bucket: Bucket) -> None:
+        """Fills the other window while a lone receiver reads one. Several receivers keep both busy by themselves."""
+        with self._changed, suppress(Exception):  # `fill` will meet the error, and has a reply in which to say so
+            if len(self._leases) == 1 and self._windows.vacant:
+                self._windows.fill_ahead(bucket, self._shards_for(receiver))
 
     def release_window(self, receiver: Hashable) -> None:
         with self._changed:
@@ -172,6 +176,7 @@ class SnapshotStore:
                 self._bases.pop(receiver, None)
                 if lease.as_base and lease.snapshot:
                     self._bases[receiver] = lease.snapshot
+            self._windows.ahead = None
             self.release_window(receiver)
 
     def forget(self, receiver: Hashable) -> None:
@@ -198,6 +203,11 @@ class SnapshotStore:
         if lease is None or not (lease.snapshot or lease.version == self._version):
             raise RefitError("the lease ran out, or a later version has replaced the model that was being streamed")
         return lease
+
+    def _shards_for(self, receiver: Hashable) -> Shards:
+        lease = self._lease_of(receiver)
+        lease.shards = lease.shards or (by_name(lease.snapshot.shards) if lease.snapshot else self._model())
+        return lease.shards
 
     def _expire(self) -> None:
         for receiver in [receiver for receiver, lease in self._leases.items() if not lease.expiry.left]:
@@ -258,37 +268,6 @@ class SnapshotStore:
             layout=layout_id,
             buckets=None if known_layout == layout_id else [buckets[index] for index in mine],
         )
-
-
-class WindowPool:
-    """Lends windows to receivers that stream. Each has at most one at a time, so none waits for another in a circle."""
-
-    def __init__(self, transport: Transport, device: torch.device, bucket_bytes: int) -> None:
-        self._transport, self._device, self._bucket_bytes = transport, device, bucket_bytes
-        self.all: list[Region] = []
-        self.lent: dict[Hashable, Region] = {}
-
-    @property
-    def vacant(self) -> bool:
-        return len(self.lent) < _MAX_WINDOWS
-
-    def fill(self, receiver: Hashable, bucket: Bucket, shards: Shards, copier: Copier) -> messages.Filled:
-        if not 0 < bucket.nbytes <= self._bucket_bytes:
-            raise RefitError(f"a bucket of {bucket.nbytes} bytes does not fit a window of {self._bucket_bytes}")
-        if len(self.lent) == len(self.all):
-            self.all.append(self._transport.allocate(HEADER_BYTES + self._bucket_bytes, self._device))
-        self.lent[receiver] = window = next(window for window in self.all if window not in self.lent.values())
-        stamp, data = restamp(window.data), window.data.narrow(0, HEADER_BYTES, bucket.nbytes)
-        copier(unpack([bucket], [data]), shards).run()
-        method = method_for(data.device)
-        return messages.Filled(
-            window.handle, stamp, [other.handle for other in self.all], method, [digest(data, method)]
-        )
-
-    def close(self) -> None:
-        self.lent.clear()
-        while self.all:
-            self.all.pop().close()
 
 
 def _latest(snapshots: list[Snapshot]) -> Snapshot | None:

@@ -16,7 +16,6 @@ from pitstop.refit.model.inventory import Weights
 from pitstop.refit.model.load_plan import Catalog, Destination, NamedDestination
 from pitstop.refit.model.trace import Loader, TracedDestination
 from pitstop.refit.net.channel import Address, Deadline
-from pitstop.refit.ops import memory
 from pitstop.refit.receiver.connections import PublisherClient, describe
 from pitstop.refit.receiver.readback import Readback
 from pitstop.refit.receiver.recv_buffer import RecvBuffer
@@ -75,19 +74,23 @@ class Receiver:
         wanted = plan([offer.held for offer in offers], self._target.load_plan.needs(catalog))
 
         offer = offers[0]
-        self.transport, self.device, self._may_stream = offer.transport, self._target.device, offer.may_stream
-        self._transport = transports.find(self.transport)(transports.Settings(host))
+        self.transport, self.device = offer.transport, self._target.device
+        self._transport = transports.find(self.transport)(transports.Settings(host, nixl_plugin=offer.nixl_plugin))
         reader = self._transport.reader(self.device)
         self._client = PublisherClient(publisher, wanted, reader, timeout_s)
         # A relay is read while its engine generates.
         self._relay = Relay(host, publisher.token) if offer.relay and not reader.exclusive else None
         maps = isinstance(reader, MappingReader) and offer.delta == "off"  # a patch needs a copy to be applied to
-        buffer = None if maps else StagingBuffer(self._client, self._transport, self._relay, offer, catalog.fixed)
+        buffer = (
+            None
+            if maps
+            else StagingBuffer(self._client, self._transport, self._relay, offer, catalog.fixed, self.device)
+        )
         self._readback = Readback(self._target)
         self._staged_refit = StagedRefit(self._client, self._target, self._readback, buffer)
         windows = [offer.bucket_bytes for offer in offers]
         self._streamed_refit = StreamedRefit(
-            self._client, self._target, self._readback, RecvBuffer(self._transport), windows
+            self._client, self._target, self._readback, RecvBuffer(self._transport, self.device), windows
         )
         self._active: StagedRefit | StreamedRefit = self._staged_refit
         self._skipped = self._target.settled  # what the staged report does not count
@@ -120,11 +123,9 @@ class Receiver:
             if version is not None and grants[0].version != version:
                 raise RefitError(f"version {version} is gone: the publisher is at {grants[0].version}")
             views = [grant.snapshot for grant in grants if grant.snapshot]
-            if len(views) == len(grants) and self._can_stage():
-                self._active = self._staged_refit
-                self._staged_refit.begin(views, deadline, defer=engine_busy and self._client.reader.exclusive)
-            else:
-                self._active = self._streamed_refit
+            defer = engine_busy and self._client.reader.exclusive
+            stages = len(views) == len(grants) and self._staged_refit.begin(views, deadline, defer)
+            self._active = self._staged_refit if stages else self._streamed_refit
         seconds = time.perf_counter() - began
         self.staged = Report(grants[0].version, *self._active.traffic, self.transport, self._active.mode, seconds)
         self._expected = self.staged.version
@@ -188,13 +189,6 @@ class Receiver:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _can_stage(self) -> bool:
-        return (
-            not self._may_stream
-            or self._staged_refit.has_room
-            or memory.fits(self._staged_refit.dense_bytes, self.device)
-        )
 
     @contextmanager
     def _reset_on_failure(self) -> Iterator[None]:

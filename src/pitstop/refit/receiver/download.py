@@ -181,7 +181,7 @@ class Download:
         self.traffic.rounds.append((sum(item.span.nbytes for item in arrived), seconds))
         for item in (item for items in ready.values() for item in items):
             self.traffic.relayed += item.span.nbytes if item.relay else 0
-            self._checks[threads.start(self._verify, item, self._buffer.region.data.device)] = item
+            self._checks[threads.start(self._verify, item, self._buffer.destination)] = item
 
     def _recover(self, error: RefitError) -> None:
         """Starts afresh after a failed read. The relay at fault will show itself by not answering `Locate`."""

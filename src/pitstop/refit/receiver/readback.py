@@ -45,7 +45,10 @@ class Readback:
     def digester(self, sources: Iterable[Shard]) -> Callable[[], Digests]:
         """Returns a function that gives the digests which the model must have once it holds these sources."""
         found = [
-            (Slice(source.name, index, box, method_for(source.data.device)), source)
+            (
+                Slice(source.name, index, box, method_for((view if source.data.is_pinned() else source).data.device)),
+                source,
+            )
             for source in sources
             for index, view in enumerate(self._target.views.get(source.name, ()))
             if (box := source.box & view.box)

@@ -1,18 +1,26 @@
 """Manages the memory into which a receiver's transport copies."""
 
+import logging
+
 import torch
 
 from pitstop.refit.errors import RefitError
+from pitstop.refit.ops import driver
 from pitstop.refit.transports import Region, Transport
+
+log = logging.getLogger("pitstop.refit")
 
 
 class RecvBuffer:
-    """Holds a region that grows on demand. It belongs to the transport, so other receivers can read it in turn."""
+    """Holds a region that grows on demand. It belongs to the transport, so other receivers can read it in turn.
 
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
+    If its bytes are bound for a GPU, as `destination` says, it pins a region that is in host memory.
+    """
+
+    def __init__(self, transport: Transport, destination: torch.device) -> None:
+        self._transport, self.destination = transport, destination
         self._region: Region | None = None
-        self._device = torch.device("cpu")
+        self.device = torch.device("cpu")
 
     @property
     def region(self) -> Region:
@@ -26,13 +34,13 @@ class RecvBuffer:
 
     def reserve(self, nbytes: int, device: torch.device) -> None:
         """Makes room for `nbytes` on `device`. The contents are lost if the buffer has to grow or change device."""
-        if self._region is None or self.nbytes < nbytes or device != self._device:
+        if self._region is None or self.nbytes < nbytes or device != self.device:
             self.close()
-            self._region, self._device = self._allocate(max(nbytes, 16), device), device
+            self._region, self.device = self._allocate(max(nbytes, 16), device), device
 
     def move(self) -> None:
         """Moves the contents to new memory, because a read that has failed may still write to the old."""
-        old, new = self.region, self._allocate(self.nbytes, self._device)
+        old, new = self.region, self._allocate(self.nbytes, self.device)
         new.data.copy_(old.data)
         if new.data.is_cuda:
             torch.cuda.current_stream(new.data.device).synchronize()
@@ -46,6 +54,12 @@ class RecvBuffer:
 
     def _allocate(self, nbytes: int, device: torch.device) -> Region:
         try:
-            return self._transport.allocate(nbytes, device)
+            region = self._transport.allocate(nbytes, device)
         except (torch.OutOfMemoryError, OSError) as error:
             raise RefitError(f"no room for a copy of {nbytes / 1e9:.2f} GB on {device}: {error}") from error
+        if region.data.is_cpu and self.destination.type == "cuda":
+            try:
+                driver.pin(region.data, self.destination.index)
+            except RefitError as error:
+                log.warning("commits will be slower, because %.2f GB could not be pinned: %s", nbytes / 1e9, error)
+        return region

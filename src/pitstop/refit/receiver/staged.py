@@ -62,15 +62,6 @@ class StagedRefit:
         self._renew_after = Deadline(0)
 
     @property
-    def has_room(self) -> bool:
-        """Says whether staging needs no more memory than it already has."""
-        return self._buffer is None or self._buffer.allocated
-
-    @property
-    def dense_bytes(self) -> int:
-        return sum(bucket.nbytes for sender in self._client.senders for bucket in sender.buckets)
-
-    @property
     def traffic(self) -> tuple[int, int]:
         """Returns the bytes that the version takes, and how many of them come from relays."""
         if self._buffer:
@@ -78,16 +69,19 @@ class StagedRefit:
         settled = self._target.settled
         return sum(b.nbytes for sender in self._client.senders for b in sender.buckets if not b.only_of(settled)), 0
 
-    def begin(self, views: Sequence[messages.SnapshotView], deadline: Deadline, defer: bool) -> None:
-        """Fetches the leased version, or with `defer` leaves the whole buckets to `check`."""
+    def begin(self, views: Sequence[messages.SnapshotView], deadline: Deadline, defer: bool) -> bool:
+        """Fetches the leased version, or with `defer` leaves the whole buckets to `check`. Says if there was room."""
         self._views, self._replay, self._stamps, self._copied = views, None, [], None
         self._undigested = None
         self._renew_after = Deadline(self._client.timeout_s / 2)
         if self._buffer:
-            self._buffer.begin(views, self._target.device, deadline)
+            if not (device := self._buffer.room_for(views)):
+                return False
+            self._buffer.begin(views, device, deadline)
         if not defer:
             self._fetch(deadline)
             self.note_digests()
+        return True
 
     def note_digests(self) -> None:
         """Tells the readback what has been fetched. After a fetch that paused the engine, it can wait until later."""

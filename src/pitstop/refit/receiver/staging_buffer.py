@@ -16,18 +16,19 @@ from pitstop.refit.errors import RefitError
 from pitstop.refit.layout.buckets import Bucket, aligned
 from pitstop.refit.net import messages
 from pitstop.refit.net.channel import Deadline
-from pitstop.refit.ops import delta, threads
+from pitstop.refit.ops import delta, memory, threads
 from pitstop.refit.ops.digest import digest
 from pitstop.refit.receiver.connections import PublisherClient, Sender
 from pitstop.refit.receiver.download import Download, DownloadItem, Traffic
 from pitstop.refit.receiver.recv_buffer import RecvBuffer
 from pitstop.refit.receiver.relay import Relay, RelayClient
-from pitstop.refit.transports import Span, Transport
+from pitstop.refit.transports import Span, Transport, reads_into_host
 
 log = logging.getLogger("pitstop.refit")
 # With `auto`, deltas are not considered on a link that is faster than they can be found, or for a transfer so short.
 _FAST_LINK = 2e9  # bytes a second
 _SHORT_S = 0.1
+_HOST = torch.device("cpu")
 
 
 @dataclass(eq=False)
@@ -45,21 +46,24 @@ class StagingBuffer:
     """Holds one version's buckets. `begin` patches those that it can, and `finish` fetches the rest whole."""
 
     def __init__(
-        self, client: PublisherClient, transport: Transport, relay: Relay | None, offer: messages.Offer, fixed: Set[str]
+        self,
+        client: PublisherClient,
+        transport: Transport,
+        relay: Relay | None,
+        offer: messages.Offer,
+        fixed: Set[str],
+        destination: torch.device,
     ) -> None:
         self._client, self._relay, self._delta, self._fixed = client, relay, offer.delta, fixed
         self._changing_bytes = 0
-        self._data, self._patch_buffer = RecvBuffer(transport), RecvBuffer(transport)
+        self._data, self._patch_buffer = RecvBuffer(transport, destination), RecvBuffer(transport, _HOST)
+        self._offer, self._reads_into_host = offer, reads_into_host(type(transport))
         self._slots: dict[Sender, list[_Slot]] = {}
         self._wanted: dict[_Slot, DownloadItem] = {}
         self._live: set[bytes] = set()
         self._relay_client = RelayClient(client.address)
         self._traffic = Traffic()
         self._link_rate: float | None = None  # bytes a second
-
-    @property
-    def allocated(self) -> bool:
-        return bool(self._data.nbytes)
 
     @property
     def bytes(self) -> int:
@@ -70,11 +74,25 @@ class StagingBuffer:
     def relayed(self) -> int:
         return self._traffic.relayed
 
+    def room_for(self, views: Sequence[messages.SnapshotView]) -> torch.device | None:
+        """Returns where to keep these snapshots' buckets: on the GPU if they fit, or else on the host, or nowhere."""
+        if self._data.nbytes:
+            return self._data.device
+        nbytes = sum(bucket.nbytes for sender in self._client.senders for bucket in sender.buckets)
+        gpu, places = self._data.destination, [_HOST]
+        if gpu.type == "cuda" and all(view.on_gpu for view in views):
+            places = [gpu] if not self._reads_into_host else [_HOST] if self._offer.stage_on_host else [gpu, _HOST]
+        for place in places:
+            ranks = torch.cuda.device_count() if place != gpu else 1  # each GPU's may be taking host memory just now
+            if memory.fits(ranks * nbytes, place):
+                return place
+        return None if self._offer.may_stream else places[-1]
+
     def begin(self, views: Sequence[messages.SnapshotView], device: torch.device, deadline: Deadline) -> None:
         """Takes whatever it can of a leased version as deltas, which travel through host memory."""
         if self._relay:
             self._relay.withdraw()
-        self._place(device if all(view.on_gpu for view in views) else torch.device("cpu"))
+        self._place(device)
         self._traffic, self._wanted = Traffic(), {}
         self._live = {region for view in views for region in view.live_regions}
         for (sender, slots), view in zip(self._slots.items(), views, strict=True):
@@ -153,7 +171,7 @@ class StagingBuffer:
                     nbytes += span.nbytes
         try:
             if nbytes > self._patch_buffer.nbytes:
-                self._patch_buffer.reserve(aligned(nbytes * 5 // 4), torch.device("cpu"))
+                self._patch_buffer.reserve(aligned(nbytes * 5 // 4), _HOST)
             traffic = self._download([item for item, _ in patches.values()], self._patch_buffer, deadline)
         except RefitError as error:  # such as patches that a later version's have replaced
             if not deadline.left:
@@ -167,7 +185,7 @@ class StagingBuffer:
         if traffic.bytes and self._link_rate:  # so small a transfer can show only that the link has become faster
             self._link_rate = max(self._link_rate, traffic.rate)
         held = [slot for slot in changing if slot in patches or slot.digest == self._wanted[slot].digest]
-        threads.spread(lambda slot: self._resolve(slot, patches.get(slot)), held, self._data.region.data.device)
+        threads.spread(lambda slot: self._resolve(slot, patches.get(slot)), held, self._data.destination)
 
     def _resolve(self, slot: _Slot, patch: tuple[DownloadItem, int] | None) -> None:
         content, wanted, slot.digest = self._content(slot), self._wanted[slot], None

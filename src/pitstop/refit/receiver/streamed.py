@@ -3,6 +3,7 @@
 It is for when there is no room to stage a version.
 """
 
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -39,7 +40,7 @@ class _Arrival(NamedTuple):
 
 
 class StreamedRefit:
-    """Has the publisher put each bucket in a window, verifies it, and copies it into the model."""
+    """Has the publisher put each bucket in a window, and verifies and copies it while the publisher fills the next."""
 
     mode = "streamed"
 
@@ -102,9 +103,11 @@ class StreamedRefit:
     def _stream(
         self, schedule: Schedule, destinations: Callable[[list[Shard]], list[Shard]], deadline: Deadline
     ) -> None:
-        for sender, bucket in schedule:
+        for (sender, bucket), following in itertools.zip_longest(schedule, schedule[1:]):
             channel = self._client.channel(sender, deadline)
             filled = channel.call(messages.FillWindow(bucket, 0.95 * deadline.left), messages.Filled, deadline)
+            if following:
+                self._client.channel(following[0], deadline).send(messages.FillAhead(following[1]), deadline)
             window = self._window(sender, filled, HEADER_BYTES + bucket.nbytes, deadline)
             sources = self._verified(sender, bucket, window[HEADER_BYTES:], filled)
             Copies(destinations(sources), by_name(sources)).run()

@@ -3,6 +3,7 @@
 To add one, subclass `Transport`, `Region` and `Reader`. docs/refit.md#transports has an example.
 """
 
+import functools
 import os
 import pkgutil
 import threading
@@ -30,6 +31,7 @@ class Settings:
     host: str  # this process's address on the way to its peers
     folder: str | None = None  # for a transport that stores versions: where, and how many
     keep: int = 2
+    nixl_plugin: str = "UCX"
 
 
 class Region(ABC):
@@ -115,6 +117,12 @@ class Transport(ABC):
         """Frees what the transport holds. It is called after its regions are closed."""
 
 
+def reads_into_host(transport: type[Transport]) -> bool:
+    """Says whether a receiver can stage in host memory what the publisher has on a GPU."""
+    return not (transport.needs_gpu or transport.uses_nccl)
+
+
+@functools.cache  # it reads every installed package
 def find(name: str) -> type[Transport]:
     """Returns the transport that is registered under `name`, or that `module:Class` names."""
     known = entry_points(group="pitstop.transports")
@@ -132,7 +140,7 @@ def find(name: str) -> type[Transport]:
 
 def choose(name: str, *, on_gpu: bool, one_host: bool, mode: str = "staged") -> str:
     """Resolves `auto`, and refuses a transport that cannot work."""
-    # On one host a mapping beats NIXL, which copies, and which fell back to TCP between processes on one GPU.
+    # On one host a mapping beats NIXL, which copies.
     best = "nixl" if not one_host else "cuda_ipc" if on_gpu else "shm"
     if name == "auto":
         return best

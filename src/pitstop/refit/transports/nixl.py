@@ -1,4 +1,4 @@
-"""Moves bytes with NIXL: receivers READ the publisher's memory over whatever UCX finds (RDMA, TCP, shared memory).
+"""Moves bytes with NIXL: receivers READ the publisher's memory through one of its plugins, by default UCX.
 
 Each buffer has an agent of its own, which is destroyed before the buffer is freed, so no transfer outlives its memory.
 """
@@ -45,19 +45,37 @@ def _bindings() -> Any:
     return _bindings
 
 
+@functools.cache
+def _check_plugin(name: str) -> None:
+    """Raises unless NIXL has that plugin, and can load it here."""
+    nixl = _bindings()
+    agent = nixl.nixlAgent(f"pitstop-{secrets.token_hex(8)}", nixl.nixlAgentConfig())
+    if name not in (known := agent.getAvailPlugins()):
+        raise RefitError(f"NIXL has no plugin {name!r}; it has {', '.join(sorted(known))}")
+    try:
+        agent.getPluginParams(name)
+    except Exception as error:
+        raise RefitError(f"NIXL cannot load its plugin {name} ({error}); install the libraries that it needs") from None
+
+
 def _descriptors(kind: Any, spans: Sequence[tuple[int, int]], base: int, gpu: int | None) -> Any:
     nixl = _bindings()
     rows = np.array([(base + offset, nbytes, gpu or 0) for offset, nbytes in spans], dtype=np.uint64)
     return kind(nixl.DRAM_SEG if gpu is None else nixl.VRAM_SEG, rows)
 
 
-def _one_host_settings() -> dict[str, str]:
-    """Returns UCX's settings for a refit within one host.
+def _ucx_settings(host: str, on_gpu: bool) -> dict[str, str]:
+    """Returns the settings that UCX gets unless the user has others.
 
-    By default UCX listens on every interface, and copies between processes in many short system calls. It warns of a
-    setting for a transport that it was told not to use.
+    Left to itself, UCX reads from a GPU of the same host over TCP unless it sees NVLink. Within one host it also
+    listens on every interface, and copies between processes in many short system calls. It warns of a setting for a
+    transport that it was told not to use.
     """
-    return {"UCX_NET_DEVICES": "lo"} | ({} if "UCX_TLS" in os.environ else {"UCX_CMA_SEG_SIZE": "8m"})
+    chooses = "UCX_TLS" not in os.environ
+    settings = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"} if on_gpu else {}
+    if is_loopback(host):
+        settings |= {"UCX_NET_DEVICES": "lo"} | ({"UCX_CMA_SEG_SIZE": "8m"} if chooses else {})
+    return settings
 
 
 def _registrable(nbytes: int, device: torch.device) -> torch.Tensor:
@@ -73,7 +91,7 @@ def _registrable(nbytes: int, device: torch.device) -> torch.Tensor:
 class _NixlRegion(Region):
     """Holds memory that is registered with a NIXL agent of its own."""
 
-    def __init__(self, nbytes: int, device: torch.device, host: str) -> None:
+    def __init__(self, nbytes: int, device: torch.device, settings: Settings) -> None:
         nixl = _bindings()
         self.agent: Any = None
         self.remotes: dict[bytes, bytes] = {}  # the regions that it has read, and the names of their agents
@@ -85,13 +103,15 @@ class _NixlRegion(Region):
         config.useProgThread, config.pthrDelay = True, 100_000
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
         try:
-            with environment_defaults(**_one_host_settings() if is_loopback(host) else {}):
+            with environment_defaults(**_ucx_settings(settings.host, self.data.is_cuda)):
                 self.agent = nixl.nixlAgent(f"pitstop-{secrets.token_hex(8)}", config)
-                self.agent.createBackend("UCX", {})
+                self.agent.createBackend(settings.nixl_plugin, {})
             self.agent.registerMem(_descriptors(nixl.nixlRegDList, [(0, nbytes)], self.data.data_ptr(), self.gpu))
+            metadata = self.agent.getLocalMD()
         except Exception as error:
-            raise RefitError(f"NIXL could not register {nbytes / 1e9:.2f} GB on {device}: {error}") from error
-        self.handle = msgspec.msgpack.encode(_NixlHandle(self.agent.getLocalMD(), self.data.data_ptr(), self.gpu))
+            what = f"{nbytes / 1e9:.2f} GB on {device}"
+            raise RefitError(f"NIXL could not offer {what} through {settings.nixl_plugin}: {error}") from error
+        self.handle = msgspec.msgpack.encode(_NixlHandle(metadata, self.data.data_ptr(), self.gpu))
 
     def close(self) -> None:
         if self not in _stranded:
@@ -165,10 +185,10 @@ class Nixl(Transport):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        _bindings()
+        _check_plugin(settings.nixl_plugin)
 
     def allocate(self, nbytes: int, device: torch.device) -> Region:
-        return _NixlRegion(nbytes, device, self.settings.host)
+        return _NixlRegion(nbytes, device, self.settings)
 
     def reader(self, device: torch.device) -> Reader:
         return _NixlReader()
