@@ -12,9 +12,11 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
+from benchmarks.lora_update import Trained
 from pitstop.config.schema import TrainerConfig
 from pitstop.engines.builtin.lora import adapt
 from pitstop.errors import InputError
+from pitstop.models.lora import adapted_linear
 from pitstop.protocols import TrainerSpec
 from pitstop.refit import Publisher, Receiver
 from pitstop.refit.model.inventory import local_tensor
@@ -23,7 +25,7 @@ from pitstop.trainers.fsdp.learner import FsdpLearner
 from pitstop.trainers.micro_batch import MicroBatch
 from tests.support.cluster import config_for
 from tests.support.examples import accumulate_share, episodes
-from tests.support.models import load, logprobs_of, random_model
+from tests.support.models import VOCABULARY, load, logprobs_of, random_model
 from tests.support.ranks import run_cases, serve_cases
 from tests.support.tensors import assert_same_bits
 from tests.trainers.test_fsdp import examples, reference_backward
@@ -34,7 +36,8 @@ CASES = {  # a family, the targets, what the adapted tensors' names contain, how
     "padded": ("qwen2", [], ["_proj"], "staged merged", False),
     "experts": ("qwen3_moe", [], ["self_attn"], "streamed adapter", True),
     "conv1d": ("gpt2", [], [".c_"], "staged adapter", True),
-    "half": ("llama",),
+    "half": ("llama", "start"),
+    "held": ("llama", "held"),
 }
 
 
@@ -49,10 +52,6 @@ def backward(learner, device, budget=60, recompute=0.0):
     accumulate_share(learner, examples(), dist.get_rank(), dist.get_world_size(), budget, device, recompute=recompute)
     parameters = learner._network.model.named_parameters()
     return {name: parameter.grad.full_tensor().cpu() for name, parameter in parameters if parameter.grad is not None}
-
-
-def flat(model):
-    return torch.nn.utils.parameters_to_vector(model.parameters()).detach().float()
 
 
 def saved_adapter(learner, folder, saved):
@@ -107,7 +106,7 @@ def trains_saves_and_publishes_like_peft(folder, out, device, targets, expected,
     assert (settings["base_model_name_or_path"], settings["r"], settings["lora_alpha"]) == ("someone/base", 2, 6)
 
 
-def half_precision_has_float32_adapters_that_start_as_on_one_rank_and_serves_a_small_update(folder, out, device):
+def half_precision_has_float32_adapters_that_start_as_on_one_rank(folder, out, device):
     learner = learner_for(folder, device, "bfloat16")
     assert all((p.dtype == torch.float32) == p.requires_grad for p in learner._network.parameters())
     start = saved_adapter(learner, folder, f"{out}/half-start")
@@ -116,35 +115,33 @@ def half_precision_has_float32_adapters_that_start_as_on_one_rank_and_serves_a_s
     alone = peft.get_peft_model(base, dataclasses.replace(start.peft_config["default"], base_model_name_or_path=None))
     assert_same_bits(start.bfloat16().state_dict(), alone.bfloat16().state_dict())
 
-    backward(learner, device)
-    learner.optim_step(LR / 1000)
-    adapted, rounded = saved_adapter(learner, folder, f"{out}/half"), load(folder).bfloat16().float()
-    update = flat(adapted.merge_and_unload()) - flat(load(folder))
 
-    def share_in(weights):
-        return ((weights - flat(rounded)) @ update / (update @ update)).item()
-
-    assert share_in((flat(rounded) + update).bfloat16().float()) < 0.5
-    saved = flat(load(f"{out}/half"))
-    assert share_in(saved) == pytest.approx(1, abs=0.15)
-    torch.testing.assert_close(saved, flat(rounded) + update, rtol=2**-6, atol=1e-7)
+def the_served_and_the_saved_model_hold_an_update_at_the_default_rate(out):
+    tokens = torch.randint(VOCABULARY, (16, 4), generator=torch.Generator().manual_seed(0))
+    trained = Trained(out, lr=1e-6, steps=20, hidden=512, layers=2, tokens=tokens)
+    served, saved = trained.in_weights(trained.served), trained.in_weights(trained.saved)
+    assert served.error < 0.01 and saved.held == pytest.approx(1, abs=0.01)
+    assert trained.in_outputs(trained.served, rows=256).held == pytest.approx(1, abs=0.01)
+    assert trained.in_weights(trained.in_peft().merge_and_unload()).held < 0.2  # so the update is small enough to lose
 
 
 def check(out, device, folder, case):
-    if case:
-        trains_saves_and_publishes_like_peft(folder, out, device, *case)
+    if case == ["start"]:
+        half_precision_has_float32_adapters_that_start_as_on_one_rank(folder, out, device)
+    elif case == ["held"]:
+        the_served_and_the_saved_model_hold_an_update_at_the_default_rate(out)
     else:
-        half_precision_has_float32_adapters_that_start_as_on_one_rank_and_serves_a_small_update(folder, out, device)
+        trains_saves_and_publishes_like_peft(folder, out, device, *case)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "device", "names"),
     [
-        (1, "cpu", ["some"]),
+        (1, "cpu", ["some", "held"]),
         (2, "cpu", ["experts", "padded", "half"]),
         (3, "cpu", ["conv1d"]),
-        pytest.param(1, "cuda", list(CASES), marks=pytest.mark.gpu),
+        pytest.param(1, "cuda", [name for name in CASES if name != "held"], marks=pytest.mark.gpu),
     ],
 )
 def test_any_number_of_ranks_trains_like_plain_peft(ranks, device, names, model_folder, tmp_path):
@@ -167,6 +164,18 @@ def test_a_target_that_cannot_be_adapted_is_refused_with_those_that_can(family, 
     Fsdp.check(TrainerConfig(lora_rank=4), config)
     with pytest.raises(InputError, match=f"has {target}, but .* are {known}; .*experts cannot"):
         Fsdp.check(TrainerConfig(lora_rank=4, lora_targets=[target]), config)
+
+
+@pytest.mark.parametrize("bias", [None, torch.ones(5)])
+def test_an_adapted_layer_has_the_same_output_and_gradients_when_it_is_compiled(bias):
+    inputs, down, up = (torch.randn(shape, requires_grad=True) for shape in ((2, 3, 4), (2, 4), (5, 2)))
+    weight, compiled = torch.randn(5, 4), torch.compile(adapted_linear, backend="aot_eager", fullgraph=True)
+    expected = torch.nn.functional.linear(inputs, weight + 3 * up @ down, bias)
+    gradients = torch.autograd.grad(expected.square().sum(), (inputs, down, up))
+    for function in (adapted_linear, compiled):
+        torch.testing.assert_close(outputs := function(inputs, weight, bias, down, up, 3.0), expected)
+        found = torch.autograd.grad(outputs.square().sum(), (inputs, down, up))
+        torch.testing.assert_close(found, gradients, rtol=1e-4, atol=1e-3)
 
 
 if __name__ == "__main__":

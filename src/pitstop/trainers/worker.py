@@ -6,6 +6,7 @@ import gc
 import logging
 import signal
 import sys
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -220,8 +221,12 @@ class TrainerWorker:
 
     def _onload(self) -> None:
         if self._offloaded:
+            began = time.perf_counter()
             for learner in self._learners.values():
                 learner.onload()
+            if self._device.type == "cuda":
+                torch.cuda.synchronize()
+            log.info("back from host memory in %.3f s", time.perf_counter() - began)
             self._offloaded = False
 
     def _onloaded(self, function: Callable[[T], None], argument: T) -> None:

@@ -19,3 +19,8 @@ class MegatronEngine(ServingClient):
     def check(config: EngineConfig, model_config: Any) -> None:
         Architecture.of(model_config).check_layout("engine", config.tp)
         check_args(config.args, "the Megatron engine")
+
+    @staticmethod
+    def why_merged(config: EngineConfig, model_config: Any) -> str:
+        """Returns nothing, because every layer that the trainer can adapt is one of Megatron's linear layers."""
+        return ""

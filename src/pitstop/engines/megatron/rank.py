@@ -12,6 +12,7 @@ import transformers
 from pitstop.announcement import announcing_failure
 from pitstop.engines.megatron import commands
 from pitstop.engines.megatron.batch import RankBatch
+from pitstop.engines.megatron.lora import adapt
 from pitstop.engines.serving.device import use_device
 from pitstop.engines.serving.rank_weights import RankWeights
 from pitstop.models.megatron.architecture import Architecture
@@ -40,7 +41,10 @@ class Rank:
         # The local layers even where Transformer Engine is installed, because rows need masks of their own.
         self._model = load_gpt(spec.model, self.architecture, self.dtype, self.device).eval().requires_grad_(False)
         boxes = MegatronWeights(self._model, self.architecture)
-        self.weights = RankWeights(boxes, self._model.parameters(), refit_worker)
+        if spec.lora:  # no refit brings the base, so it is never released
+            self.weights = RankWeights(adapt(self._model, boxes, spec.lora), (), refit_worker)
+        else:
+            self.weights = RankWeights(boxes, self._model.parameters(), refit_worker)
         self.batches: dict[int, RankBatch] = {}
         self._together(lambda: None)  # the replica is ready when its slowest rank is
 

@@ -4,6 +4,7 @@ import logging
 import textwrap
 from typing import Any
 
+import torch
 from vllm.config import set_current_vllm_config
 
 from pitstop.errors import WorkerError
@@ -52,7 +53,11 @@ def _release(worker: Any, body: dict[str, Any]) -> None:
     if not backend.released:
         backend.refit_worker.discard()
         backend.released = True
-        worker.sleep(level=2)
+        if not backend.adapter:
+            worker.sleep(level=2)
+        elif worker.device.type != "cpu":  # no refit brings the base, so it stays
+            worker.discard(("kv_cache",))
+            torch.accelerator.empty_cache()
 
 
 def _restore(worker: Any, body: dict[str, Any]) -> None:
