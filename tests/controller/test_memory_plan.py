@@ -267,3 +267,14 @@ def test_a_models_size_is_read_from_its_config(family):
 def test_an_moe_counts_the_experts_that_a_token_goes_to():
     size = ModelSize.of(transformers.AutoConfig.for_model("qwen3_moe", num_hidden_layers=2))
     assert (size.routed, size.mlp, size.experts) == (8, 8 * 768, 2 * 128 * 3 * 768 * 2048)
+
+
+@pytest.mark.parametrize("backend", ["fsdp", "megatron"])
+def test_fp8_shrinks_the_engines_weights_their_staged_copy_and_the_snapshot(planned, backend):
+    def sizes(**engine):
+        trainer = {"backend": backend, "ranks": 4, "tp": 4 if backend == "megatron" else 1}
+        plan = planned("8b", gpus=8, trainer=trainer, engine=engine, refit={"transport": "nixl"})
+        return plan.servers["engine"].weights, plan.servers["engine"].staged, plan.passes.footprint.snapshot
+
+    ratios = [small / large for small, large in zip(sizes(quantization="fp8"), sizes(), strict=True)]
+    assert ratios == pytest.approx([0.576] * 3, abs=0.001)  # the embeddings and the head stay as they are

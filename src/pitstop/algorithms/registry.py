@@ -10,7 +10,7 @@ from pitstop.protocols import LossSpec, Role
 
 Advantage = Callable[[Sequence[float]], list[float]]
 
-_STALE_CAP = 2.0  # the default importance cap of a run with staleness
+_OFF_POLICY_CAP = 2.0  # the default importance cap of a run whose engines sample from older or quantised weights
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,13 @@ def algorithm_of(config: Config) -> Algorithm:
 def loss_of(config: Config) -> LossSpec:
     """Returns the loss that the config asks for, which may be the user's own."""
     settings, algorithm = config.algorithm, algorithm_of(config)
+    off_policy = settings.max_staleness or config.engine.quantization
     return LossSpec(
         name=settings.loss or algorithm.loss,
         clip_low=algorithm.clip_low,
         clip_high=algorithm.clip_high,
         kl=0.0 if algorithm.kl_in_reward else settings.kl,
-        importance_cap=settings.importance_cap or (_STALE_CAP if settings.max_staleness else None),
+        importance_cap=settings.importance_cap or (_OFF_POLICY_CAP if off_policy else None),
         temperature=config.rollout.temperature,
     )
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pitstop.controller.checkpoint import DAMAGE, checkpoints_of, is_checkpoint, step_of, verify
 from pitstop.errors import InputError
+from pitstop.models.quantization import write_quantised
 from pitstop.run_folder import is_run, read_marker
 
 
@@ -31,7 +32,7 @@ def trained_model(source: Path, step: int | None = None) -> Path:
     return source / "model"
 
 
-def export(source: Path, out: Path, step: int | None = None) -> Path:
+def export(source: Path, out: Path, step: int | None = None, quantization: str | None = None) -> Path:
     """Copies the weights to `out`, which appears whole or not at all. Returns the folder that it copied."""
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise InputError(f"{out} already exists; choose a new or empty folder")
@@ -40,7 +41,11 @@ def export(source: Path, out: Path, step: int | None = None) -> Path:
         raise InputError(f"{out} is inside what it would copy; choose another folder")
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as scratch:
-        draft = shutil.copytree(model, Path(scratch, "model"))
+        draft = Path(scratch, "model")
+        if quantization:
+            write_quantised(model, draft)
+        else:
+            shutil.copytree(model, draft)
         if not model.is_dir():
             raise InputError(f"the run replaced {model} while it was being copied; try again")
         draft.replace(out.absolute())

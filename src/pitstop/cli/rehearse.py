@@ -79,10 +79,18 @@ def _rehearse(evidence: Evidence, run: RunSync) -> list[Speed]:
 
 
 def _write_models(real: Config, config: Config) -> Iterator[str]:
-    yield "the model has " + write_random_model(real.model, Path(config.model), ways_of(real), real.dtype, real.seed)
+    yield "the model has " + write_random_model(
+        real.model, Path(config.model), ways_of(real), real.dtype, real.seed, real.engine.quantization
+    )
     if real.teacher.model and config.teacher.model:  # another seed, or it would have nothing to teach
-        folder, ways = Path(config.teacher.model), real.teacher.tp
-        yield "the teacher has " + write_random_model(real.teacher.model, folder, ways, real.dtype, real.seed + 1)
+        yield "the teacher has " + write_random_model(
+            real.teacher.model,
+            Path(config.teacher.model),
+            real.teacher.tp,
+            real.dtype,
+            real.seed + 1,
+            real.teacher.quantization,
+        )
 
 
 async def _timed(plan: Plan, logs: Path) -> list[Speed]:

@@ -12,6 +12,7 @@ import torch
 from pitstop import rpc
 from pitstop.backends import find_backend
 from pitstop.config.schema import EngineConfig
+from pitstop.controller.preflight.quantization import check_quantization
 from pitstop.errors import InputError
 from pitstop.launch.auth import token_file, user_token
 from pitstop.launch.commands import command
@@ -31,13 +32,17 @@ def serve(
     check_interpreter(settings.python, "--python", engine.requires)
     _check_address(host, port)
     token = user_token(create=True)
-    engine.check(settings, inspect_model(model).config)
+    model_config = inspect_model(model).config
+    engine.check(settings, model_config)
     gpus = _gpus(device, settings.tp)
+    dtype = dtype if dtype != "auto" else "bfloat16" if gpus else "float32"
+    check_quantization(engine, settings, model_config, dtype, gpus)
     folder = download_model(model)
     check_fits(Path(folder), dtype)
     spec = EngineSpec(
         model=folder,
-        dtype=dtype if dtype != "auto" else "bfloat16" if gpus else "float32",
+        dtype=dtype,
+        quantization=settings.quantization,
         tp=settings.tp,
         gpus=gpus,
         args=settings.args,

@@ -18,7 +18,6 @@ from pydantic import (
     PositiveInt,
     model_validator,
 )
-from pydantic.json_schema import SkipJsonSchema
 
 Seconds = Annotated[float, Field(gt=0, le=1e6)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -175,7 +174,8 @@ class AlgorithmConfig(Section):
     after it was sampled. At 0, generation and training take turns."""
     importance_cap: Annotated[float, Field(ge=1)] | None = None
     """Turns on truncated importance sampling: each token's loss is weighted by the trainer's probability of the token
-    over the engine's, up to this cap. Default: 2 if `algorithm.max_staleness` is above 0, otherwise off."""
+    over the engine's, up to this cap. Default: 2 with `algorithm.max_staleness` or `engine.quantization`, otherwise
+    off."""
     max_logprob_gap: PositiveFloat | None = None
     """Stops the run if the trainer's and an engine's logprobs of the same tokens
     [differ](training.md#the-logprob-mismatch-check) by more than this on average. Default: worked out from the dtype
@@ -290,7 +290,6 @@ class TeacherConfig(EngineConfig):
     model: Name | None = None
     """Names the teacher for [distillation](algorithms.md#distillation), as a hub name or a folder. It must have the
     student's tokenizer. The weights of its servers are never changed."""
-    quantization: SkipJsonSchema[Quantization | None] = None  # refused, since only a refit quantises
 
 
 class RefitConfig(Section):

@@ -26,7 +26,7 @@ from pitstop.launch.commands import command, start_group
 from pitstop.launch.environment import as_its_own_host
 from pitstop.launch.placement import Assignment, threads_for
 from pitstop.models.huggingface import download_model
-from pitstop.models.same_model import check_same_model
+from pitstop.models.same_model import check_same_model, check_same_quantization
 from pitstop.models.tensors import check_fits
 from pitstop.protocols import Command, EngineSpec, Launcher, Process, TrainerSpec
 from pitstop.refit import transports
@@ -111,6 +111,7 @@ class Deployment:
             replica = await self._connect(section, name, url, token)
             if section == "engine":
                 check_same_model(replica.info, self.folders[self.plan.config.model], f"{name} ({url})")
+                check_same_quantization(replica.info, self.plan.config.engine.quantization, f"{name} ({url})")
             return replica
 
         async def await_return() -> Replica:

@@ -21,9 +21,10 @@ from pitstop.trajectory import Example, Trajectory
 
 # Limits on the mean over a step's tokens, at temperature 1. In half precision, a sound run's mean depends on its model.
 _FLOAT32_LIMIT = 1e-3
-_FIRST_LIMIT = 0.25  # while there is no baseline; a sound 8B model has 0.05, and other weights give more than 1
+# By the engines' quantization: the limit while there is no baseline, and the lowest and the highest after that. In half
+# precision a sound 8B model has 0.05, and other weights give more than 1.
+_LIMITS = {None: (0.25, 0.05, 0.5), "fp8": (0.6, 0.2, 0.8)}
 _JUMP = 4  # times the baseline
-_LOWEST_LIMIT, _HIGHEST_LIMIT = 0.05, 0.5
 _OUTLIER = 4.0  # one token can be this far off in a sound run, as when a router's choice flips
 _ENOUGH = 64  # tokens of a replica, so that one outlier does not decide
 _PROBE_PROMPT, _PROBE_SAMPLES, _PROBE_TOKENS = 32, 8, 8
@@ -67,10 +68,8 @@ def gap_tolerance(config: Config, engine_dtypes: Iterable[str], baseline: Baseli
     sharpening = 1 / min(1, config.rollout.temperature)
     if all(dtype in ("float32", "float") for dtype in (config.dtype, *engine_dtypes)):
         return _FLOAT32_LIMIT * sharpening
-    if baseline.highest:
-        limit = min(max(_JUMP * baseline.highest, _LOWEST_LIMIT * sharpening), _HIGHEST_LIMIT * sharpening)
-    else:
-        limit = _FIRST_LIMIT * sharpening
+    first, lowest, highest = (limit * sharpening for limit in _LIMITS[config.engine.quantization])
+    limit = min(max(_JUMP * baseline.highest, lowest), highest) if baseline.highest else first
     return limit + min(_OUTLIER / tokens, limit)
 
 

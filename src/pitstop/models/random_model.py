@@ -1,5 +1,6 @@
 """Writes a tiny random model that can stand in for a real one. It never reads or downloads the real weights."""
 
+import math
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,19 +10,28 @@ from typing import Any
 import torch
 
 from pitstop.errors import InputError
+from pitstop.models.huggingface import head_size, layer_configs
 from pitstop.models.shrink import shrunk_config
+from pitstop.refit.layout.blocks import BLOCK
 
 # These say how text becomes tokens and when a reply ends. Engines want a vision model's processor even for text.
 _SIDE_FILES = ["tokenizer*", "vocab*", "merges.txt", "*_tokens*.json", "*.model", "*.tiktoken", "tekken.json"]
 _SIDE_FILES += ["chat_template.*", "additional_chat_templates/*", "generation_config.json", "*processor_config.json"]
 
 
-def write_random_model(name: str, folder: Path, ways: int, dtype: str, seed: int) -> str:
-    """Writes a Hugging Face folder with the architecture and the tokenizer of `name`, and describes it in a line."""
+def write_random_model(
+    name: str, folder: Path, ways: int, dtype: str, seed: int, quantization: str | None = None
+) -> str:
+    """Writes a Hugging Face folder with the architecture and the tokenizer of `name`, and describes it in a line.
+
+    For an engine with a `quantization`, each rank gets enough heads to fill whole blocks.
+    """
     import transformers
 
     transformers.logging.disable_progress_bar()
     real = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if quantization:
+        ways *= BLOCK // math.gcd(BLOCK, *map(head_size, layer_configs(real.get_text_config())))
     config = shrunk_config(real, ways)
     vars(config).pop("transformers_weights", None)
     with _on_one_thread(), torch.random.fork_rng(devices=[]):

@@ -52,19 +52,35 @@ def check_same_config(info: EngineInfo, ours: Any, server: str) -> None:
         theirs = transformers.AutoConfig.for_model(**json.loads(info.config))
     except Exception as error:
         raise WorkerError(f"{server} has a config that transformers cannot read here: {error!s:.200}") from None
-    if found := differences(ours, theirs):
+    if found := differences(ours, theirs, quantised=bool(info.quantization)):
         raise WorkerError(
             f"{server} was started with another config than that of {ours.name_or_path or 'the model'}: "
             f"{'; '.join(found[:6])}. Only weights can be replaced, so start the server from this model"
         )
 
 
-def differences(ours: Any, theirs: Any) -> list[str]:
-    """Describes each setting that differs between two transformers configs and changes what the model computes."""
+def check_same_quantization(info: EngineInfo, quantization: str | None, server: str) -> None:
+    """Raises unless the server takes weights in the form that a run with this `engine.quantization` publishes."""
+    if info.quantization and not quantization:
+        raise WorkerError(f'{server} generates in FP8; set engine.quantization = "{info.quantization}"')
+    if quantization and not info.quantization:
+        raise WorkerError(
+            f"{server} does not generate in FP8; start it with --quantization {quantization}, or remove "
+            "engine.quantization"
+        )
+
+
+def differences(ours: Any, theirs: Any, quantised: bool = False) -> list[str]:
+    """Describes each setting that differs between two transformers configs and changes what the model computes.
+
+    If the server is `quantised`, unquantised weights are its own model's too, since a refit quantises them.
+    """
     if bool(ours.sub_configs) != bool(theirs.sub_configs):  # one is the other's decoder, without its towers
         ours, theirs = ours.get_text_config(), theirs.get_text_config()
     here, there = _settings(ours), _settings(theirs)
     names = ["model_type"] if ours.model_type != theirs.model_type else sorted(here.keys() | there.keys())
+    if quantised:
+        names = [name for name in names if "quantization_config" not in name.split(".")]
     return [
         f"{name} is {here.get(name)!r:.80} in the checkpoint and {there.get(name)!r:.80} on the server"
         for name in names

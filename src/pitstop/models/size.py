@@ -1,10 +1,12 @@
 """Counts a model's parameters, and the numbers that a layer computes for a token, from its config alone."""
 
+import functools
 import statistics
 from dataclasses import dataclass
 from typing import Any, Self
 
 from pitstop.models.huggingface import ACTIVE_EXPERTS, first_count, head_size, layer_configs, meta_model
+from pitstop.models.quantization import bytes_saved, checkpoint_shapes
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,14 @@ class ModelSize:
             mlp=mlp,
             routed=routed,
         )
+
+    def saved_by(self, quantization: str | None) -> int:
+        """Returns how many bytes fewer the model takes with that quantization than in half precision."""
+        return self._saved_by_fp8 if quantization else 0
+
+    @functools.cached_property
+    def _saved_by_fp8(self) -> int:
+        return bytes_saved(checkpoint_shapes(self.model))
 
 
 def mlp_width(layer: Any) -> int:

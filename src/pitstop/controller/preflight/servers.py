@@ -2,6 +2,7 @@
 
 from pitstop.backends import find_backend
 from pitstop.config.schema import Config, EngineConfig
+from pitstop.controller.preflight.quantization import check_quantization
 from pitstop.errors import InputError
 from pitstop.launch.addresses import host_for
 from pitstop.launch.auth import user_token
@@ -58,8 +59,6 @@ def checked_teacher(config: Config, student: ModelInfo) -> tuple[type[Engine] | 
     """Checks the teacher, if there is one, and returns its engine and the most tokens that it takes."""
     if not (name := config.teacher.model):
         return None, None
-    if config.teacher.quantization:
-        raise InputError("only a refit quantises weights, and a teacher has none; remove teacher.quantization")
     engine = find_backend("engine", config.teacher.backend)
     host_for(config.teacher.urls, "teacher.urls")
     if {url.rstrip("/") for url in config.teacher.urls} & {url.rstrip("/") for url in config.engine.urls}:
@@ -68,6 +67,7 @@ def checked_teacher(config: Config, student: ModelInfo) -> tuple[type[Engine] | 
     teacher = inspect_model(name)
     try:
         engine.check(config.teacher, teacher.config)
+        check_quantization(engine, config.teacher, teacher.config, config.dtype, gpus=())
     except InputError as error:
         raise InputError(f"the teacher: {error}".replace("engine.", "teacher.")) from None
     theirs = teacher.tokenizer.get_vocab()

@@ -3,6 +3,7 @@
 import itertools
 from pathlib import Path
 
+from pitstop.algorithms.registry import loss_of
 from pitstop.config.schema import Config, EngineConfig, TrainerConfig
 from pitstop.controller.preflight.lora import LoraChoice
 from pitstop.controller.preflight.memory import MemoryPlan
@@ -49,6 +50,8 @@ def summary(
     }
     if config.algorithm.max_staleness:
         lines["steps"] += f", staleness up to {config.algorithm.max_staleness}"
+    if cap := loss_of(config).importance_cap:
+        lines["steps"] += f", importance weights up to {cap:g}"
     if config.cluster.colocate:
         lines["engine"] += f", {'cache' if lora.served(config) else 'memory'} released during training"
     if config.teacher.model:
@@ -93,9 +96,10 @@ def _trainer(settings: TrainerConfig, placement: Placement) -> str:
 
 
 def _servers(settings: EngineConfig, replicas: list[list[Assignment]]) -> str:
+    backend = f"{settings.backend} in FP8" if settings.quantization else settings.backend
     if settings.urls:
-        return ", ".join([settings.backend, *settings.urls])
-    return f"{settings.backend}, {_processes(replicas, 'replica')}, tp {settings.tp}"
+        return ", ".join([backend, *settings.urls])
+    return f"{backend}, {_processes(replicas, 'replica')}, tp {settings.tp}"
 
 
 def _processes(groups: list[list[Assignment]], noun: str) -> str:

@@ -14,6 +14,7 @@ import torch
 
 from pitstop.errors import InputError
 from pitstop.models.huggingface import context_of, layer_configs
+from pitstop.models.quantization import bytes_saved
 from pitstop.models.size import mlp_width
 from pitstop.models.storage import stored_tensors
 from pitstop.protocols import EngineSpec, LoraSpec
@@ -116,5 +117,6 @@ def _itemsize(spec: EngineSpec) -> int:
 
 
 def _weight_bytes(spec: EngineSpec) -> int:
-    elements = sum(tensor.numel() for tensor in stored_tensors(Path(spec.model)).values())
-    return elements * _itemsize(spec) // spec.tp + adapter_bytes(spec.lora, _itemsize(spec))
+    shapes = {name: tensor.shape for name, tensor in stored_tensors(Path(spec.model)).items()}
+    whole = sum(map(math.prod, shapes.values())) * _itemsize(spec) - (bytes_saved(shapes) if spec.quantization else 0)
+    return whole // spec.tp + adapter_bytes(spec.lora, _itemsize(spec))

@@ -35,7 +35,7 @@ def footprint(config: Config, size: ModelSize, padded_to: int) -> Footprint:
         optimizer=ADAM_BYTES * trained // shards,
         gradients=MASTER_BYTES * trained // shards + itemsize * gathered + unreduced,
         keeps_gradients=False,
-        snapshot=itemsize * published // shards,
+        snapshot=(itemsize * published - size.saved_by(config.engine.quantization)) // shards,
         activations=activations_of(config, size, padded_to, least=last_reduction),
         data_ranks=settings.ranks,
     )

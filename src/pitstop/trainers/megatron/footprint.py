@@ -18,12 +18,13 @@ def footprint(config: Config, size: ModelSize, padded_to: int) -> Footprint:
     trained, held = len(roles) - ("reference" in roles), dense + experts
     own = dense // data_ranks + experts // (data_ranks // settings.ep)  # that it updates, as one of their replicas
     masters = MASTER_BYTES * own if itemsize < MASTER_BYTES else 0
+    saved = size.saved_by(config.engine.quantization) * (held - embeddings) // (size.parameters - size.embeddings)
     return Footprint(
         weights=itemsize * held * len(roles) + masters * trained,
         optimizer=ADAM_BYTES * own * trained,
         gradients=MASTER_BYTES * held * trained + itemsize * embeddings,
         keeps_gradients=True,
-        snapshot=itemsize * held,
+        snapshot=itemsize * held - saved,
         activations=activations_of(config, size, padded_to),
         data_ranks=data_ranks,
         stages=pp,

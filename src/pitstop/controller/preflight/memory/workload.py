@@ -83,7 +83,8 @@ class Server:
         """Sizes the servers of a section of the config, on GPUs of `total` bytes."""
         settings, text = getattr(config, section), size.config.get_text_config()
         itemsize = getattr(torch, config.dtype).itemsize
-        weights, token = size.parameters * itemsize // settings.tp, token_bytes_of(text, settings.tp, itemsize)
+        weights = (size.parameters * itemsize - size.saved_by(settings.quantization)) // settings.tp
+        token = token_bytes_of(text, settings.tp, itemsize)
         staged = weights if section == "engine" and stages_on_the_gpu(config) else 0
         adapter = adapter_bytes(lora, itemsize) if section == "engine" and config.refit.lora == "adapter" else 0
         weights += adapter

@@ -1,0 +1,87 @@
+"""Refuses `engine.quantization` for an engine, a model, a layout or a GPU that cannot take it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pitstop.config.schema import EngineConfig
+from pitstop.engines.common.translate import flags_of
+from pitstop.errors import InputError
+from pitstop.launch.gpus import compute_capabilities
+from pitstop.models.huggingface import first_count, head_size, layer_configs, meta_model
+from pitstop.models.quantization import Shapes, checkpoint_shapes, projections_of
+from pitstop.refit.layout.blocks import BLOCK, SPLIT_BY_COLUMNS, SPLIT_BY_ROWS
+
+_FIRST_WITH_FP8 = (8, 9)  # CUDA's compute capability of Ada
+_WHOLE_EXPERTS = ("expert-parallel", "ep-size")  # flags with which a rank has some experts, and not a slice of each
+
+
+def check_quantization(
+    engine: type, settings: EngineConfig, model_config: Any, dtype: str, gpus: Sequence[int]
+) -> None:
+    """Raises InputError unless the engine can hold the model as a publisher quantises it.
+
+    `gpus` are those of its GPUs that are on this machine.
+    """
+    if not settings.quantization:
+        return
+    try:
+        if settings.quantization not in getattr(engine, "quantizations", ()):
+            raise InputError(f"the {settings.backend} engine cannot generate in FP8, as vllm and sglang can")
+        if dtype == "float32":
+            raise InputError("an engine in FP8 needs the dtype bfloat16 or float16 for its other layers, not float32")
+        if getattr(model_config, "quantization_config", None):
+            raise InputError("the model is quantised already")
+        _check_blocks(model_config, settings)
+        _check_gpus(gpus)
+    except InputError as error:
+        raise InputError(f"{error}. Change that, or leave out the quantization") from None
+
+
+def _check_blocks(model_config: Any, settings: EngineConfig) -> None:
+    """Raises InputError unless each rank of a replica would hold whole blocks of all the model's projections."""
+    shapes = projections_of(checkpoint_shapes(meta_model(model_config)))
+    whole_experts = any(word in flag.replace("_", "-") for flag in flags_of(settings.args) for word in _WHOLE_EXPERTS)
+
+    def misfit(tp: int) -> str | None:
+        return next(_misfits(shapes, model_config, tp, whole_experts), None)
+
+    if problem := misfit(settings.tp):
+        fitting = next((tp for tp in range(settings.tp - 1, 0, -1) if settings.tp % tp == 0 and not misfit(tp)), None)
+        advice = f"; a tp of {fitting} would fit" if fitting else ""
+        raise InputError(f"an engine needs FP8 weights in whole blocks of {BLOCK} x {BLOCK}, but {problem}{advice}")
+
+
+def _check_gpus(gpus: Sequence[int]) -> None:
+    for gpu, capability in compute_capabilities(gpus).items():
+        if capability < _FIRST_WITH_FP8:
+            raise InputError(
+                f"GPU {gpu} has compute capability {capability[0]}.{capability[1]}, and FP8 needs 8.9 or more, as an "
+                "L40S or an H100 has"
+            )
+
+
+def _misfits(shapes: Shapes, model_config: Any, tp: int, whole_experts: bool) -> Iterator[str]:
+    """Describes each stretch of rows or columns that a rank would hold, and that ends inside a block.
+
+    Engines stack a layer's projections and their scales, and quantise activations in runs of a block's width. So even
+    an edge that no other rank shares has to be a block's.
+    """
+    layer = layer_configs(model_config)[0]
+    kv_heads = first_count(layer, ("num_key_value_heads", "num_attention_heads")) or 1
+    for name, (rows, columns) in shapes.items():
+        *path, kind, _ = name.split(".")
+        ways = 1 if whole_experts and "experts" in path else tp
+        keys = kv_heads * head_size(layer)
+        parts = {
+            "k_proj": [(rows, min(ways, kv_heads))],  # ranks that outnumber the heads share them
+            "v_proj": [(rows, min(ways, kv_heads))],
+            "qkv_proj": [(rows - 2 * keys, ways), (keys, min(ways, kv_heads))],
+            "gate_up_proj": [(rows // 2, ways)],
+        }.get(kind, [(rows, ways)] if kind in SPLIT_BY_ROWS else [])
+        stretches = [("rows", *part) for part in parts] + [
+            ("columns", columns, ways if kind in SPLIT_BY_COLUMNS else 1)
+        ]
+        for noun, length, ranks in stretches:
+            if length % (ranks * BLOCK):
+                divided = f", which {ranks} ranks divide" if ranks > 1 else ""
+                yield f"{name} has {length:,} {noun}{divided}"
