@@ -228,6 +228,20 @@ def test_a_reference_a_critic_a_teacher_and_a_staged_copy_are_counted(planned):
     assert share(taught) + share(taught, "teacher") < 1
 
 
+def test_an_engine_on_its_own_gpu_leaves_room_to_stage_or_else_stages_on_the_host(planned):
+    def plan(transport="nixl", max_tokens=256, **refit):
+        cluster = {"gpus": 9, "trainer": {"ranks": 8}, "rollout": {"max_tokens": max_tokens}}
+        return planned("8b", length=1024 + max_tokens, refit={"transport": transport} | refit, **cluster)
+
+    roomy, tight = plan(), plan(max_tokens=16384)
+    assert share(plan("cuda_ipc")) == 1
+    assert not roomy.config.refit.stage_on_host and "staged copy 15.3" in "\n".join(memory_lines(roomy))
+    assert share(roomy) == pytest.approx(0.9, abs=0.03)  # from which the server subtracts the copy
+    assert (tight.config.refit.stage_on_host, tight.config.refit.mode, share(tight)) == (True, "auto", 1)
+    assert plan(max_tokens=16384, stage_on_host=False, mode="staged").servers["engine"].staged
+    assert not plan("collective", 16384).config.refit.stage_on_host
+
+
 @settings(max_examples=60, deadline=None)
 @given(
     name=st.sampled_from(list(WORKLOADS)),

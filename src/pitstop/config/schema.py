@@ -313,6 +313,11 @@ class RefitConfig(Section):
     whichever is faster (`auto`)."""
     relay: bool = True
     """Lets replicas [pass new weights on](refit.md#relay) to each other, so that the trainer sends them only once."""
+    stage_on_host: bool | None = None
+    """Has the engines [stage](refit.md#modes) new weights in pinned host memory, which leaves their GPUs to the cache
+    and makes the pause longer. Default: set by the memory plan."""
+    nixl_plugin: Name = "UCX"
+    """Names the plugin through which the `nixl` transport moves bytes, such as `LIBFABRIC` for AWS's EFA."""
     bucket_mb: PositiveFloat = 256.0
     """Limits the size, in MiB, of the buckets in which new weights are fetched and verified."""
     folder: Name | None = None

@@ -10,6 +10,7 @@ from pitstop.controller.preflight.memory import MemoryPlan
 from pitstop.controller.preflight.memory.lines import memory_lines, passes_line
 from pitstop.launch.placement import Assignment, Placement
 from pitstop.models.huggingface import ModelInfo
+from pitstop.refit import transports
 from pitstop.refit.net.hosts import is_loopback
 from pitstop.run_folder import holds_a_run
 
@@ -66,6 +67,8 @@ def summary(
         lines["refit"] += " (chosen by auto)"
     if config.refit.mode == "streamed":
         lines["refit"] += ", streamed"
+    elif config.refit.stage_on_host and transports.reads_into_host(transports.find(config.refit.transport)):
+        lines["refit"] += ", staged in host memory"
     if holds_a_run(Path(config.out)):
         lines["out"] += " (it already holds a run)"
     return {label: text for label, text in lines.items() if text}

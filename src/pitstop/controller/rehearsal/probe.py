@@ -22,6 +22,7 @@ class Offer(msgspec.Struct):
     transport: str
     nbytes: int
     bucket_mb: float
+    nixl_plugin: str
     folder: str
 
 
@@ -47,6 +48,7 @@ class Probe:
             request.transport,
             delta="off",
             bucket_mb=request.bucket_mb,
+            nixl_plugin=request.nixl_plugin,
             host=self._host,
             folder=request.folder,
         )

@@ -107,7 +107,7 @@ async def _bytes_a_second(deployment: Deployment, transport: str) -> float:
     refit = config.refit.model_copy(update={"transport": transport})
     deployment = replace(deployment, plan=replace(plan, config=config.model_copy(update={"refit": refit})))
     folder = Path(refit.folder or config.out, "timed")
-    offer = probe.Offer(transport, _megabytes(plan) * 10**6, refit.bucket_mb, str(folder))
+    offer = probe.Offer(transport, _megabytes(plan) * 10**6, refit.bucket_mb, refit.nixl_plugin, str(folder))
 
     async with AsyncExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)

@@ -9,18 +9,19 @@ from typing import Any
 from pitstop.config.schema import Config
 from pitstop.controller.preflight.memory.division import Division, Gpu, divide, tenants_of
 from pitstop.controller.preflight.memory.micro_batch import Passes, rows_of
-from pitstop.controller.preflight.memory.workload import Server, Workload, find_transport, snapshots_on_the_gpu
+from pitstop.controller.preflight.memory.workload import Server, Workload, snapshots_on_the_gpu, stages_on_the_gpu
 from pitstop.errors import InputError
 from pitstop.launch.placement import Assignment, Placement, place
 from pitstop.models.size import ModelSize
 from pitstop.protocols import ChecksColocation, LoraSpec, Node
+from pitstop.refit import transports
 from pitstop.trainers.activations import Budget
 from pitstop.trainers.footprint import KnowsItsMemory
 
 _MARGIN = 0.02  # of a GPU, which is left for fragmentation
 _LEAST_COMPILED = 2048  # tokens of a micro-batch; below that, compiling takes longer than it saves
 # Each of these leaves about so much of a run's speed.
-_COLOCATED, _STREAMED, _OFFLOADED = 0.97, 0.93, 0.9
+_COLOCATED, _STAGED_ON_HOST, _STREAMED, _OFFLOADED = 0.97, 0.96, 0.93, 0.9
 _NO_OVERLAP = 0.6  # an asynchronous run whose refits are streamed, for its engines then wait while the trainer works
 
 
@@ -78,9 +79,12 @@ class MemoryPlan:
         return {"training": parts, "generating": division.generating} if division.generating else {"": parts}
 
     def share(self, section: str, assignment: Assignment) -> float:
-        """Returns the part of each GPU's memory that a server may use, which is 1 if it has them to itself."""
+        """Returns the part of each GPU's memory that a server may use, which is 1 if it is left to size itself.
+
+        That is where it has its GPUs to itself, unless it must leave room for a staged copy.
+        """
         divisions = [self.gpus[assignment.node, gpu] for gpu in assignment.gpus]
-        if not any(division.tenants.shared for division in divisions):
+        if not (self.servers[section].staged or any(division.tenants.shared for division in divisions)):
             return 1.0
         cache = min(division.caches[section] for division in divisions)
         return (self.servers[section].fixed + cache) / self.setting.total
@@ -94,6 +98,7 @@ class MemoryPlan:
             cache = min(division.caches[section] for division in self.gpus.values() if section in division.caches)
             speed *= math.sqrt(min(1.0, cache / server.cache.wanted) if server.cache.wanted else 1.0)
         costs = {_COLOCATED: config.cluster.colocate, _OFFLOADED: config.trainer.offload}
+        costs[_STAGED_ON_HOST] = config.refit.stage_on_host
         costs[_NO_OVERLAP if config.algorithm.max_staleness else _STREAMED] = config.refit.mode == "streamed"
         return speed * math.prod(cost for cost, pays in costs.items() if pays)
 
@@ -105,7 +110,10 @@ def best_plan(config: Config, setting: Setting) -> MemoryPlan:
     """
     choices = _choices(config, place(config, setting.nodes), setting.engines.get("engine"))
     loras = ["adapter", "merged"] if setting.adapter and config.refit.lora == "auto" else [config.refit.lora]
-    plans = [_plan(changed(choice, refit={"lora": lora}), setting) for choice in choices for lora in loras]
+    configs = [changed(choice, refit={"lora": lora}) for choice in choices for lora in loras]
+    if "engine" in setting.engines:
+        configs += [changed(each, refit={"stage_on_host": True}) for each in configs if _may_stage_on_host(each)]
+    plans = [_plan(each, setting) for each in configs]
     return min(plans, key=lambda plan: (plan.missing, plan.config.refit.lora == "merged", -plan.speed))
 
 
@@ -124,13 +132,18 @@ def _choices(config: Config, placement: Placement, engine: Any) -> Iterator[Conf
     if refit.mode == "auto" and config.trainer.ranks and snapshots_on_the_gpu(config):
         # Left to itself, a publisher looks at the memory that is free, which an engine that is starting would change.
         modes = ["staged" if placement.overlaps else "auto"]
-        if find_transport(refit.transport).streams and refit.delta != "on":
+        if transports.find(refit.transport).streams and refit.delta != "on":
             modes.append("streamed")
     for colocate, offload, mode in itertools.product(
         _open(config.cluster.colocate, may_colocate), _open(config.trainer.offload, placement.overlaps), modes
     ):
         if colocate or offload == bool(config.trainer.offload):  # or the engine would not take the memory
             yield changed(config, cluster={"colocate": colocate}, trainer={"offload": offload}, refit={"mode": mode})
+
+
+def _may_stage_on_host(config: Config) -> bool:
+    is_open = config.refit.stage_on_host is None and stages_on_the_gpu(config)
+    return is_open and transports.reads_into_host(transports.find(config.refit.transport))
 
 
 def _can_release(engine: Any, config: Config) -> bool:

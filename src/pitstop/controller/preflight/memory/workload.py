@@ -1,6 +1,5 @@
 """Describes the largest step that a run can take, and what its servers need for that."""
 
-import functools
 import itertools
 import math
 from collections.abc import Mapping
@@ -25,7 +24,6 @@ from pitstop.protocols import LoraSpec
 from pitstop.refit import transports
 
 _SPARE_CACHE = GIB // 2  # so that an engine's own estimate of its needs may differ from the plan's
-find_transport = functools.cache(transports.find)  # it reads every installed package, and each choice asks it again
 
 
 @dataclass(frozen=True)
@@ -115,14 +113,15 @@ def stages_on_the_gpu(config: Config) -> bool:
     """Says whether an engine rank stages the whole model in GPU memory of its own, not mapping the publisher's."""
     if config.trainer.lora_rank and config.refit.lora == "adapter":
         return False
-    transport = find_transport(config.refit.transport)
+    transport = transports.find(config.refit.transport)
     maps = not transport.crosses_hosts and config.refit.delta != "on"
-    return bool(config.trainer.ranks) and not (maps or transport.in_host_memory or config.refit.mode == "streamed")
+    on_host = transport.in_host_memory or (config.refit.stage_on_host and transports.reads_into_host(transport))
+    return bool(config.trainer.ranks) and not (maps or on_host or config.refit.mode == "streamed")
 
 
 def snapshots_on_the_gpu(config: Config) -> int:
     """Returns how many snapshots a trainer rank keeps in GPU memory. Deltas are made between two."""
-    transport, delta = find_transport(config.refit.transport), config.refit.delta
+    transport, delta = transports.find(config.refit.transport), config.refit.delta
     if transport.in_host_memory or config.refit.mode == "streamed":
         return 0
     return 2 if delta == "on" or (delta == "auto" and transport.crosses_hosts) else 1
