@@ -130,6 +130,6 @@ def test_an_export_is_the_quantised_checkpoint_and_transformers_reads_it(tmp_pat
     )
     skipped = json.loads((out / "config.json").read_text())["quantization_config"]["modules_to_not_convert"]
     assert skipped == ["lm_head", "model.embed_tokens", "model.layers.0.mlp.gate", "model.layers.1.mlp.gate"]
-    for ours, theirs in zip(load(source).parameters(), load(out).cpu().parameters(), strict=True):
+    for ours, theirs in zip(load(source).parameters(), load(out).parameters(), strict=True):
         assert (ours - theirs).norm() < 0.04 * ours.norm()
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template

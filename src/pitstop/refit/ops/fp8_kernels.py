@@ -51,7 +51,8 @@ def _blocks(
         inside = (rows < height) & (columns >= 0) & (columns < width)
         values = tl.load(source + columns, mask=inside, other=0.0)
         if MEASURE:
-            tl.atomic_max(scale + block, tl.max(values.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF))
+            peak = tl.max(values.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+            tl.atomic_max(scale + block, peak, sem="relaxed")
         else:
             bits = tl.load(scale + block)
             inverse = ((254 << 23) - bits).to(tl.float32, bitcast=True)  # of a power of two
