@@ -17,6 +17,7 @@ CASES = {
     "sglang": "engines:sglang_dense",
     "sglang-moe": "engines:sglang_experts",
     "builtin": "engines:builtin",
+    "fp8": "fp8:fp8",
     "nixl": "one_host:large_tensors",
     "nixl-small": "one_host:small_tensors",
     "growth": "one_host:growth",

@@ -19,6 +19,8 @@ UNITS = {
     "sent": ("MB", 1e-6),
     "memory": ("MB", 1e-6),  # the peak beyond the models, on both sides together
     "changed": ("%", 100),
+    "speed": ("tokens/s", 1),  # generated, with the time for the prompts
+    "gap": ("nats", 1),  # the mean logprob mismatch
 }
 
 
