@@ -114,6 +114,15 @@ def test_a_long_sequence_recomputes_some_layers_and_a_short_one_none(name, plann
     assert 0 < budget.recompute(work.length, work.new_tokens) < 0.6 and not budget.recompute(4096, 4096)
 
 
+def test_an_engine_that_serves_an_adapter_keeps_its_base_unless_only_merged_weights_fit(planned):
+    plan = planned("8b-lora", engine={"backend": "builtin"}, cluster={"colocate": True})
+    parts = plan.phases(next(iter(plan.gpus.values())))["training"]
+    assert plan.config.refit.lora == "adapter" and parts["snapshot"] < GIB / 10
+    assert 15 * GIB < parts["weights"] < 16 * GIB and parts["sleeping engine"] > 15 * GIB
+    tight = {"gpus": 4, "gib": 26, "trainer": {"ranks": 4}, "cluster": {"colocate": True}, "length": 4096}
+    assert planned("8b-lora", engine={"backend": "builtin"}, **tight).config.refit.lora == "merged"
+
+
 def test_short_replies_are_not_packed_up_to_a_limit_that_they_seldom_reach(planned):
     budget = planned(rollout={"max_tokens": 32_000}, length=32_256).budget
     assert 8192 < budget.tokens < 32_000 and not budget.recompute(budget.tokens, budget.tokens)

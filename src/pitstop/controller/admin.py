@@ -70,6 +70,10 @@ class _AdminApi:
         plan, url = self._deployment.plan, request.url.rstrip("/")
         if plan.config.cluster.colocate:
             raise InputError("a run with cluster.colocate takes only the engines that it starts")
+        if plan.adapter:
+            raise InputError(
+                'a run that refits an adapter takes only the engines that it starts; set refit.lora = "merged"'
+            )
         if not is_loopback(host_for([url], "--join")) and is_loopback(plan.host) and not plan.placement.remote:
             raise InputError(f"{url} is on another host, and this run's trainer listens on loopback only")
         teachers = (each.rstrip("/") for each in plan.config.teacher.urls)
