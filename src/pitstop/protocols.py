@@ -123,7 +123,7 @@ class EngineSpec(BaseModel):
 
     model: str
     dtype: str
-    quantization: Quantization | None = None  # with one, it loads no weights, and has none until its first commit
+    quantization: Quantization | None = None  # with one, it quantises the model as it loads it, as a publisher would
     lora: LoraSpec | None = None  # with one, it keeps the weights that it loads, and refits write only this adapter
     tp: int = 1
     gpus: list[int] = []  # consecutive; none means the CPU

@@ -16,7 +16,7 @@ from pitstop.protocols import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher
 from pitstop.refit.publisher.server import stage_replica
 from tests.support.cluster import VLLM_PYTHON, Cluster
-from tests.support.models import VOCABULARY, logprobs_of, random_model
+from tests.support.models import logprobs_of, random_model
 
 PROMPT = list(range(40, 110))
 REQUEST = GenerateRequest(PROMPT, [5, 6, 7], SamplingParams(max_tokens=8, temperature=0.7))
@@ -115,23 +115,6 @@ def test_the_development_routes_need_the_token(cluster, replica, following):
 
 
 @pytest.mark.slow
-def test_layers_that_vllm_repacks_are_refused_by_name(cluster, tmp_path):
-    """Latent attention keeps its own copies of a projection, which a write in place would leave stale."""
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
-    config = transformers.DeepseekV2Config(
-        vocab_size=VOCABULARY, num_hidden_layers=1, first_k_dense_replace=1, q_lora_rank=None, **sizes
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    model.save_pretrained(tmp_path)
-    latent = cluster.run(cluster.replica("vllm", str(tmp_path), VLLM_PYTHON, dtype="bfloat16"))
-    with (
-        Publisher(model, "shm") as publisher,
-        pytest.raises(WorkerError, match=r"cannot write model\.layers\.0\.self_attn\S* in place.*MLAAttention"),
-    ):
-        cluster.run(latent.attach(publisher.address))
-
-
-@pytest.mark.slow
 def test_a_server_without_the_routes_is_told_what_to_install(cluster, model_folder):
     other = cluster.run(cluster.replica("builtin", model_folder()))
     with pytest.raises(WorkerError, match=r"install Pitstop beside vllm==0\.33\.0"):
@@ -150,7 +133,8 @@ def test_a_server_that_may_not_load_the_plugin_does_not_start(cluster, model_fol
     [
         ({"args": {"tensor_parallel_size": 2}}, {}, "cannot set --tensor-parallel-size; use engine.tp"),
         ({"args": ["--logprobs_mode=raw_logprobs"]}, {}, "cannot set --logprobs-mode"),
-        ({"args": ["-q", "fp8"]}, {}, "quantised"),
+        ({"args": ["-q", "fp8"]}, {}, "use engine.quantization"),
+        ({"quantization": "fp8", "args": {"load_format": "sharded_state"}}, {}, "load_format of auto or dummy"),
         ({}, {"quantization_config": {"quant_method": "fp8"}}, "quantised"),
         ({"tp": 3}, {}, "does not divide 32 heads"),
     ],

@@ -1,5 +1,7 @@
 """A traced refit must equal the loader run on real tensors, bit for bit."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -185,21 +187,25 @@ def test_a_tensor_that_the_loader_assigns_is_assigned_at_each_commit_and_not_bef
     assert engine.loaded == ["o"]
 
 
-def test_the_loader_has_one_whole_tensor_at_a_time():
-    given = []
+def test_a_loader_may_leave_its_tensors_to_a_thread():
+    """SGLang's loader for DeepSeek does so on a CPU. This thread starts once the loader has taken them all."""
 
-    def doubling(name):
-        def load(self, tensor):
-            getattr(Engine, f"load_{name}")(self, tensor * 2)
-            if not tensor.is_meta and self is engine:
-                given.append(tensor)
-                assert sum(earlier.untyped_storage().nbytes() for earlier in given) == tensor.nbytes
+    def doubled(self, tensor):
+        self.o.data.copy_(tensor[:, :4] * 2)
 
-        return load
+    class Threaded(Engine):
+        def load_weights(self, tensors):
+            given = []
+            for pair in tensors:
+                if pair[1].is_meta:
+                    super().load_weights([pair])
+                else:
+                    given.append(pair)
+            assert all(tensor.untyped_storage().nbytes() for _, tensor in given)  # reading a freed one would crash
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(super().load_weights, given).result()
 
-    engine = Engine(q=doubling("q"), k=doubling("k"), o=doubling("o"))
-    assert_refits_like_the_loader(engine)
-    assert len(given) == 9
+    assert_refits_like_the_loader(Threaded(o=doubled))
 
 
 def test_a_tensor_that_the_loader_skips_without_a_word_is_named():

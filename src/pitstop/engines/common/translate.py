@@ -39,6 +39,16 @@ def check_flags(args: Args, reserved: Mapping[str, str]) -> None:
             raise InputError(f"engine.args cannot set {name}; {reserved[name]}")
 
 
+def value_of(args: Args, name: str) -> str | None:
+    """Returns the value that a flag is last given, if it is given."""
+    flags, value = flags_of(args), None
+    for flag, following in zip(flags, [*flags[1:], None], strict=False):
+        given, equals, attached = flag.partition("=")
+        if given.replace("_", "-") == name:
+            value = attached if equals else following
+    return value
+
+
 class VersionSpan(msgspec.Struct):
     """Says which weight version sampled a range of tokens, as SGLang and vLLM report it."""
 

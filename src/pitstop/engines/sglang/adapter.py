@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 
 from pitstop.config.schema import EngineConfig
+from pitstop.engines.common.quantization import check_load_format, quantization_of
 from pitstop.engines.common.translate import VersionSpan, check_flags, spans_of
 from pitstop.errors import InputError, WorkerError
 from pitstop.models.huggingface import check_heads
@@ -76,6 +77,7 @@ class SGLang:
     module = "pitstop.engines.sglang.server"
     requires: ClassVar[dict[str, str]] = {"sglang": "sglang==1.0.1"}
     spans_nodes = True
+    quantizations = ("fp8",)
     memory_flags: ClassVar[dict[str, str]] = {
         "--context-length": "context",
         "--mem-fraction-static": "share",
@@ -85,6 +87,7 @@ class SGLang:
     @staticmethod
     def check(config: EngineConfig, model_config: Any) -> None:
         check_flags(config.args, _RESERVED_FLAGS)
+        check_load_format(config)
         check_heads(model_config, config.tp)
 
     @staticmethod
@@ -106,7 +109,8 @@ class SGLang:
         info = await self._client.call_json("/server_info", None, _ServerInfo, self.timeout_s, method="GET")
         if info.dp_size != 1 or info.pp_size != 1:
             raise InputError(f"{self._client.name} uses data or pipeline parallelism; run several TP servers instead")
-        return EngineInfo(info.tp_size, info.pitstop_dtype or info.dtype, config=info.pitstop_config)
+        config = info.pitstop_config
+        return EngineInfo(info.tp_size, info.pitstop_dtype or info.dtype, config, quantization_of(config))
 
     async def progress(self) -> int:
         states = await self._client.call_json("/server_info", None, _States, None, method="GET")

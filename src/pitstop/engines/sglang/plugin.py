@@ -5,6 +5,8 @@ the last, and most of that time goes to the calls themselves. For Pitstop's hand
 in the one call, between two forward passes.
 """
 
+import functools
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -14,13 +16,16 @@ import msgspec
 
 from pitstop.announcement import announce_logged_failures
 from pitstop.engines.common.limits import check_sampling, check_tokens
+from pitstop.engines.common.quantization import MODEL_VARIABLE, quantised
 from pitstop.engines.common.served_model import served_config, with_shapes_of
 from pitstop.engines.sglang import in_flight
 from pitstop.engines.sglang.adapter import HANDLER
+from pitstop.engines.sglang.derived import derived_weights, load_only
 from pitstop.engines.sglang.refusals import refused_layers, refused_settings
 from pitstop.engines.sglang.session import UpdateSession
 from pitstop.protocols import Attach, Commit
 from pitstop.refit import RefitError
+from pitstop.refit.model.derived import DerivedWeights
 from pitstop.refit.receiver.worker import RefitWorker
 
 _MANAGERS = "sglang.srt.managers"
@@ -43,6 +48,7 @@ class _RankState:
 
     refit_worker: RefitWorker
     session: UpdateSession
+    derived: DerivedWeights | None  # none where the session refreshes them
     must_resume: bool = False  # the scheduler is paused because the weights are not whole, and for no other reason
 
 
@@ -67,7 +73,15 @@ def _hooks() -> dict[str, Callable[..., Any]]:
         "scheduler.Scheduler.get_internal_state": _with_progress,
     }
     handlers = "sglang.srt.platforms.interface.SRTPlatform.get_weight_update_handlers"
-    return {handlers: _with_handler} | {f"{_MANAGERS}.{target}": hook for target, hook in in_managers.items()}
+    hooks = {handlers: _with_handler} | {f"{_MANAGERS}.{target}": hook for target, hook in in_managers.items()}
+    if os.environ.get(MODEL_VARIABLE):
+        hooks["sglang.srt.model_loader.loader.DefaultModelLoader._get_all_weights"] = _quantising
+    return hooks
+
+
+def _quantising(read: Callable[..., Any], loader: Any, model_config: Any, model: Any) -> Any:
+    stored, device = read(loader, model_config, model), next(model.parameters()).device
+    return quantised(stored, model_config.model_path, model_config.dtype, device)
 
 
 def _with_handler(known: Callable[[Any], dict[str, Any]], platform: Any) -> dict[str, Any]:
@@ -114,10 +128,10 @@ def _in_one_step(update: Callable[[Any, Any], Any], updater: Any, request: Any) 
 
     scheduler = updater.scheduler
     if HANDLER not in updater._plugin_state:
-        if causes := _refusals(updater):  # before a session, whose end would shuffle the weights that now serve
-            return io_struct.PluginWeightUpdateReqOutput(success=False, message="; ".join(causes))
-        refit_worker = RefitWorker(updater.tp_cpu_group)
-        updater._plugin_state[HANDLER] = _RankState(refit_worker, UpdateSession(updater, refit_worker))
+        try:
+            updater._plugin_state[HANDLER] = _first_state(updater)
+        except RefitError as error:
+            return io_struct.PluginWeightUpdateReqOutput(success=False, message=str(error))
     rank = updater._plugin_state[HANDLER]
     keep = request.payload.get("keep") is True
     if keep and scheduler.server_args.enable_streaming_session:
@@ -130,7 +144,7 @@ def _in_one_step(update: Callable[[Any, Any], Any], updater: Any, request: Any) 
         in_flight.pause_and_retract(scheduler)
     if keep:
         in_flight.forget_prefixes(scheduler)
-    if rank.session.needed is False and updater._session is None and request.payload.get("type") == "Commit":
+    if not rank.session.needed and updater._session is None and request.payload.get("type") == "Commit":
         reply = _commit_directly(updater, request, rank.refit_worker)
     else:
         reply = rank.session.around(lambda: update(updater, request))
@@ -139,6 +153,16 @@ def _in_one_step(update: Callable[[Any, Any], Any], updater: Any, request: Any) 
     if rank.must_resume:
         scheduler.continue_generation(io_struct.ContinueGenerationReqInput(torch_empty_cache=False))
     return reply
+
+
+def _first_state(updater: Any) -> _RankState:
+    """Looks the model over, before a release has taken its memory or a session has shuffled the weights that serve."""
+    if causes := _refusals(updater):
+        raise RefitError("; ".join(causes))
+    refit_worker = RefitWorker(updater.tp_cpu_group)
+    session = UpdateSession(updater, refit_worker)
+    derived = None if session.needed else derived_weights(updater.tp_worker.model_runner.model)
+    return _RankState(refit_worker, session, derived)
 
 
 def _refusals(updater: Any) -> list[str]:
@@ -181,10 +205,10 @@ def _handle(*, context: Any, payload: dict[str, Any]) -> list[Any]:
     match msgspec.convert(payload, Attach | Commit | Discard):
         case Attach(address, replica, timeout_s):
             runner = dict(context.runners)["target"]
-            loader = with_shapes_of(runner.model_config.model_path, runner.model.load_weights)
-            rank.refit_worker.attach(runner.model, loader, address, replica, timeout_s)
+            loader = with_shapes_of(runner.model_config.model_path, functools.partial(load_only, runner.model))
+            rank.refit_worker.attach(runner.model, loader, address, replica, timeout_s, rank.derived)
         case Commit(version):
-            rank.refit_worker.commit(version, repacks=True)
+            rank.refit_worker.commit(version, repacks=rank.session.needed)
         case Discard():
             rank.refit_worker.discard()
     return []

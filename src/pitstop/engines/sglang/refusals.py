@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from pitstop.refit.errors import listing
+from pitstop.refit.layout.blocks import BLOCK
 
 _PLACES_EXPERTS = "takes experts out of the places to which a refit writes them"
 _KEEPS_CACHE = "can keep what the old weights computed past a refit"
@@ -27,6 +29,12 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
     "enable_mm_global_cache": (False, _KEEPS_CACHE),
     "disaggregation_mode": ("null", _KEEPS_CACHE),
 }
+_UNQUANTISED = {
+    "UnquantizedLinearMethod",
+    "UnquantizedEmbeddingMethod",
+    "UnquantizedFusedMoEMethod",
+    "Fp8KVCacheMethod",
+}
 
 
 def refused_settings(resolved: Mapping[str, Any]) -> list[str]:
@@ -39,13 +47,13 @@ def refused_settings(resolved: Mapping[str, Any]) -> list[str]:
 
 
 def refused_layers(model: nn.Module) -> list[str]:
-    """Describes the layers whose weights SGLang shuffles after every update, and never unshuffles before one."""
+    """Describes the layers whose weights SGLang shuffles or requantises after loading, and cannot put back."""
     layers: dict[str, list[str]] = {}
     for name, layer in model.named_modules():
-        if remedy := _shuffled(layer):
+        if remedy := _shuffled(layer) or _requantised(layer):
             layers.setdefault(remedy, []).append(name)
     return [
-        f"SGLang has shuffled the weights of {listing(names, 2)} and cannot undo that, so {remedy}"
+        f"SGLang has repacked the weights of {listing(names, 2)} and cannot undo that, so {remedy}"
         for remedy, names in layers.items()
     ]
 
@@ -60,4 +68,22 @@ def _shuffled(layer: nn.Module) -> str | None:
         return 'start the server with moe_runner_backend = "triton"'
     if getattr(layer, "use_intel_amx_backend", False):
         return "use a GPU or another engine, and not SGLang's AMX kernels"
+    return None
+
+
+def _requantised(layer: nn.Module) -> str | None:
+    """Returns what to do instead, unless the layer is unquantised or holds block FP8 as it was loaded."""
+    method: Any = getattr(layer, "quant_method", None)
+    weights = dict(layer.named_parameters(recurse=False))
+    kinds = {kind.__name__ for kind in type(method).__mro__}
+    if not (weights and hasattr(method, "process_weights_after_loading")) or kinds & _UNQUANTISED:
+        return None
+    if type(method).__name__ not in ("Fp8LinearMethod", "Fp8MoEMethod") or method.weight_block_size != [BLOCK, BLOCK]:
+        return f"serve the model unquantised, or in FP8 with blocks of {BLOCK} x {BLOCK}"
+    if method.use_marlin or any(weight.dtype == torch.float8_e4m3fnuz for weight in weights.values()):
+        return "serve the model unquantised, or on a GPU that multiplies in e4m3 without Marlin"
+    if "Fp8MoEMethod" in kinds and not method.get_moe_runner_backend(layer).is_triton():
+        return 'start the server with moe_runner_backend = "triton"'
+    if any(getattr(weight, "format_ue8m0", False) for weight in weights.values()):  # DeepGEMM's, on Blackwell
+        return 'start the server with fp8_gemm_backend = "flashinfer_trtllm" or "triton"'
     return None

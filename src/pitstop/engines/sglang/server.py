@@ -1,5 +1,6 @@
 """Starts SGLang with the run's token. Unless told otherwise it is on loopback, on a port that the OS chose."""
 
+import json
 import os
 import socket
 import sys
@@ -19,7 +20,9 @@ from pitstop.engines.common.memory import (
     text_config,
     token_bytes,
 )
-from pitstop.engines.common.translate import flags_of
+from pitstop.engines.common.quantization import can_be_refitted, quantise_on_load
+from pitstop.engines.common.translate import flags_of, value_of
+from pitstop.engines.sglang.kernels import kernel_flags
 from pitstop.engines.sglang.lora import LORA_VARIABLE
 from pitstop.models.huggingface import context_of
 from pitstop.protocols import EngineSpec
@@ -28,6 +31,7 @@ from pitstop.refit.ops.allocator import drop_expandable_segments
 
 _MOST_CACHED = 4 * ROWS  # sequences of the greatest length
 _SIZES = ("--mem-fraction-static", "--max-total-tokens")
+_OVERRIDES = "--json-model-override-args"
 
 
 def memory_flags(spec: EngineSpec) -> dict[str, Any]:
@@ -49,9 +53,15 @@ def memory_flags(spec: EngineSpec) -> dict[str, Any]:
     return flags
 
 
+def _with_overrides(flags: list[str], overrides: dict[str, Any]) -> list[str]:
+    """Adds to what the user overrides in the model's config. Of a flag that is given twice, the last counts."""
+    given = json.loads(value_of(flags, _OVERRIDES) or "{}")
+    return [*flags, _OVERRIDES, json.dumps(given | overrides)] if overrides else flags
+
+
 def _flags(spec: EngineSpec, port: int) -> list[str]:
     token = os.environ[rpc.TOKEN_VARIABLE]
-    ours = {
+    ours: dict[str, Any] = {
         "model_path": spec.model,
         "dtype": spec.dtype,
         "tp_size": spec.tp,
@@ -69,6 +79,8 @@ def _flags(spec: EngineSpec, port: int) -> list[str]:
     if spec.gpus:
         ours["base_gpu_id"] = spec.gpus[0]
         ours["enable_memory_saver"] = spec.colocated  # without it, releasing memory frees none
+        if can_be_refitted(spec):
+            ours |= kernel_flags(spec.args, torch.cuda.get_device_capability(spec.gpus[0]))
     else:
         ours |= {"device": "cpu", "disable_decode_cuda_graph": True, "disable_prefill_cuda_graph": True}
         ours["sleep_on_idle"] = True  # an idle scheduler would spin on the trainer's cores
@@ -92,11 +104,13 @@ def main() -> None:
     if spec.colocated:  # its memory saver refuses them
         drop_expandable_segments()
 
+    flags = _with_overrides(_flags(spec, port), quantise_on_load(spec))
+
     from sglang.launch_server import run_server
     from sglang.srt import plugins, server_args
 
     plugins.load_plugins()
-    arguments = server_args.prepare_server_args(_flags(spec, port))
+    arguments = server_args.prepare_server_args(flags)
     announcement.announce_when_listening(spec.host, port)
     run_server(arguments)
 

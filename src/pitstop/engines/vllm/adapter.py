@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from pitstop.config.schema import EngineConfig
+from pitstop.engines.common.quantization import check_load_format, is_block_fp8
 from pitstop.engines.common.translate import VersionSpan, check_flags, spans_of
 from pitstop.errors import InputError, NoRouteError, WorkerError
 from pitstop.models.huggingface import check_heads
@@ -23,7 +24,7 @@ _RESERVED_FLAGS = {
     "--dtype": "use dtype",
     **dict.fromkeys(["--tensor-parallel-size", "-tp"], "use engine.tp"),
     **dict.fromkeys(["--data-parallel-size", "-dp", "--pipeline-parallel-size", "-pp"], "use engine.replicas"),
-    **dict.fromkeys(["--quantization", "-q"], "a refit cannot write quantised weights"),
+    **dict.fromkeys(["--quantization", "-q"], "use engine.quantization"),
     **dict.fromkeys(["--host", "--port", "--uds", "--api-key", "--device-ids", "--logprobs-mode"], "Pitstop sets it"),
     **dict.fromkeys(
         ["--weight-transfer-config", "--worker-extension-cls", "--nnodes", "--node-rank"], "Pitstop sets it"
@@ -75,6 +76,7 @@ class VLLM:
     module = "pitstop.engines.vllm.server"
     requires: ClassVar[dict[str, str]] = {"vllm": "vllm==0.33.0"}
     spans_nodes = True
+    quantizations = ("fp8",)
     memory_flags: ClassVar[dict[str, str]] = {
         "--max-model-len": "context",
         "--gpu-memory-utilization": "share",
@@ -85,9 +87,10 @@ class VLLM:
     @staticmethod
     def check(config: EngineConfig, model_config: Any) -> None:
         check_flags(config.args, _RESERVED_FLAGS)
+        check_load_format(config)
         check_heads(model_config, config.tp)
-        if getattr(model_config, "quantization_config", None):
-            raise InputError("vLLM repacks a quantised model, so a refit cannot write it; use the unquantised one")
+        if (stored := getattr(model_config, "quantization_config", None)) and not is_block_fp8(stored):
+            raise InputError("a refit can write no quantised model but one in block FP8; use the unquantised one")
 
     def __init__(self, client: Client, timeout_s: float) -> None:
         self._client, self.timeout_s = client, timeout_s

@@ -11,8 +11,10 @@ from pitstop.engines.common.lora import Adapter, adapt_by_tracing
 from pitstop.engines.common.served_model import with_shapes_of
 from pitstop.engines.vllm.plugin import LORA_KEY
 from pitstop.engines.vllm.refusals import check_settings
-from pitstop.engines.vllm.repacking import check_not_repacked
+from pitstop.engines.vllm.repacking import derived_weights
 from pitstop.protocols import LoraSpec
+from pitstop.refit import RefitError
+from pitstop.refit.model.derived import DerivedWeights
 from pitstop.refit.receiver.worker import RefitWorker
 
 
@@ -44,17 +46,24 @@ class RefitBackend(WeightTransferEngine):
         self.released = False  # whether the worker has given up its memory
         self._loader = with_shapes_of(self.model_config.model, self.model.load_weights)
         self.adapter: Adapter | None = None
-        if lora := self.vllm_config.additional_config.get(LORA_KEY):  # vLLM has yet to compile the model
-            with set_current_vllm_config(self.vllm_config):
+        self._derived: DerivedWeights | None = None
+        self._refusal = ""  # it waits for an attach, since a teacher has none
+        with set_current_vllm_config(self.vllm_config):  # vLLM has yet to compile the model, or to release its memory
+            if lora := self.vllm_config.additional_config.get(LORA_KEY):
                 spec = LoraSpec.model_validate(lora)
                 self.adapter = adapt_by_tracing(spec, self.model, self._loader, self.model_config.dtype)
+            else:
+                try:
+                    self._derived = derived_weights(self.model, self.model_config.dtype)
+                except RefitError as error:
+                    self._refusal = str(error)
 
     def init_transfer_engine(self, attach: AttachInfo) -> None:
         check_settings(self.vllm_config)
-        if not self.adapter:
-            check_not_repacked(self.model)
+        if self._refusal:
+            raise RefitError(self._refusal)
         weights, loader = (self.adapter, None) if self.adapter else (self.model, self._loader)
-        self.refit_worker.attach(weights, loader, attach.address, attach.replica, attach.timeout_s)
+        self.refit_worker.attach(weights, loader, attach.address, attach.replica, attach.timeout_s, self._derived)
 
     def receive_weights(self, commit: CommitInfo) -> None:
         self.refit_worker.commit(commit.version)
@@ -63,7 +72,7 @@ class RefitBackend(WeightTransferEngine):
         """Does nothing. vLLM's layerwise reload would leave parameters without storage if a write failed."""
 
     def finish_weight_update(self) -> None:
-        """Does nothing: the attach has checked that nothing is derived from the weights."""
+        """Does nothing: the commit has refreshed what is derived from the weights."""
 
     def shutdown(self) -> None:
         """Does nothing: a RefitWorker detaches by itself when its publisher closes."""

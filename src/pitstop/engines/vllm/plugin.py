@@ -1,9 +1,12 @@
 """Registers the refit backend in every vLLM process, through `vllm.general_plugins`. It loads nothing until chosen."""
 
+import os
+
 from pitstop.announcement import announce_logged_failures
 
 BACKEND = "pitstop"
 OWN_SCHEDULER_VARIABLE = "PITSTOP_VLLM_SCHEDULER"  # the class that the user has given, which Pitstop's extends
+QUANTISING_FORMAT = "pitstop_fp8"  # a `load_format`
 LORA_KEY = "pitstop_lora"  # in `additional_config`, which is part of the key to vLLM's compile cache
 # vLLM catches an exception, logs it in these words, and exits with 0. If a later rank raised, the first waits for it
 # in a collective instead. A worker survives a call that fails outside these methods.
@@ -19,6 +22,14 @@ _FATAL_LOGS = {
 def register() -> None:
     from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 
+    from pitstop.engines.common.quantization import MODEL_VARIABLE
+
     WeightTransferEngineFactory.register_engine(BACKEND, "pitstop.engines.vllm.backend", "RefitBackend")
+    if os.environ.get(MODEL_VARIABLE):
+        from vllm.model_executor.model_loader import register_model_loader
+
+        from pitstop.engines.vllm.loader import QuantisingLoader
+
+        register_model_loader(QUANTISING_FORMAT)(QuantisingLoader)
     for logger, pattern in _FATAL_LOGS.items():
         announce_logged_failures(logger, pattern)

@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from pitstop.engines.common.quantization import quantization_of
 from pitstop.engines.common.served_model import served_config
 from pitstop.errors import WorkerError
 from pitstop.protocols import EngineStatus
@@ -70,9 +71,8 @@ def _status(config: Any, progress: int) -> EngineStatus:
         raise WorkerError("it uses more than tensor parallelism; run several TP servers instead")
     model = config.model_config
     served = served_config(model.model, model.revision, model.hf_overrides)
-    return EngineStatus(
-        parallel.tensor_parallel_size, str(model.dtype).removeprefix("torch."), config=served, progress=progress
-    )
+    dtype = str(model.dtype).removeprefix("torch.")
+    return EngineStatus(parallel.tensor_parallel_size, dtype, served, quantization_of(served), progress=progress)
 
 
 def _check(problems: Iterable[str | None]) -> None:

@@ -11,9 +11,11 @@ from urllib.parse import urlsplit
 
 from pitstop import announcement
 from pitstop.engines.common.memory import BATCH_TOKENS, ROWS, cache_bytes, context_for, shares_a_gpu
+from pitstop.engines.common.quantization import can_be_refitted, quantise_on_load
 from pitstop.engines.common.served_model import served_config
 from pitstop.engines.common.translate import flags_of
-from pitstop.engines.vllm.plugin import BACKEND, LORA_KEY, OWN_SCHEDULER_VARIABLE
+from pitstop.engines.vllm.kernels import choose_kernels
+from pitstop.engines.vllm.plugin import BACKEND, LORA_KEY, OWN_SCHEDULER_VARIABLE, QUANTISING_FORMAT
 from pitstop.protocols import EngineSpec
 from pitstop.refit.net.hosts import LOOPBACK
 
@@ -64,6 +66,17 @@ def _fit_memory(arguments: Namespace, spec: EngineSpec) -> None:
         arguments.kv_cache_memory_bytes = cache_bytes(spec, budget, rows, tokens, "kv_cache_memory_bytes")
 
 
+def _fit_weights(arguments: Namespace, spec: EngineSpec, overrides: dict[str, Any]) -> None:
+    """Has vLLM hold the weights as a publisher sends them."""
+    from vllm.platforms import current_platform
+
+    if overrides:
+        arguments.hf_overrides = {**arguments.hf_overrides, **overrides}
+        arguments.load_format = "dummy" if arguments.load_format == "dummy" else QUANTISING_FORMAT
+    if spec.gpus and can_be_refitted(spec):
+        choose_kernels(arguments, tuple(current_platform.get_device_capability(spec.gpus[0])))
+
+
 def _check_plugin() -> None:
     allowed = os.environ.get("VLLM_PLUGINS", BACKEND).split(",")
     if BACKEND not in entry_points(group="vllm.general_plugins").names or BACKEND not in allowed:
@@ -99,8 +112,10 @@ def main() -> None:
     # Otherwise the engine core would start it, and on shutdown vLLM kills the core's descendants with it.
     resource_tracker.ensure_running()
     cli_env_setup()
+    overrides = quantise_on_load(spec)  # before the parser loads the plugin
     arguments = make_arg_parser(FlexibleArgumentParser(prog="vllm")).parse_args(_flags(spec, port))
     _fit_memory(arguments, spec)
+    _fit_weights(arguments, spec, overrides)
     if spec.lora:
         arguments.additional_config = {**arguments.additional_config, LORA_KEY: spec.lora.model_dump()}
     os.environ |= {OWN_SCHEDULER_VARIABLE: arguments.scheduler_cls} if arguments.scheduler_cls else {}

@@ -43,8 +43,8 @@ class LoadPlan:
     copies: list[Shard] = field(default_factory=list)  # each box, and the view it is copied into
     fills: list[tuple[torch.Tensor, float]] = field(default_factory=list)  # padding, set before the copies
     native: list[str] = field(default_factory=list)  # tensors that go whole through the engine's loader
-    kept: set[str] = field(default_factory=set)  # those that the loader still uses after it has taken the next
     loaded: list[tuple[str, torch.Tensor]] = field(default_factory=list)  # views that the loader overwrites with them
+    filled: set[str] = field(default_factory=set)  # the parameters and buffers that a traced loader writes
 
     def needs(self, catalog: Catalog) -> list[Part]:
         whole = [Part(name, Box.whole(catalog.shapes[name])) for name in self.native]

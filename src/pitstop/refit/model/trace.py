@@ -6,7 +6,7 @@ A tensor to which anything else happens goes whole through the loader at every c
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -30,8 +30,8 @@ log = logging.getLogger("pitstop.refit")
 class TracedDestination:
     """Plans the load of a module by tracing its own loader, such as an engine's `load_weights`."""
 
-    def __init__(self, module: nn.Module, loader: Loader) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, loader: Loader, derived: Set[str] = frozenset()) -> None:
+        self._module, self._derived = module, derived
         self._loader = loader
         self.addresses = Addresses(module)
 
@@ -44,7 +44,7 @@ class TracedDestination:
 
     def plan_load(self, catalog: Catalog) -> LoadPlan:
         recorder = _trace(self._module, self._loader, catalog)
-        load_plan = LoadPlan(kept=recorder.kept_names())
+        load_plan = LoadPlan()
         native = recorder.native_names()
         load_plan.native = [name for name in catalog.shapes if name in native]
         for writes in recorder.writes.values():
@@ -54,7 +54,9 @@ class TracedDestination:
             ]
             overwritten = (write for write in writes if write.fill is None and write.replayed)
             load_plan.loaded += [(name, write.view) for write in overwritten for name in sorted(write.names & native)]
-        _check_coverage(self._module, recorder.writes)
+        tensors = (*self._module.named_parameters(remove_duplicate=False), *self._module.named_buffers())
+        load_plan.filled = {name for name, tensor in tensors if recorder.writes[storage_of(tensor)]}
+        _check_coverage(self._module, recorder.writes, self._derived - load_plan.filled)
         if load_plan.native:
             log.warning("these go whole through the engine's loader, which is slower: %s", listing(load_plan.native))
         return load_plan
@@ -88,7 +90,8 @@ class _Write:
     replayed: bool = True
 
 
-def _storage(tensor: torch.Tensor) -> int:
+def storage_of(tensor: torch.Tensor) -> int:
+    """Returns a number that identifies a tensor's storage for as long as that lives."""
     return tensor.untyped_storage()._cdata
 
 
@@ -99,7 +102,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self._module, self._catalog = module, catalog
         self.current: str | None = None
-        self.writes: dict[int, list[_Write]] = {_storage(t): [] for t in (*module.parameters(), *module.buffers())}
+        self.writes: dict[int, list[_Write]] = {storage_of(t): [] for t in (*module.parameters(), *module.buffers())}
         self._placeholders: dict[int, str] = {}
         self._derived: dict[int, frozenset[str]] = {}  # storages computed from placeholders
         self._alive: dict[int, torch.UntypedStorage] = {}  # a freed storage's id could be given to another
@@ -111,8 +114,8 @@ class _Recorder(TorchDispatchMode):
         for name, shape in self._catalog.shapes.items():
             self.current = name
             placeholder = torch.empty(shape, dtype=self._catalog.dtypes[name], device="meta")
-            self._placeholders[_storage(placeholder)] = name
-            self._alive[_storage(placeholder)] = placeholder.untyped_storage()
+            self._placeholders[storage_of(placeholder)] = name
+            self._alive[storage_of(placeholder)] = placeholder.untyped_storage()
             yield name, placeholder
         self.current = None
 
@@ -133,12 +136,6 @@ class _Recorder(TorchDispatchMode):
                         self._used_late |= names
                         table[key] = original.get(key)
 
-    def kept_names(self) -> set[str]:
-        """Names the tensors that the loader used out of turn, or that it holds even now."""
-        held = {storage for storage in self._alive if torch._C._storage_Use_Count(storage) > 1}
-        derived = (names for storage, names in self._derived.items() if storage in held)
-        return self._used_late.union(*derived, (self._placeholders[s] for s in held & self._placeholders.keys()))
-
     def native_names(self) -> set[str]:
         """Names the tensors that a replay would get wrong, and marks the writes that only the loader may make."""
         native = set(self._computed_on)
@@ -154,7 +151,7 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         names = frozenset().union(*map(self._names, tensors))
-        own = {_storage(tensor) for tensor in tensors} & self.writes.keys()
+        own = {storage_of(tensor) for tensor in tensors} & self.writes.keys()
         self._used_late |= names - {self.current}
         if not (names or own):
             return func(*args, **kwargs)
@@ -167,7 +164,7 @@ class _Recorder(TorchDispatchMode):
 
         if (
             own
-            and own == {_storage(tensors[0])}
+            and own == {storage_of(tensors[0])}
             and func in (aten.copy_.default, aten.fill_.Scalar, aten.zero_.default)
         ):
             self._record(func, args, handling)
@@ -176,13 +173,13 @@ class _Recorder(TorchDispatchMode):
         self._computed_on |= handling
         if not func._schema.is_mutable and not names:
             return func(*args, **kwargs)
-        for written in _written(func, args, kwargs):
-            if _storage(written) in self.writes:
-                self.writes[_storage(written)].append(_Write(written, handling))
+        for written in written_by(func, args, kwargs):
+            if storage_of(written) in self.writes:
+                self.writes[storage_of(written)].append(_Write(written, handling))
         return self._pretend(func, args, kwargs, handling)
 
     def _names(self, tensor: torch.Tensor) -> frozenset[str]:
-        storage = _storage(tensor)
+        storage = storage_of(tensor)
         if storage in self._placeholders:
             return frozenset([self._placeholders[storage]])
         return self._derived.get(storage, frozenset())
@@ -195,18 +192,18 @@ class _Recorder(TorchDispatchMode):
         if func is not aten.copy_.default:
             write.fill = args[1] if func is aten.fill_.Scalar else 0
             if handling & self._computed_on:  # the constant may have been read from a placeholder
-                self._entangled.add(_storage(view))
+                self._entangled.add(storage_of(view))
         else:
-            name = self._placeholders.get(_storage(args[1]))
+            name = self._placeholders.get(storage_of(args[1]))
             # copy_ broadcasts; a replay can follow that only as far as leading dimensions of length 1.
             source = args[1].expand(view.shape)
             if name and (location := locate(source, self._catalog.shapes[name])):
                 write.copy = Shard(name, location.box, location.as_base(view))
             else:
                 self._computed_on |= handling
-                if _storage(args[1]) == _storage(view):
-                    self._entangled.add(_storage(view))
-        writes = self.writes[_storage(view)]
+                if storage_of(args[1]) == storage_of(view):
+                    self._entangled.add(storage_of(view))
+        writes = self.writes[storage_of(view)]
         if not (write.copy and any(_same_copy(write.copy, other.copy) for other in writes if other.copy)):
             writes.append(write)
 
@@ -214,19 +211,19 @@ class _Recorder(TorchDispatchMode):
         """Gives the loader a result of the right shape, so that it goes on to show which parameters it fills."""
         if func is aten._local_scalar_dense.default:
             return 1
-        if func._schema.is_mutable and (written := _written(func, args, kwargs)):
+        if func._schema.is_mutable and (written := written_by(func, args, kwargs)):
             results = written[0] if len(written) == 1 else tuple(written)
         else:
             args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
             results = func(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs))
         for result in tree_leaves(results):
-            if isinstance(result, torch.Tensor) and _storage(result) not in self.writes:
-                self._derived[_storage(result)] = names | self._names(result)
-                self._alive[_storage(result)] = result.untyped_storage()
+            if isinstance(result, torch.Tensor) and storage_of(result) not in self.writes:
+                self._derived[storage_of(result)] = names | self._names(result)
+                self._alive[storage_of(result)] = result.untyped_storage()
         return results
 
 
-def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """Returns the arguments that an operator changes in place."""
     given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
     changed = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
@@ -252,12 +249,12 @@ def _fills_overlap_data(writes: list[_Write]) -> bool:
     return bool(fills) and _covered(loaded + fills) < _covered(loaded) + _covered(fills)
 
 
-def _check_coverage(module: nn.Module, writes: dict[int, list[_Write]]) -> None:
+def _check_coverage(module: nn.Module, writes: dict[int, list[_Write]], derived: Set[str]) -> None:
     missing, doubled = [], []
     for name, parameter in module.named_parameters():
-        if not parameter.numel():
+        if not parameter.numel() or name in derived:
             continue
-        into = writes[_storage(parameter)]
+        into = writes[storage_of(parameter)]
         views = [write.view for write in into]
         loaded = any(write.fill is None or not write.replayed for write in into)
         if not loaded or _covered([*views, parameter]) > _covered(views):

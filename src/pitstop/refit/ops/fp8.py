@@ -42,7 +42,7 @@ class Span(NamedTuple):
 
 def quantise(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns a whole matrix in FP8, and its scales."""
-    scales = torch.zeros(scales_shape(weight.shape), device=weight.device)
+    scales = torch.zeros(scales_shape(weight.shape), dtype=torch.float32, device=weight.device)
     target = torch.empty(weight.shape, dtype=E4M3, device=weight.device)
     span = Span(Box.whole(weight.shape), weight.detach(), scales, target)
     Peaks([span]).run()

@@ -1,7 +1,7 @@
 """Holds the engine's side of a refit. `Receiver` is its entry point."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Self
@@ -51,6 +51,7 @@ class Receiver:
         timeout_s: The longest that attaching, staging or streaming may take, and the length of a lease.
         loader: For a module laid out unlike the checkpoint, its function that takes (name, tensor) pairs.
         partial: Allows published tensors that have no place here, as on one stage of a pipeline.
+        derived: With a loader, the names of parameters that the model computes from others, which it need not fill.
     """
 
     def __init__(
@@ -61,14 +62,15 @@ class Receiver:
         *,
         loader: Loader | None = None,
         partial: bool = False,
+        derived: Set[str] = frozenset(),
     ) -> None:
         if not 0 < timeout_s <= 1e6:
             raise RefitError(f"timeout_s must be a positive number of seconds up to 1e6, not {timeout_s}")
-        destination, publisher = _destination(model, loader), Address.decode(address)
+        destination, publisher = _destination(model, loader, derived), Address.decode(address)
         offers, host = describe(publisher, Deadline(timeout_s))
         catalog = Catalog.of(offers)
         self._target = Target(destination, catalog)
-        self.unused = self._target.load_plan.unused(catalog)
+        self.unused, self.filled = self._target.load_plan.unused(catalog), self._target.load_plan.filled
         if refused := stranded_scales(self.unused) if partial else self.unused:
             raise RefitError(f"this model has no place for the publisher's {listing(refused)}")
         wanted = plan([offer.held for offer in offers], self._target.load_plan.needs(catalog))
@@ -205,9 +207,9 @@ class Receiver:
         self._client.disconnect()
 
 
-def _destination(model: Weights, loader: Loader | None) -> Destination:
+def _destination(model: Weights, loader: Loader | None, derived: Set[str]) -> Destination:
     if loader is None:
         return NamedDestination(model)
     if not isinstance(model, nn.Module):
         raise RefitError("a loader needs the module that it fills, not a mapping")
-    return TracedDestination(model, loader)
+    return TracedDestination(model, loader, derived)

@@ -104,14 +104,11 @@ class Target:
         self.unloaded = []
 
     def _whole_tensors(self, assemble: Callable[[Shard], None]) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yields fresh tensors, one at a time, because a loader may keep or change what it is given."""
+        """Yields fresh tensors, one at a time, because a loader may change what it is given, or hand it to a thread."""
         for name in self.load_plan.native:
             whole = torch.empty(self.catalog.shapes[name], dtype=self.catalog.dtypes[name], device=self.device)
             assemble(Shard(name, Box.whole(whole.shape), whole))
             yield name, whole
-            # The loader's loop variable would hold it until the next is assembled.
-            if name not in self.load_plan.kept and whole.untyped_storage().resizable():
-                whole.untyped_storage().resize_(0)
 
 
 class OverwriteDetector:

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from pitstop.refit.errors import RefitError, TornError
+from pitstop.refit.model.derived import DerivedWeights
 from pitstop.refit.model.inventory import Weights
 from pitstop.refit.model.trace import Loader
 from pitstop.refit.net import messages
@@ -36,21 +37,34 @@ class RefitWorker:
         self._found_wrong = False
         self._receiver: Receiver | None = None
         self._channel: Channel | None = None
+        self._derived: DerivedWeights | None = None
         self.torn = False  # the engine must not generate while this is set
 
-    def attach(self, model: Weights, loader: Loader | None, address: str, replica: str, timeout_s: float) -> None:
-        """Takes orders from this publisher from now on, in place of any earlier one."""
+    def attach(
+        self,
+        model: Weights,
+        loader: Loader | None,
+        address: str,
+        replica: str,
+        timeout_s: float,
+        derived: DerivedWeights | None = None,
+    ) -> None:
+        """Takes orders from this publisher from now on, in place of any earlier one. Commits refresh `derived`."""
         if self._channel:
             self._channel.close()
         self._receiver = self._channel = None
         with ExitStack() as stack:
-            receiver = stack.enter_context(Receiver(model, address, timeout_s, loader=loader, partial=True))
+            names = derived.names if derived else frozenset()
+            receiver = Receiver(model, address, timeout_s, loader=loader, partial=True, derived=names)
+            stack.enter_context(receiver)
+            if derived:
+                derived.follow(receiver.filled)
             deadline = Deadline(timeout_s)
             channel = Address.decode(address).dial(0, deadline)
             stack.callback(channel.close)
             channel.call(messages.RegisterWorker(replica, self._rank), messages.Done, deadline)
             stack.pop_all()
-        self._receiver, self._channel = receiver, channel
+        self._receiver, self._channel, self._derived = receiver, channel, derived
         threading.Thread(target=self._serve_orders, args=[receiver, channel], name="pitstop-stage", daemon=True).start()
 
     def discard(self) -> None:
@@ -68,6 +82,7 @@ class RefitWorker:
         """Writes `version` on every rank, or on none if any has not staged it.
 
         An engine that `repacks` its weights afterwards has them verified here, while they are still as they were sent.
+        So has one whose steps after loading rewrite them.
         A commit that is refused leaves the replica torn if any rank's weights have failed verification.
         """
         with ExitStack() as stack:
@@ -77,9 +92,8 @@ class RefitWorker:
                 self.torn |= not self.on_all_ranks(not self._found_wrong)
                 raise
             self.torn = True
-            self.together(lambda: receiver.write(staged), TornError)
-            if repacks:
-                self.together(receiver.verify, TornError)
+            repacks |= bool(self._derived and self._derived.rewrites)
+            self.together(lambda: self._write(receiver, staged, repacks), TornError)
             self.torn, self._found_wrong, self._verified = False, False, version if repacks else None
 
     def together(self, step: Callable[[], T], failure: type[RefitError] = RefitError) -> T:
@@ -109,6 +123,14 @@ class RefitWorker:
         if receiver is None or receiver.staged is None or receiver.staged.version != version:
             raise RefitError(f"version {version} is not staged")
         return receiver, receiver.check()
+
+    def _write(self, receiver: Receiver, staged: Report, repacks: bool) -> None:
+        receiver.write(staged)
+        if repacks:
+            receiver.verify()
+            receiver.distrust_model()
+        if self._derived:
+            self._derived.refresh()
 
     def _serve_orders(self, receiver: Receiver, channel: Channel) -> None:
         if receiver.device.type == "cuda":  # verify beside the engine's kernels, not behind them

@@ -33,6 +33,13 @@ def log_the_pause(_, state):
     print(f"the scheduler was paused for {ended - began:f} s", flush=True)
 
 
+def quantise_by_triton(x, codes, scales, group_size, eps, **_):
+    """Takes the place of the kernel for FP8's activations, which SGLang would compile with nvcc."""
+    from sglang.kernels.ops.quantization.fp8_kernel import _per_token_group_quant_8bit_raw
+
+    _per_token_group_quant_8bit_raw(x, group_size, eps, output_q=codes, output_s=scales)
+
+
 def register():
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
@@ -41,5 +48,7 @@ def register():
 
     HookRegistry.register("sglang.srt.server_args.prepare_server_args", with_flags, HookType.AROUND)
     HookRegistry.register(f"sglang.srt.{PAUSE_STATE}.resume", log_the_pause, HookType.AFTER)
+    quantiser = "sglang.kernels.ops.quantization.fp8_kernel._run_per_token_group_quant_8bit_kernel"
+    HookRegistry.register(quantiser, quantise_by_triton, HookType.REPLACE)
     # The fused mode needs CUTLASS.
     HookRegistry.register("sglang.srt.layers.dual_gemm.DualGemm._select_mode", lambda *_, **__: None, HookType.REPLACE)

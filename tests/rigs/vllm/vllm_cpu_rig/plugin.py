@@ -4,13 +4,14 @@ import os
 
 from vllm.platforms.cpu import CpuPlatform
 
-from vllm_cpu_rig import kernels
+from vllm_cpu_rig import fp8, kernels
 
 _configure = CpuPlatform.check_and_update_config
 
 
 def register():
     kernels.install()
+    fp8.install()
     CpuPlatform.pre_register_and_update = staticmethod(_set_defaults)
     CpuPlatform.check_and_update_config = staticmethod(_configure_for_quick_starts)
 
