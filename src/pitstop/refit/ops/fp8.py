@@ -45,7 +45,7 @@ def quantise(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     scales = torch.zeros(scales_shape(weight.shape), dtype=torch.float32, device=weight.device)
     target = torch.empty(weight.shape, dtype=E4M3, device=weight.device)
     span = Span(Box.whole(weight.shape), weight.detach(), scales, target)
-    Peaks([span]).run()
+    BlockPeaks([span]).run()
     peaks_to_scales(scales, None)
     threads.spread(functools.partial(_quantise, dtype=None), list(_stretches(span)), weight.device)
     return target, scales
@@ -60,7 +60,7 @@ def peaks_to_scales(peaks: torch.Tensor, dtype: torch.dtype | None) -> None:
     peaks.copy_(scales.masked_fill_(~rounded.isfinite(), torch.nan))
 
 
-class Peaks:
+class BlockPeaks:
     """Raises each block's entry among the `scales` to the largest magnitude that the spans have in that block.
 
     It compares bits as integers, which puts a NaN above all else. The tensors must stay where they are.

@@ -12,7 +12,7 @@ from pitstop.refit.errors import RefitError, listing
 from pitstop.refit.layout.blocks import SCALE_SUFFIX, blocks_starting_in, is_projection, scales_shape, splits_a_block
 from pitstop.refit.layout.boxes import Box, Held
 from pitstop.refit.layout.shards import Shard, Shards, dtype_name
-from pitstop.refit.ops.fp8 import E4M3, Peaks, QuantisingCopies, Span, peaks_to_scales
+from pitstop.refit.ops.fp8 import E4M3, BlockPeaks, QuantisingCopies, Span, peaks_to_scales
 from pitstop.refit.publisher.source import PublishedModel
 
 
@@ -47,14 +47,14 @@ class QuantisedModel:
         }
         self._weights: Shards | None = None
         self._shards: Shards = {}
-        self._peaks = Peaks([])
+        self._peaks = BlockPeaks([])
 
     @contextmanager
     def shards(self) -> Iterator[Shards]:
         """Computes the scales, and yields them with the model's shards: the same object, unless a tensor has moved."""
         with self._model.shards() as weights:
             if weights is not self._weights:
-                self._peaks = Peaks(
+                self._peaks = BlockPeaks(
                     Span(box, data, scales) for name, scales in self._scales.items() for _, box, data in weights[name]
                 )
                 self._weights, self._shards = weights, {**weights, **self._scale_shards}
