@@ -40,8 +40,8 @@ def keys_of(section: dict[str, Any], sections: dict[str, Any], prefix: str = "")
 def takes(field: dict[str, Any]) -> str:
     if "anyOf" in field:
         return " or ".join(takes(option) for option in field["anyOf"] if option.get("type") != "null")
-    if "enum" in field:
-        return ", ".join(f"`{choice}`" for choice in field["enum"])
+    if "enum" in field or "const" in field:
+        return ", ".join(f"`{choice}`" for choice in field.get("enum") or [field["const"]])
     if field["type"] == "array":
         return f"list of {takes(field['items'])}"
     bounds = [f"{sign} {field[name]:,.10g}" for name, sign in BOUNDS.items() if name in field]
