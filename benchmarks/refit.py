@@ -18,6 +18,7 @@ CASES = {
     "sglang-moe": "engines:sglang_experts",
     "builtin": "engines:builtin",
     "fp8": "fp8:fp8",
+    "routes": "routes:routes",
     "nixl": "one_host:large_tensors",
     "nixl-small": "one_host:small_tensors",
     "growth": "one_host:growth",

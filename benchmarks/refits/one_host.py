@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 from benchmarks.refits.models import config_of, shapes_of
 from benchmarks.refits.results import floor, repeated, row
-from benchmarks.refits.sides import Engine, Trainer, Verl, remote
+from benchmarks.refits.sides import Buffer, Engine, Trainer, Verl, remote
 
 
 def size(shapes):
@@ -61,6 +61,13 @@ def pitstop_row(label, shapes, repeats):
         return row(label, repeated(pair.refit, repeats), memory=pair.memory(), attach=pair.attach_s)
 
 
+def bare_read(nbytes, repeats):
+    """Times NIXL alone, reading one buffer of another process."""
+    with remote(Buffer, nbytes) as owner, remote(Buffer, nbytes) as reader:
+        handle = owner("handle")
+        return row("one bare NIXL read", repeated(lambda: {"stall": reader("read", handle)}, repeats))
+
+
 def verl_row(shapes, bucket_mb, calm, repeats):
     with remote(Verl, shapes) as sender, remote(Verl, shapes) as receiver:
         cards = sender("open", "Sender", bucket_mb, calm), receiver("open", "Receiver", bucket_mb, calm)
@@ -81,6 +88,7 @@ def verl_row(shapes, bucket_mb, calm, repeats):
 
 def beside_verl(shapes, bucket_sizes, repeats):
     yield floor(size(shapes), "cpu", repeats)
+    yield bare_read(size(shapes), repeats)
     yield pitstop_row("Pitstop", shapes, repeats)
     for calm in (False, True):
         for bucket_mb in bucket_sizes:

@@ -11,8 +11,9 @@ from pathlib import Path
 import torch
 import xxhash
 
-from benchmarks.refits.results import resident
-from pitstop.refit import Publisher, Receiver
+from benchmarks.refits.results import resident, timed
+from pitstop.refit import Publisher, Receiver, transports
+from pitstop.refit.net.hosts import LOOPBACK
 from tests.support.tensors import nudge
 
 _NEW_NETWORK = 0x40000000
@@ -72,6 +73,22 @@ class Engine(Side):
         paused = time.perf_counter()
         report = self._receiver.commit()
         return paused, time.perf_counter(), report.bytes
+
+
+class Buffer:
+    """Holds bytes that NIXL can read, or read into."""
+
+    def __init__(self, nbytes):
+        self._transport = transports.find("nixl")(transports.Settings(LOOPBACK))
+        self._region = self._transport.allocate(nbytes, torch.device("cpu"))
+
+    def handle(self):
+        return self._region.handle
+
+    def read(self, handle):
+        read = transports.Read("the owner", handle, [transports.Span(0, 0, len(self._region.data))], None, {})
+        reader = self._transport.reader(torch.device("cpu"))
+        return timed(lambda: reader.copy([read], self._region, {handle}, transports.Deadline(60)))
 
 
 class Verl(Side):
