@@ -1,9 +1,6 @@
 import math
 
-import pytest
-
-from pitstop.controller.logprob_check import Baseline, Gap, check_gap, gap_tolerance
-from pitstop.errors import LogprobGapError
+from pitstop.controller.logprob_check import Baseline, Gap, gap_tolerance
 from tests.support.cluster import config_for
 
 
@@ -11,9 +8,7 @@ def steps_passed(means, tokens=10_000, dtype="bfloat16", earlier=(), **settings)
     config, baseline = config_for("m", **settings), Baseline(earlier)
     for passed, mean in enumerate(means):
         gap = Gap(tokens, mean * tokens, max=1.0)
-        try:
-            check_gap(gap, gap_tolerance(config, [dtype], baseline, tokens), passed + 1, "engine-0")
-        except LogprobGapError:
+        if gap.mean > gap_tolerance(config, [dtype], baseline, tokens):
             return passed
         baseline.add(gap)
     return len(means)
@@ -56,9 +51,3 @@ def test_the_limit_is_fixed_in_float32_grows_as_temperature_sharpens_and_can_be_
 
 def test_tokens_that_the_trainer_could_not_score_are_left_out():
     assert Gap.of([-1.0, math.nan, -2.0], [-1.5, -1.0, -3.0], [2, 2, 1], version=2) == Gap(1, 0.5, 0.5)
-
-
-def test_one_outlier_passes_and_a_gap_across_the_batch_does_not():
-    check_gap(Gap(tokens=1000, total=0.6, max=0.5), 1e-3, 3, "engine-0")
-    with pytest.raises(LogprobGapError, match=r"(?s)step 3.* by 0.002 on average.*older weights"):
-        check_gap(Gap(tokens=1000, total=2.0, max=0.01), 1e-3, 3, "engine-0")

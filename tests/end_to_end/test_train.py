@@ -128,7 +128,25 @@ def test_a_run_attaches_to_a_running_server_and_stops_if_that_computes_another_m
 
 def test_an_engine_that_computes_something_else_from_the_right_weights_stops_the_run(project):
     result = train(project, "device=cpu", "data.eval=", "refit.transport=saboteur:Miscomputing")
-    assert_failed(result, "step 1", "engine-0's logprobs differ")
+    assert_failed(result, "step 1", "engine-0's logprobs differ", "The cause: it computes another model")
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ("refit.transport=saboteur:Overwriting", ["step 1", "has changed its weights", "in model.norm.weight"]),
+        ("refit.transport=saboteur:KeepingPrefixes environment.function=once.py:once", ["step 2", "a stale cache"]),
+    ],
+)
+def test_a_failed_logprob_check_names_its_cause(project, settings, words, pytestconfig):
+    if "Prefixes" in settings and not pytestconfig.getoption("--all"):
+        pytest.skip("runs with `make test-all`")
+    (project / "once.py").write_text(
+        "async def once(task, session):\n    await session.reply()\n"
+    )  # it fills the cache
+    result = train(project, "device=cpu", "data.eval=", "reward.functions=rewards.py:letters", *settings.split())
+    print(result.stderr)
+    assert_failed(result, "engine-0's logprobs differ", *words)
 
 
 @pytest.mark.skipif(not GSM8K.exists(), reason="needs GSM8K in ../shared")

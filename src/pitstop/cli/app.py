@@ -32,8 +32,8 @@ def _describe() -> None:
 
 
 @contextmanager
-def reported() -> Iterator[None]:
-    """Turns an expected error into a message and an exit code."""
+def reported(code: int = 1) -> Iterator[None]:
+    """Turns an expected error into a message and that exit code."""
     try:
         yield
     except KeyboardInterrupt:
@@ -44,7 +44,7 @@ def reported() -> Iterator[None]:
         raise typer.Exit(128 + error.signal) from None
     except (PitstopError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(1) from None
+        raise typer.Exit(code) from None
 
 
 @app.command()
@@ -214,3 +214,29 @@ def push(
         from pitstop.config.load import absolute_if_path
 
         push(absolute_if_path("model", checkpoint), to + (more or []), transport, timeout)
+
+
+@app.command()
+def verify(
+    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="A Hugging Face folder, hub name or run.")],
+    at: Annotated[list[str], typer.Option(metavar="URL...", help="The servers.")],
+    more: Annotated[list[str] | None, typer.Argument(metavar="[URL]...", hidden=True)] = None,
+    step: Step = None,
+    prompts: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Prompts that may be in the servers' caches, one a line.")
+    ] = None,
+    logprobs: Annotated[
+        bool, typer.Option("--logprobs", help="Also run the checkpoint on this CPU, and compare logprobs.")
+    ] = False,
+    timeout: Annotated[float, typer.Option(min=1, max=1e6, help="Seconds to wait for each comparison.")] = 300,
+) -> None:
+    """Say whether running servers serve a checkpoint, and if not, what differs. Changes nothing on them.
+
+    Exits with 0 if they do, 1 if one differs, 2 after an error, and 3 if it cannot tell.
+    """
+    with reported(code=2):
+        from pitstop.cli.verify import verify
+        from pitstop.config.load import absolute_if_path
+
+        code = verify(absolute_if_path("model", checkpoint), at + (more or []), step, prompts, logprobs, timeout)
+    raise typer.Exit(code)

@@ -6,12 +6,13 @@ That finds what digests of the weights cannot: a wrong mapping of tensors, or a 
 import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from pitstop.concurrency import cancel
+from pitstop.concurrency import cancel, together
 from pitstop.config.schema import Config
+from pitstop.controller.gap_cause import GapExaminer
 from pitstop.errors import LogprobGapError, WorkerError
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
@@ -27,6 +28,7 @@ _LIMITS = {None: (0.25, 0.05, 0.5), "fp8": (0.6, 0.2, 0.8)}
 _JUMP = 4  # times the baseline
 _OUTLIER = 4.0  # one token can be this far off in a sound run, as when a router's choice flips
 _ENOUGH = 64  # tokens of a replica, so that one outlier does not decide
+_EXAMINED = 4  # of the replicas that fail
 _PROBE_PROMPT, _PROBE_SAMPLES, _PROBE_TOKENS = 32, 8, 8
 
 
@@ -51,6 +53,17 @@ class Gap:
         return type(self)(self.tokens + other.tokens, self.total + other.total, max(self.max, other.max))
 
 
+class _Judged(NamedTuple):
+    """Pairs the gap of an episode, or of a probe, with its tokens."""
+
+    gap: Gap
+    segments: Sequence[Trajectory]
+
+
+def _total(judged: Iterable[_Judged]) -> Gap:
+    return sum((each.gap for each in judged), Gap())
+
+
 class Baseline:
     """Remembers the highest mean gap of the run's earlier steps, which is what rounding alone has been seen to give."""
 
@@ -71,26 +84,6 @@ def gap_tolerance(config: Config, engine_dtypes: Iterable[str], baseline: Baseli
     first, lowest, highest = (limit * sharpening for limit in _LIMITS[config.engine.quantization])
     limit = min(max(_JUMP * baseline.highest, lowest), highest) if baseline.highest else first
     return limit + min(_OUTLIER / tokens, limit)
-
-
-def check_gap(gap: Gap, tolerance: float, step: int, replica: str) -> None:
-    """Raises LogprobGapError, with the likely cause, if the mean gap is past the tolerance."""
-    if gap.mean <= tolerance:
-        return
-    if step == 1:
-        cause = (
-            "it computes another model from the same weights (quantisation, another config, a wrong mapping of "
-            "tensors), or it changes the distribution it samples (penalties, top-p, logprobs before temperature)"
-        )
-    else:
-        cause = (
-            "it kept something from older weights, such as a cache or a repacked copy, or something else wrote to it"
-        )
-    raise LogprobGapError(
-        f"step {step}: {replica}'s logprobs differ from the trainer's by {gap.mean:.3g} on average "
-        f"(at most {gap.max:.3g}, over {gap.tokens} tokens), past the tolerance of {tolerance:.3g}.\n"
-        f"Most likely {cause}. If the gap is expected, raise algorithm.max_logprob_gap."
-    )
 
 
 class LogprobCheck:
@@ -124,28 +117,50 @@ class LogprobCheck:
 
         Call it before the step's first update, with the trainer's logprobs of each episode that it has seen.
         """
-        version, gaps = step - 1, {episode.replica: Gap() for episode in episodes}
+        version = step - 1
+        judged: dict[str, list[_Judged]] = {episode.replica: [] for episode in episodes}
         for episode, ours in episodes.items():
             check_versions(step, episode.replica, episode.distinct_versions, self._config.algorithm.max_staleness)
             if ours is not None:
-                gaps[episode.replica] += Gap.of(ours, episode.logprobs, episode.versions, version)
+                gap = Gap.of(ours, episode.logprobs, episode.versions, version)
+                judged[episode.replica].append(_Judged(gap, episode.segments))
         unknown = [episode for episode, ours in episodes.items() if ours is None]
         extra = [
             (name, trajectory)
-            for name, gap in gaps.items()
-            for trajectory in await self._more_to_score(step, name, gap.tokens, unknown)
+            for name, some in judged.items()
+            for trajectory in await self._more_to_score(step, name, _total(some).tokens, unknown)
         ]
         examples = [Example([trajectory]) for _, trajectory in extra]
         scores = await self._trainer.forward(examples, "policy", self._request.params.temperature) if extra else []
         for (name, trajectory), ours in zip(extra, scores, strict=True):
-            gaps[name] += Gap.of(ours, trajectory.logprobs, trajectory.versions, version)
-        for name, gap in gaps.items():
-            if gap.tokens:  # one that was lost after sampling only stale tokens has nothing left to prove
-                tolerance = gap_tolerance(self._config, self._fleet.dtypes, self._baseline, gap.tokens)
-                check_gap(gap, tolerance, step, name)
+            judged[name].append(_Judged(Gap.of(ours, trajectory.logprobs, trajectory.versions, version), [trajectory]))
+        gaps = {name: _total(some) for name, some in judged.items()}
+        # A replica that was lost after sampling only stale tokens has nothing left to prove.
+        if failed := [name for name, gap in gaps.items() if gap.tokens and not gap.mean <= self._tolerance(gap)]:
+            examiner = GapExaminer(self._trainer, self._config.model, version)
+            failures = await together(self._failure(step, name, judged[name], examiner) for name in failed[:_EXAMINED])
+            others = [f"The check also failed on {', '.join(failed[_EXAMINED:])}."] if failed[_EXAMINED:] else []
+            advice = "If the gap is expected, raise algorithm.max_logprob_gap."
+            raise LogprobGapError("\n".join([*failures, *others, advice]))
         pooled = sum(gaps.values(), Gap())
         self._baseline.add(pooled)
         return pooled
+
+    def _tolerance(self, gap: Gap) -> float:
+        return gap_tolerance(self._config, self._fleet.dtypes, self._baseline, gap.tokens)
+
+    async def _failure(self, step: int, name: str, judged: Sequence[_Judged], examiner: GapExaminer) -> str:
+        """Describes a replica's gap, and its cause as far as the samples with the largest gaps show it."""
+        gap, tolerance = _total(judged), self._tolerance(_total(judged))
+        worst = sorted((each for each in judged if each.gap.tokens), key=lambda each: -each.gap.mean)
+        failing = [segment for each in worst for segment in each.segments if segment.spans]
+        cause = "It has left the run, so it cannot be examined."
+        if replica := next((each for each in self._fleet.replicas if each.name == name), None):
+            cause = await examiner.cause(replica, failing, tolerance)
+        return (
+            f"step {step}: {name}'s logprobs differ from the trainer's by {gap.mean:.3g} on average "
+            f"(at most {gap.max:.3g}, over {gap.tokens} tokens), past the tolerance of {tolerance:.3g}.\n{cause}"
+        )
 
     async def _more_to_score(self, step: int, name: str, tokens: int, episodes: Sequence[Episode]) -> list[Trajectory]:
         """Returns further trajectories of that replica for the trainer to score, if `tokens` are too few."""

@@ -99,6 +99,14 @@ class Replica:
         self.latest = RefitStats(committed - ready, ready - began, *moved, verify_s=time.perf_counter() - committed)
         return self.latest
 
+    async def read_back(self, version: int) -> None:
+        """Raises TornError, naming the tensors, unless its live weights are still those of its last refit."""
+        await verify_replica(self._address, self.name, self.info.ranks, version, self.timeout_s)
+
+    @property
+    def released(self) -> bool:
+        return self._released
+
     @property
     def blocked(self) -> bool:
         """Says whether it is in a call that keeps it from answering others, and that has its own deadline."""
@@ -114,7 +122,7 @@ class Replica:
     async def _verify(self, version: int) -> None:
         """The version arrived whole, so wrong weights are this replica's fault, and not the trainer's."""
         try:
-            await verify_replica(self._address, self.name, self.info.ranks, version, self.timeout_s)
+            await self.read_back(version)
         except TornError as error:
             with suppress(WorkerError):  # it is refused, and the engine then stays paused as after any torn commit
                 await self._blocking(self.engine.commit(version, self.timeout_s))

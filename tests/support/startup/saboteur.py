@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from pitstop.refit.ops.copies import Copies
+from pitstop.refit.receiver.readback import Readback
 from pitstop.refit.receiver.target import Target
 from pitstop.refit.transports.cuda_ipc import CudaIpc
 from pitstop.refit.transports.shm import Shm
@@ -45,4 +46,29 @@ class Miscomputing(Shm):
         from transformers.models.llama import modeling_llama
 
         modeling_llama.rotate_half = lambda states: states
+        return super().reader(device)
+
+
+class KeepingPrefixes(Shm):
+    """Its receivers get the right weights, and the built-in engine no longer empties its prefix cache."""
+
+    def reader(self, device):
+        from pitstop.engines.builtin.prefix_cache import PrefixCache
+
+        PrefixCache.clear = lambda _: None
+        return super().reader(device)
+
+
+class Overwriting(Shm):
+    """Its receivers change a tensor once they have verified it."""
+
+    def reader(self, device):
+        honest = Readback.differences
+
+        def differences(readback):
+            found = honest(readback)
+            readback._target.views["model.norm.weight"][0].data.mul_(2)
+            return found
+
+        Readback.differences = differences
         return super().reader(device)

@@ -22,10 +22,8 @@ def main() -> None:
     device = use_device(spec, rank=0)
     model = load_model(spec.model, spec.dtype).to(device).requires_grad_(False)
     runner = TransformersRunner(model)
-    if spec.lora:  # no refit brings the base, so it is never released
-        weights = RankWeights(adapt(model, spec.lora), (), before_release=runner.release)
-    else:
-        weights = RankWeights(model, model.parameters(), before_release=runner.release)
+    adapter = adapt(model, spec.lora) if spec.lora else None
+    weights = RankWeights(model, model.parameters(), before_release=runner.release, adapter=adapter)
     info = EngineInfo(ranks=1, dtype=str(model.dtype).removeprefix("torch."), config=served_config(spec.model))
     asyncio.run(EngineServer(runner, weights, info, sized_args(spec, runner)).run(spec.host, spec.port))
 

@@ -47,6 +47,10 @@ class Adapter:
         for layer, shards in by_layer.items():
             self._add_factors(layer, shards)
 
+    @property
+    def scale(self) -> float:
+        return self._spec.scale
+
     def inventory(self) -> Inventory:
         return self._inventory
 

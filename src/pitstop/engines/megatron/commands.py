@@ -2,6 +2,7 @@
 
 import msgspec
 
+from pitstop.inspection import Inspect
 from pitstop.protocols import Attach, Commit
 
 
@@ -49,4 +50,4 @@ class RestoreWeights(msgspec.Struct, tag=True):
     """Allocates the weights' memory again, for a commit to fill."""
 
 
-Command = StartBatch | Advance | Extend | Keep | Merge | Attach | Commit | ReleaseWeights | RestoreWeights
+Command = StartBatch | Advance | Extend | Keep | Merge | Attach | Commit | Inspect | ReleaseWeights | RestoreWeights

@@ -41,10 +41,8 @@ class Rank:
         # The local layers even where Transformer Engine is installed, because rows need masks of their own.
         self._model = load_gpt(spec.model, self.architecture, self.dtype, self.device).eval().requires_grad_(False)
         boxes = MegatronWeights(self._model, self.architecture)
-        if spec.lora:  # no refit brings the base, so it is never released
-            self.weights = RankWeights(adapt(self._model, boxes, spec.lora), (), refit_worker)
-        else:
-            self.weights = RankWeights(boxes, self._model.parameters(), refit_worker)
+        adapter = adapt(self._model, boxes, spec.lora) if spec.lora else None
+        self.weights = RankWeights(boxes, self._model.parameters(), refit_worker, adapter=adapter)
         self.batches: dict[int, RankBatch] = {}
         self._together(lambda: None)  # the replica is ready when its slowest rank is
 
@@ -67,6 +65,8 @@ class Rank:
                 self._together(lambda: self.weights.attach(address, replica, timeout_s))
             case commands.Commit(version):
                 self.weights.commit(version)
+            case commands.Inspect():
+                self.weights.inspect(command)
             case commands.ReleaseWeights():
                 self._together(self.weights.release)
             case commands.RestoreWeights():

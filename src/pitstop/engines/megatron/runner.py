@@ -12,6 +12,7 @@ import torch
 from pitstop.engines.megatron import commands
 from pitstop.engines.megatron.batch import capacity_for
 from pitstop.engines.megatron.rank import Rank
+from pitstop.inspection import Inspect, RankReading
 
 
 class MegatronRunner:
@@ -65,6 +66,10 @@ class MegatronRunner:
     def commit(self, version: int) -> None:
         self.broadcast(commands.Commit(version))
 
+    def inspect(self, request: Inspect) -> list[RankReading]:
+        self._send(request)
+        return self._first.weights.inspect(request)
+
     def release(self) -> None:
         self.broadcast(commands.ReleaseWeights())
 
@@ -72,11 +77,14 @@ class MegatronRunner:
         self.broadcast(commands.RestoreWeights())
 
     def broadcast(self, command: commands.Command) -> None:
+        self._send(command)
+        self._first.execute(command)
+
+    def _send(self, command: commands.Command) -> None:
         line = msgspec.json.encode(command) + b"\n"
         for pipe in self._others:
             pipe.write(line)
             pipe.flush()
-        self._first.execute(command)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from pitstop.inspection import Inspect, Inspection
 from pitstop.protocols import Attach, Commit, EngineInfo, EngineStatus, GenerateRequest, ScoreRequest
 from pitstop.rpc import Client, Empty
 from pitstop.trajectory import Sample
@@ -37,6 +38,9 @@ class ServingClient:
 
     async def commit_keeping(self, version: int, timeout_s: float) -> None:
         await self._client.call("/commit", Commit(version, keep=True), Empty, timeout_s)
+
+    async def inspect(self, request: Inspect, timeout_s: float) -> Inspection:
+        return await self._client.call("/inspect", request, Inspection, timeout_s)
 
     async def release(self, timeout_s: float) -> None:
         await self._client.call("/release", Empty(), Empty, timeout_s)

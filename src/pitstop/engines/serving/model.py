@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from pitstop.errors import InputError
+from pitstop.inspection import Inspect, RankReading
 
 
 class Batch(Protocol):
@@ -69,6 +70,8 @@ class ServedWeights(Protocol):
     def attach(self, address: str, replica: str, timeout_s: float) -> None: ...
 
     def commit(self, version: int) -> None: ...
+
+    def inspect(self, request: Inspect) -> list[RankReading]: ...
 
     def release(self) -> None: ...
 

@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import nn
 
+from pitstop.engines.common.inspector import Inspector
+from pitstop.engines.common.lora import Adapter
 from pitstop.errors import WorkerError
+from pitstop.inspection import Inspect, RankReading
 from pitstop.refit.model.inventory import Weights
 from pitstop.refit.receiver.worker import RefitWorker
 
@@ -13,7 +16,8 @@ from pitstop.refit.receiver.worker import RefitWorker
 class RankWeights:
     """Implements `ServedWeights` for one rank.
 
-    Only `parameters` are released, so buffers that no refit carries, such as rotary tables, stay as they are.
+    Only `parameters` are released, so buffers that no refit carries, such as rotary tables, stay as they are. With an
+    `adapter`, refits write only that. None brings the base back, so it is then never released.
     """
 
     def __init__(
@@ -22,8 +26,11 @@ class RankWeights:
         parameters: Iterable[nn.Parameter],
         refit_worker: RefitWorker | None = None,
         before_release: Callable[[], None] = lambda: None,
+        adapter: Adapter | None = None,
     ) -> None:
-        self._weights, self._parameters, self._refit_worker = weights, list(parameters), refit_worker or RefitWorker()
+        self._weights, self._parameters = (adapter, []) if adapter else (weights, list(parameters))
+        self._refit_worker = refit_worker or RefitWorker()
+        self._inspector = Inspector(self._refit_worker, weights, adapter=adapter)
         self._before_release = before_release
         self._released: dict[torch.UntypedStorage, int] = {}
         for parameter in self._parameters:
@@ -41,6 +48,9 @@ class RankWeights:
     def commit(self, version: int) -> None:
         self._need_memory("a commit")
         self._refit_worker.commit(version)
+
+    def inspect(self, request: Inspect) -> list[RankReading]:
+        return self._refit_worker.from_all_ranks(self._inspector.read(request))
 
     def release(self) -> None:
         self._before_release()

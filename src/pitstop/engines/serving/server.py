@@ -12,11 +12,13 @@ import torch
 
 from pitstop import rpc
 from pitstop.concurrency import first, together
+from pitstop.engines.common.inspector import RecentPrompts
 from pitstop.engines.serving.args import Args
 from pitstop.engines.serving.model import Runner, ServedWeights, check_tokens
 from pitstop.engines.serving.sampling import check_temperature
 from pitstop.engines.serving.scheduler import Scheduler, Sequence
 from pitstop.engines.serving.scoring import score
+from pitstop.inspection import PROMPT_TOKENS, Inspect, Inspection
 from pitstop.protocols import Attach, Commit, EngineInfo, EngineStatus, GenerateRequest, ScoreRequest
 from pitstop.rpc import Empty
 from pitstop.trajectory import Sample
@@ -36,6 +38,7 @@ class EngineServer:
         self._scheduler = Scheduler(runner, args)
         self._thread = ThreadPoolExecutor(1, initializer=_use_device, initargs=(runner.device,))
         self._replies: dict[Sequence, asyncio.Future[Sample]] = {}
+        self._prompts = RecentPrompts()
         self._wake = asyncio.Event()
         self._next_commit = asyncio.Event()
         self._progress = asyncio.Event()
@@ -44,7 +47,7 @@ class EngineServer:
     async def run(self, host: str, port: int) -> None:
         self._loop = asyncio.get_running_loop()
         routes = (self.info, self.generate, self.score, self.attach, self.commit, self.release, self.restore)
-        serving = rpc.serve({f"/{route.__name__}": route for route in routes}, host, port)
+        serving = rpc.serve({f"/{route.__name__}": route for route in (*routes, self.inspect)}, host, port)
         await together([self._step_forever(), serving])
 
     async def info(self, request: Empty) -> EngineStatus:
@@ -58,6 +61,7 @@ class EngineServer:
         check_temperature(request.params.temperature)
         check_tokens(self._runner, max(request.params.stop_tokens, default=0), 0, "stop_tokens")
         sequences = self._scheduler.add(request)
+        self._prompts.add(request.prompt[:PROMPT_TOKENS].tolist())
         replies = {sequence: self._loop.create_future() for sequence in sequences}
         self._replies |= replies
         self._wake.set()
@@ -83,6 +87,10 @@ class EngineServer:
     async def commit(self, request: Commit) -> Empty:
         await self._on_thread(self._commit, request)
         return Empty()
+
+    async def inspect(self, request: Inspect) -> Inspection:
+        ranks = await self._on_thread(lambda: self._weights.inspect(request) if self._weights.whole else [])
+        return Inspection(ranks, self._prompts.some())
 
     async def release(self, request: Empty) -> Empty:
         await self._on_thread(self._release)

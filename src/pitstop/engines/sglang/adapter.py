@@ -8,7 +8,8 @@ import numpy as np
 from pitstop.config.schema import EngineConfig
 from pitstop.engines.common.quantization import check_load_format, quantization_of
 from pitstop.engines.common.translate import VersionSpan, check_flags, spans_of
-from pitstop.errors import InputError, WorkerError
+from pitstop.errors import InputError, NoRouteError, WorkerError
+from pitstop.inspection import Inspect, Inspection
 from pitstop.models.huggingface import check_heads
 from pitstop.protocols import Attach, Commit, EngineInfo, GenerateRequest, ScoreRequest
 from pitstop.refit.ops.allocator import has_expandable_segments
@@ -35,6 +36,7 @@ class _ServerInfo(msgspec.Struct):
     pp_size: int = 1
     pitstop_dtype: str | None = None  # `dtype` may be "auto"
     pitstop_config: str | None = None
+    pitstop_inspects: bool = False
 
 
 class _SchedulerState(msgspec.Struct):
@@ -47,6 +49,12 @@ class _States(msgspec.Struct):
     """Holds the schedulers' part of `/server_info`."""
 
     internal_states: list[_SchedulerState]
+
+
+class _PluginReply(msgspec.Struct):
+    """Holds the reply of `/plugin_weight_update`."""
+
+    message: str
 
 
 class _Finish(msgspec.Struct):
@@ -162,6 +170,15 @@ class SGLang:
 
     async def commit_keeping(self, version: int, timeout_s: float) -> None:
         await self._call_plugin({"payload": Commit(version, keep=True), "weight_version": str(version)}, timeout_s)
+
+    async def inspect(self, request: Inspect, timeout_s: float) -> Inspection:
+        """Asks first whether the plugin is there. Without it, the route would hold up all new requests."""
+        info = await self._client.call_json("/server_info", None, _ServerInfo, timeout_s, method="GET")
+        if not info.pitstop_inspects:
+            raise NoRouteError(f"{self._client.name} lacks Pitstop's plugin")
+        body = {"handler": HANDLER, "flush_cache": False, "payload": request}
+        reply = await self._client.call_json("/plugin_weight_update", body, _PluginReply, timeout_s)
+        return msgspec.json.decode(reply.message, type=Inspection)
 
     async def release(self, timeout_s: float) -> None:
         await self._call_plugin({"payload": {"type": "Discard"}}, timeout_s)

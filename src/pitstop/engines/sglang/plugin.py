@@ -18,7 +18,7 @@ from pitstop.announcement import announce_logged_failures
 from pitstop.engines.common.limits import check_sampling, check_tokens
 from pitstop.engines.common.quantization import MODEL_VARIABLE, quantised
 from pitstop.engines.common.served_model import served_config, with_shapes_of
-from pitstop.engines.sglang import in_flight
+from pitstop.engines.sglang import in_flight, inspection
 from pitstop.engines.sglang.adapter import HANDLER
 from pitstop.engines.sglang.derived import derived_weights, load_only
 from pitstop.engines.sglang.refusals import refused_layers, refused_settings
@@ -92,7 +92,8 @@ def _with_model(describe: Callable[[Any], dict[str, Any]], scheduler: Any) -> di
     """Adds to what a scheduler says when it has started, which `/server_info` repeats."""
     model = scheduler.model_config
     config = served_config(model.model_path, model.revision, model.model_override_args)
-    return describe(scheduler) | {"pitstop_config": config, "pitstop_dtype": str(model.dtype).removeprefix("torch.")}
+    described = describe(scheduler) | {"pitstop_inspects": not _unhooked()}
+    return described | {"pitstop_config": config, "pitstop_dtype": str(model.dtype).removeprefix("torch.")}
 
 
 def _with_progress(get: Callable[[Any, Any], Any], scheduler: Any, request: Any) -> Any:
@@ -111,6 +112,8 @@ def _within_limits(validate: Callable[..., None], manager: Any, request: Any, to
     if sampling.get("sampling_seed") is not None and not find_spec("sgl_kernel"):
         raise ValueError("a seed needs sglang-kernel, which this server lacks; leave it out")
     validate(manager, request, tokens, **options)
+    if not options.get("is_multimodal"):
+        inspection.remember(request, tokens)
 
 
 def _without_draining(send: Callable[..., Any], manager: Any, communicator: Any, request: Any) -> Any:
@@ -118,6 +121,8 @@ def _without_draining(send: Callable[..., Any], manager: Any, communicator: Any,
     if getattr(request, "handler", None) != HANDLER:
         return send(manager, communicator, request)
     manager.auto_create_handle_loop()
+    if request.payload.get("type") == "Inspect":
+        return inspection.completed(communicator(request), manager)
     return communicator(request)
 
 
@@ -126,13 +131,12 @@ def _in_one_step(update: Callable[[Any, Any], Any], updater: Any, request: Any) 
         return update(updater, request)
     from sglang.srt.managers import io_struct
 
-    scheduler = updater.scheduler
-    if HANDLER not in updater._plugin_state:
-        try:
-            updater._plugin_state[HANDLER] = _first_state(updater)
-        except RefitError as error:
-            return io_struct.PluginWeightUpdateReqOutput(success=False, message=str(error))
-    rank = updater._plugin_state[HANDLER]
+    if request.payload.get("type") == "Inspect":
+        return inspection.inspect(updater, request.payload, functools.partial(_state_of, updater))
+    try:
+        scheduler, rank = updater.scheduler, _state_of(updater)
+    except RefitError as error:
+        return io_struct.PluginWeightUpdateReqOutput(success=False, message=str(error))
     keep = request.payload.get("keep") is True
     if keep and scheduler.server_args.enable_streaming_session:
         cause = 'enable_streaming_session gives a request the cache of an earlier one; use in_flight = "recompute"'
@@ -155,6 +159,12 @@ def _in_one_step(update: Callable[[Any, Any], Any], updater: Any, request: Any) 
     return reply
 
 
+def _state_of(updater: Any) -> _RankState:
+    if HANDLER not in updater._plugin_state:
+        updater._plugin_state[HANDLER] = _first_state(updater)
+    return updater._plugin_state[HANDLER]
+
+
 def _first_state(updater: Any) -> _RankState:
     """Looks the model over, before a release has taken its memory or a session has shuffled the weights that serve."""
     if causes := _refusals(updater):
@@ -165,12 +175,16 @@ def _first_state(updater: Any) -> _RankState:
     return _RankState(refit_worker, session, derived)
 
 
-def _refusals(updater: Any) -> list[str]:
-    """Says why this server cannot be refitted. That is settled at its start, and alike on all ranks."""
+def _unhooked() -> list[str]:
+    """Lists the hooks that SGLang could not apply, which it only logs. Its other processes apply the same ones."""
     from sglang.srt.plugins.hook_registry import HookRegistry
 
-    # SGLang only logs a hook that it could not apply. Its other processes apply the same ones as this.
-    if missing := [target for target in _hooks() if target not in getattr(HookRegistry, "_patched", ())]:
+    return [target for target in _hooks() if target not in getattr(HookRegistry, "_patched", ())]
+
+
+def _refusals(updater: Any) -> list[str]:
+    """Says why this server cannot be refitted. That is settled at its start, and alike on all ranks."""
+    if missing := _unhooked():
         return [f"Pitstop's plugin could not hook {', '.join(missing)}; install sglang==1.0.1"]
     from sglang.srt.runtime_context import get_context
 

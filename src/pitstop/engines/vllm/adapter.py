@@ -10,6 +10,7 @@ from pitstop.config.schema import EngineConfig
 from pitstop.engines.common.quantization import check_load_format, is_block_fp8
 from pitstop.engines.common.translate import VersionSpan, check_flags, spans_of
 from pitstop.errors import InputError, NoRouteError, WorkerError
+from pitstop.inspection import Inspect, Inspection
 from pitstop.models.huggingface import check_heads
 from pitstop.protocols import EngineInfo, EngineStatus, GenerateRequest, ScoreRequest
 from pitstop.rpc import Client, Empty
@@ -161,6 +162,9 @@ class VLLM:
 
     async def commit_keeping(self, version: int, timeout_s: float) -> None:
         await self._client.call_json("/pitstop/commit", {"version": version, "keep": True}, Empty, timeout_s)
+
+    async def inspect(self, request: Inspect, timeout_s: float) -> Inspection:
+        return await self._client.call_json("/pitstop/inspect", request, Inspection, timeout_s)
 
     async def release(self, timeout_s: float) -> None:
         await self._client.call_json("/pitstop/release", Empty(), Empty, timeout_s)

@@ -7,6 +7,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 
+from pitstop.engines.common.inspector import Inspector
 from pitstop.engines.common.lora import Adapter, adapt_by_tracing
 from pitstop.engines.common.served_model import with_shapes_of
 from pitstop.engines.vllm.plugin import LORA_KEY
@@ -67,6 +68,14 @@ class RefitBackend(WeightTransferEngine):
 
     def receive_weights(self, commit: CommitInfo) -> None:
         self.refit_worker.commit(commit.version)
+
+    def inspector(self) -> Inspector:
+        doubt = self._refusal or None
+        try:
+            check_settings(self.vllm_config)
+        except RefitError as error:
+            doubt = str(error)
+        return Inspector(self.refit_worker, self.model, self._loader, self.adapter, self._derived, doubt)
 
     def start_weight_update(self) -> None:
         """Does nothing. vLLM's layerwise reload would leave parameters without storage if a write failed."""

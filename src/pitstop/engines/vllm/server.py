@@ -20,7 +20,7 @@ from pitstop.protocols import EngineSpec
 from pitstop.refit.net.hosts import LOOPBACK
 
 # The last is the outermost, so the token is checked before any other runs, the user's too.
-_MIDDLEWARE = ("guard.SamplingGuard", "routes.RefitRoutes", "guard.TokenGuard")
+_MIDDLEWARE = ("guard.SamplingGuard", "routes.RefitRoutes", "inspection.InspectionRoute", "guard.TokenGuard")
 
 
 def _flags(spec: EngineSpec, port: int) -> list[str]:

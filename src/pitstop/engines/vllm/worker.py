@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from vllm.config import set_current_vllm_config
 
+from pitstop.engines.vllm.inspection import read_worker
 from pitstop.errors import WorkerError
 from pitstop.refit import RefitError
 
@@ -14,7 +15,7 @@ log = logging.getLogger("pitstop")
 
 
 class WorkerExtension:
-    """Adds the method `pitstop` to each of vLLM's workers, through `--worker-extension-cls`."""
+    """Adds Pitstop's methods to each of vLLM's workers, through `--worker-extension-cls`."""
 
     def pitstop(self, step: str, body: dict[str, Any]) -> str | None:
         """Runs a step, and returns what went wrong, if anything.
@@ -30,6 +31,9 @@ class WorkerExtension:
             log.exception("%s failed", step)
             return f"{type(error).__name__}: {error}"
         return None
+
+    def pitstop_inspect(self, request: str) -> str | None:
+        return read_worker(self, request)
 
 
 def _attach(worker: Any, body: dict[str, Any]) -> None:

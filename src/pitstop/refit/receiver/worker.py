@@ -40,6 +40,11 @@ class RefitWorker:
         self._derived: DerivedWeights | None = None
         self.torn = False  # the engine must not generate while this is set
 
+    @property
+    def version(self) -> int | None:
+        """Returns the version that this rank last committed from its present publisher."""
+        return self._receiver.version if self._receiver else None
+
     def attach(
         self,
         model: Weights,
@@ -114,6 +119,13 @@ class RefitWorker:
         failures = torch.tensor([int(not holds)], device="cpu")
         dist.all_reduce(failures, group=self._group)
         return not failures.item()
+
+    def from_all_ranks(self, value: T) -> list[T]:
+        """Returns each rank's `value`. It is a collective."""
+        values = [value] * (self._group.size() if self._group else 1)
+        if len(values) > 1:
+            dist.all_gather_object(values, value, self._group)
+        return values
 
     def _ready(self, version: int, stack: ExitStack) -> tuple[Receiver, Report]:
         if not self._busy.acquire(timeout=1):
