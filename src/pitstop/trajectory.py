@@ -127,6 +127,14 @@ class Trajectory(msgspec.Struct, frozen=True, eq=False):
         """Returns the version that sampled each sampled token."""
         return _versions(self.spans)
 
+    @property
+    def first_versions(self) -> np.ndarray:
+        """Returns for each sampled token the version that began its turn, which is the oldest in a kept KV cache."""
+        turns: list[TokenSpan] = []
+        for span in self.spans:
+            turns.append(span._replace(version=turns[-1].version) if turns and turns[-1].stop == span.start else span)
+        return _versions(turns)
+
 
 class Example(msgspec.Struct, eq=False, omit_defaults=True):
     """Holds an episode to learn from. The controller fills it in as a step goes on.

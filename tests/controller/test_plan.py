@@ -9,6 +9,7 @@ import pytest
 from pitstop.config.load import load_config
 from pitstop.config.schema import TrainerConfig
 from pitstop.controller.preflight.plan import make_plan
+from pitstop.engines.builtin.adapter import Builtin
 from pitstop.errors import PitstopError
 from pitstop.trainers.megatron.adapter import MegatronTrainer
 from tests.support.cluster import ROOT
@@ -25,6 +26,13 @@ def test_the_plan_counts_distinct_prompts_and_says_what_auto_chose(plan, tmp_pat
     (tmp_path / "tasks.jsonl").write_text('{"prompt": "a", "answer": 1}\n' * 5 + '{"prompt": "bb", "answer": 1}\n')
     summary = plan(f"data.train={tmp_path}/tasks.jsonl").summary
     assert summary["tasks"].startswith("6, with 2 distinct prompts") and summary["refit"] == "shm (chosen by auto)"
+
+
+def test_the_plan_says_what_running_requests_do_and_refuses_an_engine_that_cannot_keep_their_cache(plan, monkeypatch):
+    assert "requests keep their KV cache" in plan("refit.in_flight=keep", "algorithm.max_staleness=1").summary["refit"]
+    monkeypatch.setattr(Builtin, "commit_keeping", None)
+    with pytest.raises(PitstopError, match="has no `commit_keeping`"):
+        plan("refit.in_flight=keep", "engine.backend=tests.support.crashing:Crashing")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 
 from pitstop.errors import LogprobGapError
 from pitstop.protocols import GenerateRequest, SamplingParams
-from pitstop.trajectory import Trajectory
+from pitstop.trajectory import TokenSpan, Trajectory
 from tests.controller.table import TableEngine, TableTrainer, episode_of, fleet_of, learned, random_table
 from tests.support.cluster import config_for
 
@@ -109,6 +109,24 @@ def test_a_batch_that_is_all_stale_is_checked_by_a_probe():
     assert metrics["logprob_gap/max"] < 1e-5 and metrics["drift/sampling"] > 0.5
     with pytest.raises(LogprobGapError, match="engine-0's logprobs differ"):
         stale_step(random_table(5))
+
+
+def test_with_keep_only_turns_that_began_under_the_trainers_version_are_judged():
+    def judged(in_flight, served, given):
+        """The batch's samples switch to version 3 after a token, and have the logprobs of another table."""
+        config = config_for("m", algorithm={"max_staleness": 2}, refit={"in_flight": in_flight})
+        tokens, logprobs = list(range(100)), [-1.0] * (99 - given)
+        spans = [TokenSpan(1, 2, 2), TokenSpan(2 + given, 100, 3)]
+        group = [episode_of(Trajectory([0, 1], spans[:1], [0]), reward) for reward in MIXED]
+        batch = [[replace(episode, segments=[Trajectory(tokens, spans, logprobs)]) for episode in group]]
+        return asyncio.run(learned(config, TableTrainer(), fleet_of(TableEngine(served, 3)), batch, 4)).metrics()
+
+    assert judged("keep", random_table(), given=0)["logprob_gap/max"] < 1e-5
+    with pytest.raises(LogprobGapError, match="over 64 tokens"):  # of the probe
+        judged("keep", random_table(5), given=0)
+    for in_flight, given in (("recompute", 0), ("keep", 1)):  # given tokens start a new request
+        with pytest.raises(LogprobGapError, match=f"over {4 * (98 - given)} tokens"):
+            judged(in_flight, random_table(), given)
 
 
 @pytest.mark.parametrize("version", [-1, 0, 4])

@@ -18,7 +18,7 @@ from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
 from pitstop.protocols import GenerateRequest, SamplingParams, Trainer
 from pitstop.tasks.episode import Episode
-from pitstop.trajectory import Example, Trajectory
+from pitstop.trajectory import Example, Trajectory, joined
 
 # Limits on the mean over a step's tokens, at temperature 1. In half precision, a sound run's mean depends on its model.
 _FLOAT32_LIMIT = 1e-3
@@ -34,7 +34,7 @@ _PROBE_PROMPT, _PROBE_SAMPLES, _PROBE_TOKENS = 32, 8, 8
 
 @dataclass(frozen=True)
 class Gap:
-    """Sums the logprob differences on tokens that the trainer's version sampled, and that the trainer could score."""
+    """Sums the logprob differences on tokens that are wholly of the trainer's version, and that it could score."""
 
     tokens: int = 0
     total: float = 0.0
@@ -122,7 +122,7 @@ class LogprobCheck:
         for episode, ours in episodes.items():
             check_versions(step, episode.replica, episode.distinct_versions, self._config.algorithm.max_staleness)
             if ours is not None:
-                gap = Gap.of(ours, episode.logprobs, episode.versions, version)
+                gap = Gap.of(ours, episode.logprobs, self._versions(episode.segments), version)
                 judged[episode.replica].append(_Judged(gap, episode.segments))
         unknown = [episode for episode, ours in episodes.items() if ours is None]
         extra = [
@@ -133,7 +133,8 @@ class LogprobCheck:
         examples = [Example([trajectory]) for _, trajectory in extra]
         scores = await self._trainer.forward(examples, "policy", self._request.params.temperature) if extra else []
         for (name, trajectory), ours in zip(extra, scores, strict=True):
-            judged[name].append(_Judged(Gap.of(ours, trajectory.logprobs, trajectory.versions, version), [trajectory]))
+            gap = Gap.of(ours, trajectory.logprobs, self._versions([trajectory]), version)
+            judged[name].append(_Judged(gap, [trajectory]))
         gaps = {name: _total(some) for name, some in judged.items()}
         # A replica that was lost after sampling only stale tokens has nothing left to prove.
         if failed := [name for name, gap in gaps.items() if gap.tokens and not gap.mean <= self._tolerance(gap)]:
@@ -145,6 +146,11 @@ class LogprobCheck:
         pooled = sum(gaps.values(), Gap())
         self._baseline.add(pooled)
         return pooled
+
+    def _versions(self, segments: Sequence[Trajectory]) -> np.ndarray:
+        """Returns the oldest version that had a part in each token. The trainer can reproduce only its own."""
+        keeps = self._config.refit.in_flight == "keep"
+        return joined([segment.first_versions if keeps else segment.versions for segment in segments])
 
     def _tolerance(self, gap: Gap) -> float:
         return gap_tolerance(self._config, self._fleet.dtypes, self._baseline, gap.tokens)
@@ -166,7 +172,7 @@ class LogprobCheck:
         """Returns further trajectories of that replica for the trainer to score, if `tokens` are too few."""
         found = []
         for segment in (s for episode in episodes if episode.replica == name for s in episode.segments):
-            if tokens < _ENOUGH and (fresh := int((segment.versions == step - 1).sum())):
+            if tokens < _ENOUGH and (fresh := int((self._versions([segment]) == step - 1).sum())):
                 found.append(segment)
                 tokens += fresh
         if tokens < _ENOUGH and name in self._probes:

@@ -19,6 +19,7 @@ from pitstop.controller.preflight.prompts import fitting_tasks
 from pitstop.controller.preflight.quantization import check_quantization
 from pitstop.controller.preflight.servers import (
     check_colocation,
+    check_in_flight,
     check_same_nccl,
     check_servers,
     check_spans,
@@ -156,6 +157,7 @@ def _plan(
     model = inspect_model(config.model)
     trainer.check(config.trainer, model.config)
     engine.check(config.engine, model.config)
+    check_in_flight(engine, config)
     lora = choose_lora(config, trainer, engine, model.config)
     servers = [] if gpus or placement.claims else [each for replica in placement.replicas for each in replica]
     check_quantization(engine, config.engine, model.config, config.dtype, [n for each in servers for n in each.gpus])

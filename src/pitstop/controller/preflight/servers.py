@@ -10,7 +10,7 @@ from pitstop.launch.environment import check_variables
 from pitstop.launch.interpreters import check_interpreter, nccl_of
 from pitstop.launch.placement import Assignment
 from pitstop.models.huggingface import ModelInfo, inspect_model
-from pitstop.protocols import ChecksColocation, Engine
+from pitstop.protocols import ChecksColocation, Engine, KeepsCache
 
 
 def check_servers(settings: EngineConfig, section: str, requires: dict[str, str]) -> None:
@@ -30,6 +30,14 @@ def check_colocation(engine: type[Engine], config: Config) -> None:
     """Lets the engine refuse settings with which it could not release its GPU memory."""
     if config.device == "cuda" and config.cluster.colocate and issubclass(engine, ChecksColocation):
         engine.check_colocated(config.engine)
+
+
+def check_in_flight(engine: type[Engine], config: Config) -> None:
+    if config.refit.in_flight == "keep" and not issubclass(engine, KeepsCache):
+        raise InputError(
+            f"the engine {config.engine.backend} has no `commit_keeping`, so its running requests cannot keep their KV "
+            'cache; set refit.in_flight = "recompute"'
+        )
 
 
 def check_same_nccl(config: Config) -> None:

@@ -69,6 +69,8 @@ def summary(
         lines["refit"] += ", streamed"
     elif config.refit.stage_on_host and transports.reads_into_host(transports.find(config.refit.transport)):
         lines["refit"] += ", staged in host memory"
+    if config.algorithm.max_staleness:  # otherwise no request is running
+        lines["refit"] += f"; running requests {config.refit.in_flight} their KV cache (refit.in_flight)"
     if holds_a_run(Path(config.out)):
         lines["out"] += " (it already holds a run)"
     return {label: text for label, text in lines.items() if text}
