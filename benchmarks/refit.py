@@ -14,6 +14,8 @@ from pathlib import Path
 from benchmarks.refits.results import show
 
 CASES = {
+    "vllm-load": "load:vllm",
+    "sglang-load": "load:sglang",
     "sglang": "engines:sglang_dense",
     "sglang-moe": "engines:sglang_experts",
     "builtin": "engines:builtin",

@@ -69,8 +69,8 @@ class Server:
 class SGLang(Server):
     """Also times SGLang's own weight update, and reads its checksums."""
 
-    def paused(self, update):
-        self.post("/pause_generation", mode="retract")
+    def paused(self, update, mode="retract"):
+        self.post("/pause_generation", mode=mode)
         self.post("/begin_weight_update")
         update()
         self.post("/end_weight_update")
@@ -83,18 +83,21 @@ class SGLang(Server):
     def checksum(self):
         return [rank["checksums"] for rank in self.post("/weights_checker", action="checksum")["ranks"]]
 
-    def send(self, shared, last):
+    def send(self, shared, flush):
         self.post(
             "/update_weights_from_tensor",
             serialized_named_tensors=[base64.b64encode(ForkingPickler.dumps(shared)).decode()],
             load_format="flattened_bucket",
-            flush_cache=last,
+            flush_cache=flush,
         )
+
+    def in_place(self, weights):
+        """Sends one bucket, which is flattened before the pause. Running requests keep their cache."""
+        shared = _flattened(list(weights.items()))
+        self.paused(lambda: self.send(shared, flush=False), "in_place")
 
     def stock(self, weights, bucket_mb, repeats):
         """Times the route that RL frameworks use on one host: flatten a bucket, share it by IPC, post its handle."""
-        from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
-
         buckets, size = [[]], 0
         for name, tensor in weights.items():
             if size and size + tensor.nbytes > bucket_mb << 20:
@@ -105,9 +108,7 @@ class SGLang(Server):
 
         def update():
             for tensors in buckets:
-                bucket = FlattenedTensorBucket(named_tensors=tensors)
-                shared = {"flattened_tensor": bucket.get_flattened_tensor(), "metadata": bucket.get_metadata()}
-                self.send(shared, last=tensors is buckets[-1])
+                self.send(_flattened(tensors), flush=tensors is buckets[-1])
 
         def refit():
             seconds = timed(lambda: self.paused(update))
@@ -116,6 +117,13 @@ class SGLang(Server):
         torch.cuda.empty_cache()
         before, trials = _in_use(), repeated(refit, repeats)
         return row(f"SGLang's buckets of {bucket_mb} MiB", trials, memory=_in_use() - before)
+
+
+def _flattened(tensors):
+    from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
+
+    bucket = FlattenedTensorBucket(named_tensors=tensors)
+    return {"flattened_tensor": bucket.get_flattened_tensor(), "metadata": bucket.get_metadata()}
 
 
 def _in_use():
@@ -141,7 +149,8 @@ def _floor(weights, repeats):
     return found
 
 
-def _sglang(model, options):
+def prepare_for_sglang():
+    """Lets this process share tensors with SGLang's."""
     from sglang.srt.plugins import load_plugins
     from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
 
@@ -150,6 +159,10 @@ def _sglang(model, options):
         monkey_patch_torch_reductions()
     else:
         torch.multiprocessing.set_sharing_strategy("file_system")
+
+
+def _sglang(model, options):
+    prepare_for_sglang()
     config, repeats = config_of(model, options.tiny), options.repeats
     with _cluster() as (folder, cluster):
         config.save_pretrained(folder)

@@ -10,9 +10,12 @@ import torch
 WARM_UP = 2
 # Each measure's unit, and how many of it make a second or a byte.
 UNITS = {
+    "lost": ("ms", 1e3),  # by which one refit makes a batch take longer
+    "batch": ("ms", 1e3),
     "stall": ("ms", 1e3),  # the engine cannot generate; for a server, as its client sees it
     "paused": ("ms", 1e3),  # the same by SGLang's own clock, which leaves out the way there and back
     "blocked": ("ms", 1e3),  # the trainer cannot train
+    "stage": ("ms", 1e3),  # to fetch and check a version while the engine generates
     "whole": ("ms", 1e3),  # from the start of the publish until the engine serves the version
     "verify": ("ms", 1e3),  # after that, to read the live weights back while the engine generates
     "attach": ("ms", 1e3),

@@ -1,10 +1,13 @@
 """Keeps the cache of running requests on engines that are set up to make that hard. test_contract.py has the rest."""
 
+import asyncio
 import copy
+import re
 import sys
 
 import pytest
 
+from pitstop.protocols import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher
 from tests.support.cluster import PYTHONS, Cluster
 from tests.support.in_flight import keep_refitting, restarts, switches
@@ -14,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 # Prompts take several passes, and a pass is in flight during every commit.
 CHUNKED = {
-    "vllm": {"max_num_batched_tokens": 32, "max_num_seqs": 16, "max_model_len": 512, "async_scheduling": True},
+    "vllm": {"max_num_batched_tokens": 32, "max_num_seqs": 16, "max_model_len": 512},
     "sglang": {"chunked_prefill_size": 32, "context_length": 512},
 }
 CRAMPED = {"vllm": {"num_gpu_blocks_override": 33, "block_size": 16}, "sglang": {"max_total_tokens": 520}}
@@ -44,7 +47,7 @@ def test_chunked_prompts_passes_in_flight_and_preemption_take_up_no_stale_cache(
     """A cramped cache is filled many times over, so it also shows that stale blocks are freed."""
     if not pytestconfig.getoption("--all"):
         pytest.skip("runs with `make test-all`")
-    monkeypatch.setenv("SGLANG_RIG_OVERLAP", "1")
+    monkeypatch.setenv(f"{backend.upper()}_RIG_OVERLAP", "1")
     models, args = (
         [random_model(seed=seed) for seed in range(3)],
         CHUNKED[backend] | (CRAMPED[backend] if cramped else {}),
@@ -53,6 +56,33 @@ def test_chunked_prompts_passes_in_flight_and_preemption_take_up_no_stale_cache(
     found = restarts_under_load(tmp_path, backend, models, modes, 1e-3, 6, PYTHONS[backend], args=args)
     assert sum(len(switched) > len(restarted) for switched, restarted in found) > 10
     assert any(restarted for _, restarted in found) == cramped
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_sglang_recomputes_a_groups_prompt_once(overlap, tmp_path, model_folder, monkeypatch, pytestconfig):
+    """vLLM does that by itself, since it enters a block in its prefix cache as soon as it is scheduled."""
+    if not pytestconfig.getoption("--all"):
+        pytest.skip("runs with `make test-all`")
+    if overlap:
+        monkeypatch.setenv("SGLANG_RIG_OVERLAP", "1")
+
+    async def tokens_recomputed():
+        groups = [GenerateRequest([first] * 1000, [0] * 4, SamplingParams(60, 0.0)) for first in (5, 6)]
+        generating = asyncio.gather(*map(replica.engine.generate, groups))
+        while await replica.engine.progress() < 6:
+            pass
+        earlier = len(log.read_text())
+        await replica.refit(publisher.publish())
+        assert all(switches(sample) for group in await generating for sample in group)
+        return sum(map(int, re.findall(r"#new-token: (\d+)", log.read_text()[earlier:])))
+
+    with Cluster(tmp_path) as cluster, Publisher(random_model()) as publisher:
+        replica = cluster.run(cluster.replica("sglang", model_folder(), PYTHONS["sglang"], args={"log_level": "info"}))
+        log = tmp_path / f"{replica.name}.log"
+        assert re.search(f"disable_overlap_schedule\\W+{not overlap}", log.read_text())
+        cluster.run(replica.attach(publisher.address))
+        cluster.run(replica.refit(publisher.publish()))
+        assert 2000 < cluster.run(tokens_recomputed()) < 2000 + 8 * 60
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import transformers
 
+from pitstop.concurrency import first
 from pitstop.protocols import GenerateRequest, SamplingParams
 from pitstop.trajectory import TokenSpan
 from tests.support.rig import PROMPT, TEMPERATURE
@@ -77,12 +78,15 @@ async def keep_refitting(replica, publisher, served, models, modes, lanes=3, max
                 done.extend((prompt, sample) for sample in samples)
                 prompt = [*prompt, *samples[0].tokens.tolist(), 7]
 
+    async def work(amount):
+        goal = await replica.engine.progress() + amount  # it counts passes or tokens
+        while await replica.engine.progress() < goal:
+            await asyncio.sleep(0.002)
+
     await refit("recompute")
     running = asyncio.gather(*(lane() for _ in range(lanes)))
     for mode in modes:
-        goal = await replica.engine.progress() + draws.randint(4, max_tokens)  # it counts passes or tokens
-        while await replica.engine.progress() < goal and not running.done():
-            pass
+        await first([work(draws.randint(4, max_tokens // 2)), asyncio.shield(running)])
         await refit(mode)
     over.set()
     await running
