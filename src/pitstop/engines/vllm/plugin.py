@@ -1,5 +1,9 @@
-"""Registers the refit backend in every vLLM process, through `vllm.general_plugins`. It loads nothing until chosen."""
+"""Registers both halves of a refit in every vLLM process, through `vllm.general_plugins`.
 
+It loads neither until it is chosen.
+"""
+
+import functools
 import os
 
 from pitstop.announcement import announce_logged_failures
@@ -24,7 +28,8 @@ def register() -> None:
 
     from pitstop.engines.common.quantization import MODEL_VARIABLE
 
-    WeightTransferEngineFactory.register_engine(BACKEND, "pitstop.engines.vllm.backend", "RefitBackend")
+    WeightTransferEngineFactory.register_engine(BACKEND, "pitstop.engines.vllm.factory_backend", "FactoryBackend")
+    register_trainer()
     if os.environ.get(MODEL_VARIABLE):
         from vllm.model_executor.model_loader import register_model_loader
 
@@ -33,3 +38,10 @@ def register() -> None:
         register_model_loader(QUANTISING_FORMAT)(QuantisingLoader)
     for logger, pattern in _FATAL_LOGS.items():
         announce_logged_failures(logger, pattern)
+
+
+@functools.cache  # vLLM refuses a name that it already has
+def register_trainer() -> None:
+    from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
+
+    WeightTransferTrainerFactory.register_engine(BACKEND, "pitstop.api.vllm", "PitstopTrainerEngine")

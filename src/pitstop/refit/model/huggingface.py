@@ -90,8 +90,9 @@ def names_among(model: object, names: Iterable[str]) -> dict[str, str]:
 
 
 def transformers_config(model: Any) -> Any:
-    """Returns a transformers model's config, or None for anything else."""
-    return getattr(model, "config", None) if _is_of_transformers(model) else None
+    """Returns a model's config, if that is of one of transformers' own classes."""
+    config = getattr(model, "config", None)
+    return config if type(config).__module__.startswith("transformers.") else None
 
 
 def _is_of_transformers(model: object) -> bool:
