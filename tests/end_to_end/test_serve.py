@@ -14,7 +14,7 @@ import subprocess
 import tempfile
 import threading
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ from pitstop.trajectory import NO_VERSION
 from tests.support.cluster import SGLANG_PYTHON, VLLM_PYTHON
 from tests.support.models import load, logprobs_of, random_model, save_model
 from tests.support.runs import PITSTOP, train, write_project
+from tests.support.scripts import Script
 from tests.support.warm import WARM
 
 pytestmark = pytest.mark.slow
@@ -175,6 +176,22 @@ def test_two_pushes_under_load_fail_no_request_and_change_every_server(servers, 
     save_file(bare | {"model.layers.2.eh_proj.weight": torch.zeros(4, 8)}, file)
     result = servers.push(tmp_path / "second", "--to", servers.urls["builtin"], servers.urls["sglang"])
     assert result.returncode == 0, result.stderr
+
+
+def test_training_scripts_refit_every_server_through_connect_under_load(servers, tmp_path):
+    """The second script's versions begin at 1 again, with other weights."""
+    for ranks, steps, options in [(1, 3, []), (2, 2, ["--mode=streamed", "--in-flight=keep"])]:
+        script = Script(servers.model, tmp_path / str(ranks), servers.urls.values(), ranks, steps, options, servers.env)
+        for samples in servers.under_load(script.run)[1].values():
+            script.check(samples, REQUEST, spanning=not options)
+        assert all(line["bytes"] > 3 * 360_000 and line["stall_s"] > 0 for line in script.lines if "version" in line)
+
+
+def test_two_sharded_ranks_refit_vllm_through_its_own_factory_under_load(servers, tmp_path):
+    script = Script(servers.model, tmp_path, [servers.urls["vllm"]], 2, 2, ["--factory"], servers.env)
+    servers.push(servers.model, "--to", *script.urls)  # so that no earlier version has one of the script's numbers
+    alone = replace(servers, urls={"vllm": servers.urls["vllm"]})
+    script.check(alone.under_load(script.run)[1]["vllm"], REQUEST)
 
 
 def with_config(model, folder, **settings):
