@@ -197,7 +197,9 @@ def test_vllms_factory_refits_two_ranks_of_a_server_that_vllm_started(model_fold
         with subprocess.Popen(command, cwd=ROOT, env=os.environ | WARM) as server, ThreadPoolExecutor() as thread:
             try:
                 samples = [wait_for(answers, "vLLM", 500)]
-                script = Script(model, tmp_path, [f"http://127.0.0.1:{port}"], 2, 2, ["--factory"], dict(os.environ))
+                script = Script(
+                    model, tmp_path, [f"http://127.0.0.1:{port}"], 2, 2, ["--factory", "--whole"], dict(os.environ)
+                )
                 running = thread.submit(script.run)
                 while not running.done():
                     samples.append(completion(port))

@@ -4,6 +4,7 @@ It saves each version under `out`, and prints a line of JSON for each thing that
 """
 
 import argparse
+import functools
 import json
 import math
 import os
@@ -62,7 +63,13 @@ def through_connect(model, given, rank):
 
 def through_the_factory(model, given, rank):
     import requests
-    from vllm.distributed.weight_transfer import HTTPVLLMWeightSyncClient, ModuleSource, WeightTransferTrainerFactory
+    from vllm.distributed.weight_transfer import (
+        HTTPVLLMWeightSyncClient,
+        ModuleSource,
+        ParamMeta,
+        WeightSource,
+        WeightTransferTrainerFactory,
+    )
 
     from pitstop import PitstopError
     from pitstop.api.vllm import PitstopTrainerInitInfo
@@ -72,16 +79,33 @@ def through_the_factory(model, given, rank):
             headers = {"Authorization": f"Bearer {os.environ.get('PITSTOP_TOKEN')}"}
             requests.post(given.urls[0] + route, headers=headers, timeout=120).raise_for_status()
 
-    def start(**options):
-        client, source = HTTPVLLMWeightSyncClient(given.urls[0]), ModuleSource(model)
+    class Whole(WeightSource):
+        """Yields only whole tensors, in float64, and all in one buffer."""
+
+        def __init__(self, factor=1.0):
+            self.factor = factor
+
+        @functools.cached_property
+        def metadata(self):
+            return [ParamMeta(name, torch.float64, each.shape) for name, each in model.named_parameters()]
+
+        def iter_full(self):
+            buffer = torch.empty(max(each.numel() for each in model.parameters()), dtype=torch.float64)
+            for name, each in ModuleSource(model).iter_full():
+                yield name, buffer[: each.numel()].view(each.shape).copy_(each.detach()).mul_(self.factor)
+
+    def start(source, **options):
+        client = HTTPVLLMWeightSyncClient(given.urls[0])
         info = PitstopTrainerInitInfo(rank=rank, **options)
         return WeightTransferTrainerFactory.trainer_init(info, client=client, source=source)
 
-    try:
-        start(config=transformers.AutoConfig.from_pretrained(given.model, rms_norm_eps=0.5))
-    except PitstopError as error:
-        say(rank=rank, error=str(error))
-    engine = start()
+    other = transformers.AutoConfig.from_pretrained(given.model, rms_norm_eps=0.5)
+    for refused in (lambda: start(ModuleSource(model), config=other), lambda: start(Whole(1e39)).send_weights()):
+        try:
+            refused()
+        except PitstopError as error:
+            say(rank=rank, error=str(error))
+    engine = start(Whole() if given.whole else ModuleSource(model))
     for version, _ in enumerate(steps(model, given, rank), 1):
         try:
             if version == 1:
@@ -112,6 +136,7 @@ def main():
     parser.add_argument("out", type=Path)
     parser.add_argument("urls", nargs="+")
     parser.add_argument("--factory", action="store_true")
+    parser.add_argument("--whole", action="store_true", help="gives the factory a source without shards")
     for name, default in {"steps": 2, "ranks": 1, "mode": "staged", "in-flight": "recompute", "device": "cpu"}.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     given = parser.parse_args()

@@ -40,6 +40,7 @@ class Script:
             lines = [line for line in self.lines if line["rank"] == rank]
             if factory:
                 assert "rms_norm_eps is 0.5" in lines.pop(0)["error"]
+                assert "would be infinite in its dtype" in lines.pop(0)["error"]
             assert "a NaN or an infinity in model.norm.weight" in lines.pop()["error"]
             assert [line.get("version") for line in lines] == list(range(1, self.steps + 1)), lines
 
