@@ -188,7 +188,8 @@ def test_training_scripts_refit_every_server_through_connect_under_load(servers,
 
 
 def test_two_sharded_ranks_refit_vllm_through_its_own_factory_under_load(servers, tmp_path):
-    script = Script(servers.model, tmp_path, [servers.urls["vllm"]], 2, 2, ["--factory"], servers.env)
+    env = servers.env | {"PITSTOP_TOKEN": servers.token}  # for the script's own calls
+    script = Script(servers.model, tmp_path, [servers.urls["vllm"]], 2, 2, ["--factory"], env)
     servers.push(servers.model, "--to", *script.urls)  # so that no earlier version has one of the script's numbers
     alone = replace(servers, urls={"vllm": servers.urls["vllm"]})
     script.check(alone.under_load(script.run)[1]["vllm"], REQUEST)
