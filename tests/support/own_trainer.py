@@ -28,7 +28,7 @@ def said(output):
 
 def steps(model, given, rank):
     """Yields after each update. The last one leaves a NaN on the last rank alone."""
-    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     for step in range(1, given.steps + 1):
         tokens = torch.randint(250, (2, 16), device=given.device)
         model(tokens, labels=tokens).loss.backward()

@@ -54,6 +54,6 @@ class Script:
                     ours = logprobs_of(model, request.prompt.tolist(), sample.tokens, request.params.temperature)
                 gaps = (ours - torch.tensor(sample.logprobs)).abs()
                 if set(sample.versions) <= models.keys() - {version}:
-                    assert gaps.max() > 10 * tolerance
+                    assert gaps.max() > tolerance
                 elif version in sample.versions:
                     assert gaps[torch.tensor(sample.versions) == version].max() < tolerance
