@@ -27,6 +27,7 @@ from pitstop.refit.net.hosts import is_loopback
 
 T = TypeVar("T")
 Failures = dict[str, str]  # what went wrong, by URL
+Outcome = tuple[dict[str, ServerRefit], Failures]
 
 
 @dataclass(frozen=True)
@@ -90,14 +91,13 @@ class Servers:
             raise InputError("the connection to the servers is closed")
         version = self._publisher.version if version is None else version
 
-        def refit_all() -> tuple[dict[str, ServerRefit], Failures]:
+        def refit_all() -> Outcome:
             if not self._publisher.has_published or version != self._publisher.version:
                 raise InputError(f"version {version!r} is not the last one published; call refit(publisher.publish())")
             peaks = checked_peaks(self._publisher, version, self._timeout_s)
             return self._on_each(lambda follower: follower.refit(version, peaks))
 
-        outcome = tuple[dict[str, ServerRefit], Failures]
-        taken, failures = self._on_first_rank(f"refit({version})", refit_all, outcome)
+        taken, failures = self._on_first_rank(f"refit({version})", refit_all, Outcome)
         if failures:
             summary = f"{len(failures)} of {len(self.urls)} servers did not take version {version}"
             raise ServersError(summary, failures, taken)
@@ -136,7 +136,7 @@ class Servers:
 
         self._followers = [Follower(url, self._publisher.address, find, check) for url in self.urls]
 
-    def _on_first_rank(self, subject: str, work: Callable[[], T], result: type[T]) -> T:
+    def _on_first_rank(self, subject: str, work: Callable[[], T], result: Any) -> T:
         with self._calling:
             try:
                 return on_first_rank(self._publisher, subject, work, result, self._timeout_s)

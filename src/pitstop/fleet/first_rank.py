@@ -16,8 +16,11 @@ _ERRORS = {kind.__name__: kind for kind in (InputError, WorkerError, TornError, 
 _MOST_WAITS = 16  # the first rank's work is no more waits than this, each with its own deadline
 
 
-def on_first_rank(publisher: Publisher, subject: str, work: Callable[[], T], result: type[T], timeout_s: float) -> T:
-    """Runs `work` on the first rank. Any other that calls this waits, and then returns or raises as the first did."""
+def on_first_rank(publisher: Publisher, subject: str, work: Callable[[], T], result: Any, timeout_s: float) -> T:
+    """Runs `work` on the first rank. Any other that calls this waits, and then returns or raises as the first did.
+
+    `result` is the type of what `work` returns.
+    """
     if publisher.rank:
         note = await_note(publisher.address, publisher.server.inbox, subject, _MOST_WAITS * timeout_s)
         kind, value = msgspec.msgpack.decode(note)

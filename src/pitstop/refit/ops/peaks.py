@@ -19,10 +19,10 @@ def peaks_of(tensors: Iterable[tuple[str, torch.Tensor]]) -> dict[str, float]:
     for (device, dtype), group in alike.items():
         names, values = zip(*group, strict=True)
         if device.type == "cuda" and dtype.itemsize > 1:
-            peaks = torch._foreach_norm(values, torch.inf)  # a few kernels for all of them
+            peaks = list(torch._foreach_norm(values, torch.inf))  # a few kernels for all of them
         else:
             peaks = threads.spread(_peak, values, device)
-        found += zip(names, torch.stack(list(peaks)).tolist(), strict=True)
+        found += zip(names, torch.stack(peaks).tolist(), strict=True)
     return highest(found)
 
 
