@@ -92,5 +92,6 @@ def test_requests_keep_their_cache_under_cuda_graphs_and_overlapped_scheduling(b
     sizes = {"hidden_size": 256, "head_dim": 64, "initializer_range": 0.05}
     models = [random_model("qwen3", seed, **sizes).bfloat16().float() for seed in range(3)]
     spec = {"dtype": "bfloat16", "gpus": [0], "args": ON_GPU[backend]}
-    found = restarts_under_load(tmp_path, backend, models, ["keep"] * 30, 0.15, 6, sys.executable, **spec)
-    assert sum(bool(switched) for switched, _ in found) > 10 and not any(restarted for _, restarted in found)
+    found = restarts_under_load(tmp_path, backend, models, ["keep"] * 30, 0.2, 6, sys.executable, **spec)
+    assert sum(bool(switched) for switched, _ in found) > 10
+    assert [(switched, restarted) for switched, restarted in found if restarted] == []

@@ -40,10 +40,10 @@ def restarts(models, prompt, sample, tolerance):
     found = [0]
     while True:
         start = found[-1]
-        wrong = np.abs(kept_logprobs(models, prompt, sample, start) - sample.logprobs[start:]) > tolerance
-        if not wrong.any():
+        gaps = np.abs(kept_logprobs(models, prompt, sample, start) - sample.logprobs[start:])
+        if not (wrong := gaps > tolerance).any():
             return found[1:]
-        assert not wrong[0], f"token {start} of {sample.spans} comes from neither a kept cache nor a new one"
+        assert not wrong[0], f"token {start} of {sample.spans} fits no kept cache and no new one: {gaps.round(3)}"
         found.append(start + int(wrong.argmax()))
 
 
