@@ -130,12 +130,13 @@ def export(
     source: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")],
     out: Annotated[Path, typer.Argument(metavar="FOLDER", help="New, or empty.")],
     step: Step = None,
+    quantization: Annotated[Literal["fp8"] | None, typer.Option(help="Write it as an FP8 engine holds it.")] = None,
 ) -> None:
     """Write a run's model as a plain Hugging Face folder, with its tokenizer and chat template."""
     with reported():
         from pitstop.cli.export import export
 
-        print(f"{export(source, out, step)} is now also in {out}")
+        print(f"{export(source, out, step, quantization)} is now also in {out}")
 
 
 @app.command()
@@ -176,6 +177,7 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 lets the OS choose.")] = 0,
     device: Literal["auto", "cpu", "cuda"] = "auto",
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
+    quantization: Annotated[Literal["fp8"] | None, typer.Option(help="Generate in FP8, on vllm or sglang.")] = None,
     logs: Annotated[Path | None, typer.Option(help="A folder in which to keep the engine's log.")] = None,
 ) -> None:
     """Serve a model whose weights `pitstop push` can replace, until Ctrl-C."""
@@ -184,7 +186,9 @@ def serve(
         from pitstop.config.schema import EngineConfig
 
         python = absolute_if_path("engine.python", python) if python else None
-        settings = EngineConfig(backend=engine or "builtin", python=python, tp=tp, args=engine_args(args or []))
+        settings = EngineConfig(
+            backend=engine or "builtin", python=python, tp=tp, quantization=quantization, args=engine_args(args or [])
+        )
         from pitstop.cli.serve import serve
 
         serve(
