@@ -29,9 +29,10 @@ VLLM_ARGS = {
     "load_format": "dummy",
     "max_model_len": 1536,
     "max_num_seqs": 64,
-    "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},  # compiling takes minutes
     "worker_extension_cls": "benchmarks.peers.vllm_ipc.BothBackends",
 }
+if GPU:  # CUDA graphs without compilation, which would take minutes
+    VLLM_ARGS["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
 PACKED_MB = [0, 2048, 16384]
 
 
