@@ -3,15 +3,12 @@
 Run it with a Python that has vLLM. tests/end_to_end/test_fp8.py compares the refitted weights with a loaded checkpoint.
 """
 
-import os
-import tempfile
 import time
-from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 import transformers
 
+from benchmarks.refits.engines import DEVICE, GPU, _cluster
 from benchmarks.refits.models import config_of
 from benchmarks.refits.results import repeated, row, timed
 from pitstop.concurrency import together
@@ -20,11 +17,9 @@ from pitstop.refit import Publisher
 from pitstop.refit.layout.boxes import Box
 from pitstop.refit.layout.shards import Shard
 from pitstop.trainers.dither import dither
-from tests.support.cluster import Cluster
 from tests.support.models import logprobs_of
 
-GPU = torch.cuda.is_available()
-FORMATS = {"FP8": "fp8", "bfloat16": None}
+FORMATS = {"bfloat16": None, "FP8": "fp8"}
 SAMPLES, PROMPT_TOKENS, NEW_TOKENS, LR = 8, 256, 128, 1e-6
 BATCHES = (8, 64, 256)
 ON_A_GPU = {
@@ -32,19 +27,17 @@ ON_A_GPU = {
     "gpu_memory_utilization": 0.1,  # vLLM only checks that so much is free
     "max_num_seqs": BATCHES[-1],
     "max_num_batched_tokens": 8192,
-    "compilation_config": {"cudagraph_capture_sizes": list(BATCHES)},
+    # Compiling takes minutes.
+    "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": list(BATCHES)},
 }
 
 
-@contextmanager
-def servers(config, **args):
-    """Yields a cluster, and a replica for each format. Their folder keeps its name, so vLLM finds its compile cache."""
-    config.save_pretrained(folder := Path(tempfile.gettempdir(), f"pitstop-benchmarks-{os.getuid()}", "fp8"))
-    args = {"load_format": "dummy", "max_model_len": 512} | (ON_A_GPU if GPU else {}) | args
+def start_servers(cluster, folder):
+    """Returns a replica for each format."""
+    args = {"load_format": "dummy", "max_model_len": 512} | (ON_A_GPU if GPU else {})
     spec = {"dtype": "bfloat16", "gpus": [0] if GPU else [], "args": args}
-    with Cluster(folder) as cluster:
-        starting = (cluster.replica("vllm", str(folder), quantization=each, **spec) for each in FORMATS.values())
-        yield cluster, dict(zip(FORMATS, cluster.run(together(starting)), strict=True))
+    starting = (cluster.replica("vllm", folder, quantization=each, **spec) for each in FORMATS.values())
+    return dict(zip(FORMATS, cluster.run(together(starting)), strict=True))
 
 
 def refit(cluster, replica, publisher):
@@ -83,10 +76,12 @@ def step(model):
 
 def fp8(options):
     config = config_of("Qwen3-8B", options.tiny)
-    with servers(config) as (cluster, replicas):
-        with torch.device("cuda" if GPU else "cpu"):
+    with _cluster() as (folder, cluster):
+        config.save_pretrained(folder)
+        replicas = start_servers(cluster, folder)
+        with torch.device(DEVICE):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
-        for name, replica in reversed(replicas.items()):
+        for name, replica in replicas.items():
             with Publisher(model, quantization=FORMATS[name]) as publisher:
                 cluster.run(replica.attach(publisher.address))
                 trials = repeated(lambda to=replica, of=publisher: refit(cluster, to, of), options.repeats)
