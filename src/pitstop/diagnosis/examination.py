@@ -163,7 +163,7 @@ class Examination:
         scores = [await uncached_logprobs(model, tokens) for _ in range(2)]
         reference = await asyncio.to_thread(reference_of, checkpoint, tuple(tokens))
         return compare_logprobs(
-            reference, min(scores, key=lambda each: abs(each - reference.logprobs).mean()), info and info.dtype
+            reference, min(scores, key=lambda each: abs(each - reference.logprobs).mean()), info.dtype if info else None
         )
 
     async def _cache(self, model: Model, recent: Sequence[Sequence[int]], info: EngineInfo | None) -> Finding:
