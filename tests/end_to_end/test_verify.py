@@ -206,7 +206,7 @@ def test_tensors_that_the_loader_transforms_are_not_vouched_for(model_folder, tm
 @pytest.mark.parametrize("backend", ["sglang", "vllm"])
 def test_a_server_in_fp8_is_compared_with_the_quantised_checkpoint(backend, tmp_path, pytestconfig):
     only_with_all(pytestconfig)
-    model = save_model(tmp_path / "model", **ALIGNED)
+    model = save_model(tmp_path / "model", "qwen3", **ALIGNED)
     other = with_tensors(model, tmp_path / "other", lambda tensors: tensors[WEIGHT][5, 200].neg_())
     with Cluster(tmp_path) as cluster:
         replica = cluster.run(cluster.replica(backend, model, PYTHONS[backend], "bfloat16", quantization="fp8"))
@@ -249,7 +249,7 @@ def plain_server(backend, model):
     }[backend]
     if backend == "sglang":
         module += ["--disable-decode-cuda-graph", "--disable-prefill-cuda-graph", "--sleep-on-idle"]
-    env = os.environ | {"SGLANG_PLUGINS": "none", "SGLANG_HOST_IP": "127.0.0.1", "VLLM_SERVER_DEV_MODE": "1"}
+    env = os.environ | {"SGLANG_PLUGINS": "cpu_rig", "SGLANG_HOST_IP": "127.0.0.1", "VLLM_SERVER_DEV_MODE": "1"}
     env |= {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{model}/rendezvous", "VLLM_TARGET_DEVICE": "cpu"}
     command = [PYTHONS[backend], "-m", *module, "--dtype=float32", "--host=127.0.0.1", f"--port={port}"]
 

@@ -17,7 +17,7 @@ from pitstop.refit.ops.threads import THREADS, spread
 
 Method = Literal["xxh3", "mix"]
 _KEYS = (0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9, 0x14D049BB133111EB)  # odd, with bits that look random
-_STRETCH = 1 << 20  # words
+_STRETCH, _HOST_STRETCH = 1 << 20, 1 << 16  # words
 _one_upload = threading.Lock()  # so that threads do not each hold a bucket in GPU memory
 
 
@@ -111,10 +111,17 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _mixed_sum(bucket: torch.Tensor) -> int:
-    total = 0
-    for number, words in enumerate(bucket.view(torch.int64).split(_STRETCH)):
-        x = words + (torch.arange(len(words), device=words.device) + number * _STRETCH) * _KEYS[0]
-        for key in _KEYS[1:]:
-            x = (x ^ (x >> 33 & 0x7FFFFFFF)) * key
-        total += int((x ^ (x >> 33 & 0x7FFFFFFF)).sum())
+    """Works in place on stretches that, on a CPU, stay in its cache."""
+    total, length = 0, _HOST_STRETCH if bucket.is_cpu else _STRETCH
+    every = bucket.view(torch.int64)
+    positions = torch.arange(min(length, len(every)), device=bucket.device) * _KEYS[0]
+    mixed, shifted = torch.empty_like(positions), torch.empty_like(positions)
+    for number, words in enumerate(every.split(length)):
+        x, high = mixed[: len(words)], shifted[: len(words)]
+        torch.add(words, positions[: len(words)], out=x).add_((number * length * _KEYS[0] + 2**63) % 2**64 - 2**63)
+        for key in (*_KEYS[1:], None):
+            x ^= torch.bitwise_right_shift(x, 33, out=high).bitwise_and_(0x7FFFFFFF)
+            if key:
+                x *= key
+        total += int(x.sum())
     return total
