@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from pitstop.engines.common.translate import Args, flags_of
+from pitstop.engines.common.translate import Args, value_of
 from pitstop.errors import InputError
 from pitstop.models.lora import adapted_linear, factor_names
 from pitstop.protocols import LoraSpec
-from pitstop.refit.errors import listing
+from pitstop.refit import RefitError
 from pitstop.refit.layout.boxes import Box
 from pitstop.refit.layout.shards import Shard
 from pitstop.refit.model.inventory import Inventory
@@ -36,13 +36,13 @@ class Adapter:
     """
 
     def __init__(self, spec: LoraSpec, model: nn.Module, weights: Iterable[Shard]) -> None:
-        """`weights` are the rank's boxes of the model, as views of its modules' `weight`."""
+        """`weights` are the rank's boxes of the model, as views of its modules' `weight`.
+
+        A rank may have none of some weight. A refit is refused if no rank has any.
+        """
         self._spec, self._inventory = spec, Inventory()
-        adapted = [shard._replace(name=shard.name.removesuffix(".weight")) for shard in weights]
-        adapted = [shard for shard in adapted if shard.name in spec.layers]
-        if missing := spec.layers.keys() - {shard.name for shard in adapted}:
-            raise InputError(f'the engine cannot adapt its {listing(sorted(missing))}; set refit.lora = "merged"')
-        by_layer = _by_module(model, adapted)
+        named = [shard._replace(name=shard.name.removesuffix(".weight")) for shard in weights]
+        by_layer = _by_module(model, (shard for shard in named if shard.name in spec.layers))
         self.layers: list[Any] = list(by_layer)
         for layer, shards in by_layer.items():
             self._add_factors(layer, shards)
@@ -96,16 +96,20 @@ def why_not_by_tracing(args: Args, model_config: Any) -> str:
     """Returns why vLLM or SGLang cannot serve an adapter for this model with these arguments, or nothing."""
     if model_config.model_type not in _TRACED_FAMILIES:
         return f"this engine takes an adapter only for {', '.join(_TRACED_FAMILIES)}"
-    given = {flag.partition("=")[0].replace("_", "-") for flag in flags_of(args)}
-    if flags := sorted(given & {"--load-format", "--quantization"}):
-        return f"with {flags[0]} the engine need not start with the trainer's weights"
+    for flag in ("--load-format", "--quantization"):
+        if value_of(args, flag):
+            return f"with {flag} the engine need not start with the trainer's weights"
     return ""
 
 
 def adapt_by_tracing(spec: LoraSpec, model: nn.Module, loader: Loader, dtype: torch.dtype) -> Adapter:
     """Adapts a model of vLLM or SGLang, whose own loader shows where each adapted weight lies."""
     shapes = {f"{name}.weight": shape for name, shape in spec.layers.items()}
-    adapter = Adapter(spec, model, traced_copies(model, loader, Catalog(shapes, dict.fromkeys(shapes, dtype), {})))
+    try:
+        weights = traced_copies(model, loader, Catalog(shapes, dict.fromkeys(shapes, dtype), {}))
+    except RefitError as error:
+        raise InputError(f'{error}, so it cannot take an adapter; set refit.lora = "merged"') from error
+    adapter = Adapter(spec, model, weights)
     for layer in adapter.layers:
         layer.quant_method = AdaptedMethod()
     return adapter

@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 
 from pitstop.config.schema import EngineConfig
+from pitstop.engines.common.lora import why_not_by_tracing
 from pitstop.engines.common.quantization import check_load_format, quantization_of
 from pitstop.engines.common.translate import VersionSpan, check_flags, spans_of
 from pitstop.errors import InputError, NoRouteError, WorkerError
@@ -105,6 +106,10 @@ class SGLang:
                 "engine.env turns on expandable_segments, and SGLang cannot release such memory to a trainer on its "
                 "GPUs; move that to trainer.env, or set cluster.colocate = false"
             )
+
+    @staticmethod
+    def why_merged(config: EngineConfig, model_config: Any) -> str:
+        return why_not_by_tracing(config.args, model_config)
 
     def __init__(self, client: Client, timeout_s: float) -> None:
         self._client, self.timeout_s = client, timeout_s

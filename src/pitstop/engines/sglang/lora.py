@@ -18,11 +18,9 @@ def adapter_of(runner: Any) -> Adapter | None:
 
 def with_adapter(start_own_lora: Callable[[Any], None], runner: Any) -> None:
     """Adapts the model once it is loaded, and before any graph is recorded."""
-    if (spec := os.environ.get(LORA_VARIABLE)) and not runner.is_draft_worker:
-        model = runner.model
-        runner.pitstop_adapter = adapt_by_tracing(
-            LoraSpec.model_validate_json(spec), model, model.load_weights, runner.dtype
-        )
+    if not runner.is_draft_worker:
+        spec, model = LoraSpec.model_validate_json(os.environ[LORA_VARIABLE]), runner.model
+        runner.pitstop_adapter = adapt_by_tracing(spec, model, model.load_weights, runner.dtype)
         for module in model.modules():
             if hasattr(module, "dual_gemm") and module.gate_up_proj in runner.pitstop_adapter.layers:
                 module.dual_gemm.mode = None  # it would multiply by the weight without calling the layer
@@ -33,7 +31,5 @@ def keeping_the_base(release: Callable[[Any, Any], Any], updater: Any, request: 
     """Releases all but the weights, which no refit of an adapter would bring back."""
     from sglang.srt import constants
 
-    if adapter_of(updater.tp_worker.model_runner):
-        tags = [tag for tag in constants.GPU_MEMORY_ALL_TYPES if tag != constants.GPU_MEMORY_TYPE_WEIGHTS]
-        request = msgspec.structs.replace(request, tags=tags)
-    return release(updater, request)
+    tags = [tag for tag in constants.GPU_MEMORY_ALL_TYPES if tag != constants.GPU_MEMORY_TYPE_WEIGHTS]
+    return release(updater, msgspec.structs.replace(request, tags=tags))

@@ -18,7 +18,7 @@ from pitstop.announcement import announce_logged_failures
 from pitstop.engines.common.limits import check_sampling, check_tokens
 from pitstop.engines.common.quantization import MODEL_VARIABLE, quantised
 from pitstop.engines.common.served_model import served_config, with_shapes_of
-from pitstop.engines.sglang import in_flight, inspection
+from pitstop.engines.sglang import in_flight, inspection, lora
 from pitstop.engines.sglang.adapter import HANDLER
 from pitstop.engines.sglang.derived import derived_weights, load_only
 from pitstop.engines.sglang.refusals import refused_layers, refused_settings
@@ -48,7 +48,7 @@ class _RankState:
 
     refit_worker: RefitWorker
     session: UpdateSession
-    derived: DerivedWeights | None  # none where the session refreshes them
+    derived: DerivedWeights | None  # none where the session refreshes them, or refits write only an adapter
     must_resume: bool = False  # the scheduler is paused because the weights are not whole, and for no other reason
 
 
@@ -76,6 +76,10 @@ def _hooks() -> dict[str, Callable[..., Any]]:
     hooks = {handlers: _with_handler} | {f"{_MANAGERS}.{target}": hook for target, hook in in_managers.items()}
     if os.environ.get(MODEL_VARIABLE):
         hooks["sglang.srt.model_loader.loader.DefaultModelLoader._get_all_weights"] = _quantising
+    if os.environ.get(lora.LORA_VARIABLE):
+        updater = f"{_MANAGERS}.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+        hooks[f"{updater}.release_memory_occupation"] = lora.keeping_the_base
+        hooks["sglang.srt.model_executor.model_runner.ModelRunner.maybe_init_lora_manager"] = lora.with_adapter
     return hooks
 
 
@@ -170,8 +174,8 @@ def _first_state(updater: Any) -> _RankState:
     if causes := _refusals(updater):
         raise RefitError("; ".join(causes))
     refit_worker = RefitWorker(updater.tp_cpu_group)
-    session = UpdateSession(updater, refit_worker)
-    derived = None if session.needed else derived_weights(updater.tp_worker.model_runner.model)
+    session, runner = UpdateSession(updater, refit_worker), updater.tp_worker.model_runner
+    derived = None if session.needed or lora.adapter_of(runner) else derived_weights(runner.model)
     return _RankState(refit_worker, session, derived)
 
 
@@ -189,7 +193,8 @@ def _refusals(updater: Any) -> list[str]:
     from sglang.srt.runtime_context import get_context
 
     settings = refused_settings(get_context().resolved_server_args_dict())
-    return settings + refused_layers(updater.tp_worker.model_runner.model)
+    runner = updater.tp_worker.model_runner
+    return settings if lora.adapter_of(runner) else settings + refused_layers(runner.model)
 
 
 def _commit_directly(updater: Any, request: Any, refit_worker: RefitWorker) -> Any:
@@ -220,7 +225,8 @@ def _handle(*, context: Any, payload: dict[str, Any]) -> list[Any]:
         case Attach(address, replica, timeout_s):
             runner = dict(context.runners)["target"]
             loader = with_shapes_of(runner.model_config.model_path, functools.partial(load_only, runner.model))
-            rank.refit_worker.attach(runner.model, loader, address, replica, timeout_s, rank.derived)
+            weights = (adapter, None) if (adapter := lora.adapter_of(runner)) else (runner.model, loader)
+            rank.refit_worker.attach(*weights, address, replica, timeout_s, rank.derived)
         case Commit(version):
             rank.refit_worker.commit(version, repacks=rank.session.needed)
         case Discard():

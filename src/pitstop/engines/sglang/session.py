@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from pitstop.engines.sglang.lora import adapter_of
 from pitstop.refit.receiver.worker import RefitWorker
 
 
@@ -15,7 +16,9 @@ class UpdateSession:
 
     def __init__(self, updater: Any, refit_worker: RefitWorker) -> None:
         self._updater, self._refit_worker = updater, refit_worker
-        methods = (getattr(layer, "quant_method", None) for layer in updater.tp_worker.model_runner.model.modules())
+        runner = updater.tp_worker.model_runner
+        written = [] if adapter_of(runner) else runner.model.modules()
+        methods = (getattr(layer, "quant_method", None) for layer in written)
         self.needed = any(getattr(method, "use_flashinfer_trtllm_moe", False) for method in methods)
 
     def around(self, update: Callable[[], Any]) -> Any:

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from pitstop.config.schema import EngineConfig
+from pitstop.engines.common.lora import why_not_by_tracing
 from pitstop.engines.common.quantization import check_load_format, is_block_fp8
 from pitstop.engines.common.translate import VersionSpan, check_flags, spans_of
 from pitstop.errors import InputError, NoRouteError, WorkerError
@@ -92,6 +93,10 @@ class VLLM:
         check_heads(model_config, config.tp)
         if (stored := getattr(model_config, "quantization_config", None)) and not is_block_fp8(stored):
             raise InputError("a refit can write no quantised model but one in block FP8; use the unquantised one")
+
+    @staticmethod
+    def why_merged(config: EngineConfig, model_config: Any) -> str:
+        return why_not_by_tracing(config.args, model_config)
 
     def __init__(self, client: Client, timeout_s: float) -> None:
         self._client, self.timeout_s = client, timeout_s

@@ -63,8 +63,14 @@ class TracedDestination:
 
 
 def traced_copies(module: nn.Module, loader: Loader, catalog: Catalog) -> list[Shard]:
-    """Returns the views into which a loader would copy boxes of these tensors, which need not be all the model's."""
-    return [write.copy for writes in _trace(module, loader, catalog).writes.values() for write in writes if write.copy]
+    """Returns the views into which a loader would copy boxes of these tensors, which need not be all the model's.
+
+    It raises if the loader would do more than copy.
+    """
+    recorder = _trace(module, loader, catalog)
+    if native := recorder.native_names():
+        raise RefitError(f"the engine's loader pads or changes {listing(sorted(native))}")
+    return [write.copy for writes in recorder.writes.values() for write in writes if write.copy]
 
 
 def _trace(module: nn.Module, loader: Loader, catalog: Catalog) -> "_Recorder":
