@@ -26,10 +26,14 @@ from benchmarks.faults.audit import audit_prompts, audit_tokens
 from benchmarks.faults.harm import FORKS, ROLES, deck, ip
 from benchmarks.faults.trial import TASKS, HangError, Trial
 from tests.support.cluster import PYTHONS, ROOT
+from tests.support.fp8 import ALIGNED
 from tests.support.models import save_model
 from tests.support.warm import fork_servers
 
 SHM, NIXL, GLOO = (f"refit.transport=benchmarks.faults.regions:{name}" for name in ("Shm", "Nixl", "Collective"))
+SGLANG, VLLM = ([f"engine.backend={name}", f"engine.python={PYTHONS[name]}"] for name in ("sglang", "vllm"))
+KEEP, FP8 = "refit.in_flight=keep", "engine.quantization=fp8"
+ADAPTER = ["refit.lora=adapter", "trainer.lora_rank=8"]
 SETUPS = {
     "shm": [SHM],
     "shm-streamed": [SHM, "refit.mode=streamed"],
@@ -38,7 +42,11 @@ SETUPS = {
     "collective": [GLOO],
     "disk": ["refit.transport=disk", "refit.delta=off"],
     "disk-delta": ["refit.transport=disk", "refit.delta=on"],
-    "sglang": [NIXL, "engine.backend=sglang", f"engine.python={PYTHONS['sglang']}"],
+    "sglang": [NIXL, *SGLANG],
+    "keep": [SHM, "refit.mode=streamed", KEEP],
+    "adapter": [NIXL, "refit.delta=on", *ADAPTER],
+    "sglang-adapter-keep": [SHM, *SGLANG, *ADAPTER, KEEP],
+    "vllm-fp8-keep": [NIXL, "refit.delta=on", *VLLM, FP8, "dtype=float16", KEEP],
 }
 FAILURES = ("hangs", "wrong tokens", "prompts lost or doubled", "logs out of order", "unprovoked ends")
 UNSHARE = ["unshare", "--user", "--map-root-user", "--net", "--mount"]
@@ -57,8 +65,10 @@ def try_setup(name, faults, draws, seconds):
     scratch, counts = Path(tempfile.mkdtemp(prefix="chaos-")), Counter()
     (disk := scratch / "disk").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128m", "none", disk], check=True)
+    settings = SETUPS[name]
+    model = save_model(scratch / "model", **ALIGNED | {"initializer_range": 0.05} if FP8 in settings else {})
     try:
-        with Trial(scratch, disk / "out", [f"model={save_model(scratch / 'model')}", *SETUPS[name]]) as trial:
+        with Trial(scratch, disk / "out", [f"model={model}", *settings]) as trial:
             trial.until_whole()
             for fault in faults:
                 print(f"{name}: {fault.kind} {fault.role} at {fault.phase}: ", end="", flush=True)
@@ -69,7 +79,9 @@ def try_setup(name, faults, draws, seconds):
     except HangError as error:
         print(error, flush=True)
         counts["hangs"] += 1
-    counts.update(audit_tokens(scratch), **{"unprovoked ends": len(trial.unprovoked)})
+    counts.update(
+        audit_tokens(scratch, KEEP in settings, FP8 in settings), **{"unprovoked ends": len(trial.unprovoked)}
+    )
     if failed := any(counts[failure] for failure in FAILURES):
         print(*trial.unprovoked, f"its files are in {scratch}", sep="\n")
         shutil.copytree(trial.out, scratch / "out")
@@ -106,7 +118,7 @@ def main():
     )
     decks = (draws.sample(cards, len(cards)) for _ in itertools.count())
     faults = list(itertools.islice(itertools.chain.from_iterable(decks), given.faults))
-    with fork_servers({"pitstop": sys.executable, "sglang": PYTHONS["sglang"]}):
+    with fork_servers({"pitstop": sys.executable} | PYTHONS):
         for place, name in enumerate(setups):
             total.update(counts := try_setup(name, faults[place :: len(setups)], draws, seconds))
             print(f"{name}: {dict(counts)}", flush=True)

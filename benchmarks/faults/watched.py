@@ -37,10 +37,10 @@ def tell(phase, **details):
         harness.recv(1)
 
 
-def announced(function, phase, **details):
+def announced(function, phase):
     @functools.wraps(function)
     def wrapper(*arguments):
-        tell(phase, **details)
+        tell(phase)
         return function(*arguments)
 
     return wrapper
@@ -82,16 +82,16 @@ async def played(original, pool, *arguments):
     return group
 
 
-@around(Replica, "attach")
-def attach(original, replica, address):
-    if "commit" not in vars(engine := replica.engine):
-        engine.commit = announced(engine.commit, "commit", replica=replica.name)
-    return original(replica, address)
+@around(Replica, "_commit")
+def commit(original, replica, version):
+    tell("commit", replica=replica.name)
+    return original(replica, version)
 
 
 async def chatter(fleet):
+    """Its prompts begin alike, so that a prefix cache that outlived a refit would give wrong tokens."""
     for seed in itertools.count():
-        request = GenerateRequest([seed % 256, 1, 2], [seed], SamplingParams(48, 1.0))
+        request = GenerateRequest([*range(40, 110), seed % 256], [seed], SamplingParams(48, 1.0))
         async with Route(fleet, 1) as route:
             record(request, await route.ask(lambda replica, request=request: replica.engine.generate(request)))
 

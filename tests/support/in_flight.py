@@ -18,7 +18,7 @@ _CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward
 
 
 @torch.no_grad()
-def kept_logprobs(models, prompt, sample, start=0, recurrent=False):
+def kept_logprobs(models, prompt, sample, start=0, recurrent=False, temperature=TEMPERATURE):
     """The reference: plain transformers, passing one cache from model to model. It begins at token `start`.
 
     A `recurrent` layer takes several tokens only at the start.
@@ -32,7 +32,7 @@ def kept_logprobs(models, prompt, sample, start=0, recurrent=False):
             read = stop
             parts.append(output.logits[0, -count:])
     chosen = context[0, len(prompt) + start :, None]
-    return (torch.cat(parts) / TEMPERATURE).log_softmax(-1).gather(-1, chosen)[:, 0].numpy()
+    return (torch.cat(parts) / temperature).log_softmax(-1).gather(-1, chosen)[:, 0].numpy()
 
 
 def restarts(models, prompt, sample, tolerance):
