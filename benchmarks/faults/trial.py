@@ -49,6 +49,7 @@ class Trial:
         self.unprovoked = []  # what the controller said when it ended, with no fault that should end it
         self._may_end = False
         (scratch / "regions").mkdir()
+        (scratch / "replies.jsonl").touch()
         (scratch / "run.toml").write_text(CONFIG)
         (scratch / "rewards.py").write_text(REWARDS)
         (scratch / "tasks.jsonl").write_text("".join(json.dumps({"prompt": f"Task {n}"}) + "\n" for n in range(TASKS)))
@@ -89,6 +90,8 @@ class Trial:
         """Returns the seconds from the fault to the second step that has every replica in service again."""
         lasting, delay_s = draws.random() < 0.5, draws.choice([0, draws.uniform(0, 0.02)])
         self._may_end = fault.kind == "fill" or (fault.role == "controller" and fault.kind in ("kill", "flip"))
+        if (fault.kind, fault.role) == ("flip", "controller"):  # it needs an earlier checkpoint to go back to
+            self._await(lambda _: len(list(self.out.glob("checkpoints/step-??????"))) > 1)[1].close()
         with ExitStack() as harm:
             event, answer = self._await(lambda event: event["phase"] == fault.phase)
             name = {"trainer": f"trainer-{draws.randrange(RANKS)}", "engine": f"engine-{draws.randrange(REPLICAS)}"}
