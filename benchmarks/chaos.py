@@ -1,6 +1,6 @@
 """Seeded faults on each role, at each phase of a refit and a checkpoint, while the engines generate.
 
-    python -m benchmarks.chaos [--faults 200] [--seed 0] [--roles controller,trainer,...] [SETUP ...]
+    python -m benchmarks.chaos [--faults 200] [--seed 0] [--roles controller,trainer,...] [--only SETUP,...] [SETUP ...]
 
 The faults are shared out among the setups, each of which is one run of a tiny model on two trainer ranks, two
 replicas and two rollout workers. The seed decides the faults and their order; where exactly they land also depends on
@@ -61,7 +61,7 @@ ENV = {
 }
 
 
-def try_setup(name, faults, draws, seconds):
+def try_setup(name, faults, seconds):
     scratch, counts = Path(tempfile.mkdtemp(prefix="chaos-")), Counter()
     (disk := scratch / "disk").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128m", "none", disk], check=True)
@@ -70,9 +70,9 @@ def try_setup(name, faults, draws, seconds):
     try:
         with Trial(scratch, disk / "out", [f"model={model}", *settings]) as trial:
             trial.until_whole()
-            for fault in faults:
+            for fault, draws in faults:
                 print(f"{name}: {fault.kind} {fault.role} at {fault.phase}: ", end="", flush=True)
-                seconds[fault.kind].append(trial.strike(fault, random.Random(draws.random())))
+                seconds[fault.kind].append(trial.strike(fault, draws))
                 counts["faults"] += 1
                 print(f"whole after {seconds[fault.kind][-1]:.1f} s", flush=True)
             counts.update(audit_prompts(trial.out, trial.finish(), TASKS))
@@ -95,15 +95,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("setups", nargs="*", metavar="SETUP", help=", ".join(SETUPS))
     parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--only", help="runs just these setups' shares of the faults, such as shm,keep")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--roles", default=",".join([*ROLES, *FORKS, "all"]), help="the victims; `all` is the full disk"
     )
     given = parser.parse_args()
     cards = [fault for fault in deck() if fault.role in given.roles.split(",")]
+    only = given.only.split(",") if given.only else list(SETUPS)
     if not cards:
         parser.error(f"no fault hits {given.roles}")
-    if unknown := set(given.setups) - set(SETUPS):
+    if unknown := {*given.setups, *only} - set(SETUPS):
         parser.error(f"unknown setup {min(unknown)}")
     if "CHAOS_INSIDE" not in os.environ:
         os.execvpe(UNSHARE[0], [*UNSHARE, *sys.orig_argv], os.environ | ENV)
@@ -120,8 +122,10 @@ def main():
     faults = list(itertools.islice(itertools.chain.from_iterable(decks), given.faults))
     with fork_servers({"pitstop": sys.executable} | PYTHONS):
         for place, name in enumerate(setups):
-            total.update(counts := try_setup(name, faults[place :: len(setups)], draws, seconds))
-            print(f"{name}: {dict(counts)}", flush=True)
+            share = [(fault, random.Random(draws.random())) for fault in faults[place :: len(setups)]]
+            if name in only:
+                total.update(counts := try_setup(name, share, seconds))
+                print(f"{name}: {dict(counts)}", flush=True)
     for kind, each in sorted(seconds.items()):
         print(f"{kind}: {len(each)} faults, whole after {statistics.median(each):.1f} s, at most {max(each):.1f} s")
     print(*(f"{what}: {total[what]:,}" for what in dict.fromkeys([*total, *FAILURES])), sep="\n")
