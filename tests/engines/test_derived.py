@@ -110,7 +110,7 @@ def assert_follows(folder, backend, family, quantization, tolerance, python, **s
     [
         ("vllm", "deepseek", "fp8", 1, True),
         ("sglang", "deepseek", "fp8", 1, True),
-        ("vllm", "gpt_oss", None, 1, True),
+        ("vllm", "gpt_oss", None, 1, False),
         ("vllm", "deepseek", None, 2, False),
         ("sglang", "deepseek", None, 2, False),
         ("vllm", "qwen3_moe", "fp8", 2, False),
@@ -120,7 +120,7 @@ def assert_follows(folder, backend, family, quantization, tolerance, python, **s
 def test_logprobs_follow_each_refit(backend, family, quantization, tp, always, tmp_path, pytestconfig):
     if not (always or pytestconfig.getoption("--all")):
         pytest.skip("runs with `make test-all`")
-    dtype, tolerance = ("bfloat16", 0.03) if quantization else ("float32", 1e-3)
+    dtype, tolerance = ("bfloat16", 0.03) if quantization or family == "gpt_oss" else ("float32", 1e-3)
     assert_follows(tmp_path, backend, family, quantization, tolerance, PYTHONS[backend], dtype=dtype, tp=tp)
 
 

@@ -131,3 +131,27 @@ def test_layers_that_sglang_has_shuffled_are_refused_by_name(shuffle, remedy):
     shuffle(model["experts"])
     [cause] = refused_layers(model)
     assert "weights of experts and" in cause and remedy in cause
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "in_ue8m0", "remedy"),
+    [
+        ("Fp8LinearMethod", {}, False, None),
+        ("Fp8MoEMethod", {"triton": True}, False, None),
+        ("Fp8LinearMethod", {}, True, "fp8_gemm_backend"),
+        ("Fp8LinearMethod", {"use_marlin": True}, False, "without Marlin"),
+        ("Fp8LinearMethod", {"weight_block_size": None}, False, "blocks of 128 x 128"),
+        ("Fp8MoEMethod", {"triton": False}, False, "moe_runner_backend"),
+        ("AWQLinearMethod", {}, False, "serve the model unquantised"),
+    ],
+)
+def test_sglang_is_refused_any_quantised_layer_but_block_fp8_as_it_was_loaded(kind, settings, in_ue8m0, remedy):
+    usual = {
+        "weight_block_size": [128, 128],
+        "use_marlin": False,
+        "process_weights_after_loading": None,
+        "get_moe_runner_backend": lambda method, _: SimpleNamespace(is_triton=lambda: method.triton),
+    }
+    layer = torch.nn.Linear(2, 2)
+    layer.quant_method, layer.weight.format_ue8m0 = type(kind, (), usual | settings)(), in_ue8m0
+    assert [remedy in cause for cause in refused_layers(layer)] == [True] * bool(remedy)

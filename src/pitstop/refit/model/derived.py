@@ -135,6 +135,8 @@ class _DryRun(TorchDispatchMode):
         kwargs = kwargs or {}
         if func is aten.copy_.default and _same(args[0], args[1]):
             return args[0]
+        if func is aten._has_compatible_shallow_copy_type.default:  # which assigning to `.data` asks
+            return func(*args)
         values = args[1:] if func.overloadpacket in (*_OVERWRITING, *_SHAPED_LIKE) else args
         inputs = _tensors_in([values, [value for key, value in kwargs.items() if key != "out"]])
         written = written_by(func, args, kwargs)

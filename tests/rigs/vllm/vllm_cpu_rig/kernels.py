@@ -9,6 +9,7 @@ _operators = torch.library.Library("_C", "FRAGMENT")  # they last as long as thi
 def install():
     from vllm import _custom_ops
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
 
     for schema, kernel in [
         ("init_cpu_memory_env(int[] nodes) -> ()", lambda nodes: None),
@@ -21,6 +22,7 @@ def install():
     _custom_ops.cpu_attn_reshape_and_cache = store
     _custom_ops.cpu_attention_with_kv_cache = attend
     _custom_ops.mla_decode_kvcache_cpu = attend_to_latents
+    CPUAttentionBackendImpl.process_weights_after_loading = copy_sinks
     cpu_moe.cpu_fused_moe = mix_experts
     del cpu_moe.CPUUnquantizedExperts.process_weights_after_loading  # mix_experts reads the weights as they were loaded
     torch.cpu._is_amx_tile_supported = lambda: False  # with AMX, vLLM would pick compiled kernels for bfloat16
@@ -44,6 +46,15 @@ def store(key, value, key_cache, value_cache, slots, *_, **__):
     """The caches are [block, key-value head, place in the block, channel]."""
     for new, cache in ((key, key_cache), (value, value_cache)):
         cache[slots // cache.shape[2], :, slots % cache.shape[2]] = new[: len(slots)]
+
+
+def copy_sinks(attention, dtype):
+    """Keeps the sinks in float32 as FlashInfer's backend does. B12x's has the same step, and imports without a GPU."""
+    if attention.sinks is not None:
+        from vllm.v1.attention.backends.b12x import B12xPagedAttentionImpl
+
+        vars(attention).setdefault("_sinks_source", attention.sinks)
+        B12xPagedAttentionImpl.process_weights_after_loading(attention, dtype)
 
 
 def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, scale, **options):
