@@ -17,7 +17,7 @@ from pitstop.protocols import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher, RefitError
 from tests.support import cluster as clusters
 from tests.support.cluster import PYTHONS, ROOT, Cluster
-from tests.support.models import random_model
+from tests.support.models import logprobs_of, random_model
 
 REQUEST = GenerateRequest([1, 2, 3], [0], SamplingParams(2, 1.0))
 FIRST_CAUSE = r"^engine-\w+ failed: FloatingPointError: the first cause\n  in strike "
@@ -78,6 +78,22 @@ def assert_refused_and_serving(start, replica, family, message):
 def test_sglang_is_refused_if_it_could_not_apply_a_hook(start, monkeypatch):
     monkeypatch.setenv("FAULT_HOOK", "continue_generation")
     assert_refused_and_serving(start, start("sglang"), "llama", r"could not hook \S+\.continue_generation; install")
+
+
+@pytest.mark.slow
+def test_weights_that_sglang_unpacks_itself_are_repacked_once_after_each_commit(start, monkeypatch, pytestconfig):
+    if not pytestconfig.getoption("--all"):
+        pytest.skip("runs with `make test-all`")
+    monkeypatch.setenv("FAULT_REPACK", "1")
+    replica, model = start("sglang", "qwen3"), random_model("qwen3", seed=1).requires_grad_(False)
+    with Publisher(model) as publisher:
+        start.cluster.run(replica.attach(publisher.address))
+        for _ in range(2):
+            start.cluster.run(replica.refit(publisher.publish()))
+    [sample] = start.cluster.run(replica.engine.generate(REQUEST))
+    for embeddings in (model.get_input_embeddings(), model.get_output_embeddings()):
+        embeddings.weight.neg_()
+    assert logprobs_of(model, [1, 2, 3], sample.tokens).tolist() == pytest.approx(sample.logprobs, abs=1e-3)
 
 
 @pytest.mark.slow

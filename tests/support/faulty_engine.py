@@ -1,7 +1,8 @@
 """Runs an engine's server with a fault in it: `python -m tests.support.faulty_engine MODULE SPEC`.
 
 While the file that FAULT_FILE names exists, the last rank raises as it builds or runs a layer. SGLang cannot hook the
-method that FAULT_HOOK names, as on a version that has renamed it.
+method that FAULT_HOOK names, as on a version that has renamed it. With FAULT_REPACK, it repacks its embeddings
+around each update, as it does TensorRT-LLM's experts.
 """
 
 import os
@@ -34,6 +35,15 @@ def fail_to_hook(method):
     HookRegistry._apply_target = lambda target, hooks: apply(target.replace(method, "renamed"), hooks)
 
 
+def repack_by_negating():
+    from sglang.srt.layers.quantization.unquant import UnquantizedEmbeddingMethod as Method
+
+    Method.use_flashinfer_trtllm_moe = True
+    Method.process_weights_after_loading = Method.restore_weights_before_loading = lambda _, it: it.weight.data.neg_()
+
+
+if "FAULT_REPACK" in os.environ:
+    repack_by_negating()
 if "FAULT_FILE" in os.environ:  # here, so that a process that multiprocessing spawns has it too
     module.register_module_parameter_registration_hook(strike)
     module.register_module_forward_pre_hook(strike)

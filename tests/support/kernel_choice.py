@@ -1,4 +1,4 @@
-"""Prints the kernels that an engine's own logic takes on GPUs that this machine lacks, by itself and with Pitstop's flags.
+"""Prints the kernels that an engine's own logic takes on several GPUs, by itself and with Pitstop's flags.
 
     ENGINE_PYTHON -m tests.support.kernel_choice vllm|sglang
 
@@ -26,7 +26,7 @@ def patch_everywhere(stack, package, **values):
 
 def vllm(capability, choose):
     from vllm.config import VllmConfig, set_current_vllm_config
-    from vllm.engine.arg_utils import EngineArgs
+    from vllm.entrypoints.common.cli_args import make_arg_parser
     from vllm.model_executor.kernels import linear
     from vllm.model_executor.layers.fused_moe import config as moe
     from vllm.model_executor.layers.fused_moe.activation import MoEActivation
@@ -34,13 +34,14 @@ def vllm(capability, choose):
     from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym, kFp8Static128BlockSym
     from vllm.platforms import PlatformEnum, current_platform
     from vllm.platforms.interface import DeviceCapability
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     from pitstop.engines.vllm import repacking
     from pitstop.engines.vllm.kernels import choose_kernels
 
     fp8.backend_to_kernel_cls(fp8.Fp8MoeBackend.FLASHINFER_TRTLLM)  # imports them, so that they are patched below
     unquantized.backend_to_kernel_cls(unquantized.UnquantizedMoeBackend.FLASHINFER_TRTLLM)
-    arguments, config = EngineArgs(), VllmConfig()
+    arguments, config = make_arg_parser(FlexibleArgumentParser()).parse_args([]), VllmConfig()
     if choose:
         choose_kernels(arguments, capability)
     config.kernel_config, config.model_config = arguments.kernel_config, mock.Mock(dtype=torch.bfloat16)
@@ -88,7 +89,7 @@ def sglang(capability, choose):
         stack.enter_context(mock.patch.object(kernels, "find_spec"))
         flags = flags_of(kernels.kernel_flags([], capability)) if choose else []
         arguments = ServerArgs.from_cli_args(parser.parse_args(["--model-path", "unused", *flags]))
-        arguments._quantization_explicitly_unset = False  # which resolving the arguments would note
+        arguments._quantization_explicitly_unset, arguments.moe_a2a_backend = False, "none"  # as it resolves them
         stack.enter_context(override_platform(**facts))
         stack.enter_context(mock.patch.object(deep_gemm_wrapper, "ENABLE_JIT_DEEPGEMM", capability >= (9, 0)))
         stack.enter_context(mock.patch.object(fp8_utils, "get_exec", lambda: mock.Mock(kernel=arguments)))
