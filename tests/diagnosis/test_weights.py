@@ -69,8 +69,8 @@ def test_what_a_loader_transforms_or_an_engine_repacks_is_neither_passed_nor_bla
     outcome, words = compared(stored, layer, load)
     assert outcome is Outcome.UNKNOWN and "transforms them: bias" in words
     assert layer.bias.tolist() == torch.full([2], math.e).tolist()
-    other = {"weight": torch.zeros(2, 2)}
-    assert compared(other, {"weight": torch.ones(2, 2)}, doubt="it repacks")[0] is Outcome.UNKNOWN
+    for value in (0.0, 1.0):
+        assert compared({"a": torch.ones(2)}, {"a": torch.full([2], value)}, doubt="it repacks")[0] is Outcome.UNKNOWN
 
 
 def test_a_server_in_fp8_holds_the_quantised_checkpoint():

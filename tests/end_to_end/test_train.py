@@ -145,7 +145,6 @@ def test_a_failed_logprob_check_names_its_cause(project, settings, words, pytest
         "async def once(task, session):\n    await session.reply()\n"
     )  # it fills the cache
     result = train(project, "device=cpu", "data.eval=", "reward.functions=rewards.py:letters", *settings.split())
-    print(result.stderr)
     assert_failed(result, "engine-0's logprobs differ", *words)
 
 

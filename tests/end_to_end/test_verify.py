@@ -19,7 +19,7 @@ from pitstop import rpc
 from pitstop.backends import find_backend
 from pitstop.config.load import load_config
 from pitstop.engines.vllm.adapter import VLLM
-from pitstop.errors import NoRouteError
+from pitstop.errors import NoRouteError, WorkerError
 from pitstop.fleet.replica import Replica
 from pitstop.models.same_model import config_of
 from pitstop.models.tensors import read_checkpoint
@@ -195,6 +195,17 @@ def test_a_stale_cache_is_found_behind_equal_weights_and_is_left_as_it_is(served
         assert verdict.code == 1 and verdict.differing == ["cache"] and "it is stale" in verdict.said
 
 
+def test_a_server_that_no_refit_could_use_is_still_read(model_folder, tmp_path, pytestconfig):
+    only_with_all(pytestconfig)
+    with Cluster(tmp_path) as cluster:
+        args = {"enable_mm_global_cache": True}
+        replica = cluster.run(cluster.replica("sglang", model_folder(), PYTHONS["sglang"], args=args))
+        with pytest.raises(WorkerError, match="enable_mm_global_cache"):
+            cluster.run(replica.attach("unused"))
+        verdicts = [verify(model_folder(seed=seed), "--at", replica.url, token=cluster.token) for seed in (0, 1)]
+    assert [verdict.code for verdict in verdicts] == [0, 1]
+
+
 def test_tensors_that_the_loader_transforms_are_not_vouched_for(model_folder, tmp_path, pytestconfig):
     only_with_all(pytestconfig)
     with Cluster(tmp_path) as cluster:
@@ -244,12 +255,12 @@ def plain_server(backend, model):
         reservation.bind(("127.0.0.1", 0))
         port = reservation.getsockname()[1]
     module = {
-        "vllm": ["vllm.entrypoints.cli.main", "serve", model],
+        "vllm": ["tests.support.plain_vllm", "serve", model],
         "sglang": ["sglang.launch_server", "--model-path", model, "--device=cpu", "--skip-server-warmup"],
     }[backend]
     if backend == "sglang":
         module += ["--disable-decode-cuda-graph", "--disable-prefill-cuda-graph", "--sleep-on-idle"]
-    env = os.environ | {"SGLANG_PLUGINS": "cpu_rig", "SGLANG_HOST_IP": "127.0.0.1", "VLLM_SERVER_DEV_MODE": "1"}
+    env = os.environ | {"SGLANG_PLUGINS": "cpu_rig", "SGLANG_HOST_IP": "127.0.0.1"}
     env |= {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{model}/rendezvous", "VLLM_TARGET_DEVICE": "cpu"}
     command = [PYTHONS[backend], "-m", *module, "--dtype=float32", "--host=127.0.0.1", f"--port={port}"]
 
@@ -257,7 +268,7 @@ def plain_server(backend, model):
         with socket.socket() as probe:
             return server.poll() is not None or not probe.connect_ex(("127.0.0.1", port))
 
-    with subprocess.Popen(command, env=env) as server:
+    with subprocess.Popen(command, cwd=ROOT, env=env) as server:
         try:
             wait_for(listening, "the server", 400)
             yield f"http://127.0.0.1:{port}"

@@ -30,8 +30,8 @@ class Checkpoint:
     """Holds a checkpoint's config, tokenizer and tensors. `name` is an absolute path or a hub name."""
 
     def __init__(self, name: str) -> None:
-        self.tensors = read_checkpoint(name)
-        self.folder = Path(download_model(name))
+        self.folder = Path(name if Path(name).is_absolute() else download_model(name))
+        self.tensors = read_checkpoint(str(self.folder))
         self.config = config_of(str(self.folder))
         self.vocabulary: int = self.config.get_text_config().vocab_size
         has_tokenizer = any(any(self.folder.glob(pattern)) for pattern in _TOKENIZER_FILES)

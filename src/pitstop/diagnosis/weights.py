@@ -54,16 +54,16 @@ class WeightComparison:
             notes.append(f"not loaded, and not needed to generate text: {listing(spare, 3)}")
 
         some = f"{len(self._wrong):,} of {counted(len(self._compared), 'tensor')}"
-        if self._wrong and self._doubt:
-            text = f"{some} have other digests, which proves nothing here, because {self._doubt}"
-            return Finding("weights", Outcome.UNKNOWN, text, [*self._kinds(), *notes])
+        if self._doubt:
+            text = f"{some} have other digests, but digests prove nothing here, because {self._doubt}"
+            return Finding("weights", Outcome.UNKNOWN, text, [*(self._kinds() if self._wrong else ()), *notes])
         if self._wrong:
             details = [*self._details(answers), *(self._kinds() if len(self._wrong) > _DETAILED else ())]
             text = f"{some} {'differs' if len(self._wrong) == 1 else 'differ'}"
             return Finding("weights", Outcome.DIFFERS, text, [*details, *notes])
         whole = "" if missing or self._transformed else "all "
         text = f"{whole}{counted(len(self._compared), 'tensor')} equal the checkpoint's bit for bit"
-        text += f", in {' and '.join(self._dtypes)}" if self._dtypes else ""
+        text += f", in {', '.join(self._dtypes)}" if self._dtypes else ""
         text += ", once it is quantised as a refit does" if self._expected.quantised else ""
         outcome = Outcome.DIFFERS if missing else Outcome.UNKNOWN if self._transformed else Outcome.SAME
         return Finding("weights", outcome, text, notes)
@@ -93,7 +93,7 @@ class WeightComparison:
             kinds = (f"{kind} ({count} of {compared[kind]})" for kind, count in wrong.items())
             yield f"those that differ: {listing(kinds, 16)}"
         if same := [kind for kind in sorted(compared) if kind not in wrong]:
-            yield f"those that do not: {listing(same, 8)}"
+            yield f"those that do not: {listing(same, 12)}"
 
 
 def _described(rows: Rows, expected: torch.Tensor) -> tuple[str, float]:

@@ -2,14 +2,17 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from pitstop.engines.common.inspector import Inspector, RecentPrompts
 from pitstop.engines.common.served_model import with_shapes_of
-from pitstop.engines.sglang.derived import load_only
+from pitstop.engines.sglang.derived import derived_weights, load_only
 from pitstop.engines.sglang.lora import adapter_of
+from pitstop.engines.sglang.refusals import moves_experts, refused_layers
+from pitstop.engines.sglang.session import UpdateSession
 from pitstop.inspection import Inspect, Inspection, RankReading
 from pitstop.refit import RefitError
 from pitstop.refit.receiver.worker import RefitWorker
@@ -60,11 +63,18 @@ def inspect(updater: Any, payload: dict[str, Any], rank_state: Callable[[], Any]
 
 
 def _inspector(updater: Any, rank_state: Callable[[], Any]) -> Inspector:
+    from sglang.srt.runtime_context import get_context
+
     runner = updater.tp_worker.model_runner
     loader = with_shapes_of(runner.model_config.model_path, functools.partial(load_only, runner.model))
     try:
         rank = rank_state()
-    except RefitError as error:
-        return Inspector(RefitWorker(updater.tp_cpu_group), runner.model, loader, adapter_of(runner), doubt=str(error))
-    doubt = "SGLang repacks its experts after loading" if rank.session.needed else None
-    return Inspector(rank.refit_worker, runner.model, loader, adapter_of(runner), rank.derived, doubt)
+        refit_worker, session, derived, doubts = rank.refit_worker, rank.session, rank.derived, []
+    except RefitError:  # some causes, such as a cache that would outlive a refit, say nothing of the weights
+        refit_worker, derived, doubts = RefitWorker(updater.tp_cpu_group), None, refused_layers(runner.model)
+        session = UpdateSession(updater, refit_worker)
+        with suppress(RefitError):
+            derived = None if doubts or session.needed else derived_weights(runner.model)
+    if session.needed or moves_experts(get_context().resolved_server_args_dict()):
+        doubts.append("SGLang repacks or moves its experts after loading")
+    return Inspector(refit_worker, runner.model, loader, adapter_of(runner), derived, "; ".join(doubts) or None)

@@ -46,6 +46,10 @@ def refused_settings(resolved: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def moves_experts(resolved: Mapping[str, Any]) -> bool:
+    return any(_PLACES_EXPERTS in cause for cause in refused_settings(resolved))
+
+
 def refused_layers(model: nn.Module) -> list[str]:
     """Describes the layers whose weights SGLang shuffles or requantises after loading, and cannot put back."""
     layers: dict[str, list[str]] = {}

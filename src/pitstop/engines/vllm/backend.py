@@ -70,11 +70,8 @@ class RefitBackend(WeightTransferEngine):
         self.refit_worker.commit(commit.version)
 
     def inspector(self) -> Inspector:
-        doubt = self._refusal or None
-        try:
-            check_settings(self.vllm_config)
-        except RefitError as error:
-            doubt = str(error)
+        moves_experts = self.vllm_config.parallel_config.enable_eplb
+        doubt = "enable_eplb moves its experts" if moves_experts else self._refusal or None
         return Inspector(self.refit_worker, self.model, self._loader, self.adapter, self._derived, doubt)
 
     def start_weight_update(self) -> None:
