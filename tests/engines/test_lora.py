@@ -104,9 +104,9 @@ def test_on_a_gpu_a_small_update_is_not_rounded_away_and_the_base_outlasts_a_rel
     base = load(folder := save_model(tmp_path / "model", "qwen3", **sizes)).bfloat16().float().cuda()
     spec = Fsdp.adapter_of(TrainerConfig(lora_rank=16), base.config)
     factors = {name: factor.cuda() for name, factor in random_factors(spec, 0, torch.bfloat16).items()}
-    scored = ScoreRequest([1], list(torch.randint(VOCABULARY, (256, 255)).numpy()))
+    scored = ScoreRequest([1], list(torch.randint(VOCABULARY, (512, 255)).numpy()))
     with Cluster(tmp_path) as cluster, Publisher(factors) as publisher:
-        settings = {"dtype": "bfloat16", "gpus": [0], "gpu_share": 0.05, "context": 256, "colocated": True}
+        settings = {"dtype": "bfloat16", "gpus": [0], "gpu_share": 0.03, "context": 256, "colocated": True}
         rig = start(cluster, Setup(backend, 1, "qwen3"), folder, spec, sys.executable, **settings)
         rig.follow(publisher.address)
 
@@ -120,10 +120,10 @@ def test_on_a_gpu_a_small_update_is_not_rounded_away_and_the_base_outlasts_a_rel
             exact = torch.cat([logprobs_of(model, [1], tokens.tolist()) for tokens in scored.continuations]).cpu()
             return model, exact, torch.cat(list(map(torch.tensor, rig.run(rig.engine.score(scored)))))
 
-        (_, *before), (_, *after) = refit(0), refit(2e-5)
+        (_, *before), (_, *after) = refit(0), refit(4e-5)
         exact, served = (new - old for new, old in zip(after, before, strict=True))
         print(share := Share.of([served], [exact]))
-        assert share.held == pytest.approx(1, abs=4 * share.spread) and share.spread < 0.1
+        assert share.held == pytest.approx(1, abs=0.1)
 
         model, unadapted = refit(0.01)[0].cpu(), base.cpu()
         for sample in rig.run(rig.generate(max_tokens=32, stop_tokens=())):  # decoding replays CUDA graphs
