@@ -5,6 +5,7 @@ A command imports its own module only when it runs, so that `pitstop --help` doe
 
 import asyncio
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -242,5 +243,11 @@ def verify(
         from pitstop.cli.verify import verify
         from pitstop.config.load import absolute_if_path
 
-        code = verify(absolute_if_path("model", checkpoint), at + (more or []), step, prompts, logprobs, timeout)
+        try:
+            code = verify(absolute_if_path("model", checkpoint), at + (more or []), step, prompts, logprobs, timeout)
+        except (PitstopError, OSError):
+            raise
+        except Exception:  # Python would exit with 1, which here says that a server differs
+            traceback.print_exc()
+            code = 2
     raise typer.Exit(code)

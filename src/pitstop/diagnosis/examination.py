@@ -181,8 +181,8 @@ class Examination:
                 return await comparison
         except TimeoutError:
             return Finding(subject, Outcome.UNKNOWN, f"the comparison took more than {self.timeout_s:g} s (--timeout)")
-        except PitstopError as error:
-            return Finding(subject, Outcome.UNKNOWN, str(error))
+        except Exception as error:  # transformers may be unable to run the model here
+            return Finding(subject, Outcome.UNKNOWN, f"{error!s:.500}" or repr(error))
 
 
 def _unknown(cause: str) -> Finding:
