@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -22,10 +23,12 @@ from pitstop.concurrency import event_loop_on_a_thread
 from pitstop.protocols import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher
 from pitstop.trajectory import NO_VERSION, Sample
+from tests.support import connect_checks
 from tests.support.cluster import ROOT, VLLM_PYTHON, Cluster
 from tests.support.fp8 import ALIGNED
 from tests.support.live import wait_for
 from tests.support.models import logprobs_of, random_model
+from tests.support.ranks import run_cases
 from tests.support.scripts import Script
 from tests.support.warm import WARM
 
@@ -164,6 +167,13 @@ def test_a_lost_server_holds_back_no_other_and_is_attached_again_when_it_is_back
         refit(replica.url, random_model(seed=8))  # and another publisher has taken this one over
         assert all(server.attach_s for server in servers.refit().servers.values())
         assert serves(other, model) and serves(replica, model)
+
+
+def test_two_ranks_end_alike_and_neither_is_left_waiting(replica, serves, tmp_path):
+    cases = {check.__name__: {"url": replica.url} for check in connect_checks.CHECKS}
+    problems = run_cases(sys.executable, connect_checks.__name__, 2, "cpu", cases, tmp_path)
+    assert not any(problems.values()), next(filter(None, problems.values()))
+    assert serves(replica, random_model(seed=9))
 
 
 def completion(port):

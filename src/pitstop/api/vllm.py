@@ -180,7 +180,10 @@ class _ExplainingClient(HTTPVLLMWeightSyncClient):
         elif response.status_code == 404:
             raise WorkerError(f"there is no {url}; start vLLM with VLLM_SERVER_DEV_MODE=1")
         elif not response.ok:
-            raise WorkerError(f"{url}: {response.status_code} {response.text[:1000]}")
+            problem = response.text
+            with suppress(ValueError, LookupError, TypeError):
+                problem = response.json()["error"]["message"]
+            raise WorkerError(f"{url}: {response.status_code} {problem:.1000}")
 
 
 register_trainer()

@@ -1,16 +1,15 @@
 """Presents the `WeightSource` of a trainer that is built on vLLM's factory as shards that a publisher can take."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from vllm.distributed.weight_transfer import base
 
 from pitstop.errors import InputError
 from pitstop.refit.errors import listing
-from pitstop.refit.layout.boxes import Box
+from pitstop.refit.layout.boxes import Box, chunk_of
 from pitstop.refit.layout.shards import Shard
 from pitstop.refit.model.inventory import Inventory
 
@@ -65,8 +64,9 @@ class SourceShards:
     def _box(self, meta: base.ParamMeta, rank: int, ranks: int) -> Box:
         owners = meta.owners or tuple(range(ranks))
         if self._local:
-            return piece_of(meta.shape, meta.mesh_shape or (), meta.placements or (), owners.index(rank))
-        return piece_of(meta.shape, [len(owners)], [base.Shard(0)] if meta.shape else [], owners.index(rank))
+            dims = [each.dim if isinstance(each, base.Shard) else None for each in meta.placements or ()]
+            return chunk_of(meta.shape, meta.mesh_shape or (), dims, owners.index(rank))
+        return chunk_of(meta.shape, [len(owners)], [0] if meta.shape else [], owners.index(rank))
 
     def _shard(self, name: str, tensor: torch.Tensor, copy: bool) -> Shard:
         if name not in self._owned:
@@ -79,15 +79,3 @@ class SourceShards:
             )
         piece = tensor if self._local else Shard(name, Box.whole(meta.shape), tensor).cut(box)
         return Shard(name, box, piece.to(meta.dtype, copy=copy))
-
-
-def piece_of(shape: Sequence[int], mesh: Sequence[int], placements: Sequence[Any], place: int) -> Box:
-    """Returns the box of the owner at `place` in a row-major mesh, whose axes split as `torch.chunk` does."""
-    start, size = [0] * len(shape), list(shape)
-    for axis, placement in enumerate(placements):
-        if isinstance(placement, base.Shard):
-            index, dim = place // math.prod(mesh[axis + 1 :]) % mesh[axis], placement.dim
-            chunk = -(-size[dim] // mesh[axis])
-            skipped = min(index * chunk, size[dim])
-            start[dim], size[dim] = start[dim] + skipped, min(chunk, size[dim] - skipped)
-    return Box.at(start, size)

@@ -84,6 +84,17 @@ class Held(msgspec.Struct, frozen=True, array_like=True, gc=False):
     fixed: bool = False  # the same in every version
 
 
+def chunk_of(shape: Sequence[int], mesh: Sequence[int], dims: Sequence[int | None], place: int) -> Box:
+    """Returns the box at `place` in a row-major mesh, whose axes split their `dims` in turn as `torch.chunk` does."""
+    start, size = [0] * len(shape), list(shape)
+    for axis, dim in enumerate(dims):
+        if dim is not None:
+            index, chunk = place // math.prod(mesh[axis + 1 :]) % mesh[axis], -(-size[dim] // mesh[axis])
+            skipped = min(index * chunk, size[dim])
+            start[dim], size[dim] = start[dim] + skipped, min(chunk, size[dim] - skipped)
+    return Box.at(start, size)
+
+
 def overlay(claims: Iterable[tuple[int, Box]]) -> dict[Box, set[int]]:
     """Cuts boxes of one tensor along each other's edges. Gives each cell of that grid, and whose boxes it lies in."""
     owners: dict[Box, set[int]] = defaultdict(set)
