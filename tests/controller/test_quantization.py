@@ -14,7 +14,7 @@ from pitstop.controller.preflight import quantization
 from pitstop.controller.preflight.quantization import check_quantization
 from pitstop.engines.common.served_model import served_config
 from pitstop.errors import InputError, WorkerError
-from pitstop.models import quantization as fp8_models
+from pitstop.models.quantization import quantization_config
 from pitstop.models.random_model import write_random_model
 from pitstop.models.same_model import check_same_model, check_same_quantization
 from pitstop.protocols import EngineInfo
@@ -109,7 +109,7 @@ def test_importance_weights_come_on_with_it():
 
 
 def test_a_running_server_must_have_the_runs_quantization(model_folder):
-    config = served_config(model_folder(), overrides={"quantization_config": fp8_models.quantization_config({})})
+    config = served_config(model_folder(), overrides={"quantization_config": {"quant_method": "fp8"}})
     check_same_model(fp8 := EngineInfo(1, "bfloat16", config, "fp8"), model_folder(), "it")
     check_same_quantization(fp8, "fp8", "it")
     with pytest.raises(WorkerError, match="quant_method"):
@@ -118,6 +118,11 @@ def test_a_running_server_must_have_the_runs_quantization(model_folder):
         check_same_quantization(fp8, None, "it")
     with pytest.raises(WorkerError, match="start it with --quantization fp8"):
         check_same_quantization(EngineInfo(1, "bfloat16"), "fp8", "it")
+
+
+def test_a_folder_that_stores_its_experts_stacked_is_refused_whatever_its_config_says():
+    with pytest.raises(InputError, match="stacks them"):
+        quantization_config({"layers.0.self_attn.q_proj.weight": (128, 128), "layers.0.experts.down_proj": (2, 8, 8)})
 
 
 def test_an_export_is_the_quantised_checkpoint_and_transformers_reads_it(tmp_path):

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from pitstop.errors import InputError
 from pitstop.models.huggingface import meta_model
+from pitstop.models.same_model import config_of
 from pitstop.models.source import SourceModel, is_quantised
-from pitstop.models.storage import stored_tensors, write_weights
+from pitstop.models.storage import stored_shapes, stored_tensors, write_weights
 from pitstop.refit.layout.blocks import BLOCK, SCALE_SUFFIX, is_projection, scales_shape
 from pitstop.refit.model.huggingface import checkpoint_tensors
 from pitstop.refit.ops.fp8 import E4M3, quantise
@@ -26,7 +26,9 @@ def quantization_config(shapes: Shapes) -> dict[str, Any]:
 
     Engines quantise every linear layer that is not listed, and match whole names, so it lists each one that stays.
     """
-    stay = [name for name, shape in shapes.items() if len(shape) > 1 and not is_projection(name, shape)]
+    quantised = projections_of(shapes)
+    stay = {name for name, shape in shapes.items() if len(shape) > 1 and name not in quantised}
+    stay.add("lm_head.weight")  # which is not stored if it is tied
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",
@@ -37,15 +39,8 @@ def quantization_config(shapes: Shapes) -> dict[str, Any]:
 
 
 def model_shapes(model: str) -> Shapes:
-    """Returns the shapes of a model's tensors, with those that only its files have, such as a vision tower's."""
-    import transformers
-
-    config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
-    shapes = dict(checkpoint_shapes(meta_model(config)))
-    for path in Path(model).glob("*.safetensors"):
-        with safe_open(path, "pt") as file:
-            shapes |= {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
-    return shapes
+    """Returns the shapes of the tensors in a model's files or, if it has none here, those that its config gives."""
+    return stored_shapes(model) or checkpoint_shapes(meta_model(config_of(model)))
 
 
 def checkpoint_shapes(model: Any) -> Shapes:
@@ -76,7 +71,7 @@ def write_quantised(source: Path, folder: Path) -> None:
     if is_quantised(source):
         raise InputError(f"the model in {source} is quantised already")
     stored = stored_tensors(source)
-    projections = projections_of({name: tensor.shape for name, tensor in stored.items()})
+    projections = projections_of(shapes := {name: tensor.shape for name, tensor in stored.items()})
     like = {}
     for name, tensor in stored.items():
         like[name] = torch.empty_like(tensor, dtype=E4M3 if name in projections else None, device="meta")
@@ -94,5 +89,5 @@ def write_quantised(source: Path, folder: Path) -> None:
     write_weights(folder, like, tensor_of)
     SourceModel(source, stored, ()).write_files(folder, stored[next(iter(projections))].dtype)
     config = json.loads((folder / "config.json").read_bytes())
-    config["quantization_config"] = quantization_config(model_shapes(str(source)))
+    config["quantization_config"] = quantization_config(shapes)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")

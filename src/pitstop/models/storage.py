@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 
 from pitstop.errors import InputError
@@ -19,6 +19,15 @@ FILE_BYTES = 5 * 10**9
 def stored_tensors(folder: Path) -> dict[str, torch.Tensor]:
     """Maps the folder's tensors into memory. Only the parts that the caller touches are read from disk."""
     return {name: tensor for path in weight_files(folder) for name, tensor in map_file(path).items()}
+
+
+def stored_shapes(folder: str) -> dict[str, list[int]]:
+    """Reads the shapes from the headers of the folder's safetensors files. It may have none, or be a hub name."""
+    shapes: dict[str, list[int]] = {}
+    for path in Path(folder).glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            shapes |= {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+    return shapes
 
 
 def map_file(path: Path) -> dict[str, torch.Tensor]:

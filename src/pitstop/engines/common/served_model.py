@@ -3,12 +3,11 @@
 import functools
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
+from pitstop.models.storage import stored_shapes
 from pitstop.refit.model.trace import Loader
 
 
@@ -46,10 +45,7 @@ def with_shapes_of(folder: str, loader: Loader) -> Loader:
     A parallel loader takes its slice from whatever it is given, so it would take a corner of a larger model's tensor.
     Only the files' headers are read, and a model that the engine did not load from a local folder is not checked.
     """
-    shapes: dict[str, list[int]] = {}
-    for path in Path(folder).glob("*.safetensors"):
-        with safe_open(path, "pt") as file:
-            shapes |= {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+    shapes = stored_shapes(folder)
 
     def checked(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in tensors:
