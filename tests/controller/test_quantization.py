@@ -130,9 +130,8 @@ def test_an_export_is_the_quantised_checkpoint_and_transformers_reads_it(tmp_pat
     (tmp_path / "run/run.json").write_text('{"format": 3, "finished": 1}')
     export(tmp_path / "run", out := tmp_path / "fp8", quantization="fp8")
     stored = load_file(f"{source}/model.safetensors")
-    assert_same_bits(
-        load_file(out / "model.safetensors"), quantised_checkpoint(stored, next(iter(stored.values())).dtype)
-    )
+    projections = {name: tensor for name, tensor in stored.items() if name.endswith("_proj.weight")}
+    assert_same_bits(load_file(out / "model.safetensors"), stored | quantised_checkpoint(projections))
     skipped = json.loads((out / "config.json").read_text())["quantization_config"]["modules_to_not_convert"]
     assert skipped == ["lm_head", "model.embed_tokens", "model.layers.0.mlp.gate", "model.layers.1.mlp.gate"]
     for ours, theirs in zip(load(source).parameters(), load(out).parameters(), strict=True):

@@ -57,6 +57,14 @@ def test_a_step_of_rl_makes_a_smaller_delta_than_in_bfloat16():
     assert sent["fp8"][0] < 0.501 * sent[None][0] and 0 < sent["fp8"][1] < 0.25 * sent[None][1]
 
 
+def test_float32_weights_give_the_bits_of_their_bfloat16_copy_even_without_a_dtype():
+    source = weights(shapes={UP: (256, 256)})
+    target = blank_like(quantised_checkpoint(source))
+    with Publisher(source, quantization="fp8") as publisher, Receiver(target, publisher.address) as receiver:
+        refit(publisher, receiver)
+    assert_same_bits(target, quantised_checkpoint(source))
+
+
 def test_a_version_on_disk_is_the_quantised_checkpoint(tmp_path):
     source = weights()
     with Publisher(source, "disk", folder=tmp_path, **FP8) as publisher:

@@ -53,12 +53,12 @@ def layouts(draw):
 
 @pytest.mark.parametrize("device", DEVICES)
 @settings(max_examples=80)
-@given(layouts(), st.sampled_from(DTYPES), st.sampled_from([None, *DTYPES[1:]]), st.integers(0, 2**31))
+@given(layouts(), st.sampled_from(DTYPES), st.sampled_from(DTYPES[1:]), st.integers(0, 2**31))
 def test_the_bits_do_not_depend_on_how_sources_and_targets_are_cut(device, layout, held_as, dtype, seed):
     shape, sources, targets = layout
     torch.manual_seed(seed)
     weight = (torch.randn(shape) * torch.randn(shape).mul(2).exp() * 0.01).to(held_as)
-    assert_as_stated(in_pieces(weight, sources, targets, dtype, device), weight.to(dtype or held_as))
+    assert_as_stated(in_pieces(weight, sources, targets, dtype, device), weight.to(dtype))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -72,7 +72,8 @@ def test_every_half_precision_value_is_quantised_as_stated(device, dtype):
     beside_448[::128, ::128] = 448
     for weight in (values.view(1, -1), by_exponent, beside_448):
         whole = [Box.whole(weight.shape)]
-        assert_as_stated(in_pieces(weight, whole, whole, None, device), weight)
+        assert_as_stated(in_pieces(weight, whole, whole, dtype, device), weight)
+        assert_as_stated(fp8.quantise(weight.to(device)), weight)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,6 +1,6 @@
 """Quantises weights to FP8 by block, with the same bits on a CPU and on a GPU.
 
-1. A weight is rounded to the published dtype, so the result is that of quantising the model that the trainer saves.
+1. A weight is rounded to half precision, so master weights give the same result as the model that is saved from them.
 2. A block's scale is the least power of two, from 2**-60 up, that brings all its weights within 448, the range of e4m3.
    A block at a ragged edge has only the weights that exist.
 3. Each weight is divided by its scale, which is exact, and rounded to the nearest e4m3 value, with ties to even.
@@ -12,9 +12,8 @@ two seldom moves, which keeps deltas small. It costs no precision, since e4m3 ha
 """
 
 import functools
-import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -40,20 +39,25 @@ class Span(NamedTuple):
     target: torch.Tensor | None = None
 
 
+def half_precision(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """Returns what to round weights of these dtypes to before they are quantised."""
+    return torch.float16 if torch.float16 in dtypes else torch.bfloat16
+
+
 def quantise(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns a whole matrix in FP8, and its scales."""
     scales = torch.zeros(scales_shape(weight.shape), dtype=torch.float32, device=weight.device)
     target = torch.empty(weight.shape, dtype=E4M3, device=weight.device)
-    span = Span(Box.whole(weight.shape), weight.detach(), scales, target)
+    span, dtype = Span(Box.whole(weight.shape), weight.detach(), scales), half_precision([weight.dtype])
     BlockPeaks([span]).run()
-    peaks_to_scales(scales, None)
-    threads.spread(functools.partial(_quantise, dtype=None), list(_stretches(span)), weight.device)
+    peaks_to_scales(scales, dtype)
+    _Codes([span._replace(target=target)], dtype).run()
     return target, scales
 
 
-def peaks_to_scales(peaks: torch.Tensor, dtype: torch.dtype | None) -> None:
+def peaks_to_scales(peaks: torch.Tensor, dtype: torch.dtype) -> None:
     """Replaces each block's largest magnitude, a float32, with its scale. Rounding to `dtype` keeps it the largest."""
-    rounded = peaks.to(dtype or peaks.dtype).float()
+    rounded = peaks.to(dtype).float()
     # 448 is 1.75 * 2**8, and the addition carries into the exponent if the mantissa is above 1.75.
     exponents = ((rounded.view(torch.int32) + 0x1FFFFF) >> 23) - 8
     scales = (exponents.clamp_(min=_LEAST_EXPONENT) << 23).view(torch.float32)
@@ -67,7 +71,7 @@ class BlockPeaks:
     """
 
     def __init__(self, spans: Iterable[Span]) -> None:
-        self._launches, self._stretches = _divided(spans, None)
+        self._launches, self._stretches = _divided(spans, torch.float32)
 
     def run(self) -> None:
         for launch in self._launches:
@@ -82,10 +86,10 @@ class BlockPeaks:
 class QuantisingCopies:
     """Fills destinations as `Copies` does, and quantises for those in FP8 whose sources are not.
 
-    `sources` has all the scales of such a tensor as one shard. Weights are first rounded to `dtype`, if there is one.
+    `sources` has all the scales of such a tensor as one shard. Weights are first rounded to `dtype`.
     """
 
-    def __init__(self, destinations: Iterable[Shard], sources: Shards, dtype: torch.dtype | None) -> None:
+    def __init__(self, destinations: Iterable[Shard], sources: Shards, dtype: torch.dtype) -> None:
         plain, spans = [], []
         for destination in destinations:
             found = sources.get(destination.name, ())
@@ -95,22 +99,30 @@ class QuantisingCopies:
             [scales] = sources[destination.name + SCALE_SUFFIX]
             overlaps = ((source, box) for source in found if (box := source.box & destination.box))
             spans += [Span(box, source.cut(box), scales.data, destination.cut(box)) for source, box in overlaps]
-        self._copies = Copies(plain, sources)
-        self._launches, stretches = _divided(spans, dtype)
-        self._calls = [functools.partial(_quantise, stretch, dtype) for stretch in stretches]
-        self._device = spans[0].scales.device if spans else torch.device("cpu")
+        self._codes, self._copies = _Codes(spans, dtype), Copies(plain, sources)
 
     def run(self) -> None:
         """Makes the copies, and returns when they have finished on every device."""
+        self._codes.run()
+        self._copies.run()
+
+
+class _Codes:
+    """Writes the spans' targets, from their sources and their scales."""
+
+    def __init__(self, spans: Sequence[Span], dtype: torch.dtype) -> None:
+        self._launches, self._stretches = _divided(spans, dtype)
+        self._dtype, self._device = dtype, spans[0].scales.device if spans else torch.device("cpu")
+
+    def run(self) -> None:
         for launch in self._launches:
             launch()
-        threads.spread(operator.call, self._calls, self._device)
-        self._copies.run()
+        threads.spread(functools.partial(_quantise, dtype=self._dtype), self._stretches, self._device)
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
 
 
-def _divided(spans: Iterable[Span], dtype: torch.dtype | None) -> tuple[list[Callable[[], None]], list[Span]]:
+def _divided(spans: Iterable[Span], dtype: torch.dtype) -> tuple[list[Callable[[], None]], list[Span]]:
     """Returns kernel launches for the spans that suit one, and the others in stretches for torch."""
     batches: dict[torch.dtype, list[Span]] = defaultdict(list)
     stretches: list[Span] = []
@@ -163,9 +175,9 @@ def _peaks(span: Span) -> torch.Tensor:
     return _in_blocks(span, magnitudes).amax(1).amax(2)
 
 
-def _quantise(span: Span, dtype: torch.dtype | None) -> None:
+def _quantise(span: Span, dtype: torch.dtype) -> None:
     assert span.target is not None
-    values = span.source.to(span.scales.device).to(dtype or span.source.dtype).float()
+    values = span.source.to(span.scales.device).to(dtype).float()
     scaled = (_in_blocks(span, values) / _scales_of(span)[:, None, :, None]).nan_to_num_(0.0)
     (top, left), (rows, columns) = span.box.start, span.box.shape
     padded = scaled.to(E4M3).reshape(len(scaled) * BLOCK, -1)

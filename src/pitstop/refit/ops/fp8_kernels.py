@@ -73,10 +73,10 @@ class BatchedBlocks:
         sources: Sequence[torch.Tensor],
         scales: Sequence[torch.Tensor],
         targets: Sequence[torch.Tensor | None],
-        dtype: torch.dtype | None,
+        dtype: torch.dtype,
     ) -> None:
         self._measure, self._from = targets[0] is None, sources[0].dtype
-        self._round_to = _DTYPES.get(dtype or self._from, tl.float32)
+        self._round_to = _DTYPES[dtype]
         top, left, bottom, right = np.array([(*box.start, *box.stop) for box in boxes]).T
         counts = -(-bottom // BLOCK) - top // BLOCK
         whose = np.repeat(np.arange(len(boxes)), counts)

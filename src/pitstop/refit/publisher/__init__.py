@@ -78,7 +78,7 @@ class Publisher:
         if quantization not in (None, "fp8"):
             raise RefitError(f"quantization must be 'fp8' or None, not {quantization!r}")
         plain = PublishedModel(model, dtype)
-        self._source = source = QuantisedModel(plain, dtype, group) if quantization else plain
+        self._source = source = QuantisedModel(plain, group) if quantization else plain
         spare = {*spare, *(name + SCALE_SUFFIX for name in spare)}
         on_gpu = source.device.type == "cuda"
         self.version, self.has_published = 0, False

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from pitstop.refit.errors import RefitError, listing
 from pitstop.refit.layout.blocks import SCALE_SUFFIX, blocks_starting_in, is_projection, scales_shape, splits_a_block
 from pitstop.refit.layout.boxes import Box, Held
-from pitstop.refit.layout.shards import Shard, Shards, dtype_name
-from pitstop.refit.ops.fp8 import E4M3, BlockPeaks, QuantisingCopies, Span, peaks_to_scales
+from pitstop.refit.layout.shards import Shard, Shards, dtype_name, dtype_named
+from pitstop.refit.ops.fp8 import E4M3, BlockPeaks, QuantisingCopies, Span, half_precision, peaks_to_scales
 from pitstop.refit.publisher.source import PublishedModel
 
 
@@ -23,10 +23,11 @@ class QuantisedModel:
     combine their peaks, so the bits do not depend on the layout. That makes `shards` and `freeze` collectives.
     """
 
-    def __init__(self, model: PublishedModel, dtype: torch.dtype | None, group: "dist.ProcessGroup | None") -> None:
-        self._model, self._dtype, self._group = model, dtype, group
+    def __init__(self, model: PublishedModel, group: "dist.ProcessGroup | None") -> None:
+        self._model, self._group = model, group
         self.device, self.changing_bytes = model.device, model.changing_bytes
         chosen = [entry for entry in model.held if _needs_quantising(entry)]
+        self._dtype = half_precision(dtype_named(entry.dtype) for entry in chosen)
         own = {entry.name: entry.shape for entry in chosen}
         self.held = [_in_fp8(entry) if entry.name in own else entry for entry in model.held]
         self.held += [scales for scales in map(_scales_of, chosen) if scales.box.numel]
