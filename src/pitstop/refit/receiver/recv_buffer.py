@@ -57,7 +57,7 @@ class RecvBuffer:
             region = self._transport.allocate(nbytes, device)
         except (torch.OutOfMemoryError, OSError) as error:
             raise RefitError(f"no room for a copy of {nbytes / 1e9:.2f} GB on {device}: {error}") from error
-        if region.data.is_cpu and self.destination.type == "cuda":
+        if region.data.is_cpu and self.destination.type == "cuda" and not region.data.is_pinned():  # UCX pins its own
             try:
                 driver.pin(region.data, self.destination.index)
             except RefitError as error:
