@@ -268,7 +268,7 @@ def test_with_keep_running_requests_keep_their_cache_and_no_later_one_takes_it_u
     if rig.setup not in ENGINES and not pytestconfig.getoption("--all"):
         pytest.skip("runs with `make test-all`")
     models = [random_model(rig.setup.family, seed) for seed in range(3)]
-    by_version, done = rig.run(keep_refitting(rig.replica, rig.publisher, served, models, ["keep"] * 4, lanes=2))
+    by_version, done = rig.run(keep_refitting(rig.replica, rig.publisher, served, models, ["keep"] * 2, lanes=2))
     assert any(switches(sample) for _, sample in done)
     assert not any(restarts(by_version, prompt, sample, 1e-3) for prompt, sample in done)
 

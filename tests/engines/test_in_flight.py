@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import itertools
 import re
 import sys
 
@@ -20,7 +21,7 @@ CHUNKED = {
     "vllm": {"max_num_batched_tokens": 32, "max_num_seqs": 16, "max_model_len": 512},
     "sglang": {"chunked_prefill_size": 32, "context_length": 512},
 }
-CRAMPED = {"vllm": {"num_gpu_blocks_override": 33, "block_size": 16}, "sglang": {"max_total_tokens": 520}}
+CRAMPED = {"vllm": {"num_gpu_blocks_override": 17}, "sglang": {"max_total_tokens": 520}}
 ON_GPU = {
     "builtin": {},
     "vllm": CHUNKED["vllm"] | {"kv_cache_memory_bytes": 1 << 28, "gpu_memory_utilization": 0.05},
@@ -29,14 +30,21 @@ ON_GPU = {
 
 
 def restarts_under_load(folder, backend, models, modes, tolerance, lanes, python, **spec):
-    """Returns the switches of version and the restarts of each sample."""
+    """Returns how often a sample kept its cache, and how often one computed it anew though no commit asked for that."""
     models[0].save_pretrained(folder)
     served = copy.deepcopy(models[0]).to("cuda" if spec.get("gpus") else "cpu")
     with Cluster(folder) as cluster, Publisher(served) as publisher:
         replica = cluster.run(cluster.replica(backend, str(folder), python, **spec))
         cluster.run(replica.attach(publisher.address))
         by_version, done = cluster.run(keep_refitting(replica, publisher, served, models, modes, lanes))
-    return [(switches(sample), restarts(by_version, prompt, sample, tolerance)) for prompt, sample in done]
+    recomputed = [version for version, mode in enumerate(modes, 2) if mode == "recompute"]
+    kept = unasked = 0
+    for prompt, sample in done:
+        found, spans = set(restarts(by_version, prompt, sample, tolerance)), itertools.pairwise(sample.spans)
+        asked = {new.start for old, new in spans if any(old.version < each <= new.version for each in recomputed)}
+        assert asked <= found
+        kept, unasked = kept + len(set(switches(sample)) - found), unasked + len(found - asked)
+    return kept, unasked
 
 
 @pytest.mark.parametrize("cramped", [False, True], ids=["roomy", "cramped"])
@@ -48,14 +56,16 @@ def test_chunked_prompts_passes_in_flight_and_preemption_take_up_no_stale_cache(
     if not pytestconfig.getoption("--all"):
         pytest.skip("runs with `make test-all`")
     monkeypatch.setenv(f"{backend.upper()}_RIG_OVERLAP", "1")
+    if cramped:  # SGLang admits so cautiously that it would hardly ever preempt
+        monkeypatch.setenv("SGLANG_TEST_RETRACT", "1")
+        monkeypatch.setenv("SGLANG_TEST_RETRACT_INTERVAL", "11")
     models, args = (
         [random_model(seed=seed) for seed in range(3)],
         CHUNKED[backend] | (CRAMPED[backend] if cramped else {}),
     )
-    modes = (["keep"] * 9 + ["recompute"] * cramped) * 4
-    found = restarts_under_load(tmp_path, backend, models, modes, 1e-3, 6, PYTHONS[backend], args=args)
-    assert sum(len(switched) > len(restarted) for switched, restarted in found) > 10
-    assert any(restarted for _, restarted in found) == cramped
+    modes = (["keep"] * 7 + ["recompute"]) * 3
+    kept, preempted = restarts_under_load(tmp_path, backend, models, modes, 1e-3, 6, PYTHONS[backend], args=args)
+    assert kept > 10 and bool(preempted) == cramped
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -92,6 +102,5 @@ def test_requests_keep_their_cache_under_cuda_graphs_and_overlapped_scheduling(b
     sizes = {"hidden_size": 256, "head_dim": 64, "initializer_range": 0.05}
     models = [random_model("qwen3", seed, **sizes).bfloat16().float() for seed in range(3)]
     spec = {"dtype": "bfloat16", "gpus": [0], "args": ON_GPU[backend]}
-    found = restarts_under_load(tmp_path, backend, models, ["keep"] * 30, 0.2, 6, sys.executable, **spec)
-    assert sum(bool(switched) for switched, _ in found) > 10
-    assert [(switched, restarted) for switched, restarted in found if restarted] == []
+    kept, preempted = restarts_under_load(tmp_path, backend, models, ["keep"] * 30, 0.2, 6, sys.executable, **spec)
+    assert kept > 10 and not preempted

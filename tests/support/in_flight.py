@@ -69,13 +69,17 @@ async def keep_refitting(replica, publisher, served, models, modes, lanes=3, max
         finally:
             replica.in_flight = "recompute"
 
+    async def ask(prompt, count, tokens):
+        request = GenerateRequest(prompt, draws.sample(range(999), count), SamplingParams(tokens, TEMPERATURE))
+        samples = await replica.engine.generate(request)
+        done.extend((prompt, sample) for sample in samples)
+        return samples
+
     async def lane():
         while not over.is_set():
             prompt = PROMPT
             for _ in range(2):
-                params = SamplingParams(draws.randint(max_tokens // 2, max_tokens), TEMPERATURE)
-                samples = await replica.engine.generate(GenerateRequest(prompt, draws.sample(range(999), 2), params))
-                done.extend((prompt, sample) for sample in samples)
+                samples = await ask(prompt, 2, draws.randint(max_tokens // 2, max_tokens))
                 prompt = [*prompt, *samples[0].tokens.tolist(), 7]
 
     async def work(amount):
@@ -90,4 +94,12 @@ async def keep_refitting(replica, publisher, served, models, modes, lanes=3, max
         await refit(mode)
     over.set()
     await running
+
+    # A stale block can be found only behind fresh ones, and before the next commit. This makes sure of both.
+    last = asyncio.ensure_future(ask(PROMPT, 2, 64))
+    await first([work(4), asyncio.shield(last)])
+    await refit(modes[0])
+    for sample in await last:
+        for length in (sample.spans[-1].start, len(sample.tokens)):
+            await ask([*PROMPT, *sample.tokens[:length].tolist(), 7], 1, 2)
     return by_version, done
