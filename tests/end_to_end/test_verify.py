@@ -260,6 +260,7 @@ def plain_server(backend, model):
     }[backend]
     if backend == "sglang":
         module += ["--disable-decode-cuda-graph", "--disable-prefill-cuda-graph", "--sleep-on-idle"]
+        module += ["--admin-api-key=admin", "--log-level=warning"]
     env = os.environ | {"SGLANG_PLUGINS": "cpu_rig", "SGLANG_HOST_IP": "127.0.0.1"}
     env |= {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{model}/rendezvous", "VLLM_TARGET_DEVICE": "cpu"}
     command = [PYTHONS[backend], "-m", *module, "--dtype=float32", "--host=127.0.0.1", f"--port={port}"]
@@ -284,7 +285,7 @@ def test_a_plain_server_is_judged_by_what_it_shows(backend, model_folder, tmp_pa
 
     async def post(route, **body):
         async with rpc.session() as session:
-            await rpc.Client(session, backend, url, "none").call_json(route, body, object, 120)
+            await rpc.Client(session, backend, url, "admin").call_json(route, body, object, 120)
 
     with plain_server(backend, str(sound)) as url:
         assert_judged_by_logprobs(*(verify(each, "--at", url, token="a-guess") for each in (sound, other)))
