@@ -45,7 +45,8 @@ def model_shapes(model: str) -> Shapes:
 
 def checkpoint_shapes(model: Any) -> Shapes:
     """Returns the shapes of the tensors that a transformers model is published as. It may be on the meta device."""
-    stored, shapes = checkpoint_tensors(model), {}
+    stored = checkpoint_tensors(model)
+    shapes: dict[str, Sequence[int]] = {}
     for key, tensor in model.state_dict().items():
         shapes |= {part.name: part.shape for part in stored[key]} if key in stored else {key: tuple(tensor.shape)}
     return shapes

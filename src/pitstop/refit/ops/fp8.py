@@ -135,7 +135,7 @@ def _divided(spans: Iterable[Span], dtype: torch.dtype) -> tuple[list[Callable[[
         return [], stretches
     from pitstop.refit.ops.fp8_kernels import BatchedBlocks
 
-    return [BatchedBlocks(*zip(*batch, strict=True), dtype) for batch in batches.values()], stretches
+    return [BatchedBlocks(dtype, *zip(*batch, strict=True)) for batch in batches.values()], stretches
 
 
 def _suits_the_kernel(span: Span) -> bool:

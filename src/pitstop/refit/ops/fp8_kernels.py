@@ -69,11 +69,11 @@ class BatchedBlocks:
 
     def __init__(
         self,
+        dtype: torch.dtype,
         boxes: Sequence[Box],
         sources: Sequence[torch.Tensor],
         scales: Sequence[torch.Tensor],
         targets: Sequence[torch.Tensor | None],
-        dtype: torch.dtype,
     ) -> None:
         self._measure, self._from = targets[0] is None, sources[0].dtype
         self._round_to = _DTYPES[dtype]
