@@ -177,7 +177,7 @@ def test_a_sliding_window_and_a_recurrent_state_are_kept_and_never_cached(family
     rig.model.load_state_dict(models[2].state_dict())
     rig.scheduler.version = 2
     drain(rig.scheduler)
-    assert running.logprobs == pytest.approx(kept_logprobs(models, text(20), running.sample, recurrent=True), abs=1e-4)
+    assert running.logprobs == pytest.approx(kept_logprobs(models, text(20), running.sample), abs=1e-4)
     assert rig.turn(whole(running))[0] == 28
 
 

@@ -18,13 +18,12 @@ _CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward
 
 
 @torch.no_grad()
-def kept_logprobs(models, prompt, sample, start=0, recurrent=False, temperature=TEMPERATURE):
-    """The reference: plain transformers, passing one cache from model to model. It begins at token `start`.
-
-    A `recurrent` layer takes several tokens only at the start.
-    """
+def kept_logprobs(models, prompt, sample, start=0, temperature=TEMPERATURE):
+    """The reference: plain transformers, passing one cache from model to model. It begins at token `start`."""
     context, read, parts = torch.tensor([[*prompt, *sample.tokens]]), 0, []
-    cache = transformers.DynamicCache(config=models[sample.spans[0].version].config)
+    config = models[sample.spans[0].version].config
+    cache = transformers.DynamicCache(config=config)
+    recurrent = "conv" in (getattr(config, "layer_types", None) or ())  # it takes several tokens only at the start
     for span in (TokenSpan(max(a, start), b, version) for a, b, version in sample.spans if b > start):
         end, count = len(prompt) + span.stop - 1, span.stop - span.start
         for stop in range(read + 1, end + 1) if read and recurrent else [end]:
