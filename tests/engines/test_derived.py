@@ -36,10 +36,12 @@ LATENT = {
     "routed_scaling_factor": 1.0,
     "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32.0, "beta_slow": 1.0},
 }
+SINKS = {"head_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 4, "sliding_window": 16, "swiglu_limit": 7.0}
 FAMILIES = {
     "deepseek": ("deepseek_v3", LATENT),
     "dense_deepseek": ("deepseek_v3", LATENT | {"first_k_dense_replace": 2}),
-    "gpt_oss": ("gpt_oss", {"head_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 4, "sliding_window": 16}),
+    "gpt_oss": ("gpt_oss", SINKS),
+    "llama": ("llama", {"head_dim": 64}),
     "qwen3": ("qwen3", {"head_dim": 64}),
     "qwen3_moe": (
         "qwen3_moe",
@@ -113,6 +115,7 @@ def assert_follows(folder, backend, family, quantization, tolerance, python, **s
         ("vllm", "gpt_oss", None, 1, False),
         ("vllm", "deepseek", None, 2, False),
         ("sglang", "deepseek", None, 2, False),
+        ("sglang", "llama", "fp8", 1, False),
         ("vllm", "qwen3_moe", "fp8", 2, False),
         ("sglang", "qwen3_moe", "fp8", 2, False),
     ],
@@ -132,6 +135,7 @@ def test_logprobs_follow_each_refit(backend, family, quantization, tp, always, t
         ("vllm", "deepseek", None),
         ("vllm", "gpt_oss", None),
         ("sglang", "qwen3", "fp8"),
+        ("sglang", "qwen3_moe", "fp8"),
         ("sglang", "dense_deepseek", None),
         ("sglang", "gpt_oss", None),
     ],

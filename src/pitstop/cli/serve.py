@@ -35,7 +35,8 @@ def serve(
     model_config = inspect_model(model).config
     engine.check(settings, model_config)
     gpus = _gpus(device, settings.tp)
-    dtype = dtype if dtype != "auto" else "bfloat16" if gpus else "float32"
+    quantised = settings.quantization or getattr(model_config, "quantization_config", None)
+    dtype = dtype if dtype != "auto" else "bfloat16" if gpus or quantised else "float32"
     check_quantization(engine, settings, model_config, dtype, gpus)
     folder = download_model(model)
     check_fits(Path(folder), dtype)

@@ -2,6 +2,7 @@
 
 import importlib
 import multiprocessing
+import os
 
 _EVERYWHERE = [
     "aiohttp.web",
@@ -33,6 +34,9 @@ def sglang():
     _import("sglang.launch_server", "sglang.srt.entrypoints.http_server", "sglang_cpu_rig.models.families")
     # It would spawn its scheduler and its detokenizer, and each would import all this again.
     multiprocessing.set_start_method = lambda *_, **__: None
+    # After a fork, torch makes its pool of threads anew, and fails if several of a loader's threads ask at once.
+    torch = importlib.import_module("torch")
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(torch.get_num_threads()))
 
 
 def vllm():

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pitstop.engines.sglang.fp8 import scales_where_the_loader_looks
 from pitstop.refit.model.derived import DerivedWeights, Step
 
 
@@ -21,7 +22,8 @@ def load_only(model: Any, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
     _discard_pending_weight_halves(model)  # a trace that failed may have left a placeholder waiting for its other half
     model.post_load_weights = lambda *_, **__: None
     try:
-        model.load_weights(tensors)
+        with scales_where_the_loader_looks(model):
+            model.load_weights(tensors)
     finally:
         del model.post_load_weights
 

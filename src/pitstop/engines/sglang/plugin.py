@@ -13,12 +13,13 @@ from importlib.util import find_spec
 from typing import Any
 
 import msgspec
+import torch
 
 from pitstop.announcement import announce_logged_failures
 from pitstop.engines.common.limits import check_sampling, check_tokens
-from pitstop.engines.common.quantization import MODEL_VARIABLE, quantised
+from pitstop.engines.common.quantization import MODEL_VARIABLE
 from pitstop.engines.common.served_model import served_config, with_shapes_of
-from pitstop.engines.sglang import in_flight, inspection, lora
+from pitstop.engines.sglang import fp8, in_flight, inspection, lora
 from pitstop.engines.sglang.adapter import HANDLER
 from pitstop.engines.sglang.derived import derived_weights, load_only
 from pitstop.engines.sglang.refusals import refused_layers, refused_settings
@@ -29,6 +30,7 @@ from pitstop.refit.model.derived import DerivedWeights
 from pitstop.refit.receiver.worker import RefitWorker
 
 _MANAGERS = "sglang.srt.managers"
+_LOADER = "sglang.srt.model_loader.loader.DefaultModelLoader"
 # SGLang catches an exception, logs it in these words, and then kills all its processes with SIGKILL.
 _FATAL_LOGS = {
     f"{_MANAGERS}.scheduler": "Scheduler hit an exception",
@@ -74,8 +76,10 @@ def _hooks() -> dict[str, Callable[..., Any]]:
     }
     handlers = "sglang.srt.platforms.interface.SRTPlatform.get_weight_update_handlers"
     hooks = {handlers: _with_handler} | {f"{_MANAGERS}.{target}": hook for target, hook in in_managers.items()}
+    hooks["sglang.srt.utils.torch_memory_saver_adapter._TorchMemorySaverAdapterReal.pause"] = _once_idle
+    hooks[f"{_LOADER}.load_weights_only"] = fp8.with_scales
     if os.environ.get(MODEL_VARIABLE):
-        hooks["sglang.srt.model_loader.loader.DefaultModelLoader._get_all_weights"] = _quantising
+        hooks[f"{_LOADER}._get_all_weights"] = fp8.quantising
     if os.environ.get(lora.LORA_VARIABLE):
         updater = f"{_MANAGERS}.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
         hooks[f"{updater}.release_memory_occupation"] = lora.keeping_the_base
@@ -83,9 +87,10 @@ def _hooks() -> dict[str, Callable[..., Any]]:
     return hooks
 
 
-def _quantising(read: Callable[..., Any], loader: Any, model_config: Any, model: Any) -> Any:
-    stored, device = read(loader, model_config, model), next(model.parameters()).device
-    return quantised(stored, model_config.model_path, model_config.dtype, device)
+def _once_idle(unmap: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Waits for the GPU before memory is released. SGLang has just queued copies of the buffers that lie in it."""
+    torch.accelerator.synchronize()
+    return unmap(*arguments, **options)
 
 
 def _with_handler(known: Callable[[Any], dict[str, Any]], platform: Any) -> dict[str, Any]:

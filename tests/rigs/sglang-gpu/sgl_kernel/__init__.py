@@ -1,7 +1,12 @@
-"""Takes the place of sglang-kernel for imports only. Calling any of its kernels is an error that names it."""
+"""Takes the place of sglang-kernel for imports. Calling any of its kernels but one is an error that names it."""
 
 import sys
 from importlib.machinery import ModuleSpec
+
+
+def moe_sum_reduce(outputs, total, scale):
+    """Adds up each token's experts. It is all that Triton's experts need of sglang-kernel."""
+    total.copy_(outputs.float().sum(1) * scale)
 
 
 def _absent(module):

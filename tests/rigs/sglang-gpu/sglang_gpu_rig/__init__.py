@@ -50,5 +50,8 @@ def register():
     HookRegistry.register(f"sglang.srt.{PAUSE_STATE}.resume", log_the_pause, HookType.AFTER)
     quantiser = "sglang.kernels.ops.quantization.fp8_kernel._run_per_token_group_quant_8bit_kernel"
     HookRegistry.register(quantiser, quantise_by_triton, HookType.REPLACE)
+    # Torch's rotary embedding cannot also store the keys.
+    fuses = "sglang.srt.layers.rotary_embedding.base.RotaryEmbedding.can_fuse_kv_store"
+    HookRegistry.register(fuses, lambda *_: False, HookType.REPLACE)
     # The fused mode needs CUTLASS.
     HookRegistry.register("sglang.srt.layers.dual_gemm.DualGemm._select_mode", lambda *_, **__: None, HookType.REPLACE)
