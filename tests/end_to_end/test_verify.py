@@ -19,7 +19,7 @@ from pitstop import rpc
 from pitstop.backends import find_backend
 from pitstop.config.load import load_config
 from pitstop.engines.vllm.adapter import VLLM
-from pitstop.errors import NoRouteError, WorkerError
+from pitstop.errors import WorkerError
 from pitstop.fleet.replica import Replica
 from pitstop.models.same_model import config_of
 from pitstop.models.tensors import read_checkpoint
@@ -164,9 +164,9 @@ def test_without_the_plugin_logprobs_show_another_model_and_prove_nothing(served
         pytest.skip("one engine stands in for the plain servers, which `make test-all` starts")
 
     async def no_route(*_):
-        raise NoRouteError
+        raise WorkerError("it lacks Pitstop's routes")
 
-    monkeypatch.setattr(VLLM, "inspect", no_route)
+    monkeypatch.setattr(VLLM, "info", no_route)
     other = planted(model_folder(served.rig.setup.family, 1), tmp_path / "other", "config")
     assert_judged_by_logprobs(served.verify(served.sound), served.verify(other))
 
@@ -198,8 +198,9 @@ def test_a_stale_cache_is_found_behind_equal_weights_and_is_left_as_it_is(served
 def test_a_server_that_no_refit_could_use_is_still_read(model_folder, tmp_path, pytestconfig):
     only_with_all(pytestconfig)
     with Cluster(tmp_path) as cluster:
-        args = {"enable_mm_global_cache": True}
-        replica = cluster.run(cluster.replica("sglang", model_folder(), PYTHONS["sglang"], args=args))
+        folder, args = planted(model_folder(), tmp_path / "model"), {"enable_mm_global_cache": True}
+        replica = cluster.run(cluster.replica("sglang", str(folder), PYTHONS["sglang"], args=args))
+        (folder / "next.safetensors").write_text("half written")
         with pytest.raises(WorkerError, match="enable_mm_global_cache"):
             cluster.run(replica.attach("unused"))
         verdicts = [verify(model_folder(seed=seed), "--at", replica.url, token=cluster.token) for seed in (0, 1)]

@@ -125,8 +125,10 @@ class Examination:
         return request, seen, weights
 
     async def _by_logprobs(self, model: Model, server: str, info: EngineInfo | None) -> Report:
-        text = "neither its weights nor its config can be read without Pitstop's plugin; `pitstop serve` has it"
-        findings = [Finding("weights", Outcome.UNKNOWN, text)]
+        if info and info.config:
+            findings = [_unknown("this engine does not show them"), check_config(info, self.checkpoint.config)]
+        else:
+            findings = [_unknown("only a server from `pitstop serve`, with its plugin, shows them and its config")]
         if isinstance(model, OpenAIServer):
             server += (
                 f" (the model {model.name}{f', from {model.root}' if model.root not in (None, model.name) else ''})"

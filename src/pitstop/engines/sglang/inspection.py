@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
+from safetensors import SafetensorError
 
 from pitstop.engines.common.inspector import Inspector, RecentPrompts
 from pitstop.engines.common.served_model import with_shapes_of
@@ -15,6 +16,7 @@ from pitstop.engines.sglang.refusals import moves_experts, refused_layers
 from pitstop.engines.sglang.session import UpdateSession
 from pitstop.inspection import Inspect, Inspection, RankReading
 from pitstop.refit import RefitError
+from pitstop.refit.model.trace import Loader
 from pitstop.refit.receiver.worker import RefitWorker
 
 _prompts = RecentPrompts()  # of the HTTP server's process
@@ -28,7 +30,7 @@ def remember(request: Any, tokens: Any) -> None:
 
 async def completed(replies: Any, manager: Any) -> Any:
     """Adds what the HTTP server's process knows to the schedulers' reply."""
-    [reply] = await replies
+    reply, *_ = await replies  # with data-parallel attention there are several, all alike
     if reply.success:
         template = getattr(manager.tokenizer, "chat_template", None)
         inspection = Inspection(
@@ -66,7 +68,9 @@ def _inspector(updater: Any, rank_state: Callable[[], Any]) -> Inspector:
     from sglang.srt.runtime_context import get_context
 
     runner = updater.tp_worker.model_runner
-    loader = with_shapes_of(runner.model_config.model_path, functools.partial(load_only, runner.model))
+    loader: Loader = functools.partial(load_only, runner.model)
+    with suppress(OSError, SafetensorError):  # another checkpoint may be being written to that folder
+        loader = with_shapes_of(runner.model_config.model_path, loader)
     try:
         rank = rank_state()
         refit_worker, session, derived, doubts = rank.refit_worker, rank.session, rank.derived, []
