@@ -126,7 +126,7 @@ def refit_three_times(rig, trainer, source, earlier):
     """The engine starts with the weights `earlier`. Returns the largest logprob gap."""
     rig.follow(trainer.run(trainer.ranks.address()))
     gaps = []
-    for step in range(3):
+    for _ in range(3):
         version, saved = trainer.publish()
         trained = load(saved)
         refit, in_flight = rig.run(refit_under_load(rig, version))
@@ -140,8 +140,7 @@ def refit_three_times(rig, trainer, source, earlier):
             assert torch.minimum(gap(earlier, sample), gap(trained, sample)).max() < 1e-3
 
         # Unless the loader must have whole tensors, the ranks of a replica take the model once between them.
-        only = "_proj" if step and "lora_rank" in source.layout else ""  # with LoRA, the rest travels once
-        model_bytes = sum(parameter.nbytes for name, parameter in trained.named_parameters() if only in name)
+        model_bytes = sum(parameter.nbytes for parameter in trained.parameters())
         native = "go whole through" in (rig.cluster.logs / f"{rig.replica.name}.log").read_text()
         assert native == (rig.setup.family == "qwen2") == (refit.bytes > 1.03 * model_bytes)
         assert refit.transport == source.transport and refit.bytes >= model_bytes

@@ -31,7 +31,7 @@ def test_where_a_rank_stages_100_bytes(transport, options, gpu_free, host_free, 
     offer = SimpleNamespace(**{"delta": "off", "may_stream": True, "stage_on_host": False} | options)
     client = SimpleNamespace(address=None, senders=[SimpleNamespace(buckets=[Bucket(0, 100, [])])])
     backend = transports.find(transport)(transports.Settings("127.0.0.1"))
-    buffer = StagingBuffer(client, backend, None, offer, frozenset(), torch.device("cuda:1"))
+    buffer = StagingBuffer(client, backend, None, offer, torch.device("cuda:1"))
     assert buffer.room_for([SimpleNamespace(on_gpu=True)]) == (place and torch.device(place))
 
 

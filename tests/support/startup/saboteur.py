@@ -19,8 +19,8 @@ class Sabotaging:
     def reader(self, device):
         honest = Target.copies_from
 
-        def copies_from(target, sources, settled):
-            copies, addresses = honest(target, sources, settled)
+        def copies_from(target, sources):
+            copies, addresses = honest(target, sources)
 
             def run():
                 if (skipped := Path(os.environ[SABOTAGE]).read_text()) != "everything":

@@ -35,7 +35,6 @@ class UpdateSession:
                 updater._session = None
         step = updater.begin_weight_update(io_struct.BeginWeightUpdateReqInput())
         if step.success:
-            self._refit_worker.distrust_model()  # unpacking need not give back the values that were packed
             reply = update()
             step = updater.end_weight_update(io_struct.EndWeightUpdateReqInput())
             if step.success:

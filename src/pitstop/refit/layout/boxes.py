@@ -81,7 +81,6 @@ class Held(msgspec.Struct, frozen=True, array_like=True, gc=False):
     shape: tuple[int, ...]
     dtype: str
     itemsize: int
-    fixed: bool = False  # the same in every version
 
 
 def chunk_of(shape: Sequence[int], mesh: Sequence[int], dims: Sequence[int | None], place: int) -> Box:

@@ -1,8 +1,7 @@
 """Lays out a snapshot: a stamp, and then one rank's boxes, cut where receivers cut them and packed into buckets.
 
 Each bucket has one audience, so a receiver fetches whole buckets, checks each against one digest, and gets nothing it
-did not ask for. A column slice for a tensor-parallel rank is as contiguous as any other piece. Tensors that never
-change have buckets of their own, which come last.
+did not ask for. A column slice for a tensor-parallel rank is as contiguous as any other piece.
 
 The stamp changes before any other byte does. A receiver that maps the region reads the stamp after it has copied, so
 even one that outstayed its lease knows whether what it copied was whole.
@@ -10,7 +9,7 @@ even one that outstayed its lease knows whether what it copied was whole.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence, Set
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -43,9 +42,6 @@ class Bucket(msgspec.Struct, array_like=True):
     nbytes: int
     pieces: list[Piece]
 
-    def only_of(self, names: Set[str]) -> bool:
-        return all(piece.name in names for piece in self.pieces)
-
 
 @dataclass
 class SnapshotLayout:
@@ -54,11 +50,6 @@ class SnapshotLayout:
     nbytes: int
     buckets: list[Bucket] = field(default_factory=list)
     audiences: list[frozenset[int]] = field(default_factory=list)  # per bucket: the indices of the wants it serves
-    changing: int = 0  # how many of the buckets can differ between versions
-
-    @property
-    def changing_bytes(self) -> int:
-        return self.buckets[self.changing].offset if self.changing < len(self.buckets) else self.nbytes
 
 
 def aligned(nbytes: int) -> int:
@@ -72,15 +63,15 @@ def lay_out(held: Sequence[Held], wants: Sequence[Sequence[Part]], bucket_bytes:
         for part in parts:
             asked[part.name].append((index, part.box))
 
-    groups: dict[tuple[bool, frozenset[int]], list[tuple[Held, Box]]] = defaultdict(list)
+    groups: dict[frozenset[int], list[tuple[Held, Box]]] = defaultdict(list)
     for entry in held:
         inside = [(index, both) for index, box in asked[entry.name] if (both := box & entry.box)]
         for cell, claimants in overlay([(_HOLDER, entry.box), *inside]).items():
-            groups[entry.fixed, frozenset(claimants - {_HOLDER})].append((entry, cell))
+            groups[frozenset(claimants - {_HOLDER})].append((entry, cell))
 
     capacity = max(ALIGNMENT, bucket_bytes // ALIGNMENT * ALIGNMENT)
     layout = SnapshotLayout(nbytes=start)
-    for (fixed, audience), cells in sorted(groups.items(), key=lambda group: group[0][0]):
+    for audience, cells in groups.items():
         bucket = None
         for entry, cell in cells:
             for box in _split(cell, capacity // entry.itemsize):
@@ -89,8 +80,6 @@ def lay_out(held: Sequence[Held], wants: Sequence[Sequence[Part]], bucket_bytes:
                     bucket = Bucket(layout.nbytes, 0, [])
                     layout.buckets.append(bucket)
                     layout.audiences.append(audience)
-                    if not fixed:
-                        layout.changing += 1
                 bucket.pieces.append(Piece(entry.name, box, entry.dtype, bucket.nbytes))
                 bucket.nbytes += nbytes
                 layout.nbytes += nbytes

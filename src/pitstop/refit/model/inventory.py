@@ -25,7 +25,6 @@ class Inventory:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of whole tensors, held here or not
     aliases: dict[str, str] = field(default_factory=dict)  # a tied tensor's later names -> its first
     buffers: set[str] = field(default_factory=set)  # a module's tensors that are not parameters
-    fixed: set[str] = field(default_factory=set)  # those that never change, and so need to travel only once
 
 
 @runtime_checkable
@@ -48,15 +47,9 @@ class StateDictView:
     It looks at the weights afresh on every call, because offloading and FSDP both move parameters.
     """
 
-    def __init__(
-        self,
-        weights: Weights,
-        readable: Callable[[torch.Tensor], torch.Tensor] | None = None,
-        fixed: Collection[str] = (),
-    ) -> None:
-        """`readable` gives the memory to use for a local tensor, which may be a copy kept elsewhere.
-        `fixed` has the model's own names of the tensors that never change."""
-        self._readable, self._fixed = readable, fixed
+    def __init__(self, weights: Weights, readable: Callable[[torch.Tensor], torch.Tensor] | None = None) -> None:
+        """`readable` gives the memory to use for a local tensor, which may be a copy kept elsewhere."""
+        self._readable = readable
         if not isinstance(weights, nn.Module | Mapping | Sharded):
             raise RefitError(f"expected a module or a mapping from names to tensors, got {type(weights).__name__}")
         self._weights = unwrapped(weights)
@@ -92,8 +85,6 @@ class StateDictView:
                     found.shards.append(shard)
                 if isinstance(self._weights, nn.Module) and not isinstance(tensor, nn.Parameter):
                     found.buffers.add(name)
-                if key in self._fixed:
-                    found.fixed.add(name)
         return found
 
     def unreached(self, inventory: Inventory) -> list[str]:

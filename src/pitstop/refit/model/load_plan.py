@@ -1,6 +1,6 @@
 """A load plan says where each published box goes in a receiver's memory."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, Self
 
@@ -20,7 +20,6 @@ class Catalog:
     shapes: Mapping[str, tuple[int, ...]]
     dtypes: Mapping[str, torch.dtype]
     aliases: Mapping[str, str]
-    fixed: frozenset[str] = frozenset()  # those that are the same in every version
 
     @classmethod
     def of(cls, offers: Sequence[Offer]) -> Self:
@@ -32,7 +31,6 @@ class Catalog:
             shapes={name: shape for name, (shape, _) in tensors.items()},
             dtypes={name: dtype_named(dtype) for name, (_, dtype) in tensors.items()},
             aliases={alias: name for offer in offers for alias, name in offer.aliases.items()},
-            fixed=frozenset(tensors) - {entry.name for offer in offers for entry in offer.held if not entry.fixed},
         )
 
 
@@ -49,13 +47,6 @@ class LoadPlan:
     def needs(self, catalog: Catalog) -> list[Part]:
         whole = [Part(name, Box.whole(catalog.shapes[name])) for name in self.native]
         return [Part(shard.name, shard.box) for shard in self.copies] + whole
-
-    def skippable(self, fixed: Set[str]) -> frozenset[str]:
-        """Returns the `fixed` tensors that later commits can leave out.
-
-        The loader gets all its tensors or none, because it may need one to finish another.
-        """
-        return frozenset(fixed if fixed >= set(self.native) else fixed - set(self.native))
 
     def unused(self, catalog: Catalog) -> list[str]:
         used = {shard.name for shard in self.copies}.union(self.native)

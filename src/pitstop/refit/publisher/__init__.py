@@ -178,5 +178,5 @@ def _gather_addresses(
 def _has_room(nbytes: int, source: PublishedModel | QuantisedModel, transport: transports.Transport) -> bool:
     """Says whether a snapshot fits beside the gradients and two Adam moments, which a trainer allocates later."""
     home = torch.device("cpu") if transport.in_host_memory else source.device
-    to_come = 3 * source.changing_bytes if home == source.device else 0
+    to_come = 3 * source.nbytes if home == source.device else 0
     return memory.fits(nbytes + to_come, home)

@@ -88,8 +88,8 @@ class DeltaCache:
 
 
 def _saves_time(base: Snapshot, snapshot: Snapshot, link_rate: float) -> bool:
-    """Estimates whether patches beat whole buckets, by encoding an even sample of the bytes that can change."""
-    samples, device = snapshot.layout.changing_bytes // _SAMPLE_BYTES, snapshot.region.data.device
+    """Estimates whether patches beat whole buckets, by encoding an even sample of the snapshot."""
+    samples, device = snapshot.layout.nbytes // _SAMPLE_BYTES, snapshot.region.data.device
     step = max(round(1 / _SAMPLED), samples * _SAMPLE_BYTES // delta.stretch_bytes(device)) | 1  # odd, to cross rows
     old, new = (each.region.data[: samples * _SAMPLE_BYTES].view(torch.int64) for each in (base, snapshot))
     old, new = (words.view(samples, _SAMPLE_BYTES // 8)[1::step].flatten().view(torch.uint8) for words in (old, new))

@@ -25,7 +25,7 @@ class QuantisedModel:
 
     def __init__(self, model: PublishedModel, group: "dist.ProcessGroup | None") -> None:
         self._model, self._group = model, group
-        self.device, self.changing_bytes = model.device, model.changing_bytes
+        self.device, self.nbytes = model.device, model.nbytes
         chosen = [entry for entry in model.held if _needs_quantising(entry)]
         self._dtype = half_precision(dtype_named(entry.dtype) for entry in chosen)
         own = {entry.name: entry.shape for entry in chosen}

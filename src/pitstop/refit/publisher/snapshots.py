@@ -1,5 +1,6 @@
 """Keeps one rank's snapshots: copies of a version, laid out in buckets, in memory that a transport can reach."""
 
+import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
@@ -26,37 +27,33 @@ class Snapshot:
     digests: list[int] = field(default_factory=list)
     _source: Shards | None = None
     _copies: list[Prepared] = field(default_factory=list)
-    _digester: Callable[[], list[int]] = list
-    _count: int = 0  # of the buckets that `_copies` and `_digester` cover
 
     @property
     def shards(self) -> list[Shard]:
         return [shard for pieces in self.pieces for shard in pieces]
 
     def write(self, source: Shards, source_device: torch.device, copier: Copier) -> None:
-        """Copies and digests the source. After the first time, it writes only the buckets that can change."""
-        device, count = self.region.data.device, self.layout.changing if self.digests else len(self.contents)
-        if source is not self._source or count != self._count:
-            self._prepare(source, count, copier)
+        """Copies and digests the source."""
+        if source is not self._source:
+            self._prepare(source, copier)
         self.stamp = restamp(self.region.data)
-        if device.type == "cpu":
-            written = threads.spread(self._write_bucket, range(count), source_device)
+        if self.region.data.is_cpu:
+            self.digests = threads.spread(self._write_bucket, range(len(self.contents)), source_device)
         else:
             self._copies[0].run()
-            written = self._digester()
-        self.digests = written + self.digests[count:]
+            self.digests = self._digester()
 
     def forget_source(self) -> None:
         """Drops the prepared copies, which would keep alive a source that owns its memory."""
         self._source, self._copies = None, []
 
-    def _prepare(self, source: Shards, count: int, copier: Copier) -> None:
-        device, parts = self.region.data.device, self.pieces[:count]
-        if device.type != "cpu":
-            parts = [[shard for pieces in parts for shard in pieces]]
-            if count != self._count:
-                self._digester = digester(self.contents[:count], method_for(device))
-        self._copies, self._source, self._count = [copier(part, source) for part in parts], source, count
+    def _prepare(self, source: Shards, copier: Copier) -> None:
+        parts = self.pieces if self.region.data.is_cpu else [self.shards]
+        self._copies, self._source = [copier(part, source) for part in parts], source
+
+    @functools.cached_property
+    def _digester(self) -> Callable[[], list[int]]:
+        return digester(self.contents, method_for(self.region.data.device))
 
     def _write_bucket(self, index: int) -> int:
         """Copies a bucket, and hashes it while it is still in the cache."""

@@ -40,7 +40,7 @@ class PublishedModel:
             raise RefitError("the model has no tensors to publish")
         self.held, self.aliases = self._describe(inventory), inventory.aliases
         self.device = next((shard.data.device for shard in inventory.shards if shard.data.is_cuda), torch.device("cpu"))
-        self.changing_bytes = sum(shard.data.nbytes for shard in inventory.shards if shard.name not in inventory.fixed)
+        self.nbytes = sum(shard.data.nbytes for shard in inventory.shards)  # as the model holds them
         self._seen: list[list[object]] | None = None
         self._shards: Shards = {}
         self._edits: dict[tuple[str, Box], tuple[weakref.ref, int]] = {}
@@ -94,8 +94,7 @@ class PublishedModel:
             quantised = name.endswith(SCALE_SUFFIX) or name + SCALE_SUFFIX in inventory.shapes
             cast = self._dtype if data.is_floating_point() and name not in inventory.buffers and not quantised else None
             dtype = cast or data.dtype
-            fixed = name in inventory.fixed
-            held.append(Held(name, box, inventory.shapes[name], dtype_name(dtype), dtype.itemsize, fixed))
+            held.append(Held(name, box, inventory.shapes[name], dtype_name(dtype), dtype.itemsize))
         empty = [(name, shape) for name, shape in inventory.shapes.items() if 0 in shape]
         return held + [Held(name, Box.whole(shape), shape, "float32", 4) for name, shape in empty]
 

@@ -83,11 +83,7 @@ class Receiver:
         # A relay is read while its engine generates.
         self._relay = Relay(host, publisher.token) if offer.relay and not reader.exclusive else None
         maps = isinstance(reader, MappingReader) and offer.delta == "off"  # a patch needs a copy to be applied to
-        buffer = (
-            None
-            if maps
-            else StagingBuffer(self._client, self._transport, self._relay, offer, catalog.fixed, self.device)
-        )
+        buffer = None if maps else StagingBuffer(self._client, self._transport, self._relay, offer, self.device)
         self._readback = Readback(self._target)
         self._staged_refit = StagedRefit(self._client, self._target, self._readback, buffer)
         windows = [offer.bucket_bytes for offer in offers]
@@ -95,7 +91,6 @@ class Receiver:
             self._client, self._target, self._readback, RecvBuffer(self._transport, self.device), windows
         )
         self._active: StagedRefit | StreamedRefit = self._staged_refit
-        self._skipped = self._target.settled  # what the staged report does not count
         self._closed = False
         self._expected: int | None = None  # the version that was last staged
         self.staged: Report | None = None
@@ -114,10 +109,8 @@ class Receiver:
         if self._closed:
             raise RefitError("the receiver is closed")
         began, deadline, self.staged = time.perf_counter(), Deadline(self._client.timeout_s), None
-        if self.version is None:  # the last write may have stopped anywhere
-            self.distrust_model()
-        self._skipped, self._expected = self._target.settled, None
-        self._staged_refit.note_digests()  # of a commit that nobody verified, for the tensors that are not sent again
+        self._expected = None
+        self._staged_refit.note_digests()  # of a commit that nobody verified, so that they are forgotten too
         self._readback.begin()
         self._target.expect_a_version()
         with self._reset_on_failure():
@@ -144,7 +137,7 @@ class Receiver:
         with self._reset_on_failure():
             self._target.track_changes()
             self._active.check()
-        return staged if self._skipped == self._target.settled else replace(staged, bytes=self._active.traffic[0])
+        return staged
 
     def write(self, staged: Report) -> Report:
         """Does the second half of `commit`. Ranks that must all pass `check` before any writes call the two apart."""
@@ -154,7 +147,6 @@ class Receiver:
                 self._active.write()
             except Exception as error:
                 raise TornError(f"version {staged.version} was only partly written: {error}") from error
-        self._target.settle()
         self._client.release()
         self.version = staged.version
         return replace(staged, commit_s=time.perf_counter() - began)
@@ -173,10 +165,6 @@ class Receiver:
             raise TornError(
                 f"after the commit, the live weights differ from version {self._expected} in {listing(wrong)}"
             )
-
-    def distrust_model(self) -> None:
-        """Makes the next commit also write the tensors that never change. Another thread may be staging meanwhile."""
-        self._target.unsettle()
 
     def close(self) -> None:
         if self._relay and not self._closed:

@@ -38,9 +38,8 @@ class Readback:
         self._uncovered: list[str] = []
 
     def begin(self) -> None:
-        """Forgets the last version, except for the tensors that never change and will not be sent again."""
-        settled = self._target.settled
-        self.expected = {each: value for each, value in self.expected.items() if each.name in settled}
+        """Forgets the last version."""
+        self.expected = {}
 
     def digester(self, sources: Iterable[Shard]) -> Callable[[], Digests]:
         """Returns a function that gives the digests which the model must have once it holds these sources."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from pitstop.refit.errors import RefitError, RefusedError
-from pitstop.refit.layout.buckets import HEADER_BYTES, Bucket, stamp_in
+from pitstop.refit.layout.buckets import HEADER_BYTES, stamp_in
 from pitstop.refit.layout.shards import Shards, by_name, unpack
 from pitstop.refit.net import messages
 from pitstop.refit.net.channel import Deadline
@@ -27,17 +27,14 @@ class _Replay:
     digests: Callable[[], Digests]  # gives the digests that the model must have afterwards
     copies: Copies
     addresses: list[int] | None  # the target's, which is a new list whenever its load plan is made again
-    settled: frozenset[str]  # the tensors that it leaves out
     dtypes: list[torch.dtype]  # the target's
 
 
 @dataclass
 class _Mapped:
-    """Holds this receiver's part of a publisher rank's snapshot, less the buckets that it no longer needs."""
+    """Holds this receiver's part of a publisher rank's snapshot."""
 
     header: torch.Tensor
-    indices: list[int]  # among the sender's buckets
-    buckets: list[Bucket]
     contents: list[torch.Tensor]
     digests: Callable[[], list[int]]
 
@@ -66,8 +63,7 @@ class StagedRefit:
         """Returns the bytes that the version takes, and how many of them come from relays."""
         if self._buffer:
             return self._buffer.bytes, self._buffer.relayed
-        settled = self._target.settled
-        return sum(b.nbytes for sender in self._client.senders for b in sender.buckets if not b.only_of(settled)), 0
+        return sum(bucket.nbytes for sender in self._client.senders for bucket in sender.buckets), 0
 
     def begin(self, views: Sequence[messages.SnapshotView], deadline: Deadline, defer: bool) -> bool:
         """Fetches the leased version, or with `defer` leaves the whole buckets to `check`. Says if there was room."""
@@ -92,7 +88,7 @@ class StagedRefit:
     def check(self) -> None:
         """Fetches whatever is still missing, and raises if a mapped snapshot has been overwritten."""
         replay = self._replay
-        if replay is None or replay.settled != self._target.settled or replay.dtypes is not self._target.dtypes:
+        if replay is None or replay.dtypes is not self._target.dtypes:
             replay = self._fetch(Deadline(self._client.timeout_s))
             if not self._buffer:  # the commit ends the lease
                 self.note_digests()
@@ -106,7 +102,7 @@ class StagedRefit:
         if not self._intact():
             raise RefitError("the lease ran out and the snapshot was overwritten; stage again")
         if replay.addresses is not self._target.addresses:
-            replay.copies, replay.addresses = self._target.copies_from(replay.sources, replay.settled)
+            replay.copies, replay.addresses = self._target.copies_from(replay.sources)
 
     def write(self) -> None:
         assert self._replay
@@ -125,26 +121,22 @@ class StagedRefit:
         return all(stamp_in(region) == view.stamp for region, view in zip(self._stamps, self._views, strict=False))
 
     def _fetch(self, deadline: Deadline) -> _Replay:
-        senders, settled, dtypes = self._client.senders, self._target.settled, self._target.dtypes
+        senders, dtypes = self._client.senders, self._target.dtypes
         layouts = [(sender.channel, sender.layout) for sender in senders]
         if self._buffer:
             fetched = self._copied = self._copied or self._buffer.finish(deadline)
-            buckets = [sender.buckets for sender in senders]
             place = tuple(contents[0].data_ptr() for contents in fetched if contents)
-            self._forget_unless((layouts, place, settled, dtypes))
+            self._forget_unless((layouts, place, dtypes))
         else:
             live = frozenset(region for view in self._views for region in view.live_regions)
-            self._forget_unless((layouts, live, settled, dtypes))
-            mapped = [self._map(sender, view, live, settled) for sender, view in zip(senders, self._views, strict=True)]
+            self._forget_unless((layouts, live, dtypes))
+            mapped = [self._map(sender, view, live) for sender, view in zip(senders, self._views, strict=True)]
             self._stamps, fetched = [each.header for each in mapped], [each.contents for each in mapped]
-            buckets = [each.buckets for each in mapped]
             place = tuple(header.data_ptr() for header in self._stamps)
         if place not in self._replays:
-            shards = [shard for shards in map(unpack, buckets, fetched) for shard in shards]
-            sources, digests = by_name(shards), self._readback.digester(s for s in shards if s.name not in settled)
-            self._replays[place] = _Replay(
-                sources, digests, *self._target.copies_from(sources, settled), settled, dtypes
-            )
+            shards = [shard for shards in map(unpack, (each.buckets for each in senders), fetched) for shard in shards]
+            sources, digests = by_name(shards), self._readback.digester(shards)
+            self._replays[place] = _Replay(sources, digests, *self._target.copies_from(sources), dtypes)
         self._replay = self._undigested = self._replays[place]
         return self._replay
 
@@ -152,17 +144,13 @@ class StagedRefit:
         if self._valid_for != valid_for:
             self._valid_for, self._replays, self._mapped = valid_for, {}, {}
 
-    def _map(
-        self, sender: Sender, view: messages.SnapshotView, live: frozenset[bytes], settled: frozenset[str]
-    ) -> _Mapped:
+    def _map(self, sender: Sender, view: messages.SnapshotView, live: frozenset[bytes]) -> _Mapped:
         if view.region not in self._mapped:
             reader = self._client.reader
             assert isinstance(reader, MappingReader)
-            indices = [index for index, bucket in enumerate(sender.buckets) if not bucket.only_of(settled)]
-            buckets = [sender.buckets[index] for index in indices]
-            spans = [(0, HEADER_BYTES), *((bucket.offset, bucket.nbytes) for bucket in buckets)]
+            spans = [(0, HEADER_BYTES), *((bucket.offset, bucket.nbytes) for bucket in sender.buckets)]
             header, *contents = reader.map(self._client.address.peer(sender.rank), view.region, spans, live)
-            self._mapped[view.region] = _Mapped(header, indices, buckets, contents, digester(contents, view.method))
+            self._mapped[view.region] = _Mapped(header, contents, digester(contents, view.method))
         mapped = self._mapped[view.region]
-        self._client.verify(sender, mapped.buckets, [view.digests[index] for index in mapped.indices], mapped.digests())
+        self._client.verify(sender, sender.buckets, view.digests, mapped.digests())
         return mapped

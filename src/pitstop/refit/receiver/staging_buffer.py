@@ -2,11 +2,11 @@
 
 Buckets are known by their digests, not by a version number. One that has the digest which a patch starts from is
 patched, and must then have the new digest. Any other is fetched whole. So the buffer always holds absolute, verified
-values, and a commit from it can be repeated. Buckets of tensors that never change stay as they are.
+values, and a commit from it can be repeated.
 """
 
 import logging
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -38,7 +38,6 @@ class _Slot:
     sender: Sender
     bucket: Bucket
     offset: int
-    fixed: bool
     digest: int | None = None  # of the bytes that it holds, once they are verified
 
 
@@ -51,11 +50,9 @@ class StagingBuffer:
         transport: Transport,
         relay: Relay | None,
         offer: messages.Offer,
-        fixed: Set[str],
         destination: torch.device,
     ) -> None:
-        self._client, self._relay, self._delta, self._fixed = client, relay, offer.delta, fixed
-        self._changing_bytes = 0
+        self._client, self._relay, self._delta = client, relay, offer.delta
         self._data, self._patch_buffer = RecvBuffer(transport, destination), RecvBuffer(transport, _HOST)
         self._offer, self._reads_into_host = offer, reads_into_host(type(transport))
         self._slots: dict[Sender, list[_Slot]] = {}
@@ -99,15 +96,11 @@ class StagingBuffer:
             for slot, wanted in zip(slots, view.digests, strict=True):
                 span = Span(slot.bucket.offset, slot.offset, slot.bucket.nbytes)
                 self._wanted[slot] = DownloadItem(sender, view.region, span, wanted, view.method, slot.bucket)
-        changing = [slot for slot in self._wanted if not slot.fixed]
-        if self._takes_deltas() and any(slot.digest is not None for slot in changing):
-            self._patch(changing, deadline)
+        if self._takes_deltas() and any(slot.digest is not None for slot in self._wanted):
+            self._patch(deadline)
         else:
-            for slot in changing:
+            for slot in self._wanted:
                 slot.digest = None
-        for slot, item in self._wanted.items():
-            if self._relay and slot.fixed and slot.digest == item.digest:
-                self._relay.offer(item.digest, self._data, slot.offset)
 
     def finish(self, deadline: Deadline) -> list[list[torch.Tensor]]:
         """Fetches the rest whole, and gives up the lease. Returns each sender's buckets."""
@@ -115,7 +108,7 @@ class StagingBuffer:
         traffic = self._download(list(stale.values()), self._data, deadline)
         for slot, item in stale.items():
             slot.digest = item.digest
-        if 2 * traffic.bytes > self._changing_bytes:
+        if 2 * traffic.bytes > self._data.nbytes:
             self._link_rate = traffic.rate
         self._report_copied({slot: item for slot, item in self._wanted.items() if slot not in stale})
         return [[self._content(slot) for slot in slots] for slots in self._slots.values()]
@@ -138,15 +131,14 @@ class StagingBuffer:
         self._slots, nbytes = {sender: [] for sender in self._client.senders}, 0
         for sender, slots in self._slots.items():
             for bucket in sender.buckets:
-                slots.append(_Slot(sender, bucket, nbytes, bucket.only_of(self._fixed)))
+                slots.append(_Slot(sender, bucket, nbytes))
                 nbytes += bucket.nbytes
-        self._changing_bytes = sum(s.bucket.nbytes for slots in self._slots.values() for s in slots if not s.fixed)
         self._data.reserve(nbytes, device)
 
     def _takes_deltas(self) -> bool:
         if self._delta != "auto" or self._link_rate is None:
             return self._delta == "on"
-        return self._link_rate < min(_FAST_LINK, self._changing_bytes / _SHORT_S)
+        return self._link_rate < min(_FAST_LINK, self._data.nbytes / _SHORT_S)
 
     def _stale(self) -> dict[_Slot, DownloadItem]:
         return {slot: item for slot, item in self._wanted.items() if slot.digest != item.digest}
@@ -154,7 +146,7 @@ class StagingBuffer:
     def _content(self, slot: _Slot) -> torch.Tensor:
         return self._data.region.data.narrow(0, slot.offset, slot.bucket.nbytes)
 
-    def _patch(self, changing: Sequence[_Slot], deadline: Deadline) -> None:
+    def _patch(self, deadline: Deadline) -> None:
         request = messages.GetPatches(self._link_rate if self._delta == "auto" else None)
         replies = self._client.call(dict.fromkeys(self._slots, request), messages.Patches, deadline)
         patches: dict[_Slot, tuple[DownloadItem, int]] = {}
@@ -184,7 +176,7 @@ class StagingBuffer:
             patches, traffic = {}, Traffic()
         if traffic.bytes and self._link_rate:  # so small a transfer can show only that the link has become faster
             self._link_rate = max(self._link_rate, traffic.rate)
-        held = [slot for slot in changing if slot in patches or slot.digest == self._wanted[slot].digest]
+        held = [slot for slot in self._wanted if slot in patches or slot.digest == self._wanted[slot].digest]
         threads.spread(lambda slot: self._resolve(slot, patches.get(slot)), held, self._data.destination)
 
     def _resolve(self, slot: _Slot, patch: tuple[DownloadItem, int] | None) -> None:

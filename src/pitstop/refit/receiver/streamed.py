@@ -3,6 +3,7 @@
 It is for when there is no room to stage a version.
 """
 
+import functools
 import itertools
 import operator
 from collections import defaultdict
@@ -56,21 +57,15 @@ class StreamedRefit:
         self._client, self._target, self._recv_buffer, self._bucket_bytes = client, target, recv_buffer, bucket_bytes
         self._arrivals: dict[tuple[int, int], _Arrival] = {}
         self._live: dict[int, list[bytes]] = {}  # each rank's windows
-        self._schedules_without: dict[frozenset[str], dict[str | None, Schedule]] = {}
 
-    @property
+    @functools.cached_property
     def _schedules(self) -> dict[str | None, Schedule]:
-        if (settled := self._target.settled) not in self._schedules_without:
-            self._schedules_without[settled] = self._lay_out(settled)
-        return self._schedules_without[settled]
-
-    def _lay_out(self, settled: frozenset[str]) -> dict[str | None, Schedule]:
         """Schedules the buckets of each tensor that the engine's loader takes whole and, under None, all the others."""
         catalog, native = self._target.catalog, set(self._target.load_plan.native)
         schedules: dict[str | None, Schedule] = defaultdict(list)
         for sender in self._client.senders:
             groups: dict[str | None, list[Held]] = defaultdict(list)
-            for part in (part for part in sender.parts if part.name not in settled):
+            for part in sender.parts:
                 dtype = catalog.dtypes[part.name]
                 entry = Held(part.name, part.box, catalog.shapes[part.name], dtype_name(dtype), dtype.itemsize)
                 groups[part.name if part.name in native else None].append(entry)

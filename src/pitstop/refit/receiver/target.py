@@ -1,4 +1,4 @@
-"""Writes a publisher's tensors into a receiver's model, and notices when something else has changed that model."""
+"""Writes a publisher's tensors into a receiver's model, and notices when that model's tensors are replaced."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -7,12 +7,9 @@ import torch
 
 from pitstop.refit.errors import RefitError, listing
 from pitstop.refit.layout.boxes import Box
-from pitstop.refit.layout.buckets import aligned
 from pitstop.refit.layout.shards import Shard, Shards, by_name
 from pitstop.refit.model.load_plan import Catalog, Destination
 from pitstop.refit.ops.copies import Copies
-
-_ELEMENTS = 64  # compared in each view: few, because generation is paused meanwhile
 
 
 class Target:
@@ -26,12 +23,10 @@ class Target:
         self.dtypes = [view.data.dtype for view in self.load_plan.copies]  # a new list only once they differ
         devices = (shard.data.device for shard in self.load_plan.copies if shard.data.is_cuda)
         self.device = next(devices, torch.device("cpu"))
-        self.settled: frozenset[str] = frozenset()  # tensors that never change and are in place, which `write` skips
-        self._detector: OverwriteDetector | None = None
         self.unloaded: list[str] = []  # the staged version's tensors that the engine's loader has yet to be given
 
     def expect_a_version(self) -> None:
-        self.unloaded = [name for name in self.load_plan.native if name not in self.settled]
+        self.unloaded = list(self.load_plan.native)
 
     def orphans(self) -> list[str]:
         """Returns the names of the tensors that are copied into memory which the model no longer computes with."""
@@ -39,23 +34,9 @@ class Target:
         views = (view for views in self.views.values() for view in views if view.box.numel)
         return [view.name for view in views if view.data.untyped_storage().data_ptr() not in live]
 
-    def unsettle(self) -> None:
-        """Makes the next write include the tensors that never change."""
-        self.settled, self._detector = frozenset(), None
-
-    def settle(self) -> None:
-        """Notes that a write has succeeded, so that later ones can skip the tensors that never change."""
-        if self.catalog.fixed and not self._detector:
-            settled = self.load_plan.skippable(self.catalog.fixed)
-            self._detector = OverwriteDetector(
-                (view.data for view in self.load_plan.copies if view.name in settled), self.device
-            )
-            self.settled = settled
-
     def track_changes(self) -> None:
-        """Catches up with what others have done to the model: it may have been overwritten, or its tensors replaced."""
+        """Makes the load plan again if something has replaced the model's tensors."""
         if self._destination.addresses() != self.addresses:
-            self.unsettle()
             load_plan = self._destination.plan_load(self.catalog)
             if load_plan.needs(self.catalog) != self.load_plan.needs(self.catalog):
                 raise RefitError("the model's tensors have changed shape since the attach; attach again")
@@ -66,16 +47,14 @@ class Target:
             )
             if (dtypes := [view.data.dtype for view in load_plan.copies]) != self.dtypes:
                 self.dtypes = dtypes
-        elif self._detector and self._detector.saw_a_change():
-            self.unsettle()
 
-    def copies_from(self, sources: Shards, settled: frozenset[str]) -> tuple[Copies, list[int] | None]:
+    def copies_from(self, sources: Shards) -> tuple[Copies, list[int] | None]:
         """Returns the copies into the model, and the `addresses` that they are valid for.
 
         Those are None if the tensors are elsewhere just now, as when an engine has released its memory.
         """
         in_place = self._destination.addresses() == self.addresses
-        copies = Copies((view for view in self.load_plan.copies if view.name not in settled), sources)
+        copies = Copies(self.load_plan.copies, sources)
         return copies, self.addresses if in_place and self._destination.addresses() == self.addresses else None
 
     def views_for(self, sources: Iterable[Shard]) -> list[Shard]:
@@ -87,7 +66,7 @@ class Target:
             for view, value in self.load_plan.fills:
                 view.fill_(value)
         copy()
-        if not self.settled.issuperset(self.load_plan.native):
+        if self.load_plan.native:
             self._load(assemble)
 
     def _load(self, assemble: Callable[[Shard], None]) -> None:
@@ -109,28 +88,3 @@ class Target:
             whole = torch.empty(self.catalog.shapes[name], dtype=self.catalog.dtypes[name], device=self.device)
             assemble(Shard(name, Box.whole(whole.shape), whole))
             yield name, whole
-
-
-class OverwriteDetector:
-    """Notices when something other than a refit has overwritten a model in place, which moves no tensor.
-
-    It remembers how each view begins. That shows a reload, or memory that was freed and taken again at the same
-    address, but not an edit to a few weights.
-    """
-
-    def __init__(self, views: Iterable[torch.Tensor], device: torch.device) -> None:
-        beginnings = [view[(0,) * (view.ndim - 1)][:_ELEMENTS] if view.ndim else view for view in views if view.numel()]
-        sizes = [aligned(beginning.nbytes) for beginning in beginnings]
-        self._now = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
-        samples, sources = [], {}
-        for index, (beginning, room) in enumerate(zip(beginnings, self._now.split(sizes), strict=True)):
-            source = Shard(str(index), Box.whole(beginning.shape), beginning)
-            samples.append(source._replace(data=room[: beginning.nbytes].view(beginning.dtype).view(beginning.shape)))
-            sources[source.name] = [source]
-        self._sample = Copies(samples, sources)
-        self._sample.run()
-        self._then = self._now.clone()
-
-    def saw_a_change(self) -> bool:
-        self._sample.run()
-        return not torch.equal(self._now, self._then)

@@ -76,12 +76,6 @@ class RefitWorker:
         """Says that the engine has given up its weights' memory. It must not generate until a commit succeeds."""
         with self._reading:
             self.torn = True
-        self.distrust_model()
-
-    def distrust_model(self) -> None:
-        """Says that the engine has changed its weights itself, so that the next commit must write them all."""
-        if self._receiver:
-            self._receiver.distrust_model()
 
     def commit(self, version: int, repacks: bool = False) -> None:
         """Writes `version` on every rank, or on none if any has not staged it.
@@ -140,7 +134,6 @@ class RefitWorker:
         receiver.write(staged)
         if repacks:
             receiver.verify()
-            receiver.distrust_model()
         if self._derived:
             self._derived.refresh()
 
