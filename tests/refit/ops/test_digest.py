@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pitstop.refit.ops.digest import digests
+from pitstop.refit.ops.digest import digester, digests, tensor_digester
 from pitstop.refit.ops.gpu import kernels_for
 
 
@@ -43,8 +43,17 @@ def test_damage_changes_the_digest_of_its_bucket_alone(method, damage):
     assert before[0] == after[0] and before[1] != after[1]
 
 
+def test_the_digests_of_a_buckets_parts_add_up_to_its_own():
+    bucket = torch.randint(256, (1 << 20,), dtype=torch.uint8)
+    bucket[42:48] = 0  # padding
+    parts, origins = [bucket[:42], bucket[48:4096], bucket[4096:]], [0, 48, 4096]
+    found = tensor_digester(parts, [torch.uint8] * 3, ["mix"] * 3, origins)()
+    assert [sum(found) % 2**64] == digests([bucket], "mix")
+
+
 @pytest.mark.gpu
 def test_the_kernel_gives_the_references_digests():
     buckets = [torch.randint(256, (nbytes,), dtype=torch.uint8) for nbytes in (16, 16400, 9 << 20 | 48)]
     assert kernels_for(torch.device("cuda", 0))
-    assert digests(buckets, "mix") == digests([bucket.cuda() for bucket in buckets], "mix")
+    on_gpu, origins = [bucket.cuda() for bucket in buckets], [0, 32, 5 << 30]
+    assert digester(buckets, "mix", origins)() == digester(on_gpu, "mix", origins)()

@@ -1,5 +1,6 @@
 """After a commit, `verify` finds every way in which the model can differ from the version."""
 
+import functools
 from contextlib import contextmanager
 
 import pytest
@@ -7,8 +8,11 @@ import torch
 
 from pitstop.refit import Publisher, Receiver, RefitError, TornError
 from pitstop.refit.ops.copies import Copies
+from pitstop.refit.publisher import snapshots, store
+from pitstop.refit.receiver import readback
 from pitstop.refit.receiver.target import Target
 from tests.refit.model.test_trace import Engine, checkpoint
+from tests.refit.test_refit import refit, weights
 from tests.support.tensors import scramble
 
 MODES = ["staged", "streamed"]
@@ -141,3 +145,23 @@ def test_there_is_nothing_to_verify_before_a_version_is_staged():
         pytest.raises(RefitError, match="nothing to verify"),
     ):
         receiver.verify()
+
+
+@pytest.mark.parametrize(("dtype", "passes"), [(torch.float32, 0), (torch.bfloat16, 1)])
+def test_a_mapped_snapshot_is_read_once_unless_it_is_cast_and_damage_is_found_either_way(dtype, passes, monkeypatch):
+    device, transport = ("cuda", "cuda_ipc") if torch.cuda.is_available() else ("cpu", "shm")
+    for module in (readback, store):  # as on a GPU
+        monkeypatch.setattr(module, "method_for", lambda _: "mix")
+    monkeypatch.setattr(snapshots, "digest", functools.partial(snapshots.digest, method="mix"))
+    source = weights(device, big=(300, 1000), odd=(7,), small=(12,))
+    target = {name: torch.zeros_like(tensor, dtype=dtype) for name, tensor in source.items()}
+    with Publisher(source, transport, bucket_mb=0.5) as publisher, Receiver(target, publisher.address) as receiver:
+        verify, calls = receiver._client.verify, []
+        monkeypatch.setattr(receiver._client, "verify", lambda *arguments: calls.append(verify(*arguments)))
+        refit(publisher, receiver)
+        receiver.verify()
+        assert len(calls) == passes
+        publisher.publish()
+        publisher._store._newest.shards[-1].data.view(torch.int32)[3] ^= 1
+        with pytest.raises(RefitError, match=r"wrong digest: .* small"):
+            receiver.stage()

@@ -38,33 +38,45 @@ def digests(buckets: Sequence[torch.Tensor], method: Method) -> list[int]:
     return digester(buckets, method)()
 
 
-def digester(buckets: Sequence[torch.Tensor], method: Method) -> Callable[[], list[int]]:
-    """Returns a function that digests these buckets, which are on one device, all at once."""
+def digester(buckets: Sequence[torch.Tensor], method: Method, origins: Sequence[int] = ()) -> Callable[[], list[int]]:
+    """Returns a function that digests these buckets, which are on one device, all at once.
+
+    With `origins`, `mix` digests each as if it began that many bytes into a larger one. The digests of a bucket's
+    parts then add up to the bucket's.
+    """
     if not buckets or method == "xxh3":
         return lambda: spread(digest, buckets, buckets[0].device) if buckets else []
+    origins = origins or [0] * len(buckets)
     if buckets[0].is_pinned():
-        return lambda: [_digest_of_a_copy(bucket, bucket.dtype, method) for bucket in buckets]
+        pairs = list(zip(buckets, origins, strict=True))
+        return lambda: [_digest_of_a_copy(bucket, bucket.dtype, method, origin) for bucket, origin in pairs]
     kernels = kernels_for(buckets[0].device)
-    sums = kernels.MixedSums(buckets, _KEYS) if kernels else lambda: map(_mixed_sum, buckets)
+    sums = kernels.MixedSums(buckets, origins, _KEYS) if kernels else lambda: map(_mixed_sum, buckets, origins)
     return lambda: [total % 2**64 for total in sums()]
 
 
 def tensor_digester(
-    tensors: Sequence[torch.Tensor], dtypes: Sequence[torch.dtype], methods: Sequence[Method]
+    tensors: Sequence[torch.Tensor],
+    dtypes: Sequence[torch.dtype],
+    methods: Sequence[Method],
+    origins: Sequence[int] = (),
 ) -> Callable[[], list[int]]:
     """Returns a function that digests each tensor as if it were dense and of that dtype.
 
     It goes by addresses, so the tensors must stay where they are for as long as it is used.
     """
+    origins = origins or [0] * len(tensors)
     groups: dict[tuple[Method, torch.device] | None, list[int]] = defaultdict(list)
     for index, (tensor, dtype, method) in enumerate(zip(tensors, dtypes, methods, strict=True)):
         groups[(method, tensor.device) if _digestible(tensor, dtype, method) else None].append(index)
 
     def through_copies(indices: list[int]) -> list[int]:
-        return [_digest_of_a_copy(tensors[index], dtypes[index], methods[index]) for index in indices]
+        return [_digest_of_a_copy(tensors[index], dtypes[index], methods[index], origins[index]) for index in indices]
 
     calls = [
-        _in_place([tensors[index] for index in indices], key[0]) if key else functools.partial(through_copies, indices)
+        _in_place([tensors[index] for index in indices], key[0], [origins[index] for index in indices])
+        if key
+        else functools.partial(through_copies, indices)
         for key, indices in groups.items()
     ]
 
@@ -83,9 +95,9 @@ def _digestible(tensor: torch.Tensor, dtype: torch.dtype, method: Method) -> boo
     return suits and tensor.dtype == dtype and tensor.is_contiguous()
 
 
-def _in_place(tensors: Sequence[torch.Tensor], method: Method) -> Callable[[], list[int]]:
+def _in_place(tensors: Sequence[torch.Tensor], method: Method, origins: Sequence[int]) -> Callable[[], list[int]]:
     if method == "mix":
-        return digester([_flat(tensor) for tensor in tensors], method)
+        return digester([_flat(tensor) for tensor in tensors], method, origins)
     size = -(-len(tensors) // (4 * THREADS))  # a thread's turn for each tensor would cost more than a small one's hash
     shares = [list(map(bytes_of, tensors[start : start + size])) for start in range(0, len(tensors), size)]
 
@@ -95,7 +107,7 @@ def _in_place(tensors: Sequence[torch.Tensor], method: Method) -> Callable[[], l
     return lambda: [value for values in spread(hashes, shares, tensors[0].device) for value in values]
 
 
-def _digest_of_a_copy(tensor: torch.Tensor, dtype: torch.dtype, method: Method) -> int:
+def _digest_of_a_copy(tensor: torch.Tensor, dtype: torch.dtype, method: Method, origin: int) -> int:
     """Digests a dense copy. For `mix`, that of pinned memory is made on the GPU, which is faster than the host."""
     uploads = method == "mix" and tensor.is_pinned()
     device = "cpu" if method == "xxh3" else "cuda" if uploads else tensor.device
@@ -103,14 +115,16 @@ def _digest_of_a_copy(tensor: torch.Tensor, dtype: torch.dtype, method: Method) 
         dense = _flat(
             torch.empty(tensor.shape, dtype=dtype, device=device).copy_(tensor.detach(), non_blocking=uploads)
         )
-        return digest(F.pad(dense, (0, -len(dense) % 16)) if method == "mix" and len(dense) % 16 else dense, method)
+        if method == "xxh3":
+            return digest(dense)
+        return digester([F.pad(dense, (0, -len(dense) % 16)) if len(dense) % 16 else dense], method, [origin])()[0]
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
-def _mixed_sum(bucket: torch.Tensor) -> int:
+def _mixed_sum(bucket: torch.Tensor, origin: int) -> int:
     """Works in place on stretches that, on a CPU, stay in its cache."""
     total, length = 0, _HOST_STRETCH if bucket.is_cpu else _STRETCH
     every = bucket.view(torch.int64)
@@ -118,7 +132,8 @@ def _mixed_sum(bucket: torch.Tensor) -> int:
     mixed, shifted = torch.empty_like(positions), torch.empty_like(positions)
     for number, words in enumerate(every.split(length)):
         x, high = mixed[: len(words)], shifted[: len(words)]
-        torch.add(words, positions[: len(words)], out=x).add_((number * length * _KEYS[0] + 2**63) % 2**64 - 2**63)
+        first = origin // 8 + number * length
+        torch.add(words, positions[: len(words)], out=x).add_((first * _KEYS[0] + 2**63) % 2**64 - 2**63)
         for key in (*_KEYS[1:], None):
             x ^= torch.bitwise_right_shift(x, 33, out=high).bitwise_and_(0x7FFFFFFF)
             if key:

@@ -40,11 +40,12 @@ def _mix(
     table: tl.tensor, sums: tl.tensor, K0: tl.constexpr, K1: tl.constexpr, K2: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     bucket, share, shares = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    words, length = table + tl.load(table + 2 * bucket) * 2, tl.load(table + 2 * bucket + 1) * 2
+    row = table + 3 * bucket
+    words, length, origin = table + tl.load(row) * 2, tl.load(row + 1) * 2, tl.load(row + 2) * 2
     total = tl.zeros([BLOCK], tl.int64)
     for first in range(share.to(tl.int64) * BLOCK, length, shares * BLOCK):
         index = first + tl.arange(0, BLOCK).to(tl.int64)
-        x = tl.load(words + index, mask=index < length) + index * K0
+        x = tl.load(words + index, mask=index < length) + (origin + index) * K0
         x = (x ^ (x >> 33 & 0x7FFFFFFF)) * K1
         x = (x ^ (x >> 33 & 0x7FFFFFFF)) * K2
         total += tl.where(index < length, x ^ (x >> 33 & 0x7FFFFFFF), 0)
@@ -89,11 +90,11 @@ class BatchedCopy:
 class MixedSums:
     """Computes the sums behind the `mix` digests of many buckets in one launch."""
 
-    def __init__(self, buckets: Sequence[torch.Tensor], keys: Sequence[int]) -> None:
+    def __init__(self, buckets: Sequence[torch.Tensor], origins: Sequence[int], keys: Sequence[int]) -> None:
         self._buckets, self._keys = buckets, keys
-        self._table = torch.empty(2 * len(buckets), dtype=torch.int64, device=buckets[0].device)
-        origin = self._table.data_ptr()
-        rows = np.array([(bucket.data_ptr() - origin, bucket.nbytes) for bucket in buckets]) // 16
+        self._table = torch.empty(3 * len(buckets), dtype=torch.int64, device=buckets[0].device)
+        distances = [bucket.data_ptr() - self._table.data_ptr() for bucket in buckets]
+        rows = np.stack([distances, [bucket.nbytes for bucket in buckets], origins], axis=1) // 16
         self._table.copy_(torch.from_numpy(rows.ravel()))
         self._sums = self._table.new_empty(len(buckets), max(4, min(_PROGRAMS, _ALL_PROGRAMS // len(buckets))))
 

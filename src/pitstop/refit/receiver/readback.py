@@ -1,6 +1,6 @@
 """Proves that a commit took effect, by reading the model's live weights back.
 
-Each slice of a version gets a digest of its own, from bytes that have just passed their bucket's. After the commit the
+Each slice of a version gets a digest of its own, from the bytes that pass their bucket's. After the commit the
 same slices of the model must give the same digests. None of this goes through `ops/copies.py`, and it only reads, so
 the engine may generate meanwhile.
 """
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from pitstop.refit.layout.boxes import Box
+from pitstop.refit.layout.buckets import Bucket
 from pitstop.refit.layout.shards import Shard
 from pitstop.refit.ops.digest import Method, method_for, tensor_digester
 from pitstop.refit.receiver.target import Target
@@ -22,6 +23,7 @@ class Slice(NamedTuple):
     view: int  # among those that this tensor is copied into
     box: Box
     method: Method
+    origin: int  # where the piece begins in its bucket
 
 
 Digests = dict[Slice, int]
@@ -41,18 +43,24 @@ class Readback:
         """Forgets the last version."""
         self.expected = {}
 
-    def digester(self, sources: Iterable[Shard]) -> Callable[[], Digests]:
-        """Returns a function that gives the digests which the model must have once it holds these sources."""
-        found = [
-            (
-                Slice(source.name, index, box, method_for((view if source.data.is_pinned() else source).data.device)),
-                source,
-            )
-            for source in sources
-            for index, view in enumerate(self._target.views.get(source.name, ()))
-            if (box := source.box & view.box)
-        ]
+    def digester(self, buckets: Iterable[Bucket], sources: Iterable[Shard]) -> Callable[[], Digests]:
+        """Returns a function that gives the digests which the model must have once it holds these buckets' pieces."""
+        pieces, found = (piece for bucket in buckets for piece in bucket.pieces), []
+        for piece, source in zip(pieces, sources, strict=True):
+            for index, view in enumerate(self._target.views.get(source.name, ())):
+                if box := source.box & view.box:
+                    method = method_for((view if source.data.is_pinned() else source).data.device)
+                    found.append((Slice(source.name, index, box, method, piece.offset), source))
         return self._digester(found)
+
+    def adds_up_to(self, buckets: Iterable[Bucket], digests: Sequence[int]) -> bool:
+        """Says whether the slices' digests prove these `mix` digests of whole buckets, which spares reading them again.
+
+        They cannot if the model casts a piece, cuts it, or takes it through its loader.
+        """
+        known = {(each.name, each.box): value for each, value in self.expected.items()}
+        sums = (sum(known.get((piece.name, piece.box), 0) for piece in bucket.pieces) for bucket in buckets)
+        return [total % 2**64 for total in sums] == digests
 
     def differences(self) -> list[str]:
         """Returns the names of the tensors that the model does not hold as they were staged."""
@@ -72,6 +80,7 @@ class Readback:
             [holder.cut(each.box) for each, holder in holders],
             [self._target.views[each.name][each.view].data.dtype for each in slices],
             [each.method for each in slices],
+            [each.origin for each in slices],
         )
         return lambda: dict(zip(slices, digests(), strict=True))
 

@@ -90,8 +90,6 @@ class StagedRefit:
         replay = self._replay
         if replay is None or replay.dtypes is not self._target.dtypes:
             replay = self._fetch(Deadline(self._client.timeout_s))
-            if not self._buffer:  # the commit ends the lease
-                self.note_digests()
         if self._stamps and not self._renew_after.left:
             try:
                 self._client.renew(Deadline(1))
@@ -135,10 +133,21 @@ class StagedRefit:
             place = tuple(header.data_ptr() for header in self._stamps)
         if place not in self._replays:
             shards = [shard for shards in map(unpack, (each.buckets for each in senders), fetched) for shard in shards]
-            sources, digests = by_name(shards), self._readback.digester(shards)
+            buckets = (bucket for sender in senders for bucket in sender.buckets)
+            sources, digests = by_name(shards), self._readback.digester(buckets, shards)
             self._replays[place] = _Replay(sources, digests, *self._target.copies_from(sources), dtypes)
         self._replay = self._undigested = self._replays[place]
+        if not self._buffer:
+            self._verify_mapped()
         return self._replay
+
+    def _verify_mapped(self) -> None:
+        self.note_digests()
+        buckets = (bucket for sender in self._client.senders for bucket in sender.buckets)
+        sent = [digest for view in self._views for digest in view.digests]
+        if self._views[0].method != "mix" or not self._readback.adds_up_to(buckets, sent):
+            for sender, view in zip(self._client.senders, self._views, strict=True):
+                self._client.verify(sender, sender.buckets, view.digests, self._mapped[view.region].digests())
 
     def _forget_unless(self, valid_for: object) -> None:
         if self._valid_for != valid_for:
@@ -151,6 +160,4 @@ class StagedRefit:
             spans = [(0, HEADER_BYTES), *((bucket.offset, bucket.nbytes) for bucket in sender.buckets)]
             header, *contents = reader.map(self._client.address.peer(sender.rank), view.region, spans, live)
             self._mapped[view.region] = _Mapped(header, contents, digester(contents, view.method))
-        mapped = self._mapped[view.region]
-        self._client.verify(sender, sender.buckets, view.digests, mapped.digests())
-        return mapped
+        return self._mapped[view.region]

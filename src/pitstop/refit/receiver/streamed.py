@@ -115,7 +115,7 @@ class StreamedRefit:
         key, dtypes = (id(bucket), data.data_ptr()), self._target.dtypes
         if key not in self._arrivals or self._arrivals[key].dtypes is not dtypes:
             sources = unpack([bucket], [data])
-            digests = digester([data], filled.method), self._readback.digester(sources)
+            digests = digester([data], filled.method), self._readback.digester([bucket], sources)
             self._arrivals[key] = _Arrival(sources, *digests, dtypes)
         arrival = self._arrivals[key]
         if data.is_cuda:
