@@ -103,6 +103,12 @@ def test_sglang_is_refused_if_it_moves_experts(start):
 
 
 @pytest.mark.slow
+def test_vllm_is_refused_if_its_step_after_loading_would_leave_stale_weights(start, monkeypatch):
+    monkeypatch.setenv("FAULT_STEP", "1")
+    assert_refused_and_serving(start, start("vllm"), "llama", "step after loading LlamaForCausalLM cannot be repeated")
+
+
+@pytest.mark.slow
 def test_vllm_is_refused_if_it_keeps_its_cache_elsewhere(start, tmp_path):
     storage = {"shared_storage_path": str(tmp_path / "cache")}
     connector = {"kv_connector": "ExampleConnector", "kv_role": "kv_both", "kv_connector_extra_config": storage}

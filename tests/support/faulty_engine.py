@@ -2,7 +2,8 @@
 
 While the file that FAULT_FILE names exists, the last rank raises as it builds or runs a layer. SGLang cannot hook the
 method that FAULT_HOOK names, as on a version that has renamed it. With FAULT_REPACK, it repacks its embeddings
-around each update, as it does TensorRT-LLM's experts.
+around each update, as it does TensorRT-LLM's experts. With FAULT_STEP, vLLM's Llama has a step after loading
+that notes that it has run.
 """
 
 import os
@@ -42,6 +43,18 @@ def repack_by_negating():
     Method.process_weights_after_loading = Method.restore_weights_before_loading = lambda _, it: it.weight.data.neg_()
 
 
+def derive_only_once():
+    from vllm.model_executor.models.llama import LlamaForCausalLM
+
+    def step(model):
+        if not hasattr(model, "transposed"):
+            model.transposed = model.lm_head.weight.T.contiguous()
+
+    LlamaForCausalLM.process_weights_after_loading = step
+
+
+if "FAULT_STEP" in os.environ:
+    derive_only_once()
 if "FAULT_REPACK" in os.environ:
     repack_by_negating()
 if "FAULT_FILE" in os.environ:  # here, so that a process that multiprocessing spawns has it too
