@@ -16,12 +16,20 @@ def adapt(model: Any, spec: LoraSpec) -> Adapter:
     weights = {name: _weight(layer) for name, layer in model.named_modules() if name in spec.layers}
     adapter = Adapter(spec, model, (Shard(f"{name}.weight", Box.whole(w.shape), w) for name, w in weights.items()))
     for layer in adapter.layers:
-        layer.forward = functools.partial(_forward, layer)
+        if layer.weight.dtype == torch.float32:
+            layer.register_forward_hook(_add_afterwards)
+        else:
+            layer.forward = functools.partial(_forward, layer)
     return adapter
 
 
 def _forward(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
     return multiply(layer, inputs, _weight(layer), layer.bias)
+
+
+def _add_afterwards(layer: Any, arguments: tuple[torch.Tensor], outputs: torch.Tensor) -> torch.Tensor:
+    """Leaves the layer its own product, which on a CPU is a faster one. In float32 that rounds nothing away."""
+    return outputs.add(arguments[0] @ layer.lora_down.T @ layer.lora_up.T, alpha=layer.lora_scale)
 
 
 def _weight(layer: Any) -> torch.Tensor:

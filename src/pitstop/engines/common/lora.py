@@ -70,8 +70,7 @@ class Adapter:
             own, (down, up) = slice(index * rank, (index + 1) * rank), factor_names(name)
             whole_outputs, whole_inputs = self._spec.layers[name]
             self._inventory.shapes |= {down: (rank, whole_inputs), up: (whole_outputs, rank)}
-            unpadded = layer.lora_down[own, : right - left]
-            self._inventory.shards.append(Shard(down, Box((0, left), (rank, right)), unpadded))
+            self._inventory.shards.append(Shard(down, Box((0, left), (rank, right)), layer.lora_down[own]))
             for _, box, data in (shard for shard in shards if shard.name == name):
                 first = (data.storage_offset() - weight.storage_offset()) // weight.stride(0)
                 rows = layer.lora_up[first : first + box.shape[0], own]
