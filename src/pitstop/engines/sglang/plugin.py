@@ -230,8 +230,10 @@ def _handle(*, context: Any, payload: dict[str, Any]) -> list[Any]:
         case Attach(address, replica, timeout_s):
             runner = dict(context.runners)["target"]
             loader = with_shapes_of(runner.model_config.model_path, functools.partial(load_only, runner.model))
-            weights = (adapter, None) if (adapter := lora.adapter_of(runner)) else (runner.model, loader)
-            rank.refit_worker.attach(*weights, address, replica, timeout_s, rank.derived)
+            if adapter := lora.adapter_of(runner):
+                rank.refit_worker.attach(adapter, None, address, replica, timeout_s)
+            else:
+                rank.refit_worker.attach(runner.model, loader, address, replica, timeout_s, rank.derived)
         case Commit(version):
             rank.refit_worker.commit(version, repacks=rank.session.needed)
         case Discard():
