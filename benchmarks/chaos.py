@@ -46,7 +46,8 @@ SETUPS = {
     "keep": [SHM, "refit.mode=streamed", KEEP],
     "adapter": [NIXL, "refit.delta=on", *ADAPTER],
     "sglang-adapter-keep": [SHM, *SGLANG, *ADAPTER, KEEP],
-    "vllm-fp8-keep": [NIXL, "refit.delta=on", *VLLM, FP8, "dtype=float16", KEEP],
+    # Its model is wider. At the usual rate it soon becomes certain of its tokens, and all versions then agree.
+    "vllm-fp8-keep": [NIXL, "refit.delta=on", *VLLM, FP8, "dtype=float16", KEEP, "trainer.lr=5e-4"],
 }
 FAILURES = ("hangs", "wrong tokens", "prompts lost or doubled", "logs out of order", "unprovoked ends")
 UNSHARE = ["unshare", "--user", "--map-root-user", "--net", "--mount"]

@@ -15,7 +15,7 @@ from tests.support.in_flight import kept_logprobs
 from tests.support.models import load
 
 TOLERANCE = 1e-3
-FP8_TOLERANCE = 0.03  # such an engine computes in float16
+FP8_TOLERANCE = 0.015  # such an engine computes in float16
 
 
 def audit_tokens(scratch, keeps, fp8):
