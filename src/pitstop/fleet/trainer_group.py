@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from pitstop.concurrency import cancel, first
 from pitstop.errors import UnreachableError, WorkerError
@@ -51,17 +51,26 @@ class TrainerGroup:
         An UnreachableError of `work` must be about the trainer.
         """
         death = asyncio.create_task(self.process.failure())
+        silence = asyncio.create_task(watch_pings("the trainer", self.trainer.ping, self.patience_s))
         try:
-            return await first(
-                [work, asyncio.shield(death), watch_pings("the trainer", self.trainer.ping, self.patience_s)]
-            )
+            return await first([work, asyncio.shield(death), asyncio.shield(silence)])
         except FAULTS as error:
             await asyncio.wait([death], timeout=2 * GRACE_S)
-            if not (death.done() or isinstance(error, UnreachableError)):
+            cause = death.exception() if death.done() else await self._loss_behind(error, silence)
+            if cause is None:
                 raise
-            cause = death.exception() if death.done() else error
             death.cancel()
             await self.process.stop()
             raise TrainerLostError(str(cause)) from None
         finally:
-            await cancel(death)
+            await cancel(death, silence)
+
+    async def _loss_behind(self, error: Exception, silence: Awaitable[NoReturn]) -> Exception | None:
+        """Finds out whether an error comes of a stuck rank, for which another may give up waiting before we do."""
+        if isinstance(error, UnreachableError):
+            return error
+        try:
+            await first([silence, self.trainer.ping()])
+        except FAULTS as answer:
+            return answer if isinstance(answer, UnreachableError) else None
+        return None
