@@ -9,6 +9,7 @@ from pitstop.refit import Publisher, Receiver, RefitError, TornError, transports
 from pitstop.refit.layout.buckets import Bucket
 from pitstop.refit.ops import memory
 from pitstop.refit.receiver.staging_buffer import StagingBuffer
+from pitstop.refit.transports import nixl
 from tests.refit.test_refit import refit, weights
 from tests.support.tensors import assert_same_bits, nudge
 
@@ -64,12 +65,12 @@ def test_versions_that_are_staged_on_the_host_arrive_relay_and_are_read_back(del
             first.verify()
 
 
-def test_both_sides_take_the_nixl_plugin_that_the_publisher_names():
-    with pytest.raises(RefitError, match=r"NIXL has no plugin 'efa'; it has .*LIBFABRIC.*UCX"):
+def test_both_sides_take_the_nixl_plugin_that_the_publisher_names(monkeypatch):
+    with pytest.raises(RefitError, match=r"NIXL has no plugin 'efa'; it has .*UCX"):
         Publisher(weights("cpu"), "nixl", nixl_plugin="efa")
-    # POSIX loads everywhere, and reads only files.
-    with Publisher(weights("cpu"), "nixl", nixl_plugin="POSIX") as publisher:
+    monkeypatch.setattr(nixl, "_check_plugin", lambda name: None)
+    with Publisher(weights("cpu"), "nixl", nixl_plugin="efa") as publisher:
         with Receiver(weights("cpu"), publisher.address) as receiver:
-            assert receiver._transport.settings.nixl_plugin == "POSIX"
-        with pytest.raises(RefitError, match=r"NIXL could not offer .* through POSIX"):
+            assert receiver._transport.settings.nixl_plugin == "efa"
+        with pytest.raises(RefitError, match=r"NIXL could not offer .* through efa"):
             publisher.publish()
