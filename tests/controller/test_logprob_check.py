@@ -30,7 +30,7 @@ def test_a_gap_is_never_its_own_excuse():
 
 def test_fp8_may_differ_by_more_but_not_by_as_much_as_other_weights():
     fp8 = {"engine": {"quantization": "fp8"}}
-    assert steps_passed([0.3]) == 0 and steps_passed([0.3, 0.35, 1.0], **fp8) == 2 and steps_passed([1.0], **fp8) == 0
+    assert steps_passed([0.3]) == 0 and steps_passed([0.57, 0.7, 1.0], **fp8) == 2 and steps_passed([1.0], **fp8) == 0
     assert steps_passed([0.04, 0.05, 0.3], **fp8) == 2
 
 

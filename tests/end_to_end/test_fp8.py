@@ -1,7 +1,6 @@
 """Real engines in FP8: refits leave the weights of the quantised checkpoint, and a run learns."""
 
 import sys
-from importlib.util import find_spec
 from typing import Any
 
 import pytest
@@ -85,11 +84,9 @@ def test_three_refits_leave_the_weights_of_a_server_that_loaded_the_checkpoint(b
                     found = checksums(refitted)
                     wrong = [name for name in found | expected if found.get(name) != expected.get(name)]
                     assert bool(wrong) == (weights is not versions[-1]), wrong
-        shares = {delta: nbytes / sum(each.nbytes for each in half.values()) for delta, nbytes in sent.items()}
-        print(f"{len(expected)} checksums are equal; the shares of bfloat16's bytes, by delta, are {shares}")
-        assert shares["off"] <= 0.55 and 0 < shares["on"] < 0.05
-        if (backend, family) == ("sglang", "qwen3_moe") and device == "cuda" and find_spec("sglang_gpu_rig"):
-            return  # its experts cannot generate without sglang-kernel
+        in_fp8 = sum(each.nbytes for each in quantised_checkpoint(half).values())
+        print(f"{len(expected)} checksums are equal; of the checkpoint's {in_fp8} bytes, refits sent {sent} by delta")
+        assert sent["off"] == pytest.approx(in_fp8, rel=1e-3) and 0 < sent["on"] < in_fp8 / 10
         assert list(greedy(refitted).tokens) == list(greedy(loaded).tokens)
         [sample] = cluster.run(refitted.engine.generate(GenerateRequest(PROMPT, [0], SamplingParams(64, 1.0))))
     gap = (logprobs_of(model, PROMPT, sample.tokens).cpu() - torch.tensor(sample.logprobs)).abs().mean().item()

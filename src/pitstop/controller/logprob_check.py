@@ -22,9 +22,9 @@ from pitstop.trajectory import Example, Trajectory, joined
 
 # Limits on the mean over a step's tokens, at temperature 1. In half precision, a sound run's mean depends on its model.
 _FLOAT32_LIMIT = 1e-3
-# By the engines' quantization: the limit while there is no baseline, and the lowest and the highest after that. In half
-# precision a sound 8B model has 0.05, and other weights give more than 1.
-_LIMITS = {None: (0.25, 0.05, 0.5), "fp8": (0.6, 0.2, 0.8)}
+# By the engines' quantization: the limit while there is no baseline, and the lowest and the highest after that. A sound
+# random 8B model has 0.06 in half precision and 0.57 in FP8, and other weights give more than 1.
+_LIMITS = {None: (0.25, 0.05, 0.5), "fp8": (0.9, 0.2, 0.9)}
 _JUMP = 4  # times the baseline
 _OUTLIER = 4.0  # one token can be this far off in a sound run, as when a router's choice flips
 _ENOUGH = 64  # tokens of a replica, so that one outlier does not decide
