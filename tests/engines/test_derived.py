@@ -113,6 +113,7 @@ def assert_follows(folder, backend, family, quantization, tolerance, python, **s
         ("vllm", "deepseek", "fp8", 1, True),
         ("sglang", "deepseek", "fp8", 1, True),
         ("vllm", "gpt_oss", None, 1, False),
+        ("sglang", "gpt_oss", None, 1, False),
         ("vllm", "deepseek", None, 2, False),
         ("sglang", "deepseek", None, 2, False),
         ("sglang", "llama", "fp8", 1, False),
@@ -123,7 +124,8 @@ def assert_follows(folder, backend, family, quantization, tolerance, python, **s
 def test_logprobs_follow_each_refit(backend, family, quantization, tp, always, tmp_path, pytestconfig):
     if not (always or pytestconfig.getoption("--all")):
         pytest.skip("runs with `make test-all`")
-    dtype, tolerance = ("bfloat16", 0.03) if quantization or family == "gpt_oss" else ("float32", 1e-3)
+    half = quantization or (backend, family) == ("vllm", "gpt_oss")  # only then are the sinks in float32 a copy
+    dtype, tolerance = ("bfloat16", 0.03) if half else ("float32", 1e-3)
     assert_follows(tmp_path, backend, family, quantization, tolerance, PYTHONS[backend], dtype=dtype, tp=tp)
 
 
@@ -137,7 +139,6 @@ def test_logprobs_follow_each_refit(backend, family, quantization, tp, always, t
         ("sglang", "qwen3", "fp8"),
         ("sglang", "qwen3_moe", "fp8"),
         ("sglang", "dense_deepseek", None),
-        ("sglang", "gpt_oss", None),
     ],
 )
 def test_logprobs_follow_each_refit_under_cuda_graphs(backend, family, quantization, tmp_path, monkeypatch):

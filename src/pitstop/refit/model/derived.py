@@ -174,7 +174,8 @@ def _dry_run(step: Step, slots: _Slots, names: Mapping[int, set[str]]) -> _DryRu
 
 def _names_by_storage(model: nn.Module) -> dict[int, set[str]]:
     """Names each storage after the parameters and buffers that lie in it or, if none does, after its attributes."""
-    registered, others = defaultdict(set), defaultdict(set)
+    registered: dict[int, set[str]] = defaultdict(set)
+    others: dict[int, set[str]] = defaultdict(set)
     for path, module in model.named_modules(remove_duplicate=False):
         for helper, table in _tables(module):
             names = registered if table is module._parameters or table is module._buffers else others

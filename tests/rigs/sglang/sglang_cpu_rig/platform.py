@@ -4,6 +4,8 @@ from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 
+from sglang_cpu_rig import sinks
+
 
 class TorchOnly(CpuDeviceMixin, SRTPlatform):
     # SGLang's own CPU platform needs kernels built for AMX. As an out-of-tree one, this gets the plain torch paths.
@@ -13,6 +15,7 @@ class TorchOnly(CpuDeviceMixin, SRTPlatform):
         return "torch_native"
 
     def apply_server_args_defaults(self, server_args):
+        sinks.allow()
         server_args.attention_backend = "torch_native"
         server_args.grammar_backend = "none"
         server_args.disable_overlap_schedule = "SGLANG_RIG_OVERLAP" not in os.environ
