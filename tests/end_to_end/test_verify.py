@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 
 from pitstop import rpc
 from pitstop.backends import find_backend
+from pitstop.cli.push import push
 from pitstop.config.load import load_config
 from pitstop.engines.vllm.adapter import VLLM
 from pitstop.errors import WorkerError
@@ -216,13 +217,17 @@ def test_tensors_that_the_loader_transforms_are_not_vouched_for(model_folder, tm
 
 
 @pytest.mark.parametrize("backend", ["sglang", "vllm"])
-def test_a_server_in_fp8_is_compared_with_the_quantised_checkpoint(backend, tmp_path, pytestconfig):
+def test_a_server_in_fp8_is_compared_with_the_quantised_checkpoint(backend, tmp_path, pytestconfig, monkeypatch):
     only_with_all(pytestconfig)
     model = save_model(tmp_path / "model", "qwen3", **ALIGNED)
     other = with_tensors(model, tmp_path / "other", lambda tensors: tensors[WEIGHT][5, 200].neg_())
     with Cluster(tmp_path) as cluster:
         replica = cluster.run(cluster.replica(backend, model, PYTHONS[backend], "bfloat16", quantization="fp8"))
         sound, changed = (verify(each, "--at", replica.url, token=cluster.token) for each in (model, other))
+        half = with_tensors(model, tmp_path / "half", lambda them: them.update({n: t.half() for n, t in them.items()}))
+        monkeypatch.setenv(rpc.TOKEN_VARIABLE, cluster.token)
+        push(str(half), [replica.url], "auto", 60)
+        assert verify(half, "--at", replica.url, token=cluster.token).code == 0
     assert sound.code == 0 and "once it is quantised" in sound.said
     assert changed.differing == ["weights"] and f"{WEIGHT}: one weight differs: [5,200]" in changed.said
 

@@ -52,6 +52,15 @@ def test_an_engine_that_raises_at_its_start_is_reported_with_that_exception(star
 
 
 @pytest.mark.slow
+def test_sglang_is_reported_at_once_if_its_http_server_cannot_start(start, monkeypatch, pytestconfig):
+    if not pytestconfig.getoption("--all"):
+        pytest.skip("runs with `make test-all`")
+    monkeypatch.setenv("FAULT_HTTP", "1")
+    with pytest.raises(UnreachableError, match="failed: FloatingPointError: the first cause"):
+        start("sglang")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "tp"), [("builtin", 1), ("sglang", 2), ("vllm", 2), ("megatron", 2)])
 def test_an_exception_in_the_last_rank_is_reported_and_not_what_follows_from_it(start, tmp_path, backend, tp):
     replica = start(backend, tp=tp)

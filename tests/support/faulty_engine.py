@@ -3,7 +3,7 @@
 While the file that FAULT_FILE names exists, the last rank raises as it builds or runs a layer. SGLang cannot hook the
 method that FAULT_HOOK names, as on a version that has renamed it. With FAULT_REPACK, it repacks its embeddings
 around each update, as it does TensorRT-LLM's experts. With FAULT_STEP, vLLM's Llama has a step after loading
-that notes that it has run.
+that notes that it has run. With FAULT_HTTP, SGLang's HTTP server raises as it starts.
 """
 
 import os
@@ -36,6 +36,15 @@ def fail_to_hook(method):
     HookRegistry._apply_target = lambda target, hooks: apply(target.replace(method, "renamed"), hooks)
 
 
+def fail_as_http_starts():
+    from sglang.srt.entrypoints.openai.serving_completions import OpenAIServingCompletion
+
+    def fail(*_, **__):
+        raise FloatingPointError("the first cause")
+
+    OpenAIServingCompletion.__init__ = fail
+
+
 def repack_by_negating():
     from sglang.srt.layers.quantization.unquant import UnquantizedEmbeddingMethod as Method
 
@@ -60,6 +69,8 @@ if "FAULT_REPACK" in os.environ:
 if "FAULT_FILE" in os.environ:  # here, so that a process that multiprocessing spawns has it too
     module.register_module_parameter_registration_hook(strike)
     module.register_module_forward_pre_hook(strike)
+if "FAULT_HTTP" in os.environ:
+    fail_as_http_starts()
 if "FAULT_HOOK" in os.environ:
     fail_to_hook(os.environ["FAULT_HOOK"])
 

@@ -4,8 +4,10 @@ import asyncio
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+import torch
 
 from pitstop import rpc
 from pitstop.api.connect import Servers
@@ -18,6 +20,8 @@ from pitstop.launch.auth import user_token
 from pitstop.models.huggingface import download_model
 from pitstop.models.tensors import read_checkpoint, spare_tensors
 from pitstop.refit import Publisher, RefitError, transports
+from pitstop.refit.layout.blocks import is_projection
+from pitstop.refit.layout.shards import dtype_named
 from pitstop.refit.net.hosts import is_loopback
 
 
@@ -32,10 +36,11 @@ def push(checkpoint: str, urls: Sequence[str], transport: str, timeout_s: float)
         tensors, folder = read_checkpoint(checkpoint), download_model(checkpoint)
         spare, replicas = spare_tensors(Path(folder), tensors), asyncio.run(_found(urls, token, timeout_s))
         version = time.time_ns() // 10**6  # no record of earlier pushes is needed to exceed them
-        for quantization in dict.fromkeys(replica.info.quantization for replica in replicas):
-            alike = [replica.url for replica in replicas if replica.info.quantization == quantization]
+        for quantization, dtype in dict.fromkeys(map(_form, replicas)):
+            alike = [replica.url for replica in replicas if _form(replica) == (quantization, dtype)]
+            weights = _with_projections_in(dtype_named(dtype), tensors) if dtype else tensors
             with (
-                Publisher(tensors, transport, quantization=quantization, host=host, spare=spare) as publisher,
+                Publisher(weights, transport, quantization=quantization, host=host, spare=spare) as publisher,
                 Servers(alike, publisher, token, folder, "recompute", timeout_s) as servers,
             ):
                 failed += _refit(servers, publisher.publish(version))
@@ -45,6 +50,19 @@ def push(checkpoint: str, urls: Sequence[str], transport: str, timeout_s: float)
         signal.signal(signal.SIGTERM, usual)
     if failed:
         raise WorkerError(f"{failed} of {len(urls)} servers did not take the checkpoint")
+
+
+def _form(replica: Replica) -> tuple[str | None, str | None]:
+    """Returns how a server's weights are quantised, and from which dtype. Any other server casts them itself."""
+    return replica.info.quantization, replica.info.quantization and replica.info.dtype
+
+
+def _with_projections_in(dtype: torch.dtype, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Rounds the weights that will be quantised, as a server does when it loads them."""
+    return {
+        name: tensor.to(dtype) if tensor.itemsize > 1 and is_projection(name, tensor.shape) else tensor
+        for name, tensor in tensors.items()
+    }
 
 
 async def _found(urls: Sequence[str], token: str, timeout_s: float) -> list[Replica]:

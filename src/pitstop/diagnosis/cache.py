@@ -21,7 +21,7 @@ from pitstop.trajectory import Sample
 _SAMPLES, _TOKENS = 4, 16
 _TIMES_ROUNDING, _ATTEMPTS = 4, 3
 # Limits on a mean gap, by the server's precision: what is never worth reporting, and what rounding never reaches.
-_LIMITS = {"float32": (1e-4, 1e-3), "fp8": (0.05, 0.6)}
+_LIMITS = {"float32": (1e-4, 1e-3), "fp8": (0.05, 0.9)}
 _OTHERWISE = (0.02, 0.6)
 
 

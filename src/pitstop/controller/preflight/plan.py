@@ -16,7 +16,7 @@ from pitstop.config.schema import Config
 from pitstop.controller.preflight.lora import choose_lora
 from pitstop.controller.preflight.memory import MemoryPlan, Workload, measured_memory, plan_memory
 from pitstop.controller.preflight.prompts import fitting_tasks
-from pitstop.controller.preflight.quantization import check_quantization
+from pitstop.controller.preflight.quantization import check_quantization, check_trainable
 from pitstop.controller.preflight.servers import (
     check_colocation,
     check_in_flight,
@@ -160,6 +160,7 @@ def _plan(
     check_in_flight(engine, config)
     lora = choose_lora(config, trainer, engine, model.config)
     servers = [] if gpus or placement.claims else [each for replica in placement.replicas for each in replica]
+    check_trainable(engine, config, model.config)
     check_quantization(engine, config.engine, model.config, config.dtype, [n for each in servers for n in each.gpus])
     teacher, teachers_context = checked_teacher(config, model)
     for name in (config.model, config.teacher.model if placement.teachers else None):

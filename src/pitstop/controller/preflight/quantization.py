@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pitstop.config.schema import EngineConfig
+from pitstop.config.schema import Config, EngineConfig
 from pitstop.engines.common.translate import flags_of
 from pitstop.errors import InputError
 from pitstop.launch.gpus import compute_capabilities
@@ -35,6 +35,16 @@ def check_quantization(
         _check_gpus(gpus)
     except InputError as error:
         raise InputError(f"{error}. Change that, or leave out the quantization") from None
+
+
+def check_trainable(engine: type, config: Config, model_config: Any) -> None:
+    """Raises InputError for a quantised folder that the engine would serve as it is, while the trainer unpacks it."""
+    stored = getattr(model_config, "quantization_config", None)
+    if stored and config.trainer.ranks and getattr(engine, "quantizations", ()):
+        raise InputError(
+            f"{config.model} is stored quantised, so {config.engine.backend} cannot take the trainer's weights; train "
+            'the unquantised model, with engine.quantization = "fp8" to generate in FP8'
+        )
 
 
 def _check_blocks(model_config: Any, settings: EngineConfig) -> None:

@@ -37,6 +37,7 @@ _FATAL_LOGS = {
     f"{_MANAGERS}.tokenizer_manager": "TokenizerManager hit an exception",
     f"{_MANAGERS}.detokenizer_manager": "DetokenizerManager hit an exception",
     "sglang.srt.utils.watchdog": "Subprocess .* crashed",
+    "uvicorn.error": "Traceback",  # of the HTTP server's start; a request's error has a sentence before it
 }
 
 

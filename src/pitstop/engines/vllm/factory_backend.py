@@ -15,9 +15,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from vllm.config import set_current_vllm_config
-from vllm.distributed import get_tp_group
 from vllm.distributed.weight_transfer.base import WeightTransferInitInfo
 
+from pitstop.engines.common.quantization import quantization_of
 from pitstop.engines.common.served_model import served_config
 from pitstop.engines.vllm.backend import AttachInfo, RefitBackend
 from pitstop.models.same_model import check_same_config
@@ -45,13 +45,14 @@ class FactoryBackend(RefitBackend):
     def init_transfer_engine(self, attach: Any) -> None:
         if not isinstance(attach, FactoryAttachInfo):
             return super().init_transfer_engine(attach)
-        name = _of_all_ranks(f"vLLM on {socket.gethostname()} (pid {os.getpid()}, {secrets.token_hex(2)})")[0]
-        return _raising_last(lambda: self._attach(attach, name))
+        own = f"vLLM on {socket.gethostname()} (pid {os.getpid()}, {secrets.token_hex(2)})"
+        name = self.refit_worker.from_all_ranks(own)[0]
+        return self._raising_last(lambda: self._attach(attach, name))
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         if "peaks" not in update_info:
             return super().update_weights(update_info)
-        return _raising_last(lambda: self._commit(update_info["version"], update_info["peaks"]))
+        return self._raising_last(lambda: self._commit(update_info["version"], update_info["peaks"]))
 
     def _attach(self, attach: FactoryAttachInfo, name: str) -> None:
         if self.parallel_config.world_size_across_dp != self.parallel_config.tensor_parallel_size:
@@ -61,9 +62,8 @@ class FactoryBackend(RefitBackend):
 
             model = self.model_config
             overrides = model.hf_overrides if isinstance(model.hf_overrides, dict) else None
-            served = EngineInfo(
-                1, dtype_name(model.dtype), config=served_config(model.model, model.revision, overrides)
-            )
+            config = served_config(model.model, model.revision, overrides)
+            served = EngineInfo(1, dtype_name(model.dtype), config, quantization_of(config))
             check_same_config(served, transformers.AutoConfig.for_model(**json.loads(attach.config)), "the server")
         with set_current_vllm_config(self.vllm_config):  # some loaders read it
             super().init_transfer_engine(AttachInfo(attach.address, name, attach.timeout_s))
@@ -74,22 +74,13 @@ class FactoryBackend(RefitBackend):
             torch.cuda.synchronize(self.device)
         super().update_weights({"version": version})
 
-
-def _raising_last(step: Callable[[], None]) -> None:
-    """Runs the step, and raises on the replica's last rank if it failed on any. It is a collective."""
-    problem = None
-    try:
-        step()
-    except Exception as error:
-        problem = f"{error!s:.600}" or type(error).__name__  # vLLM's loader goes on to list all the parameters
-    problems = dict.fromkeys(filter(None, _of_all_ranks(problem)))
-    if problems and dist.get_rank() == dist.get_world_size() - 1:
-        raise RefitError("; ".join(problems))
-
-
-def _of_all_ranks(text: str | None) -> list[Any]:
-    group = get_tp_group()
-    gathered = [text] * group.world_size
-    if group.world_size > 1:
-        dist.all_gather_object(gathered, text, group.cpu_group)
-    return gathered
+    def _raising_last(self, step: Callable[[], None]) -> None:
+        """Runs the step, and raises on the replica's last rank if it failed on any. It is a collective."""
+        problem = None
+        try:
+            step()
+        except Exception as error:
+            problem = f"{error!s:.600}" or type(error).__name__  # vLLM's loader goes on to list all the parameters
+        problems = dict.fromkeys(filter(None, self.refit_worker.from_all_ranks(problem)))
+        if problems and dist.get_rank() == dist.get_world_size() - 1:
+            raise RefitError("; ".join(problems))
