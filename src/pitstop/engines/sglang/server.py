@@ -104,13 +104,13 @@ def main() -> None:
     if spec.colocated:  # its memory saver refuses them
         drop_expandable_segments()
 
-    flags = _with_overrides(_flags(spec, port), quantise_on_load(spec))
+    overrides = quantise_on_load(spec)  # before the plugin is loaded
 
     from sglang.launch_server import run_server
     from sglang.srt import plugins, server_args
 
     plugins.load_plugins()
-    arguments = server_args.prepare_server_args(flags)
+    arguments = server_args.prepare_server_args(_with_overrides(_flags(spec, port), overrides))
     announcement.announce_when_listening(spec.host, port)
     run_server(arguments)
 
