@@ -10,7 +10,15 @@ import numpy as np
 from msgspec.structs import force_setattr
 from pydantic import BaseModel
 
-from pitstop.config.schema import Config, EngineConfig, Quantization, RolloutConfig, TrainerConfig
+from pitstop.config.schema import (
+    Config,
+    EngineConfig,
+    Importance,
+    KlEstimator,
+    Quantization,
+    RolloutConfig,
+    TrainerConfig,
+)
 from pitstop.rpc import Client
 from pitstop.trajectory import Example, Sample, token_array
 
@@ -74,6 +82,10 @@ class LossSpec(msgspec.Struct, frozen=True):
     kl: float = 0.0  # the weight of the KL to the examples' `reference`
     importance_cap: float | None = None  # with a cap, tokens are weighted by their old probability over the engine's
     temperature: float = 1.0  # at which the logprobs are computed
+    dual_clip: float | None = None  # the rest are as in `AlgorithmConfig`
+    kl_estimator: KlEstimator = "k3"
+    importance: Importance = "token"
+    importance_floor: float | None = None
 
 
 class Attach(msgspec.Struct, frozen=True, tag=True):

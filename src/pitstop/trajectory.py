@@ -149,6 +149,7 @@ class Example(msgspec.Struct, eq=False, omit_defaults=True):
     reference: np.ndarray | None = None  # logprobs under the reference model, or the teacher
     returns: np.ndarray | None = None  # what the value model should predict
     log_ratio: float | None = None  # of the whole episode, for a loss with one ratio for an episode of several segments
+    sampling_log_ratio: float | None = None  # likewise, of the old policy to the engine
     # The rest stays in the controller.
     reward: float = 0.0
     longest_turn: int = 0  # in sampled tokens
@@ -177,7 +178,7 @@ class Example(msgspec.Struct, eq=False, omit_defaults=True):
     @property
     def is_finite(self) -> bool:
         """Says whether all is finite that the trainer would get."""
-        given = (self.advantages, self.old, self.reference, self.returns, self.log_ratio)
+        given = (self.advantages, self.old, self.reference, self.returns, self.log_ratio, self.sampling_log_ratio)
         return all(np.isfinite(values).all() for values in given if values is not None)
 
     def by_segment(self) -> Iterator[Self]:
@@ -187,7 +188,8 @@ class Example(msgspec.Struct, eq=False, omit_defaults=True):
         for segment in self.segments:
             start, stop = stop, stop + segment.sampled_count
             advantages, old, reference, returns = (each[start:stop] if np.ndim(each) else each for each in whole)
-            yield type(self)([segment], self.weight, advantages, old, reference, returns, self.log_ratio)
+            ratios = self.log_ratio, self.sampling_log_ratio
+            yield type(self)([segment], self.weight, advantages, old, reference, returns, *ratios)
 
     def _checked(self, name: str) -> np.ndarray | None:
         if getattr(self, name) is None:

@@ -16,7 +16,7 @@ MIXED, TIED = [0.0, 1.0, 3.0, 0.5], [1.0] * 4
 BACKWARD_ALL, UPDATE = ("forward_backward", "policy", 12), ("optim_step", "policy")
 
 
-def step(rewards, engines=None, number=1, served=None, cuts=(), **algorithm):
+def step(rewards, engines=None, number=1, served=None, cuts=(), cut_off=None, **algorithm):
     """Takes one step on a group for each list of rewards. The replicas take the groups in turn."""
     config = config_for("m", algorithm=algorithm, rollout={"max_tokens": 8}, trainer={"lr": 5.0})
     trainer, fleet = TableTrainer(), fleet_of(*engines or [TableEngine(random_table())])
@@ -26,7 +26,9 @@ def step(rewards, engines=None, number=1, served=None, cuts=(), **algorithm):
         samples = await replica.engine.generate(GenerateRequest([index], [*range(4)], SamplingParams(8, 1.0)))
         return [
             replace(
-                episode_of(Trajectory.of([index], sample), reward or 0.0, replica.name, cuts), unscored=reward is None
+                episode_of(Trajectory.of([index], sample), reward or 0.0, replica.name, cuts),
+                unscored=reward is None,
+                stopped=cut_off is None or reward != cut_off,
             )
             for sample, reward in zip(samples, its_rewards, strict=True)
         ]
@@ -75,6 +77,34 @@ def test_an_episode_teaches_the_same_in_one_segment_as_in_two(name):
     settings = {"name": name, "kl": 0.1, "epochs": 3}  # in a first update every ratio is 1
     whole, split = (step([MIXED, MIXED], cuts=cuts, **settings)[0] for cuts in ([], [4]))
     torch.testing.assert_close(whole.tables, split.tables)
+
+
+@pytest.mark.parametrize("updates", [{}, {"mini_batches": 2}])
+def test_an_episodes_importance_weight_is_the_same_in_one_segment_as_in_two(updates):
+    def table(cuts, importance):
+        engines, served = [TableEngine(random_table() + 0.3 * random_table(5), 1)], TableEngine(random_table(), 3)
+        settings = {"max_staleness": 2, "importance": importance, "importance_cap": 100.0} | updates
+        return step([MIXED, MIXED], engines, 4, served, cuts, **settings)[0].tables["policy"]
+
+    torch.testing.assert_close(table([], "sequence"), table([4], "sequence"))
+    assert not torch.allclose(table([], "sequence"), table([], "token"), atol=1e-3)
+
+
+def test_the_clip_fraction_is_zero_until_the_policy_has_moved():
+    fractions = [step([MIXED, TIED], epochs=epochs)[1]["clip/fraction"] for epochs in (1, 200)]
+    assert fractions[0] == 0 and 0.2 < fractions[1] < 0.5  # the tied group's tokens count, and are never clipped
+
+
+@pytest.mark.parametrize(("average", "divisor"), [("sequences", 1), ("tokens", 3 / 4)])
+def test_a_truncated_episode_is_left_out_of_the_loss_and_not_of_the_advantages(average, divisor):
+    rewards = [0.0, 1.0, 3.0, 4 / 3]  # the last is the mean, and so has no advantage
+    plain, masked = (
+        step([rewards], cut_off=4 / 3, average=average, mask_truncated=mask)[1]["grad_norm"] for mask in (False, True)
+    )
+    assert masked == pytest.approx(plain / divisor, rel=1e-4)
+    trainer, _ = step([MIXED], cut_off=3.0, average=average, mask_truncated=True, kl=0.1)
+    assert ("forward_backward", "policy", 3) in trainer.calls
+    assert step([TIED], cut_off=1.0, average=average, mask_truncated=True, kl=0.1)[1]["grad_norm"] == 0
 
 
 def test_ppo_also_trains_the_value_model():

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from pitstop.algorithms.advantages import gae, overlong_penalty, whitened
 from pitstop.algorithms.custom import custom_advantage
+from pitstop.algorithms.losses import kl
 from pitstop.algorithms.registry import algorithm_of
 from pitstop.config.schema import Config
 from pitstop.trajectory import Example
@@ -55,7 +57,8 @@ class AdvantageEstimator:
         """Returns a reward for each token: any KL penalty, and on the last token the episode's own reward."""
         if self._kl:
             assert example.reference is not None
-            rewards = self._kl * np.subtract(example.reference, example.logprobs, dtype=float)
+            ours, theirs = (torch.tensor(each, dtype=torch.float64) for each in (example.logprobs, example.reference))
+            rewards = -self._kl * kl(ours, theirs, self._settings.kl_estimator or "k1").numpy()
         else:
             rewards = np.zeros(example.sampled_count)
         rewards[-1] += self._final_reward(example)

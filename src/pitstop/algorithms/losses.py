@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pitstop.config.schema import KlEstimator
+
 
 @dataclass(frozen=True)
 class LossInputs:
@@ -19,6 +21,7 @@ class LossInputs:
     advantages: Tensor
     lengths: list[int]  # of the sequences
     episode_log_ratios: Sequence[float | None] = ()  # for each sequence that is only one segment of its episode
+    episode_sampling_log_ratios: Sequence[float | None] = ()  # likewise, of the old policy to the engine
 
     @property
     def log_ratios(self) -> Tensor:
@@ -69,17 +72,43 @@ def linear(inputs: LossInputs, low: float, high: float) -> Tensor:
 
 Loss = Callable[[LossInputs, float, float], Tensor]
 LOSSES: dict[str, Loss] = {loss.__name__: loss for loss in (clipped, gspo, rloo, cispo, distill, linear)}
+SURROGATES = ("clipped", "gspo", "rloo")  # the losses to which a dual clip applies
 
 
-def kl(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
-    """Returns GRPO's estimate of the KL from the policy to the reference, which is never negative."""
-    log_ratios = (reference_logprobs - logprobs).clamp(max=20)
-    return log_ratios.exp() - log_ratios - 1
+def dual_clipped(loss: Tensor, advantages: Tensor, bound: float) -> Tensor:
+    """Limits the ratio of a surrogate loss where the advantage is negative, on which side PPO leaves it unbounded."""
+    return torch.where(advantages < 0, torch.minimum(loss, -bound * advantages), loss)
 
 
-def importance(inputs: LossInputs, cap: float) -> Tensor:
-    """Returns truncated importance weights, which correct for a sampling policy that is not the old policy."""
-    return (inputs.old_logprobs - inputs.sampling_logprobs).exp().clamp(max=cap)
+def kl(logprobs: Tensor, reference_logprobs: Tensor, estimator: KlEstimator = "k3") -> Tensor:
+    """Returns each token's estimate of the KL from the policy to the reference. GRPO's is `k3`.
+
+    `k1` and `k3` estimate the KL without bias, but only `k2` does so for its gradient.
+    """
+    log_ratios = logprobs - reference_logprobs
+    match estimator:
+        case "k1":
+            return log_ratios
+        case "abs":
+            return log_ratios.abs()
+        case "k2":
+            return log_ratios.square() / 2
+        case "k3":
+            inverse = (-log_ratios).clamp(max=20)
+            return inverse.exp() - inverse - 1
+
+
+def sampling_ratios(inputs: LossInputs, by_episode: bool) -> Tensor:
+    """Returns the old policy's probability over the engine's: of each token, or for each token of its whole episode."""
+    log_ratios = inputs.old_logprobs - inputs.sampling_logprobs
+    if by_episode:
+        log_ratios = _of_episodes(log_ratios, inputs.lengths, "sum", inputs.episode_sampling_log_ratios)
+    return log_ratios.exp()
+
+
+def importance(ratios: Tensor, cap: float, floor: float | None = None) -> Tensor:
+    """Returns importance weights: the ratios truncated at `cap` or, with a `floor`, zero outside those two bounds."""
+    return ratios.clamp(max=cap) if floor is None else torch.where((ratios < floor) | (ratios > cap), 0, ratios)
 
 
 def value_error(values: Tensor, returns: Tensor) -> Tensor:
@@ -96,8 +125,14 @@ def _log_ratios(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
 
 def _episode_ratios(inputs: LossInputs, reduction: str) -> Tensor:
     """Returns for each token its episode's ratio, with the gradient of the token's own logprob."""
-    lengths = torch.tensor(inputs.lengths, device=inputs.logprobs.device)
-    of_sequences = torch.segment_reduce(inputs.log_ratios.detach(), reduction, lengths=lengths)
-    if given := {place: value for place, value in enumerate(inputs.episode_log_ratios) if value is not None}:
+    log_ratios = _of_episodes(inputs.log_ratios.detach(), inputs.lengths, reduction, inputs.episode_log_ratios)
+    return (log_ratios.clamp(max=20) + (inputs.logprobs - inputs.logprobs.detach())).exp()
+
+
+def _of_episodes(values: Tensor, lengths: list[int], reduction: str, known: Sequence[float | None]) -> Tensor:
+    """Gives each token the reduction over its sequence, or the `known` one of an episode that has other segments."""
+    counts = torch.tensor(lengths, device=values.device)
+    of_sequences = torch.segment_reduce(values, reduction, lengths=counts)
+    if given := {place: value for place, value in enumerate(known) if value is not None}:
         of_sequences[list(given)] = of_sequences.new_tensor(list(given.values()))
-    return (of_sequences.clamp(max=20).repeat_interleave(lengths) + (inputs.logprobs - inputs.logprobs.detach())).exp()
+    return of_sequences.repeat_interleave(counts)

@@ -31,12 +31,12 @@ def lr_factor(step: int, steps: int, warmup_steps: int, schedule: Literal["const
 
 
 def token_weights(lengths: Sequence[int], average: Average, max_tokens: int) -> list[float]:
-    """Returns the weight of a token of each episode in an update. `lengths` count the episodes' sampled tokens."""
+    """Returns the weight of a token of each episode in an update. `lengths` count the episodes' tokens in the loss."""
     episodes = len(lengths)
     if average == "sequences":
-        return [1 / (episodes * length) for length in lengths]
+        return [1 / (episodes * length) if length else 0.0 for length in lengths]
     divisors = {"tokens": sum(lengths), "constant": episodes * max_tokens, "sum": episodes}
-    return [1 / divisors[average] for _ in lengths]
+    return [1 / divisors[average] if length else 0.0 for length in lengths]
 
 
 def needs_all(spec: LossSpec) -> bool:
@@ -77,11 +77,20 @@ class Objective:
         if inputs.reference_logprobs is None and (spec.kl or self._loss is losses.distill):
             raise InputError("the loss needs the reference's or the teacher's logprobs, which an example lacks")
         loss = self._loss(inputs, spec.clip_low, spec.clip_high)
+        if spec.dual_clip:
+            loss = losses.dual_clipped(loss, inputs.advantages, spec.dual_clip)
         if spec.importance_cap:
-            loss = loss * losses.importance(inputs, spec.importance_cap)
+            ratios = losses.sampling_ratios(inputs, by_episode=spec.importance == "sequence")
+            loss = loss * losses.importance(ratios, spec.importance_cap, spec.importance_floor)
         if spec.kl and inputs.reference_logprobs is not None:
-            loss = loss + spec.kl * losses.kl(logprobs, inputs.reference_logprobs)
+            loss = loss + spec.kl * losses.kl(logprobs, inputs.reference_logprobs, spec.kl_estimator)
         return _nan_unless_finite(_weighted(loss, examples), logprobs)
+
+    def clipped_tokens(self, example: Example, logprobs: np.ndarray) -> int:
+        """Counts the tokens whose loss at these logprobs is changed by `clip_low` or `clip_high`."""
+        inputs = _inputs([example], torch.tensor(logprobs))
+        clipped = self._loss(inputs, self._spec.clip_low, self._spec.clip_high)
+        return int(((clipped - self._loss(inputs, math.inf, math.inf)).abs() > 0).sum())
 
     def value(self, examples: Sequence[Example], values: Tensor) -> Tensor:
         """Returns the value model's weighted squared error."""
@@ -113,6 +122,7 @@ def _inputs(examples: Sequence[Example], logprobs: Tensor) -> losses.LossInputs:
         advantages=_tensor([np.broadcast_to(each.advantages, each.sampled_count) for each in examples], logprobs),
         lengths=[segment.sampled_count for example in examples for segment in example.segments],
         episode_log_ratios=[example.log_ratio for example in examples for _ in example.segments],
+        episode_sampling_log_ratios=[example.sampling_log_ratio for example in examples for _ in example.segments],
     )
 
 

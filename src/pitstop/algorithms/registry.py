@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from pitstop.algorithms import advantages
+from pitstop.algorithms import advantages, losses
 from pitstop.config.schema import Average, Config
 from pitstop.errors import InputError
 from pitstop.protocols import LossSpec, Role
@@ -54,14 +54,19 @@ def algorithm_of(config: Config) -> Algorithm:
 def loss_of(config: Config) -> LossSpec:
     """Returns the loss that the config asks for, which may be the user's own."""
     settings, algorithm = config.algorithm, algorithm_of(config)
-    off_policy = settings.max_staleness or config.engine.quantization
+    name, off_policy = settings.loss or algorithm.loss, settings.max_staleness or config.engine.quantization
+    weighted = off_policy or settings.importance or settings.importance_floor is not None
     return LossSpec(
-        name=settings.loss or algorithm.loss,
+        name=name,
         clip_low=algorithm.clip_low,
         clip_high=algorithm.clip_high,
         kl=0.0 if algorithm.kl_in_reward else settings.kl,
-        importance_cap=settings.importance_cap or (_OFF_POLICY_CAP if off_policy else None),
+        importance_cap=settings.importance_cap or (_OFF_POLICY_CAP if weighted else None),
         temperature=config.rollout.temperature,
+        dual_clip=settings.dual_clip if name in losses.SURROGATES else None,
+        kl_estimator=settings.kl_estimator or "k3",
+        importance=settings.importance or "token",
+        importance_floor=settings.importance_floor,
     )
 
 
@@ -93,10 +98,14 @@ def check_algorithm(config: Config, has_own_rewards: bool = False) -> None:
     if algorithm.teacher:
         ignored.append("kl")
     if settings.loss:
-        ignored += ["clip_low", "clip_high"]
+        ignored += ["clip_low", "clip_high", "dual_clip"]
+    elif algorithm.loss not in losses.SURROGATES:
+        ignored.append("dual_clip")
     if key := next((key for key in ignored if key in changed), None):
-        beside = "algorithm.loss" if key.startswith("clip") else name
+        beside = "algorithm.loss" if settings.loss and "clip" in key else name
         raise InputError(f"algorithm.{key} has no effect with {beside}; remove it")
+    if settings.kl_estimator and not settings.kl:
+        raise InputError("algorithm.kl_estimator has no effect without algorithm.kl; set that too, or remove it")
     if rollout.samples < 2 and (in_groups or algorithm.resamples):
         raise InputError(f"rollout.samples = 1, but {name} compares the samples of a prompt; use 2 or more")
     if settings.mini_batches > rollout.prompts:

@@ -23,6 +23,8 @@ Seconds = Annotated[float, Field(gt=0, le=1e6)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Average = Literal["sequences", "tokens", "constant", "sum"]
+KlEstimator = Literal["k1", "k2", "k3", "abs"]
+Importance = Literal["token", "sequence"]
 InFlight = Literal["recompute", "keep"]
 Quantization = Literal["fp8"]
 Name = Annotated[str, Field(min_length=1)]
@@ -149,9 +151,18 @@ class AlgorithmConfig(Section):
     """Sets the lower bound of the importance ratio in the loss to 1 - `clip_low`. Default: set by `algorithm.name`."""
     clip_high: NonNegativeFloat | None = None
     """Sets the upper bound of the importance ratio in the loss to 1 + `clip_high`. Default: set by `algorithm.name`."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """Limits the ratio of a token with a negative advantage to this, as [dual-clip PPO](algorithms.md#clipping) does.
+    Default: off."""
+    mask_truncated: bool = False
+    """Leaves the episodes that were cut off at a limit [out of the loss](algorithms.md#truncated-episodes). Their
+    rewards still count in the others' advantages."""
     kl: NonNegativeFloat = 0.0
     """Sets the coefficient of the KL penalty, which keeps the policy near the starting model. Above 0, the trainer also
     holds that model as a frozen reference."""
+    kl_estimator: KlEstimator | None = None
+    """Chooses how the KL penalty is [estimated](algorithms.md#kl-penalty) from a token. Default: `k3` in the loss, and
+    `k1` in the reward."""
     mini_batches: PositiveInt = 1
     """Splits each step's batch into this many mini-batches, each of which makes one update of the optimizer."""
     epochs: PositiveInt = 1
@@ -174,8 +185,14 @@ class AlgorithmConfig(Section):
     after it was sampled. At 0, generation and training take turns."""
     importance_cap: Annotated[float, Field(ge=1)] | None = None
     """Turns on truncated importance sampling: each token's loss is weighted by the trainer's probability of the token
-    over the engine's, up to this cap. Default: 2 with `algorithm.max_staleness` or `engine.quantization`, otherwise
-    off."""
+    over the engine's, up to this cap. Default: 2 with `algorithm.max_staleness`, `engine.quantization` or either of the
+    next two keys, otherwise off."""
+    importance: Importance | None = None
+    """Chooses whether an [importance weight](algorithms.md#importance-weights) is the ratio of a `token`, or that of
+    its whole episode (`sequence`). Default: `token`."""
+    importance_floor: Share | None = None
+    """Masks importance weights and does not truncate them: one below this, or above `importance_cap`, becomes 0.
+    Default: they are truncated."""
     max_logprob_gap: PositiveFloat | None = None
     """Stops the run if the trainer's and an engine's logprobs of the same tokens
     [differ](training.md#the-logprob-mismatch-check) by more than this on average. Default: worked out from the dtype

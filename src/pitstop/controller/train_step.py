@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from pitstop.algorithms.credit import AdvantageEstimator
-from pitstop.algorithms.losses import EPISODE_REDUCTIONS, episode_log_ratio
+from pitstop.algorithms.losses import EPISODE_REDUCTIONS, LOSSES, episode_log_ratio
 from pitstop.algorithms.objective import Objective, lr_factor, needs_all, token_weights
 from pitstop.algorithms.registry import algorithm_of, loss_of, roles_of, with_loss_of
 from pitstop.config.schema import Config
@@ -59,6 +59,7 @@ class TrainStep:
         self._trainer, self._logprob_check = trainer, logprob_check
         self._gap: Gap | None = None
         self._lr: float | None = None
+        self._clipped = self._clippable = 0  # tokens, over all updates with a built-in loss
         self._scalings: list[tuple[Role, Scaling]] = []  # of each update in float16
 
     @property
@@ -129,13 +130,16 @@ class TrainStep:
         examples = self._examples_of(episodes := list(episodes))
         for episode in episodes:
             check_versions(self.number, episode.replica, episode.distinct_versions, config.algorithm.max_staleness)
-        lengths = [example.sampled_count for example in examples]
+        masks = model == "policy" and config.algorithm.mask_truncated
+        lengths = [0 if masks and not episode.stopped else episode.sampled_count for episode in episodes]
         weights = token_weights(lengths, algorithm_of(config).average, config.rollout.max_tokens)
         for example, weight in zip(examples, weights, strict=True):
             example.weight = weight
         if model == "policy":
             self._set_advantages(episodes, advantages)
-            await self._learn_policy(examples, replace(loss_of(config), kl=loss_of(self.config).kl), function)
+            spec = replace(loss_of(config), kl=loss_of(self.config).kl)
+            spec = replace(spec, dual_clip=None) if function else spec
+            await self._learn_policy([example for example in examples if example.weight], spec, function)
         elif any(example.returns is None for example in examples):
             raise InputError("the value model learns the returns that `run.advantages(groups)` computes; call it first")
         else:
@@ -180,6 +184,7 @@ class TrainStep:
                 for role, each in self._scalings
             },
             "lr": self._lr,
+            "clip/fraction": self._clipped / self._clippable if self._clippable else None,
             "logprob_gap/max": None if self._gap is None else self._gap.max,
             "logprob_gap/mean": None if self._gap is None else self._gap.mean,
             "groups/tied": statistics.fmean(silent) if silent else None,
@@ -188,12 +193,16 @@ class TrainStep:
         return {name: value for name, value in metrics.items() if value is not None}
 
     async def _learn_policy(self, examples: list[Example], loss: LossSpec, function: Callable[..., Any] | None) -> None:
+        built_in = not function and loss.name in LOSSES
+        self._clippable += sum(example.sampled_count for example in examples) if built_in else 0
         if not (function or needs_all(loss)):
             examples = [example for example in examples if np.any(example.advantages)]
         if "reference" in roles_of(self.config):
             await self._forward([example for example in examples if example.reference is None], "reference")
         if self.norms["policy"]:
             await self._prepare_ratios(examples, None if function else EPISODE_REDUCTIONS.get(loss.name))
+        if loss.importance == "sequence":
+            await self._prepare_importance([example for example in examples if len(example.segments) > 1])
         if function:  # it cannot travel to the trainer, so its gradient does
             objective = Objective(loss, function)
             linear = list(map(objective.linearised, examples, await self._forward(examples, "policy")))
@@ -203,6 +212,16 @@ class TrainStep:
                 for example in examples:
                     example.old = None
             self._remember(examples, await self._trainer.forward_backward(examples, loss, "policy"), "policy")
+            if built_in and self.norms["policy"]:  # until then every ratio is 1
+                count = Objective(loss).clipped_tokens
+                self._clipped += sum(count(each, each.latest) for each in examples if each.latest is not None)
+
+    async def _prepare_importance(self, split: list[Example]) -> None:
+        """Gives each episode of several segments the one importance weight that its segments share."""
+        await self._forward([example for example in split if example.old is None], "policy")
+        for example in split:
+            assert example.old is not None
+            example.sampling_log_ratio = episode_log_ratio(example.old, example.logprobs, "sum")
 
     async def _prepare_ratios(self, examples: list[Example], reduction: str | None) -> None:
         """Gives each example what its ratio needs, now that the policy has moved."""

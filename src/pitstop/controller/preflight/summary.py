@@ -51,8 +51,10 @@ def summary(
     }
     if config.algorithm.max_staleness:
         lines["steps"] += f", staleness up to {config.algorithm.max_staleness}"
-    if cap := loss_of(config).importance_cap:
-        lines["steps"] += f", importance weights up to {cap:g}"
+    if (loss := loss_of(config)).importance_cap:
+        bounds = "up to" if loss.importance_floor is None else f"masked outside {loss.importance_floor:g} to"
+        level = " by sequence" if loss.importance == "sequence" else ""
+        lines["steps"] += f", importance weights{level} {bounds} {loss.importance_cap:g}"
     if config.cluster.colocate:
         lines["engine"] += f", {'cache' if lora.served(config) else 'memory'} released during training"
     if config.teacher.model:
