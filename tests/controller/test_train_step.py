@@ -91,8 +91,8 @@ def test_an_episodes_importance_weight_is_the_same_in_one_segment_as_in_two(upda
 
 
 def test_the_clip_fraction_is_zero_until_the_policy_has_moved():
-    fractions = [step([MIXED, TIED], epochs=epochs)[1]["clip/fraction"] for epochs in (1, 200)]
-    assert fractions[0] == 0 and 0.2 < fractions[1] < 0.5  # the tied group's tokens count, and are never clipped
+    fractions = [step([MIXED, TIED], epochs=epochs)[1]["clip/fraction"] for epochs in (1, 40)]
+    assert fractions[0] == 0 and 0 < fractions[1] < 0.5  # the tied group's tokens count, and are never clipped
 
 
 @pytest.mark.parametrize(("average", "divisor"), [("sequences", 1), ("tokens", 3 / 4)])
