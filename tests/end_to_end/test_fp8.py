@@ -1,5 +1,7 @@
 """Real engines in FP8: refits leave the weights of the quantised checkpoint, and a run learns."""
 
+import os
+import subprocess
 import sys
 from typing import Any
 
@@ -14,6 +16,7 @@ from pitstop.refit import Publisher
 from tests.support.cluster import PYTHONS, Cluster
 from tests.support.fp8 import ALIGNED, ALIGNED_EXPERTS, quantised_checkpoint
 from tests.support.models import byte_tokenizer, logprobs_of, random_model, save_model
+from tests.support.planted import verify
 from tests.support.rig import PROMPT
 from tests.support.runs import assert_learned, rows, train, write_project
 from tests.support.tensors import assert_same_bits
@@ -115,3 +118,24 @@ def test_a_run_learns(trainer, backend, settings, device, tmp_path):
     assert_learned(project, result, "cuda_ipc" if device == "cuda" else "shm", gap=3)
     print([(row["reward/mean"], round(row["logprob_gap/mean"], 3)) for row in rows(project, "metrics")])
     assert f"{backend} in FP8" in result.stdout and "importance weights up to 2" in result.stdout
+
+
+FROM_THE_FACTORY = """
+import sys, torch, transformers
+from pitstop.api.vllm import PitstopTrainerInitInfo
+from vllm.distributed.weight_transfer import HTTPVLLMWeightSyncClient, ModuleSource, WeightTransferTrainerFactory
+
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.bfloat16)
+info, client = PitstopTrainerInitInfo(rank=0, quantization="fp8"), HTTPVLLMWeightSyncClient(sys.argv[2])
+WeightTransferTrainerFactory.trainer_init(info, client=client, source=ModuleSource(model)).send_weights()
+"""
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_vllms_trainer_factory_refits_a_server_in_fp8(device, tmp_path):
+    first, second = (save_model(tmp_path / str(seed), "qwen3", seed, **ALIGNED) for seed in (0, 1))
+    with Cluster(tmp_path) as cluster:
+        replica = cluster.run(cluster.replica("vllm", first, PYTHONS["vllm"], "bfloat16", quantization="fp8"))
+        command = [PYTHONS["vllm"], "-c", FROM_THE_FACTORY, second, replica.url]
+        subprocess.run(command, env=os.environ | {"PITSTOP_TOKEN": cluster.token}, check=True)
+        assert verify(second, "--at", replica.url, token=cluster.token).code == 0

@@ -20,7 +20,9 @@ def run(*arguments):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_pitstop_trains(source, tmp_path, model_folder):
+def test_an_installed_pitstop_trains(source, tmp_path, model_folder, pytestconfig):
+    if source == "git" and not pytestconfig.getoption("--all"):
+        pytest.skip("runs with `make test-all`")
     if source == "git" and not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
     run(sys.executable, *WHEEL, tmp_path, f"git+file://{ROOT}" if source == "git" else ROOT)
