@@ -110,7 +110,7 @@ class Receiver:
             raise RefitError("the receiver is closed")
         began, deadline, self.staged = time.perf_counter(), Deadline(self._client.timeout_s), None
         self._expected = None
-        self._staged_refit.note_digests()  # of a commit that nobody verified, so that they are forgotten too
+        self._staged_refit.forget_digests()
         self._readback.begin()
         self._target.expect_a_version()
         with self._reset_on_failure():

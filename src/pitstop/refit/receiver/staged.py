@@ -68,7 +68,6 @@ class StagedRefit:
     def begin(self, views: Sequence[messages.SnapshotView], deadline: Deadline, defer: bool) -> bool:
         """Fetches the leased version, or with `defer` leaves the whole buckets to `check`. Says if there was room."""
         self._views, self._replay, self._stamps, self._copied = views, None, [], None
-        self._undigested = None
         self._renew_after = Deadline(self._client.timeout_s / 2)
         if self._buffer:
             if not (device := self._buffer.room_for(views)):
@@ -84,6 +83,10 @@ class StagedRefit:
         if self._undigested:
             self._readback.expected |= self._undigested.digests()
             self._undigested = None
+
+    def forget_digests(self) -> None:
+        """Drops those that are still to be noted, of a commit that nobody verified."""
+        self._undigested = None
 
     def check(self) -> None:
         """Fetches whatever is still missing, and raises if a mapped snapshot has been overwritten."""
