@@ -52,9 +52,9 @@ class StagingBuffer:
         offer: messages.Offer,
         destination: torch.device,
     ) -> None:
-        self._client, self._relay, self._delta = client, relay, offer.delta
+        self._client, self._relay, self._offer = client, relay, offer
         self._data, self._patch_buffer = RecvBuffer(transport, destination), RecvBuffer(transport, _HOST)
-        self._offer, self._reads_into_host = offer, reads_into_host(type(transport))
+        self._reads_into_host = reads_into_host(type(transport))
         self._slots: dict[Sender, list[_Slot]] = {}
         self._wanted: dict[_Slot, DownloadItem] = {}
         self._live: set[bytes] = set()
@@ -76,11 +76,15 @@ class StagingBuffer:
         if self._data.nbytes:
             return self._data.device
         nbytes = sum(bucket.nbytes for sender in self._client.senders for bucket in sender.buckets)
-        gpu, places = self._data.destination, [_HOST]
-        if gpu.type == "cuda" and all(view.on_gpu for view in views):
-            places = [gpu] if not self._reads_into_host else [_HOST] if self._offer.stage_on_host else [gpu, _HOST]
+        destination = self._data.destination
+        if destination.type != "cuda" or not all(view.on_gpu for view in views):
+            places = [_HOST]
+        elif not self._reads_into_host:
+            places = [destination]
+        else:
+            places = [_HOST] if self._offer.stage_on_host else [destination, _HOST]
         for place in places:
-            ranks = torch.cuda.device_count() if place != gpu else 1  # each GPU's may be taking host memory just now
+            ranks = 1 if place == destination else torch.cuda.device_count()  # each GPU's rank may want as much
             if memory.fits(ranks * nbytes, place):
                 return place
         return None if self._offer.may_stream else places[-1]
@@ -136,8 +140,8 @@ class StagingBuffer:
         self._data.reserve(nbytes, device)
 
     def _takes_deltas(self) -> bool:
-        if self._delta != "auto" or self._link_rate is None:
-            return self._delta == "on"
+        if self._offer.delta != "auto" or self._link_rate is None:
+            return self._offer.delta == "on"
         return self._link_rate < min(_FAST_LINK, self._data.nbytes / _SHORT_S)
 
     def _stale(self) -> dict[_Slot, DownloadItem]:
@@ -147,7 +151,7 @@ class StagingBuffer:
         return self._data.region.data.narrow(0, slot.offset, slot.bucket.nbytes)
 
     def _patch(self, deadline: Deadline) -> None:
-        request = messages.GetPatches(self._link_rate if self._delta == "auto" else None)
+        request = messages.GetPatches(self._link_rate if self._offer.delta == "auto" else None)
         replies = self._client.call(dict.fromkeys(self._slots, request), messages.Patches, deadline)
         patches: dict[_Slot, tuple[DownloadItem, int]] = {}
         nbytes = 0
