@@ -12,8 +12,8 @@ import transformers
 from pitstop.engines.builtin.runner import TransformersRunner
 from pitstop.engines.serving.args import Args
 from pitstop.engines.serving.scheduler import Scheduler
+from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.models.huggingface import download_model, load_model
-from pitstop.protocols import GenerateRequest, SamplingParams
 
 PROMPTS, SAMPLES, PROMPT_TOKENS, NEW_TOKENS = 4, 8, 22, 16
 

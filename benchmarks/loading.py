@@ -19,7 +19,7 @@ import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
 
-from pitstop.protocols import TrainerSpec
+from pitstop.messages import TrainerSpec
 from pitstop.trainers.fsdp.learner import FsdpLearner
 from tests.support.cluster import config_for
 from tests.support.tensors import assert_same_bits

@@ -20,7 +20,7 @@ import torch.distributed as dist
 import transformers
 
 from pitstop.engines.builtin.lora import adapt
-from pitstop.protocols import TrainerSpec
+from pitstop.messages import TrainerSpec
 from pitstop.refit import Publisher, Receiver
 from pitstop.trainers.fsdp.adapter import Fsdp
 from pitstop.trainers.fsdp.learner import FsdpLearner

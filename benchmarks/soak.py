@@ -18,7 +18,7 @@ import psutil
 from pitstop.concurrency import together
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.router import Route
-from pitstop.protocols import GenerateRequest, LossSpec, SamplingParams
+from pitstop.messages import GenerateRequest, LossSpec, SamplingParams
 from pitstop.trajectory import Example, Sample, Trajectory
 from tests.support.cluster import PYTHONS, Cluster, config_for
 from tests.support.models import save_model

@@ -23,8 +23,8 @@ from benchmarks.workloads import WORKLOADS, write_project
 from pitstop.algorithms.objective import Objective
 from pitstop.config.load import load_config
 from pitstop.controller.preflight.plan import make_plan
+from pitstop.messages import LossSpec, TrainerSpec
 from pitstop.models.flops import ModelFlops, peak_flops
-from pitstop.protocols import LossSpec, TrainerSpec
 from pitstop.refit.ops.allocator import ALLOCATOR_VARIABLES, EXPANDABLE_SEGMENTS
 from pitstop.trainers.activations import Budget
 from pitstop.trainers.micro_batch import MicroBatches

@@ -27,8 +27,8 @@ from pitstop.diagnosis.findings import table
 from pitstop.diagnosis.logprobs import compare_logprobs, reference_of, sample_tokens
 from pitstop.diagnosis.prompts import usual_prompts
 from pitstop.diagnosis.weights import WeightComparison
+from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.models.huggingface import download_model, load_model
-from pitstop.protocols import GenerateRequest, SamplingParams
 from tests.support.cluster import PYTHONS, Cluster
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"

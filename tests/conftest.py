@@ -64,6 +64,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("all") and not item.config.getoption("--all"):
+        pytest.skip("runs with `make test-all`")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -21,7 +21,7 @@ from pitstop.fleet.monitor import HealthMonitor, ManagedReplica
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
 from pitstop.fleet.router import Route
-from pitstop.protocols import EngineInfo, GenerateRequest, SamplingParams
+from pitstop.messages import EngineInfo, GenerateRequest, SamplingParams
 from pitstop.refit.net import messages
 from pitstop.refit.net.channel import Channel, Deadline
 from pitstop.refit.net.server import MessageServer, listen

@@ -20,7 +20,7 @@ from pitstop.controller.steps import Steps
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
 from pitstop.fleet.router import Route
-from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.rollout.pool import RolloutPool
 from pitstop.trainers.client import TrainerClient
 from pitstop.trajectory import Sample

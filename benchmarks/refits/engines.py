@@ -17,7 +17,7 @@ import transformers
 
 from benchmarks.refits.models import config_of, shapes_of
 from benchmarks.refits.results import floor, repeated, row, timed
-from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher
 from tests.support.cluster import Cluster
 from tests.support.models import logprobs_of

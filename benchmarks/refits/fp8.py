@@ -12,7 +12,7 @@ from benchmarks.refits.engines import DEVICE, GPU, _cluster
 from benchmarks.refits.models import config_of
 from benchmarks.refits.results import repeated, row, timed
 from pitstop.concurrency import together
-from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher
 from pitstop.refit.layout.boxes import Box
 from pitstop.refit.layout.shards import Shard

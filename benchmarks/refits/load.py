@@ -18,7 +18,7 @@ import torch
 from benchmarks.refits.engines import DEVICE, DTYPE, GPU, Server, SGLang, _cluster, prepare_for_sglang
 from benchmarks.refits.models import config_of, shapes_of
 from benchmarks.refits.results import repeated, row, timed
-from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher
 
 PROMPTS, SAMPLES, PROMPT_TOKENS, NEW_TOKENS = (16, 4, 1024, 256) if GPU else (2, 4, 128, 64)

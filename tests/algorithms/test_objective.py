@@ -4,7 +4,7 @@ import torch
 
 from pitstop.algorithms.objective import Objective, lr_factor
 from pitstop.errors import InputError
-from pitstop.protocols import LossSpec
+from pitstop.messages import LossSpec
 from pitstop.trajectory import Example, Sample, Trajectory
 
 

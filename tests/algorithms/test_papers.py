@@ -15,7 +15,7 @@ from pitstop.algorithms.advantages import centred, gae, leave_one_out, overlong_
 from pitstop.algorithms.credit import AdvantageEstimator
 from pitstop.algorithms.objective import Objective
 from pitstop.algorithms.registry import ALGORITHMS
-from pitstop.protocols import LossSpec
+from pitstop.messages import LossSpec
 from tests.algorithms.batches import examples_for, policy_loss, scored
 from tests.support.cluster import config_for
 

@@ -16,7 +16,7 @@ from pitstop.controller.loop import learn
 from pitstop.controller.train_step import TrainStep
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
-from pitstop.protocols import EngineInfo, Usage
+from pitstop.messages import EngineInfo, Usage
 from pitstop.tasks.episode import Episode
 from pitstop.trajectory import Example, Sample, TokenSpan, Trajectory
 

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from pitstop.controller.metrics import generation_metrics, trainer_metrics
-from pitstop.protocols import Usage
+from pitstop.messages import Usage
 from pitstop.trajectory import Sample, Trajectory
 from tests.controller.table import episode_of
 

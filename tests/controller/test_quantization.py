@@ -14,10 +14,10 @@ from pitstop.controller.preflight import quantization
 from pitstop.controller.preflight.quantization import check_quantization, check_trainable
 from pitstop.engines.common.served_model import served_config
 from pitstop.errors import InputError, WorkerError
+from pitstop.messages import EngineInfo
 from pitstop.models.quantization import quantization_config
 from pitstop.models.random_model import write_random_model
 from pitstop.models.same_model import check_same_model, check_same_quantization
-from pitstop.protocols import EngineInfo
 from tests.support.cluster import config_for
 from tests.support.fp8 import ALIGNED_EXPERTS, quantised_checkpoint
 from tests.support.models import load, save_model

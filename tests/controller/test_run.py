@@ -21,7 +21,7 @@ from pitstop.errors import InputError, LogprobGapError
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import RefitStats, Replica
 from pitstop.fleet.trainer_group import TrainerGroup
-from pitstop.protocols import EngineInfo, GenerateRequest, SamplingParams
+from pitstop.messages import EngineInfo, GenerateRequest, SamplingParams
 from pitstop.report.progress import Progress
 from pitstop.report.trackers import Trackers
 from pitstop.run_folder import RunFolder

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pitstop.errors import LogprobGapError
-from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.trajectory import TokenSpan, Trajectory
 from tests.controller.table import TableEngine, TableTrainer, episode_of, fleet_of, learned, random_table
 from tests.support.cluster import config_for

@@ -10,7 +10,7 @@ import torch
 from pitstop.controller.loop import learn
 from pitstop.controller.train_step import NotFiniteError, SkippedSteps
 from pitstop.errors import LogprobGapError
-from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.trajectory import Trajectory
 from tests.controller.table import TableEngine, TableTrainer, begun, episode_of, fleet_of, random_table
 from tests.support.cluster import config_for

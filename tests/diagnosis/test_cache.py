@@ -9,8 +9,8 @@ from pitstop.diagnosis.cache import check_cache
 from pitstop.diagnosis.findings import Outcome
 from pitstop.errors import LogprobGapError, WorkerError
 from pitstop.fleet.replica import Replica
+from pitstop.messages import EngineInfo
 from pitstop.models.same_model import config_of
-from pitstop.protocols import EngineInfo
 from tests.controller.table import TOKENS, TableEngine, random_table
 from tests.controller.test_train_step import MIXED, step
 

@@ -20,7 +20,7 @@ import torch
 
 import pitstop
 from pitstop.concurrency import event_loop_on_a_thread
-from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher
 from pitstop.trajectory import NO_VERSION, Sample
 from tests.support import connect_checks
@@ -189,9 +189,8 @@ def completion(port):
     return Sample.of(choice["token_ids"], choice["logprobs"]["token_logprobs"], versions)
 
 
-def test_vllms_factory_refits_two_ranks_of_a_server_that_vllm_started(model_folder, tmp_path, pytestconfig):
-    if not pytestconfig.getoption("--all"):
-        pytest.skip("it starts another vLLM; run with --all")
+@pytest.mark.all
+def test_vllms_factory_refits_two_ranks_of_a_server_that_vllm_started(model_folder, tmp_path):
     with socket.socket() as reservation:  # never listens, so the server can bind it too
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind(("127.0.0.1", 0))

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from pitstop.concurrency import together
-from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.messages import GenerateRequest, SamplingParams
 from tests.engines.test_derived import ON_GPU
 from tests.support.cluster import Cluster
 from tests.support.fp8 import ALIGNED

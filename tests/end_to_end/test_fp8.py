@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from pitstop.concurrency import together
+from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.models.quantization import write_quantised
-from pitstop.protocols import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher
 from tests.support.cluster import PYTHONS, Cluster
 from tests.support.fp8 import ALIGNED, ALIGNED_EXPERTS, quantised_checkpoint

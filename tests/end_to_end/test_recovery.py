@@ -112,9 +112,8 @@ def test_replicas_join_leave_and_are_replaced_and_the_token_shows_nowhere(projec
     assert "no run is going" in run.fleet().stderr
 
 
-def test_eight_replicas_start_at_once_and_complete_every_request_across_refits(tmp_path, model_folder, pytestconfig):
-    if not pytestconfig.getoption("--all"):
-        pytest.skip("runs with `make test-all`")
+@pytest.mark.all
+def test_eight_replicas_start_at_once_and_complete_every_request_across_refits(tmp_path, model_folder):
     with Cluster(tmp_path) as cluster:
         samples = cluster.run(many_requests(cluster, model_folder(), "builtin", 8, count=2000, refits=2, tokens=64))
     assert len(samples) >= 2000 and {len(sample.tokens) for sample in samples} == {64}

@@ -28,7 +28,7 @@ from pitstop import rpc
 from pitstop.backends import find_backend
 from pitstop.cli import app
 from pitstop.concurrency import together
-from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.trajectory import NO_VERSION
 from tests.support.cluster import SGLANG_PYTHON, VLLM_PYTHON
 from tests.support.models import load, logprobs_of, random_model, save_model

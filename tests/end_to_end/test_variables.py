@@ -12,7 +12,7 @@ import pytest
 from pitstop.engines.sglang.adapter import SGLang
 from pitstop.launch.commands import command
 from pitstop.launch.local import LocalLauncher
-from pitstop.protocols import EngineSpec
+from pitstop.messages import EngineSpec
 from pitstop.refit.ops.allocator import ALLOCATOR_VARIABLES
 from tests.support.cluster import SGLANG_PYTHON, START_S
 from tests.support.live import Live
@@ -45,9 +45,8 @@ def test_each_role_gets_its_own_secret_which_is_stored_nowhere_and_may_change(tm
     assert [path for path in project.rglob("*") if path.is_file() and b"sesame-" in path.read_bytes()] == []
 
 
-def test_a_colocated_sglang_does_not_inherit_expandable_segments(tmp_path, model_folder, monkeypatch, pytestconfig):
-    if not pytestconfig.getoption("--all"):
-        pytest.skip("runs with `make test-all`")
+@pytest.mark.all
+def test_a_colocated_sglang_does_not_inherit_expandable_segments(tmp_path, model_folder, monkeypatch):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True,max_split_size_mb:64")
     monkeypatch.setenv("SPT_NOENV", "1")  # or a process that sets its title would overwrite what /proc shows
     spec = EngineSpec(model=model_folder(), dtype="float32", colocated=True)

@@ -22,9 +22,9 @@ from pitstop.config.load import load_config
 from pitstop.engines.vllm.adapter import VLLM
 from pitstop.errors import WorkerError
 from pitstop.fleet.replica import Replica
+from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.models.same_model import config_of
 from pitstop.models.tensors import read_checkpoint
-from pitstop.protocols import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher
 from tests.support.cluster import PYTHONS, ROOT, Cluster
 from tests.support.fp8 import ALIGNED

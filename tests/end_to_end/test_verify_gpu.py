@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.models.tensors import read_checkpoint
-from pitstop.protocols import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher
 from tests.support.cluster import Cluster
 from tests.support.fp8 import ALIGNED_EXPERTS

@@ -14,7 +14,7 @@ from pitstop.engines.serving.args import Args
 from pitstop.engines.serving.sampling import sample
 from pitstop.engines.serving.scheduler import Scheduler
 from pitstop.errors import InputError
-from pitstop.protocols import GenerateRequest, SamplingParams, ScoreRequest
+from pitstop.messages import GenerateRequest, SamplingParams, ScoreRequest
 from tests.support.models import FAMILIES, VOCABULARY, logprobs_of, random_model
 
 

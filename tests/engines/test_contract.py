@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from pitstop import rpc
 from pitstop.errors import WorkerError
-from pitstop.protocols import GenerateRequest, SamplingParams, ScoreRequest
+from pitstop.messages import GenerateRequest, SamplingParams, ScoreRequest
 from pitstop.refit import Publisher, RefitError
 from pitstop.refit.publisher.server import stage_replica
 from tests.support.cluster import PYTHONS, Cluster

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher
 from tests.support.cluster import PYTHONS, Cluster
 from tests.support.fp8 import quantised

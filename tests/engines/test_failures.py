@@ -13,7 +13,7 @@ from pitstop.engines.sglang.refusals import refused_layers, refused_settings
 from pitstop.engines.vllm.refusals import check_settings
 from pitstop.errors import UnreachableError, WorkerError
 from pitstop.launch.commands import command
-from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher, RefitError
 from tests.support import cluster as clusters
 from tests.support.cluster import PYTHONS, ROOT, Cluster
@@ -52,9 +52,8 @@ def test_an_engine_that_raises_at_its_start_is_reported_with_that_exception(star
 
 
 @pytest.mark.slow
-def test_sglang_is_reported_at_once_if_its_http_server_cannot_start(start, monkeypatch, pytestconfig):
-    if not pytestconfig.getoption("--all"):
-        pytest.skip("runs with `make test-all`")
+@pytest.mark.all
+def test_sglang_is_reported_at_once_if_its_http_server_cannot_start(start, monkeypatch):
     monkeypatch.setenv("FAULT_HTTP", "1")
     with pytest.raises(UnreachableError, match="failed: FloatingPointError: the first cause"):
         start("sglang")
@@ -90,9 +89,8 @@ def test_sglang_is_refused_if_it_could_not_apply_a_hook(start, monkeypatch):
 
 
 @pytest.mark.slow
-def test_weights_that_sglang_unpacks_itself_are_repacked_once_after_each_commit(start, monkeypatch, pytestconfig):
-    if not pytestconfig.getoption("--all"):
-        pytest.skip("runs with `make test-all`")
+@pytest.mark.all
+def test_weights_that_sglang_unpacks_itself_are_repacked_once_after_each_commit(start, monkeypatch):
     monkeypatch.setenv("FAULT_REPACK", "1")
     replica, model = start("sglang", "qwen3"), random_model("qwen3", seed=1).requires_grad_(False)
     with Publisher(model) as publisher:

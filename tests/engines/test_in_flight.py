@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher
 from tests.support.cluster import PYTHONS, Cluster
 from tests.support.in_flight import keep_refitting, restarts, switches
@@ -49,12 +49,11 @@ def restarts_under_load(folder, backend, models, modes, tolerance, lanes, python
 
 @pytest.mark.parametrize("cramped", [False, True], ids=["roomy", "cramped"])
 @pytest.mark.parametrize("backend", CHUNKED)
+@pytest.mark.all
 def test_chunked_prompts_passes_in_flight_and_preemption_take_up_no_stale_cache(
-    backend, cramped, tmp_path, monkeypatch, pytestconfig
+    backend, cramped, tmp_path, monkeypatch
 ):
     """A cramped cache is filled many times over, so it also shows that stale blocks are freed."""
-    if not pytestconfig.getoption("--all"):
-        pytest.skip("runs with `make test-all`")
     monkeypatch.setenv(f"{backend.upper()}_RIG_OVERLAP", "1")
     if cramped:  # SGLang admits so cautiously that it would hardly ever preempt
         monkeypatch.setenv("SGLANG_TEST_RETRACT", "1")
@@ -69,10 +68,9 @@ def test_chunked_prompts_passes_in_flight_and_preemption_take_up_no_stale_cache(
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_sglang_recomputes_a_groups_prompt_once(overlap, tmp_path, model_folder, monkeypatch, pytestconfig):
+@pytest.mark.all
+def test_sglang_recomputes_a_groups_prompt_once(overlap, tmp_path, model_folder, monkeypatch):
     """vLLM does that by itself, since it enters a block in its prefix cache as soon as it is scheduled."""
-    if not pytestconfig.getoption("--all"):
-        pytest.skip("runs with `make test-all`")
     if overlap:
         monkeypatch.setenv("SGLANG_RIG_OVERLAP", "1")
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pitstop.errors import WorkerError
-from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher
 from tests.support.cluster import PYTHONS, ROOT, Cluster
 from tests.support.models import random_model

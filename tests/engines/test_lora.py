@@ -11,8 +11,8 @@ from benchmarks.lora_update import Share
 from pitstop.config.schema import TrainerConfig
 from pitstop.engines.common.lora import adapt_by_tracing
 from pitstop.errors import InputError, WorkerError
+from pitstop.messages import LoraSpec, ScoreRequest
 from pitstop.models.lora import factor_names
-from pitstop.protocols import LoraSpec, ScoreRequest
 from pitstop.refit import Publisher
 from pitstop.trainers.fsdp.adapter import Fsdp
 from tests.support.cluster import PYTHONS, Cluster

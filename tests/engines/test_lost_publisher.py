@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from pitstop.errors import WorkerError
-from pitstop.protocols import GenerateRequest, SamplingParams, ScoreRequest
+from pitstop.messages import GenerateRequest, SamplingParams, ScoreRequest
 from pitstop.refit import Publisher, RefitError
 from pitstop.refit.publisher.server import stage_replica
 from tests.support.cluster import Cluster

@@ -11,9 +11,9 @@ from pitstop.engines.common.memory import GIB, cache_bytes, context_for, token_b
 from pitstop.engines.serving.device import sized_args
 from pitstop.engines.sglang.server import memory_flags
 from pitstop.errors import InputError
+from pitstop.messages import EngineSpec
 from pitstop.models.huggingface import check_heads
 from pitstop.models.storage import write_weights
-from pitstop.protocols import EngineSpec
 from tests.support.models import load
 
 

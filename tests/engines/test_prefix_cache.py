@@ -16,7 +16,7 @@ from pitstop.engines.builtin.prefix_cache import PrefixCache
 from pitstop.engines.builtin.runner import TransformersRunner
 from pitstop.engines.serving.args import Args
 from pitstop.engines.serving.scheduler import Scheduler
-from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.messages import GenerateRequest, SamplingParams
 from tests.engines.test_builtin import assert_sampled_from, drain, watch_inputs
 from tests.support.in_flight import kept_logprobs
 from tests.support.models import FAMILIES, VOCABULARY, random_model

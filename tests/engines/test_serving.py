@@ -12,7 +12,7 @@ import torch
 from pitstop.concurrency import together
 from pitstop.engines.serving.rank_weights import RankWeights
 from pitstop.errors import WorkerError
-from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher
 from pitstop.refit.publisher.server import stage_replica
 from pitstop.trajectory import Trajectory

@@ -12,7 +12,7 @@ from pitstop.config.schema import EngineConfig
 from pitstop.engines.common.translate import flags_of
 from pitstop.engines.vllm.adapter import VLLM
 from pitstop.errors import InputError, WorkerError
-from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.refit import Publisher
 from pitstop.refit.publisher.server import stage_replica
 from tests.support.cluster import VLLM_PYTHON, Cluster

@@ -17,7 +17,7 @@ from pitstop.fleet import monitor, pool, router
 from pitstop.fleet.monitor import HEALTHY_STEPS, HealthMonitor, ManagedReplica
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import RefitStats, Replica
-from pitstop.protocols import EngineInfo, GenerateRequest, SamplingParams
+from pitstop.messages import EngineInfo, GenerateRequest, SamplingParams
 from pitstop.tasks.data.dataset import in_training_order
 from pitstop.tasks.task import Task
 from pitstop.trajectory import Sample

@@ -13,7 +13,7 @@ from pitstop.fleet.monitor import HealthMonitor, ManagedReplica
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import RefitStats
 from pitstop.fleet.router import Route
-from pitstop.protocols import EngineInfo
+from pitstop.messages import EngineInfo
 from pitstop.refit import RefitError
 
 

@@ -17,7 +17,7 @@ from pitstop.errors import InputError
 from pitstop.launch.commands import command
 from pitstop.launch.environment import network_variables, on_this_node
 from pitstop.launch.local import LocalLauncher
-from pitstop.protocols import EngineSpec, TrainerSpec
+from pitstop.messages import EngineSpec, TrainerSpec
 from pitstop.refit.ops.allocator import ALLOCATOR_VARIABLES, drop_expandable_segments
 from tests.support.cluster import ROOT, SGLANG_PYTHON, config_for
 

@@ -5,8 +5,8 @@ import transformers
 
 from pitstop.engines.common.served_model import served_config
 from pitstop.errors import WorkerError
+from pitstop.messages import EngineInfo
 from pitstop.models.same_model import check_same_model
-from pitstop.protocols import EngineInfo
 
 OLD = {"rope_theta": 5e5, "rope_scaling": {"type": "yarn", "factor": 4.0}, "torch_dtype": "bfloat16"}
 YARN = {"rope_type": "yarn", "rope_theta": 500000, "factor": 4, "original_max_position_embeddings": 2048}

@@ -18,7 +18,7 @@ from pitstop.errors import InputError, WorkerError
 from pitstop.fleet.left_out import LeftOut
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Endpoint, Replica
-from pitstop.protocols import EngineInfo
+from pitstop.messages import EngineInfo
 from pitstop.rollout.client import WorkerPlan
 from pitstop.rollout.failures import TooManyFailuresError, check_failures
 from pitstop.rollout.pool import RolloutPool

@@ -13,7 +13,7 @@ from pitstop.config.schema import Config
 from pitstop.fleet.replica import Replica
 from pitstop.launch.commands import command
 from pitstop.launch.local import LocalLauncher
-from pitstop.protocols import EngineSpec, TrainerSpec
+from pitstop.messages import EngineSpec, TrainerSpec
 from pitstop.trainers.client import TrainerClient
 from tests.support.warm import WARM
 

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from pitstop.fleet.pool import Fleet
+from pitstop.messages import LossSpec
 from pitstop.models.huggingface import ModelInfo
-from pitstop.protocols import LossSpec
 from pitstop.rollout.environment import Environment
 from pitstop.tasks import Reply, Task, ToolCall
 from pitstop.trajectory import Example, Sample

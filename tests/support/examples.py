@@ -6,7 +6,7 @@ import random
 import torch
 
 from pitstop.algorithms.objective import Objective
-from pitstop.protocols import LossSpec
+from pitstop.messages import LossSpec
 from pitstop.trainers.micro_batch import MicroBatch
 from pitstop.trainers.packing import pack
 from pitstop.trajectory import Example, Sample, Trajectory

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from pitstop.concurrency import first
-from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.trajectory import TokenSpan
 from tests.support.rig import PROMPT, TEMPERATURE
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pitstop.controller.logprob_check import Gap
-from pitstop.protocols import GenerateRequest, LossSpec, SamplingParams
+from pitstop.messages import GenerateRequest, LossSpec, SamplingParams
 from pitstop.trajectory import Example, Trajectory
 from tests.support.cluster import PYTHONS, Cluster, config_for
 from tests.support.models import EOS, logprobs_of

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from pitstop.protocols import TrainerSpec
+from pitstop.messages import TrainerSpec
 from pitstop.refit import Publisher, Receiver
 from pitstop.refit.layout.boxes import Box
 from pitstop.refit.layout.shards import Shard

@@ -8,10 +8,10 @@ from megatron.core import parallel_state
 from megatron.core.distributed import finalize_model_grads
 from safetensors.torch import load_file
 
+from pitstop.messages import TrainerSpec
 from pitstop.models.boxes import read_boxes, write_boxes
 from pitstop.models.megatron.architecture import Architecture
 from pitstop.models.megatron.weights import MegatronWeights
-from pitstop.protocols import TrainerSpec
 from pitstop.refit import Publisher, Receiver
 from pitstop.refit.model.inventory import StateDictView
 from pitstop.trainers import layers

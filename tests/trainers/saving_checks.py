@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from pitstop.protocols import TrainerSpec
+from pitstop.messages import TrainerSpec
 from pitstop.trainers.micro_batch import MicroBatch
 from tests.support import sources
 from tests.support.cluster import config_for

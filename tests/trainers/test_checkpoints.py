@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file
 
 from pitstop.errors import WorkerError
-from pitstop.protocols import LossSpec
+from pitstop.messages import LossSpec
 from pitstop.trainers.messages import OptimStep
 from pitstop.trajectory import Example, Sample, Trajectory
 from tests.support.cluster import PYTHONS, Cluster, config_for

@@ -9,7 +9,7 @@ import pytest
 from pitstop import codec, rpc
 from pitstop.concurrency import cancel, together
 from pitstop.errors import InputError, WorkerError
-from pitstop.protocols import LossSpec, Usage
+from pitstop.messages import LossSpec, Usage
 from pitstop.rpc import Empty
 from pitstop.trainers import client
 from pitstop.trainers.messages import Enqueue

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch._dynamo.utils import counters
 
-from pitstop.protocols import TrainerSpec
+from pitstop.messages import TrainerSpec
 from pitstop.trainers.compiled import compiled, softmax_parts
 from pitstop.trainers.fsdp.learner import FsdpLearner
 from tests.support.cluster import config_for

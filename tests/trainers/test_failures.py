@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pitstop.errors import WorkerError
-from pitstop.protocols import LossSpec
+from pitstop.messages import LossSpec
 from pitstop.trajectory import Example, Sample, Trajectory
 from tests.support.cluster import Cluster, config_for
 from tests.support.models import VOCABULARY

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from pitstop.protocols import TrainerSpec
+from pitstop.messages import TrainerSpec
 from pitstop.refit import Publisher, Receiver
 from pitstop.refit.model.inventory import local_tensor
 from pitstop.trainers.checkpoint import Checkpointer

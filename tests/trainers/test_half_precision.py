@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn.utils import parameters_to_vector
 
-from pitstop.protocols import LossSpec, Scaling
+from pitstop.messages import LossSpec, Scaling
 from pitstop.trainers import loss_scale
 from pitstop.trainers.loss_scale import FIRST, HIGHEST, LOWEST, LossScale
 from tests.support.cluster import PYTHONS, Cluster, config_for

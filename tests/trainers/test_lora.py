@@ -16,8 +16,8 @@ from benchmarks.lora_update import Trained
 from pitstop.config.schema import TrainerConfig
 from pitstop.engines.builtin.lora import adapt
 from pitstop.errors import InputError
+from pitstop.messages import TrainerSpec
 from pitstop.models.lora import adapted_linear
-from pitstop.protocols import TrainerSpec
 from pitstop.refit import Publisher, Receiver
 from pitstop.refit.model.inventory import local_tensor
 from pitstop.trainers.fsdp.adapter import Fsdp

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from pitstop.protocols import ScoreRequest
+from pitstop.messages import ScoreRequest
 from tests.support import sources
 from tests.support.cluster import MEGATRON_PYTHON, ROOT, SGLANG_PYTHON, Cluster, config_for
 from tests.support.ranks import run_cases

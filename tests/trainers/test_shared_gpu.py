@@ -13,7 +13,7 @@ from pitstop.concurrency import together
 from pitstop.config.load import load_config
 from pitstop.controller.deployment import deploy
 from pitstop.controller.preflight.plan import make_plan
-from pitstop.protocols import LossSpec
+from pitstop.messages import LossSpec
 from tests.support.cluster import MEGATRON_PYTHON
 from tests.support.examples import TEMPERATURE, episodes, examples_from
 from tests.support.runs import write_project

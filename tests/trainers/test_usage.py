@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from pitstop.messages import TrainerSpec
 from pitstop.models.flops import ModelFlops
-from pitstop.protocols import TrainerSpec
 from pitstop.trainers import usage
 from pitstop.trajectory import Sample, Trajectory
 from tests.support.cluster import config_for

@@ -15,7 +15,7 @@ from pitstop.algorithms import losses
 from pitstop.algorithms.custom import custom_loss
 from pitstop.config.schema import Average
 from pitstop.errors import InputError
-from pitstop.protocols import LossSpec
+from pitstop.messages import LossSpec
 from pitstop.trajectory import Example
 
 

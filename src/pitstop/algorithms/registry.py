@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pitstop.algorithms import advantages, losses
 from pitstop.config.schema import Average, Config
 from pitstop.errors import InputError
-from pitstop.protocols import LossSpec, Role
+from pitstop.messages import LossSpec, Role
 
 Advantage = Callable[[Sequence[float]], list[float]]
 

@@ -19,9 +19,10 @@ from pitstop.launch.commands import command
 from pitstop.launch.interpreters import check_interpreter
 from pitstop.launch.local import LocalLauncher
 from pitstop.launch.placement import Assignment, this_machine, threads_for
+from pitstop.messages import EngineSpec
 from pitstop.models.huggingface import download_model, inspect_model
 from pitstop.models.tensors import check_fits
-from pitstop.protocols import Command, EngineSpec
+from pitstop.protocols import Command
 
 
 def serve(

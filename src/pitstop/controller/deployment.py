@@ -25,10 +25,11 @@ from pitstop.launch.auth import user_token
 from pitstop.launch.commands import command, start_group
 from pitstop.launch.environment import as_its_own_host
 from pitstop.launch.placement import Assignment, threads_for
+from pitstop.messages import EngineSpec, TrainerSpec
 from pitstop.models.huggingface import download_model
 from pitstop.models.same_model import check_same_model, check_same_quantization
 from pitstop.models.tensors import check_fits
-from pitstop.protocols import Command, EngineSpec, Launcher, Process, TrainerSpec
+from pitstop.protocols import Command, Launcher, Process
 from pitstop.refit import transports
 from pitstop.refit.net.hosts import LOOPBACK
 from pitstop.rpc import TOKEN_VARIABLE, Client

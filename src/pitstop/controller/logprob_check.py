@@ -16,7 +16,8 @@ from pitstop.controller.gap_cause import GapExaminer
 from pitstop.errors import LogprobGapError, WorkerError
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
-from pitstop.protocols import GenerateRequest, SamplingParams, Trainer
+from pitstop.messages import GenerateRequest, SamplingParams
+from pitstop.protocols import Trainer
 from pitstop.tasks.episode import Episode
 from pitstop.trajectory import Example, Trajectory, joined
 

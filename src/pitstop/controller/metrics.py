@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from pitstop.controller.train_step import TrainStep
-from pitstop.protocols import Usage
+from pitstop.messages import Usage
 from pitstop.report.progress import Progress
 from pitstop.report.trackers import Trackers
 from pitstop.rollout.episode import summary

@@ -15,7 +15,7 @@ from pitstop.controller.steps import Steps
 from pitstop.controller.train_step import Advantages, LossChoice
 from pitstop.controller.watchdog import Watchdog
 from pitstop.errors import InputError
-from pitstop.protocols import Role
+from pitstop.messages import Role
 from pitstop.rollout.episode import Group
 from pitstop.rollout.failures import check_failures
 from pitstop.rollout.pool import RolloutPool

@@ -20,7 +20,8 @@ from pitstop.controller.train_step import SkippedSteps, TrainStep
 from pitstop.controller.watchdog import Watchdog
 from pitstop.errors import InputError, WorkerError
 from pitstop.fleet.pool import Fleet
-from pitstop.protocols import Role, Trainer
+from pitstop.messages import Role
+from pitstop.protocols import Trainer
 from pitstop.rollout.episode import Group, is_tied
 from pitstop.rollout.pool import RolloutPool
 

@@ -17,7 +17,8 @@ from pitstop.algorithms.registry import algorithm_of, loss_of, roles_of, with_lo
 from pitstop.config.schema import Config
 from pitstop.controller.logprob_check import Gap, LogprobCheck, check_versions
 from pitstop.errors import InputError, PitstopError
-from pitstop.protocols import LossSpec, Role, Scaling, Trainer
+from pitstop.messages import LossSpec, Role, Scaling
+from pitstop.protocols import Trainer
 from pitstop.rollout.episode import Group
 from pitstop.tasks.episode import Episode
 from pitstop.trajectory import Example

@@ -15,7 +15,7 @@ import numpy as np
 from pitstop.diagnosis.findings import Finding, Outcome, counted
 from pitstop.errors import UnreachableError, WorkerError
 from pitstop.inspection import probe_start
-from pitstop.protocols import EngineInfo, GenerateRequest, SamplingParams, ScoreRequest
+from pitstop.messages import EngineInfo, GenerateRequest, SamplingParams, ScoreRequest
 from pitstop.trajectory import Sample
 
 _SAMPLES, _TOKENS = 4, 16

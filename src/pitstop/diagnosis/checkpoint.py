@@ -11,11 +11,11 @@ import torch
 
 from pitstop.errors import InputError
 from pitstop.inspection import Inspect, Slice
+from pitstop.messages import EngineInfo
 from pitstop.models.huggingface import download_model, inspect_model
 from pitstop.models.same_model import config_of
 from pitstop.models.storage import map_file
 from pitstop.models.tensors import read_checkpoint, spare_tensors
-from pitstop.protocols import EngineInfo
 from pitstop.refit.layout.blocks import SCALE_SUFFIX, is_projection, scales_shape
 from pitstop.refit.layout.boxes import Box
 from pitstop.refit.layout.shards import dtype_name, dtype_named

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from pitstop.diagnosis.findings import Finding, Outcome, counted
+from pitstop.messages import EngineInfo
 from pitstop.models.same_model import differences
-from pitstop.protocols import EngineInfo
 
 
 def check_config(info: EngineInfo, config: Any) -> Finding:

@@ -24,7 +24,7 @@ from pitstop.errors import InputError, NoRouteError, PitstopError, UnreachableEr
 from pitstop.fleet.discovery import replica_at
 from pitstop.fleet.replica import Replica
 from pitstop.inspection import Inspect, Inspectable, Inspection
-from pitstop.protocols import EngineInfo
+from pitstop.messages import EngineInfo
 from pitstop.refit.ops import memory
 from pitstop.rpc import Client
 

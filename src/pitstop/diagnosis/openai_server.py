@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from pitstop.errors import WorkerError
-from pitstop.protocols import GenerateRequest, ScoreRequest
+from pitstop.messages import GenerateRequest, ScoreRequest
 from pitstop.rpc import Client
 from pitstop.trajectory import NO_VERSION, Sample
 

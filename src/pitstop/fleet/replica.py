@@ -11,7 +11,8 @@ import aiohttp
 
 from pitstop.config.schema import EngineConfig, InFlight
 from pitstop.errors import WorkerError
-from pitstop.protocols import Engine, EngineInfo, KeepsCache, Process
+from pitstop.messages import EngineInfo
+from pitstop.protocols import Engine, KeepsCache, Process
 from pitstop.refit import TornError
 from pitstop.refit.publisher.server import stage_replica, verify_replica
 from pitstop.rpc import Client

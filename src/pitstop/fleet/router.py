@@ -12,7 +12,7 @@ from pitstop.fleet.left_out import RequestError, TaskHealth
 from pitstop.fleet.pool import GRACE_S, Fleet
 from pitstop.fleet.replica import Replica
 from pitstop.fleet.service_period import Attempts
-from pitstop.protocols import GenerateRequest, SamplingParams
+from pitstop.messages import GenerateRequest, SamplingParams
 
 T = TypeVar("T")
 Request = Callable[[Replica], Coroutine[Any, Any, T]]

@@ -9,7 +9,8 @@ from typing import NoReturn
 from pitstop.concurrency import first, together
 from pitstop.launch.environment import allocator_variables, proxy_variables
 from pitstop.launch.keeper import EXPENDABLE_VARIABLE
-from pitstop.protocols import Command, EngineSpec, Launcher, Process, TrainerSpec
+from pitstop.messages import EngineSpec, TrainerSpec
+from pitstop.protocols import Command, Launcher, Process
 from pitstop.refit.net.hosts import is_loopback
 from pitstop.refit.ops.allocator import EXPANDABLE_SEGMENTS
 from pitstop.rpc import TOKEN_VARIABLE

@@ -9,7 +9,7 @@ import re
 from typing import Any
 
 from pitstop.errors import InputError, WorkerError
-from pitstop.protocols import EngineInfo
+from pitstop.messages import EngineInfo
 
 # These say nothing of the logits of a model in eval mode. Any other setting counts, so a new one is not missed.
 _HARMLESS = re.compile(

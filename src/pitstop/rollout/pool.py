@@ -13,7 +13,7 @@ from pitstop.config.schema import Config
 from pitstop.fleet.left_out import LeftOut, RequestError
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.router import Route
-from pitstop.protocols import SamplingParams
+from pitstop.messages import SamplingParams
 from pitstop.rollout.client import RolloutClient, WorkerLostError, WorkerPlan
 from pitstop.rollout.episode import Group
 from pitstop.rollout.failures import FailureLog

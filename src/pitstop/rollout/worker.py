@@ -23,8 +23,8 @@ from pitstop import rpc
 from pitstop.concurrency import cancel, retried, together
 from pitstop.config.schema import Config
 from pitstop.fleet.replica import Endpoint
+from pitstop.messages import GenerateRequest, SamplingParams, ScoreRequest
 from pitstop.models.huggingface import ModelInfo
-from pitstop.protocols import GenerateRequest, SamplingParams, ScoreRequest
 from pitstop.rollout.environment import Environment, EpisodeError, PlayAgain
 from pitstop.tasks.episode import Episode
 from pitstop.tasks.forks import Link

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
 from pitstop.errors import WorkerError
-from pitstop.protocols import Role
+from pitstop.messages import Role
 from pitstop.refit.errors import listing
 from pitstop.refit.layout.boxes import Box
 from pitstop.refit.layout.shards import Shard

@@ -18,7 +18,7 @@ from pitstop.algorithms.objective import reads_reference, reads_sampling_logprob
 from pitstop.concurrency import together
 from pitstop.config.schema import TrainerConfig
 from pitstop.errors import InputError, WorkerError
-from pitstop.protocols import LossSpec, Role, Scaling, Usage
+from pitstop.messages import LossSpec, Role, Scaling, Usage
 from pitstop.rpc import Client, Empty
 from pitstop.trainers.activations import Budget
 from pitstop.trainers.loss_scale import LossScale, read_scales, write_scales

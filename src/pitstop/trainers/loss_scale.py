@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from pitstop.errors import WorkerError
-from pitstop.protocols import Role
+from pitstop.messages import Role
 
 FIRST, LOWEST, HIGHEST = 2.0**16, 2.0**-8, 2.0**24  # powers of two, by which multiplying and dividing are exact
 BACKOFF = 4  # each overflow costs a pass over the update's samples, so the scale falls quickly

@@ -7,7 +7,7 @@ micro-batches, a few MiB at a time. Once every rank has all of its own, `Forward
 
 import msgspec
 
-from pitstop.protocols import LossSpec, Role
+from pitstop.messages import LossSpec, Role
 from pitstop.trainers.packing import Packing
 from pitstop.trajectory import Example
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 import torch
 import transformers
 
+from pitstop.messages import Role, TrainerSpec, Usage
 from pitstop.models.flops import ModelFlops, peak_flops
-from pitstop.protocols import Role, TrainerSpec, Usage
 from pitstop.trainers.packing import by_prefix
 from pitstop.trajectory import Trajectory
 

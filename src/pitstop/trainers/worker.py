@@ -22,7 +22,7 @@ from pitstop import rpc
 from pitstop.algorithms.objective import Objective
 from pitstop.algorithms.registry import roles_of
 from pitstop.errors import InputError, WorkerError
-from pitstop.protocols import Role, TrainerSpec, Usage
+from pitstop.messages import Role, TrainerSpec, Usage
 from pitstop.refit import Publisher
 from pitstop.refit.model.inventory import Weights
 from pitstop.rpc import Empty

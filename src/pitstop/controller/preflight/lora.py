@@ -5,7 +5,8 @@ from typing import Any
 
 from pitstop.config.schema import Config
 from pitstop.errors import InputError
-from pitstop.protocols import Engine, LoraSpec, PublishesAdapters, ServesAdapters, TrainerBackend
+from pitstop.messages import LoraSpec
+from pitstop.protocols import Engine, PublishesAdapters, ServesAdapters, TrainerBackend
 
 
 @dataclass(frozen=True)

@@ -34,9 +34,10 @@ from pitstop.launch.addresses import host_for
 from pitstop.launch.environment import check_variables
 from pitstop.launch.interpreters import check_interpreter
 from pitstop.launch.placement import Placement, place, this_machine
+from pitstop.messages import LoraSpec
 from pitstop.models.huggingface import ModelInfo, inspect_model
 from pitstop.models.tensors import check_fits
-from pitstop.protocols import Engine, Launcher, LoraSpec, Node, TrainerBackend
+from pitstop.protocols import Engine, Launcher, Node, TrainerBackend
 from pitstop.refit import RefitError, transports
 from pitstop.refit.net.hosts import is_loopback
 from pitstop.refit.publisher import check_options

@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 from pitstop import rpc
-from pitstop.protocols import EngineSpec
+from pitstop.messages import EngineSpec
 from pitstop.refit import Publisher, Receiver
 from pitstop.rpc import Empty
 

@@ -7,7 +7,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from pitstop.engines.common.lora import Adapter, multiply
-from pitstop.protocols import LoraSpec
+from pitstop.messages import LoraSpec
 from pitstop.refit.layout.boxes import Box
 from pitstop.refit.layout.shards import Shard
 

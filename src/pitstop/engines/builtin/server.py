@@ -11,8 +11,8 @@ from pitstop.engines.common.served_model import served_config
 from pitstop.engines.serving.device import sized_args, use_device
 from pitstop.engines.serving.rank_weights import RankWeights
 from pitstop.engines.serving.server import EngineServer
+from pitstop.messages import EngineInfo, EngineSpec
 from pitstop.models.huggingface import load_model
-from pitstop.protocols import EngineInfo, EngineSpec
 
 
 @announcing_failure()

@@ -14,8 +14,8 @@ from torch import nn
 
 from pitstop.engines.common.translate import Args, value_of
 from pitstop.errors import InputError
+from pitstop.messages import LoraSpec
 from pitstop.models.lora import adapted_linear, factor_names
-from pitstop.protocols import LoraSpec
 from pitstop.refit import RefitError
 from pitstop.refit.layout.boxes import Box
 from pitstop.refit.layout.shards import Shard

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from pitstop.errors import InputError
+from pitstop.messages import EngineSpec, LoraSpec
 from pitstop.models.huggingface import context_of, layer_configs
 from pitstop.models.quantization import bytes_saved
 from pitstop.models.size import mlp_width
 from pitstop.models.storage import stored_tensors
-from pitstop.protocols import EngineSpec, LoraSpec
 
 log = logging.getLogger("pitstop")
 GIB = 2**30

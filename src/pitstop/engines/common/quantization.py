@@ -11,7 +11,7 @@ from pitstop.config.schema import EngineConfig
 from pitstop.engines.common.served_model import served_config
 from pitstop.engines.common.translate import value_of
 from pitstop.errors import InputError
-from pitstop.protocols import EngineSpec
+from pitstop.messages import EngineSpec
 from pitstop.refit.layout.blocks import BLOCK, SCALE_SUFFIX, is_projection
 from pitstop.refit.ops.fp8 import quantise
 

@@ -3,7 +3,7 @@
 import msgspec
 
 from pitstop.inspection import Inspect
-from pitstop.protocols import Attach, Commit
+from pitstop.messages import Attach, Commit
 
 
 class StartBatch(msgspec.Struct, tag=True):

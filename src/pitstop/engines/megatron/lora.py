@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from pitstop.engines.common.lora import Adapter, multiply
+from pitstop.messages import LoraSpec
 from pitstop.models.megatron.weights import MegatronWeights
-from pitstop.protocols import LoraSpec
 
 
 def adapt(model: Any, weights: MegatronWeights, spec: LoraSpec) -> Adapter:

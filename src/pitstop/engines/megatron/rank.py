@@ -15,10 +15,10 @@ from pitstop.engines.megatron.batch import RankBatch
 from pitstop.engines.megatron.lora import adapt
 from pitstop.engines.serving.device import use_device
 from pitstop.engines.serving.rank_weights import RankWeights
+from pitstop.messages import EngineSpec
 from pitstop.models.megatron.architecture import Architecture
 from pitstop.models.megatron.model import load_gpt, start_megatron
 from pitstop.models.megatron.weights import MegatronWeights
-from pitstop.protocols import EngineSpec
 from pitstop.refit.receiver.worker import RefitWorker
 
 log = logging.getLogger("pitstop")

@@ -13,7 +13,7 @@ from typing import IO
 from pitstop.announcement import announce_failure, announcing_failure
 from pitstop.engines.common.served_model import served_config
 from pitstop.engines.serving.server import EngineServer
-from pitstop.protocols import EngineInfo, EngineSpec
+from pitstop.messages import EngineInfo, EngineSpec
 
 log = logging.getLogger("pitstop")
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from pitstop.inspection import Inspect, Inspection
-from pitstop.protocols import Attach, Commit, EngineInfo, EngineStatus, GenerateRequest, ScoreRequest
+from pitstop.messages import Attach, Commit, EngineInfo, EngineStatus, GenerateRequest, ScoreRequest
 from pitstop.rpc import Client, Empty
 from pitstop.trajectory import Sample
 

@@ -7,7 +7,7 @@ import torch
 from pitstop.engines.common.memory import OUTSIDE_TORCH, cache_bytes, shares_a_gpu, text_config
 from pitstop.engines.serving.args import Args
 from pitstop.engines.serving.model import Runner
-from pitstop.protocols import EngineSpec
+from pitstop.messages import EngineSpec
 from pitstop.refit.ops.memory import free_bytes
 
 

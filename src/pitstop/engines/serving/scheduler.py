@@ -12,7 +12,7 @@ from pitstop.engines.serving.args import Args
 from pitstop.engines.serving.model import Batch, Runner, check_tokens
 from pitstop.engines.serving.sampling import sample
 from pitstop.errors import InputError
-from pitstop.protocols import GenerateRequest
+from pitstop.messages import GenerateRequest
 from pitstop.trajectory import NO_VERSION, Sample
 
 _CACHE_MB = 2048  # a server on a GPU has its own default; see device.py

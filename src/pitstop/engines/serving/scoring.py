@@ -7,7 +7,7 @@ import torch
 
 from pitstop.engines.serving.model import Runner, check_tokens
 from pitstop.engines.serving.sampling import not_finite
-from pitstop.protocols import ScoreRequest
+from pitstop.messages import ScoreRequest
 
 CHUNK_LOGITS = 1 << 26  # 256 MiB in float32
 

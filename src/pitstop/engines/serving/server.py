@@ -19,7 +19,7 @@ from pitstop.engines.serving.sampling import check_temperature
 from pitstop.engines.serving.scheduler import Scheduler, Sequence
 from pitstop.engines.serving.scoring import score
 from pitstop.inspection import PROMPT_TOKENS, Inspect, Inspection
-from pitstop.protocols import Attach, Commit, EngineInfo, EngineStatus, GenerateRequest, ScoreRequest
+from pitstop.messages import Attach, Commit, EngineInfo, EngineStatus, GenerateRequest, ScoreRequest
 from pitstop.rpc import Empty
 from pitstop.trajectory import Sample
 

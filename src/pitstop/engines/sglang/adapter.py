@@ -11,8 +11,8 @@ from pitstop.engines.common.quantization import check_load_format, quantization_
 from pitstop.engines.common.translate import VersionSpan, check_flags, spans_of
 from pitstop.errors import InputError, NoRouteError, WorkerError
 from pitstop.inspection import Inspect, Inspection
+from pitstop.messages import Attach, Commit, EngineInfo, GenerateRequest, ScoreRequest
 from pitstop.models.huggingface import check_heads
-from pitstop.protocols import Attach, Commit, EngineInfo, GenerateRequest, ScoreRequest
 from pitstop.refit.ops.allocator import has_expandable_segments
 from pitstop.rpc import Client, Empty
 from pitstop.trajectory import Sample

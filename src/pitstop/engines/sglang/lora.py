@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from pitstop.engines.common.lora import Adapter, adapt_by_tracing
-from pitstop.protocols import LoraSpec
+from pitstop.messages import LoraSpec
 
 LORA_VARIABLE = "PITSTOP_SGLANG_LORA"  # carries the LoraSpec to SGLang's own processes
 

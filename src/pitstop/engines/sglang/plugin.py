@@ -24,7 +24,7 @@ from pitstop.engines.sglang.adapter import HANDLER
 from pitstop.engines.sglang.derived import derived_weights, load_only
 from pitstop.engines.sglang.refusals import refused_layers, refused_settings
 from pitstop.engines.sglang.session import UpdateSession
-from pitstop.protocols import Attach, Commit
+from pitstop.messages import Attach, Commit
 from pitstop.refit import RefitError
 from pitstop.refit.model.derived import DerivedWeights
 from pitstop.refit.receiver.worker import RefitWorker

@@ -24,8 +24,8 @@ from pitstop.engines.common.quantization import can_be_refitted, quantise_on_loa
 from pitstop.engines.common.translate import flags_of, value_of
 from pitstop.engines.sglang.kernels import kernel_flags
 from pitstop.engines.sglang.lora import LORA_VARIABLE
+from pitstop.messages import EngineSpec
 from pitstop.models.huggingface import context_of
-from pitstop.protocols import EngineSpec
 from pitstop.refit.net.hosts import LOOPBACK
 from pitstop.refit.ops.allocator import drop_expandable_segments
 

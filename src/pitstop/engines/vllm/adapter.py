@@ -12,8 +12,8 @@ from pitstop.engines.common.quantization import check_load_format, is_block_fp8
 from pitstop.engines.common.translate import VersionSpan, check_flags, spans_of
 from pitstop.errors import InputError, NoRouteError, WorkerError
 from pitstop.inspection import Inspect, Inspection
+from pitstop.messages import EngineInfo, EngineStatus, GenerateRequest, ScoreRequest
 from pitstop.models.huggingface import check_heads
-from pitstop.protocols import EngineInfo, EngineStatus, GenerateRequest, ScoreRequest
 from pitstop.rpc import Client, Empty
 from pitstop.trajectory import Sample
 

@@ -13,7 +13,7 @@ from pitstop.engines.common.served_model import with_shapes_of
 from pitstop.engines.vllm.plugin import LORA_KEY
 from pitstop.engines.vllm.refusals import check_settings
 from pitstop.engines.vllm.repacking import derived_weights
-from pitstop.protocols import LoraSpec
+from pitstop.messages import LoraSpec
 from pitstop.refit import RefitError
 from pitstop.refit.model.derived import DerivedWeights
 from pitstop.refit.receiver.worker import RefitWorker

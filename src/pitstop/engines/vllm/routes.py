@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from pitstop.engines.common.quantization import quantization_of
 from pitstop.engines.common.served_model import served_config
 from pitstop.errors import WorkerError
-from pitstop.protocols import EngineStatus
+from pitstop.messages import EngineStatus
 
 _STEPS = {f"/pitstop/{step}": step for step in ("attach", "commit", "release", "restore")}
 _RESUMING = ("/resume", "/wake_up")

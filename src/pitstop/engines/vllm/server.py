@@ -16,7 +16,7 @@ from pitstop.engines.common.served_model import served_config
 from pitstop.engines.common.translate import flags_of
 from pitstop.engines.vllm.kernels import choose_kernels
 from pitstop.engines.vllm.plugin import BACKEND, LORA_KEY, OWN_SCHEDULER_VARIABLE, QUANTISING_FORMAT
-from pitstop.protocols import EngineSpec
+from pitstop.messages import EngineSpec
 from pitstop.refit.net.hosts import LOOPBACK
 
 # The last is the outermost, so the token is checked before any other runs, the user's too.

@@ -4,8 +4,8 @@ from typing import Any, ClassVar
 
 from pitstop.config.schema import Config, TrainerConfig
 from pitstop.errors import InputError
+from pitstop.messages import LoraSpec
 from pitstop.models.size import ModelSize
-from pitstop.protocols import LoraSpec
 from pitstop.trainers.footprint import Footprint
 
 

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from pitstop.config.schema import Config
-from pitstop.protocols import Role, TrainerSpec
+from pitstop.messages import Role, TrainerSpec
 from pitstop.refit.layout.shards import Shard
 from pitstop.refit.model.inventory import Inventory, StateDictView, Weights, local_box, local_tensor
 from pitstop.trainers import worker

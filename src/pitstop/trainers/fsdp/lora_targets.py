@@ -10,8 +10,8 @@ from transformers.pytorch_utils import Conv1D
 
 from pitstop.config.schema import TrainerConfig
 from pitstop.errors import InputError
+from pitstop.messages import LoraSpec
 from pitstop.models.huggingface import meta_model
-from pitstop.protocols import LoraSpec
 
 
 def find_targets(model: Any, targets: Sequence[str]) -> list[str]:

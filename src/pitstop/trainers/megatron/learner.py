@@ -17,6 +17,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import layers
 
+from pitstop.messages import Role, TrainerSpec
 from pitstop.models.boxes import write_boxes
 from pitstop.models.megatron.architecture import Architecture
 from pitstop.models.megatron.model import load_gpt, start_megatron
@@ -24,7 +25,6 @@ from pitstop.models.megatron.sharding import RowRange
 from pitstop.models.megatron.weights import MegatronWeights
 from pitstop.models.source import SourceModel
 from pitstop.models.storage import stored_tensors
-from pitstop.protocols import Role, TrainerSpec
 from pitstop.refit.layout.boxes import Box
 from pitstop.refit.model.inventory import Inventory, Weights
 from pitstop.trainers import worker

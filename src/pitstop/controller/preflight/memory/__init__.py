@@ -18,8 +18,9 @@ from pitstop.engines.common.memory import GIB
 from pitstop.errors import InputError
 from pitstop.launch.gpus import MeasuresGpus, Memory, gpu_memory
 from pitstop.launch.placement import Placement
+from pitstop.messages import LoraSpec
 from pitstop.models.size import ModelSize
-from pitstop.protocols import LoraSpec, Node
+from pitstop.protocols import Node
 from pitstop.trainers.footprint import KnowsItsMemory
 
 __all__ = ["MemoryPlan", "Workload", "measured_memory", "plan_memory"]

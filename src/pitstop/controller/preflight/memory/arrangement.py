@@ -12,8 +12,9 @@ from pitstop.controller.preflight.memory.micro_batch import Passes, rows_of
 from pitstop.controller.preflight.memory.workload import Server, Workload, snapshots_on_the_gpu, stages_on_the_gpu
 from pitstop.errors import InputError
 from pitstop.launch.placement import Assignment, Placement, place
+from pitstop.messages import LoraSpec
 from pitstop.models.size import ModelSize
-from pitstop.protocols import ChecksColocation, LoraSpec, Node
+from pitstop.protocols import ChecksColocation, Node
 from pitstop.refit import transports
 from pitstop.trainers.activations import Budget
 from pitstop.trainers.footprint import KnowsItsMemory

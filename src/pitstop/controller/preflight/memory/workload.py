@@ -19,8 +19,8 @@ from pitstop.engines.common.memory import (
     working_bytes,
 )
 from pitstop.engines.common.translate import flags_of
+from pitstop.messages import LoraSpec
 from pitstop.models.size import ModelSize
-from pitstop.protocols import LoraSpec
 from pitstop.refit import transports
 
 _SPARE_CACHE = GIB // 2  # so that an engine's own estimate of its needs may differ from the plan's
