@@ -29,10 +29,17 @@ class SamplingParams(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_tokens: Annotated[int, msgspec.Meta(ge=1, le=2**24)]
     temperature: Annotated[float, msgspec.Meta(ge=0)] = 1.0
     stop_tokens: Annotated[tuple[Token, ...], msgspec.Meta(max_length=4096)] = ()
+    top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0  # keeps the fewest tokens whose probabilities reach this
+    top_k: Annotated[int, msgspec.Meta(ge=1, le=2**24)] | None = None  # keeps only so many of the likeliest tokens
 
     @classmethod
     def of(cls, config: RolloutConfig, stop_tokens: Sequence[int] = ()) -> Self:
         return cls(config.max_tokens, config.temperature, tuple(stop_tokens))
+
+    @property
+    def truncates(self) -> bool:
+        """Says whether tokens are drawn from only a part of the vocabulary."""
+        return self.temperature > 0 and (self.top_p < 1 or self.top_k is not None)
 
     def limited_to(self, max_tokens: int) -> Self:
         """Returns these settings, for a sample of at most so many tokens."""

@@ -177,7 +177,9 @@ def test_tokens_follow_the_tempered_distribution():
     draws, rows = random.Random(0), 20_000
     logits = torch.tensor([-torch.inf, 1.0, 0.0, 2.0, -torch.inf])
     tokens, _ = sample(
-        logits.expand(rows, -1), [2.0] * rows, [0.0, 1 - 2**-53, *(draws.random() for _ in range(rows - 2))]
+        logits.expand(rows, -1),
+        [SamplingParams(1, 2.0)] * rows,
+        [0.0, 1 - 2**-53, *(draws.random() for _ in range(rows - 2))],
     )
     counts = collections.Counter(tokens)
     assert set(counts) == {1, 2, 3}

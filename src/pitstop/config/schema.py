@@ -102,7 +102,13 @@ class RolloutConfig(Section):
     max_tokens: PositiveInt = 256
     """Limits each reply of the model to this many tokens. In a multi-turn episode, the limit is for each turn."""
     temperature: Annotated[float, Field(ge=1e-3, le=1e6)] = 1.0
-    """Sets the sampling temperature for training. Sampling is never truncated by top-p or top-k."""
+    """Sets the sampling temperature for training."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Samples each token from the fewest likeliest ones whose probabilities add up to this. The trainer
+    [renormalises](algorithms.md) over the same tokens."""
+    top_k: PositiveInt | None = None
+    """Samples each token from only this many of the likeliest ones. Default: off, or 1024 with a `rollout.top_p` below
+    1."""
     workers: Annotated[int, Field(ge=1, le=256)] | None = None
     """Sets how many processes play episodes, on the controller's machine. Default: one for every four cores, up to 8,
     or one if the environment loads a model."""
@@ -157,6 +163,9 @@ class AlgorithmConfig(Section):
     mask_truncated: bool = False
     """Leaves the episodes that were cut off at a limit [out of the loss](algorithms.md#truncated-episodes). Their
     rewards still count in the others' advantages."""
+    entropy: NonNegativeFloat = 0.0
+    """Sets the coefficient of the [entropy bonus](algorithms.md), which keeps the policy from becoming sure of
+    its tokens too early."""
     kl: NonNegativeFloat = 0.0
     """Sets the coefficient of the KL penalty, which keeps the policy near the starting model. Above 0, the trainer also
     holds that model as a frozen reference."""

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from pitstop.errors import InputError, WorkerError
+from pitstop.messages import SamplingParams
 
 _BLOCK = 128  # tokens; most vocabularies are a multiple of it
 _BELOW_ONE = 1 - 2**-53
@@ -26,19 +27,27 @@ def not_finite(dtype: torch.dtype) -> WorkerError:
 
 def sample(
     logits: torch.Tensor,  # [rows, vocabulary]
-    temperatures: Sequence[float],
+    settings: Sequence[SamplingParams],
     draws: Sequence[float],
 ) -> tuple[list[int], list[float]]:
-    """Returns a token for each row, and its logprob after temperature. Temperature 0 takes the likeliest token.
+    """Returns a token for each row, and its logprob after temperature, top-k and top-p.
 
     Each row brings its own uniform draw from [0, 1), so its token does not depend on the rest of the batch.
     """
+    temperatures = [params.temperature for params in settings]
     # Not blocking, so that on a GPU all of this is queued while the model is still running.
     given = torch.tensor([temperatures, draws], dtype=torch.float64).to(logits.device, non_blocking=True)
     temperature, draw = given[0, :, None].float(), given[1, :, None]
     rows, vocabulary = logits.shape
     scaled = logits if set(temperatures) <= {0, 1} else logits / temperature.where(temperature > 0, 1)
     probs = scaled.softmax(-1, dtype=torch.float32)
+    for top_k, top_p in {(params.top_k, params.top_p) for params in settings if params.truncates}:
+        alike = [
+            row for row, each in enumerate(settings) if each.truncates and (each.top_k, each.top_p) == (top_k, top_p)
+        ]
+        index = torch.tensor(alike).to(logits.device, non_blocking=True)
+        kept, ids = _likeliest(probs[index], top_k, top_p)
+        probs.index_fill_(0, index, 0)[index[:, None], ids] = kept
     # A running sum over the whole vocabulary is slow, so the draw picks a block, and what is left of it a token.
     blocks = (F.pad(probs, (0, -vocabulary % _BLOCK)) if vocabulary % _BLOCK else probs).view(rows, -1, _BLOCK)
     block, draw = _pick(blocks.sum(-1), draw)
@@ -50,6 +59,18 @@ def sample(
     if not all(map(math.isfinite, logprobs)):
         raise not_finite(logits.dtype)
     return tokens[:, 0].tolist(), logprobs
+
+
+def _likeliest(probs: torch.Tensor, top_k: int | None, top_p: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the renormalised probabilities of each row's `top_k` tokens, in falling order, and their ids.
+
+    Top-p is applied to what top-k leaves, as transformers does it. A token that it drops has the probability 0.
+    """
+    kept, ids = probs.topk(min(top_k or probs.shape[1], probs.shape[1]))
+    if top_p < 1:
+        ends = kept.cumsum(-1, dtype=torch.float64)
+        kept = kept.masked_fill(ends - kept >= top_p * ends[:, -1:], 0)
+    return kept / kept.sum(-1, keepdim=True), ids
 
 
 def _pick(weights: torch.Tensor, draw: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -170,8 +170,8 @@ class Scheduler:
         return sorted(joining, key=lambda sequence: (sequence.request.prompt.tobytes(), sequence.request.seeds))
 
     def _extend(self, sequences: list[Sequence], logits: torch.Tensor) -> None:
-        temperatures = [sequence.request.params.temperature for sequence in sequences]
-        tokens, logprobs = sample(logits, temperatures, [sequence.draws.random() for sequence in sequences])
+        settings = [sequence.request.params for sequence in sequences]
+        tokens, logprobs = sample(logits, settings, [sequence.draws.random() for sequence in sequences])
         for sequence, token, logprob in zip(sequences, tokens, logprobs, strict=True):
             sequence.tokens.append(token)
             sequence.logprobs.append(logprob)

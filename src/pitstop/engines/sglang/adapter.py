@@ -136,9 +136,9 @@ class SGLang:
             "max_new_tokens": params.max_tokens,
             "temperature": params.temperature,
             "stop_token_ids": params.stop_tokens,
+            "top_p": params.top_p,
+            "top_k": params.top_k or -1,
             # Spelt out, so that a server's preferred settings cannot truncate the distribution.
-            "top_p": 1.0,
-            "top_k": -1,
             "min_p": 0.0,
             "repetition_penalty": 1.0,
         }

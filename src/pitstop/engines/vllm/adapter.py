@@ -133,9 +133,9 @@ class VLLM:
             "temperature": params.temperature,
             "stop_token_ids": params.stop_tokens,
             "ignore_eos": True,
+            "top_p": params.top_p,
+            "top_k": params.top_k or -1,
             # Spelt out, so that the model's generation config cannot truncate the distribution.
-            "top_p": 1.0,
-            "top_k": -1,
             "min_p": 0.0,
             "repetition_penalty": 1.0,
             "vllm_xargs": {LOGPROBS_AT_END: 1},
