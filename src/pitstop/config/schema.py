@@ -109,6 +109,11 @@ class RolloutConfig(Section):
     top_k: PositiveInt | None = None
     """Samples each token from only this many of the likeliest ones. Default: off, or 1024 with a `rollout.top_p` below
     1."""
+    stop: list[str] = []
+    """Lists [stop strings](training.md#stop-strings-and-stop-tokens). A reply ends with the token that completes one,
+    and its text ends with the string."""
+    stop_tokens: list[NonNegativeInt | Name] = []
+    """Lists tokens that end a reply, each by its id or its text, besides the model's own end of turn."""
     workers: Annotated[int, Field(ge=1, le=256)] | None = None
     """Sets how many processes play episodes, on the controller's machine. Default: one for every four cores, up to 8,
     or one if the environment loads a model."""
