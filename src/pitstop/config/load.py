@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from pitstop.config.schema import GYM_PREFIX, HUB_PREFIX, Config, DataConfig, Section
+from pitstop.config.schema import GYM_PREFIX, HUB_PREFIX, Config, DataConfig, Section, names_a_model
 from pitstop.errors import InputError
 from pitstop.escapes import eaten_command
 
@@ -72,7 +72,7 @@ def _config(settings: dict[str, Any], base: Path, run_name: str, overrides: Sequ
         )
     if unknown := [key for key in values if key not in KEYS]:
         raise InputError("\n".join(map(_unknown, unknown)))
-    for key in ("data.system", "data.prompt_template"):
+    for key in ("data.system", "data.prompt_template", "judge.rubric"):
         if isinstance(prompt := values.get(key), str) and (command := eaten_command(prompt)):
             raise InputError(
                 f"{key} = {prompt!r:.80} has a control character where {command} was meant; write \\{command}, or put "
@@ -94,7 +94,12 @@ def _set(values: dict[str, Any], key: str, value: Any) -> None:
     if table is None:
         values[key] = value
     elif isinstance(entries := values.get(table, {}), dict):
-        values[table] = entries | {key.removeprefix(f"{table}."): value}
+        name = key.removeprefix(f"{table}.")
+        if table == "reward.args" and "." in name:  # it has a table for each function
+            name, argument = name.split(".", 1)
+            earlier = entries.get(name)
+            value = (earlier if isinstance(earlier, dict) else {}) | {argument: value}
+        values[table] = entries | {name: value}
     else:
         raise InputError(f"cannot set {key}, because {table} is not a table")
 
@@ -165,8 +170,8 @@ def _parsed(key: str, text: str) -> Any:
         value = tomllib.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError):
         value = text
-    if key.startswith("data.template_args.") and text in ("True", "False"):  # as text, both would be true
-        return text == "True"
+    if key.startswith(("data.template_args.", "reward.args.")) and text in ("True", "False"):
+        return text == "True"  # as text, both would be true
     if _VARIABLES.match(key) and key not in KEYS and not isinstance(value, str):  # 1.10 and true stay as written
         return text
     if key in KEYS:
@@ -192,11 +197,12 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
     if key in _FUNCTIONS and ".py:" in value:
         file, _, function = value.rpartition(":")
         return f"{absolute(file)}:{function}"
+    is_model = key in _MODELS or (key == "reward.functions" and names_a_model(value))
     is_path = (
         key in ("out", "refit.folder")
         or (key in _SOURCES and not value.startswith((HUB_PREFIX, GYM_PREFIX)))
         or (key.endswith(".python") and "/" in value)
-        or (key in _MODELS and (value.startswith((".", "~")) or os.path.isdir(absolute(value))))  # noqa: PTH112
+        or (is_model and (value.startswith((".", "~")) or os.path.isdir(absolute(value))))  # noqa: PTH112
     )
     return absolute(value) if is_path else value
 

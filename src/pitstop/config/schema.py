@@ -5,6 +5,7 @@ states a default that is worked out elsewhere.
 """
 
 import math
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -36,6 +37,11 @@ Variables = Annotated[
 ]
 
 HUB_PREFIX, GYM_PREFIX = "hf:", "gym:"
+
+
+def names_a_model(reward: str) -> bool:
+    """Says whether an entry of `reward.functions` is a reward model's hub name or folder."""
+    return "/" in reward and not reward.endswith(".py") and not re.match(r"regex:|.*:[\w.]*$", reward)
 
 
 class Section(BaseModel):
@@ -76,8 +82,9 @@ class RewardConfig(Section):
     """Names the reward functions, and weighs them."""
 
     functions: list[Name] = ["math"]
-    """Lists the [reward functions](rewards.md): built-in ones by name, and your own as `file.py:function` or
-    `module:function`. With `distill` or an `environment.function`, the default is none."""
+    """Lists the [reward functions](rewards.md): built-in ones by name, reward models as `owner/name` or `./folder`, and
+    your own as `file.py:function` or `module:function`. With `distill` or an `environment.function`, the default is
+    none."""
     weights: list[float] = []
     """Gives each of `reward.functions` a weight, in the same order. An episode's reward is the weighted sum. Default: 1
     each."""
@@ -90,6 +97,42 @@ class RewardConfig(Section):
     batched: list[Name] = []
     """Names the reward functions that get [one process](rewards.md#rewards-that-load-a-model), as one that loads a
     model needs. Those in TRL's form also get a whole batch in each call."""
+    args: dict[str, dict[str, Any]] = {}
+    """Passes keyword arguments to your reward functions, by the name of each, as verl's `reward_kwargs` does. On the
+    command line, set one as `reward.args.FUNCTION.name=value`."""
+
+
+class RewardModelConfig(Section):
+    """Says how the reward models among `reward.functions` run."""
+
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    """Chooses where a reward model runs on the controller's machine: `cpu`, or a GPU such as `cuda:0`. `cuda` is the
+    last GPU, and `auto` takes that unless there is none or `device` is `cpu`."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Sets the precision of a reward model. `auto` is `float32` on a CPU, and the model's own on a GPU."""
+    label: Name | None = None
+    """Names the label whose probability is the reward, for a classifier that has several, such as `POSITIVE`."""
+    truncate: Literal["start", "end"] | None = None
+    """Cuts a text that is too long for a reward model at its `start` or its `end`. Default: its episode fails."""
+    batch_tokens: PositiveInt = 8192
+    """Limits the tokens, with padding, of one forward pass of a reward model. A longer text gets a pass of its own."""
+
+
+class JudgeConfig(Section):
+    """Names the server and the rubric of the reward `judge`."""
+
+    url: Name | None = None
+    """Gives the base URL of the judge's OpenAI-compatible server, such as `http://localhost:8000/v1`."""
+    model: Name | None = None
+    """Names the model that judges, as its server knows it. Default: the server's only model."""
+    rubric: Name | None = None
+    """Tells the judge what earns a score from 0 to 10. `{name}` stands for a column of the task. Default: agreement
+    with the task's answer if it has one, and otherwise correctness and helpfulness."""
+    key_variable: Name | None = None
+    """Names the environment variable that holds the server's API key, such as `OPENAI_API_KEY`. Default: no key is
+    sent."""
+    args: dict[str, Any] = {}
+    """Adds fields to each request to the judge, such as `{ temperature = 0, max_tokens = 1024 }`."""
 
 
 class RolloutConfig(Section):
@@ -410,6 +453,8 @@ class Config(Section):
     [scales the loss](precision.md#float16)."""
     data: DataConfig
     reward: RewardConfig = RewardConfig()
+    reward_model: RewardModelConfig = RewardModelConfig()
+    judge: JudgeConfig = JudgeConfig()
     rollout: RolloutConfig = RolloutConfig()
     environment: EnvironmentConfig = EnvironmentConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
