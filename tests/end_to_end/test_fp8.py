@@ -29,10 +29,8 @@ SMALL = {  # so that several servers fit on a GPU, and start soon
 }
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, pytestconfig):
-    if request.param == "cpu" and not pytestconfig.getoption("--all"):
-        pytest.skip("runs with `make test-all`")
+@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.all), pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
     return request.param
 
 

@@ -19,10 +19,8 @@ def run(*arguments):
     return subprocess.run(arguments, env=ENV, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_pitstop_trains(source, tmp_path, model_folder, pytestconfig):
-    if source == "git" and not pytestconfig.getoption("--all"):
-        pytest.skip("runs with `make test-all`")
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.all)])
+def test_an_installed_pitstop_trains(source, tmp_path, model_folder):
     if source == "git" and not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
     run(sys.executable, *WHEEL, tmp_path, f"git+file://{ROOT}" if source == "git" else ROOT)

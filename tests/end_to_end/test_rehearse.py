@@ -41,12 +41,6 @@ def kills_a_replica(completion):
 
 
 @pytest.fixture
-def only_with_all(pytestconfig):
-    if not pytestconfig.getoption("--all"):
-        pytest.skip("runs with `make test-all`")
-
-
-@pytest.fixture
 def project(tmp_path, model_folder):
     (tmp_path / "own.py").write_text(OWN)
     return write_project(tmp_path, model_folder("qwen3_moe"))
@@ -106,17 +100,20 @@ def test_a_crash_leaves_one_file_with_its_cause_and_without_secrets_or_rows(proj
     assert not list(path.parent.rglob("*.safetensors")) and not (project / "out").exists()
 
 
-def test_steps_without_a_gradient_do_not_pass(project, only_with_all):
+@pytest.mark.all
+def test_steps_without_a_gradient_do_not_pass(project):
     result = rehearse(project, "algorithm.advantage=own.py:flat")
     assert "no step had a finite gradient" in failure_file(result).read_text()
 
 
-def test_a_lost_replica_does_not_pass_though_a_run_would_go_on(project, only_with_all):
+@pytest.mark.all
+def test_a_lost_replica_does_not_pass_though_a_run_would_go_on(project):
     result = rehearse(project, "engine.replicas=2", "reward.functions=own.py:kills_a_replica")
     assert "step 3/3" in result.stdout and "giving up on engine-1" in failure_file(result).read_text()
 
 
-def test_a_parallel_layout_fits_the_random_model(project, only_with_all):
+@pytest.mark.all
+def test_a_parallel_layout_fits_the_random_model(project):
     real = save_model(project / "real", "qwen3_moe", num_attention_heads=16, num_hidden_layers=6, num_experts=32)
     trainer = ["trainer.backend=megatron", f"trainer.python={ROOT}/.engines/megatron/bin/python"]
     assert_passed(rehearse(project, f"model={real}", *trainer, "trainer.tp=2", "trainer.pp=2", "algorithm.kl=0.1"))
@@ -131,7 +128,8 @@ def test_on_a_gpu_it_times_cuda_ipc_and_ends_with_the_memory_plan(project, model
 
 
 @pytest.mark.parametrize("example", EXAMPLES)
-def test_every_example_that_a_cpu_can_run_passes(example, tmp_path, model_folder, only_with_all):
+@pytest.mark.all
+def test_every_example_that_a_cpu_can_run_passes(example, tmp_path, model_folder):
     """Tests do not reach the hub, so a folder takes the place of each example's model."""
     model = shutil.copytree(model_folder(), tmp_path / "model")
     (model / "chat_template.jinja").write_text(template())

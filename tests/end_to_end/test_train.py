@@ -135,12 +135,14 @@ def test_an_engine_that_computes_something_else_from_the_right_weights_stops_the
     ("settings", "words"),
     [
         ("refit.transport=saboteur:Overwriting", ["step 1", "has changed its weights", "in model.norm.weight"]),
-        ("refit.transport=saboteur:KeepingPrefixes environment.function=once.py:once", ["step 2", "a stale cache"]),
+        pytest.param(
+            "refit.transport=saboteur:KeepingPrefixes environment.function=once.py:once",
+            ["step 2", "a stale cache"],
+            marks=pytest.mark.all,
+        ),
     ],
 )
-def test_a_failed_logprob_check_names_its_cause(project, settings, words, pytestconfig):
-    if "Prefixes" in settings and not pytestconfig.getoption("--all"):
-        pytest.skip("runs with `make test-all`")
+def test_a_failed_logprob_check_names_its_cause(project, settings, words):
     (project / "once.py").write_text(
         "async def once(task, session):\n    await session.reply()\n"
     )  # it fills the cache

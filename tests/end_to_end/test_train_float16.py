@@ -36,11 +36,11 @@ def test_a_run_learns_with_a_small_gap(trainer, engine, settings, device, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("value", "message"), [(1e5, "does not fit float16"), (6e4, "too large for float16")], ids=["weight", "activation"]
+    ("value", "message"),
+    [(1e5, "does not fit float16"), pytest.param(6e4, "too large for float16", marks=pytest.mark.all)],
+    ids=["weight", "activation"],
 )
-def test_a_model_that_is_too_large_for_float16_stops_the_run(value, message, tmp_path, pytestconfig):
-    if value < 1e5 and not pytestconfig.getoption("--all"):
-        pytest.skip("runs with `make test-all`")
+def test_a_model_that_is_too_large_for_float16_stops_the_run(value, message, tmp_path):
     weights = load_file(file := f"{save_model(tmp_path / 'model')}/model.safetensors")
     save_file(weights | {"model.norm.weight": weights["model.norm.weight"].clone().fill_(value)}, f"{file}.new")
     (tmp_path / "model/model.safetensors.new").replace(file)

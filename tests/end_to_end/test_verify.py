@@ -45,11 +45,6 @@ def label(setup):
     return "-".join(map(str, setup))
 
 
-def only_with_all(config):
-    if not config.getoption("--all"):
-        pytest.skip("runs with `make test-all`")
-
-
 @dataclass
 class Served:
     """A server that was told to override all it can of the folder `stored`, so that it serves the folder `sound`."""
@@ -68,10 +63,10 @@ class Served:
             self.rig.run(self.rig.replica.refit(publisher.publish()))
 
 
-@pytest.fixture(scope="module", params=IN_CI + OTHERS, ids=label)
+@pytest.fixture(
+    scope="module", params=[*IN_CI, *(pytest.param(each, marks=pytest.mark.all) for each in OTHERS)], ids=label
+)
 def served(request, model_folder, tmp_path_factory):
-    if request.param in OTHERS:
-        only_with_all(request.config)
     backend, tp, family = request.param
     stored = model_folder(family)
     sound = planted(stored, tmp_path_factory.mktemp("sound") / "model", *CAUSES)
@@ -196,8 +191,8 @@ def test_a_stale_cache_is_found_behind_equal_weights_and_is_left_as_it_is(served
         assert verdict.code == 1 and verdict.differing == ["cache"] and "it is stale" in verdict.said
 
 
-def test_a_server_that_no_refit_could_use_is_still_read(model_folder, tmp_path, pytestconfig):
-    only_with_all(pytestconfig)
+@pytest.mark.all
+def test_a_server_that_no_refit_could_use_is_still_read(model_folder, tmp_path):
     with Cluster(tmp_path) as cluster:
         folder, args = planted(model_folder(), tmp_path / "model"), {"enable_mm_global_cache": True}
         replica = cluster.run(cluster.replica("sglang", str(folder), PYTHONS["sglang"], args=args))
@@ -208,8 +203,8 @@ def test_a_server_that_no_refit_could_use_is_still_read(model_folder, tmp_path, 
     assert [verdict.code for verdict in verdicts] == [0, 1]
 
 
-def test_tensors_that_the_loader_transforms_are_not_vouched_for(model_folder, tmp_path, pytestconfig):
-    only_with_all(pytestconfig)
+@pytest.mark.all
+def test_tensors_that_the_loader_transforms_are_not_vouched_for(model_folder, tmp_path):
     with Cluster(tmp_path) as cluster:
         replica = cluster.run(cluster.replica("sglang", model_folder("qwen2"), PYTHONS["sglang"], tp=2))
         verdict = verify(model_folder("qwen2"), "--at", replica.url, token=cluster.token)
@@ -217,8 +212,8 @@ def test_tensors_that_the_loader_transforms_are_not_vouched_for(model_folder, tm
 
 
 @pytest.mark.parametrize("backend", ["sglang", "vllm"])
-def test_a_server_in_fp8_is_compared_with_the_quantised_checkpoint(backend, tmp_path, pytestconfig, monkeypatch):
-    only_with_all(pytestconfig)
+@pytest.mark.all
+def test_a_server_in_fp8_is_compared_with_the_quantised_checkpoint(backend, tmp_path, monkeypatch):
     model = save_model(tmp_path / "model", "qwen3", **ALIGNED)
     other = with_tensors(model, tmp_path / "other", lambda tensors: tensors[WEIGHT][5, 200].neg_())
     with Cluster(tmp_path) as cluster:
@@ -233,8 +228,8 @@ def test_a_server_in_fp8_is_compared_with_the_quantised_checkpoint(backend, tmp_
 
 
 @pytest.mark.parametrize("setup", IN_CI + OTHERS[:1], ids=label)
-def test_a_served_adapter_is_compared_with_the_saved_one(setup, model_folder, tmp_path, pytestconfig):
-    only_with_all(pytestconfig)
+@pytest.mark.all
+def test_a_served_adapter_is_compared_with_the_saved_one(setup, model_folder, tmp_path):
     base = model_folder(setup.family)
     project = write_project(tmp_path, base)
     settings = ["device=cpu", "steps=2", "checkpoint_every=1", "trainer.lora_rank=4", "trainer.lora_targets=o_proj"]
@@ -284,8 +279,8 @@ def plain_server(backend, model):
 
 
 @pytest.mark.parametrize("backend", ["sglang", "vllm"])
-def test_a_plain_server_is_judged_by_what_it_shows(backend, model_folder, tmp_path, pytestconfig):
-    only_with_all(pytestconfig)
+@pytest.mark.all
+def test_a_plain_server_is_judged_by_what_it_shows(backend, model_folder, tmp_path):
     sound, other = planted(model_folder(), tmp_path / "sound", *CAUSES), model_folder(seed=1)
     (prompts := tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": PROMPT}))
 

@@ -12,10 +12,8 @@ from tests.support.cluster import PYTHONS, ROOT
 
 
 @pytest.fixture
-def choices(pytestconfig):
+def choices():
     """Gives, for each compute capability, what an engine takes by itself and what with Pitstop's defaults."""
-    if not pytestconfig.getoption("--all"):
-        pytest.skip("runs with `make test-all`")
 
     def of(backend):
         command = [PYTHONS[backend], "-m", "tests.support.kernel_choice", backend]
@@ -25,6 +23,7 @@ def choices(pytestconfig):
 
 
 @pytest.mark.slow
+@pytest.mark.all
 def test_vllm_takes_plain_kernels_where_by_itself_it_would_not(choices):
     found = choices("vllm")
     assert found["10.0"][0]["experts"] == found["10.0"][0]["fp8 experts"] == "FLASHINFER_TRTLLM"
@@ -34,6 +33,7 @@ def test_vllm_takes_plain_kernels_where_by_itself_it_would_not(choices):
 
 
 @pytest.mark.slow
+@pytest.mark.all
 def test_sglang_takes_plain_kernels_where_by_itself_it_would_not(choices):
     found = choices("sglang")
     own, ours = found["10.0"]

@@ -79,15 +79,11 @@ def check(out, device, model, dtype):
 @pytest.mark.parametrize(
     ("name", "device", "dtype"),
     [
-        ("qwen3", "cpu", "float32"),
+        pytest.param("qwen3", "cpu", "float32", marks=pytest.mark.all),  # it needs a C++ compiler
         *(pytest.param(name, "cuda", "bfloat16", marks=pytest.mark.gpu) for name in MODELS),
     ],
 )
-def test_compiled_layers_and_softmax_give_the_gradient_of_plain_transformers(
-    name, device, dtype, tmp_path, pytestconfig
-):
-    if device == "cpu" and not pytestconfig.getoption("--all"):
-        pytest.skip("runs with `make test-all`, and needs a C++ compiler")
+def test_compiled_layers_and_softmax_give_the_gradient_of_plain_transformers(name, device, dtype, tmp_path):
     cases = {name: {"model": save_model(tmp_path / name, **MODELS[name]), "dtype": dtype}}
     failures = run_cases(sys.executable, __name__, 1, device, cases, tmp_path)
     assert not failures[name], failures[name]

@@ -41,11 +41,11 @@ async def two_updates(plan, folder):
     return np.concatenate(logprobs), norms, load_file(folder / "model/model.safetensors")
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def trained(request, tmp_path_factory, model_folder, pytestconfig):
+@pytest.fixture(
+    scope="module", params=[pytest.param("cpu", marks=pytest.mark.all), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def trained(request, tmp_path_factory, model_folder):
     """Trains in every layout at once. On a CPU the ranks use gloo, which tests only this file."""
-    if request.param == "cpu" and not pytestconfig.getoption("--all"):
-        pytest.skip("runs with `make test-all`")
     project = write_project(tmp_path_factory.mktemp("project"), model_folder())
     python = MEGATRON_PYTHON if request.param == "cpu" else sys.executable
     common = [f"device={request.param}", "dtype=float32", "cluster.oversubscribe=true", "trainer.micro_batch_tokens=40"]
