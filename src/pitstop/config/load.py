@@ -18,6 +18,7 @@ from pitstop.escapes import eaten_command
 MAX_BYTES = 1 << 20
 _FUNCTIONS = ("reward.functions", "environment.function", "environment.tools", "algorithm.advantage", "algorithm.loss")
 _SOURCES = ("data.train", "data.eval")
+_NAMED_SET = "data.eval."  # and then its name
 _MODELS = ("model", "teacher.model")
 
 
@@ -91,7 +92,11 @@ def _config(settings: dict[str, Any], base: Path, run_name: str, overrides: Sequ
 def _set(values: dict[str, Any], key: str, value: Any) -> None:
     """Sets a key. One inside a table such as `engine.args` is added to what the table has."""
     table = next((name for name in _TABLES if key.startswith(f"{name}.")), None)
-    if table is None:
+    if key.startswith(_NAMED_SET):  # it displaces tasks that have no name, and with an empty value it is removed
+        sets = values["data.eval"] if isinstance(values.get("data.eval"), dict) else {}
+        sets = sets | {key.removeprefix(_NAMED_SET): value}
+        values["data.eval"] = {name: source for name, source in sets.items() if source != ""}
+    elif table is None:
         values[key] = value
     elif isinstance(entries := values.get(table, {}), dict):
         name = key.removeprefix(f"{table}.")
@@ -129,6 +134,8 @@ def describe(error: ValidationError, prefix: str = "") -> str:
             name = ".".join(map(str, problem["loc"][:3]))
             wanted = "a table, as in { NCCL_DEBUG = 'INFO' }" if name == key else "text or an integer; put it in quotes"
             lines[key] = f"{name} should be {wanted}"
+        elif key == "data.eval":
+            lines[key] = "data.eval should be text, a list of text, or a table of those, as in { aime = 'aime.jsonl' }"
         else:
             lines[key] = f"{key} = {problem['input']!r:.80}: {problem['msg'].removeprefix('Input ')}"
     return "\n".join(lines.values())
@@ -166,6 +173,7 @@ def _flattened(tables: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def _parsed(key: str, text: str) -> Any:
     """Parses an override's value as TOML, except that text needs no quotes and a list needs no brackets."""
+    key = "data.eval" if key.startswith(_NAMED_SET) else key
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError):
@@ -176,7 +184,7 @@ def _parsed(key: str, text: str) -> Any:
         return text
     if key in KEYS:
         items = [item for part in text.strip("[]").split(",") if (item := part.strip(" '\""))]
-        if key in _SOURCES and not isinstance(value, list) and len(items) > 1 and not os.path.exists(text):  # noqa: PTH110
+        if key in _SOURCES and not isinstance(value, list | dict) and len(items) > 1 and not os.path.exists(text):  # noqa: PTH110
             return items
         for reading, strict in ((value, True), (text, False), (items, False)):
             with suppress(ValidationError):
@@ -190,6 +198,9 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
     def absolute(path: str) -> str:  # not resolve(): an environment's python is a link, and must stay one
         return os.path.abspath(base / os.path.expanduser(path))  # noqa: PTH100, PTH111
 
+    key = "data.eval" if key.startswith(_NAMED_SET) else key
+    if key == "data.eval" and isinstance(value, dict):
+        return {name: _anchored(key, source, base) for name, source in value.items()}
     if key in _FUNCTIONS + _SOURCES and isinstance(value, list):
         return [_anchored(key, item, base) if isinstance(item, str) else item for item in value]
     if not (isinstance(value, str) and value):

@@ -58,9 +58,10 @@ class DataConfig(Section):
     train: Name | Names
     """Names the [tasks](data.md) to train on: a file, a glob, a hub dataset as `hf:NAME:SUBSET:SPLIT`, a reasoning-gym
     generator as `gym:NAME`, or a list of these."""
-    eval: str | Names | None = None
-    """Names the validation tasks, in any form that `data.train` takes. The model answers them greedily before and after
-    training, and is never trained on them."""
+    eval: str | Names | dict[Name, Name | Names] | None = None
+    """Names the validation tasks, in any form that `data.train` takes, or as a table of named sets that each take such
+    a form. The model is evaluated on them, and never trained on them. On the command line, set one as
+    `data.eval.NAME=FILE`."""
     prompt_column: Name | None = None
     """Names the column of the data that holds the prompt. Default: found by its [usual names](data.md#columns)."""
     answer_column: Name | None = None
@@ -163,6 +164,30 @@ class RolloutConfig(Section):
     max_failed: Share = 0.1
     """Sets the share of a step's episodes that may [fail](rewards.md#failures), after their retries. If more do, the
     run saves and stops."""
+
+
+class EvalConfig(Section):
+    """Says when and how the model is evaluated on the validation tasks, and which model is kept as the best."""
+
+    every: NonNegativeInt = 0
+    """Evaluates the model every so many steps, as well as before the first and after the last."""
+    samples: Annotated[int, Field(ge=1, le=4096)] = 1
+    """Sets how many episodes are sampled for each validation task. It is the k of avg@k and pass@k."""
+    temperature: Annotated[float, Field(ge=0, le=1e6)] = 0.0
+    """Sets the sampling temperature for evaluation. At 0, the model answers greedily."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Samples each token of an evaluation from the fewest likeliest ones whose probabilities add up to this."""
+    top_k: PositiveInt | None = None
+    """Samples each token of an evaluation from only this many of the likeliest ones. Default: off."""
+    max_tokens: PositiveInt | None = None
+    """Limits each reply in an evaluation to this many tokens. Default: `rollout.max_tokens`."""
+    pass_reward: Name | None = None
+    """Names the reward that decides whether a sample passes, for pass@k. Default: the first."""
+    pass_threshold: float = 1.0
+    """Sets the least value of `eval.pass_reward` with which a sample passes."""
+    keep_best: Name | None = None
+    """Names a metric of `eval.jsonl`, such as `sets/aime/reward/mean`. The model with its highest value, or with the
+    lowest `loss`, is kept in `best/`."""
 
 
 class EnvironmentConfig(Section):
@@ -434,7 +459,11 @@ class Config(Section):
     """Names the folder for the run's metrics, checkpoints and final model. If it holds this run already, the run
     resumes; it must not hold another. Default: `runs/<config's name>`."""
     steps: PositiveInt = 100
-    """Sets the length of the run. Each step samples one batch of episodes and learns from it."""
+    """Sets the length of the run. Each step samples one batch of episodes and learns from it. Default: as many as
+    `epochs` needs, or else 100."""
+    epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    """Sets the length of the run in passes over `data.train`, rounded up to a whole step. If `steps` is given too, the
+    shorter length holds."""
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     """Seeds the order of the tasks, the sampling and the trainer's random numbers."""
     checkpoint_every: NonNegativeInt = 50
@@ -456,6 +485,7 @@ class Config(Section):
     reward_model: RewardModelConfig = RewardModelConfig()
     judge: JudgeConfig = JudgeConfig()
     rollout: RolloutConfig = RolloutConfig()
+    eval: EvalConfig = EvalConfig()
     environment: EnvironmentConfig = EnvironmentConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     trainer: TrainerConfig = TrainerConfig()
