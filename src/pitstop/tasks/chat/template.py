@@ -55,7 +55,7 @@ class ChatTemplate:
         self.thinking = ThinkingMarks(self.tokenizer.get_added_vocab(), self._source)
         self.turns = TurnMarks(self.tokenizer, self.thinking, lambda messages, ask: self.apply(messages, [], ask))
         self.stop_tokens = sorted({*model.stop_tokens, *self.turns.stop_tokens})
-        self._omissions = OmissionCheck(self._source, self.thinking)
+        self.omissions = OmissionCheck(self._source, self.thinking)
 
     def messages(self, task: Task) -> list[Message]:
         return messages_of(task, self.system)
@@ -94,7 +94,7 @@ class ChatTemplate:
     def later_text(self, prompt: FirstPrompt, messages: Sequence[Message]) -> str:
         """Returns the text that `later_prompt` would, without the check that it shows every message."""
         task = prompt.task
-        return self._later(prompt, lambda: self.apply(messages, self._tools_of(task), args=task.template_args))
+        return self._later(prompt, lambda: self.apply(messages, self.tools_of(task), args=task.template_args))
 
     def allows_window(self, task: Task) -> bool:
         """Tells whether a `Window` may stand for the task's conversation. A number as argument could count turns."""
@@ -171,14 +171,14 @@ class ChatTemplate:
             text = text.removesuffix(asked) + self.thinking.before_marks(asked) + prefill
         else:
             args = task.template_args | {"continue_final_message": True}
-            text = self.apply([*earlier, last], self._tools_of(task), ask=False, args=args)
+            text = self.apply([*earlier, last], self.tools_of(task), ask=False, args=args)
             if self.thinking.just_opened(text.rstrip().removesuffix(prefill.strip())):
                 prefill = self.thinking.unclosed(text)  # the template puts a reply's text in its thinking
         return FirstPrompt(task, text, earlier, prefill, prefilled=True)
 
     def _already_templated(self, task: Task, text: str, system: list[Message]) -> FirstPrompt:
-        absent = ["the system message" for message in system if not self._omissions.shows(text, message)]
-        names = [tool["function"]["name"] for tool in self._tools_of(task)]
+        absent = ["the system message" for message in system if not self.omissions.shows(text, message)]
+        names = [tool["function"]["name"] for tool in self.tools_of(task)]
         absent += [f"the tool {name}" for name in names if name not in text]
         if absent:
             raise ValueError(
@@ -201,12 +201,12 @@ class ChatTemplate:
         def render(messages: Sequence[Message], tools: Tools) -> str:
             return self.apply(messages, tools, args=task.template_args)
 
-        tools = self._tools_of(task)
+        tools = self.tools_of(task)
         text = render(messages, tools)
-        self._omissions.check(text, messages, tools, task.template_args, render, sampled)
+        self.omissions.check(text, messages, tools, task.template_args, render, sampled)
         return text
 
-    def _tools_of(self, task: Task) -> Tools:
+    def tools_of(self, task: Task) -> Tools:
         """Returns the environment's tools and the task's. Where both have a name, the task's description stands."""
         own: Tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in task.tools]
         return list({tool["function"]["name"]: tool for tool in [*self._tools, *own]}.values())

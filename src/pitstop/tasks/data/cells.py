@@ -12,6 +12,7 @@ from pitstop.tasks.task import Message
 
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "ai": "assistant", "bot": "assistant"}
+_KEYS = {"from": "role", "value": "content"}  # ShareGPT's
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MESSAGE_MEDIA = ("image", "images", "audio", "video", "videos")
 
@@ -28,18 +29,14 @@ def holds_messages(value: Any) -> bool:
     if isinstance(value, str):
         return bool(_WRITTEN_MESSAGES.match(value)) and value.rstrip().endswith("]")
     first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and "role" in map(str.lower, first)
+    return isinstance(first, dict) and ("role" in map(str.lower, first) or _KEYS.keys() <= first.keys())
 
 
 def as_prompt(value: Any, column: str, where: str) -> str | list[Message]:
     """Returns a prompt's cell as text, or as messages with the usual roles and text as their content."""
-    if isinstance(value, str) and holds_messages(value):
-        value = _from_json(value, column, "messages", where)
-        check_backslashes(value, column, where)
-    if isinstance(value, str) and value.strip():
+    if isinstance(value, str) and value.strip() and not holds_messages(value):
         return value
-    turns = [_message(given, where) for given in value] if isinstance(value, list) else []
-    if not (turns and all(turns)):
+    if not (turns := as_messages(value, column, where)):
         found = "is missing" if value is None else f"is {value!r:.60}"
         raise InputError(f"{where}: {column!r} {found}; it must be text, or messages with role and content")
     if turns[-1]["role"] == "assistant" and _is_blank(turns[-1]):  # it only marks where the reply goes
@@ -48,6 +45,15 @@ def as_prompt(value: Any, column: str, where: str) -> str | list[Message]:
     if all(map(_is_blank, from_user or turns)):
         raise InputError(f"{where}: the messages in {column!r} hold no text from the user")
     return value if turns == value else turns
+
+
+def as_messages(value: Any, column: str, where: str) -> list[Message]:
+    """Returns a cell's messages in their usual form, or none if it holds anything else."""
+    if isinstance(value, str) and holds_messages(value):
+        value = from_json(value, column, "messages", where)
+        check_backslashes(value, column, where)
+    turns = [_message(given, where) for given in value] if isinstance(value, list) else []
+    return turns if all(turns) else []
 
 
 def as_answer(value: Any, column: str, where: str) -> Any:
@@ -68,8 +74,8 @@ def as_tools(value: Any, column: str, where: str) -> tuple[dict[str, Any], ...]:
     """Returns the schemas of a list, which may be written as JSON, as may each of its items."""
     if is_empty(value):
         return ()
-    given = _from_json(value, column, "tools", where) or []
-    tools = [_from_json(tool, column, "tools", where) for tool in (given if isinstance(given, list) else [given])]
+    given = from_json(value, column, "tools", where) or []
+    tools = [from_json(tool, column, "tools", where) for tool in (given if isinstance(given, list) else [given])]
     for tool in tools:
         function = (tool.get("function") or tool) if isinstance(tool, dict) else None
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
@@ -77,13 +83,13 @@ def as_tools(value: Any, column: str, where: str) -> tuple[dict[str, Any], ...]:
                 f"{where}: {column!r} holds {tool!r:.60}, which is not the schema of a function with a name; "
                 f"{_or_rename(column)}"
             )
-    return tuple(map(_without_nulls, tools))
+    return tuple(map(without_nulls, tools))
 
 
 def as_template_args(value: Any, column: str, where: str) -> dict[str, Any]:
     if is_empty(value):
         return {}
-    given = _from_json(value, column, "arguments", where) or {}
+    given = from_json(value, column, "arguments", where) or {}
     if not isinstance(given, dict):
         raise InputError(f'{where}: {column!r} is {value!r:.60}; write an object, as in {{"enable_thinking": false}}')
     for name, argument in given.items():
@@ -111,7 +117,7 @@ def text_only_error(where: str, what: str) -> InputError:
     return InputError(f"{where} has {what}, which the model would not see: Pitstop trains on text only")
 
 
-def _from_json(value: Any, column: str, what: str, where: str) -> Any:
+def from_json(value: Any, column: str, what: str, where: str) -> Any:
     try:
         return decoded(value, where) if isinstance(value, str) else value
     except ValueError as error:
@@ -132,6 +138,8 @@ def _message(given: Any, where: str) -> Message:
     """
     if not isinstance(given, dict):
         return {}
+    if _KEYS.keys() <= given.keys() and "role" not in given:
+        given = {_KEYS.get(key, key): value for key, value in given.items()}
     turn = {key.lower(): value for key, value in given.items() if value is not None or key == "content"}
     if media := [key for key in _MESSAGE_MEDIA if turn.get(key)]:
         raise text_only_error(where, f"a message with {media[0]!r}")
@@ -169,8 +177,8 @@ def _text_of(part: Any, where: str) -> str:
     return fields["text"]
 
 
-def _without_nulls(schema: Any) -> Any:
+def without_nulls(schema: Any) -> Any:
     """Drops the nulls with which Parquet gives each tool every parameter that any has. A null default stays."""
     if isinstance(schema, dict):
-        return {key: _without_nulls(value) for key, value in schema.items() if value is not None or key == "default"}
-    return list(map(_without_nulls, schema)) if isinstance(schema, list) else schema
+        return {key: without_nulls(value) for key, value in schema.items() if value is not None or key == "default"}
+    return list(map(without_nulls, schema)) if isinstance(schema, list) else schema

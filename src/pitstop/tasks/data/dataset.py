@@ -9,6 +9,7 @@ from pitstop.config.schema import DataConfig
 from pitstop.errors import InputError
 from pitstop.tasks.data.cells import as_answer, as_system, as_template_args, as_tools, check_backslashes
 from pitstop.tasks.data.checks import check_no_media, check_no_totals, check_prefills
+from pitstop.tasks.data.demonstrations import demonstration, naming_the_replies
 from pitstop.tasks.data.row_layout import RowLayout, find_layout
 from pitstop.tasks.data.sources import Sources, tables
 from pitstop.tasks.data.table import MAX_COLUMNS, Column, Columns, RewardParameters, Row, Table, plain, value_at
@@ -17,15 +18,18 @@ from pitstop.tasks.task import Task
 _VERL_COLUMNS = ("data_source", "extra_info")  # verl's rewards ask for these by their exact names
 
 
-def read_tasks(sources: Sources, config: DataConfig, reward_parameters: RewardParameters = tuple) -> list[Task]:
+def read_tasks(
+    sources: Sources, config: DataConfig, reward_parameters: RewardParameters = tuple, supervised: bool = False
+) -> list[Task]:
     """Reads each file with a layout of its own, so that layouts can be mixed.
 
-    A column that is among the `reward_parameters` is not taken for media, or for a part of the prompt.
+    A column that is among the `reward_parameters` is not taken for media, or for a part of the prompt. The tasks of
+    a `supervised` run are demonstrations, whose answers are the replies to learn.
     """
     tasks: list[Task] = []
     as_template_args(config.template_args, "data.template_args", "the config")
     for table in tables(sources, config):
-        tasks += _tasks(table, config, reward_parameters, first_id=len(tasks))
+        tasks += _tasks(table, config, reward_parameters, supervised, first_id=len(tasks))
     names = _column_names("the tasks", (task.columns for task in tasks))
     for task in tasks:
         if len(task.columns) < len(names):
@@ -39,7 +43,9 @@ def in_training_order(tasks: Sequence[Task], seed: int) -> Iterator[Task]:
         yield from random.Random(f"{seed} {epoch}").sample(tasks, len(tasks))
 
 
-def _tasks(table: Table, config: DataConfig, reward_parameters: RewardParameters, first_id: int) -> list[Task]:
+def _tasks(
+    table: Table, config: DataConfig, reward_parameters: RewardParameters, supervised: bool, first_id: int
+) -> list[Task]:
     places, rows = [], []
     for where, row in table.rows:
         if any(value is not None for value in row.values()):  # a blank row of a sheet, after it was converted
@@ -49,7 +55,7 @@ def _tasks(table: Table, config: DataConfig, reward_parameters: RewardParameters
         raise InputError(f"{table.name} has no tasks")
     names = _column_names(table.name, rows)
     columns = Columns(table.name, rows, names, reward_parameters)
-    layout = find_layout(columns, config)
+    layout = find_layout(columns, naming_the_replies(columns, config) if supervised else config)
     check_no_media(places, columns, layout.taken)
     renamed = [name for name in names if plain(name) in _VERL_COLUMNS and plain(name) not in names]
     escaped = [column for column in (*layout.prompt, layout.system) if column and table.is_json]
@@ -58,12 +64,15 @@ def _tasks(table: Table, config: DataConfig, reward_parameters: RewardParameters
     for number, (where, row) in enumerate(zip(places, rows, strict=True), first_id):
         for column in escaped:
             _cell(check_backslashes, column, row, where)
-        tasks.append(_task(number, where, row, layout, config))
+        task = _task(number, where, row, layout, config)
+        tasks.append(demonstration(task, layout, table.is_json) if supervised else task)
         for name in renamed:
             if name in row:
                 row[plain(name)] = row.pop(name)
     if not table.is_json and len(tasks) > 1:
         check_no_totals(tasks[-1])
+    if supervised:  # a prefill gives nothing away there
+        return tasks
     chats = ((task.where, task.prompt, task.answer) for task in tasks if isinstance(task.prompt, list))
     check_prefills([chat for chat in chats if chat[1][-1]["role"] == "assistant"])
     return tasks

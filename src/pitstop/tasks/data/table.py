@@ -15,6 +15,7 @@ MAX_COLUMNS = 1000
 
 _PROMPTS = ("prompt", "question", "problem", "messages")
 _INSTRUCTION = "instruction"  # the prompt only where none of those is
+CONVERSATIONS = "conversations"  # ShareGPT's, which only supervised fine-tuning reads
 _ANSWERS = ("answer", "label", "ground_truth", "solution", "reward_model.ground_truth")
 
 Row = dict[str, Any]
@@ -49,7 +50,7 @@ def prompt_names(config: DataConfig) -> Sequence[str]:
     """Returns the plain names that a column of the prompt may have."""
     if config.prompt_template:
         return [plain(piece.name) for piece in parse_template(config.prompt_template) if isinstance(piece, Slot)]
-    return [plain(config.prompt_column)] if config.prompt_column else (*_PROMPTS, _INSTRUCTION)
+    return [plain(config.prompt_column)] if config.prompt_column else (*_PROMPTS, _INSTRUCTION, CONVERSATIONS)
 
 
 def prompt_candidates(names: Iterable[str], config: DataConfig) -> list[str]:
