@@ -82,7 +82,7 @@ class Demonstrator(Renderer):
         return history
 
     def _sample(self, prompt: Prompt, reply: Message, earlier_calls: int = 0) -> Sample:
-        """Returns what an engine would give, had it written the reply. A given token is certain, so its logprob is 0."""
+        """Returns what an engine would give, had it written the reply. A given token is certain: its logprob is 0."""
         try:
             text, end = self._written(prompt, reply, earlier_calls)
         except Exception as error:  # a template can raise anything

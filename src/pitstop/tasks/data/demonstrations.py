@@ -20,7 +20,7 @@ _THINKING = "enable_thinking"  # verl's column, and an argument of chat template
 
 
 def naming_the_replies(columns: Columns, config: DataConfig) -> DataConfig:
-    """Returns the config with the column of the replies as `answer_column`, which for a conversation is the prompt's."""
+    """Returns the config with the column of the replies as `answer_column`. A conversation's is the prompt's too."""
     if config.answer_column:
         return config
     found = (columns.find([name], "set data.answer_column to the one to use") for name in _REPLIES)
