@@ -31,6 +31,7 @@ class SamplingParams(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     stop_tokens: Annotated[tuple[Token, ...], msgspec.Meta(max_length=4096)] = ()
     top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0  # keeps the fewest tokens whose probabilities reach this
     top_k: Annotated[int, msgspec.Meta(ge=1, le=2**24)] | None = None  # keeps only so many of the likeliest tokens
+    stop: tuple[str, ...] = ()  # see `stop_strings.py`; an engine that ignores them only wastes tokens
 
     @classmethod
     def of(cls, config: RolloutConfig, stop_tokens: Sequence[int] = ()) -> Self:

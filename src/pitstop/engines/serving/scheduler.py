@@ -13,6 +13,7 @@ from pitstop.engines.serving.model import Batch, Runner, check_tokens
 from pitstop.engines.serving.sampling import sample
 from pitstop.errors import InputError
 from pitstop.messages import GenerateRequest
+from pitstop.stop_strings import StopStrings
 from pitstop.trajectory import NO_VERSION, Sample
 
 _CACHE_MB = 2048  # a server on a GPU has its own default; see device.py
@@ -26,6 +27,7 @@ class Sequence:
 
     request: GenerateRequest
     draws: random.Random
+    stop: StopStrings | None = None
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
@@ -54,6 +56,13 @@ class Sequence:
         return not (self.request.last_turn or self.stale)
 
     @property
+    def at_a_stop(self) -> bool:
+        """Says whether the newest token is a stop token, or completes a stop string."""
+        if self.tokens[-1] in self.request.params.stop_tokens:
+            return True
+        return bool(self.stop and self.stop.find(self.tokens, len(self.tokens) - 1))
+
+    @property
     def left(self) -> int:
         return 0 if self.stopped or self.cancelled else self.request.params.max_tokens - len(self.tokens)
 
@@ -80,7 +89,7 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._waiting or self._running)
 
-    def add(self, request: GenerateRequest) -> list[Sequence]:
+    def add(self, request: GenerateRequest, stop: StopStrings | None = None) -> list[Sequence]:
         length = len(request.prompt) + request.params.max_tokens
         check_tokens(self._runner, int(request.prompt.max()), length, "max_tokens")
         if (needed := self._runner.cache_tokens(1, length)) > self._cache_tokens:
@@ -89,7 +98,7 @@ class Scheduler:
                 f"the prompt and max_tokens come to {length} tokens, more than the engine's KV cache holds; lower "
                 f"max_tokens, or set engine.args.cache_mb to {megabytes} or more"
             )
-        sequences = [Sequence(request, random.Random(seed)) for seed in request.seeds]
+        sequences = [Sequence(request, random.Random(seed), stop) for seed in request.seeds]
         self._waiting.extend(sequences)
         return sequences
 
@@ -176,4 +185,4 @@ class Scheduler:
             sequence.tokens.append(token)
             sequence.logprobs.append(logprob)
             sequence.versions.append(self.version)
-            sequence.stopped = token in sequence.request.params.stop_tokens
+            sequence.stopped = sequence.at_a_stop

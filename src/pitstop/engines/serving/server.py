@@ -13,6 +13,7 @@ import torch
 from pitstop import rpc
 from pitstop.concurrency import first, together
 from pitstop.engines.common.inspector import RecentPrompts
+from pitstop.engines.common.stopping import stop_strings_for
 from pitstop.engines.serving.args import Args
 from pitstop.engines.serving.model import Runner, ServedWeights, check_tokens
 from pitstop.engines.serving.sampling import check_temperature
@@ -33,8 +34,9 @@ class EngineServer:
     While the weights are not whole, generation and scoring wait; the next commit wakes them.
     """
 
-    def __init__(self, runner: Runner, weights: ServedWeights, info: EngineInfo, args: Args) -> None:
+    def __init__(self, runner: Runner, weights: ServedWeights, info: EngineInfo, args: Args, tokenizer: str) -> None:
         self._runner, self._weights, self._info, self._args = runner, weights, info, args
+        self._tokenizer = tokenizer  # its folder or hub name
         self._scheduler = Scheduler(runner, args)
         self._thread = ThreadPoolExecutor(1, initializer=_use_device, initargs=(runner.device,))
         self._replies: dict[Sequence, asyncio.Future[Sample]] = {}
@@ -60,7 +62,7 @@ class EngineServer:
     async def generate(self, request: GenerateRequest) -> list[Sample]:
         check_temperature(request.params.temperature)
         check_tokens(self._runner, max(request.params.stop_tokens, default=0), 0, "stop_tokens")
-        sequences = self._scheduler.add(request)
+        sequences = self._scheduler.add(request, stop_strings_for(request.params.stop, self._tokenizer))
         self._prompts.add(request.prompt[:PROMPT_TOKENS].tolist())
         replies = {sequence: self._loop.create_future() for sequence in sequences}
         self._replies |= replies

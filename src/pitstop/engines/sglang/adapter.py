@@ -8,6 +8,7 @@ import numpy as np
 from pitstop.config.schema import EngineConfig
 from pitstop.engines.common.lora import why_not_by_tracing
 from pitstop.engines.common.quantization import check_load_format, quantization_of
+from pitstop.engines.common.stopping import STOP_KEY
 from pitstop.engines.common.translate import VersionSpan, check_flags, spans_of
 from pitstop.errors import InputError, NoRouteError, WorkerError
 from pitstop.inspection import Inspect, Inspection
@@ -86,6 +87,7 @@ class SGLang:
     module = "pitstop.engines.sglang.server"
     requires: ClassVar[dict[str, str]] = {"sglang": "sglang==1.0.1"}
     spans_nodes = True
+    stops_at_strings = True
     quantizations = ("fp8",)
     memory_flags: ClassVar[dict[str, str]] = {
         "--context-length": "context",
@@ -136,6 +138,7 @@ class SGLang:
             "max_new_tokens": params.max_tokens,
             "temperature": params.temperature,
             "stop_token_ids": params.stop_tokens,
+            "custom_params": {STOP_KEY: params.stop} if params.stop else None,
             "top_p": params.top_p,
             "top_k": params.top_k or -1,
             # Spelt out, so that a server's preferred settings cannot truncate the distribution.

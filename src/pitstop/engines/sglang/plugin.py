@@ -24,6 +24,7 @@ from pitstop.engines.sglang.adapter import HANDLER
 from pitstop.engines.sglang.derived import derived_weights, load_only
 from pitstop.engines.sglang.refusals import refused_layers, refused_settings
 from pitstop.engines.sglang.session import UpdateSession
+from pitstop.engines.sglang.stopping import watch_for_stop_strings
 from pitstop.messages import Attach, Commit
 from pitstop.refit import RefitError
 from pitstop.refit.model.derived import DerivedWeights
@@ -70,7 +71,7 @@ def _hooks() -> dict[str, Callable[..., Any]]:
         "tokenizer_manager.TokenizerManager._validate_one_request": _within_limits,
         "scheduler_components.weight_updater.SchedulerWeightUpdaterManager.plugin_weight_update": _in_one_step,
         "scheduler.Scheduler.continue_generation": _unless_torn,
-        "scheduler.Scheduler._add_request_to_queue": in_flight.in_the_newest_namespace,
+        "scheduler.Scheduler._add_request_to_queue": _queued,
         "scheduler_components.prefill_admission.PrefillAdder.should_defer": in_flight.after_its_leader,
         "scheduler.Scheduler.get_init_info": _with_model,
         "scheduler.Scheduler.get_internal_state": _with_progress,
@@ -92,6 +93,11 @@ def _once_idle(unmap: Callable[..., Any], *arguments: Any, **options: Any) -> An
     """Waits for the GPU before memory is released. SGLang has just queued copies of the buffers that lie in it."""
     torch.accelerator.synchronize()
     return unmap(*arguments, **options)
+
+
+def _queued(queue: Callable[..., None], scheduler: Any, request: Any, *rest: Any, **options: Any) -> None:
+    watch_for_stop_strings(request)
+    in_flight.in_the_newest_namespace(queue, scheduler, request, *rest, **options)
 
 
 def _with_handler(known: Callable[[Any], dict[str, Any]], platform: Any) -> dict[str, Any]:

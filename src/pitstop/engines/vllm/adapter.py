@@ -9,6 +9,7 @@ import numpy as np
 from pitstop.config.schema import EngineConfig
 from pitstop.engines.common.lora import why_not_by_tracing
 from pitstop.engines.common.quantization import check_load_format, is_block_fp8
+from pitstop.engines.common.stopping import STOP_KEY
 from pitstop.engines.common.translate import VersionSpan, check_flags, spans_of
 from pitstop.errors import InputError, NoRouteError, WorkerError
 from pitstop.inspection import Inspect, Inspection
@@ -78,6 +79,7 @@ class VLLM:
     module = "pitstop.engines.vllm.server"
     requires: ClassVar[dict[str, str]] = {"vllm": "vllm==0.33.0"}
     spans_nodes = True
+    stops_at_strings = True
     quantizations = ("fp8",)
     memory_flags: ClassVar[dict[str, str]] = {
         "--max-model-len": "context",
@@ -138,7 +140,7 @@ class VLLM:
             # Spelt out, so that the model's generation config cannot truncate the distribution.
             "min_p": 0.0,
             "repetition_penalty": 1.0,
-            "vllm_xargs": {LOGPROBS_AT_END: 1},
+            "vllm_xargs": {LOGPROBS_AT_END: 1} | ({STOP_KEY: params.stop} if params.stop else {}),
             "return_token_ids": True,
             "return_weight_versions": True,
         }

@@ -16,6 +16,7 @@ from pitstop.engines.vllm.adapter import LOGPROBS_AT_END, encoded_logprobs
 from pitstop.engines.vllm.core import add_refit_method
 from pitstop.engines.vllm.kept_cache import KeepsRunningCache
 from pitstop.engines.vllm.plugin import OWN_SCHEDULER_VARIABLE
+from pitstop.engines.vllm.stopping import StopsAtStrings
 
 
 def make_scheduler(vllm_config: Any, **options: Any) -> Any:
@@ -24,7 +25,8 @@ def make_scheduler(vllm_config: Any, **options: Any) -> Any:
     settings = vllm_config.scheduler_config
     ours, settings.scheduler_cls = settings.scheduler_cls, os.environ.get(OWN_SCHEDULER_VARIABLE)
     base, settings.scheduler_cls = settings.get_scheduler_cls(), ours
-    return type(base.__name__, (_KeepsLogprobs, KeepsRunningCache, base), {})(vllm_config=vllm_config, **options)
+    bases = (_KeepsLogprobs, StopsAtStrings, KeepsRunningCache, base)
+    return type(base.__name__, bases, {})(vllm_config=vllm_config, **options)
 
 
 class _KeepsLogprobs:
