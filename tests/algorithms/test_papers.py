@@ -165,7 +165,7 @@ def test_figures_worked_by_hand():
     assert [overlong_penalty(length, 20, 4) for length in (1, 16, 17, 20)] == [0, 0, -0.25, -1]
 
 
-@pytest.mark.parametrize("name", [name for name, algorithm in ALGORITHMS.items() if not algorithm.critic])
+@pytest.mark.parametrize("name", [name for name in ALGORITHMS if name not in ("ppo", "sft")])
 @given(reward=st.floats(-1e9, 1e9), samples=st.integers(2, 9))
 def test_rewards_that_are_equal_but_for_rounding_give_exactly_zero(name, reward, samples):
     group = [scored(reward, 1, [-1.0] * length) for length in range(1, samples)]

@@ -34,6 +34,11 @@ def no_advantage(rewards: Sequence[float]) -> list[float]:
     return [0.0] * len(rewards)
 
 
+def ones(rewards: Sequence[float]) -> list[float]:
+    """Returns ones. Supervised fine-tuning uses it, since every reply counts alike there."""
+    return [1.0] * len(rewards)
+
+
 def gae(rewards: np.ndarray, values: np.ndarray, gamma: float, lam: float) -> np.ndarray:
     """Computes generalised advantage estimates from a reward and a value for each token of a finished episode."""
     values = np.asarray(values, float)

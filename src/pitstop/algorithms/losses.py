@@ -65,13 +65,18 @@ def distill(inputs: LossInputs, low: float, high: float) -> Tensor:
     return _surrogate(inputs.log_ratios.exp(), advantages, low, high)
 
 
+def cross_entropy(inputs: LossInputs, low: float, high: float) -> Tensor:
+    """Returns the loss of supervised fine-tuning: each token's negative logprob, weighted by its advantage."""
+    return -inputs.advantages * inputs.logprobs
+
+
 def linear(inputs: LossInputs, low: float, high: float) -> Tensor:
     """Returns each logprob times its advantage, which stands for a gradient that was computed elsewhere."""
     return inputs.advantages * inputs.logprobs
 
 
 Loss = Callable[[LossInputs, float, float], Tensor]
-LOSSES: dict[str, Loss] = {loss.__name__: loss for loss in (clipped, gspo, rloo, cispo, distill, linear)}
+LOSSES: dict[str, Loss] = {loss.__name__: loss for loss in (clipped, gspo, rloo, cispo, distill, cross_entropy, linear)}
 SURROGATES = ("clipped", "gspo", "rloo")  # the losses to which a dual clip applies
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from pitstop.algorithms import advantages, losses
+from pitstop.algorithms.supervised import check_supervised
 from pitstop.config.schema import Average, Config
 from pitstop.errors import InputError
 from pitstop.messages import LossSpec, Role
@@ -39,6 +40,7 @@ ALGORITHMS = {
     "reinforce++": Algorithm(None, "clipped", "sequences", kl_in_reward=True),
     "ppo": Algorithm(None, "clipped", "tokens", kl_in_reward=True, critic=True),
     "distill": Algorithm(advantages.no_advantage, "distill", "tokens", teacher=True),
+    "sft": Algorithm(advantages.ones, "cross_entropy", "tokens"),
 }
 
 
@@ -90,6 +92,11 @@ def roles_of(config: Config) -> list[Role]:
 
 def check_algorithm(config: Config, has_own_rewards: bool = False) -> None:
     """Refuses settings that contradict each other, or that the algorithm would ignore."""
+    if not config.generates:
+        check_supervised(config, has_own_rewards)
+        return
+    if config.data.max_tokens:
+        raise InputError("data.max_tokens is only for sft; see data.max_prompt_tokens and rollout.max_tokens")
     algorithm, settings, rollout = algorithm_of(config), config.algorithm, config.rollout
     name, in_groups = settings.name, algorithm.advantage not in (None, advantages.no_advantage)
     changed = settings.model_dump(exclude_defaults=True)

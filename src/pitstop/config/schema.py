@@ -77,6 +77,9 @@ class DataConfig(Section):
     system message."""
     max_prompt_tokens: PositiveInt | None = None
     """Skips the tasks whose prompts have more tokens than this, and says how many. No prompt is ever truncated."""
+    max_tokens: PositiveInt | None = None
+    """Makes `sft` skip the rows that have more tokens than this, with their replies, and say how many. No row is ever
+    truncated. Default: a row that is longer than the model's context is an error."""
 
 
 class RewardConfig(Section):
@@ -140,7 +143,8 @@ class RolloutConfig(Section):
     """Says how much each step samples, and at which temperature."""
 
     prompts: PositiveInt = 8
-    """Sets how many prompts each step takes. A step's batch has `rollout.prompts` x `rollout.samples` episodes."""
+    """Sets how many prompts each step takes. A step's batch has `rollout.prompts` x `rollout.samples` episodes. With
+    `sft`, it has this many rows."""
     samples: Annotated[int, Field(ge=1, le=4096)] = 8
     """Sets the group size: how many episodes are sampled for each prompt."""
     max_tokens: PositiveInt = 256
@@ -214,9 +218,9 @@ class EnvironmentConfig(Section):
 class AlgorithmConfig(Section):
     """Chooses the advantage, the loss and the updates. A setting that is None takes the named algorithm's value."""
 
-    name: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce++", "ppo", "distill"] = "grpo"
+    name: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce++", "ppo", "distill", "sft"] = "grpo"
     """Chooses the [algorithm](algorithms.md), which sets the advantage, the loss, and the defaults of the other keys of
-    `[algorithm]`."""
+    `[algorithm]`. `sft` is [supervised fine-tuning](sft.md)."""
     advantage: Name | None = None
     """Replaces the algorithm's advantage with [your own function](algorithms.md#custom-advantages-and-losses) of a
     group's rewards, given as `file.py:function`. Default: set by `algorithm.name`."""
@@ -305,7 +309,8 @@ class TrainerConfig(Section):
     """Sets [environment variables](clusters.md#environment-variables) for the trainer's processes. They are not stored
     with the run. On the command line, set one as `trainer.env.NAME=value`."""
     lr: NonNegativeFloat = 1e-6
-    """Sets the peak learning rate of the optimizer, which is AdamW."""
+    """Sets the peak learning rate of the optimizer, which is AdamW. Default: `1e-06`, or for `sft` `2e-05`, and ten
+    times that with LoRA."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """Chooses how the learning rate changes after the warm-up. `linear` and `cosine` lower it towards zero at the end
     of the run."""
@@ -460,7 +465,7 @@ class Config(Section):
     resumes; it must not hold another. Default: `runs/<config's name>`."""
     steps: PositiveInt = 100
     """Sets the length of the run. Each step samples one batch of episodes and learns from it. Default: as many as
-    `epochs` needs, or else 100."""
+    `epochs` needs, or else 100, or one epoch of `sft`."""
     epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
     """Sets the length of the run in passes over `data.train`, rounded up to a whole step. If `steps` is given too, the
     shorter length holds."""
@@ -493,6 +498,28 @@ class Config(Section):
     teacher: TeacherConfig = TeacherConfig()
     refit: RefitConfig = RefitConfig()
     cluster: ClusterConfig = ClusterConfig()
+
+    @property
+    def generates(self) -> bool:
+        """Says whether the run has engines that sample its episodes. With `sft`, they are in its data."""
+        return self.algorithm.name != "sft"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_sft(cls, given: Any) -> Any:
+        match given:
+            case {"algorithm": {"name": "sft"}}:
+                trainer = given.get("trainer")
+                lr = 2e-4 if isinstance(trainer, dict) and trainer.get("lora_rank") else 2e-5
+                defaults: dict[str, Any] = {
+                    "reward": {"functions": []},
+                    "rollout": {"samples": 1},
+                    "trainer": {"lr": lr},
+                }
+                sections = {name: section for name in defaults if isinstance(section := given.get(name, {}), dict)}
+                length = {} if "steps" in given else {"epochs": 1.0}
+                return length | given | {name: defaults[name] | section for name, section in sections.items()}
+        return given
 
     @model_validator(mode="before")
     @classmethod
