@@ -157,10 +157,11 @@ class Deployment:
         made = command(name, settings.python, module, spec, self.token, threads, settings.env, hosts)
         if config.algorithm.max_staleness:
             made = replace(made, env={"OMP_WAIT_POLICY": "PASSIVE", **made.env})
-        transport, placement = transports.find(config.refit.transport), self.plan.placement
-        if placement.ranks_per_gpu > 1 or (transport.needs_own_gpus and placement.overlaps):
+        transport = transports.find(config.refit.transport) if config.generates else None
+        placement = self.plan.placement
+        if placement.ranks_per_gpu > 1 or (transport and transport.needs_own_gpus and placement.overlaps):
             made = replace(made, env={**made.env, **as_its_own_host(name)})
-        stored = role != "teacher" and transport.stores
+        stored = role != "teacher" and transport and transport.stores
         shares = [config.refit.folder or config.out] if stored else []
         return replace(made, node=assignment.node.address, reads=[spec.model], shares=shares)
 

@@ -157,7 +157,7 @@ def _place_in_order(config: Config, nodes: Sequence[Node], home: Node) -> Placem
 def _servers_to_start(config: Config) -> tuple[int, int]:
     """Returns how many replicas of the engine, and of the teacher, Pitstop starts itself."""
     teachers = 0 if config.teacher.urls or not config.teacher.model else config.teacher.replicas
-    return 0 if config.engine.urls else config.engine.replicas, teachers
+    return 0 if config.engine.urls or not config.generates else config.engine.replicas, teachers
 
 
 def _gpus(assignments: Iterable[Assignment]) -> list[tuple[Node, int]]:

@@ -125,8 +125,8 @@ class TrainerWorker:
         return Empty()
 
     async def info(self, request: Empty) -> Info:
-        policy = self._learners["policy"]
-        return Info(self._publisher.address, policy.packing, policy.place, self._config.dtype == "float16")
+        policy, address = self._learners["policy"], self._publisher.address if self._publisher else ""
+        return Info(address, policy.packing, policy.place, self._config.dtype == "float16")
 
     async def enqueue(self, request: Enqueue) -> Empty:
         if request.call > self._call.number:
@@ -158,6 +158,8 @@ class TrainerWorker:
         return await self._on_thread(self._meter.take)
 
     async def publish(self, request: Publish) -> Empty:
+        if not self._publisher:
+            raise WorkerError("this trainer has no publisher, since its run has no engines")
         await self._on_thread(self._publisher.publish, request.version)
         await self._on_thread(self._make_room)
         return Empty()
@@ -190,7 +192,7 @@ class TrainerWorker:
             raise InputError(f"the trainer holds no {role} model")
         return self._learners[role]
 
-    def _build(self, learner: type[Learner], spec: TrainerSpec) -> tuple[dict[Role, Learner], Publisher]:
+    def _build(self, learner: type[Learner], spec: TrainerSpec) -> tuple[dict[Role, Learner], Publisher | None]:
         config = spec.config
         if spec.gpu is not None:
             torch.cuda.set_device(self._device)
@@ -205,6 +207,8 @@ class TrainerWorker:
         )
         roles = [role for role in roles_of(config) if not (role == "reference" and config.trainer.lora_rank)]
         built = {role: learner(spec, self._device, role) for role in roles}
+        if not config.generates:
+            return built, None
         options = config.refit.model_dump(exclude={"in_flight", "lora", "timeout_s"})
         options["quantization"] = config.engine.quantization
         options["folder"] = config.refit.folder or Path(config.out, "published")

@@ -16,7 +16,7 @@ def footprint(config: Config, size: ModelSize, padded_to: int) -> Footprint:
     if settings.lora_rank:  # the base is also the reference
         adapted = [size.model.get_submodule(name).weight for name in find_targets(size.model, settings.lora_targets)]
         trained = settings.lora_rank * sum(sum(weight.shape) for weight in adapted)
-        if config.refit.lora == "adapter":
+        if config.refit.lora == "adapter" or not config.generates:
             frozen, published = size.parameters, trained
         else:  # each adapted weight has a merged copy
             frozen = size.parameters + sum(weight.numel() for weight in adapted)

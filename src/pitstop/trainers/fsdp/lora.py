@@ -34,7 +34,7 @@ class Lora:
 
     def __init__(self, model: Any, config: Config) -> None:
         self._model, self.plain = model, without_parameters(model)
-        self._keeps_merged = config.refit.lora != "adapter"
+        self._keeps_merged = config.generates and config.refit.lora != "adapter"
         names = find_targets(model, config.trainer.lora_targets)
         settings = peft.LoraConfig(
             task_type="CAUSAL_LM",

@@ -121,6 +121,8 @@ def stages_on_the_gpu(config: Config) -> bool:
 
 def snapshots_on_the_gpu(config: Config) -> int:
     """Returns how many snapshots a trainer rank keeps in GPU memory. Deltas are made between two."""
+    if not config.generates:
+        return 0
     transport, delta = transports.find(config.refit.transport), config.refit.delta
     if transport.in_host_memory or config.refit.mode == "streamed":
         return 0
