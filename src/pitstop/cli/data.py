@@ -4,13 +4,13 @@ import asyncio
 import functools
 import signal
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from pitstop.config.load import data_config, load_config
+from pitstop.config.load import NO_MODEL, data_config, load_config
 from pitstop.tasks.data.dataset import read_tasks
 from pitstop.tasks.data.json_rows import SpelledFloat
 from pitstop.tasks.rewards.reward import load_rewards, parameters_of
@@ -18,23 +18,28 @@ from pitstop.tasks.task import Task, messages_of
 
 
 def print_tasks(source: str, overrides: list[str]) -> None:
-    if source.endswith(".toml"):
-        run = load_config(Path(source), overrides)
-        config = run.data
-        parameters = functools.cache(lambda: asyncio.run(parameters_of(load_rewards(run))))
-        tasks = read_tasks(config.train, config, parameters)
-    else:
-        config = data_config(source, overrides)
-        tasks = read_tasks(config.train, config)
+    has_config = source.endswith(".toml")
+    config = load_config(Path(source), overrides) if has_config else data_config(source, overrides)
+    parameters = functools.cache(lambda: asyncio.run(parameters_of(load_rewards(config))))
+    tasks = read_tasks(config.data.train, config.data, parameters if has_config else tuple, not config.generates)
+    described = None
+    if not config.generates and config.model != NO_MODEL:
+        from pitstop.models.huggingface import inspect_model
+        from pitstop.rollout.demonstrations import Demonstrations
+
+        described = Demonstrations(config, inspect_model(config.model)).described
     handler = signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` is no error
     try:
-        sys.stdout.buffer.writelines(listing(tasks, config.system))
+        sys.stdout.buffer.writelines(listing(tasks, config.data.system, described))
         sys.stdout.buffer.flush()
     finally:
         signal.signal(signal.SIGPIPE, handler)
 
 
-def listing(tasks: Iterable[Task], system: str | None) -> Iterator[bytes]:
+def listing(
+    tasks: Iterable[Task], system: str | None, described: Callable[[Task], dict[str, Any]] | None = None
+) -> Iterator[bytes]:
+    """Yields a line for each task, with any further fields that `described` gives."""
     encoder = msgspec.json.Encoder(enc_hook=_encodable)
     for task in tasks:
         # As text, or whatever reads the listing would spell it anew.
@@ -46,6 +51,8 @@ def listing(tasks: Iterable[Task], system: str | None) -> Iterator[bytes]:
             row["tools"] = task.tools
         if task.template_args:
             row["template_args"] = task.template_args
+        if described:
+            row |= described(task)
         yield msgspec.json.format(encoder.encode(row), indent=0) + b"\n"
 
 

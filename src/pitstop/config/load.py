@@ -16,6 +16,7 @@ from pitstop.errors import InputError
 from pitstop.escapes import eaten_command
 
 MAX_BYTES = 1 << 20
+NO_MODEL = "unused"  # of `pitstop data`, unless it is given one
 _FUNCTIONS = ("reward.functions", "environment.function", "environment.tools", "algorithm.advantage", "algorithm.loss")
 _SOURCES = ("data.train", "data.eval")
 _NAMED_SET = "data.eval."  # and then its name
@@ -46,13 +47,13 @@ def config_from_dict(settings: Mapping[str, Any], overrides: Sequence[str] = ())
     return _config(_plain(settings), Path.cwd(), "run", overrides)
 
 
-def data_config(source: str, arguments: Sequence[str]) -> DataConfig:
+def data_config(source: str, arguments: Sequence[str]) -> Config:
     """Reads the arguments of `pitstop data`, where `data.` may be left out and a shell may have expanded a glob."""
     files = [text for text in arguments if "=" not in text or os.path.exists(text)]  # noqa: PTH110
     given = [text for text in arguments if text not in files]
     overrides = [f"data.{text}" if re.split("[.=]", text)[0] in DataConfig.model_fields else text for text in given]
-    settings = {"model": "unused", "data.train": [source, *files]}
-    return config_from_dict(settings, overrides).data
+    settings = {"model": NO_MODEL, "data.train": [source, *files]}
+    return config_from_dict(settings, overrides)
 
 
 def _config(settings: dict[str, Any], base: Path, run_name: str, overrides: Sequence[str]) -> Config:

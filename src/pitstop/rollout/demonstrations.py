@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self
+from typing import Any, Self
 
 from pitstop.config.schema import Config
 from pitstop.errors import InputError
@@ -47,6 +47,19 @@ class Demonstrations:
             return f"{length_of(episode):,} tokens, and {whose} {self.limit:,}"
         return ""
 
+    def described(self, task: Task) -> dict[str, Any]:
+        """Returns, for `pitstop data`, a row's segments as `given` and `learned` text, and any reason to skip it."""
+        if not task.answer:
+            return {"skipped": "it has no reply to learn"}
+        episode = self.episode(task)
+        pieces = map(self.renderer.marked, episode.segments)
+        fields = {
+            "tokens": length_of(episode),
+            "learned_tokens": episode.sampled_count,
+            "segments": [[{"learned" if learned else "given": text} for text, learned in each] for each in pieces],
+        }
+        return fields | ({"skipped": f"it has {why}"} if (why := self.why_too_long(episode)) else {})
+
 
 def length_of(episode: Episode) -> int:
     """Returns the tokens of an episode's longest context."""
@@ -54,7 +67,7 @@ def length_of(episode: Episode) -> int:
 
 
 class DemonstrationPool:
-    """Stands where the rollout pool does. Its one thread renders rows beside the training, in the order of the calls."""
+    """Stands where the rollout pool does. Its one thread renders rows beside the training, in the order asked."""
 
     multi_turn = False  # no transcript is recorded
 
