@@ -5,7 +5,7 @@ and also takes lists for them. Treat an array as read-only, since several object
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import msgspec
@@ -34,7 +34,7 @@ class Sample(msgspec.Struct, frozen=True, eq=False):
     tokens: np.ndarray  # int32
     logprobs: np.ndarray  # float32; of the distribution that was sampled, after temperature
     spans: list[TokenSpan]  # in order; together they cover the tokens
-    stopped: bool = False  # the last token is a stop token
+    stopped: bool = False  # the last token is a stop token, or completes a stop string
     extras: dict[str, np.ndarray] = {}
 
     def __post_init__(self) -> None:
@@ -58,6 +58,18 @@ class Sample(msgspec.Struct, frozen=True, eq=False):
     def versions(self) -> np.ndarray:
         """Returns the version that sampled each token."""
         return _versions(self.spans)
+
+    def stopped_after(self, length: int) -> Self:
+        """Returns the sample that the engine would have given, had it stopped after so many tokens."""
+        spans = [span._replace(stop=min(span.stop, length)) for span in self.spans if span.start < length]
+        surplus = len(self.tokens) - length
+        extras = {name: rows[: len(rows) - surplus] for name, rows in self.extras.items()}
+        return type(self)(self.tokens[:length], self.logprobs[:length], spans, True, extras)
+
+    def without_end(self, ends: Container[int]) -> list[int]:
+        """Returns the tokens, less the last if the sample stopped at it and it is one of `ends`."""
+        tokens = self.tokens.tolist()
+        return tokens[:-1] if self.stopped and tokens and tokens[-1] in ends else tokens
 
 
 class Trajectory(msgspec.Struct, frozen=True, eq=False):

@@ -1,7 +1,7 @@
 """Implements the session behind one episode, which keeps the bounds and counts what happened."""
 
 import copy
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pitstop.errors import InputError
+from pitstop.stop_strings import checked_strings
 from pitstop.tasks.chat import Prompt, Renderer, reply_message, result_message
 from pitstop.tasks.clock import Clock
 from pitstop.tasks.data.cells import joined_parts
@@ -17,7 +18,9 @@ from pitstop.tasks.task import Message
 from pitstop.tasks.tools import Toolbox
 from pitstop.trajectory import Sample
 
-Generate = Callable[[np.ndarray, int], Awaitable[Sample]]  # (context, max_tokens) -> one sample
+Generate = Callable[[np.ndarray, int, tuple[str, ...]], Awaitable[Sample]]  # (context, max_tokens, stop) -> one sample
+# Is a `Generate` whose sample is cut at its first stop string, which it also returns.
+GenerateToStop = Callable[[np.ndarray, int, tuple[str, ...]], Awaitable[tuple[Sample, str | None]]]
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Bounds:
     turn_tokens: int
     context_tokens: int
     tool_tokens: int
+    stop: tuple[str, ...]  # strings that end a reply
 
     def room(self, context: np.ndarray) -> int:
         return min(self.turn_tokens, self.context_tokens - len(context))
@@ -40,13 +44,16 @@ class Abandoned(BaseException):
 class Conversation:
     """Implements `Session` for one episode: it samples replies within the bounds, runs tools and keeps counts."""
 
-    def __init__(self, prompt: Prompt, renderer: Renderer, tools: Toolbox, bounds: Bounds, generate: Generate) -> None:
+    def __init__(
+        self, prompt: Prompt, renderer: Renderer, tools: Toolbox, bounds: Bounds, generate: GenerateToStop
+    ) -> None:
         task = prompt.first.task
         self._renderer, self._prompt, self._where = renderer, renderer.messages(task), task.where
         self._tools, self._bounds, self._generate = tools, bounds, generate
         self._calls: list[ToolCall] = []  # all that the model has made
         self._answered = 0  # the number of the call that the next result belongs to
         self._unseen: list[Message] = []  # added since the last prompt
+        self._turn: Message = {}  # the last of the model's, in the transcript
         self._replying = False
         self.clock = Clock(tools.timeout_s)  # the environment's own time
         self.history = renderer.new_history(prompt)
@@ -62,8 +69,9 @@ class Conversation:
     def messages(self) -> list[Message]:
         return copy.deepcopy(self._prompt + self.transcript)
 
-    async def reply(self) -> Reply:
+    async def reply(self, *, stop: str | Sequence[str] | None = None) -> Reply:
         self._check_idle()
+        strings = self._bounds.stop if stop is None else checked_strings(stop, "stop")
         # A pause restarts the clock, so a loop that kept asking after a limit would never end.
         with nullcontext() if self.limited else self.clock.paused():
             prompt = self._next_prompt() if self.turns < self._bounds.turns else None
@@ -71,12 +79,12 @@ class Conversation:
             self.limited = True
             raise LimitReached
         with self.clock.paused():
-            return await self._reply(prompt)
+            return await self._reply(prompt, strings)
 
-    async def _reply(self, prompt: Prompt) -> Reply:
+    async def _reply(self, prompt: Prompt, stop: tuple[str, ...]) -> Reply:
         self._replying = True
         try:
-            sample = await self._generate(prompt.tokens, self._bounds.room(prompt.tokens))
+            sample, found = await self._generate(prompt.tokens, self._bounds.room(prompt.tokens), stop)
         except Exception as error:
             raise self._abandon(error) from None
         finally:
@@ -85,12 +93,32 @@ class Conversation:
         reply = self._renderer.parse(prompt, sample)
         self.completion, calls = reply.completion, reply.tool_calls
         self.history.add_reply(prompt, sample, reply_message(reply.raw_content, calls, len(self._calls)))
-        self.transcript.append(reply_message(reply.content, calls, len(self._calls)))
+        message = reply_message(reply.content, calls, len(self._calls))
+        if prompt.same_turn:
+            self._rewrite_last_turn(message.get("tool_calls", []))
+        else:
+            self._turn = message
+            self.transcript.append(message)
         self.turns, self.stopped = self.turns + 1, sample.stopped
         self.longest_turn = max(self.longest_turn, len(sample.tokens))
         self._answered = len(self._calls)
         self._calls += calls
-        return Reply(reply.completion, sample.stopped, copy.deepcopy(calls))
+        return Reply(reply.completion, sample.stopped, copy.deepcopy(calls), found)
+
+    def extend(self, text: str) -> None:
+        self._check_idle()
+        if not isinstance(text, str):
+            raise TypeError(f"a turn is extended with text, not {type(text).__name__}")
+        if not self.transcript or self.transcript[-1] is not self._turn:
+            raise RuntimeError("`extend` adds to the turn of a reply, so it must follow one, with no message between")
+        self.history.extend(text)
+        self._rewrite_last_turn([])
+
+    def _rewrite_last_turn(self, new_calls: list[dict[str, Any]]) -> None:
+        """Gives the message of the model's last turn all the text and all the calls that the turn now has."""
+        self._turn["content"] = self._renderer.last_turn_text(self.history)
+        if new_calls:
+            self._turn["tool_calls"] = self._turn.get("tool_calls", []) + new_calls
 
     def _next_prompt(self) -> Prompt:
         messages, self._unseen = self._unseen, []

@@ -1,23 +1,27 @@
 """Plays a task to its end: one reply, a loop of tool calls, or the user's own environment."""
 
 import asyncio
+import functools
 import inspect
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from pitstop.config.schema import Config
 from pitstop.errors import InputError, PitstopError
 from pitstop.models.huggingface import ModelInfo
-from pitstop.rollout.conversation import Abandoned, Bounds, Conversation, Generate
+from pitstop.rollout.conversation import Abandoned, Bounds, Conversation, Generate, GenerateToStop
 from pitstop.rollout.prompter import Prompter
+from pitstop.stop_strings import StopStrings
 from pitstop.tasks.clock import Cancelled, Overdue
 from pitstop.tasks.episode import ENVIRONMENT, Episode
 from pitstop.tasks.session import LimitReached, Session
 from pitstop.tasks.task import Task
 from pitstop.tasks.tools import Toolbox
-from pitstop.trajectory import Trajectory
+from pitstop.trajectory import Sample, Trajectory
 from pitstop.user_code import as_number, described, load_function, with_traceback
 
 
@@ -42,9 +46,10 @@ class Environment(Prompter):
     async def play(self, task: Task, generate: Generate, turn_tokens: int | None = None) -> Episode:
         """Plays one episode, with replies of up to `turn_tokens`. Raises EpisodeError if the user's code fails."""
         bounds = replace(self._bounds, turn_tokens=turn_tokens or self._bounds.turn_tokens)
+        to_stop = functools.partial(self._generate_to_stop, generate)
         if self.plain:
-            return await self._reply_once(task, generate, bounds)
-        session = Conversation(self._rendered(task), self.renderer, self.tools, bounds, generate)
+            return await self._reply_once(task, to_stop, bounds)
+        session = Conversation(self._rendered(task), self.renderer, self.tools, bounds, to_stop)
         try:
             reward = await session.clock.run(self._run(task, session))
         except Overdue:
@@ -72,9 +77,18 @@ class Environment(Prompter):
             longest_turn=session.longest_turn,
         )
 
-    async def _reply_once(self, task: Task, generate: Generate, bounds: Bounds) -> Episode:
+    async def _generate_to_stop(
+        self, generate: Generate, context: np.ndarray, max_tokens: int, stop: tuple[str, ...]
+    ) -> tuple[Sample, str | None]:
+        """Drops whatever the engine has sampled after a stop string."""
+        sample = await generate(context, max_tokens, stop)
+        if stop and (found := StopStrings(stop, self._spelling).find(sample.tokens.tolist())):
+            return sample.stopped_after(found.length), found.string
+        return sample, None
+
+    async def _reply_once(self, task: Task, generate: GenerateToStop, bounds: Bounds) -> Episode:
         prompt, tokens = self._rendered(task), self.prompt(task)
-        sample = await generate(tokens, bounds.room(tokens))
+        sample, _ = await generate(tokens, bounds.room(tokens), bounds.stop)
         text = self.renderer.parse(prompt, sample).completion
         return Episode(
             task=task,

@@ -11,6 +11,7 @@ from pitstop.config.schema import Config
 from pitstop.errors import InputError
 from pitstop.models.huggingface import ModelInfo
 from pitstop.rollout.conversation import Bounds
+from pitstop.stop_strings import Spelling, checked_strings
 from pitstop.tasks.chat import Prompt, Renderer
 from pitstop.tasks.task import Task
 
@@ -28,11 +29,17 @@ class Prompter:
         self.plain = not (settings.function or settings.tools)  # an episode is one reply
         served = (model.context or sys.maxsize) - (0 if self.plain else _MARGIN)
         self.context_tokens = context = min(served, settings.max_tokens or served)
-        self._bounds = Bounds(settings.max_turns, config.rollout.max_tokens, context, settings.max_tool_tokens)
+        try:
+            stop = checked_strings(config.rollout.stop, "rollout.stop")
+        except ValueError as error:
+            raise InputError(str(error)) from None
+        self._bounds = Bounds(settings.max_turns, config.rollout.max_tokens, context, settings.max_tool_tokens, stop)
         self.renderer = Renderer(
             model, config.data.system, tool_schemas, config.data.template_args, multi_turn=not self.plain
         )
-        self.stop_tokens = self.renderer.stop_tokens
+        self._spelling = Spelling(model.tokenizer)
+        own = [self._stop_token(given, model.config.vocab_size) for given in config.rollout.stop_tokens]
+        self.stop_tokens = sorted({*self.renderer.stop_tokens, *own})
         self._prompts: OrderedDict[int, Prompt] = OrderedDict()
 
     def prompt(self, task: Task) -> np.ndarray:
@@ -44,6 +51,17 @@ class Prompter:
                 f"{self._bounds.context_tokens} (environment.max_tokens, or else the model's)"
             )
         return tokens
+
+    def _stop_token(self, given: int | str, vocabulary: int) -> int:
+        token = given if isinstance(given, int) else self._spelling.token_of(given)
+        if token is None:
+            raise InputError(
+                f"rollout.stop_tokens has {given!r:.60}, which is not the text of one of the model's tokens; "
+                "put it in rollout.stop, which takes any text"
+            )
+        if token >= vocabulary:
+            raise InputError(f"rollout.stop_tokens has {given!r:.60}, but the model's tokens are 0 to {vocabulary - 1}")
+        return token
 
     def _rendered(self, task: Task) -> Prompt:
         if id(task) not in self._prompts:

@@ -131,11 +131,11 @@ class _Requests:
         self, ask: Callable[[GenerateRequest], Awaitable[list[Sample]]], params: SamplingParams, last_turn: bool
     ) -> None:
         self._ask, self._params, self._last_turn = ask, params, last_turn
-        self._unsent: dict[tuple[bytes, int], tuple[list[int], asyncio.Task[list[Sample]]]] = {}
+        self._unsent: dict[tuple[bytes, int, tuple[str, ...]], tuple[list[int], asyncio.Task[list[Sample]]]] = {}
         self._replies: set[asyncio.Task[list[Sample]]] = set()
 
-    async def sample(self, draws: random.Random, context: np.ndarray, max_tokens: int) -> Sample:
-        if (key := (context.tobytes(), max_tokens)) not in self._unsent:
+    async def sample(self, draws: random.Random, context: np.ndarray, max_tokens: int, stop: tuple[str, ...]) -> Sample:
+        if (key := (context.tobytes(), max_tokens, stop)) not in self._unsent:
             reply = asyncio.create_task(self._send(*key))  # it starts once the others have had their turn
             self._replies.add(reply)
             self._unsent[key] = [], reply
@@ -152,7 +152,7 @@ class _Requests:
     async def __aexit__(self, *_: object) -> None:
         await cancel(*self._replies)
 
-    async def _send(self, context: bytes, max_tokens: int) -> list[Sample]:
-        seeds, _ = self._unsent.pop((context, max_tokens))
-        params = self._params.limited_to(max_tokens)
+    async def _send(self, context: bytes, max_tokens: int, stop: tuple[str, ...]) -> list[Sample]:
+        seeds, _ = self._unsent.pop((context, max_tokens, stop))
+        params = msgspec.structs.replace(self._params.limited_to(max_tokens), stop=stop)
         return await self._ask(GenerateRequest(np.frombuffer(context, np.int32), seeds, params, self._last_turn))

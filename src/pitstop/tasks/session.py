@@ -1,5 +1,6 @@
 """Defines all that an environment sees of its episode."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -20,8 +21,9 @@ class Reply:
     """Holds one turn of the model's: its text, and the tool calls in it."""
 
     text: str  # all that was sampled, as rewards get it: without special tokens, and with its thinking in <think>
-    stopped: bool = True  # the model ended its turn; a reply that was cut off has no calls
+    stopped: bool = True  # at the end of its turn, or at a stop string or token; a reply that was cut off has no calls
     tool_calls: list[ToolCall] = field(default_factory=list)
+    stop: str | None = None  # the stop string that ended it, if one did
 
 
 class LimitReached(BaseException):
@@ -38,8 +40,14 @@ class Session(Protocol):
     def messages(self) -> list[Message]:
         """Returns a copy of the conversation so far, with the prompt."""
 
-    async def reply(self) -> Reply:
-        """Samples the model's next turn. Raises LimitReached if there is no room for one."""
+    async def reply(self, *, stop: str | Sequence[str] | None = None) -> Reply:
+        """Samples the model's next reply. Raises LimitReached if there is no room for one.
+
+        `stop` replaces the strings of `rollout.stop` for this reply.
+        """
+
+    def extend(self, text: str) -> None:
+        """Adds text to the turn of the last reply, in which the next reply then goes on. It is not trained on."""
 
     async def call_tools(self, reply: Reply) -> list[str]:
         """Runs the reply's calls in order, adds each result or error as a message, and returns them."""

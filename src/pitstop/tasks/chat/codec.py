@@ -7,7 +7,6 @@ from typing import Any
 
 from pitstop.errors import InputError
 from pitstop.tasks.chat.thinking import CLOSE, GAP, OPEN, ThinkingMarks
-from pitstop.trajectory import Sample
 
 # Unicode sets these two aside for a program's own use.
 _BREAK = "\ufdd0"  # keeps text that only spells a control token from being taken for it
@@ -91,12 +90,11 @@ class CompletionDecoder:
         self._special = {number: text for number, text in spelled.items() if text and text not in TAGS}
         self._known = set(tokenizer.get_vocab().values())  # a model's padded vocabulary has more, which spell nothing
 
-    def decode(self, sample: Sample, begun: str = "") -> str:
-        """Returns a sample's text, without special tokens and with its thinking in `<think>`.
+    def decode(self, tokens: list[int], begun: str = "") -> str:
+        """Returns a reply's text, without special tokens and with its thinking in `<think>`.
 
         `begun` is the start of the reply that the prompt held.
         """
-        tokens = (sample.tokens[:-1] if sample.stopped else sample.tokens).tolist()
         cuts = [at for at, token in enumerate(tokens) if token in self._special or token not in self._known]
         dropped = sorted({self._special[tokens[at]] for at in cuts if tokens[at] in self._special}, key=len)[::-1]
         pieces = []

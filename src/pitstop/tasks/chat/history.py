@@ -4,6 +4,9 @@ The template renders the conversation with a mark at the end of each reply. If t
 the model has seen and said, only the text after it is tokenised and appended. Otherwise the template has rewritten
 history, and a new segment starts. In a long conversation a `Window` gives the text that a turn appends, so that a turn
 costs only its own tokens.
+
+A turn of the model's is usually one reply. If given text extends it, the next reply goes on in that turn, and the
+template is not asked until the turn is over.
 """
 
 import bisect
@@ -32,6 +35,7 @@ class Prompt:
     tokens: np.ndarray  # int32
     continues: bool = False  # the last segment is the start of `tokens`
     windowed: bool = False
+    same_turn: bool = False  # the reply goes on in the last one's turn; then only an open thinking mark is `begun`
 
 
 class History:
@@ -43,8 +47,10 @@ class History:
         self._first = first
         self._messages = list(first.messages)  # as the template gets them
         self._sampled: list[int] = []  # the places of the replies among them
-        self._replies: list[list[int]] = []  # without their stop tokens
-        self._stop: list[int] = []  # of the last reply, unless it was cut off
+        self._replies: list[list[int]] = []  # each turn's tokens, without the one that ended it
+        self._stop: list[int] = []  # the token with which the model ended its last turn, if it did
+        self._extension: list[int] | None = None  # the given tokens that follow the last reply in its turn
+        self._begun = ""  # the start of that turn, which its prompt held
         self._asked: list[str] = []  # the text that the last reply followed, in pieces
         self._said: Message = {}  # the last reply, with its thinking in its content
         self._window = Window(reply_format.template, first, self._messages, self._sampled)
@@ -56,18 +62,34 @@ class History:
             self._messages.append({"role": "assistant", "content": self._first.begun})
         self._messages.append(self._codec.escape(message))
 
+    def extend(self, text: str) -> None:
+        """Adds given text to the model's turn, which must be the last message. That reopens a turn which had ended."""
+        tokens = self._codec.encode(self._codec.escape(text))
+        self._extension = [*(self._extension or ()), *tokens]
+        self._replies[-1] += tokens
+        self._say(self._last_turn_as_text())
+
+    @property
+    def last_turn(self) -> tuple[list[int], str]:
+        """Returns the tokens of the model's last turn, and the start of it that its prompt held."""
+        return self._replies[-1], self._begun
+
     def next_prompt(self) -> Prompt:
         """Returns the prompt of the next reply, which continues the last segment if it can."""
+        continues = self._extension is None or not self._stop  # a reopened turn lacks its segment's last token
+        if self._extension is not None and self._sampled[-1] == len(self._messages) - 1:
+            begun = self._format.template.thinking.unclosed_mark(self._begun + self._said["content"])
+            return Prompt(self._first, "", begun, self._followed_by([]), continues, same_turn=True)
         if addition := self._window.addition(self._asked):
             asked = self._asked[-1][len(self._asked[-1].rstrip()) :]
             if (tokens := self._continued(asked, addition.text)) is not None:
-                return Prompt(self._first, addition.text, addition.begun, tokens, continues=True, windowed=True)
+                return Prompt(self._first, addition.text, addition.begun, tokens, continues, windowed=True)
         if self._at_start():
             text, begun = self._first.text, self._first.begun
         else:
             text, begun = self._format.template.later_prompt(self._first, self._messages, set(self._sampled))
         if self.segments and (tokens := self._continued("".join(self._asked), text)) is not None:
-            return Prompt(self._first, text, begun, tokens, continues=True)
+            return Prompt(self._first, text, begun, tokens, continues)
         return Prompt(self._first, text, begun, token_array(self._new_segment(text)), continues=False)
 
     def add_reply(self, prompt: Prompt, sample: Sample, message: Message) -> None:
@@ -77,29 +99,41 @@ class History:
             self.segments.append(earlier.extended(prompt.tokens[len(earlier.tokens) :], sample))
         else:
             self.segments.append(Trajectory.of(prompt.tokens, sample))
-        tokens = sample.tokens.tolist()
-        body, self._stop = (tokens[:-1], tokens[-1:]) if sample.stopped else (tokens, [])
-        self._replies.append(body)
-        begun = prompt.begun
+        if not prompt.same_turn:
+            self._start_turn(prompt)
+        earlier, body = self._replies[-1], sample.without_end(self._format.template.stop_tokens)
+        self._replies[-1], self._stop, self._extension = earlier + body, sample.tokens[len(body) :].tolist(), None
         if self._format.rewrites_calls and "tool_calls" in message:
-            if not message["content"].startswith(begun.strip()):  # a prefill began the call itself
-                begun = ""
-            self._said = self._codec.escape(message | {"content": message["content"].removeprefix(begun.strip())})
+            if not (prompt.same_turn or message["content"].startswith(prompt.begun.strip())):
+                self._begun = ""  # a prefill began the call itself
+            said = self._codec.escape(message | {"content": message["content"].removeprefix(prompt.begun.strip())})
+            self._say(said | {"content": self._codec.decode_escaped(earlier) + said["content"]})
         else:
-            self._said = {"role": "assistant", "content": self._codec.decode_escaped(body) + self._last_mark()}
+            self._say(self._last_turn_as_text())
+
+    def followed_template(self) -> bool:
+        """Says whether the prompts of an ended conversation were the template's. If not, it must be played again."""
+        self._compare_windowed_prompt()
+        return self._window.allowed or not self._used_window
+
+    def _start_turn(self, prompt: Prompt) -> None:
         if prompt.windowed:
             self._asked[-1:] = self._asked[-1].rstrip(), prompt.text
             self._used_window = True
         else:
             self._compare_windowed_prompt()
             self._asked = [prompt.text]
+        self._begun = prompt.begun
+        self._replies.append([])
         self._sampled.append(len(self._messages))
-        self._messages.append(self._format.with_thinking(self._said, begun))
 
-    def followed_template(self) -> bool:
-        """Says whether the prompts of an ended conversation were the template's. If not, it must be played again."""
-        self._compare_windowed_prompt()
-        return self._window.allowed or not self._used_window
+    def _say(self, said: Message) -> None:
+        """Makes this the message of the model's last turn."""
+        self._said = said
+        self._messages[self._sampled[-1] :] = [self._format.with_thinking(said, self._begun)]
+
+    def _last_turn_as_text(self) -> Message:
+        return {"role": "assistant", "content": self._codec.decode_escaped(self._replies[-1]) + self._last_mark()}
 
     def _compare_windowed_prompt(self) -> None:
         if len(self._asked) > 1:
@@ -118,7 +152,14 @@ class History:
         """
         if (appended := self._after_last_reply(asked, text)) is None:
             return None
-        return np.concatenate([self.segments[-1].tokens, token_array(self._after_stop(self._codec.encode(appended)))])
+        return self._followed_by(self._codec.encode(appended))
+
+    def _followed_by(self, appended: list[int]) -> np.ndarray:
+        """Returns the tokens of the conversation as far as the model's last turn has come, and then these."""
+        seen = self.segments[-1].tokens
+        if self._extension is None:
+            return np.concatenate([seen, token_array(self._after_stop(appended))])
+        return np.concatenate([seen[: len(seen) - len(self._stop)], token_array(self._extension + appended)])
 
     def _after_last_reply(self, asked: str, text: str) -> str | None:
         """Returns the text that follows the last reply, or None if the template has rewritten what came before.

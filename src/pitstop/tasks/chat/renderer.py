@@ -84,9 +84,10 @@ class Renderer:
 
     def parse(self, prompt: Prompt, sample: Sample) -> ParsedReply:
         """Parses the tokens that were sampled after a prompt. A reply that was cut off makes no calls."""
-        completion = self._completions.decode(sample, prompt.begun)
+        body = sample.without_end(self.stop_tokens)
+        completion = self._completions.decode(body, prompt.begun)
         if self._multi_turn and sample.stopped:
-            written = prompt.begun + self._codec.decode(sample.tokens[:-1].tolist())
+            written = prompt.begun + self._codec.decode(body)
             said, calls = self._format_of(prompt.first.task).parse_calls(written)
             if calls:
                 return ParsedReply(completion, self._template.thinking.rewritten(said), said, calls)
@@ -100,6 +101,10 @@ class Renderer:
         for message in messages:
             history.add(message)
         return history.next_prompt()
+
+    def last_turn_text(self, history: History) -> str:
+        """Returns all of the model's last turn, with the text that extended it, in the form of a completion."""
+        return self._completions.decode(*history.last_turn)
 
     def new_history(self, prompt: Prompt) -> History:
         """Starts a conversation from a prompt that `render` made."""

@@ -61,6 +61,11 @@ class ThinkingMarks:
         marks = list(self._marks.finditer(reply))
         return reply[marks[-1].start() :] if marks and self._opens_thinking(marks[-1][0]) else ""
 
+    def unclosed_mark(self, reply: str) -> str:
+        """Returns only the mark of the thinking that `unclosed` finds."""
+        found = self._marks.match(self.unclosed(reply))
+        return found[0] if found else ""
+
     def just_opened(self, prompt: str) -> str:
         """Returns the opening mark with which a prompt ends, and any white space after it, or else nothing."""
         opened = self.unclosed(prompt[-200:])
