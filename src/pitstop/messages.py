@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from pitstop.config.schema import (
     Config,
     Importance,
+    KlCorrection,
     KlEstimator,
     Quantization,
     RolloutConfig,
@@ -90,6 +91,9 @@ class LossSpec(msgspec.Struct, frozen=True):
     kl_estimator: KlEstimator = "k3"
     importance: Importance = "token"
     importance_floor: float | None = None
+    kl_clamp: float | None = None
+    kl_correction: KlCorrection | None = None
+    value_clip: float | None = None
 
 
 class Attach(msgspec.Struct, frozen=True, tag=True):

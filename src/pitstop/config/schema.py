@@ -24,8 +24,9 @@ Seconds = Annotated[float, Field(gt=0, le=1e6)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Average = Literal["sequences", "tokens", "constant", "sum"]
-KlEstimator = Literal["k1", "k2", "k3", "abs"]
-Importance = Literal["token", "sequence"]
+KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k3+"]
+KlCorrection = Literal["current", "sampling"]
+Importance = Literal["token", "sequence", "sequence_mask", "off"]
 InFlight = Literal["recompute", "keep"]
 Quantization = Literal["fp8"]
 Name = Annotated[str, Field(min_length=1)]
@@ -222,11 +223,13 @@ class AlgorithmConfig(Section):
     """Chooses the [algorithm](algorithms.md), which sets the advantage, the loss, and the defaults of the other keys of
     `[algorithm]`. `sft` is [supervised fine-tuning](sft.md)."""
     advantage: Name | None = None
-    """Replaces the algorithm's advantage with [your own function](algorithms.md#custom-advantages-and-losses) of a
-    group's rewards, given as `file.py:function`. Default: set by `algorithm.name`."""
+    """Replaces the algorithm's advantage with [another built-in one](algorithms.md#other-advantages-and-losses), or
+    with your own function of a group's rewards, given as `file.py:function`. Default: set by `algorithm.name`."""
+    advantage_eps: PositiveFloat = 1e-4
+    """Is added to the standard deviation by which GRPO's advantage is divided."""
     loss: Name | None = None
-    """Replaces the algorithm's loss with [your own function](algorithms.md#custom-advantages-and-losses), given as
-    `file.py:function`. Default: set by `algorithm.name`."""
+    """Replaces the algorithm's loss with [another built-in one](algorithms.md#other-advantages-and-losses), or with
+    your own function, given as `file.py:function`. Default: set by `algorithm.name`."""
     average: Average | None = None
     """Chooses how the losses of the tokens are [averaged](algorithms.md) into the loss of an update. Default: set by
     `algorithm.name`."""
@@ -240,6 +243,9 @@ class AlgorithmConfig(Section):
     mask_truncated: bool = False
     """Leaves the episodes that were cut off at a limit [out of the loss](algorithms.md#truncated-episodes). Their
     rewards still count in the others' advantages."""
+    mask_mismatch: Annotated[float, Field(gt=1)] | None = None
+    """Leaves an episode out of the loss if the trainer's and the engine's probabilities of its tokens
+    [differ](algorithms.md#importance-weights) by more than this factor on average. Default: off."""
     entropy: NonNegativeFloat = 0.0
     """Sets the coefficient of the [entropy bonus](algorithms.md), which keeps the policy from becoming sure of
     its tokens too early."""
@@ -249,6 +255,14 @@ class AlgorithmConfig(Section):
     kl_estimator: KlEstimator | None = None
     """Chooses how the KL penalty is [estimated](algorithms.md#kl-penalty) from a token. Default: `k3` in the loss, and
     `k1` in the reward."""
+    kl_in: Literal["loss", "reward"] | None = None
+    """Chooses whether the KL penalty is added to the `loss` or taken from the `reward`. Default: set by
+    `algorithm.name`."""
+    kl_clamp: PositiveFloat | None = None
+    """Limits the magnitude of each token's estimate of the KL, to the reference or to a teacher. Default: no limit."""
+    kl_correction: KlCorrection | None = None
+    """Multiplies a KL in the loss by [a ratio that has a gradient](algorithms.md#kl-penalty): the policy's probability
+    over its `current` value, or over the engine's (`sampling`). Default: off."""
     mini_batches: PositiveInt = 1
     """Splits each step's batch into this many mini-batches, each of which makes one update of the optimizer."""
     epochs: PositiveInt = 1
@@ -258,14 +272,26 @@ class AlgorithmConfig(Section):
     """Turns on dynamic sampling: a group whose rewards are all equal is replaced by a new prompt, up to this many
     times `rollout.prompts` in a step. Default: 4 for `dapo`, otherwise 0."""
     overlong_tokens: NonNegativeInt | None = None
-    """Penalises a reply that comes within this many tokens of `rollout.max_tokens`. The penalty grows from 0 to 1 at
+    """Penalises a reply that comes within this many tokens of `rollout.max_tokens`. The penalty grows from 0 towards
     the limit, and is taken from the reward. Default: a fifth of `rollout.max_tokens` for `dapo`, otherwise 0."""
+    overlong_penalty: PositiveFloat = 1.0
+    """Sets the penalty of `algorithm.overlong_tokens` for a reply that reaches the limit."""
+    reward_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    """Clamps each reward to between 0 and 1, and [stretches](algorithms.md#shaping-rewards) that onto this range, such
+    as `[-1, 1]`. Default: rewards stay as they are."""
+    truncated_reward: float | None = None
+    """Gives an episode that was cut off at a limit this reward in place of its own. Default: it keeps its own."""
     gamma: Share = 1.0
     """Sets the factor by which `ppo` and `reinforce++` discount later rewards, for each token."""
     gae_lambda: Share = 0.95
     """Sets lambda of generalised advantage estimation (GAE) in `ppo`. A lower one relies more on the value model."""
     value_lr: NonNegativeFloat = 1e-5
     """Sets the peak learning rate of the value model (the critic) in `ppo`."""
+    value_clip: PositiveFloat | None = None
+    """Clips the value model's loss in `ppo`, so that a step gains nothing by moving a value further than this. Default:
+    off."""
+    value_warmup_steps: NonNegativeInt = 0
+    """Trains only the value model in this many steps at the start of a `ppo` run."""
     max_staleness: Annotated[int, Field(ge=0, le=64)] = 0
     """Turns on [asynchronous training](asynchronous.md): a token may be trained on up to this many weight versions
     after it was sampled. At 0, generation and training take turns."""
@@ -274,8 +300,8 @@ class AlgorithmConfig(Section):
     over the engine's, up to this cap. Default: 2 with `algorithm.max_staleness`, `engine.quantization` or either of the
     next two keys, otherwise off."""
     importance: Importance | None = None
-    """Chooses whether an [importance weight](algorithms.md#importance-weights) is the ratio of a `token`, or that of
-    its whole episode (`sequence`). Default: `token`."""
+    """Chooses whether an [importance weight](algorithms.md#importance-weights) is the ratio of a `token`, that of its
+    whole episode (`sequence`), a token's but masked by episode (`sequence_mask`), or `off`. Default: `token`."""
     importance_floor: Share | None = None
     """Masks importance weights and does not truncate them: one below this, or above `importance_cap`, becomes 0.
     Default: they are truncated."""
@@ -316,6 +342,11 @@ class TrainerConfig(Section):
     of the run."""
     warmup_steps: NonNegativeInt = 0
     """Raises the learning rate linearly to its peak over this many steps at the start of the run."""
+    warmup_from: Share | None = None
+    """Gives the first step this share of the peak learning rate, which is then reached on the step after the warm-up.
+    Default: the first step has 1 / `warmup_steps` of it, and the warm-up's last step has all."""
+    min_lr_ratio: Share = 0.0
+    """Makes a `linear` or `cosine` schedule head for this share of the peak learning rate, and not for zero."""
     betas: Annotated[list[Beta], Field(min_length=2, max_length=2)] = [0.9, 0.999]
     """Sets AdamW's two betas: the decay rates of its running means of the gradient and of its square."""
     weight_decay: NonNegativeFloat = 0.0
