@@ -22,6 +22,7 @@ from tests.support.cluster import PYTHONS, Cluster
 from tests.support.episodes import assert_tool_episodes_train_across_a_refit
 from tests.support.in_flight import keep_refitting, restarts, switches
 from tests.support.models import EOS, VOCABULARY, load, logprobs_of, random_model
+from tests.support.react import assert_stop_strings_work, react_model
 from tests.support.rig import PROMPT, TEMPERATURE, Rig, Setup, Source, gap, start_trainer
 
 pytestmark = pytest.mark.slow
@@ -434,3 +435,8 @@ def test_workers_listen_on_loopback_and_keep_the_token_out_of_sight(rig):
 @pytest.mark.parametrize("rig", ENGINES, ids=label, indirect=True)
 def test_tool_episodes_train_on_the_sampled_tokens_across_a_refit(rig, trainers):
     assert_tool_episodes_train_across_a_refit(rig, trainers(SOURCES[0], "llama"))
+
+
+@pytest.mark.parametrize("rig", ENGINES, ids=label, indirect=True)
+def test_a_react_episode_trains_on_nothing_after_a_stop_string(rig):
+    assert_stop_strings_work(rig, react_model())
