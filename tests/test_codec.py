@@ -68,7 +68,7 @@ def test_any_bytes_in_an_arrays_place_are_an_array_of_that_size_or_are_refused(d
     [
         (extension(bytes([len(codec.DTYPES), 0, 0])), "header"),
         (extension(struct.pack("<BB2I", 1, 2, 2**32 - 1, 2**32 - 1)), "cannot have 0 bytes"),
-        (extension(pickle.dumps(np.ones(1)), code=2), "extension 2"),
+        (extension(pickle.dumps(np.ones(1)), code=3), "extension 3"),
         (msgspec.msgpack.encode(pickle.dumps(np.ones(1))), "Expected an array"),
         (msgspec.msgpack.encode(["text"]), "Expected an array"),
         (codec.encode(np.ones(4))[:-1], "truncated"),

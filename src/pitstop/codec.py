@@ -1,7 +1,8 @@
 """Encodes the messages of Pitstop's HTTP servers as msgpack, with numpy arrays as raw bytes. Nothing is pickled.
 
 An array is an extension value: a byte for its dtype, a byte for its number of dimensions, a uint32 for each dimension,
-and then its elements in C order. All numbers are little-endian.
+and then its elements in C order. A `Ragged` is another: its number of rows, their lengths and its values, all as
+int32. All numbers are little-endian.
 """
 
 import functools
@@ -12,9 +13,11 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
+from pitstop.ragged import Ragged
+
 T = TypeVar("T")
 
-_ARRAY = 1  # the extension's code
+_ARRAY, _RAGGED = 1, 2  # the extensions' codes
 # The only dtypes that travel. A dtype's byte is its place here, so a new one goes at the end.
 DTYPES = tuple(map(np.dtype, ("?", "u1", "i1", "<u2", "<i2", "<u4", "<i4", "<i8", "<f2", "<f4", "<f8")))
 _MAX_DIMENSIONS = 8
@@ -65,6 +68,9 @@ def _to_list(value: Any) -> Any:
 
 
 def _to_extension(value: Any) -> Any:
+    if isinstance(value, Ragged):
+        numbers = np.concatenate([[len(value)], value.lengths, value.values], dtype="<i4")
+        return msgspec.msgpack.Ext(_RAGGED, numbers.tobytes())
     if not isinstance(value, np.ndarray):
         return _to_list(value)  # a numpy scalar becomes Python's
     if value.dtype not in DTYPES or value.ndim > _MAX_DIMENSIONS:
@@ -73,7 +79,12 @@ def _to_extension(value: Any) -> Any:
     return msgspec.msgpack.Ext(_ARRAY, header + value.tobytes())
 
 
-def _from_extension(code: int, data: memoryview) -> np.ndarray:
+def _from_extension(code: int, data: memoryview) -> np.ndarray | Ragged:
+    if code == _RAGGED:
+        numbers = np.frombuffer(data, "<i4").copy()
+        if not (len(numbers) and 0 <= numbers[0] < len(numbers)):
+            raise ValueError("a ragged array's header is not valid")
+        return Ragged(numbers[1 + numbers[0] :], numbers[1 : 1 + numbers[0]])
     if code != _ARRAY:
         raise ValueError(f"extension {code} is not an array")
     if len(data) < 2 or data[0] >= len(DTYPES) or data[1] > _MAX_DIMENSIONS or len(data) < 2 + 4 * data[1]:

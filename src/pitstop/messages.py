@@ -33,15 +33,25 @@ class SamplingParams(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0  # keeps the fewest tokens whose probabilities reach this
     top_k: Annotated[int, msgspec.Meta(ge=1, le=2**24)] | None = None  # keeps only so many of the likeliest tokens
     stop: tuple[str, ...] = ()  # see `stop_strings.py`; an engine that ignores them only wastes tokens
+    sampling_mask: bool = False  # whether to return the tokens that `top_k` and `top_p` have left; it needs a `top_k`
 
     @classmethod
     def of(cls, config: RolloutConfig, stop_tokens: Sequence[int] = ()) -> Self:
-        return cls(config.max_tokens, config.temperature, tuple(stop_tokens))
+        """Returns the settings of training."""
+        top_k = config.most_kept
+        return cls(
+            config.max_tokens, config.temperature, tuple(stop_tokens), config.top_p, top_k, sampling_mask=bool(top_k)
+        )
 
     @property
     def truncates(self) -> bool:
         """Says whether tokens are drawn from only a part of the vocabulary."""
         return self.temperature > 0 and (self.top_p < 1 or self.top_k is not None)
+
+    @property
+    def returns_mask(self) -> bool:
+        """Says whether a sample has a sampling mask, and logprobs that are renormalised over it."""
+        return self.sampling_mask and self.truncates and self.top_k is not None
 
     def limited_to(self, max_tokens: int) -> Self:
         """Returns these settings, for a sample of at most so many tokens."""
@@ -94,6 +104,7 @@ class LossSpec(msgspec.Struct, frozen=True):
     kl_clamp: float | None = None
     kl_correction: KlCorrection | None = None
     value_clip: float | None = None
+    entropy: float = 0.0
 
 
 class Attach(msgspec.Struct, frozen=True, tag=True):
@@ -189,3 +200,4 @@ class Usage(msgspec.Struct, frozen=True):
     flops: float = 0.0  # of all passes of all models
     peak_flops: dict[str, float] = {}  # that each GPU can do in a second, by its UUID; none unless all are known
     peak_bytes: int = 0  # the most GPU memory that any rank has held
+    entropy: tuple[float, int] = (0.0, 0)  # the policy's sum, and over how many tokens, until its first update

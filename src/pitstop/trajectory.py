@@ -13,7 +13,11 @@ import numpy as np
 from msgspec.structs import force_setattr
 from numpy.typing import ArrayLike
 
+from pitstop.ragged import Ragged
+
 NO_VERSION = -1  # of tokens that were sampled before the first refit
+SAMPLING_MASK = "sampling_mask"  # the extra that has, for each sampled token, the ids that top-k and top-p had left
+Extras = dict[str, Any]  # each is an array or a `Ragged`; msgspec cannot decode a union of those
 
 
 class TokenSpan(NamedTuple):
@@ -27,15 +31,16 @@ class TokenSpan(NamedTuple):
 class Sample(msgspec.Struct, frozen=True, eq=False):
     """Holds one reply of an engine.
 
-    An array in `extras` has a row for each sampled token, as a sampling mask does, or for each token of the prompt and
-    the sample, as routed experts do. The model never reads the last token, so that row may then hold anything.
+    An array in `extras` has a row for each sampled token, or for each token of the prompt and the sample, as routed
+    experts do. The model never reads the last token, so that row may then hold anything. A `Ragged`, such as a sampling
+    mask, has a row for each sampled token.
     """
 
     tokens: np.ndarray  # int32
     logprobs: np.ndarray  # float32; of the distribution that was sampled, after temperature
     spans: list[TokenSpan]  # in order; together they cover the tokens
     stopped: bool = False  # the last token is a stop token, or completes a stop string
-    extras: dict[str, np.ndarray] = {}
+    extras: Extras = {}
 
     def __post_init__(self) -> None:
         force_setattr(self, "tokens", token_array(self.tokens))
@@ -44,6 +49,7 @@ class Sample(msgspec.Struct, frozen=True, eq=False):
         _check_spans(self.spans, 0, len(self.tokens))
         if _covered(self.spans) != len(self.tokens):
             raise ValueError(f"the spans of a sample must cover its {len(self.tokens)} tokens")
+        _check_ragged(self.extras, len(self.tokens))
 
     @classmethod
     def of(cls, tokens: ArrayLike, logprobs: ArrayLike, versions: ArrayLike, stopped: bool = False) -> Self:
@@ -58,6 +64,10 @@ class Sample(msgspec.Struct, frozen=True, eq=False):
     def versions(self) -> np.ndarray:
         """Returns the version that sampled each token."""
         return _versions(self.spans)
+
+    def with_mask(self, mask: Ragged) -> Self:
+        """Returns this sample with its sampling mask."""
+        return type(self)(self.tokens, self.logprobs, self.spans, self.stopped, self.extras | {SAMPLING_MASK: mask})
 
     def stopped_after(self, length: int) -> Self:
         """Returns the sample that the engine would have given, had it stopped after so many tokens."""
@@ -82,7 +92,7 @@ class Trajectory(msgspec.Struct, frozen=True, eq=False):
     tokens: np.ndarray  # int32
     spans: list[TokenSpan]  # the sampled tokens, in order
     logprobs: np.ndarray  # float32; one for each sampled token, or none in a call that does not read them
-    extras: dict[str, np.ndarray] = {}
+    extras: Extras = {}
 
     def __post_init__(self) -> None:
         force_setattr(self, "tokens", token_array(self.tokens))
@@ -90,8 +100,9 @@ class Trajectory(msgspec.Struct, frozen=True, eq=False):
         _check_spans(self.spans, 1, len(self.tokens))
         if self.logprobs.shape != (0,):
             _check_rows("logprobs", self.logprobs, self.sampled_count)
+        _check_ragged(self.extras, self.sampled_count)
         for name, rows in self.extras.items():
-            if rows.shape[:1] not in ((len(self.tokens),), (self.sampled_count,)):
+            if isinstance(rows, np.ndarray) and rows.shape[:1] not in ((len(self.tokens),), (self.sampled_count,)):
                 raise ValueError(
                     f"the extra {name!r} has the shape {rows.shape}, but needs a row for each of {len(self.tokens)} "
                     f"tokens or of {self.sampled_count} sampled tokens"
@@ -111,7 +122,9 @@ class Trajectory(msgspec.Struct, frozen=True, eq=False):
         spans = self.spans + _shifted(sample.spans, len(tokens) - len(sample.tokens))
         extras, unread = {}, len(self.tokens) - 1
         for name, rows in self.extras.items():
-            if len(rows) == len(self.tokens):
+            if isinstance(rows, Ragged):
+                extras[name] = Ragged.concatenate([rows, sample.extras[name]])
+            elif len(rows) == len(self.tokens):
                 extras[name] = np.concatenate([rows[:unread], sample.extras[name][unread:]])
             else:
                 extras[name] = np.concatenate([rows, sample.extras[name]])
@@ -244,6 +257,12 @@ def _check_spans(spans: Sequence[TokenSpan], first: int, length: int) -> None:
         if not first <= span.start < span.stop <= length:
             raise ValueError(f"{span} is empty, or does not lie between tokens {first} and {length}")
         first = span.stop
+
+
+def _check_ragged(extras: Extras, count: int) -> None:
+    for name, rows in extras.items():
+        if not (isinstance(rows, np.ndarray) or (isinstance(rows, Ragged) and len(rows) == count)):
+            raise ValueError(f"the extra {name!r} must be an array, or ragged with a row for each of {count} tokens")
 
 
 def _check_rows(name: str, values: np.ndarray, count: int) -> None:

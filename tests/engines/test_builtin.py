@@ -176,7 +176,7 @@ def test_a_model_that_keeps_its_state_outside_its_cache_is_refused():
 def test_tokens_follow_the_tempered_distribution():
     draws, rows = random.Random(0), 20_000
     logits = torch.tensor([-torch.inf, 1.0, 0.0, 2.0, -torch.inf])
-    tokens, _ = sample(
+    tokens, *_ = sample(
         logits.expand(rows, -1),
         [SamplingParams(1, 2.0)] * rows,
         [0.0, 1 - 2**-53, *(draws.random() for _ in range(rows - 2))],

@@ -27,7 +27,7 @@ def test_each_row_of_a_batch_follows_its_own_top_p_and_top_k():
         SamplingParams(1, 1.0),
     ]
     settings = kinds * repeats
-    tokens, logprobs = sample(logits.expand(len(settings), -1), settings, [draws.random() for _ in settings])
+    tokens, logprobs, _ = sample(logits.expand(len(settings), -1), settings, [draws.random() for _ in settings])
     for first, params in enumerate(kinds):
         probs, own = truncated(logits, params), tokens[first :: len(kinds)]
         assert logprobs[first :: len(kinds)] == pytest.approx(probs[own].log().tolist(), abs=1e-5)

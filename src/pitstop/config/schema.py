@@ -154,9 +154,9 @@ class RolloutConfig(Section):
     """Sets the sampling temperature for training."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Samples each token from the fewest likeliest ones whose probabilities add up to this. The trainer
-    [renormalises](algorithms.md) over the same tokens."""
-    top_k: PositiveInt | None = None
-    """Samples each token from only this many of the likeliest ones. Default: off, or 1024 with a `rollout.top_p` below
+    [renormalises](algorithms.md#top-p-and-top-k) over the same tokens."""
+    top_k: Annotated[int, Field(ge=1, le=2048)] | None = None
+    """Samples each token from only this many of the likeliest ones. Default: off, or 512 with a `rollout.top_p` below
     1."""
     stop: list[str] = []
     """Lists [stop strings](training.md#stop-strings-and-stop-tokens). A reply ends with the token that completes one,
@@ -169,6 +169,11 @@ class RolloutConfig(Section):
     max_failed: Share = 0.1
     """Sets the share of a step's episodes that may [fail](rewards.md#failures), after their retries. If more do, the
     run saves and stops."""
+
+    @property
+    def most_kept(self) -> int | None:
+        """Returns the top-k of training. Top-p alone gets one too, since each token's kept set goes to the trainer."""
+        return self.top_k or (512 if self.top_p < 1 else None)
 
 
 class EvalConfig(Section):
@@ -247,7 +252,7 @@ class AlgorithmConfig(Section):
     """Leaves an episode out of the loss if the trainer's and the engine's probabilities of its tokens
     [differ](algorithms.md#importance-weights) by more than this factor on average. Default: off."""
     entropy: NonNegativeFloat = 0.0
-    """Sets the coefficient of the [entropy bonus](algorithms.md), which keeps the policy from becoming sure of
+    """Sets the coefficient of the [entropy bonus](algorithms.md#entropy), which keeps the policy from becoming sure of
     its tokens too early."""
     kl: NonNegativeFloat = 0.0
     """Sets the coefficient of the KL penalty, which keeps the policy near the starting model. Above 0, the trainer also

@@ -14,6 +14,7 @@ class ServingClient:
     """Implements the calls of the `Engine` protocol. An adapter adds how its server starts and what it can do."""
 
     stops_at_strings = True
+    returns_sampling_masks = True
     memory_flags: ClassVar[dict[str, str]] = {"--cache-mb": "MiB"}
 
     def __init__(self, client: Client, timeout_s: float) -> None:

@@ -1,8 +1,10 @@
 """Turns logits into tokens."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -29,8 +31,8 @@ def sample(
     logits: torch.Tensor,  # [rows, vocabulary]
     settings: Sequence[SamplingParams],
     draws: Sequence[float],
-) -> tuple[list[int], list[float]]:
-    """Returns a token for each row, and its logprob after temperature, top-k and top-p.
+) -> tuple[list[int], list[float], dict[int, np.ndarray]]:
+    """Returns each row's token, its logprob after temperature, top-k and top-p, and by row any sampling masks.
 
     Each row brings its own uniform draw from [0, 1), so its token does not depend on the rest of the batch.
     """
@@ -41,13 +43,13 @@ def sample(
     rows, vocabulary = logits.shape
     scaled = logits if set(temperatures) <= {0, 1} else logits / temperature.where(temperature > 0, 1)
     probs = scaled.softmax(-1, dtype=torch.float32)
-    for top_k, top_p in {(params.top_k, params.top_p) for params in settings if params.truncates}:
-        alike = [
-            row for row, each in enumerate(settings) if each.truncates and (each.top_k, each.top_p) == (top_k, top_p)
-        ]
+    wanted = []
+    for (top_k, top_p, returns_mask), alike in _truncations(settings).items():
         index = torch.tensor(alike).to(logits.device, non_blocking=True)
         kept, ids = _likeliest(probs[index], top_k, top_p)
         probs.index_fill_(0, index, 0)[index[:, None], ids] = kept
+        if returns_mask:
+            wanted.append((alike, ids.int().masked_fill_(kept == 0, -1)))
     # A running sum over the whole vocabulary is slow, so the draw picks a block, and what is left of it a token.
     blocks = (F.pad(probs, (0, -vocabulary % _BLOCK)) if vocabulary % _BLOCK else probs).view(rows, -1, _BLOCK)
     block, draw = _pick(blocks.sum(-1), draw)
@@ -58,7 +60,19 @@ def sample(
     logprobs = probs.gather(-1, tokens)[:, 0].log().tolist()
     if not all(map(math.isfinite, logprobs)):
         raise not_finite(logits.dtype)
-    return tokens[:, 0].tolist(), logprobs
+    masks = {}
+    for alike, ids in wanted:
+        masks |= {row: padded[padded >= 0] for row, padded in zip(alike, ids.cpu().numpy(), strict=True)}
+    return tokens[:, 0].tolist(), logprobs, masks
+
+
+def _truncations(settings: Sequence[SamplingParams]) -> dict[tuple[int | None, float, bool], list[int]]:
+    """Returns the rows that have top-k or top-p, by those two and by whether they return their mask."""
+    rows = defaultdict(list)
+    for row, params in enumerate(settings):
+        if params.truncates:
+            rows[params.top_k, params.top_p, params.returns_mask].append(row)
+    return rows
 
 
 def _likeliest(probs: torch.Tensor, top_k: int | None, top_p: float) -> tuple[torch.Tensor, torch.Tensor]:

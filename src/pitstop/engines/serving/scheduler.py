@@ -13,6 +13,7 @@ from pitstop.engines.serving.model import Batch, Runner, check_tokens
 from pitstop.engines.serving.sampling import sample
 from pitstop.errors import InputError
 from pitstop.messages import GenerateRequest
+from pitstop.ragged import Ragged
 from pitstop.stop_strings import StopStrings
 from pitstop.trajectory import NO_VERSION, Sample
 
@@ -31,13 +32,15 @@ class Sequence:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    masks: list[np.ndarray] = field(default_factory=list)
     stopped: bool = False
     cancelled: bool = False
     stale: bool = False  # its KV cache began under older weights
 
     @property
     def sample(self) -> Sample:
-        return Sample.of(self.tokens, self.logprobs, self.versions, self.stopped)
+        sample = Sample.of(self.tokens, self.logprobs, self.versions, self.stopped)
+        return sample.with_mask(Ragged.of(self.masks)) if self.request.params.returns_mask else sample
 
     @property
     def context(self) -> np.ndarray:
@@ -180,9 +183,11 @@ class Scheduler:
 
     def _extend(self, sequences: list[Sequence], logits: torch.Tensor) -> None:
         settings = [sequence.request.params for sequence in sequences]
-        tokens, logprobs = sample(logits, settings, [sequence.draws.random() for sequence in sequences])
+        tokens, logprobs, masks = sample(logits, settings, [sequence.draws.random() for sequence in sequences])
         for sequence, token, logprob in zip(sequences, tokens, logprobs, strict=True):
             sequence.tokens.append(token)
             sequence.logprobs.append(logprob)
             sequence.versions.append(self.version)
             sequence.stopped = sequence.at_a_stop
+        for row, mask in masks.items():
+            sequences[row].masks.append(mask)

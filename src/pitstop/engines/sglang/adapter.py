@@ -14,11 +14,13 @@ from pitstop.errors import InputError, NoRouteError, WorkerError
 from pitstop.inspection import Inspect, Inspection
 from pitstop.messages import Attach, Commit, EngineInfo, GenerateRequest, ScoreRequest
 from pitstop.models.huggingface import check_heads
+from pitstop.ragged import Ragged
 from pitstop.refit.ops.allocator import has_expandable_segments
 from pitstop.rpc import Client, Empty
 from pitstop.trajectory import Sample
 
 HANDLER = "pitstop"
+_MASK_SWITCHES = ("return_sampling_mask", "return_flat_raw_sampling_mask", "return_flat_raw_sampling_mask_b64")
 _RESERVED_FLAGS = {
     **dict.fromkeys(["--model", "--model-path"], "use model"),
     "--dtype": "use dtype",
@@ -67,12 +69,15 @@ class _Finish(msgspec.Struct):
 
 
 class _Meta(msgspec.Struct):
-    """Holds an output's logprobs and weight versions."""
+    """Holds an output's logprobs, weight versions and sampling mask."""
 
     finish_reason: _Finish
     input_token_logprobs: list[tuple[float | None, int, Any]] = []
     output_token_logprobs: list[tuple[float, int, Any]] = []
     weight_versions: list[VersionSpan] = []
+    mask_ids: bytes = msgspec.field(default=b"", name="output_token_sampling_mask_flat_b64")
+    mask_lengths: bytes = msgspec.field(default=b"", name="output_token_sampling_mask_row_lengths_b64")
+    mask_logprobs: bytes = msgspec.field(default=b"", name="output_token_sampling_logprobs_flat_b64")
 
 
 class _Output(msgspec.Struct):
@@ -88,6 +93,7 @@ class SGLang:
     requires: ClassVar[dict[str, str]] = {"sglang": "sglang==1.0.1"}
     spans_nodes = True
     stops_at_strings = True
+    returns_sampling_masks = True
     quantizations = ("fp8",)
     memory_flags: ClassVar[dict[str, str]] = {
         "--context-length": "context",
@@ -147,8 +153,10 @@ class SGLang:
         }
         prompts = [request.prompt.tolist()] * len(request.seeds)
         body = {"input_ids": prompts, "sampling_params": sampling, "return_logprob": True}
+        if params.returns_mask:
+            body |= dict.fromkeys(_MASK_SWITCHES, True)
         outputs = await self._client.call_json("/generate", body, list[_Output], None)
-        return [self._sample(output.meta_info) for output in outputs]
+        return [(self._masked_sample if params.returns_mask else self._sample)(output.meta_info) for output in outputs]
 
     async def score(self, request: ScoreRequest) -> list[np.ndarray]:
         """Scores continuations. SGLang uses its prefix cache only up to `logprob_start_len`, which gets no logprob."""
@@ -210,6 +218,14 @@ class SGLang:
         if len(scores) != len(tokens):
             raise WorkerError(f"{self._client.name} scored {len(scores)} of {len(tokens)} tokens; use SGLang 1.0.1")
         return np.array(scores, np.float32)
+
+    def _masked_sample(self, meta: _Meta) -> Sample:
+        """Returns a sample with the logprobs that come with its mask. The usual ones are of the whole vocabulary."""
+        sample, logprobs = self._sample(meta), np.frombuffer(meta.mask_logprobs, "<f4").copy()
+        mask = Ragged(np.frombuffer(meta.mask_ids, "<i4"), np.frombuffer(meta.mask_lengths, "<i4"))
+        if not len(mask) == len(logprobs) >= (count := len(sample.tokens)):
+            raise WorkerError(f"{self._client.name} did not send each token's sampling mask; use SGLang 1.0.1")
+        return msgspec.structs.replace(sample, logprobs=logprobs[:count]).with_mask(mask[:count])
 
     def _sample(self, meta: _Meta) -> Sample:
         self._check_finished(meta)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 
+from pitstop import codec
 from pitstop.config.schema import EngineConfig
 from pitstop.engines.common.lora import why_not_by_tracing
 from pitstop.engines.common.quantization import check_load_format, is_block_fp8
@@ -15,10 +16,12 @@ from pitstop.errors import InputError, NoRouteError, WorkerError
 from pitstop.inspection import Inspect, Inspection
 from pitstop.messages import EngineInfo, EngineStatus, GenerateRequest, ScoreRequest
 from pitstop.models.huggingface import check_heads
+from pitstop.ragged import Ragged
 from pitstop.rpc import Client, Empty
 from pitstop.trajectory import Sample
 
 LOGPROBS_AT_END = "pitstop_logprobs_at_end"  # asks for them as `scheduler.py` sends them
+MASK_ROOM = "pitstop_mask_room"  # asks for sampling masks with them, of up to so many tokens
 _MIN_TEMPERATURE = (
     0.01  # vLLM raises a lower temperature to this, and then reports the logprobs of another distribution
 )
@@ -35,9 +38,10 @@ _RESERVED_FLAGS = {
 }
 
 
-def encoded_logprobs(logprobs: list[float]) -> str:
-    """Returns the text in which the server sends a sample's logprobs."""
-    return base64.b64encode(np.array(logprobs, "<f4").tobytes()).decode()
+def encoded_logprobs(logprobs: list[float], masks: list[np.ndarray]) -> str:
+    """Returns the text in which the server sends a sample's logprobs and, after a space, any sampling mask."""
+    parts = [np.array(logprobs, "<f4").tobytes(), *([codec.encode(Ragged.of(masks))] if masks else [])]
+    return " ".join(base64.b64encode(part).decode() for part in parts)
 
 
 class _Choice(msgspec.Struct):
@@ -45,7 +49,7 @@ class _Choice(msgspec.Struct):
 
     finish_reason: str
     token_ids: list[int]
-    stop_reason: int | str | None = None  # its logprobs
+    stop_reason: int | str | None = None  # as `encoded_logprobs` gives it
     weight_versions: list[VersionSpan] | None = None
 
 
@@ -80,6 +84,7 @@ class VLLM:
     requires: ClassVar[dict[str, str]] = {"vllm": "vllm==0.33.0"}
     spans_nodes = True
     stops_at_strings = True
+    returns_sampling_masks = True
     quantizations = ("fp8",)
     memory_flags: ClassVar[dict[str, str]] = {
         "--max-model-len": "context",
@@ -127,6 +132,7 @@ class VLLM:
                 f"vLLM cannot sample at temperature {params.temperature:g}; use {_MIN_TEMPERATURE} or more"
             )
         count, greedy = len(request.seeds), params.temperature == 0
+        room = 2 * params.top_k + 64 if params.top_k and params.returns_mask else 0  # it keeps ties with the last too
         body = {
             "prompt": request.prompt,
             "n": 1 if greedy else count,  # it refuses to repeat a greedy sample
@@ -140,12 +146,12 @@ class VLLM:
             # Spelt out, so that the model's generation config cannot truncate the distribution.
             "min_p": 0.0,
             "repetition_penalty": 1.0,
-            "vllm_xargs": {LOGPROBS_AT_END: 1} | ({STOP_KEY: params.stop} if params.stop else {}),
+            "vllm_xargs": {LOGPROBS_AT_END: 1, MASK_ROOM: room} | ({STOP_KEY: params.stop} if params.stop else {}),
             "return_token_ids": True,
             "return_weight_versions": True,
         }
         choices = (await self._client.call_json("/v1/completions", body, _Completion, None)).choices
-        return [self._sample(choice) for choice in choices * (count if greedy else 1)]
+        return [self._sample(choice, room) for choice in choices * (count if greedy else 1)]
 
     async def score(self, request: ScoreRequest) -> list[np.ndarray]:
         """Scores by prompt logprobs, which bypass the prefix cache and are raw in `processed_logprobs` mode too."""
@@ -186,15 +192,27 @@ class VLLM:
             raise WorkerError(f"{self._client.name} scored {len(scores)} of {len(tokens)} tokens; use vLLM 0.33.0")
         return np.array(scores, np.float32)
 
-    def _sample(self, choice: _Choice) -> Sample:
+    def _sample(self, choice: _Choice, room: int) -> Sample:
         if choice.finish_reason not in ("stop", "length"):
             raise WorkerError(f"{self._client.name} gave up on a request: {choice.finish_reason}")
         spans = spans_of(choice.weight_versions or [], len(choice.token_ids))
         if spans is None:
             raise WorkerError(f"{self._client.name} did not say which weights sampled each token; use vLLM 0.33.0")
-        sent = base64.b64decode(choice.stop_reason) if isinstance(choice.stop_reason, str) else b""
-        if len(logprobs := np.frombuffer(sent, "<f4").copy()) != len(choice.token_ids):
+        text = choice.stop_reason if isinstance(choice.stop_reason, str) else ""
+        sent, _, masks = text.partition(" ")
+        logprobs = np.frombuffer(base64.b64decode(sent), "<f4").copy()
+        if len(logprobs) != len(choice.token_ids) or (room and not masks):
             raise WorkerError(
-                f"{self._client.name} did not send each token's logprob; start it with this version of Pitstop"
+                f"{self._client.name} did not send each token's {'sampling mask' if room else 'logprob'}; start it "
+                "with this version of Pitstop"
             )
-        return Sample(np.array(choice.token_ids), logprobs, spans, stopped=choice.finish_reason == "stop")
+        sample = Sample(np.array(choice.token_ids), logprobs, spans, stopped=choice.finish_reason == "stop")
+        if not room:
+            return sample
+        mask: Ragged = codec.decode(base64.b64decode(masks), Any)  # type: ignore[arg-type]
+        if mask.lengths.max() >= room:
+            raise InputError(
+                f"{self._client.name} kept {room} tokens or more for one position, because so many have the same "
+                "logit, and cannot return them all; raise rollout.top_k, or remove it and rollout.top_p"
+            )
+        return sample.with_mask(mask)

@@ -6,13 +6,18 @@ All else about a token, such as the version of the weights that sampled it, stil
 
 A request asks for this in `vllm_xargs`. The logprobs come as its `stop_reason`, which is the one free field that the
 API server passes on for each sample.
+
+A sampling mask is read from the likeliest tokens' logprobs, which are finite only where the sampler kept the token.
+vLLM's own `return_sampling_mask` needs Model Runner V2, and makes the server refuse greedy and untruncated requests.
 """
 
 import dataclasses
 import os
 from typing import Any
 
-from pitstop.engines.vllm.adapter import LOGPROBS_AT_END, encoded_logprobs
+import numpy as np
+
+from pitstop.engines.vllm.adapter import LOGPROBS_AT_END, MASK_ROOM, encoded_logprobs
 from pitstop.engines.vllm.core import add_refit_method
 from pitstop.engines.vllm.kept_cache import KeepsRunningCache
 from pitstop.engines.vllm.plugin import OWN_SCHEDULER_VARIABLE
@@ -29,15 +34,27 @@ def make_scheduler(vllm_config: Any, **options: Any) -> Any:
     return type(base.__name__, bases, {})(vllm_config=vllm_config, **options)
 
 
+@dataclasses.dataclass
+class _Kept:
+    """Holds what a request will be sent with its last token."""
+
+    room: int  # for each token's sampling mask, or 0 if it wants none
+    logprobs: list[float] = dataclasses.field(default_factory=list)
+    masks: list[np.ndarray] = dataclasses.field(default_factory=list)
+
+
 class _KeepsLogprobs:
     """Keeps the logprobs of the requests that ask for it, on the requests themselves."""
 
     requests: dict[str, Any]
+    vllm_config: Any
 
     def add_request(self, request: Any) -> None:
         params = request.sampling_params
         if params and params.extra_args and params.extra_args.get(LOGPROBS_AT_END):
-            params.logprobs, request.kept_logprobs = params.logprobs or 0, []
+            room = params.extra_args.get(MASK_ROOM)
+            room = max(0, min(room, self.vllm_config.model_config.get_vocab_size())) if type(room) is int else 0
+            params.logprobs, request.kept_logprobs = room or params.logprobs or 0, _Kept(room)
         super().add_request(request)  # type: ignore[misc]
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
@@ -51,11 +68,15 @@ class _KeepsLogprobs:
             return by_client
 
         sampled, starts = logprobs.logprobs[:, 0].tolist(), logprobs.cu_num_generated_tokens
+        sizes = np.isfinite(logprobs.logprobs[:, 1:]).sum(1).tolist()  # they come in falling order
         for output in (output for outputs in by_client.values() for output in outputs.outputs):
-            if (values := kept.get(output.request_id)) is not None and output.new_token_ids:
+            if (own := kept.get(output.request_id)) is not None and output.new_token_ids:
                 start = rows[output.request_id] if starts is None else starts[rows[output.request_id]]
-                values += sampled[start : start + len(output.new_token_ids)]
+                stop = start + len(output.new_token_ids)
+                own.logprobs += sampled[start:stop]
+                for row in range(start, stop) if own.room else ():
+                    own.masks.append(logprobs.logprob_token_ids[row, 1 : 1 + sizes[row]].astype(np.int32))
                 output.new_logprobs = None
                 if output.finish_reason is not None:
-                    output.stop_reason = encoded_logprobs(values)
+                    output.stop_reason = encoded_logprobs(own.logprobs, own.masks)
         return by_client
