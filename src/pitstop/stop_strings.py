@@ -28,12 +28,16 @@ class Spelling(dict[int, bytes]):
     def token_of(self, text: str) -> int | None:
         """Returns the token that spells exactly this text, if there is one."""
         encoded = self._tokenizer.encode(text, add_special_tokens=False)
-        named = [token for token, name in self._names.items() if name == text]
+        named = [self._vocabulary[text]] if text in self._vocabulary else []
         return next((token for token in [*encoded, *named] if self[token] == text.encode()), None)
 
     @functools.cached_property
+    def _vocabulary(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab()
+
+    @functools.cached_property
     def _names(self) -> dict[int, str]:
-        return {token: name for name, token in self._tokenizer.get_vocab().items()}
+        return {token: name for name, token in self._vocabulary.items()}
 
     @functools.cached_property
     def _lead(self) -> list[int]:

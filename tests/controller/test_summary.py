@@ -34,6 +34,14 @@ def test_the_plan_does_not_claim_to_set_variables_in_a_server_that_already_runs(
     assert lines["engine"].endswith("; cannot set A in a server that already runs")
 
 
+def test_the_plan_lists_stops_and_says_if_the_engine_generates_past_them(summary, monkeypatch):
+    row, stops = {"prompt": "a", "answer": "1"}, ['rollout.stop=["\\nSee:"]', 'rollout.stop_tokens=[7, "<pad>"]']
+    assert "stop" not in summary(row)
+    assert summary(row, *stops)["stop"] == '"\\nSee:", token 7, token "<pad>"'
+    monkeypatch.delattr("pitstop.engines.serving.client.ServingClient.stops_at_strings")
+    assert "the engine generates past stop strings" in summary(row, *stops)["stop"]
+
+
 def test_a_system_column_that_the_prompts_own_turn_displaces_is_named(summary):
     chat = [{"role": "system", "content": "Own"}, {"role": "user", "content": "a"}]
     assert summary({"prompt": chat, "system": "Other", "answer": "1"})["unused"] == "system"

@@ -1,9 +1,12 @@
 """Describes a plan in a few lines, for the user to read."""
 
+import functools
 import itertools
+import json
 from pathlib import Path
 
 from pitstop.algorithms.registry import loss_of
+from pitstop.backends import find_backend
 from pitstop.config.schema import Config, EngineConfig, TrainerConfig
 from pitstop.controller.preflight.lora import LoraChoice
 from pitstop.controller.preflight.memory import MemoryPlan
@@ -39,6 +42,7 @@ def summary(
         "rewards": " + ".join(rewards),
         "steps": f"{config.steps} of {config.algorithm.name}, each {rollout.prompts} prompts x {rollout.samples} "
         f"samples x up to {rollout.max_tokens} tokens",
+        "stop": _stops(config),
         "rollout": workers,
         "trainer": _trainer(config.trainer, placement),
         "passes": passes_line(memory) if memory else "",
@@ -85,6 +89,15 @@ def shown(prompt: str) -> str:
         prompt = f"{prompt[:half]}\n[{len(prompt) - _PROMPT_CHARS:,} characters are not shown here]\n{prompt[-half:]}"
     spelled = "".join(each if each.isprintable() or each in "\n\t" else repr(each)[1:-1] for each in prompt)
     return spelled.replace("\n", f"\n{_INDENT}")
+
+
+def _stops(config: Config) -> str:
+    """Lists the run's own stop strings and tokens, with their white space spelled out."""
+    rollout, spelled = config.rollout, functools.partial(json.dumps, ensure_ascii=False)
+    line = ", ".join([*map(spelled, rollout.stop), *(f"token {spelled(token)}" for token in rollout.stop_tokens)])
+    if rollout.stop and not getattr(find_backend("engine", config.engine.backend), "stops_at_strings", False):
+        line += "; the engine generates past stop strings, and those tokens are dropped"
+    return line
 
 
 def _trainer(settings: TrainerConfig, placement: Placement) -> str:
