@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from pitstop.algorithms.objective import Objective, lr_factor
+from pitstop.config.schema import TrainerConfig
 from pitstop.errors import InputError
 from pitstop.messages import LossSpec
 from pitstop.trajectory import Example, Sample, Trajectory
@@ -13,7 +14,8 @@ from pitstop.trajectory import Example, Sample, Trajectory
     [("constant", [1, 1, 1, 1]), ("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.8536, 0.5, 0.1464])],
 )
 def test_the_learning_rate_warms_up_and_then_follows_its_schedule(schedule, after_warmup):
-    assert [lr_factor(step, 6, 2, schedule) for step in range(1, 7)] == pytest.approx([0.5, 1, *after_warmup], abs=1e-4)
+    settings = TrainerConfig(warmup_steps=2, schedule=schedule)
+    assert [lr_factor(step, 6, settings) for step in range(1, 7)] == pytest.approx([0.5, 1, *after_warmup], abs=1e-4)
 
 
 def example_of_two_segments(**arrays):

@@ -37,7 +37,10 @@ def configured(name, **settings):
 
 
 def outcomes(critic=False):
-    return [scored(REWARDS[i], LENGTHS[i], SAMPLED[i], REFERENCE[i], VALUES[i] if critic else None) for i in SAMPLES]
+    group = [scored(REWARDS[i], LENGTHS[i], SAMPLED[i], REFERENCE[i], VALUES[i] if critic else None) for i in SAMPLES]
+    for example, old in zip(group, OLD, strict=True):
+        example.old = np.array(old)
+    return group
 
 
 def surrogate(ratio, advantage, low=0.2, high=0.2):
@@ -53,12 +56,12 @@ def z(rewards):
 
 
 def penalties(i):
-    return [KL * (ours - theirs) for ours, theirs in zip(SAMPLED[i], REFERENCE[i], strict=True)]
+    return [KL * (ours - theirs) for ours, theirs in zip(OLD[i], REFERENCE[i], strict=True)]
 
 
 def over_the_batch(rows):
     flat = [value for row in rows for value in row]
-    return [(torch.tensor(row) - statistics.mean(flat)) / statistics.pstdev(flat) for row in rows]
+    return [(torch.tensor(row) - statistics.mean(flat)) / statistics.stdev(flat) for row in rows]
 
 
 def grpo(new):
@@ -150,7 +153,7 @@ def test_the_expected_gradient_of_distillation_is_that_of_the_reverse_kl():
     logits, teacher = torch.randn(7, requires_grad=True), torch.randn(7).log_softmax(0)
     student = logits.log_softmax(0)
     every_token = losses.LossInputs(student, student.detach(), student.detach(), teacher, torch.zeros(7), [1] * 7)
-    actual = (student.detach().exp() * losses.distill(every_token, 0.2, 0.2)).sum()
+    actual = (student.detach().exp() * losses.clipped(losses.taught(every_token), 0.2, 0.2)).sum()
     expected = (student.exp() * (student - teacher)).sum()
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(*(torch.autograd.grad(loss, logits, retain_graph=True) for loss in (actual, expected)))
@@ -161,7 +164,7 @@ def test_figures_worked_by_hand():
     assert centred([0, 0, 0, 2]) == [-0.5, -0.5, -0.5, 1.5]
     assert leave_one_out([0, 0, 3, 3]) == [-2, -2, 2, 2]
     assert gae([0, 0, 1], [0.5, 0.25, 0.5], gamma=1, lam=0.5).tolist() == [0, 0.5, 0.5]
-    assert np.concatenate(whitened([np.array([1, 1]), np.array([3]), np.array([3])])) == pytest.approx([-1, -1, 1, 1])
+    assert np.concatenate(whitened([np.array([1, 2]), np.array([3])])) == pytest.approx([-1, 0, 1])
     assert [overlong_penalty(length, 20, 4) for length in (1, 16, 17, 20)] == [0, 0, -0.25, -1]
 
 

@@ -18,15 +18,25 @@ def centred(rewards: Sequence[float]) -> list[float]:
     return [0.0] * len(rewards) if tied(rewards) else [reward - mean for reward in rewards]
 
 
-def standardised(rewards: Sequence[float]) -> list[float]:
+def standardised(rewards: Sequence[float], eps: float = 1e-4) -> list[float]:
     """Centres the rewards and divides them by the group's standard deviation, as GRPO does."""
     deviation = statistics.stdev(rewards)
-    return [advantage / (deviation + 1e-4) for advantage in centred(rewards)]
+    return [advantage / (deviation + eps) for advantage in centred(rewards)]
 
 
 def leave_one_out(rewards: Sequence[float]) -> list[float]:
     """Subtracts the mean of the other rewards from each, as RLOO does."""
     return [advantage * len(rewards) / (len(rewards) - 1) for advantage in centred(rewards)]
+
+
+def leave_one_out_standardised(rewards: Sequence[float], eps: float = 1e-4) -> list[float]:
+    """Divides RLOO's advantage by the standard deviation of the other rewards, unless they are tied, as in NeMo RL."""
+    advantages = leave_one_out(rewards)
+    for place in range(len(rewards)):
+        others = np.delete(rewards, place)
+        if not tied([others.min(), others.max()]):
+            advantages[place] /= float(others.std(ddof=1)) + eps
+    return advantages
 
 
 def no_advantage(rewards: Sequence[float]) -> list[float]:
@@ -57,8 +67,13 @@ def whitened(episodes: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [np.zeros(len(episode)) for episode in episodes]
     tokens = sum(map(len, episodes))
     mean = np.sum([episode.sum() for episode in episodes]) / tokens
-    deviation = np.sqrt(np.sum([np.square(episode - mean).sum() for episode in episodes]) / tokens) + 1e-8
-    return [(episode - mean) / deviation for episode in episodes]
+    variance = np.sum([np.square(episode - mean).sum() for episode in episodes]) / (tokens - 1)
+    return [(episode - mean) / np.sqrt(variance + 1e-8) for episode in episodes]
+
+
+def stretched(reward: float, low: float, high: float) -> float:
+    """Clamps a reward to between 0 and 1, and maps those two to `low` and `high`."""
+    return low + (high - low) * min(max(reward, 0.0), 1.0)
 
 
 def overlong_penalty(length: int, limit: int, margin: int) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from pitstop.algorithms.losses import Loss, LossInputs
-from pitstop.algorithms.registry import Advantage, algorithm_of
+from pitstop.algorithms.registry import Advantage, algorithm_of, is_own
 from pitstop.config.schema import Config
 from pitstop.errors import InputError
 from pitstop.user_code import described, load_function
@@ -19,9 +19,9 @@ _TENSORS = ("logprobs", "old_logprobs", "sampling_logprobs", "reference_logprobs
 
 def try_custom_functions(config: Config) -> None:
     """Calls the user's advantage and loss once each, so that a mistake shows before any process starts."""
-    if config.algorithm.advantage:
+    if is_own(config.algorithm.advantage):
         custom_advantage(config.algorithm.advantage)([float(sample % 2) for sample in range(config.rollout.samples)])
-    if config.algorithm.loss:
+    if is_own(config.algorithm.loss):
         logprobs = torch.tensor([-0.5, -1.0, -2.0])
         reference = logprobs if config.algorithm.kl > 0 or algorithm_of(config).teacher else None
         inputs = LossInputs(logprobs.clone().requires_grad_(), logprobs, logprobs, reference, torch.ones(3), [3])

@@ -1,13 +1,13 @@
 """Defines the losses. Each gives a value for every sampled token, which depends on no episode but the token's own."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pitstop.config.schema import KlEstimator
+from pitstop.config.schema import Importance, KlCorrection, KlEstimator
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,12 @@ def rloo(inputs: LossInputs, low: float, high: float) -> Tensor:
 
 # The losses that take one ratio for an episode, and how each makes its logarithm from those of the tokens' ratios.
 EPISODE_REDUCTIONS = {"gspo": "mean", "rloo": "sum"}
+IMPORTANCE_REDUCTIONS = {"sequence": "sum", "sequence_mask": "mean"}  # likewise for importance weights
 
 
 def episode_log_ratio(logprobs: np.ndarray, old_logprobs: np.ndarray, reduction: str) -> float:
     """Computes for all segments of an episode what those losses compute for a sequence that is a whole episode."""
-    log_ratios = _log_ratios(torch.tensor(logprobs), torch.tensor(old_logprobs))
+    log_ratios = torch.tensor(logprobs - old_logprobs)
     return torch.segment_reduce(log_ratios, reduction, lengths=torch.tensor([len(log_ratios)])).item()
 
 
@@ -58,11 +59,29 @@ def cispo(inputs: LossInputs, low: float, high: float) -> Tensor:
     return -inputs.log_ratios.exp().clamp(1 - low, 1 + high).detach() * inputs.advantages * inputs.logprobs
 
 
-def distill(inputs: LossInputs, low: float, high: float) -> Tensor:
-    """Returns the reverse KL loss to the teacher: a token's advantage is how much likelier the teacher finds it."""
+def dppo_tv(inputs: LossInputs, low: float, high: float) -> Tensor:
+    """Returns DPPO's loss, which drops a token once its probability has fallen by `low` or risen by `high`."""
+    return _dppo(inputs, (inputs.logprobs.exp() - inputs.old_logprobs.exp()).abs(), low, high)
+
+
+def dppo_kl(inputs: LossInputs, low: float, high: float) -> Tensor:
+    """Returns DPPO's loss with another divergence: the KL of the choice between the token and all others."""
+    now, old = inputs.logprobs.exp(), inputs.old_logprobs.exp()
+    of_others = (1 - old) * ((1 - old + 1e-8) / (1 - now + 1e-8)).log()
+    return _dppo(inputs, old * (inputs.old_logprobs - inputs.logprobs) + of_others, low, high)
+
+
+def sapo(inputs: LossInputs, low: float, high: float) -> Tensor:
+    """Returns SAPO's loss, which has a sigmoid in place of the clip. Its temperatures are 1 / `low` and 1 / `high`."""
+    widths = torch.full_like(inputs.advantages, low).masked_fill(inputs.advantages > 0, high)
+    return -inputs.advantages * 4 * widths * ((inputs.log_ratios.exp() - 1) / widths).sigmoid()
+
+
+def taught(inputs: LossInputs, limit: float | None = None) -> LossInputs:
+    """Adds to each advantage how much likelier the teacher finds the token. A surrogate then lowers the reverse KL."""
     assert inputs.reference_logprobs is not None
-    advantages = inputs.advantages + inputs.reference_logprobs - inputs.old_logprobs
-    return _surrogate(inputs.log_ratios.exp(), advantages, low, high)
+    penalties = kl(inputs.logprobs.detach(), inputs.reference_logprobs, "k1", limit)
+    return replace(inputs, advantages=inputs.advantages - penalties)
 
 
 def cross_entropy(inputs: LossInputs, low: float, high: float) -> Tensor:
@@ -76,8 +95,12 @@ def linear(inputs: LossInputs, low: float, high: float) -> Tensor:
 
 
 Loss = Callable[[LossInputs, float, float], Tensor]
-LOSSES: dict[str, Loss] = {loss.__name__: loss for loss in (clipped, gspo, rloo, cispo, distill, cross_entropy, linear)}
-SURROGATES = ("clipped", "gspo", "rloo")  # the losses to which a dual clip applies
+LOSSES: dict[str, Loss] = {
+    **{loss.__name__: loss for loss in (clipped, gspo, rloo, cispo, dppo_tv, dppo_kl, sapo, cross_entropy, linear)},
+    "distill": clipped,  # of inputs that are `taught`
+}
+SURROGATES = ("clipped", "gspo", "rloo", "distill")  # a dual clip makes these `dual_clipped`
+DIVERGENCES = ("dppo_tv", "dppo_kl")  # and these `truncated`
 
 
 def dual_clipped(loss: Tensor, advantages: Tensor, bound: float) -> Tensor:
@@ -85,39 +108,81 @@ def dual_clipped(loss: Tensor, advantages: Tensor, bound: float) -> Tensor:
     return torch.where(advantages < 0, torch.minimum(loss, -bound * advantages), loss)
 
 
-def kl(logprobs: Tensor, reference_logprobs: Tensor, estimator: KlEstimator = "k3") -> Tensor:
-    """Returns each token's estimate of the KL from the policy to the reference. GRPO's is `k3`.
+def truncated(loss: Tensor, inputs: LossInputs, bound: float) -> Tensor:
+    """Limits the ratio by which DPPO's loss weights a token's gradient, whatever the advantage."""
+    return loss * (bound / inputs.log_ratios.detach().exp()).clamp(max=1)
 
-    `k1` and `k3` estimate the KL without bias, but only `k2` does so for its gradient.
+
+def kl(
+    logprobs: Tensor,
+    reference_logprobs: Tensor,
+    estimator: KlEstimator = "k3",
+    limit: float | None = None,
+    weights: Tensor | float = 1.0,
+) -> Tensor:
+    """Returns each token's estimate of the KL from the policy to the reference, weighted and then clamped to `limit`.
+
+    `k1` and `k3` estimate the KL without bias, but only `k2` does so for its gradient, which `k1+` and `k3+` borrow.
     """
     log_ratios = logprobs - reference_logprobs
     match estimator:
         case "k1":
-            return log_ratios
+            estimates = log_ratios
         case "abs":
-            return log_ratios.abs()
+            estimates = log_ratios.abs()
         case "k2":
-            return log_ratios.square() / 2
+            estimates = log_ratios.square() / 2
         case "k3":
             inverse = (-log_ratios).clamp(max=20)
-            return inverse.exp() - inverse - 1
+            estimates = inverse.exp() - inverse - 1
+        case "k1+" | "k3+":
+            values = kl(logprobs.detach(), reference_logprobs, "k1" if estimator == "k1+" else "k3", limit, weights)
+            k2 = kl(logprobs, reference_logprobs, "k2", None, weights)
+            return values + (k2 - k2.detach())
+    return (weights * estimates).clamp(-limit, limit) if limit else weights * estimates
 
 
-def sampling_ratios(inputs: LossInputs, by_episode: bool) -> Tensor:
-    """Returns the old policy's probability over the engine's: of each token, or for each token of its whole episode."""
-    log_ratios = inputs.old_logprobs - inputs.sampling_logprobs
-    if by_episode:
-        log_ratios = _of_episodes(log_ratios, inputs.lengths, "sum", inputs.episode_sampling_log_ratios)
-    return log_ratios.exp()
+def kl_weights(inputs: LossInputs, correction: KlCorrection | None) -> Tensor | float:
+    """Returns the ratios through which a KL's gradient takes into account that the policy chooses the tokens."""
+    if correction is None:
+        return 1.0
+    base = inputs.sampling_logprobs if correction == "sampling" else inputs.logprobs.detach()
+    return _log_ratios(inputs.logprobs, base).exp()
 
 
-def importance(ratios: Tensor, cap: float, floor: float | None = None) -> Tensor:
-    """Returns importance weights: the ratios truncated at `cap` or, with a `floor`, zero outside those two bounds."""
-    return ratios.clamp(max=cap) if floor is None else torch.where((ratios < floor) | (ratios > cap), 0, ratios)
+def importance(inputs: LossInputs, level: Importance, cap: float, floor: float | None = None) -> Tensor:
+    """Returns the old policy's probabilities over the engine's, truncated at `cap` or masked outside the two bounds."""
+    log_ratios = judged = inputs.old_logprobs - inputs.sampling_logprobs
+    if level in IMPORTANCE_REDUCTIONS:
+        known = inputs.episode_sampling_log_ratios
+        judged = _of_episodes(log_ratios, inputs.lengths, IMPORTANCE_REDUCTIONS[level], known)
+    weights = (judged if level == "sequence" else log_ratios).clamp(max=20).exp()
+    if floor is None and level != "sequence_mask":
+        return weights.clamp(max=cap)
+    return torch.where((judged.exp() < (floor or 0)) | (judged.exp() > cap), 0, weights)
+
+
+def mismatch(old_logprobs: np.ndarray, sampling_logprobs: np.ndarray) -> float:
+    """Returns the mean factor between the trainer's and the engine's probability of an episode's tokens."""
+    return float(np.exp(np.abs(old_logprobs - sampling_logprobs).clip(max=20)).mean())
 
 
 def value_error(values: Tensor, returns: Tensor) -> Tensor:
     return (values - returns).square() / 2
+
+
+def clipped_value_error(values: Tensor, returns: Tensor, old_values: Tensor, bound: float) -> Tensor:
+    """Returns PPO's clipped value loss, which does not fall once a value is further than `bound` from its old one."""
+    near = values.clamp(old_values - bound, old_values + bound)
+    return torch.maximum(value_error(values, returns), value_error(near, returns))
+
+
+def _dppo(inputs: LossInputs, divergences: Tensor, low: float, high: float) -> Tensor:
+    """Drops the tokens that have moved too far in the direction in which their advantage pushes them."""
+    log_ratios = inputs.log_ratios.detach()
+    risen, fallen = (log_ratios > 0) & (divergences > high), (log_ratios < 0) & (divergences > low)
+    dropped = torch.where(inputs.advantages > 0, risen, fallen)
+    return -log_ratios.exp().masked_fill(dropped, 0) * inputs.advantages * inputs.logprobs
 
 
 def _surrogate(ratios: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
@@ -130,8 +195,9 @@ def _log_ratios(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
 
 def _episode_ratios(inputs: LossInputs, reduction: str) -> Tensor:
     """Returns for each token its episode's ratio, with the gradient of the token's own logprob."""
-    log_ratios = _of_episodes(inputs.log_ratios.detach(), inputs.lengths, reduction, inputs.episode_log_ratios)
-    return (log_ratios.clamp(max=20) + (inputs.logprobs - inputs.logprobs.detach())).exp()
+    logprobs = inputs.logprobs.detach()
+    log_ratios = _of_episodes(logprobs - inputs.old_logprobs, inputs.lengths, reduction, inputs.episode_log_ratios)
+    return (log_ratios + (inputs.logprobs - logprobs)).clamp(max=10).exp()  # past that, one episode would be the batch
 
 
 def _of_episodes(values: Tensor, lengths: list[int], reduction: str, known: Sequence[float | None]) -> Tensor:

@@ -5,7 +5,7 @@ The micro-batches' shares of the loss add up to the same gradient however a batc
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,21 +13,23 @@ from torch import Tensor
 
 from pitstop.algorithms import losses
 from pitstop.algorithms.custom import custom_loss
-from pitstop.config.schema import Average
+from pitstop.config.schema import Average, TrainerConfig
 from pitstop.errors import InputError
 from pitstop.messages import LossSpec
 from pitstop.trajectory import Example
 
 
-def lr_factor(step: int, steps: int, warmup_steps: int, schedule: Literal["constant", "linear", "cosine"]) -> float:
+def lr_factor(step: int, steps: int, settings: TrainerConfig) -> float:
     """Returns the factor on the learning rate at a step, which is counted from 1.
 
-    A decay heads for zero one step past the end, so that no step is wasted.
+    A decay heads for its floor one step past the end, so that no step is wasted.
     """
-    if step <= warmup_steps:
-        return step / warmup_steps
-    done = (step - warmup_steps - 1) / (steps - warmup_steps)
-    return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[schedule]
+    warmup, start, floor = settings.warmup_steps, settings.warmup_from, settings.min_lr_ratio
+    if step <= warmup:
+        return step / warmup if start is None else start + (1 - start) * (step - 1) / warmup
+    done = (step - warmup - 1) / (steps - warmup)
+    left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.schedule]
+    return floor + (1 - floor) * left
 
 
 def token_weights(lengths: Sequence[int], average: Average, max_tokens: int) -> list[float]:
@@ -51,7 +53,7 @@ def reads_reference(spec: LossSpec) -> bool:
 
 def reads_sampling_logprobs(spec: LossSpec) -> bool:
     """Says whether the loss may read the engine's logprobs. If it cannot, the trainer is not sent them."""
-    return bool(spec.importance_cap) or spec.name not in losses.LOSSES
+    return bool(spec.importance_cap) or spec.kl_correction == "sampling" or spec.name not in losses.LOSSES
 
 
 class Objective:
@@ -59,7 +61,7 @@ class Objective:
 
     def __init__(self, spec: LossSpec, function: Callable[..., Any] | None = None) -> None:
         """Loads the loss that `spec` names, unless the user's own `function` takes its place."""
-        self._spec = spec
+        self._spec, self._distills = spec, function is None and spec.name == "distill"
         if function is not None or ":" in spec.name:
             self._loss = custom_loss(spec.name if function is None else function)
         elif spec.name in losses.LOSSES:
@@ -73,22 +75,25 @@ class Objective:
         """Returns the weighted policy loss, with any importance correction and KL penalty."""
         if not examples:
             return logprobs.sum()
-        spec, inputs = self._spec, _inputs(examples, logprobs)
-        if inputs.reference_logprobs is None and (spec.kl or self._loss is losses.distill):
-            raise InputError("the loss needs the reference's or the teacher's logprobs, which an example lacks")
+        spec, inputs = self._spec, self._inputs(examples, logprobs)
         loss = self._loss(inputs, spec.clip_low, spec.clip_high)
-        if spec.dual_clip:
+        if spec.dual_clip and spec.name in losses.DIVERGENCES:
+            loss = losses.truncated(loss, inputs, spec.dual_clip)
+        elif spec.dual_clip:
             loss = losses.dual_clipped(loss, inputs.advantages, spec.dual_clip)
         if spec.importance_cap:
-            ratios = losses.sampling_ratios(inputs, by_episode=spec.importance == "sequence")
-            loss = loss * losses.importance(ratios, spec.importance_cap, spec.importance_floor)
+            loss = loss * losses.importance(inputs, spec.importance, spec.importance_cap, spec.importance_floor)
         if spec.kl and inputs.reference_logprobs is not None:
-            loss = loss + spec.kl * losses.kl(logprobs, inputs.reference_logprobs, spec.kl_estimator)
+            weights = losses.kl_weights(inputs, spec.kl_correction)
+            kl = losses.kl(logprobs, inputs.reference_logprobs, spec.kl_estimator, spec.kl_clamp, weights)
+            loss = loss + spec.kl * kl
         return _nan_unless_finite(_weighted(loss, examples), logprobs)
 
     def clipped_tokens(self, example: Example, logprobs: np.ndarray) -> int:
         """Counts the tokens whose loss at these logprobs is changed by `clip_low` or `clip_high`."""
-        inputs = _inputs([example], torch.tensor(logprobs))
+        if self._loss is losses.sapo:  # whose gate is soft
+            return 0
+        inputs = self._inputs([example], torch.tensor(logprobs))
         clipped = self._loss(inputs, self._spec.clip_low, self._spec.clip_high)
         return int(((clipped - self._loss(inputs, math.inf, math.inf)).abs() > 0).sum())
 
@@ -99,7 +104,13 @@ class Objective:
         returns = _of_all([example.returns for example in examples], values)
         if returns is None:
             raise InputError("the value model learns from returns, which an example lacks")
-        return _nan_unless_finite(_weighted(losses.value_error(values, returns), examples), values)
+        if not self._spec.value_clip:
+            errors = losses.value_error(values, returns)
+        elif (old := _of_all([example.values for example in examples], values)) is not None:
+            errors = losses.clipped_value_error(values, returns, old, self._spec.value_clip)
+        else:
+            raise InputError("a clipped value loss needs the values before the first update, which an example lacks")
+        return _nan_unless_finite(_weighted(errors, examples), values)
 
     def linearised(self, example: Example, logprobs: np.ndarray) -> Example:
         """Returns an example whose `linear` loss has the gradient that this loss has at these logprobs.
@@ -110,6 +121,12 @@ class Objective:
         with torch.enable_grad():
             [gradient] = torch.autograd.grad(self.policy([example], leaf), leaf)
         return Example(example.segments, advantages=gradient.numpy())
+
+    def _inputs(self, examples: Sequence[Example], logprobs: Tensor) -> losses.LossInputs:
+        inputs = _inputs(examples, logprobs)
+        if inputs.reference_logprobs is None and (self._spec.kl or self._distills):
+            raise InputError("the loss needs the reference's or the teacher's logprobs, which an example lacks")
+        return losses.taught(inputs, self._spec.kl_clamp) if self._distills else inputs
 
 
 def _inputs(examples: Sequence[Example], logprobs: Tensor) -> losses.LossInputs:

@@ -3,19 +3,20 @@
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
-from pitstop.algorithms.credit import AdvantageEstimator
-from pitstop.algorithms.losses import EPISODE_REDUCTIONS, LOSSES, episode_log_ratio
+from pitstop.algorithms.credit import AdvantageEstimator, shaped
+from pitstop.algorithms.losses import EPISODE_REDUCTIONS, IMPORTANCE_REDUCTIONS, LOSSES, episode_log_ratio, mismatch
 from pitstop.algorithms.objective import Objective, lr_factor, needs_all, token_weights
-from pitstop.algorithms.registry import algorithm_of, loss_of, roles_of, with_loss_of
+from pitstop.algorithms.registry import algorithm_of, has_kl_in_reward, is_own, loss_of, roles_of, with_loss_of
 from pitstop.config.schema import Config
 from pitstop.controller.logprob_check import Gap, LogprobCheck, check_versions
+from pitstop.controller.token_metrics import token_metrics
 from pitstop.errors import InputError, PitstopError
 from pitstop.messages import LossSpec, Role, Scaling
 from pitstop.protocols import Trainer
@@ -28,10 +29,6 @@ MAX_SKIPPED_STEPS = 3
 
 Advantages = Iterable[Any] | Mapping[Episode, Any]  # for each episode, a number or one for each sampled token
 LossChoice = str | Callable[..., Any] | None
-
-
-class NotFiniteError(PitstopError):
-    """Step after step, a model has had no update that was finite."""
 
 
 class TrainStep:
@@ -61,6 +58,7 @@ class TrainStep:
         self._gap: Gap | None = None
         self._lr: float | None = None
         self._clipped = self._clippable = 0  # tokens, over all updates with a built-in loss
+        self._mismatched: dict[Example, bool] = {}  # by `algorithm.mask_mismatch`
         self._scalings: list[tuple[Role, Scaling]] = []  # of each update in float16
 
     @property
@@ -103,9 +101,15 @@ class TrainStep:
         for role in roles_of(self.config):
             if role != "policy":
                 await self.forward(episodes, role)
-        if all(_finite(example.reference) and _finite(example.values) for example in examples):
+        inputs = [array for example in examples for array in (example.reference, example.values)]
+        if has_kl_in_reward(self.config):
+            await self._find_old(examples)
+            inputs += [example.old for example in examples]
+        if all(map(_finite, inputs)):
             for example in examples:  # a group that no reward applies to keeps these, and so teaches nothing
                 example.advantages, example.returns = 0.0, example.values
+            for episode, example in zip(episodes, examples, strict=True):
+                example.reward = shaped(episode.reward, episode.stopped, self.config.algorithm)
             scored = [group for group in groups if not all(episode.unscored for episode in group)]
             AdvantageEstimator(self.config)([self._examples_of(group) for group in scored])
         else:  # advantages may be normalised over the batch, so none is sound
@@ -131,8 +135,8 @@ class TrainStep:
         examples = self._examples_of(episodes := list(episodes))
         for episode in episodes:
             check_versions(self.number, episode.replica, episode.distinct_versions, config.algorithm.max_staleness)
-        masks = model == "policy" and config.algorithm.mask_truncated
-        lengths = [0 if masks and not episode.stopped else episode.sampled_count for episode in episodes]
+        masked = await self._masked(episodes) if model == "policy" else set()
+        lengths = [0 if example in masked else example.sampled_count for example in examples]
         weights = token_weights(lengths, algorithm_of(config).average, config.rollout.max_tokens)
         for example, weight in zip(examples, weights, strict=True):
             example.weight = weight
@@ -186,12 +190,25 @@ class TrainStep:
             },
             "lr": self._lr,
             "clip/fraction": self._clipped / self._clippable if self._clippable else None,
+            "episode/mismatched": statistics.fmean(self._mismatched.values()) if self._mismatched else None,
             "logprob_gap/max": None if self._gap is None else self._gap.max,
             "logprob_gap/mean": None if self._gap is None else self._gap.mean,
             "groups/tied": statistics.fmean(silent) if silent else None,
-            **_diagnostics(list(examples.values()), "teacher" if has_teacher else "reference"),
+            **token_metrics(list(examples.values()), "teacher" if has_teacher else "reference"),
         }
         return {name: value for name, value in metrics.items() if value is not None}
+
+    async def _masked(self, episodes: list[Episode]) -> set[Example]:
+        """Returns the examples that are left out of the policy's loss."""
+        settings, examples = self.config.algorithm, self._examples_of(episodes)
+        masked = {self.examples[episode] for episode in episodes if settings.mask_truncated and not episode.stopped}
+        if limit := settings.mask_mismatch:
+            await self._find_old(examples)
+            self._mismatched |= {
+                each: each.old is not None and mismatch(each.old, each.logprobs) > limit for each in examples
+            }
+            masked |= {example for example in examples if self._mismatched[example]}
+        return masked
 
     async def _learn_policy(self, examples: list[Example], loss: LossSpec, function: Callable[..., Any] | None) -> None:
         built_in = not function and loss.name in LOSSES
@@ -202,8 +219,8 @@ class TrainStep:
             await self._forward([example for example in examples if example.reference is None], "reference")
         if self.norms["policy"]:
             await self._prepare_ratios(examples, None if function else EPISODE_REDUCTIONS.get(loss.name))
-        if loss.importance == "sequence":
-            await self._prepare_importance([example for example in examples if len(example.segments) > 1])
+        if reduction := IMPORTANCE_REDUCTIONS.get(loss.importance):
+            await self._prepare_importance([example for example in examples if len(example.segments) > 1], reduction)
         if function:  # it cannot travel to the trainer, so its gradient does
             objective = Objective(loss, function)
             linear = list(map(objective.linearised, examples, await self._forward(examples, "policy")))
@@ -217,12 +234,12 @@ class TrainStep:
                 count = Objective(loss).clipped_tokens
                 self._clipped += sum(count(each, each.latest) for each in examples if each.latest is not None)
 
-    async def _prepare_importance(self, split: list[Example]) -> None:
+    async def _prepare_importance(self, split: list[Example], reduction: str) -> None:
         """Gives each episode of several segments the one importance weight that its segments share."""
-        await self._forward([example for example in split if example.old is None], "policy")
+        await self._find_old(split)
         for example in split:
             assert example.old is not None
-            example.sampling_log_ratio = episode_log_ratio(example.old, example.logprobs, "sum")
+            example.sampling_log_ratio = episode_log_ratio(example.old, example.logprobs, reduction)
 
     async def _prepare_ratios(self, examples: list[Example], reduction: str | None) -> None:
         """Gives each example what its ratio needs, now that the policy has moved."""
@@ -234,6 +251,11 @@ class TrainStep:
         for example, logprobs in zip(split, await self._forward(split, "policy"), strict=True):
             assert reduction and example.old is not None
             example.log_ratio = episode_log_ratio(logprobs, example.old, reduction)
+
+    async def _find_old(self, examples: list[Example]) -> None:
+        """Computes the logprobs before the step's first update where they are missing, unless it is too late."""
+        if not self.norms["policy"]:
+            await self._forward([example for example in examples if example.old is None], "policy")
 
     async def _forward(self, examples: list[Example], role: Role) -> list[np.ndarray]:
         outputs = await self._trainer.forward(examples, role, self.config.rollout.temperature) if examples else []
@@ -272,9 +294,11 @@ class TrainStep:
                 example.advantages = _checked(advantage, example.sampled_count, place)
 
     def _scheduled_lr(self, model: Role) -> float:
-        settings, steps = self.config.trainer, self.config.steps
-        peak = self.config.algorithm.value_lr if model == "value" else settings.lr
-        return peak * lr_factor(min(self.number, steps), steps, settings.warmup_steps, settings.schedule)
+        config, step = self.config, min(self.number, self.config.steps)
+        if model == "value":
+            return config.algorithm.value_lr * lr_factor(step, config.steps, config.trainer)
+        step = max(1, step - config.algorithm.value_warmup_steps)  # the policy's schedule starts with its first update
+        return config.trainer.lr * lr_factor(step, config.steps, config.trainer)
 
     @property
     def _trained_roles(self) -> list[Role]:
@@ -286,6 +310,10 @@ class TrainStep:
                 f"model={model!r} is not among this call's choices, {', '.join(map(repr, choices))}. A run has a "
                 "reference model, which never learns, if algorithm.kl is set, and a value model with ppo"
             )
+
+
+class NotFiniteError(PitstopError):
+    """Step after step, a model has had no update that was finite."""
 
 
 class SkippedSteps:
@@ -308,7 +336,7 @@ class SkippedSteps:
         models = " and the ".join(f"{role} model" for role in roles)
         keys = " or ".join("algorithm.value_lr" if role == "value" else "trainer.lr" for role in roles)
         advice = f"run the command again with a lower {keys}"
-        if "policy" in roles and (loss := self._config.algorithm.loss):
+        if "policy" in roles and is_own(loss := self._config.algorithm.loss):
             advice = f"mend any division by zero, logarithm of zero or overflow in {loss}, or {advice}"
         if self._config.dtype == "float16":
             advice += ". If the model's activations are too large for float16, start a new run with dtype = bfloat16"
@@ -344,29 +372,3 @@ def _checked(advantage: Any, tokens: int, place: int) -> float | np.ndarray:
 
 def _finite(array: np.ndarray | None) -> bool:
     return array is None or bool(np.isfinite(array).all())
-
-
-@np.errstate(invalid="ignore", over="ignore")
-def _diagnostics(examples: Sequence[Example], reference_name: str) -> dict[str, float]:
-    """Returns means over tokens, of whatever the step has computed and found finite."""
-
-    def differences(ours: str, theirs: str) -> Iterator[np.ndarray]:
-        pairs = ((getattr(example, ours), getattr(example, theirs)) for example in examples)
-        return (np.subtract(one, other, dtype=float) for one, other in pairs if one is not None and other is not None)
-
-    means = {
-        "entropy": _finite_mean(-example.logprobs for example in examples),
-        f"kl/{reference_name}": _finite_mean(differences("logprobs", "reference")),
-        "drift/sampling": _finite_mean(map(np.abs, differences("old", "logprobs"))),
-        "drift/updates": _finite_mean(map(np.abs, differences("latest", "old"))),
-        "value/loss": _finite_mean(errors**2 / 2 for errors in differences("values", "returns")),
-    }
-    return {name: mean for name, mean in means.items() if mean is not None}
-
-
-def _finite_mean(arrays: Iterable[np.ndarray]) -> float | None:
-    total, count = 0.0, 0
-    for array in arrays:
-        values = array[np.isfinite(array)]
-        total, count = total + float(values.sum(dtype=float)), count + len(values)
-    return total / count if count else None
