@@ -1,7 +1,8 @@
 """Loads the functions that a config names as `file.py:function` or `module:function`.
 
 A file is imported as a submodule of this module, under a name that spells its path. So another process, such as a
-worker of a `spawn` pool, finds the file from the name alone, and two files called `rewards.py` do not collide.
+worker of a `spawn` pool, finds the file from the name alone, and two files called `rewards.py` do not collide. Each
+folder on that path is a package, so that relative imports work.
 """
 
 import importlib.util
@@ -9,9 +10,10 @@ import linecache
 import math
 import sys
 import traceback
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
@@ -20,6 +22,7 @@ from pitstop.errors import InputError
 E = TypeVar("E", bound=Exception)
 __path__: list[str] = []  # lets this module have submodules
 _FILES = f"{__name__}."
+_FOLDER = "%2F"  # ends the name of a folder, which may stand beside a file of the same name
 
 
 def load_function(spec: str, kind: str) -> Callable[..., Any]:
@@ -27,8 +30,10 @@ def load_function(spec: str, kind: str) -> Callable[..., Any]:
     source, colon, name = spec.rpartition(":")
     if not colon:
         raise InputError(f"write the {kind} {spec!r} as file.py:function")
-    if source.endswith(".py") and not Path(source).is_file():
-        raise InputError(f"the {kind} file {source} does not exist")
+    if source.endswith(".py"):
+        if not Path(source).is_file():
+            raise InputError(f"the {kind} file {source} does not exist")
+        _let_import_from(Path(source).absolute().parent)
     try:
         module = _imported(_module_name(source))
     except (Exception, SystemExit) as error:
@@ -68,7 +73,16 @@ def as_number(result: Any) -> float:
 def _module_name(source: str) -> str:
     if not source.endswith(".py"):
         return source.replace(":", ".")
-    return _FILES + quote(str(Path(source).absolute())).replace(".", "%2E")
+    parts = Path(source.removesuffix(".py")).absolute().parts[1:]
+    return _FILES + f"{_FOLDER}.".join(quote(part).replace(".", "%2E") for part in parts)
+
+
+def _let_import_from(folder: Path) -> None:
+    """Lets a file import those beside it by their names, and likewise the package that it is in."""
+    above = next((each for each in (folder, *folder.parents) if not (each / "__init__.py").is_file()), folder)
+    for each in map(str, (folder, above)):
+        if each not in sys.path:
+            sys.path.append(each)
 
 
 def _imported(name: str) -> Any:
@@ -82,16 +96,53 @@ def _imported(name: str) -> Any:
         raise
 
 
-class _FileFinder:
-    """Tells Python's import system which file a name of `_module_name` stands for."""
+def defer_packages(*names: str) -> None:
+    """Lets this process import the modules of these installed packages without running their `__init__.py`."""
+    _FINDER.deferred.update(names)
 
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+
+class _DeferredLoader(SourceFileLoader):
+    """Runs a package's `__init__.py` only once something is asked for that is not one of its modules."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        def attribute(name: str) -> Any:
+            is_probe = name.startswith("__") and name not in ("__all__", "__version__")  # as `inspect` makes of all
+            if is_probe or PathFinder.find_spec(name, module.__path__):
+                raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+            del module.__getattr__
+            SourceFileLoader.exec_module(self, module)
+            return getattr(module, name)
+
+        if Path(self.path).is_file():
+            vars(module)["__getattr__"] = attribute
+
+
+class _Finder:
+    """Tells Python's import system what the names of `_module_name` stand for, and defers packages."""
+
+    def __init__(self) -> None:
+        self.deferred: set[str] = set()
+
+    def find_spec(self, name: str, path: Sequence[str] | None, *_: object) -> ModuleSpec | None:
+        if name in self.deferred:
+            specs = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
+            found = next(filter(None, specs), None)
+            return (
+                _package(name, Path(found.origin).parent) if found and found.origin and found.parent == name else None
+            )
         if not name.startswith(_FILES):
             return None
-        path = Path(unquote(name.removeprefix(_FILES)))
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # so that it can import the files beside it
-        return importlib.util.spec_from_file_location(name, path)
+        place = Path("/", *map(unquote, name.removeprefix(_FILES).split(".")))
+        if name.endswith(_FOLDER):
+            return _package(name, place)
+        file = place.with_name(f"{place.name}.py")
+        return importlib.util.spec_from_file_location(name, file) if file.is_file() else None
 
 
-sys.meta_path.append(_FileFinder())
+def _package(name: str, folder: Path) -> ModuleSpec | None:
+    file = str(folder / "__init__.py")
+    return importlib.util.spec_from_file_location(name, file, loader=_DeferredLoader(name, file))
+
+
+_FINDER = _Finder()
+sys.meta_path.insert(0, _FINDER)

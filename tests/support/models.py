@@ -68,6 +68,14 @@ def save_model(folder, family="llama", seed=0, **settings):
     return str(folder)
 
 
+def save_reward_model(folder, family="llama", **settings):
+    config = transformers.AutoConfig.for_model(family, num_labels=1, **(_SIZES | FAMILIES[family] | settings))
+    torch.manual_seed(0)
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
 def load(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 

@@ -81,18 +81,18 @@ def inspect_model(name: str) -> ModelInfo:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         what = "cannot be read" if folder.is_absolute() else "is not a folder here, and the hub did not give it"
-        raise InputError(f"the model {name} {what}: {_gist(error)}") from None
+        raise InputError(f"the model {name} {what}: {gist(error)}") from None
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_encoder_decoder", False):
         raise InputError(f"the model {name} ({config.model_type}) is not a causal language model")
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
-        raise InputError(f"the model {name} has no usable tokenizer: {_gist(error)}") from None
+        raise InputError(f"the model {name} has no usable tokenizer: {gist(error)}") from None
     try:
         generation = transformers.GenerationConfig.from_pretrained(name)
     except (OSError, ValueError, TypeError) as error:
         if not isinstance(error, OSError) or (folder / "generation_config.json").exists():
-            raise InputError(f"the model {name} has a bad generation_config.json: {_gist(error)}") from None
+            raise InputError(f"the model {name} has a bad generation_config.json: {gist(error)}") from None
         generation = None
 
     stop_tokens: set[Any] = set()
@@ -115,7 +115,7 @@ def download_model(name: str) -> str:
         with suppress(LocalEntryNotFoundError):  # offline, the model is what the cache has of it
             snapshot_download(name, revision=Path(folder).name, allow_patterns=_OTHER_FILES)
     except Exception as error:
-        raise InputError(f"cannot download the model {name}: {_gist(error)}") from None
+        raise InputError(f"cannot download the model {name}: {gist(error)}") from None
     if not any(Path(folder).glob("*.safetensors")):
         raise InputError(f"the model {name} has no safetensors weights; save it to a folder and name that")
     return folder
@@ -176,5 +176,5 @@ def without_parameters(model: Any, dtype: Any = None) -> Any:
     return copy.deepcopy(model, stand_ins | {id(buffer): buffer for buffer in model.buffers()})
 
 
-def _gist(error: Exception) -> str:
+def gist(error: Exception) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0]

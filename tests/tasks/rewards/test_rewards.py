@@ -35,9 +35,9 @@ def brief_pauses(monkeypatch):
     monkeypatch.setattr(concurrency, "FIRST_PAUSE_S", 0.001)
 
 
-def scored(given, texts=("seven",), tasks=(TASK,), own_reward=None, failures=None, plan=None, **settings):
+def scored(given, texts=("seven",), tasks=(TASK,), own_reward=None, failures=None, plan=None, sections=(), **settings):
     """Returns an episode for each text, having checked the rewards as a run does."""
-    config = config_for("unused", reward={"functions": []} | settings)
+    config = config_for("unused", reward={"functions": []} | settings, **dict(sections))
     rewards = load_rewards(config, given)
 
     async def score():

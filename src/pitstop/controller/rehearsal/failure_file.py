@@ -27,7 +27,7 @@ from pitstop.rollout.failures import FAILURE_LOG
 # The plan's other lines show data.
 _PLAN_LINES = ("model", "steps", "rollout", "trainer", "passes", "engine", "teacher", "refit", "memory")
 _ROLES = ("trainer", "engine", "teacher")
-_PROMPT_SETTINGS = ("data.system", "data.prompt_template", "data.template_args")
+_PROMPT_SETTINGS = ("data.system", "data.prompt_template", "data.template_args", "judge.rubric")
 _LIBRARIES = re.compile(
     r"pitstop-rl|torch|triton|transformers|tokenizers|peft|numpy|ray|vllm|sglang.*|sgl-kernel|megatron-core|nixl.*"
     r"|transformer-engine.*|flash.*|nvidia-(nccl|cuda-runtime|cudnn)(-cu\d+)?"

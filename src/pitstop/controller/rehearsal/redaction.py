@@ -43,9 +43,14 @@ class Redactor:
         named = [value for name, value in environ.items() if re.search(f"{_SECRET_NAME}|pass", name, re.I)]
         secrets += [value for value in named if value.lower() not in _SWITCHES]
         secrets += [*_secret_arguments(config.engine.args), *_secret_arguments(config.teacher.args)]
+        for args in (config.judge.args, *config.reward.args.values()):
+            secrets += _secret_arguments(args)
+        secrets.append(environ.get(config.judge.key_variable or "", ""))
         with suppress(InputError, OSError):
             secrets.append(user_token(create=False))
-        data = _texts([config.data.system, config.data.prompt_template, [task.columns for task in tasks]])
+        data = _texts(
+            [config.data.system, config.data.prompt_template, config.judge.rubric, [task.columns for task in tasks]]
+        )
         known = {*_spellings(secrets, _LEAST_SECRET), *_spellings(data, _LEAST_DATA)}
         self._known = sorted(known, key=len, reverse=True)
         self._assignments = [

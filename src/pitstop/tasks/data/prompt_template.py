@@ -28,7 +28,7 @@ class Slot:
 
 def parse_template(template: str) -> list[str | Slot]:
     """Splits a template into text and slots as `str.format` would, but `{}` is text and a name is only a column's."""
-    pieces = list(_pieces(template))
+    pieces = list(template_pieces(template, "data.prompt_template"))
     if not any(isinstance(piece, Slot) for piece in pieces):
         raise InputError(f"data.prompt_template = {template!r:.80} names no column; write one as {{question}}")
     return pieces
@@ -50,7 +50,8 @@ def slot_text(slot: Slot, value: Any, where: str) -> str:
     return "\n".join(map(_text, value)) if isinstance(value, list) else _text(value)
 
 
-def _pieces(template: str) -> Iterator[str | Slot]:
+def template_pieces(template: str, key: str) -> Iterator[str | Slot]:
+    """Yields the text and the slots of the setting `key`."""
     start = 0
     for mark in _MARKS.finditer(template):
         before = template[start : mark.start()]
@@ -58,25 +59,25 @@ def _pieces(template: str) -> Iterator[str | Slot]:
         start = mark.end()
         if mark[0] in ("{", "}"):
             near = template[max(mark.start() - 20, 0) : start + 20]
-            raise InputError(f"data.prompt_template has a lone {mark[0]} in {near!r}. {BRACES_HINT}")
+            raise InputError(f"{key} has a lone {mark[0]} in {near!r}. {BRACES_HINT}")
         if not mark[1]:
             yield "{}" if mark[0] == "{}" else mark[0][0]
             continue
         if command := _AFTER_A_COMMAND.search(before):
-            raise _ambiguous(command[0], mark[1])
+            raise _ambiguous(key, command[0], mark[1])
         name, colon, label = mark[1].rpartition(":")
         yield Slot(name, label) if colon and label in _LABELS else Slot(mark[1])
     yield template[start:]
 
 
-def _ambiguous(command: str, name: str) -> InputError:
+def _ambiguous(key: str, command: str, name: str) -> InputError:
     if command == "\\n":
         return InputError(
-            'data.prompt_template has a backslash and an n where a newline may be meant; put the template in "double '
+            f'{key} has a backslash and an n where a newline may be meant; put the template in "double '
             "quotes\", which on a command line go inside 'single' ones"
         )
     return InputError(
-        f"data.prompt_template has {command}{{{name}}}; write {command}{{{{{name}}}}} for that very text, or "
+        f"{key} has {command}{{{name}}}; write {command}{{{{{name}}}}} for that very text, or "
         f"{command}{{{{{{{name}}}}}}} for a column's value inside the braces"
     )
 

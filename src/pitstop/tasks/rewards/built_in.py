@@ -4,24 +4,32 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from pitstop.config.schema import Config
+import torch
+
+from pitstop.config.schema import Config, names_a_model
 from pitstop.errors import RewardError
 from pitstop.tasks.data.gym import generator_of
+from pitstop.tasks.rewards.judge import Judge
 from pitstop.tasks.rewards.math import reward as math_reward
 from pitstop.tasks.rewards.math.final_answer import after_thinking
+from pitstop.tasks.rewards.model import RewardModel, RewardModelInfo
 
-NAMES = ("math", "exact", "regex", "regex:PATTERN", "length", "gym")
+NAMES = ("math", "exact", "regex", "regex:PATTERN", "length", "gym", "judge")
 AnswerCheck = Callable[[Any], object]  # raises ValueError for an answer that no completion could match
 
 
 def is_built_in(spec: str) -> bool:
-    return spec in NAMES or spec.startswith("regex:")
+    return spec in NAMES or spec.startswith("regex:") or names_a_model(spec)
 
 
-def built_in(spec: str, config: Config) -> tuple[Callable[..., float], AnswerCheck | None]:
+def built_in(spec: str, config: Config) -> tuple[Callable[..., Any], AnswerCheck | None]:
     """Returns a built-in reward, and the check of its answers if it has one."""
     if spec.startswith("regex:"):
         return _matching(spec.removeprefix("regex:"))
+    if spec == "judge":
+        return Judge(config), None
+    if names_a_model(spec):
+        return RewardModel(RewardModelInfo.of(spec, config, torch.cuda.device_count())), None
     table: dict[str, tuple[Callable[..., float], AnswerCheck | None]] = {
         "math": (math_reward.math, math_reward.check_answer),
         "exact": (exact, _accepted),

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -32,6 +32,7 @@ class Signature:
     needs: frozenset[str]  # those without a default
     takes_all: bool  # it has **kwargs
     is_async: bool
+    takes_episode: bool = False  # as `episode`, without its tokens; only a built-in reward does
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> Self:
@@ -45,9 +46,18 @@ class Signature:
         )
 
     @property
+    def is_verl(self) -> bool:
+        return bool(self.takes & {"solution_str", "solution_strs"})
+
+    @property
     def is_trl(self) -> bool:
         lists = {"completions", "completion_ids", "prompts"}
-        return bool(self.takes & lists) and not self.takes & {"completion", "solution_str"}
+        return bool(self.takes & lists) and not (self.is_verl or "completion" in self.takes)
+
+    @property
+    def takes_lists(self) -> bool:
+        """Says whether one call scores several episodes, as in TRL and with verl's `batch` manager."""
+        return self.is_trl or "solution_strs" in self.takes
 
     def chosen(self, offered: dict[str, Any]) -> dict[str, Any]:
         """Returns those of the offered arguments that the function takes."""
@@ -61,13 +71,27 @@ def arguments_for_one(signature: Signature, episode: Episode) -> dict[str, Any]:
     # A column wins over these two: datasets of meetings and of speech have a transcript.
     unless_a_column = {"transcript": episode.messages, "completion_tokens": episode.sampled_count}
     offered = ours | unless_a_column | columns | ours  # ours come first in error messages, and win over columns
-    if "solution_str" not in signature.takes:
-        return offered
-    # verl passes no column, so none may displace a default such as `score=1.0`.
-    return {name: value for name, value in offered.items() if name in signature.needs} | {
+    if signature.is_verl:  # verl passes no column, so none may displace a default such as `score=1.0`
+        return {name: value for name, value in offered.items() if name in signature.needs} | _as_verl_gives(episode)
+    if signature.takes_episode:
+        return offered | {"episode": replace(episode, segments=[], teacher=None)}
+    if signature.takes_all and "completion" not in signature.takes:  # it may be verl's, and look in its **kwargs
+        return _as_verl_gives(episode) | offered
+    return offered
+
+
+def arguments_for_verl_list(episodes: Sequence[Episode]) -> dict[str, Any]:
+    """Returns the arguments that verl's `batch` manager passes: a list for each, under its name in the plural."""
+    rows = list(map(_as_verl_gives, episodes))
+    return {f"{name}s": [row[name] for row in rows] for name in rows[0]}
+
+
+def _as_verl_gives(episode: Episode) -> dict[str, Any]:
+    columns = _columns(episode.task)
+    return {
         "data_source": columns.get("data_source"),
         "solution_str": episode.completion,
-        "ground_truth": task.answer,
+        "ground_truth": episode.task.answer,
         "extra_info": columns.get("extra_info") or {},
     }
 
@@ -127,7 +151,7 @@ def reward_value_of(result: Any, logged: Mapping[str, Any]) -> RewardValue:
 
 
 def reward_values_of(results: Any, log: TrlLog) -> list[RewardValue | None]:
-    """Reads TRL's list, in which None means that the reward does not apply. Raises ValueError likewise."""
+    """Reads a list of results, in which None means that the reward does not apply. Raises ValueError likewise."""
     results = results.tolist() if hasattr(results, "tolist") else results
     if not isinstance(results, list | tuple) or len(results) != len(log.rows):
         raise ValueError(f"is not a list of {len(log.rows)}, one for each completion")

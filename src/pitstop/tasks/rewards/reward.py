@@ -12,7 +12,15 @@ from pitstop.config.schema import Config
 from pitstop.errors import RewardError
 from pitstop.tasks.episode import ENVIRONMENT, Episode
 from pitstop.tasks.forks import Nursery, PinnedImports
-from pitstop.tasks.rewards.conventions import RewardValue, Signature, TrlLog, arguments_for_list, arguments_for_one
+from pitstop.tasks.rewards.built_in import is_built_in
+from pitstop.tasks.rewards.conventions import (
+    RewardValue,
+    Signature,
+    TrlLog,
+    arguments_for_list,
+    arguments_for_one,
+    arguments_for_verl_list,
+)
 from pitstop.tasks.rewards.function import RewardFunctions, Source, label_of, name_of
 from pitstop.tasks.rewards.runner import ProcessLostError, RewardRunner
 from pitstop.tasks.task import Task
@@ -29,10 +37,12 @@ class Reward:
         self.name, self.weight, self.runner = name, weight, runner
         self.takes_batches = False  # a call should get the episodes of many tasks; `check` finds that out
         self._config, self._label = config, runner.label
-        self._as_messages = False
+        self._as_messages = runner.is_model
 
     def __str__(self) -> str:
         text = self.name if self.weight == 1 else f"{self.weight:g} x {self.name}"
+        if self.runner.is_model:  # the plan has a line for it
+            return text
         if self.takes_batches:
             return f"{text} (whole batches, in one process)"
         if self.runner.batched:
@@ -53,7 +63,7 @@ class Reward:
                 f"it can take {', '.join(offered)}"
             )
         # Functions of TRL's and verl's serve mixed datasets, in which only some rows have an answer.
-        some_suffice = signature.is_trl or "solution_str" in signature.takes
+        some_suffice = signature.is_trl or signature.is_verl
         lacking = [task for task in tasks if task.answer in (None, "")]
         if "answer" in signature.needs and lacking and not (some_suffice and len(lacking) < len(tasks)):
             raise RewardError(
@@ -64,12 +74,12 @@ class Reward:
         self.runner.join_a_large_neighbour()
         await self._try(signature, trial)
         await self.runner.look_for_a_model()
-        self.takes_batches = self.runner.batched and signature.is_trl
+        self.takes_batches = self.runner.batched and signature.takes_lists
 
     async def score(self, groups: Sequence[Sequence[Episode]], report: Report) -> list[Result]:
         """Returns a result for each episode, one group after another. An error is that of the last retry."""
         groups, episodes = list(filter(None, groups)), list(itertools.chain(*groups))
-        if not (await self.signature()).is_trl:
+        if not (await self.signature()).takes_lists:
             return _flat(await together(self._settled([episode], report) for episode in episodes))
         if len(groups) > 1:
             try:
@@ -142,6 +152,8 @@ class Reward:
     def _offered(self, signature: Signature, episodes: Sequence[Episode]) -> dict[str, Any]:
         if signature.is_trl:
             return arguments_for_list(episodes, self._config, self._as_messages)
+        if signature.takes_lists:
+            return arguments_for_verl_list(episodes)
         return arguments_for_one(signature, episodes[0])
 
 
@@ -157,14 +169,13 @@ def load_rewards(config: Config, given: Sequence[Source] = ()) -> list[Reward]:
         raise RewardError(
             f"reward.weights has {len(weights)} for {len(sources)} rewards ({', '.join(names)}); give one for each"
         )
-    if unknown := [name for name in config.reward.batched if name not in names]:
-        raise RewardError(f"reward.batched names {unknown[0]!r}, but the rewards are: {', '.join(names) or 'none'}")
+    _check_settings(config, dict(zip(names, sources, strict=True)))
     if not sources:
         return []
-    nursery = Nursery(lambda _: RewardFunctions(sources, config), PinnedImports())
+    nursery = Nursery(lambda _: RewardFunctions(sources, names, config), PinnedImports())
     runners: list[RewardRunner] = []
     for name, source in zip(names, sources, strict=True):
-        runners.append(RewardRunner(source, config, name in config.reward.batched, nursery, runners))
+        runners.append(RewardRunner(source, name, config, nursery, runners))
     return [Reward(*parts, config) for parts in zip(names, weights, runners, strict=True)]
 
 
@@ -180,6 +191,18 @@ async def parameters_of(rewards: Sequence[Reward]) -> set[str]:
     """Returns every name that the rewards take. It imports their files."""
     signatures = [await reward.signature() for reward in rewards]
     return {name for signature in signatures for name in signature.takes}
+
+
+def _check_settings(config: Config, sources: dict[str, Source]) -> None:
+    """Refuses settings for a reward that the run does not have. `sources` has its rewards by their names."""
+    for key in ("batched", "args"):
+        if unknown := [name for name in getattr(config.reward, key) if name not in sources]:
+            raise RewardError(f"reward.{key} names {unknown[0]!r}, but the rewards are: {', '.join(sources) or 'none'}")
+    for name in config.reward.args:
+        if isinstance(source := sources[name], str) and is_built_in(source):
+            raise RewardError(f"reward.args names {name!r}, which is built in and takes no arguments")
+    if config.judge.url and "judge" not in sources.values():
+        raise RewardError('judge.url is set, but nothing asks the judge; add "judge" to reward.functions')
 
 
 def _trial_of(task: Task) -> Episode:

@@ -16,7 +16,8 @@ from pitstop.tasks.clock import Overdue
 from pitstop.tasks.forks import UNLIMITED_S, Died, Fork, ForkPool, Method, Nursery, SharedFork, loaded_model
 from pitstop.tasks.rewards.built_in import is_built_in
 from pitstop.tasks.rewards.conventions import RewardValue, Signature
-from pitstop.tasks.rewards.function import RewardFunction, Source, label_of
+from pitstop.tasks.rewards.function import RewardFunction, Source, is_model, label_of
+from pitstop.tasks.rewards.model import RewardModel
 
 
 class ProcessLostError(RewardError):
@@ -51,14 +52,15 @@ class RewardRunner:
     """Runs one reward function, at most `reward.concurrency` times at once."""
 
     def __init__(
-        self, source: Source, config: Config, batched: bool, nursery: Nursery, earlier: Sequence["RewardRunner"]
+        self, source: Source, name: str, config: Config, nursery: Nursery, earlier: Sequence["RewardRunner"]
     ) -> None:
         """The nursery's forks serve `RewardFunctions`, in which this function follows the `earlier` ones."""
-        self.label, self.batched = label_of(source), batched
+        self.label, self.is_model, self._name = label_of(source), is_model(source), name
+        self.batched = self.is_model or name in config.reward.batched
         self._source, self._config, self._nursery, self._index = source, config, nursery, len(earlier)
         self._file = _file_of(source)
         self._neighbours = [other for other in earlier if self._file and other._file == self._file]
-        size = 1 if batched else config.reward.concurrency
+        size = 1 if self.batched else config.reward.concurrency
         self._processes = _Processes(ForkPool(nursery, f"reward-{self._index}", size, self._load))
         self._async_turns = asyncio.Semaphore(config.reward.concurrency)
         self._signature: Signature | None = None
@@ -69,7 +71,9 @@ class RewardRunner:
         return self._processes.large
 
     async def signature(self) -> Signature:
-        """Returns what the function takes. The first call imports its file."""
+        """Returns what the function takes. The first call imports its file, but loads no reward model."""
+        if self.is_model:
+            return Signature.of(functools.partial(RewardModel.__call__, None))
         if not self._signature and callable(self._source):
             self._signature = self._here.signature
         if not self._signature:
@@ -129,7 +133,7 @@ class RewardRunner:
 
     @functools.cached_property
     def _here(self) -> RewardFunction:
-        return RewardFunction(self._source, self._config)
+        return RewardFunction(self._source, self._name, self._config)
 
     def _keep_to_one_process_if(self, large: str) -> None:
         if large:

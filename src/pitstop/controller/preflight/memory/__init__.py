@@ -13,6 +13,7 @@ from pitstop.config.schema import Config
 from pitstop.controller.preflight.memory.arrangement import MemoryPlan, Setting, best_plan, changed
 from pitstop.controller.preflight.memory.division import tenants_of
 from pitstop.controller.preflight.memory.lines import refusal
+from pitstop.controller.preflight.memory.reward_models import RewardMemory
 from pitstop.controller.preflight.memory.workload import Workload
 from pitstop.engines.common.memory import GIB
 from pitstop.errors import InputError
@@ -21,6 +22,7 @@ from pitstop.launch.placement import Placement
 from pitstop.messages import LoraSpec
 from pitstop.models.size import ModelSize
 from pitstop.protocols import Node
+from pitstop.tasks.rewards.model import RewardModelInfo
 from pitstop.trainers.footprint import KnowsItsMemory
 
 __all__ = ["MemoryPlan", "Workload", "measured_memory", "plan_memory"]
@@ -42,6 +44,7 @@ def plan_memory(
     backends: Mapping[str, Any],
     work: Workload,
     adapter: LoraSpec | None = None,
+    reward_models: Sequence[RewardModelInfo] = (),
 ) -> MemoryPlan:
     """Returns the plan, or raises InputError with what would fit. `backends` has a class for each section.
 
@@ -77,6 +80,7 @@ def plan_memory(
             why_padded,
             work,
             adapter,
+            RewardMemory.of(reward_models, work.longest),
         ),
     )
     if plan.missing:

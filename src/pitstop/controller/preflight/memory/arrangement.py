@@ -3,12 +3,13 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pitstop.config.schema import Config
-from pitstop.controller.preflight.memory.division import Division, Gpu, divide, tenants_of
+from pitstop.controller.preflight.memory.division import Division, Gpu, Tenants, divide, tenants_of
 from pitstop.controller.preflight.memory.micro_batch import Passes, rows_of
+from pitstop.controller.preflight.memory.reward_models import RewardMemory
 from pitstop.controller.preflight.memory.workload import Server, Workload, snapshots_on_the_gpu, stages_on_the_gpu
 from pitstop.errors import InputError
 from pitstop.launch.placement import Assignment, Placement, place
@@ -40,6 +41,7 @@ class Setting:
     why_padded: str
     work: Workload
     adapter: LoraSpec | None = None  # if the engines can serve it
+    rewards: RewardMemory = field(default_factory=RewardMemory)
 
 
 @dataclass(frozen=True)
@@ -169,6 +171,8 @@ def _plan(config: Config, setting: Setting) -> MemoryPlan:
         for section, engine in setting.engines.items()
     }
     usable, tenants = setting.free - int(_MARGIN * setting.total), tenants_of(placement)
+    for gpu, nbytes in setting.rewards.by_gpu(setting.nodes[0]).items():
+        tenants[gpu] = replace(tenants.get(gpu, Tenants(0, 0, 0)), reward_bytes=nbytes)
     trainer = (passes.footprint, passes.demand()) if passes else None
     divisions = {kind: divide(config, kind, usable, trainer, servers) for kind in set(tenants.values())}
     return MemoryPlan(config, placement, setting, servers, passes, {gpu: divisions[tenants[gpu]] for gpu in tenants})

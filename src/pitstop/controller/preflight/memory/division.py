@@ -26,10 +26,11 @@ class Tenants:
     trainer: int
     engine: int
     teacher: int
+    reward_bytes: int = 0  # that reward models take
 
     @property
     def shared(self) -> bool:
-        return self.trainer + self.engine + self.teacher > 1
+        return self.trainer + self.engine + self.teacher + bool(self.reward_bytes) > 1
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ def divide(
     sleeps = bool(config.cluster.colocate and tenants.trainer and tenants.engine)
     awake = {section: count for section, count in counts.items() if not (sleeps and section == "engine")}
     working, resting = _trainer_parts(config, trainer[0], tenants.trainer) if trainer else ({}, {})
+    working["reward model"] = resting["reward model"] = tenants.reward_bytes
     demands = {section: (count, servers[section].cache) for section, count in awake.items()}
     if trainer and tenants.trainer:
         demands["trainer"] = tenants.trainer, trainer[1]

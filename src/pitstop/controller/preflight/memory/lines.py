@@ -7,6 +7,7 @@ from typing import Any
 from pitstop.config.schema import Config
 from pitstop.controller.preflight.memory.arrangement import MemoryPlan, Setting, best_plan, changed
 from pitstop.controller.preflight.memory.division import Division, Gpu
+from pitstop.controller.preflight.memory.reward_models import RewardMemory
 from pitstop.controller.preflight.memory.workload import Workload
 from pitstop.engines.common.memory import GIB
 from pitstop.errors import InputError
@@ -81,6 +82,8 @@ def _changes_that_fit(config: Config, setting: Setting) -> Iterator[str]:
     ):
         if getattr(getattr(config, section), key) != default and fits(changed(config, **{section: {key: default}})):
             yield f"no {section}.{key}"
+    if setting.rewards.nbytes and fits(config, replace(setting, rewards=RewardMemory())):
+        yield 'reward_model.device = "cpu", or a GPU that the run leaves free'
     has_lora = config.trainer.backend == "fsdp" and config.trainer.ranks
     if has_lora and not config.trainer.lora_rank and fits(changed(config, trainer={"lora_rank": _LORA_RANK})):
         yield f"trainer.lora_rank = {_LORA_RANK}"
