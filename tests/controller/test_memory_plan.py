@@ -19,10 +19,11 @@ from pitstop.errors import InputError
 from pitstop.launch.placement import this_machine
 from pitstop.models.size import ModelSize
 from pitstop.protocols import Node
+from pitstop.tasks.rewards.model import RewardModelInfo
 from pitstop.trainers.activations import Activations, Budget
 from pitstop.trainers.fsdp import prefix_sharing
 from tests.support.cluster import config_for
-from tests.support.models import FAMILIES, random_model
+from tests.support.models import FAMILIES, byte_tokenizer, random_model
 
 TOOLS = {"tools": ["tools.py:search"], "max_turns": 2}
 REAL = {
@@ -44,7 +45,9 @@ def planned(tmp_path_factory):
         config.save_pretrained(made := tmp_path_factory.mktemp("m"))
         return str(made)
 
-    def planned(name="W", gpus=1, gib=79, model=None, dtype="bfloat16", length=None, nodes=None, **sections):
+    def planned(
+        name="W", gpus=1, gib=79, model=None, dtype="bfloat16", length=None, nodes=None, scorer=None, **sections
+    ):
         work = WORKLOADS[name]
         given = {
             "rollout": {"prompts": work.prompts, "samples": work.samples, "max_tokens": work.new_tokens},
@@ -63,7 +66,9 @@ def planned(tmp_path_factory):
         lengths = Workload.of(config, work.prompt_tokens, length or work.length)
         described = transformers.AutoConfig.from_pretrained(config.model)
         adapter = choose_lora(config, backends["trainer"], backends["engine"], described).adapter
-        return plan_memory(config, nodes or [this_machine(gpus)], [(int(gib * GIB),) * 2], backends, lengths, adapter)
+        scorers = [RewardModelInfo.of(scorer, config, gpus)] if scorer else []
+        measured = [(int(gib * GIB),) * 2]
+        return plan_memory(config, nodes or [this_machine(gpus)], measured, backends, lengths, adapter, scorers)
 
     with pytest.MonkeyPatch.context() as patch:  # each model is built once
         sizes, reasons, size_of, why_padded = {}, {}, ModelSize.of, prefix_sharing.why_padded
@@ -301,3 +306,22 @@ def test_fp8_shrinks_the_engines_weights_their_staged_copy_and_the_snapshot(plan
 
     ratios = [small / large for small, large in zip(sizes(quantization="fp8"), sizes(), strict=True)]
     assert ratios == pytest.approx([0.576] * 3, abs=0.001)  # the embeddings and the head stay as they are
+
+
+def test_a_reward_model_takes_its_part_of_the_gpu_that_it_is_on(planned, tmp_path):
+    config = model_config("Qwen3-8B")
+    config.update({"architectures": ["Qwen3ForSequenceClassification"], "num_labels": 1, "dtype": "bfloat16"})
+    config.save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    scorer = str(tmp_path)
+
+    one = planned(scorer=scorer)
+    taken = [parts["reward model"] for parts in one.phases(*one.gpus.values()).values()]
+    assert len(taken) == 2 and all(15 * GIB < each < 20 * GIB for each in taken) and one.peak <= 79 * GIB
+    # An engine that had its GPU to itself must now leave room, and a GPU that the run leaves free costs it nothing.
+    assert share(planned(gpus=2)) == 1 == share(planned(gpus=3, scorer=scorer))
+    assert share(planned(gpus=2, scorer=scorer)) <= 1 - taken[0] / (79 * GIB)
+    assert "GPU 2: peak" in "".join(memory_lines(planned(gpus=3, scorer=scorer)))
+    with pytest.raises(InputError, match=r'reward_model\.device = "cpu"'):
+        planned(gib=45, scorer=scorer)
+    assert planned(gib=45, scorer=scorer, reward_model={"device": "cpu"}).peak == planned(gib=45).peak
