@@ -12,7 +12,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal, Self, TypeGuard, get_args
+from typing import Any, Literal, Self, TypeGuard
 
 import msgspec
 import tomli_w
@@ -25,7 +25,8 @@ Row = dict[str, Any]
 FORMAT, OLDEST_FORMAT = 3, 2
 START_ANEW = "choose another folder with out=..., or remove that one"
 _MARKER = "run.json"
-Rows = Literal["metrics", "rollouts", "eval"]
+BEST, BEST_ROW = "best", "best.json"  # the folder of the best model, and the file in it that has its row
+Rows = Literal["metrics", "rollouts", "eval", "eval_samples"]
 
 
 class RowFile:
@@ -60,6 +61,15 @@ class RowFile:
 def numbers(row: Row) -> dict[str, float]:
     """Returns the values that belong on a chart over steps, which words and clock times do not."""
     return {key: v for key, v in row.items() if isinstance(v, int | float) and not key.endswith(("began", "_ended"))}
+
+
+def rows_by_set(row: Row) -> dict[str, Row]:
+    """Returns each set's part of a row of eval.jsonl, without the `sets/NAME/` before its keys."""
+    prefixes = [key.removesuffix("tasks") for key in row if key.startswith("sets/") and key.endswith("/tasks")]
+    return {
+        prefix[len("sets/") : -1]: {key.removeprefix(prefix): v for key, v in row.items() if key.startswith(prefix)}
+        for prefix in prefixes
+    }
 
 
 def is_finite(value: Any) -> TypeGuard[float]:
@@ -182,23 +192,20 @@ class RunFolder:
         fcntl.flock(self._lock, fcntl.LOCK_UN)  # a process that was forked meanwhile has the descriptor too
         os.close(self._lock)
 
-    def rewind(self, step: int, own_loop: bool = False) -> int:
+    def rewind(self, step: int) -> int:
         """Makes it the folder of a run that goes on after `step`. Returns how many later steps it moves to `logs/`."""
         if self.marker.published and self.marker.published == self._config.refit.folder:
             for version in Path(self.marker.published).glob("version-*"):
                 shutil.rmtree(version, ignore_errors=True)
-        at_end = step == self._config.steps
-        self.finish(step if at_end and self.marker.finished == step else 0)
+        self.finish(step if self.marker.finished == step == self._config.steps else 0)
         self.logs.mkdir(exist_ok=True)
         self._replace("config.toml", tomli_w.dumps(self._config.model_dump(exclude_none=True)).encode())
         shutil.rmtree(self.path / "published", ignore_errors=True)
-        undone = {}
-        for name in get_args(Rows):
-            if (path := self.path / f"{name}.jsonl").exists():
-                # A run that starts at step 0 evaluates there again. So does the built-in loop if it has only to end.
-                again = name == "eval" and (not step or (at_end and not own_loop))
-                undone[name] = _cut(path, step - 1 if again else step, self.logs / f"undone-{name}.jsonl")
-        return undone.get("metrics", 0)
+        self._undo_after("eval", step or -1)  # a run that starts at step 0 evaluates there again
+        # An evaluation's samples are written before its row, so a kill may have left them without one.
+        self._undo_after("eval_samples", max((row["step"] for row in self.rows("eval")), default=-1))
+        self._undo_after("rollouts", step)
+        return self._undo_after("metrics", step)
 
     def published(self) -> None:
         """Says that a refit has succeeded, so any versions in `refit.folder` are this run's to replace."""
@@ -244,6 +251,10 @@ class RunFolder:
             partial.rename(final)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+
+    def _undo_after(self, name: Rows, step: int) -> int:
+        path = self.path / f"{name}.jsonl"
+        return _cut(path, step, self.logs / f"undone-{name}.jsonl") if path.exists() else 0
 
     def _replace(self, name: str, content: bytes) -> None:
         draft = self.path / f"{name}.partial"

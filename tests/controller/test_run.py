@@ -96,7 +96,8 @@ async def started(out, mode="staged", transferred=lambda _: asyncio.sleep(0), fa
     rollout = {"prompts": 2, "samples": 4, "max_tokens": 8, "max_failed": 0.2}
     config = config_for("m", algorithm=algorithm, rollout=rollout, trainer={"lr": 5.0}, cluster={"colocate": colocate})
     config = config.model_copy(update={"out": str(out), "steps": 3, "checkpoint_every": 2 if colocate else 0})
-    plan = SimpleNamespace(config=config, tasks=[Task(n, f"task {n}", "", None, {}) for n in range(9)], eval_tasks=[])
+    tasks = [Task(n, f"task {n}", "", None, {}) for n in range(9)]
+    plan = SimpleNamespace(config=config, tasks=tasks, eval_tasks=[], eval=config.eval)
     trainer, replica = Trainer(), TableReplica("engine-0", "", TableEngine(None), EngineInfo(1, "float32"), 10)
     replica.trainer, replica.mode, replica.transferred = trainer, mode, transferred
     replica.engine.release = replica.released

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from pitstop.concurrency import first, together
+from pitstop.config.schema import EvalConfig
 from pitstop.controller.buffer import Buffer, Schedule
 from pitstop.controller.checkpoint import Position
 from pitstop.errors import UnreachableError, WorkerError
@@ -143,8 +144,11 @@ class World:
     async def watched(self, work):
         return await first([work, *(monitor.failure() for monitor in self.monitors)])
 
+    async def greedy(self, task):
+        return await self.pool.validate(task, EvalConfig(max_tokens=self.config.rollout.max_tokens))
+
     async def greedy_all(self):
-        return [group[0] for group in await together(map(self.pool.greedy, self.tasks)) if group]
+        return [group[0] for group in await together(map(self.greedy, self.tasks)) if group]
 
     async def train(self, steps=4, prompts=6, max_staleness=0):
         """Returns the prompts of each batch."""
@@ -216,7 +220,7 @@ async def test_a_probe_counts_as_work():
 async def test_a_pause_that_the_run_asked_for_is_no_stall(pause):
     async with World(fine(1)) as world:
         (replica := world.fleet.replicas[0]).engine.stalled = True
-        waiting = asyncio.create_task(world.pool.greedy(world.tasks[0]))
+        waiting = asyncio.create_task(world.greedy(world.tasks[0]))
         if pause == "release":
             await world.fleet.release()
             await asyncio.sleep(5 * TIMEOUT_S)

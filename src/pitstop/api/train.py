@@ -51,7 +51,7 @@ async def start(asked: Config, rewards: Sequence[Source] = ()) -> AsyncIterator[
     with (
         event_loop() as run,
         _opened(asked, run, rewards) as opened,
-        opened.supervised(own_loop=True) as (supervisor, at),
+        opened.supervised() as (supervisor, at),
     ):
         async with supervisor, supervisor.run(at, own_loop=True) as verbs:
             yield verbs
@@ -67,9 +67,9 @@ class _OpenedRun:
     progress: Progress
 
     @contextmanager
-    def supervised(self, own_loop: bool = False) -> Iterator[tuple[Supervisor, Position]]:
+    def supervised(self) -> Iterator[tuple[Supervisor, Position]]:
         """Takes the folder back to its newest checkpoint. Until it is left, a signal asks the run to save and stop."""
-        at = rewind(self.plan.config, self.folder, self.progress.warn, own_loop)
+        at = rewind(self.plan.config, self.folder, self.progress.warn)
         with StopSignals(self.progress.warn) as signals:
             yield Supervisor(self.plan, self.identity.models, self.folder, self.progress, signals), at
 

@@ -115,15 +115,18 @@ def evaluate(
     step: Step = None,
     greedy: Annotated[bool, typer.Option("--greedy", help="One sample for each task, at temperature 0.")] = False,
     judge: Annotated[str | None, typer.Option(help="The reward that decides a pass. By default, the first.")] = None,
-    threshold: Annotated[float, typer.Option(help="The least of that reward that passes.")] = 1.0,
+    threshold: Annotated[float | None, typer.Option(help="The least of it that passes. By default, 1.")] = None,
     save: Annotated[Path | None, typer.Option(metavar="FILE", help="A new file for the samples.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
-    """Measure a model on validation tasks: the mean reward and pass@k, with 95% intervals."""
+    """Measure a model on validation tasks: the mean reward, avg@k and pass@k, with 95% intervals."""
     with reported():
         from pitstop.cli.evaluate import evaluate
 
-        evaluate(target, overrides or [], step, greedy, judge, threshold, save, as_json)
+        settings = [*(overrides or []), *(["eval.samples=1", "eval.temperature=0"] if greedy else [])]
+        passing = {"eval.pass_reward": judge, "eval.pass_threshold": threshold}
+        settings += [f"{key}={value}" for key, value in passing.items() if value is not None]
+        evaluate(target, settings, step, save, as_json)
 
 
 @app.command()

@@ -1,67 +1,85 @@
-"""`pitstop eval` measures a model on validation tasks."""
+"""`pitstop eval` measures a model on validation tasks, with a run's engines and rewards and no trainer."""
 
 import asyncio
+import functools
 import json
+import shutil
 import sys
+import tempfile
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
 from pitstop.algorithms.estimates import Estimate
 from pitstop.cli.export import trained_model
+from pitstop.concurrency import first
 from pitstop.config.load import config_from_dict, load_config
-from pitstop.config.schema import AlgorithmConfig, Config, RefitConfig, TeacherConfig, TrainerConfig
+from pitstop.config.schema import AlgorithmConfig, Config, EvalConfig, RefitConfig, TeacherConfig, TrainerConfig
 from pitstop.controller.checkpoint import is_checkpoint
-from pitstop.controller.evaluation import estimates, judge_of, sample_all
-from pitstop.controller.preflight.plan import make_plan
+from pitstop.controller.deployment import deploy
+from pitstop.controller.evaluation import evaluator
+from pitstop.controller.evaluation.evaluator import Evaluation
+from pitstop.controller.preflight.evaluation import sampling_line, sets_line
+from pitstop.controller.preflight.plan import Plan, make_plan
 from pitstop.errors import InputError
-from pitstop.rollout.episode import without_failed
-from pitstop.rollout.failures import check_failures
-from pitstop.run_folder import is_run
+from pitstop.fleet.monitor import HealthMonitor
+from pitstop.fleet.pool import Fleet
+from pitstop.rollout.failures import FAILURE_LOG, check_failures
+from pitstop.run_folder import BEST_ROW, is_run
+
+_SAMPLING = ("samples", "temperature", "top_p", "top_k", "max_tokens")  # `[eval]` and `[rollout]` both have these
 
 
-def evaluate(
-    target: str,
-    overrides: Sequence[str],
-    step: int | None,
-    greedy: bool,
-    judge: str | None,
-    threshold: float,
-    save: Path | None,
-    as_json: bool,
-) -> None:
+def evaluate(target: str, overrides: Sequence[str], step: int | None, save: Path | None, as_json: bool) -> None:
     if save and (save.exists() or not save.parent.is_dir()):
         raise InputError(f"--save {save} " + ("already exists" if save.exists() else "is in no folder"))
     with asyncio.Runner() as runner, closing(make_plan(evaluation_config(target, overrides, step), runner.run)) as plan:
-        judge = judge_of(plan, judge)
-        for label in ("model", "tasks", "rewards", "engine"):
-            print(f"{label:<9} {plan.summary.get(label, 'none')}", file=sys.stderr, flush=True)
-        played = runner.run(sample_all(plan, greedy))
-    episodes = [episode for group in played for episode in group]
-    if groups := without_failed(played):  # the results are shown even if too many have failed
-        counts = {
-            "tasks": len(groups),
-            "left_out": len(plan.tasks) - len(played),
-            "samples": len(played[0]),
-            "failed": sum(episode.failed for episode in episodes),
-        }
-        found = estimates(groups, judge, threshold)
+        lines = plan.summary | {"sets": sets_line(plan.tasks), "sampling": sampling_line(plan.eval)}
+        for label in filter(lines.get, ("model", "tasks", "sets", "sampling", "rewards", "engine")):
+            print(f"{label:<9} {lines[label]}", file=sys.stderr, flush=True)
+        evaluation = runner.run(_on_new_engines(plan))
+    figures = evaluation.figures()
+    if figures["tasks"]:  # the results are shown even if too many have failed
         if as_json:
-            print(json.dumps({"model": plan.config.model} | counts | {n: each._asdict() for n, each in found.items()}))
+            results = {name: each._asdict() if isinstance(each, Estimate) else each for name, each in figures.items()}
+            counts = {"samples": plan.eval.samples, "failed": results.pop("episode/failed")}
+            print(json.dumps({"model": plan.config.model} | counts | results))
         else:
-            _print_table(counts, found, f"{judge} >= {threshold:g}")
+            _print_table(figures, plan.eval)
         if save:
-            rows = (episode.row(not plan.prompter.plain) for group in groups for episode in group)
-            save.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    check_failures(episodes, plan.config.rollout.max_failed)
+            save.write_text("".join(json.dumps(row) + "\n" for row in evaluation.samples()))
+    check_failures(evaluation.episodes, plan.config.rollout.max_failed)
 
 
-def _print_table(counts: dict[str, int], found: dict[str, Estimate], passing: str) -> None:
-    print(f"{counts['tasks']:,} tasks x {counts['samples']} samples; a pass is {passing}")
-    if counts["left_out"]:
-        print(f"{counts['left_out']:,} more failed on the engine, and are left out of every figure")
-    if counts["failed"]:
-        print(f"{counts['failed']:,} samples failed in a reward or the environment, and are left out of every figure")
+async def _on_new_engines(plan: Plan) -> Evaluation:
+    """Starts the plan's engines, and evaluates their model on its tasks. Logs are kept after a failure."""
+    logs = Path(tempfile.mkdtemp(prefix="pitstop-eval-"))
+    say = functools.partial(print, file=sys.stderr)
+    async with deploy(plan, logs) as deployment:
+        replicas = await deployment.start_replicas("engine")
+        fleet = Fleet([managed.replica for managed in replicas], has_weights=True)
+        async with (
+            HealthMonitor(fleet, plan.config.cluster, say) as monitor,
+            plan.rollout_pool(fleet, None, logs, say) as pool,
+        ):
+            for managed in replicas:
+                monitor.add(managed)
+            evaluation = await first([evaluator.evaluate(pool, plan.tasks, plan.eval), monitor.failure()])
+    if pool.left_out or (logs / FAILURE_LOG).exists():
+        say(f"the logs are in {logs}")
+    else:
+        shutil.rmtree(logs)
+    return evaluation
+
+
+def _print_table(figures: dict[str, Estimate | float], settings: EvalConfig) -> None:
+    passing = f"{settings.pass_reward} >= {settings.pass_threshold:g}"
+    print(f"{figures['tasks']:,} tasks x {settings.samples} samples; a pass is {passing}")
+    if left_out := figures["left_out"]:
+        print(f"{left_out:,} more failed on the engine, and are left out of every figure")
+    if failed := figures["episode/failed"]:
+        print(f"{failed:,} samples failed in a reward or the environment, and are left out of every figure")
+    found = {name: each for name, each in figures.items() if isinstance(each, Estimate)}
     if not found:
         print("no reward applies to any sample")
     for name, (value, low, high) in found.items():
@@ -71,25 +89,34 @@ def _print_table(counts: dict[str, int], found: dict[str, Estimate], passing: st
 
 def evaluation_config(target: str, overrides: Sequence[str], step: int | None) -> Config:
     """Returns the config of a run that has no trainer, and whose `data.train` is the target's validation tasks."""
-    if any(override.startswith("engine.urls") for override in overrides):
+    given = {override.partition("=")[0].strip(): override for override in overrides}
+    if any(key.startswith("engine.urls") for key in given):
         raise InputError("eval starts its own servers, so that it knows which weights they have; remove engine.urls")
-    path = Path(target)
-    if is_run(path) or is_checkpoint(path) or step is not None:
-        model, run = trained_model(path, step).resolve(), path.resolve().parents[1] if is_checkpoint(path) else path
-        if is_run(run):
-            config = load_config(run / "config.toml", [f"model={model}", *overrides])
-        else:
-            config = config_from_dict({"model": model, "data.train": "unused"}, overrides)
-    elif path.suffix == ".toml":
-        config = load_config(path, overrides)
-    else:
-        config = config_from_dict({"model": target, "data.train": "unused"}, overrides)
+    file, implied = _source_of(target, step)
+
+    def loaded(chosen: Sequence[str]) -> Config:
+        if file:
+            return load_config(file, [*implied, *chosen])
+        return config_from_dict({"data.train": "unused"}, [*implied, *chosen])
+
+    config = loaded(overrides)
     if not config.data.eval:
         raise InputError(f"{target} names no validation tasks; add data.eval=FILE")
     if not (config.reward.functions or config.environment.function):
         raise InputError(f"{target} names no reward; add reward.functions=NAME")
+
+    has_section = loaded([each for key, each in given.items() if not key.startswith("eval.")]).eval != EvalConfig()
+    from_rollout = {
+        key: getattr(config.rollout, key)
+        for key in _SAMPLING
+        if f"eval.{key}" not in given and (f"rollout.{key}" in given or not has_section)
+    }
+    settings = config.eval.model_copy(update=from_rollout | {"every": 0, "keep_best": None})
+    sizes = {"samples": settings.samples, "max_tokens": settings.max_tokens or config.rollout.max_tokens}
     sections = {
         "data": config.data.model_copy(update={"train": config.data.eval, "eval": None}),
+        "eval": settings,
+        "rollout": config.rollout.model_copy(update=sizes | {"top_p": 1.0, "top_k": None}),  # for the plan
         "algorithm": AlgorithmConfig(),
         "trainer": TrainerConfig().model_copy(update={"ranks": 0}),
         "engine": config.engine.model_copy(update={"urls": []}),
@@ -98,3 +125,17 @@ def evaluation_config(target: str, overrides: Sequence[str], step: int | None) -
         "cluster": config.cluster.model_copy(update={"colocate": False}),
     }
     return config.model_copy(update=sections)
+
+
+def _source_of(target: str, step: int | None) -> tuple[Path | None, list[str]]:
+    """Returns the config file that belongs to the target, if it has one, and the override that names its model."""
+    path = Path(target)
+    if is_run(path) or is_checkpoint(path) or step is not None:
+        model, run = trained_model(path, step).resolve(), path.resolve().parents[1] if is_checkpoint(path) else path
+    elif (path / BEST_ROW).is_file():
+        model, run = path.resolve(), path.resolve().parent
+    elif path.suffix == ".toml":
+        return path, []
+    else:
+        return None, [f"model={json.dumps(target, ensure_ascii=False)}"]
+    return run / "config.toml" if is_run(run) else None, [f"model={model}"]

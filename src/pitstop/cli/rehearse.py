@@ -14,7 +14,7 @@ from pitstop.concurrency import RunSync, event_loop, first
 from pitstop.config.schema import Config
 from pitstop.controller.preflight.plan import Plan, make_plan
 from pitstop.controller.rehearsal.failure_file import Evidence, write_failure_file
-from pitstop.controller.rehearsal.settings import STEPS, differences, rehearsal_config, ways_of
+from pitstop.controller.rehearsal.settings import STEPS, differences, few_of_each_set, rehearsal_config, ways_of
 from pitstop.controller.rehearsal.steps import Observer, take_steps
 from pitstop.controller.rehearsal.transport_speed import Speed, link_of, transport_speeds
 from pitstop.controller.signals import StopSignals, exiting_if_terminated
@@ -63,7 +63,7 @@ def _rehearse(evidence: Evidence, run: RunSync) -> list[Speed]:
         evidence.stage = "checking the config for the random model"
         plan = stack.enter_context(closing(make_plan(config, run)))
         tasks = plan.tasks[:: max(1, len(plan.tasks) // _TASKS)]
-        plan = replace(plan, tasks=tasks, eval_tasks=plan.eval_tasks[: config.rollout.prompts])
+        plan = replace(plan, tasks=tasks, eval_tasks=few_of_each_set(plan.eval_tasks, config.rollout.prompts))
         evidence.plan, observer = plan, Observer(STEPS)
         try:
             take_steps(plan, run, observer)
@@ -130,7 +130,7 @@ def _scratch(out: Path) -> Iterator[Path]:
             yield folder
         finally:
             if (folder / "failure.md").exists():
-                for name in ("model", "teacher", "run/model", "run/checkpoints", "run/published"):
+                for name in ("model", "teacher", "run/model", "run/best", "run/checkpoints", "run/published"):
                     shutil.rmtree(folder / name, ignore_errors=True)
             else:
                 shutil.rmtree(folder, ignore_errors=True)

@@ -80,7 +80,7 @@ def write_manifest(folder: Path, position: Position) -> None:
     digests = {str(path.relative_to(folder)): _digest(path) for path in sorted(folder.rglob("*")) if path.is_file()}
     (folder / _MANIFEST).write_bytes(msgspec.json.encode(_Manifest(FORMAT, digests)))
     for path in (*folder.rglob("*"), folder):
-        _sync(path)
+        sync(path)
 
 
 def verify(folder: Path, part: str = "") -> None:
@@ -97,7 +97,7 @@ def _position_of(folder: Path) -> Position:
     return msgspec.json.decode((folder / _POSITION).read_bytes(), type=Position)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -223,7 +223,7 @@ class Checkpoints:
             await asyncio.to_thread(shutil.rmtree, partial, ignore_errors=True)
             return
         partial.rename(partial.with_suffix(""))
-        _sync(partial.parent)
+        sync(partial.parent)
         for old in checkpoints_of(self._folder.path)[: -self._keep]:
             # Renamed first, so that half of one is never a checkpoint.
             await asyncio.to_thread(shutil.rmtree, old.rename(old.with_suffix(".old.partial")), ignore_errors=True)

@@ -13,14 +13,15 @@ from pitstop.tasks.episode import Episode
 
 
 async def train(run: Run) -> None:
-    """Takes the steps that the run has left, with a validation before the first and after the last."""
-    if not run.step:
+    """Takes the steps that the run has left, and evaluates the model whenever that is due."""
+    if run.evaluation_due:  # at step 0, or because the run was stopped between a checkpoint and its evaluation
         await run.evaluate()
     while run.step < run.config.steps:
         groups = await run.rollout()
         await learn(run, groups)
         await run.refit(wait=not run.config.algorithm.max_staleness)
-    await run.evaluate()
+        if run.evaluation_due:
+            await run.evaluate()
     await run.save()
 
 

@@ -107,14 +107,12 @@ class MetricsLogger:
             self.folder.append(*self._unwritten[0])
             del self._unwritten[0]
 
-    def evaluated(self, step: int, episodes: Sequence[Episode], left_out: int) -> dict[str, Any]:
-        sound = [episode for episode in episodes if not episode.failed]
-        counts = {"tasks": len(sound), "left_out": left_out, "episode/failed": len(episodes) - len(sound)}
-        row = {"step": step} | counts | summary(sound, self._multi_turn)
+    def evaluated(self, row: dict[str, Any], samples: Sequence[dict[str, Any]]) -> None:
+        if samples:
+            self.folder.append("eval_samples", ({"step": row["step"]} | sample for sample in samples))
         self.folder.append("eval", [row])
         self.progress.evaluated(row)
         self._trackers.evaluated(row)
-        return row
 
     def _sample(self, step: int, episode: Episode, example: Example) -> dict[str, Any]:
         return {

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -9,16 +10,20 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import numpy as np
 
 from pitstop.concurrency import together
+from pitstop.controller.evaluation import evaluator
+from pitstop.controller.evaluation.history import EvalHistory
 from pitstop.controller.metrics import MetricsLogger
+from pitstop.controller.preflight.length import how_to_go_on
 from pitstop.controller.preflight.plan import Plan
 from pitstop.controller.steps import Steps
 from pitstop.controller.train_step import Advantages, LossChoice
 from pitstop.controller.watchdog import Watchdog
-from pitstop.errors import InputError
+from pitstop.errors import InputError, WorkerError
 from pitstop.messages import Role
 from pitstop.rollout.episode import Group
 from pitstop.rollout.failures import check_failures
 from pitstop.rollout.pool import RolloutPool
+from pitstop.run_folder import Row
 from pitstop.tasks.episode import Episode
 from pitstop.tasks.task import Task
 
@@ -49,6 +54,7 @@ class Run:
     def __init__(self, plan: Plan, steps: Steps, pool: RolloutPool, watchdog: Watchdog, logger: MetricsLogger) -> None:
         self.config, self.tasks, self.eval_tasks = plan.config, plan.tasks, plan.eval_tasks
         self._steps, self._pool, self._watchdog, self._logger = steps, pool, watchdog, logger
+        self._eval, self._history = plan.eval, EvalHistory(plan.config, logger)
         self._resumed_at = steps.at.step
         self._own_model = (logger.folder.path / "model").resolve()
         self._saved_to = {self._own_model}
@@ -57,6 +63,11 @@ class Run:
     def step(self) -> int:
         """Returns how many steps have ended. A resumed run begins at the step of its checkpoint."""
         return self._steps.at.step
+
+    @property
+    def evaluation_due(self) -> bool:
+        """Says whether `eval.every`, or the run's start or end, calls for an evaluation that this step has not had."""
+        return bool(self.eval_tasks) and self._history.is_due(self.step)
 
     async def rollout(self, tasks: Iterable[Task] | None = None) -> list[Group]:
         """Samples and scores `rollout.samples` episodes of each task, and returns a group of them for each task.
@@ -113,7 +124,8 @@ class Run:
         if self._resumed_at and self.step >= self.config.steps:
             raise InputError(
                 f"this run was resumed at step {self._resumed_at}, and has taken its {self.config.steps} steps. Loop "
-                "over range(run.step, run.config.steps), raise steps=..., or start anew with another out=..."
+                f"over range(run.step, run.config.steps), {how_to_go_on(self.config)} to go on, or start anew with "
+                "another out=..."
             )
         await self._steps.train(lambda step: step.forward_backward(episodes, advantages, loss, model))
 
@@ -142,17 +154,28 @@ class Run:
         return self.step
 
     async def evaluate(self, tasks: Iterable[Task] | None = None) -> dict[str, Any]:
-        """Answers the tasks greedily, by default those of `data.eval`. Returns the row that it adds to eval.jsonl."""
+        """Evaluates the version that the engines serve as `[eval]` says, and returns the row it adds to eval.jsonl.
+
+        The tasks are by default those of `data.eval`. Only then can the model become the one in `best/`.
+        """
+        steps, keeps_best = self._steps, tasks is None and self.config.eval.keep_best
         tasks = self.eval_tasks if tasks is None else _task_list(tasks)
         if not tasks:
             return {}
-        async with self._steps.engines_turn():
-            await self._steps.refitted()
-            with self._steps.current.stopwatch.paused("evaluate"):
-                groups = await self._watchdog.engines(together(map(self._pool.greedy, tasks)))
-        episodes = [group[0] for group in groups if group]
-        check_failures(episodes, self.config.rollout.max_failed)
-        return self._logger.evaluated(self.step, episodes, left_out=len(tasks) - len(episodes)) if episodes else {}
+        async with steps.engines_turn():
+            if keeps_best and steps.current.training.moved:
+                raise InputError(
+                    "the trainer has gone past the weights that the engines serve, so eval.keep_best could not keep "
+                    "those; call `evaluate` after `refit`"
+                )
+            await steps.refitted()
+            with steps.current.stopwatch.paused("evaluate"):
+                began = time.time()
+                metrics, samples = await self._sampled_evaluation(tasks)
+                if not metrics["tasks"]:
+                    return {}
+                save = steps.save_weights if keeps_best else None
+                return await steps.to_the_end(self._history.record(self.step, began, metrics, samples, save))
 
     @_in_turn
     async def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
@@ -169,6 +192,18 @@ class Run:
         if path == self._own_model:
             self._logger.folder.finish(self.step)
         return path
+
+    async def _sampled_evaluation(self, tasks: Sequence[Task]) -> tuple[Row, list[Row]]:
+        """Returns the metrics and the samples of the served version on the tasks."""
+        evaluation = await self._watchdog.engines(evaluator.evaluate(self._pool, tasks, self._eval))
+        check_failures(evaluation.episodes, self.config.rollout.max_failed)
+        for episode in evaluation.episodes:
+            if others := episode.distinct_versions - {self.step}:
+                raise WorkerError(
+                    f"{episode.replica} sampled with version {min(others)} in the evaluation of version {self.step}; "
+                    "does something else send it weights?"
+                )
+        return evaluation.metrics(), list(evaluation.samples())
 
     async def _play(self, tasks: list[Task]) -> list[Group]:
         step = self._steps.current

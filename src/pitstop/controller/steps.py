@@ -15,6 +15,7 @@ from pitstop.controller.buffer import Buffer, Schedule
 from pitstop.controller.checkpoint import Checkpoints, Position
 from pitstop.controller.logprob_check import Baseline, LogprobCheck
 from pitstop.controller.metrics import MetricsLogger, Stopwatch, trainer_metrics
+from pitstop.controller.preflight.length import how_to_go_on
 from pitstop.controller.preflight.plan import Plan
 from pitstop.controller.train_step import SkippedSteps, TrainStep
 from pitstop.controller.watchdog import Watchdog
@@ -78,7 +79,7 @@ class Steps:
         self._streamed = self._engines_wait = False
         self._saved_step: int | None = at.step  # the step whose weights need no checkpoint
         self._turn, self._closed = asyncio.Lock(), False
-        self._verb: asyncio.Task[Any] | None = None  # the last that `in_turn` has started
+        self._verb: asyncio.Task[Any] | None = None  # the last that `in_turn` or `to_the_end` has started
         self._rollouts: set[asyncio.Future[None]] = set()  # one for each that is in flight
         self.current = self._new_step()
 
@@ -96,14 +97,14 @@ class Steps:
         """Waits for this step's batch of the run's tasks."""
         config, step = self._config, self.at.step + 1
         if step > config.steps:
-            raise InputError(f"the run has taken its {config.steps} steps; raise steps=... to go on")
+            raise InputError(f"the run has taken its {config.steps} steps; {how_to_go_on(config)} to go on")
         if self.current.took_batch:
             raise InputError(f"step {step} has had its batch; `refit` ends the step, or give `rollout` some tasks")
         if not self._buffer:
             resamples, staleness = algorithm_of(config).resamples, config.algorithm.max_staleness
             schedule = Schedule(config.rollout.prompts, config.steps, staleness, resamples, config.seed)
             self._buffer = Buffer(self._tasks, self._pool.play, is_tied, schedule, self.at)
-            self._buffer.admit(self.served)
+        self._buffer.admit(self.served)
         batch = await self._buffer.take(step)
         self.current.took_batch = True
         return batch
@@ -134,7 +135,15 @@ class Steps:
                 await self._watchdog.engines(self._serve())
             yield
         finally:
-            self._turn.release()
+            if self._verb and not self._verb.done():
+                self._verb.add_done_callback(lambda _: self._turn.release())
+            else:
+                self._turn.release()
+
+    async def to_the_end(self, rest: Coroutine[Any, Any, T]) -> T:
+        """Carries out the rest of a verb in `engines_turn`. It goes on, and keeps the turn, if that is cancelled."""
+        self._verb = task = asyncio.create_task(rest)
+        return await asyncio.shield(task)
 
     @asynccontextmanager
     async def overlapping_rollout(self) -> AsyncIterator[None]:
@@ -196,11 +205,14 @@ class Steps:
         self._skipped.check(step.training)
 
     async def save_model(self, folder: Path) -> None:
+        with self._logger.folder.model(folder) as partial:
+            await self.save_weights(partial)
+        self._saved_step = self.at.step + self.current.training.moved
+
+    async def save_weights(self, folder: Path) -> None:
         await self.refitted()
         await self._watchdog.trainer(self._checkpoints.written())
-        with self._logger.folder.model(folder) as partial:
-            await self.train(lambda _: self._trainer.save(partial))
-        self._saved_step = self.at.step + self.current.training.moved
+        await self.train(lambda _: self._trainer.save(folder))
 
     async def end(self) -> None:
         """Ends a run that had no error. It writes a checkpoint, unless the model is saved and none is wanted."""
@@ -281,13 +293,13 @@ class Steps:
             await self._fleet.release()
 
     async def _serve(self) -> None:
-        """Refits the engines with the published version, and starts the prompts that this allows."""
+        """Refits the engines with the published version, and in an asynchronous run starts more prompts."""
         refit = await self._fleet.refit(version := self.at.step)
         if self._unlogged:
             self._unlogged.metrics |= {f"refit/{name}": value for name, value in vars(refit).items()}
         self.served, self._streamed, self._engines_wait = version, refit.mode == "streamed", False
         await self._logprob_check.probe()
-        if self._buffer:
+        if self._buffer and self._config.algorithm.max_staleness:  # or an evaluation would share their batches
             self._buffer.admit(version)
 
     async def _serve_and_log(self) -> None:

@@ -11,10 +11,13 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from pitstop.run_folder import rows_by_set
+
 _PHASES = {"rollout": "cyan", "train": "magenta", "refit": "yellow"}
 _SPARKS = "▁▂▃▄▅▆▇█"
 _WIDTH = 40
 _TIED_STEPS = 3
+_SETS = 20  # that get a line after an evaluation
 
 
 class Progress:
@@ -48,8 +51,12 @@ class Progress:
 
     def evaluated(self, row: dict[str, Any]) -> None:
         when = {0: "before training", self._steps: "after training"}.get(row["step"], f"after step {row['step']}")
-        left_out = f" ({row['left_out']} left out)" if row.get("left_out") else ""
-        self.say(f"validation {when}, {row['tasks']} tasks{left_out}: {_rewards(row)}", "bold")
+        self.say(f"validation {when}, {_validated(row)}  {row['time/eval']:.1f} s", "bold")
+        sets = rows_by_set(row)
+        for name, part in list(sets.items())[:_SETS]:
+            self.say(f"  {name}, {_validated(part)}")
+        if len(sets) > _SETS:
+            self.say(f"  and {len(sets) - _SETS} more sets, which are in eval.jsonl")
 
     def stepped(self, row: dict[str, Any]) -> None:
         self.step = row["step"]
@@ -97,6 +104,16 @@ def _throughput(row: dict[str, Any]) -> str:
     rates = {kind: row.get(f"tokens/{kind}_per_s") for kind in ("generated", "trained")}
     parts = ", ".join(f"{rate:,.0f} {kind}" for kind, rate in rates.items() if rate)
     return (f"  tokens/s {parts}" if parts else "") + (f"  MFU {row['mfu']:.0%}" if "mfu" in row else "")
+
+
+def _validated(row: dict[str, Any]) -> str:
+    left_out = f" ({row['left_out']} left out)" if row.get("left_out") else ""
+    line = f"{row['tasks']} tasks{left_out}: {_rewards(row)}"
+    passes = [key for key in row if key.startswith("pass@")]
+    if len(passes) > 1:  # of a single sample, the rewards say it all
+        shown = [*(key for key in row if key.startswith("avg@")), passes[-1]]
+        line += "".join(f"  {key} {row[key]:.3f}" for key in shown)
+    return line
 
 
 def _rewards(row: dict[str, Any]) -> str:

@@ -9,7 +9,7 @@ from typing import Self
 import msgspec
 
 from pitstop.concurrency import together
-from pitstop.config.schema import Config
+from pitstop.config.schema import Config, EvalConfig
 from pitstop.fleet.left_out import LeftOut, RequestError
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.router import Route
@@ -71,9 +71,15 @@ class RolloutPool:
         seeds = [f"{self._config.seed} {index} {sample}" for sample in range(samples or self._config.rollout.samples)]
         return await self._group(task, index, seeds, params or self.params, self._teachers)
 
-    async def greedy(self, task: Task) -> Group | None:
-        """Plays one episode at temperature 0, which no teacher scores."""
-        return await self._group(task, task.id, [""], msgspec.structs.replace(self.params, temperature=0), None)
+    async def validate(self, task: Task, settings: EvalConfig) -> Group | None:
+        """Plays a task as `play` does, but with an evaluation's settings and seeds of its own, and with no teacher.
+
+        The seeds are the same at every step, so that two versions differ only by their weights.
+        """
+        seeds = [f"{self._config.seed} eval {task.id} {sample}" for sample in range(settings.samples)]
+        sampling = settings.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"})
+        params = msgspec.structs.replace(self.params, **sampling, sampling_mask=False)
+        return await self._group(task, task.id, seeds, params, None)
 
     def probe(self, task: Task) -> list[int]:
         """Returns a prompt in the task's format. It lacks the task's text, which might be what crashes an engine."""

@@ -19,6 +19,7 @@ class Task:
     tools: tuple[dict[str, Any], ...] = ()  # schemas from the row's `tools`, for the chat template
     template_args: dict[str, Any] = field(default_factory=dict)  # data.template_args, then the row's own
     system: str | None = None  # from the row's `system`
+    set_name: str | None = None  # of a validation task, the name that `data.eval` gives its set
 
 
 def messages_of(task: Task, system: str | None) -> list[Message]:

@@ -12,7 +12,9 @@ import torch
 from pitstop.algorithms.custom import try_custom_functions
 from pitstop.algorithms.registry import check_algorithm
 from pitstop.backends import find_backend
-from pitstop.config.schema import Config
+from pitstop.config.schema import Config, EvalConfig
+from pitstop.controller.preflight.evaluation import check_evaluation, eval_settings, evaluation_lines
+from pitstop.controller.preflight.length import epochs_line, with_steps
 from pitstop.controller.preflight.lora import choose_lora
 from pitstop.controller.preflight.memory import MemoryPlan, Workload, measured_memory, plan_memory
 from pitstop.controller.preflight.prompts import fitting_tasks
@@ -73,6 +75,7 @@ class Plan:
     workers: WorkerPlan
     tasks: list[Task]
     eval_tasks: list[Task]
+    eval: EvalConfig  # with its defaults filled in
     context: int  # the most tokens that a request can come to
     rewards: list[Reward]
     reward_parameters: set[str]  # every name that they take
@@ -131,6 +134,9 @@ def _plan(
     on_error.callback(close_rewards, loaded)
     tasks = read_tasks(asked.data.train, asked.data, lambda: run(parameters_of(loaded)))
     eval_tasks = read_tasks(asked.data.eval, asked.data, lambda: run(parameters_of(loaded))) if asked.data.eval else []
+    reward_names = [reward.name for reward in loaded]
+    evaluation = eval_settings(asked, reward_names)
+    check_evaluation(asked, eval_tasks, reward_names)
     reward_parameters = run(parameters_of(loaded))  # first, so that functions of one large file share its process
     for reward in loaded:
         for some in filter(None, (tasks, eval_tasks)):
@@ -174,8 +180,12 @@ def _plan(
     prompter = Prompter(config, model, workers.tool_schemas)
     context = min(filter(None, [model.context, teachers_context]), default=None)
     tasks, on_tasks, longest = fitting_tasks(tasks, config, prompter, model, context)
-    eval_tasks, on_eval, longest_eval = fitting_tasks(eval_tasks, config, prompter, model, context)
-    one_reply = max(longest, longest_eval) + config.rollout.max_tokens
+    limit = "eval" if config.eval.max_tokens else "rollout"
+    eval_tasks, on_eval, longest_eval = fitting_tasks(eval_tasks, config, prompter, model, context, limit)
+    check_evaluation(config, eval_tasks, reward_names)  # again, since a whole set may have been too long
+    config = with_steps(config, len(tasks))
+    eval_reply = longest_eval + getattr(config, limit).max_tokens if eval_tasks else 0
+    one_reply = max(longest + config.rollout.max_tokens, eval_reply)
     context = min(one_reply, prompter.context_tokens) if prompter.plain else prompter.context_tokens
     memory = None
     if config.device == "cuda" and (placement.ranks or placement.servers):
@@ -186,7 +196,8 @@ def _plan(
     config = lora.resolved(config)
     check_colocation(engine, config)
     prompt = shown(prompter.renderer.text(tasks[0]))
-    on_data = {"tasks": on_tasks, "eval": on_eval, "prompt": prompt, "unused": unused}
+    on_data = {"tasks": on_tasks, "epochs": epochs_line(config, len(tasks)), "eval": on_eval}
+    on_data |= evaluation_lines(config, evaluation, eval_tasks) | {"prompt": prompt, "unused": unused}
     return Plan(
         config=config,
         trainer=trainer,
@@ -202,6 +213,7 @@ def _plan(
         workers=workers,
         tasks=tasks,
         eval_tasks=eval_tasks,
+        eval=evaluation,
         context=context,
         rewards=loaded,
         reward_parameters=reward_parameters,

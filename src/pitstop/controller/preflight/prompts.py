@@ -14,14 +14,14 @@ _BATCH = 256
 
 
 def fitting_tasks(
-    tasks: list[Task], config: Config, prompter: Prompter, model: ModelInfo, context: int | None
+    tasks: list[Task], config: Config, prompter: Prompter, model: ModelInfo, context: int | None, key: str = "rollout"
 ) -> tuple[list[Task], str, int]:
     """Returns the tasks within data.max_prompt_tokens, a line on them all for the user to read, and the most tokens
-    that one of those tasks' prompts can have."""
+    that one of those tasks' prompts can have. The section `key` of the config limits their replies."""
     if not tasks:
         return [], "none", 0
     cap = config.data.max_prompt_tokens or math.inf
-    fits, reason = _longest_that_fits(config, prompter, context)
+    fits, reason = _longest_that_fits(config, prompter, context, key)
     sample = range(0, len(tasks), math.ceil(len(tasks) / SAMPLE))
     kinds, sizes = list(map(prompter.renderer.kind, tasks)), [_size(task, prompter) for task in tasks]
     longest = {kinds[place]: place for place in sorted(range(len(tasks)), key=lambda place: (sizes[place], -place))}
@@ -85,8 +85,8 @@ def _bounds(kinds: list[int], sizes: list[int], lengths: dict[int, int]) -> dict
     return {place: size + added[kinds[place]] for place, size in enumerate(sizes) if place not in lengths}
 
 
-def _longest_that_fits(config: Config, prompter: Prompter, context: int | None) -> tuple[int, str]:
-    episode, reply = prompter.context_tokens, config.rollout.max_tokens
+def _longest_that_fits(config: Config, prompter: Prompter, context: int | None, key: str) -> tuple[int, str]:
+    episode, reply = prompter.context_tokens, getattr(config, key).max_tokens
     if context and context - reply < episode:
-        return context - reply, f"rollout.max_tokens = {reply} in the model's {context} tokens"
+        return context - reply, f"{key}.max_tokens = {reply} in the model's {context} tokens"
     return episode - 1, f"a reply in a context of {episode} (environment.max_tokens, or else the model's)"

@@ -2,11 +2,14 @@
 
 import math
 import random
+import re
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pitstop.algorithms.registry import algorithm_of
-from pitstop.config.schema import Config, EngineConfig, Section, TrainerConfig
+from pitstop.config.schema import Config, EngineConfig, EvalConfig, Section, TrainerConfig
+from pitstop.controller.evaluation.sets import sets_of
+from pitstop.tasks.task import Task
 
 S = TypeVar("S", bound=Section)
 E = TypeVar("E", bound=EngineConfig)
@@ -49,6 +52,7 @@ def rehearsal_config(real: Config, folder: Path, published: Path | None) -> Conf
         model=str(folder / "model"),
         out=str(folder / "run"),
         steps=STEPS,
+        epochs=None,
         checkpoint_every=STEPS - 1,  # so that one is written while training goes on
         keep_checkpoints=2,
         trackers=[],
@@ -56,6 +60,7 @@ def rehearsal_config(real: Config, folder: Path, published: Path | None) -> Conf
         rollout=_changed(
             real.rollout, prompts=min(real.rollout.prompts, max(_PROMPTS, busy)), samples=samples, max_tokens=tokens
         ),
+        eval=_shorter_evaluation(real.eval),
         environment=_changed(real.environment, max_turns=min(real.environment.max_turns, _TURNS)),
         algorithm=_changed(
             real.algorithm,
@@ -94,6 +99,23 @@ def differences(real: Config, config: Config) -> list[str]:
     if real.trackers:
         lines.append(f"nothing is sent to {' or '.join(real.trackers)}")
     return lines
+
+
+def few_of_each_set(tasks: list[Task], count: int) -> list[Task]:
+    """Returns the first validation tasks, and as many of each set, so that a row has all the metrics of a real one."""
+    places = {place for places in (range(len(tasks)), *sets_of(tasks).values()) for place in places[:count]}
+    return [tasks[place] for place in sorted(places)]
+
+
+def _shorter_evaluation(real: EvalConfig) -> EvalConfig:
+    samples = min(real.samples, _SAMPLES)
+    return _changed(
+        real,
+        every=real.every and STEPS - 1,
+        samples=samples,
+        max_tokens=real.max_tokens and min(real.max_tokens, _REPLY_TOKENS),
+        keep_best=real.keep_best and re.sub(r"(?<=@)\d+$", str(samples), real.keep_best),
+    )
 
 
 def _own_servers(settings: E) -> E:

@@ -8,6 +8,8 @@ import msgspec
 from pitstop.concurrency import RunSync
 from pitstop.config.schema import Config
 from pitstop.controller.checkpoint import Position, newest_whole
+from pitstop.controller.evaluation.best import restore_best
+from pitstop.controller.preflight.length import how_to_go_on
 from pitstop.controller.preflight.plan import Plan
 from pitstop.controller.resume.identity import Identity, adjustable_settings, differences, identity, reads
 from pitstop.controller.resume.migration import from_format_2
@@ -45,7 +47,7 @@ def marker_for(plan: Plan, now: Identity, run: RunSync, say: Say) -> Marker:
 
 def has_finished(config: Config, marker: Marker, say: Say) -> bool:
     if marker.finished == config.steps:
-        say(f"this run has already taken its {config.steps} steps; raise steps=... to go on")
+        say(f"this run has already taken its {config.steps} steps; {how_to_go_on(config)} to go on")
     return marker.finished == config.steps
 
 
@@ -61,12 +63,13 @@ def check_folder(plan: Plan, run: RunSync, say: Say) -> None:
         _describe(at, marker.resumed(at.step, adjustable_settings(config)), say)
 
 
-def rewind(config: Config, folder: RunFolder, say: Say, own_loop: bool = False) -> Position:
+def rewind(config: Config, folder: RunFolder, say: Say) -> Position:
     """Takes the folder back to its newest whole checkpoint, and records the settings that change from there on."""
     at = _starting_point(config, folder.marker, say, tidy=True)
     folder.marker = folder.marker.resumed(at.step, adjustable_settings(config))
-    if undone := folder.rewind(at.step, own_loop):
+    if undone := folder.rewind(at.step):
         say(f"{undone} steps have no checkpoint and will be taken again; their rows are now in logs/")
+    restore_best(folder, config.eval.keep_best, say)
     _describe(at, folder.marker, say)
     return at
 
@@ -75,7 +78,8 @@ def _starting_point(config: Config, marker: Marker, say: Say, tidy: bool) -> Pos
     path = Path(config.out)
     at = newest_whole(path, say, tidy)
     if (reached := max(at.step, marker.finished)) > config.steps:
-        raise InputError(f"the run in {path} has already taken {reached} steps, and steps = {config.steps}")
+        length = f"epochs = {config.epochs:g} and steps come to" if config.epochs else "steps ="
+        raise InputError(f"the run in {path} has already taken {reached} steps, and {length} {config.steps}")
     if marker.finished and not at.step:
         raise InputError(
             f"the run in {path} has finished and has no checkpoint to go on from; to train its model further, set "

@@ -27,6 +27,7 @@ _KEPT = {
 # A checkpoint holds none of these, so a resumed run takes them from its config alone.
 _ADJUSTABLE = {
     "rollout": True,
+    "eval": True,
     "reward": {"weights"},
     "environment": {"max_turns", "max_tokens", "max_tool_tokens"},
     "algorithm": True,

@@ -2,7 +2,8 @@
 
 import itertools
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pitstop.config.schema import DataConfig
@@ -19,17 +20,22 @@ _VERL_COLUMNS = ("data_source", "extra_info")  # verl's rewards ask for these by
 
 
 def read_tasks(
-    sources: Sources, config: DataConfig, reward_parameters: RewardParameters = tuple, supervised: bool = False
+    sources: Sources | Mapping[str, Sources],
+    config: DataConfig,
+    reward_parameters: RewardParameters = tuple,
+    supervised: bool = False,
 ) -> list[Task]:
-    """Reads each file with a layout of its own, so that layouts can be mixed.
+    """Reads each file with a layout of its own, so that layouts can be mixed. A mapping names sets of tasks.
 
     A column that is among the `reward_parameters` is not taken for media, or for a part of the prompt. The tasks of
     a `supervised` run are demonstrations, whose answers are the replies to learn.
     """
     tasks: list[Task] = []
     as_template_args(config.template_args, "data.template_args", "the config")
-    for table in tables(sources, config):
-        tasks += _tasks(table, config, reward_parameters, supervised, first_id=len(tasks))
+    for set_name, source in sources.items() if isinstance(sources, Mapping) else [("", sources)]:
+        for table in tables(source, config):
+            read = _tasks(table, config, reward_parameters, supervised, first_id=len(tasks))
+            tasks += [replace(task, set_name=set_name) for task in read] if set_name else read
     names = _column_names("the tasks", (task.columns for task in tasks))
     for task in tasks:
         if len(task.columns) < len(names):

@@ -1,0 +1,1 @@
+"""Evaluates a model on validation tasks, and keeps a run's results and its best model."""
