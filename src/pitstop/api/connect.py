@@ -19,7 +19,7 @@ from pitstop.fleet.follower import Follower, ServerRefit
 from pitstop.fleet.replica import Replica
 from pitstop.launch.addresses import host_for
 from pitstop.launch.auth import checked_token, user_token
-from pitstop.models.same_model import check_same_config, config_of
+from pitstop.models.same_model import check_same_config, check_same_quantization, config_of
 from pitstop.refit import Publisher, RefitError
 from pitstop.refit.layout.blocks import SCALE_SUFFIX
 from pitstop.refit.net.channel import Address
@@ -130,7 +130,8 @@ class Servers:
             return replica
 
         def check(replica: Replica) -> None:
-            _check_quantization(replica, self._publisher)
+            published = "fp8" if any(name.endswith(SCALE_SUFFIX) for name in self._publisher.names) else None
+            check_same_quantization(replica.info, published, "it", "the Publisher's quantization")
             if ours is not None:
                 check_same_config(replica.info, ours, "it")
 
@@ -170,14 +171,6 @@ def _check_reach(urls: list[str], publisher: Publisher) -> None:
             "the publisher listens on loopback, which servers on other hosts cannot reach; give each rank its "
             f'machine\'s address, which here is Publisher(model, host="{host}")'
         )
-
-
-def _check_quantization(replica: Replica, publisher: Publisher) -> None:
-    published = "fp8" if any(name.endswith(SCALE_SUFFIX) for name in publisher.names) else None
-    if (served := replica.info.quantization) and not published:
-        raise InputError(f'it serves {served}, so it needs a Publisher(model, quantization="{served}")')
-    if published and not served:
-        raise InputError(f"it serves unquantised weights, and these are in {published}")
 
 
 def _check_no_peft(publisher: Publisher) -> None:

@@ -59,14 +59,16 @@ def check_same_config(info: EngineInfo, ours: Any, server: str) -> None:
         )
 
 
-def check_same_quantization(info: EngineInfo, quantization: str | None, server: str) -> None:
-    """Raises unless the server takes weights in the form that a run with this `engine.quantization` publishes."""
+def check_same_quantization(
+    info: EngineInfo, quantization: str | None, server: str, setting: str = "engine.quantization"
+) -> None:
+    """Raises unless the server takes weights in the form in which they are published, which `setting` chooses."""
     if info.quantization and not quantization:
-        raise WorkerError(f'{server} generates in FP8; set engine.quantization = "{info.quantization}"')
+        raise WorkerError(f'{server} generates in FP8; set {setting} = "{info.quantization}"')
     if quantization and not info.quantization:
         raise WorkerError(
-            f"{server} does not generate in FP8; start it with --quantization {quantization}, or remove "
-            "engine.quantization"
+            f"{server} does not generate in FP8; start it with --quantization {quantization}, or send it an "
+            f"unquantised model without {setting}"
         )
 
 
