@@ -76,6 +76,8 @@ class DataConfig(Section):
     system: str | None = None
     """Adds this system message to every prompt that has none. An empty one, `""`, replaces the chat template's default
     system message."""
+    shuffle: bool = True
+    """Takes the tasks of `data.train` in a new random order in each epoch. If false, they keep their order."""
     max_prompt_tokens: PositiveInt | None = None
     """Skips the tasks whose prompts have more tokens than this, and says how many. No prompt is ever truncated."""
     max_tokens: PositiveInt | None = None

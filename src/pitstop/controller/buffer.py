@@ -26,6 +26,7 @@ class Schedule:
     max_staleness: int = 0
     resamples: int = 0  # a batch may replace this many times its number of groups, where their rewards tie
     seed: int = 0
+    shuffle: bool = True
 
 
 @dataclass(eq=False)
@@ -62,7 +63,7 @@ class Buffer(Generic[T]):
     ) -> None:
         """`play` gets a task and its index, and returns its group, or None to leave the task out."""
         self._play, self._is_tied, self._schedule, self._epoch = play, is_tied, schedule, len(tasks)
-        self._order, pending = enumerate(in_training_order(tasks, schedule.seed)), set(at.pending)
+        self._order, pending = enumerate(in_training_order(tasks, schedule.seed, schedule.shuffle)), set(at.pending)
         self._returned = deque(each for each in itertools.islice(self._order, at.prompts) if each[0] in pending)
         self._started: list[_Prompt[T]] = []  # by index, and so by deadline too
         self._cancelled: set[asyncio.Task[T | None]] = set()  # until they have ended

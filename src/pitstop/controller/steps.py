@@ -102,7 +102,8 @@ class Steps:
             raise InputError(f"step {step} has had its batch; `refit` ends the step, or give `rollout` some tasks")
         if not self._buffer:
             resamples, staleness = algorithm_of(config).resamples, config.algorithm.max_staleness
-            schedule = Schedule(config.rollout.prompts, config.steps, staleness, resamples, config.seed)
+            order = config.seed, config.data.shuffle
+            schedule = Schedule(config.rollout.prompts, config.steps, staleness, resamples, *order)
             self._buffer = Buffer(self._tasks, self._pool.play, is_tied, schedule, self.at)
         self._buffer.admit(self.served)
         batch = await self._buffer.take(step)

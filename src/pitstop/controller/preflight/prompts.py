@@ -87,6 +87,7 @@ def _bounds(kinds: list[int], sizes: list[int], lengths: dict[int, int]) -> dict
 
 def _longest_that_fits(config: Config, prompter: Prompter, context: int | None, key: str) -> tuple[int, str]:
     episode, reply = prompter.context_tokens, getattr(config, key).max_tokens
-    if context and context - reply < episode:
+    shares_a_limit = (config.environment.max_tokens or math.inf) <= (context or 0)  # a long prompt leaves less room
+    if context and context - reply < episode and not shares_a_limit:
         return context - reply, f"{key}.max_tokens = {reply} in the model's {context} tokens"
     return episode - 1, f"a reply in a context of {episode} (environment.max_tokens, or else the model's)"

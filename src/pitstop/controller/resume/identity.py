@@ -18,7 +18,7 @@ from pitstop.tasks.rewards.conventions import Signature
 _KEPT = {
     "seed": True,
     "dtype": True,
-    "data": {"system"},
+    "data": {"shuffle", "system"},
     "reward": {"functions"},
     "environment": {"function", "tools"},
     "algorithm": {"name", "advantage", "loss"},

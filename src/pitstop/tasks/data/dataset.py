@@ -43,10 +43,10 @@ def read_tasks(
     return tasks
 
 
-def in_training_order(tasks: Sequence[Task], seed: int) -> Iterator[Task]:
+def in_training_order(tasks: Sequence[Task], seed: int, shuffle: bool = True) -> Iterator[Task]:
     """Yields every task once in each epoch, shuffled anew, without end."""
     for epoch in itertools.count():
-        yield from random.Random(f"{seed} {epoch}").sample(tasks, len(tasks))
+        yield from random.Random(f"{seed} {epoch}").sample(tasks, len(tasks)) if shuffle else tasks
 
 
 def _tasks(

@@ -24,6 +24,7 @@ from pitstop.tasks.data.workbook_rows import workbook_rows
 Sources = str | Path | Sequence[str | Path]
 
 _ON_THE_HUB = re.compile(r"hf:(?P<path>[^:\[]+)(:(?P<name>[^:\[]+))?:(?P<split>[^:\[]+(\[.*)?)")
+_SLICED = re.compile(r"(?P<files>.+)\[(?P<start>(-?\d+%?)?):(?P<stop>(-?\d+%?)?)\]")
 _SAMPLE_BYTES = 1 << 24
 # chardet is offered the last five so that Cyrillic, Greek or Chinese is refused, and not read as Western accents.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "cp932", "cp949", "big5", "gb18030")
@@ -37,8 +38,20 @@ def tables(sources: Sources, config: DataConfig) -> Iterator[Table]:
             yield Table(source, _hub_rows(source))
         elif source.startswith(GYM_PREFIX):
             yield Table(source, gym.rows(source))
+        elif (part := _SLICED.fullmatch(source)) and not Path(source).exists():
+            yield from (_sliced(_table(path, config), part) for path in _paths(part["files"]))
         else:
             yield from (_table(path, config) for path in _paths(source))
+
+
+def _sliced(table: Table, part: re.Match[str]) -> Table:
+    """Keeps a range of a file's rows, which is written as for a split on the hub: in rows or in percent."""
+    rows = list(table.rows)
+    start, stop = (
+        (round(len(rows) * int(edge[:-1]) / 100) if edge.endswith("%") else int(edge)) if edge else None
+        for edge in (part["start"], part["stop"])
+    )
+    return Table(f"{table.name}[{part['start']}:{part['stop']}]", iter(rows[start:stop]), table.is_json)
 
 
 def _paths(source: str) -> list[Path]:

@@ -12,9 +12,10 @@ from pitstop.tasks.data.gym import generator_of
 from pitstop.tasks.rewards.judge import Judge
 from pitstop.tasks.rewards.math import reward as math_reward
 from pitstop.tasks.rewards.math.final_answer import after_thinking
+from pitstop.tasks.rewards.verl_sources import by_data_source
 from pitstop.tasks.rewards.model import RewardModel, RewardModelInfo
 
-NAMES = ("math", "exact", "regex", "regex:PATTERN", "length", "gym", "judge")
+NAMES = ("math", "exact", "regex", "regex:PATTERN", "length", "gym", "verl", "judge")
 AnswerCheck = Callable[[Any], object]  # raises ValueError for an answer that no completion could match
 
 
@@ -36,6 +37,7 @@ def built_in(spec: str, config: Config) -> tuple[Callable[..., Any], AnswerCheck
         "regex": (lambda completion, answer: float(bool(_matches(_compiled(answer), completion))), _compiled),
         "length": (lambda completion_tokens: -completion_tokens / config.rollout.max_tokens, None),
         "gym": (gym_score, None),
+        "verl": (by_data_source, None),
     }
     return table[spec]
 
