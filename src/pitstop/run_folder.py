@@ -19,6 +19,7 @@ import tomli_w
 
 from pitstop.config.schema import Config
 from pitstop.errors import InputError
+from pitstop.models.end_of_turn import add_end_of_turn
 from pitstop.models.huggingface import add_tokenizer
 
 Row = dict[str, Any]
@@ -166,10 +167,11 @@ def _line(row: Row) -> str:
 class RunFolder:
     """Locks the folder of a run, and writes its files. Set `marker` before anything is written."""
 
-    def __init__(self, config: Config, tokenizer: Any) -> None:
+    def __init__(self, config: Config, tokenizer: Any, end_of_turn: int | None = None) -> None:
+        """`end_of_turn` is a token at which the saved models must stop, whether or not their source does."""
         self.path = Path(config.out)
         self.logs = self.path / "logs"
-        self.tokenizer = tokenizer
+        self._tokenizer, self._end_of_turn = tokenizer, end_of_turn
         self.marker = Marker(FORMAT)
         self._config = config
 
@@ -246,11 +248,17 @@ class RunFolder:
         partial.mkdir(parents=True)
         try:
             yield partial
-            add_tokenizer(self.tokenizer, partial)
+            self.complete(partial)
             shutil.rmtree(final, ignore_errors=True)
             partial.rename(final)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+
+    def complete(self, model: Path) -> None:
+        """Adds to a model that the trainer has written what only the controller knows."""
+        add_tokenizer(self._tokenizer, model)
+        if self._end_of_turn is not None:
+            add_end_of_turn(model, self._end_of_turn)
 
     def _undo_after(self, name: Rows, step: int) -> int:
         path = self.path / f"{name}.jsonl"

@@ -8,7 +8,7 @@ from pitstop.errors import InputError
 # These apply, and no other key of their sections does. Nor does any key of a section that is not listed.
 _APPLY = {
     "algorithm": {"name", "loss", "average"},
-    "rollout": {"prompts"},
+    "rollout": {"prompts", "workers"},
     "eval": {"every", "keep_best"},
 }
 _APPLY_WHOLLY = ("data", "trainer", "cluster")

@@ -70,9 +70,11 @@ def _rehearse(evidence: Evidence, run: RunSync) -> list[Speed]:
         finally:
             evidence.stage, evidence.setbacks = observer.stage, observer.setbacks
 
-        evidence.stage = "timing the transports"
-        with StopSignals(observer.warn) as signals:
-            speeds = run(first([_timed(plan, evidence.logs), signals.stop()]))
+        speeds = []
+        if config.generates:
+            evidence.stage = "timing the transports"
+            with StopSignals(observer.warn) as signals:
+                speeds = run(first([_timed(plan, evidence.logs), signals.stop()]))
     if "memory" in real.summary:
         _show("memory", ["for the real model and batch:", real.summary["memory"]])
     return [speed for speed in speeds if speed.error]

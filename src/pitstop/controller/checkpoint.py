@@ -18,7 +18,6 @@ import xxhash
 
 from pitstop.concurrency import cancel
 from pitstop.errors import InputError, UnreachableError
-from pitstop.models.huggingface import add_tokenizer
 from pitstop.protocols import Trainer
 from pitstop.run_folder import RunFolder
 
@@ -213,7 +212,7 @@ class Checkpoints:
         try:
             await self._trainer.checkpointed()
             self._needs_trainer = False
-            add_tokenizer(self._folder.tokenizer, partial / "model")
+            self._folder.complete(partial / "model")
             await asyncio.to_thread(write_manifest, partial, position)
             self._folder.flush()
         except UnreachableError:

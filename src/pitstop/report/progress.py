@@ -25,7 +25,8 @@ class Progress:
 
     def __init__(self, steps: int, console: Console) -> None:
         self._steps, self._console = steps, console
-        self._rewards: list[float] = []
+        self._curve: list[float] = []  # of the reward or, where there is none, of the loss
+        self._curve_name = "reward"
         self._spent: Counter[str] = Counter()
         self._tied = self._skipped = 0
         self.step = 0  # the last that it has shown
@@ -60,19 +61,15 @@ class Progress:
 
     def stepped(self, row: dict[str, Any]) -> None:
         self.step = row["step"]
-        if "reward/mean" in row:
-            self._rewards.append(row["reward/mean"])
+        if name := next((name for name in ("reward/mean", "loss") if name in row), None):
+            self._curve.append(row[name])
+            self._curve_name = name.removesuffix("/mean")
         spent = {phase: row.get(f"time/{phase}", 0) for phase in _PHASES}
         self._spent.update(spent)
         skipped = row.get("updates/skipped", 0)
         self._skipped += skipped
-        phases = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in spent.items())
-        stall = f"stall {row['refit/stall_s'] * 1e3:.0f} ms" if "refit/stall_s" in row else "no refit"
-        gap = f"gap {row['logprob_gap/mean']:.2g}" if "logprob_gap/mean" in row else "no update"
-        self.say(
-            f"step {row['step']:>{len(str(self._steps))}}/{self._steps}  {_rewards(row)}  "
-            f"{gap}  {row['time/step']:.1f} s ({phases})  {stall}{_throughput(row)}"
-        )
+        line = _supervised_step(row) if "epoch" in row else _sampled_step(row, spent)
+        self.say(f"step {row['step']:>{len(str(self._steps))}}/{self._steps}  {line}{_throughput(row)}")
         if skipped:
             self.warn(
                 f"warning: step {self.step} skipped {skipped} of its updates ({self._skipped} so far), because the "
@@ -83,21 +80,37 @@ class Progress:
             self.warn("warning: in each group all samples get the same reward, so nothing is being learned")
 
     def _panel(self) -> RenderableType:
-        done, total = len(self._rewards), sum(self._spent.values())
+        done, total = len(self._curve), sum(self._spent.values())
         steps_left = max(0, self._steps - self.step)
         left = f", about {timedelta(seconds=round(total / done * steps_left))} left" if done else ""
         grid = Table.grid(padding=(0, 2))
         status = f"{self.step}/{self._steps}  {self._phase} {time.monotonic() - self._since:.0f} s{left}"
         grid.add_row("steps", ProgressBar(self._steps, self.step, width=_WIDTH), status)
         if done and total:
-            recent = self._rewards[-_WIDTH:]
+            recent = self._curve[-_WIDTH:]
             low, span = min(recent), (max(recent) - min(recent)) or 1
-            sparks = "".join(_SPARKS[round((reward - low) / span * (len(_SPARKS) - 1))] for reward in recent)
-            grid.add_row("reward", Text(sparks, "green"), f"{recent[-1]:.3f}")
+            sparks = "".join(_SPARKS[round((value - low) / span * (len(_SPARKS) - 1))] for value in recent)
+            grid.add_row(self._curve_name, Text(sparks, "green"), f"{recent[-1]:.3f}")
             shares = [(phase, self._spent[phase] / total, colour) for phase, colour in _PHASES.items()]
             bar = Text.assemble(*(("█" * round(share * _WIDTH), colour) for _, share, colour in shares))
             grid.add_row("time", bar, Text.assemble(*((f"{p} {share:.0%}  ", colour) for p, share, colour in shares)))
         return Group("", grid)
+
+
+def _sampled_step(row: dict[str, Any], spent: dict[str, float]) -> str:
+    phases = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in spent.items())
+    stall = f"stall {row['refit/stall_s'] * 1e3:.0f} ms" if "refit/stall_s" in row else "no refit"
+    gap = f"gap {row['logprob_gap/mean']:.2g}" if "logprob_gap/mean" in row else "no update"
+    return f"{_rewards(row)}  {gap}  {row['time/step']:.1f} s ({phases})  {stall}"
+
+
+def _supervised_step(row: dict[str, Any]) -> str:
+    phases = f"data {row.get('time/rollout', 0):.1f}, train {row.get('time/train', 0):.1f}"
+    return f"{_loss(row)}  epoch {row['epoch']:.2f}  {row['time/step']:.1f} s ({phases})"
+
+
+def _loss(row: dict[str, Any]) -> str:
+    return f"loss {row['loss']:.4f}" if "loss" in row else "no finite loss"
 
 
 def _throughput(row: dict[str, Any]) -> str:
@@ -108,7 +121,7 @@ def _throughput(row: dict[str, Any]) -> str:
 
 def _validated(row: dict[str, Any]) -> str:
     left_out = f" ({row['left_out']} left out)" if row.get("left_out") else ""
-    line = f"{row['tasks']} tasks{left_out}: {_rewards(row)}"
+    line = f"{row['tasks']} tasks{left_out}: {_loss(row) if 'tokens' in row else _rewards(row)}"
     passes = [key for key in row if key.startswith("pass@")]
     if len(passes) > 1:  # of a single sample, the rewards say it all
         shown = [*(key for key in row if key.startswith("avg@")), passes[-1]]

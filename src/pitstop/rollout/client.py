@@ -62,14 +62,18 @@ class WorkerPlan:
                 raise InputError(f"the process that imports the environment and the tools {error}") from None
             finally:
                 trial.close()
-        by_cores = min(max(1, len(os.sched_getaffinity(0)) // _CORES_PER_WORKER), _MOST_BY_DEFAULT)
         if config.rollout.workers:
             return cls(Nursery(served, imports), config.rollout.workers, schemas)
-        return cls(Nursery(served, imports), 1 if large else by_cores, schemas, large)
+        return cls(Nursery(served, imports), 1 if large else workers_by_cores(), schemas, large)
 
     def __str__(self) -> str:
         text = "1 worker" if self.count == 1 else f"{self.count} workers"
         return f"{text}, since the environment {self.large}" if self.large else text
+
+
+def workers_by_cores() -> int:
+    """Returns the default of `rollout.workers`."""
+    return min(max(1, len(os.sched_getaffinity(0)) // _CORES_PER_WORKER), _MOST_BY_DEFAULT)
 
 
 class RolloutClient:

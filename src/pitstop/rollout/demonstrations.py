@@ -1,20 +1,25 @@
 """Makes the episodes of supervised fine-tuning from its rows, each when its turn comes. No tokens are kept."""
 
 import asyncio
+import functools
+import itertools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 from pitstop.config.schema import Config
-from pitstop.errors import InputError
+from pitstop.errors import InputError, WorkerError
 from pitstop.models.huggingface import ModelInfo
+from pitstop.rollout.client import WorkerPlan
 from pitstop.rollout.episode import Group
 from pitstop.tasks.chat.demonstrator import Demonstrator
+from pitstop.tasks.clock import Overdue
 from pitstop.tasks.data.demonstrations import is_learned
 from pitstop.tasks.episode import Episode
+from pitstop.tasks.forks import Died, SharedFork
 from pitstop.tasks.task import Task
+from pitstop.trajectory import Trajectory
 
-_WARNINGS = 10
+_WARNINGS, _TRIES = 10, 3
 
 
 class Demonstrations:
@@ -34,8 +39,14 @@ class Demonstrations:
         segments = self.renderer.segments(task)
         if max(segment.tokens.max() for segment in segments) >= self._model.config.vocab_size:
             raise InputError(f"{task.where}: the tokenizer's tokens do not fit the model; is it the model's own?")
-        turns = sum(map(is_learned, task.answer))
-        return Episode(task, segments, task.answer[-1]["content"], task.answer, stopped=True, turns=turns)
+        return episode_of(task, segments)
+
+    def fitting_segments(self, task: Task) -> list[Trajectory]:
+        """Renders a row in a worker. Raises InputError also if it is too long."""
+        episode = self.episode(task)
+        if why := self.why_too_long(episode):
+            raise InputError(f"{task.where} has {why}")
+        return episode.segments
 
     def why_too_long(self, episode: Episode) -> str:
         """Returns which limit an episode passes, or nothing."""
@@ -61,40 +72,61 @@ class Demonstrations:
         return fields | ({"skipped": f"it has {why}"} if (why := self.why_too_long(episode)) else {})
 
 
+def episode_of(task: Task, segments: list[Trajectory]) -> Episode:
+    turns = sum(map(is_learned, task.answer))
+    return Episode(task, segments, task.answer[-1]["content"], task.answer, stopped=True, turns=turns)
+
+
 def length_of(episode: Episode) -> int:
     """Returns the tokens of an episode's longest context."""
     return max(len(segment.tokens) for segment in episode.segments)
 
 
 class DemonstrationPool:
-    """Stands where the rollout pool does. Its one thread renders rows beside the training, in the order asked."""
+    """Stands where the rollout pool does. Its workers render rows, and its calls end in the order of their starts."""
 
     multi_turn = False  # no transcript is recorded
 
-    def __init__(self, demonstrations: Demonstrations, say: Callable[[str], None]) -> None:
-        self._demonstrations, self._say = demonstrations, say
-        self._thread = ThreadPoolExecutor(1)
+    def __init__(self, config: Config, workers: WorkerPlan, say: Callable[[str], None]) -> None:
+        """The nursery of the `workers` serves `Demonstrations`."""
+        self._nursery, self._say, self._patience_s = workers.nursery, say, config.cluster.patience_s
+        starts = (functools.partial(self._nursery.fork, f"rollout-{number}") for number in range(workers.count))
+        self._workers = list(map(SharedFork, starts))
+        self._turns = itertools.cycle(self._workers)
+        self._order = asyncio.Lock()  # it is given in the order in which it is asked for
         self.left_out: set[str] = set()  # the rows that the plan did not measure, and that cannot be learned
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        for worker in self._workers:
+            worker.close()
+        self._nursery.close()
 
-    async def play(self, task: Task, index: int = 0) -> Group:
+    async def play(self, task: Task, index: int) -> Group:
         """Returns a row's episode. A row that is left out gives none, and no other takes its place in the epoch."""
+        rendering = asyncio.create_task(self._segments(task, next(self._turns)))
+        rendering.add_done_callback(lambda done: done.cancelled() or done.exception())  # marks an error as seen
         try:
-            episode = await asyncio.wrap_future(self._thread.submit(self._demonstrations.episode, task))
+            async with self._order:
+                return [episode_of(task, await rendering)]
         except InputError as error:
-            return self._leave_out(task, str(error))
-        if why := self._demonstrations.why_too_long(episode):
-            return self._leave_out(task, f"{task.where} has {why}")
-        return [episode]
+            self._leave_out(task, error)
+            return []
+        finally:
+            rendering.cancel()
 
-    def _leave_out(self, task: Task, problem: str) -> Group:
+    async def _segments(self, task: Task, worker: SharedFork) -> list[Trajectory]:
+        for _ in range(_TRIES):
+            try:
+                return await (await worker.get()).call("fitting_segments", task, patience_s=self._patience_s)
+            except (Died, Overdue) as error:
+                how = str(error)
+        raise WorkerError(f"{_TRIES} times, the worker that was to render {task.where} {how}")
+
+    def _leave_out(self, task: Task, error: InputError) -> None:
         if task.where not in self.left_out and len(self.left_out) < _WARNINGS:
             last = "; from now on, only tasks/left_out counts such rows" if len(self.left_out) == _WARNINGS - 1 else ""
-            self._say(f"warning: a row is left out: {problem}{last}")
+            self._say(f"warning: a row is left out: {error}{last}")
         self.left_out.add(task.where)
-        return []

@@ -13,7 +13,7 @@ from pitstop.errors import InputError
 from pitstop.rollout.demonstrations import Demonstrations, length_of
 from pitstop.tasks.task import Message, Task, messages_of
 
-SAMPLE_ROWS, SAMPLE_BYTES = 2_000, 4 << 20
+SAMPLE_ROWS, SAMPLE_BYTES = 1_000, 1 << 20
 LONGEST_ROWS, LONGEST_BYTES = 16, 16 << 20  # at least so many of the longest, and more while they could be too long
 _SHAPES = 256
 OPENS, CLOSES = "⟦", "⟧"  # around learned text

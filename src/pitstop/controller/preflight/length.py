@@ -32,3 +32,11 @@ def epochs_line(config: Config, tasks: int) -> str:
 def how_to_go_on(config: Config) -> str:
     """Says what makes a run longer."""
     return "raise epochs=..., and steps=... if it is set," if config.epochs else "raise steps=..."
+
+
+def batch_line(config: Config) -> str:
+    """Says, for the printed plan, what one step learns from."""
+    rollout = config.rollout
+    if not config.generates:
+        return f"{rollout.prompts} rows"
+    return f"{rollout.prompts} prompts x {rollout.samples} samples x up to {rollout.max_tokens} tokens"

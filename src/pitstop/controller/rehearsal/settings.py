@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from pitstop.algorithms.registry import algorithm_of
 from pitstop.config.schema import Config, EngineConfig, EvalConfig, Section, TrainerConfig
 from pitstop.controller.evaluation.sets import sets_of
+from pitstop.controller.preflight.length import batch_line
 from pitstop.tasks.task import Task
 
 S = TypeVar("S", bound=Section)
@@ -47,7 +48,7 @@ def rehearsal_config(real: Config, folder: Path, published: Path | None) -> Conf
     teacher = real.teacher
     if teacher.model:
         teacher = _changed(_own_servers(teacher), model=str(folder / "teacher"))
-    return _changed(
+    config = _changed(
         real,
         model=str(folder / "model"),
         out=str(folder / "run"),
@@ -81,14 +82,15 @@ def rehearsal_config(real: Config, folder: Path, published: Path | None) -> Conf
         refit=_changed(real.refit, folder=published and str(published)),
         cluster=_changed(real.cluster, restarts=0),  # so that the first failure is the one reported
     )
+    if real.generates:
+        return config
+    unused = {name: getattr(real, name) for name in ("reward", "environment", "engine", "refit")}
+    return _changed(config, rollout=_changed(real.rollout, prompts=config.rollout.prompts), **unused)
 
 
 def differences(real: Config, config: Config) -> list[str]:
     """Returns a line for each way in which the rehearsal is not the real run, apart from its models."""
-    rollout = config.rollout
-    lines = [
-        f"{STEPS} steps, each {rollout.prompts} prompts x {rollout.samples} samples x up to {rollout.max_tokens} tokens"
-    ]
+    lines = [f"{STEPS} steps, each {batch_line(config)}"]
     if config.reward.functions != real.reward.functions:
         lines.append(f"a random reward, {tie_breaker.__name__}, is added, so that there is a gradient")
     if real.environment.tools:

@@ -37,7 +37,7 @@ class Demonstrator(Renderer):
         ends = [*self._template.turns.stop_tokens, model.tokenizer.eos_token_id, *self.stop_tokens]
         if not (usable := [token for token in ends if token in self.stop_tokens]):
             raise InputError("the model has no token that ends a reply; set eos_token in its tokenizer_config.json")
-        self._end = usable[0]  # where the template writes none
+        self.end_of_turn = usable[0]  # of a reply for which the template writes no other
         self._stops = {self._codec.decode([token]).strip(): token for token in self.stop_tokens}
         self._stop = re.compile("|".join(map(re.escape, filter(None, self._stops))) or "(?!)")
         self._asked: dict[str, str] = {}  # what follows a question, by the template's arguments
@@ -102,7 +102,7 @@ class Demonstrator(Renderer):
         if calls and not self._multi_turn:
             raise ValueError("it has tool calls, but the model has no chat template to write them")
         if not self._multi_turn or (prefilled and not (calls or thought)):
-            return _after(prompt.begun, _inline(thought) + content, must=False), self._end
+            return _after(prompt.begun, _inline(thought) + content, must=False), self.end_of_turn
 
         inline = _inline(thought)
         if not thought and self._template.thinking.unclosed(prompt.begun) and OPEN not in content and CLOSE in content:
@@ -149,7 +149,7 @@ class Demonstrator(Renderer):
         if calls := _calls_of(reply):
             follower = result_message(_NEXT, calls[0], 0)
         found = self._stop.search(self._after_question(task, [reply, follower]).partition(_NEXT)[0], start)
-        return whole[start:], self._stops[found[0]] if found else self._end
+        return whole[start:], self._stops[found[0]] if found else self.end_of_turn
 
     def _after_question(self, task: Task, turns: list[Message], ask: bool = False) -> str:
         text = self._template.apply([_ASKING, *turns], self._template.tools_of(task), ask, task.template_args)

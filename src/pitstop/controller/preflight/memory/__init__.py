@@ -46,14 +46,15 @@ def plan_memory(
     adapter: LoraSpec | None = None,
     reward_models: Sequence[RewardModelInfo] = (),
 ) -> MemoryPlan:
-    """Returns the plan, or raises InputError with what would fit. `backends` has a class for each section.
+    """Returns the plan, or raises InputError with what would fit. `backends` has a class for each section in use.
 
     `adapter` is the run's LoRA adapter, if its engines can serve that.
     """
     import transformers
 
     names = {"engine": config.model, "teacher": config.teacher.model}
-    engines = {section: backends[section] for section in names if names[section] and not getattr(config, section).urls}
+    served = [section for section in names if names[section] and config.generates]
+    engines = {section: backends[section] for section in served if not getattr(config, section).urls}
     sizes = {
         section: ModelSize.of(transformers.AutoConfig.from_pretrained(names[section], trust_remote_code=False))
         for section in {"engine", *engines}
