@@ -175,10 +175,10 @@ class Example(msgspec.Struct, eq=False, omit_defaults=True):
     returns: np.ndarray | None = None  # what the value model should predict
     log_ratio: float | None = None  # of the whole episode, for a loss with one ratio for an episode of several segments
     sampling_log_ratio: float | None = None  # likewise, of the old policy to the engine
+    values: np.ndarray | None = None  # what the value model predicted before the batch's first update
     # The rest stays in the controller.
     reward: float = 0.0
     longest_turn: int = 0  # in sampled tokens
-    values: np.ndarray | None = None  # what the value model predicted before the batch's first update
     latest: np.ndarray | None = None  # logprobs, as the last update that took this example found them
 
     def __post_init__(self) -> None:
@@ -208,13 +208,13 @@ class Example(msgspec.Struct, eq=False, omit_defaults=True):
 
     def by_segment(self) -> Iterator[Self]:
         """Yields an example for each segment, with views of the arrays that the trainer reads."""
-        whole: list[Any] = [self.advantages, self.old, self.reference, self.returns]
+        whole: list[Any] = [self.advantages, self.old, self.reference, self.returns, self.values]
         stop = 0
         for segment in self.segments:
             start, stop = stop, stop + segment.sampled_count
-            advantages, old, reference, returns = (each[start:stop] if np.ndim(each) else each for each in whole)
+            advantages, old, reference, returns, values = (each[start:stop] if np.ndim(each) else each for each in whole)
             ratios = self.log_ratio, self.sampling_log_ratio
-            yield type(self)([segment], self.weight, advantages, old, reference, returns, *ratios)
+            yield type(self)([segment], self.weight, advantages, old, reference, returns, *ratios, values)
 
     def _checked(self, name: str) -> np.ndarray | None:
         if getattr(self, name) is None:

@@ -375,6 +375,8 @@ class TrainerConfig(Section):
     offload: bool | None = None
     """Moves the trainer's weights and optimizer state to host memory between steps, which frees the GPU for
     generation. Default: set by the memory plan."""
+    freeze_router: bool = False
+    """Keeps the routers of an MoE model, which choose each token's experts, as they are. A dense model has none."""
     lora_rank: NonNegativeInt = 0
     """Trains only [LoRA](trainer.md#lora) adapters of this rank. At 0, the whole model trains."""
     lora_alpha: PositiveFloat = 32.0
