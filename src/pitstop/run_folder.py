@@ -171,7 +171,7 @@ class RunFolder:
         """`end_of_turn` is a token at which the saved models must stop, whether or not their source does."""
         self.path = Path(config.out)
         self.logs = self.path / "logs"
-        self._tokenizer, self._end_of_turn = tokenizer, end_of_turn
+        self.tokenizer, self._end_of_turn = tokenizer, end_of_turn
         self.marker = Marker(FORMAT)
         self._config = config
 
@@ -256,7 +256,7 @@ class RunFolder:
 
     def complete(self, model: Path) -> None:
         """Adds to a model that the trainer has written what only the controller knows."""
-        add_tokenizer(self._tokenizer, model)
+        add_tokenizer(self.tokenizer, model)
         if self._end_of_turn is not None:
             add_end_of_turn(model, self._end_of_turn)
 
