@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch._dynamo.utils import counters
 
 from pitstop.messages import TrainerSpec
-from pitstop.trainers.compiled import compiled, softmax_parts
+from pitstop.trainers.compiled import compiled
 from pitstop.trainers.fsdp.learner import FsdpLearner
 from tests.support.cluster import config_for
 from tests.support.examples import TEMPERATURE, accumulate_share, examples_from
@@ -25,17 +25,6 @@ MODELS = {
     },
     "experts": {"family": "qwen3_moe", "num_experts_per_tok": 4},  # all of them, so rounding cannot change the choice
 }
-
-
-def test_the_softmax_of_a_vocabulary_in_padded_parts_is_that_of_the_whole():
-    torch.manual_seed(0)
-    logits, targets = torch.randn(5, 12, requires_grad=True), torch.tensor([0, 3, 4, 6, 6])
-    parts = [softmax_parts(logits[:, at : at + 4], targets - at, 0.7, 7 - at) for at in (0, 4, 8)]
-    picked, sums = map(torch.stack, zip(*parts, strict=True))
-    actual = picked.sum(0) - sums.logsumexp(0)
-    expected = (logits[:, :7] / 0.7).log_softmax(-1)[range(5), targets]
-    torch.testing.assert_close(actual, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(each, logits, torch.arange(5.0)) for each in (actual, expected)))
 
 
 def groups():

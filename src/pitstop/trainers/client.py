@@ -19,6 +19,7 @@ from pitstop.concurrency import together
 from pitstop.config.schema import TrainerConfig
 from pitstop.errors import InputError, WorkerError
 from pitstop.messages import LossSpec, Role, Scaling, Usage
+from pitstop.ragged import Ragged
 from pitstop.rpc import Client, Empty
 from pitstop.trainers.activations import Budget
 from pitstop.trainers.loss_scale import LossScale, read_scales, write_scales
@@ -133,6 +134,7 @@ class TrainerClient:
             sum(rank.flops for rank in counted),
             peaks if all(rank.peak_flops for rank in ranks) else {},
             max(rank.peak_bytes for rank in ranks),
+            (sum(rank.entropy[0] for rank in counted), sum(rank.entropy[1] for rank in counted)),
         )
 
     async def publish(self, version: int) -> None:
@@ -302,7 +304,8 @@ def _check_extras(segments: Sequence[Trajectory]) -> None:
         kinds = []
         for name, rows in sorted(segment.extras.items()):
             token = "token" if len(rows) == len(segment.tokens) else "sampled token"
-            kinds.append(f"{name} ({rows.dtype}{list(rows.shape[1:])} for each {token})")
+            row = "ragged" if isinstance(rows, Ragged) else f"{rows.dtype}{list(rows.shape[1:])}"
+            kinds.append(f"{name} ({row} for each {token})")
         return ", ".join(kinds) or "none"
 
     kinds = sorted(set(map(described, segments)))

@@ -34,22 +34,6 @@ def compiled(function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def softmax_parts(
-    logits: torch.Tensor, targets: torch.Tensor, temperature: float, columns: int | None = None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns each row's target logit and its logsumexp, after temperature. Their difference is the logprob.
-
-    Any columns after the first `columns` are padding, and a target that has no column gives zero. Compiled, this reads
-    half-precision logits, computes in float32, and writes nothing of their size but their gradient.
-    """
-    column = torch.arange(logits.shape[1], device=logits.device)
-    tempered = logits.float() / temperature
-    picked = torch.where(column == targets[:, None], tempered, 0.0).sum(-1)
-    if columns is not None:
-        tempered = torch.where(column < columns, tempered, torch.finfo(torch.float32).min)
-    return picked, tempered.logsumexp(-1)
-
-
 @functools.cache
 def _configure() -> None:
     import torch._dynamo.config

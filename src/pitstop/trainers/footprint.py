@@ -11,6 +11,7 @@ from pitstop.trainers.activations import Activations
 from pitstop.trainers.compiled import CHUNK_LOGITS, FUSED_CHUNK_LOGITS
 
 MASTER_BYTES, ADAM_BYTES = 4, 8  # for each parameter that trains
+_MASK_BYTES = 20  # for each id of a sampling mask: itself, its index, and its logit
 _MARGIN_OF_RANKS = 1.1  # on the activations of several ranks, which cannot go on if one runs out of memory
 
 
@@ -61,6 +62,10 @@ def activations_of(config: Config, size: ModelSize, padded_to: int, least: int =
         logits, chunk_targets, chunk_logits = columns * itemsize, FUSED_CHUNK_LOGITS // columns, columns * itemsize
     else:
         logits, chunk_targets, chunk_logits = 0, CHUNK_LOGITS // columns, columns * (8 + 2 * itemsize)
+    if kept_ids := config.rollout.most_kept:
+        logits += _MASK_BYTES * kept_ids
+        if config.trainer.compile and config.algorithm.entropy:  # each of the two softmaxes has a gradient
+            chunk_logits *= 2
     checkpoint = size.hidden * itemsize
     head, margin = (logits, max(1, chunk_targets), chunk_logits), 1.0 if config.trainer.ranks == 1 else _MARGIN_OF_RANKS
     return Activations(size.layers, kept, checkpoint, kept // 2, *head, least, margin)

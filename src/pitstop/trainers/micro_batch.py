@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import torch
 
 from pitstop.config.schema import Config
+from pitstop.ragged import Ragged
 from pitstop.trainers.packing import Packing
 from pitstop.trainers.prefix_layout import PrefixLayout, has_flash_attention
-from pitstop.trajectory import Trajectory
+from pitstop.trajectory import SAMPLING_MASK, Trajectory
+
+Entropy = Literal["off", "measured", "trained"]  # whether a policy's output has entropies, and they have a gradient
 
 _PLACEHOLDER = Trajectory(np.zeros(2, np.int32), [], np.zeros(0))  # its one input predicts nothing
 
@@ -20,7 +23,8 @@ class MicroBatch:
     """Holds a model's inputs and targets: one row with a layout, or a row for each trajectory, padded on the right.
 
     An extra with a row for each token is laid out as `inputs` is, and a shared prefix has the rows of the last
-    trajectory that begins with it. An extra with a row for each sampled token is laid out as `targets` is.
+    trajectory that begins with it. An extra with a row for each sampled token is laid out as `targets` is, and a
+    ragged one is padded with -1.
     """
 
     inputs: torch.Tensor  # [rows, width]
@@ -31,6 +35,7 @@ class MicroBatch:
     temperature: float  # by which the logits are divided
     extras: dict[str, torch.Tensor]  # none without trajectories
     recompute: float  # the share of the layers that are computed again in the backward pass, to save memory
+    entropy: Entropy = "off"
 
     @classmethod
     def of(
@@ -40,6 +45,7 @@ class MicroBatch:
         packing: Packing,
         temperature: float = 1.0,
         recompute: float = 0.0,
+        entropy: Entropy = "off",
     ) -> Self:
         """Builds one. Without trajectories it has a token that predicts nothing, so its rank can join collectives."""
         trajectories = trajectories or [_PLACEHOLDER]
@@ -56,13 +62,20 @@ class MicroBatch:
         extras = {}
         for name, first in trajectories[0].extras.items():
             arrays = [trajectory.extras[name] for trajectory in trajectories]
-            if len(first) == len(trajectories[0].tokens):
-                stacked = _laid_out([rows[:-1] for rows in arrays], paths, inputs.shape)
+            if isinstance(first, Ragged):
+                extras[name] = _padded(Ragged.concatenate(arrays), device)
+            elif len(first) == len(trajectories[0].tokens):
+                grid = _laid_out([rows[:-1] for rows in arrays], paths, inputs.shape)
+                extras[name] = torch.from_numpy(grid).to(device)
             else:
-                stacked = np.concatenate(arrays)
-            extras[name] = torch.from_numpy(stacked).to(device)
+                extras[name] = torch.from_numpy(np.concatenate(arrays)).to(device)
         on_device = torch.from_numpy(targets).to(device), torch.from_numpy(predictors).to(device)
-        return cls(inputs, layout, *on_device, temperature, extras, recompute)
+        return cls(inputs, layout, *on_device, temperature, extras, recompute, entropy)
+
+    @property
+    def sampling_mask(self) -> torch.Tensor:
+        """Returns for each target the ids over which its logprob is normalised. With no column, that is all ids."""
+        return self.extras.get(SAMPLING_MASK, self.targets[:, None][:, :0])
 
 
 @dataclass(frozen=True)
@@ -74,13 +87,14 @@ class MicroBatches(Sequence[MicroBatch]):
     packing: Packing
     temperature: float
     recompute: Sequence[float]  # for each
+    entropy: Entropy = "off"
 
     def __len__(self) -> int:
         return len(self.trajectories)
 
     def __getitem__(self, index: int) -> MicroBatch:  # type: ignore[override]
         return MicroBatch.of(
-            self.trajectories[index], self.device, self.packing, self.temperature, self.recompute[index]
+            self.trajectories[index], self.device, self.packing, self.temperature, self.recompute[index], self.entropy
         )
 
 
@@ -90,6 +104,13 @@ def packing_for(config: Config, device: torch.device) -> Packing:
         return "shared"
     is_slow = device.type == "cuda" and (config.dtype == "float32" or not has_flash_attention(device))
     return "padded" if is_slow else "packed"
+
+
+def _padded(rows: Ragged, device: torch.device) -> torch.Tensor:
+    """Pads on the device, since most rows are far shorter than the longest."""
+    lengths, values = torch.from_numpy(rows.lengths).to(device), torch.from_numpy(rows.values).to(device)
+    filled = torch.arange(rows.lengths.max(initial=0), device=device) < lengths[:, None]
+    return values.new_full(filled.shape, -1).masked_scatter_(filled, values)
 
 
 def _laid_out(arrays: Sequence[np.ndarray], paths: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 import transformers
 
@@ -21,6 +22,8 @@ class UsageMeter:
         """`shared` says whether a micro-batch computes a common prefix once."""
         self._device, self._shared = device, shared
         self._tokens, self._flops = 0, 0.0
+        self._entropies: list[np.ndarray] = []
+        self.updated = False  # whether the policy has had an update in this time
         self._peaks = _peak_by_gpu(device)
         self._models: dict[Role, ModelFlops] = {}
         if self._peaks:
@@ -41,6 +44,11 @@ class UsageMeter:
                 targets = 0 if role == "value" else sum(segment.sampled_count for segment in segments)
                 self._flops += (model.training if backward else model.forward)(lengths, shared, targets)
 
+    def add_entropies(self, entropies: np.ndarray) -> None:
+        """Counts those of the policy as it was at the start, so that no later epoch counts a token again."""
+        if not self.updated:
+            self._entropies.append(entropies[np.isfinite(entropies)])
+
     def take(self) -> Usage:
         """Returns the usage since the last call. It waits for the GPU, so that the step's time covers its work."""
         peak_bytes = 0
@@ -48,8 +56,9 @@ class UsageMeter:
             torch.cuda.synchronize(self._device)
             peak_bytes = torch.cuda.max_memory_reserved(self._device)
             torch.cuda.reset_peak_memory_stats(self._device)
-        usage = Usage(self._tokens, self._flops, self._peaks, peak_bytes)
-        self._tokens, self._flops = 0, 0.0
+        entropy = sum(float(each.sum(dtype=float)) for each in self._entropies), sum(map(len, self._entropies))
+        usage = Usage(self._tokens, self._flops, self._peaks, peak_bytes, entropy)
+        self._tokens, self._flops, self._entropies, self.updated = 0, 0.0, [], False
         return usage
 
 

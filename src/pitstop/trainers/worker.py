@@ -41,7 +41,7 @@ from pitstop.trainers.messages import (
     Place,
     Publish,
 )
-from pitstop.trainers.micro_batch import MicroBatch, MicroBatches
+from pitstop.trainers.micro_batch import Entropy, MicroBatch, MicroBatches
 from pitstop.trainers.packing import Packing
 from pitstop.trainers.usage import UsageMeter
 from pitstop.trajectory import Example
@@ -54,8 +54,10 @@ Loss = Callable[[torch.Tensor], torch.Tensor]
 class Learner(Stateful, Protocol):
     """Trains one model in one role. A backend supplies it, and every method is a collective.
 
-    A micro-batch's output has a value for each sampled token. Only a pipeline's last stage returns outputs. A
-    micro-batch's tensors are built whenever it is read from its sequence, so read each when its turn comes.
+    A micro-batch's output has a value for each sampled token. A logprob is normalised over the micro-batch's
+    `sampling_mask`. If it asks for `entropy`, the output may have that as a second column, which a bonus needs. Only a
+    pipeline's last stage returns outputs. A micro-batch's tensors are built whenever it is read from its sequence, so
+    read each when its turn comes.
     """
 
     weights: Weights  # of the policy only
@@ -152,6 +154,7 @@ class TrainerWorker:
         return outputs[request.start : request.stop]
 
     async def optim_step(self, request: OptimStep) -> float:
+        self._meter.updated |= request.role == "policy"
         return await self._on_thread(self._learner(request.role).optim_step, request.lr, request.loss_scale)
 
     async def usage(self, request: Empty) -> Usage:
@@ -245,7 +248,7 @@ class TrainerWorker:
 
     def _forward_backward(self, call: _Call, request: ForwardBackward) -> Passed:
         objective = self._objective(request.loss)
-        loss = objective.value if request.role == "value" else objective.policy
+        loss: Callable[..., torch.Tensor] = objective.value if request.role == "value" else objective.policy
         errors: list[InputError] = []
         finite: list[torch.Tensor] = []
 
@@ -253,14 +256,16 @@ class TrainerWorker:
             if self._config.dtype == "float16":
                 output.register_hook(lambda gradient: finite.append(gradient.isfinite().all()))
             try:
-                return loss(examples, output) * request.loss_scale
+                return loss(examples, *(output.unbind(1) if output.ndim > 1 else [output])) * request.loss_scale
             except InputError as error:  # of the user's loss; the other ranks need this one to finish the pass
                 errors.append(error)
                 return output.sum() * torch.nan
 
         losses = [functools.partial(loss_of, examples) for examples in call.micro_batches]
         model = functools.partial(self._learner(request.role).forward_backward, losses=losses)
-        passed = self._run(model, call, request.role, request.loss.temperature, request.recompute)
+        passed = self._run(
+            model, call, request.role, request.loss.temperature, request.recompute, bool(request.loss.entropy)
+        )
         if errors:
             raise errors[0]
         return Passed(passed.out_of_memory, finite=all(finite))
@@ -272,14 +277,19 @@ class TrainerWorker:
         role: Role,
         temperature: float,
         recompute: Sequence[float] | None = None,
+        bonus: bool = False,
     ) -> Passed:
         """Runs a call's micro-batches, and keeps their outputs in their place. Only a backward pass has `recompute`."""
         micro_batches, call.micro_batches = call.micro_batches, []
         shares = [0.0] * len(micro_batches) if recompute is None else recompute
         segments = [[segment for example in examples for segment in example.segments] for examples in micro_batches]
+        entropy: Entropy = "off"
+        if role == "policy" and self._config.generates:
+            entropy = "trained" if bonus else "measured"
+        packing = self._learners["policy"].packing
         self._onload()
         try:
-            outputs = model(MicroBatches(segments, self._device, self._learners["policy"].packing, temperature, shares))
+            outputs = model(MicroBatches(segments, self._device, packing, temperature, shares, entropy))
         except torch.OutOfMemoryError as error:
             if dist.get_world_size() > 1:  # the others wait in a collective
                 raise
@@ -288,6 +298,9 @@ class TrainerWorker:
             self._meter.add(segments, role, backward=recompute is not None)
             if outputs:
                 call.outputs = torch.cat(outputs).to("cpu", torch.float32).numpy()
+                if call.outputs.ndim > 1:
+                    call.outputs, entropies = call.outputs.T
+                    self._meter.add_entropies(entropies)
             return Passed()
         gc.collect()  # the activations, which the error's frames have held until here
         for learner in self._learners.values():

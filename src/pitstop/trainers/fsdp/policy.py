@@ -11,9 +11,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from pitstop.errors import InputError
-from pitstop.trainers.compiled import CHUNK_LOGITS, FUSED_CHUNK_LOGITS, compiled, softmax_parts
+from pitstop.trainers.compiled import CHUNK_LOGITS, FUSED_CHUNK_LOGITS, compiled
 from pitstop.trainers.fsdp.prefix_sharing import arguments_for
 from pitstop.trainers.micro_batch import MicroBatch
+from pitstop.trainers.softmax import entropy_parts, masked_parts, softmax_parts
 
 
 class Policy(nn.Module):
@@ -32,7 +33,7 @@ class Policy(nn.Module):
         self._chunk, self._fused_chunk = (max(1, logits // vocabulary) for logits in (chunk_logits, fused_logits))
 
     def forward(self, batch: MicroBatch, fused: bool = False) -> torch.Tensor:
-        """Returns the logprob, after temperature, of each target."""
+        """Returns the logprob, after temperature, of each target, and beside it any entropy that the batch asks for."""
         if fused and len(batch.targets) > 1:
             return self._fused(batch)
         # Samples that start alike are predicted from the same places. Finding those waits for the device, which has
@@ -40,29 +41,43 @@ class Policy(nn.Module):
         distinct = [predictors.unique(return_inverse=True) for predictors in batch.predictors.split(self._chunk)]
         decoded = self._decode(batch)
         states = decoded.last_hidden_state.flatten(0, 1)[torch.cat([places for places, _ in distinct])]
+
+        def outputs(hidden: torch.Tensor, rows: torch.Tensor, targets: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+            logits = self._logits(decoded, hidden)
+            if ids.numel():
+                logprobs = torch.sub(*masked_parts(logits, targets, ids, batch.temperature, rows))
+            else:
+                logprobs = _TargetLogprobs.apply(logits, rows, targets, batch.temperature)
+            if batch.entropy == "off":
+                return logprobs
+            _, entropies = entropy_parts(logits, batch.temperature, None, batch.entropy)
+            return torch.stack([logprobs, entropies[rows]], -1)
+
         hidden = states.split([len(places) for places, _ in distinct])
-        *others, last = zip(hidden, [rows for _, rows in distinct], batch.targets.split(self._chunk), strict=True)
+        of_targets = (each.split(self._chunk) for each in (batch.targets, batch.sampling_mask))
+        *others, last = zip(hidden, [rows for _, rows in distinct], *of_targets, strict=True)
         # The backward pass starts with the last chunk, so that one's logits are kept.
-        logprobs = [
-            checkpoint(self._logprobs, decoded, *chunk, batch.temperature, use_reentrant=False) for chunk in others
-        ]
-        return torch.cat([*logprobs, self._logprobs(decoded, *last, batch.temperature)])
+        return torch.cat([*(checkpoint(outputs, *chunk, use_reentrant=False) for chunk in others), outputs(*last)])
 
     def _fused(self, batch: MicroBatch) -> torch.Tensor:
         """Does as `forward` does with a compiled softmax, and keeps the logits unless layers are recomputed too."""
         decoded, chunks = self._decode(batch), math.ceil(len(batch.targets) / self._fused_chunk)
         hidden = decoded.last_hidden_state.flatten(0, 1)[batch.predictors]
 
-        def logprobs(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        def outputs(hidden: torch.Tensor, targets: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
             logits = self._logits(decoded, hidden)
-            return torch.sub(*self._softmax_parts(logits, targets, batch.temperature))
+            picked, sums, entropies = self._softmax_parts(logits, targets, batch.temperature, None, batch.entropy)
+            if ids.numel():
+                picked, sums = masked_parts(logits, targets, ids, batch.temperature)
+            return picked - sums if entropies is None else torch.stack([picked - sums, entropies], -1)
 
-        *others, last = zip(hidden.tensor_split(chunks), batch.targets.tensor_split(chunks), strict=True)
-        run = partial(checkpoint, logprobs, use_reentrant=False) if batch.recompute else logprobs
-        return torch.cat([*(run(*chunk) for chunk in others), logprobs(*last)])
+        split = (each.tensor_split(chunks) for each in (hidden, batch.targets, batch.sampling_mask))
+        *others, last = zip(*split, strict=True)
+        run = partial(checkpoint, outputs, use_reentrant=False) if batch.recompute else outputs
+        return torch.cat([*(run(*chunk) for chunk in others), outputs(*last)])
 
     @cached_property
-    def _softmax_parts(self) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
+    def _softmax_parts(self) -> Callable[..., tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]]:
         return compiled(softmax_parts)
 
     def _decode(self, batch: MicroBatch) -> Any:
@@ -75,11 +90,6 @@ class Policy(nn.Module):
         with self.model.get_decoder().register_forward_hook(capture):
             self.model(**_arguments(batch))
         return captured[0]
-
-    def _logprobs(
-        self, decoded: Any, hidden: torch.Tensor, rows: torch.Tensor, targets: torch.Tensor, temperature: float
-    ) -> torch.Tensor:
-        return _TargetLogprobs.apply(self._logits(decoded, hidden), rows, targets, temperature)
 
     def _logits(self, decoded: Any, hidden: torch.Tensor) -> torch.Tensor:
         decoder = self.model.get_decoder()
