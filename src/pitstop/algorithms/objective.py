@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from pitstop.algorithms import losses
@@ -43,7 +44,7 @@ def token_weights(lengths: Sequence[int], average: Average, max_tokens: int) -> 
 
 def needs_all(spec: LossSpec) -> bool:
     """Says whether an example whose advantages are all zero can have a gradient."""
-    return reads_reference(spec)  # as the user's own loss may, which may also ignore the advantages
+    return bool(spec.entropy) or reads_reference(spec)  # as the user's own loss may, which may ignore the advantages
 
 
 def reads_reference(spec: LossSpec) -> bool:
@@ -71,8 +72,8 @@ class Objective:
                 f"unknown loss {spec.name!r}; choose from {', '.join(losses.LOSSES)}, or give file.py:function"
             )
 
-    def policy(self, examples: Sequence[Example], logprobs: Tensor) -> Tensor:
-        """Returns the weighted policy loss, with any importance correction and KL penalty."""
+    def policy(self, examples: Sequence[Example], logprobs: Tensor, entropies: Tensor | None = None) -> Tensor:
+        """Returns the weighted policy loss, with any importance correction, KL penalty and entropy bonus."""
         if not examples:
             return logprobs.sum()
         spec, inputs = self._spec, self._inputs(examples, logprobs)
@@ -87,6 +88,10 @@ class Objective:
             weights = losses.kl_weights(inputs, spec.kl_correction)
             kl = losses.kl(logprobs, inputs.reference_logprobs, spec.kl_estimator, spec.kl_clamp, weights)
             loss = loss + spec.kl * kl
+        if spec.entropy:
+            if entropies is None:
+                raise InputError("algorithm.entropy needs each token's entropy, which this trainer does not compute")
+            loss = loss - spec.entropy * entropies
         return _nan_unless_finite(_weighted(loss, examples), logprobs)
 
     def clipped_tokens(self, example: Example, logprobs: np.ndarray) -> int:
@@ -119,8 +124,8 @@ class Objective:
         """
         leaf = torch.tensor(logprobs, requires_grad=True)
         with torch.enable_grad():
-            [gradient] = torch.autograd.grad(self.policy([example], leaf), leaf)
-        return Example(example.segments, advantages=gradient.numpy())
+            [gradient] = torch.autograd.grad(self.policy([replace(example, weight=1.0)], leaf), leaf)
+        return Example(example.segments, example.weight, gradient.numpy())
 
     def _inputs(self, examples: Sequence[Example], logprobs: Tensor) -> losses.LossInputs:
         inputs = _inputs(examples, logprobs)

@@ -101,6 +101,7 @@ def loss_of(config: Config) -> LossSpec:
         kl_clamp=settings.kl_clamp,
         kl_correction=settings.kl_correction,
         value_clip=settings.value_clip,
+        entropy=settings.entropy,
     )
 
 

@@ -62,6 +62,9 @@ def trainer_metrics(usage: Usage, seconds: float) -> dict[str, float]:
         metrics["tokens/trained_per_s"] = usage.tokens / seconds
         if usage.peak_flops:
             metrics["mfu"] = usage.flops / seconds / sum(usage.peak_flops.values())
+    total, tokens = usage.entropy
+    if tokens:
+        metrics["entropy"] = total / tokens
     if usage.peak_bytes:
         metrics["memory/trainer_gib"] = usage.peak_bytes / 2**30
     return metrics

@@ -15,8 +15,10 @@ def token_metrics(examples: Sequence[Example], reference_name: str) -> dict[str,
         pairs = ((getattr(example, ours), getattr(example, theirs)) for example in examples)
         return (np.subtract(one, other, dtype=float) for one, other in pairs if one is not None and other is not None)
 
+    surprise = _finite_mean(-example.logprobs for example in examples)
     means = {
-        "entropy": _finite_mean(-example.logprobs for example in examples),
+        "entropy": surprise,  # unless the trainer has measured it
+        "entropy/sampled": surprise,
         f"kl/{reference_name}": _finite_mean(differences("logprobs", "reference")),
         "drift/sampling": _finite_mean(map(np.abs, differences("old", "logprobs"))),
         "drift/updates": _finite_mean(map(np.abs, differences("latest", "old"))),

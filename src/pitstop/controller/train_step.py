@@ -222,9 +222,10 @@ class TrainStep:
         if reduction := IMPORTANCE_REDUCTIONS.get(loss.importance):
             await self._prepare_importance([example for example in examples if len(example.segments) > 1], reduction)
         if function:  # it cannot travel to the trainer, so its gradient does
-            objective = Objective(loss, function)
+            objective = Objective(replace(loss, entropy=0.0), function)
             linear = list(map(objective.linearised, examples, await self._forward(examples, "policy")))
-            await self._trainer.forward_backward(linear, LossSpec("linear", temperature=loss.temperature), "policy")
+            with_bonus = LossSpec("linear", temperature=loss.temperature, entropy=loss.entropy)
+            await self._trainer.forward_backward(linear, with_bonus, "policy")
         else:
             if not self.norms["policy"]:  # the trainer takes the logprobs that it computes for the old ones
                 for example in examples:

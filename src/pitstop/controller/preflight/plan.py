@@ -23,6 +23,7 @@ from pitstop.controller.preflight.servers import (
     check_colocation,
     check_in_flight,
     check_same_nccl,
+    check_sampling_masks,
     check_servers,
     check_spans,
     checked_teacher,
@@ -165,6 +166,7 @@ def _plan(
     trainer.check(config.trainer, model.config)
     engine.check(config.engine, model.config)
     check_in_flight(engine, config)
+    check_sampling_masks(engine, trainer, config)
     lora = choose_lora(config, trainer, engine, model.config)
     servers = [] if gpus or placement.claims else [each for replica in placement.replicas for each in replica]
     check_trainable(engine, config, model.config)

@@ -10,7 +10,7 @@ from pitstop.launch.environment import check_variables
 from pitstop.launch.interpreters import check_interpreter, nccl_of
 from pitstop.launch.placement import Assignment
 from pitstop.models.huggingface import ModelInfo, inspect_model
-from pitstop.protocols import ChecksColocation, Engine, KeepsCache
+from pitstop.protocols import ChecksColocation, Engine, KeepsCache, TrainerBackend
 
 
 def check_servers(settings: EngineConfig, section: str, requires: dict[str, str]) -> None:
@@ -38,6 +38,25 @@ def check_in_flight(engine: type[Engine], config: Config) -> None:
             f"the engine {config.engine.backend} has no `commit_keeping`, so its running requests cannot keep their KV "
             'cache; set refit.in_flight = "recompute"'
         )
+
+
+def check_sampling_masks(engine: type[Engine], trainer: type[TrainerBackend], config: Config) -> None:
+    """Refuses to train with top-p or top-k unless the set that the sampler kept reaches the loss."""
+    if not (config.trainer.ranks and config.rollout.most_kept):  # an evaluation has no ranks, and needs no set
+        return
+    keys = " and ".join(
+        f"rollout.{key}" for key in config.rollout.model_dump(include={"top_p", "top_k"}, exclude_defaults=True)
+    )
+    if not getattr(engine, "returns_sampling_masks", False):
+        lack = f"the engine {config.engine.backend} does not return that set (`returns_sampling_masks`)"
+    elif not getattr(trainer, "uses_sampling_masks", False):
+        lack = f"the trainer {config.trainer.backend} does not do that (`uses_sampling_masks`)"
+    else:
+        return
+    raise InputError(
+        f"with {keys}, the trainer must renormalise over the tokens that the sampler kept, and {lack}; "
+        "remove that setting, or choose another backend"
+    )
 
 
 def check_same_nccl(config: Config) -> None:

@@ -3,11 +3,12 @@
 import functools
 import itertools
 import json
+import math
 from pathlib import Path
 
 from pitstop.algorithms.registry import loss_of
 from pitstop.backends import find_backend
-from pitstop.config.schema import Config, EngineConfig, TrainerConfig
+from pitstop.config.schema import Config, EngineConfig, RolloutConfig, TrainerConfig
 from pitstop.controller.preflight.lora import LoraChoice
 from pitstop.controller.preflight.memory import MemoryPlan
 from pitstop.controller.preflight.memory.lines import memory_lines, passes_line
@@ -43,6 +44,7 @@ def summary(
         "steps": f"{config.steps} of {config.algorithm.name}, each {rollout.prompts} prompts x {rollout.samples} "
         f"samples x up to {rollout.max_tokens} tokens",
         "stop": _stops(config),
+        "sampling": _truncation(rollout) if config.trainer.ranks else "",
         "rollout": workers,
         "trainer": _trainer(config.trainer, placement),
         "passes": passes_line(memory) if memory else "",
@@ -59,6 +61,8 @@ def summary(
         bounds = "up to" if loss.importance_floor is None else f"masked outside {loss.importance_floor:g} to"
         level = " by sequence" if loss.importance == "sequence" else ""
         lines["steps"] += f", importance weights{level} {bounds} {loss.importance_cap:g}"
+    if loss.entropy:
+        lines["steps"] += f", entropy bonus {loss.entropy:g} (tied groups train too)"
     if config.cluster.colocate:
         lines["engine"] += f", {'cache' if lora.served(config) else 'memory'} released during training"
     if config.teacher.model:
@@ -98,6 +102,18 @@ def _stops(config: Config) -> str:
     if rollout.stop and not getattr(find_backend("engine", config.engine.backend), "stops_at_strings", False):
         line += "; the engine generates past stop strings, and those tokens are dropped"
     return line
+
+
+def _truncation(settings: RolloutConfig) -> str:
+    if not (top_k := settings.most_kept):
+        return ""
+    top_p = f"top-p {settings.top_p:g} and " if settings.top_p < 1 else ""
+    default = "" if settings.top_k else " (rollout.top_k, by default)"
+    most = 4 * top_k * settings.prompts * settings.samples * settings.max_tokens
+    return (
+        f"{top_p}top-k {top_k}{default}; the trainer renormalises over each token's kept set, and a step's sets take "
+        f"at most {math.ceil(most / 2**20):,} MiB a turn"
+    )
 
 
 def _trainer(settings: TrainerConfig, placement: Placement) -> str:

@@ -14,6 +14,7 @@ class Fsdp:
 
     module = "pitstop.trainers.fsdp.learner"
     requires: ClassVar[dict[str, str]] = {}
+    uses_sampling_masks = True
 
     @staticmethod
     def check(config: TrainerConfig, model_config: Any) -> None:

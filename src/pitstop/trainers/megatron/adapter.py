@@ -19,6 +19,7 @@ class MegatronTrainer:
 
     module = "pitstop.trainers.megatron.learner"
     requires: ClassVar[dict[str, str]] = {"megatron": "megatron-core", "triton": "triton"}
+    uses_sampling_masks = True
     footprint = staticmethod(footprint)
 
     @staticmethod
