@@ -36,7 +36,7 @@ def test_it_exports_and_reports(trainer, tmp_path):
     assert not torch.equal(trained, source) and torch.allclose(trained, source, atol=0.011)
     record = read_record(STORED / trainer, trainer, room=1 << 20)
     assert [point["reward/mean"] for point in record.metrics.points] == [3.875, 2.25]
-    assert record.samples.total == 16 and record.finished == (trainer == "megatron")
+    assert record.samples.totals == {"": 16} and record.finished == (trainer == "megatron")
 
 
 @pytest.mark.slow

@@ -1,3 +1,4 @@
+import itertools
 import json
 import subprocess
 import sys
@@ -7,8 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 from pitstop.cli import app
+from pitstop.report.comparison import compared_settings
 from pitstop.report.record import read_record
-from pitstop.report.samples import embedded
 from pitstop.report.settings import HIDDEN, public_settings
 from pitstop.report.timeline import timeline_of
 from tests.report.folders import EPOCH, append, metrics_row, sample_rows, write_run
@@ -52,6 +53,9 @@ def test_runs_of_one_name_are_told_apart_and_the_page_goes_where_asked(tmp_path)
         ("other", "", ["."], "These are: run"),
         ("other", "", ["run", "--out", "run/other"], "must end in .html"),
         ("other", "", ["run", "--out", "run/other/page.html"], "cannot write"),
+        ("other", "", ["run", "--step", "last"], "--step last: give a step such as 57"),
+        ("other", "", ["run", "--step", "3-2"], "--step 3-2: give a step"),
+        ("other", "", ["run", "--step", "4-9"], "no step that has samples: the last step is 3"),
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(tmp_path, monkeypatch, file, content, arguments, message):
@@ -74,21 +78,13 @@ def test_a_long_run_fits_the_stated_size_and_keeps_its_ends_and_its_spikes(tmp_p
     assert 15e6 < (run / "report.html").stat().st_size < 20e6
     last = record["metrics"]["points"][-1]
     assert (last["step"], last["logprob_gap/max"]) == (steps, 7.0)
-    assert last["entropy"] == pytest.approx(sum(1 / (steps - back) for back in range(5)) / 5)
+    rows = steps - record["metrics"]["points"][-2]["step"]
+    assert rows > 1 and last["entropy"] == pytest.approx(sum(1 / (steps - back) for back in range(rows)) / rows)
     groups = record["samples"]["groups"]
     assert (groups[0]["step"], groups[-1]["step"]) == (1, steps)
     assert {len(group["samples"]) for group in groups} == {4}
-    assert f"{4 * len(groups):,} of the 36,000 samples" in record["notes"][-1]
-
-
-def test_huge_samples_lose_their_middle_and_stay_near_their_room(tmp_path):
-    run = write_run(tmp_path / "run", 0)
-    for step in range(1, 6):
-        append(run, "rollouts", sample_rows(step, completion="first " + "é" * 20_000 + " last"))
-    samples = read_record(run, "run", room=300_000).samples
-    [(_, text)] = samples.groups[-1]["samples"][0]["messages"]
-    assert text.startswith("first") and "4,011 characters left out" in text and text.endswith("last")
-    assert samples.groups[-1]["step"] == 5 and len(embedded(samples)) < 400_000
+    assert max(after["step"] - before["step"] for before, after in itertools.pairwise(groups)) <= 4
+    assert record["samples"]["totals"] == {"": 36_000} and not record["samples"]["has_extremes"]
 
 
 def test_damaged_lines_are_counted_and_the_rest_is_read(tmp_path):
@@ -119,6 +115,29 @@ def test_the_night_before_a_run_was_resumed_is_closed_up():
 def test_a_step_without_its_clock_times_is_left_off_the_timeline():
     rows = [metrics_row(1), metrics_row(2) | {"time/began": None}, metrics_row(3)]
     assert spans(rows, "train") == [(4, 5, 0), (24, 5, 0)]
+
+
+def test_the_trainers_time_has_no_gap_without_a_name_and_a_long_evaluation_is_no_pause():
+    rows = [metrics_row(1) | {"time/train": 1.0, "time/checkpoint": 3.0}, metrics_row(12) | {"step": 2}]
+    timeline = timeline_of(rows, [{"step": 1, "time/began": EPOCH + 20, "time/eval": 98.0}])
+    assert not timeline.pauses
+    assert [(span.phase, span.start, span.seconds) for span in timeline.spans if span.phase != "generation"][:8] == [
+        ("rollout", 0, 4),
+        ("train", 4, 1),
+        ("checkpoint", 5, 3),
+        ("other", 8, 1),
+        ("refit", 9, 1),
+        ("validation", 10, 98),
+        ("other", 108, 2),
+        ("rollout", 110, 4),
+    ]
+
+
+def test_a_setting_that_changed_on_resuming_differs_from_one_that_always_had_that_value(tmp_path):
+    runs = [write_run(tmp_path / name, trainer={"lr": 0.5}) for name in "ab"]
+    change = {"step": 3, "key": "trainer.lr", "was": 0.25, "now": 0.5}
+    (runs[0] / "run.json").write_text(json.dumps({"format": 3, "changes": [change]}))
+    assert [each["trainer.lr"] for each in compared_settings(runs)] == ["0.5\n0.25 before step 3", "0.5"]
 
 
 def test_settings_are_shown_without_secrets():

@@ -162,12 +162,17 @@ def fleet(
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="The folders of runs, finished or not.")],
     out: Annotated[Path | None, typer.Option(metavar="PAGE", help="By default, in the first run's folder.")] = None,
+    step: Annotated[
+        list[str] | None, typer.Option(metavar="N[-M]", help="Hold only the samples of these steps.")
+    ] = None,
+    search: Annotated[str, typer.Option(metavar="TEXT", help="Hold only the groups that have this text.")] = "",
 ) -> None:
     """Write one web page about a run, or about several side by side."""
     with reported():
         from pitstop.report.page import write_page
+        from pitstop.report.samples import Selection
 
-        print(write_page(runs, out))
+        print(write_page(runs, out, Selection.parsed(step or [], search)))
 
 
 @app.command()

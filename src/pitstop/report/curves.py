@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pitstop.run_folder import RowFile, numbers
 
 MAX_POINTS = 1000
+MAX_BYTES = 1_200_000  # rows with many metrics, as for many validation sets, make fewer points
 
 
 @dataclass
 class MetricSummary:
     """Sums up one metric over the rows that have it."""
 
-    first: float = math.nan
     last: float = math.nan
     max: float = -math.inf
     mean: float = 0.0
@@ -22,7 +22,6 @@ class MetricSummary:
 
     def add(self, value: float) -> None:
         self.count += 1
-        self.first = value if self.count == 1 else self.first
         self.last, self.max = value, max(self.max, value)
         self.mean += (value - self.mean) / self.count
 
@@ -38,11 +37,12 @@ class Curves:
 
 
 def read_curves(file: RowFile) -> Curves:
-    """Reads a file of metrics into at most MAX_POINTS points.
+    """Reads a file of metrics into at most MAX_POINTS points, of about MAX_BYTES at most.
 
     A point that stands for several steps has their mean, or the largest of a metric that is itself a maximum.
     """
-    curves, rows = Curves(math.ceil(sum(1 for _ in file.lines()) / MAX_POINTS) or 1), iter(file)
+    filled = sum(max(MAX_BYTES // MAX_POINTS, len(line)) for line in file.lines())
+    curves, rows = Curves(math.ceil(filled / MAX_BYTES) or 1), iter(file)
     while True:
         point: dict[str, MetricSummary] = defaultdict(MetricSummary)
         for row in itertools.islice(rows, curves.rows_per_point):

@@ -4,49 +4,81 @@ import json
 import tomllib
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pitstop.errors import InputError
 from pitstop.report.curves import Curves, read_curves
-from pitstop.report.samples import Samples, read_samples
-from pitstop.report.settings import public_settings
+from pitstop.report.samples import EVERYTHING, Samples, Selection, embedded, read_samples
+from pitstop.report.settings import flat_settings
 from pitstop.report.timeline import MAX_STEPS, Timeline, timeline_of
-from pitstop.run_folder import FORMAT, OLDEST_FORMAT, RowFile, read_marker
+from pitstop.run_folder import FORMAT, OLDEST_FORMAT, Row, RowFile, is_finite, read_marker
+
+
+@dataclass(frozen=True)
+class Best:
+    """Says which evaluation's model is in best/, and by what it was chosen."""
+
+    step: int
+    metric: str
+    value: float
 
 
 @dataclass(frozen=True)
 class Record:
-    """Holds all that a page shows of one run."""
+    """Holds all that a page shows of one run, apart from its settings."""
 
     name: str
+    folder: str  # as it was given, for the commands that the page suggests
     finished: bool
-    settings: dict[str, str]
     metrics: Curves
     validation: Curves
+    best: Best | None
     timeline: Timeline
     samples: Samples
+    validation_samples: Samples
     notes: list[str]  # which settings changed, and what was left out
 
 
-def read_record(path: Path, name: str, room: int) -> Record:
-    """Reads the run in `path`. Its samples may take `room` bytes of the page."""
+def read_record(path: Path, name: str, room: int, selection: Selection = EVERYTHING) -> Record:
+    """Reads the run in `path`. Its samples may take `room` bytes of the page, and those of validation a third of it."""
     finished = _is_finished(path)
-    config = path / "config.toml"
-    settings = public_settings(_loaded(config, tomllib.loads)) if config.exists() else {}
-    files = metrics, validation, rollouts = [
-        RowFile(path / f"{rows}.jsonl") for rows in ("metrics", "eval", "rollouts")
-    ]
+    settings, changes = read_settings(path), read_marker(path).changes
+    names = ("metrics", "eval", "rollouts", "eval_samples")
+    files = metrics, validation, rollouts, answers = [RowFile(path / f"{rows}.jsonl") for rows in names]
     curves, evaluations = read_curves(metrics), read_curves(validation)
-    again = RowFile(metrics.path)  # its damaged lines are counted already
-    timeline = timeline_of(list(filter(None, map(again.parsed, deque(again.lines(), MAX_STEPS)))))
-    samples = read_samples(rollouts, settings.get("rollout.samples"), room)
-    texts = {
-        key: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False, default=str) for key, v in settings.items()
-    }
-    notes = [*(f"{change}." for change in read_marker(path).changes), *_notes(curves, samples, files)]
-    return Record(name, finished, texts, curves, evaluations, timeline, samples, notes)
+    timeline = timeline_of(_last_rows(metrics), _last_rows(validation))
+
+    def group_size(step: int) -> Any:
+        later = (change.was for change in changes if change.key == "rollout.samples" and change.step > step)
+        return next(later, settings.get("rollout.samples"))
+
+    validation_samples = read_samples(answers, lambda _: None, room // 3, selection)
+    samples = read_samples(rollouts, group_size, room - len(embedded(validation_samples)), selection)
+    notes = [*(f"{change}." for change in changes), *_notes(curves, evaluations, files)]
+    best = _best(path / "best" / "best.json")
+    return Record(name, str(path), finished, curves, evaluations, best, timeline, samples, validation_samples, notes)
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """Returns the run's settings by dotted key, with their secrets."""
+    config = path / "config.toml"
+    return flat_settings(_loaded(config, tomllib.loads)) if config.exists() else {}
+
+
+def _best(path: Path) -> Best | None:
+    with suppress(OSError, ValueError):  # a run that is going may be replacing it
+        match json.loads(path.read_bytes()):
+            case {"step": int(step), "keep_best": str(metric), **row} if is_finite(row.get(metric)):
+                return Best(step, metric, row[metric])
+    return None
+
+
+def _last_rows(file: RowFile) -> list[Row]:
+    again = RowFile(file.path)  # its damaged lines are counted already
+    return list(filter(None, map(again.parsed, deque(again.lines(), MAX_STEPS))))
 
 
 def _is_finished(path: Path) -> bool:
@@ -73,17 +105,13 @@ def _loaded(path: Path, parse: Callable[[str], Any]) -> Any:
         raise InputError(f"{path} is damaged: {error}") from None
 
 
-def _notes(curves: Curves, samples: Samples, files: list[RowFile]) -> Iterator[str]:
-    for metric, step in curves.not_finite.items():
-        yield f"{metric} was NaN or infinite, first at step {step:,}. Such values are not drawn."
-    if curves.rows_per_point > 1:
-        yield f"Each point of a curve stands for {curves.rows_per_point:,} steps."
+def _notes(curves: Curves, validation: Curves, files: list[RowFile]) -> Iterator[str]:
+    for prefix, each in (("", curves), ("In validation, ", validation)):
+        for metric, step in each.not_finite.items():
+            yield f"{prefix}{metric} was NaN or infinite, first at step {step:,}. Such values are not drawn."
+    for rows, each in (("steps", curves), ("evaluations", validation)):
+        if each.rows_per_point > 1:
+            yield f"Each point of a curve stands for {each.rows_per_point:,} {rows}."
     if len(curves.points) > MAX_STEPS:
         yield f"The timeline has the last {MAX_STEPS} steps."
-    if (shown := sum(len(group["samples"]) for group in samples.groups)) < samples.total:
-        steps = len({group["step"] for group in samples.groups})
-        yield (
-            f"This page has {shown:,} of the {samples.total:,} samples in rollouts.jsonl: "
-            f"the first groups of {steps:,} of its {samples.steps:,} steps."
-        )
     yield from (f"Damaged lines left out of {file.path.name}: {file.damaged:,}." for file in files if file.damaged)

@@ -1,37 +1,81 @@
-"""Chooses as many of a run's samples as fit in a page: the first groups of steps spread over the whole run."""
+"""Chooses the samples that a page holds: those that were asked for, or else first each step's worst and best group."""
 
+import heapq
 import itertools
 import json
+import math
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Self
 
+import msgspec
+
+from pitstop.errors import InputError
+from pitstop.report.groups import GroupPlace, SampleRow, find_groups, read_group
+from pitstop.report.transcripts import fair_limit, length, messages_of, shortened, text_of
 from pitstop.run_folder import Row, RowFile, is_finite
 
-MAX_CHARACTERS = 16_000  # of a completion, a prompt or a transcript
-MAX_MESSAGES = 100
-_MIN_STEPS, _MAX_STEPS = 50, 2000
-_STEP = re.compile(rb'"step": ?(\d{1,18})')  # so that the rows which are left out are never parsed
+MAX_CHARACTERS = 200_000  # of one sample, which a browser still lays out at once
+_LEAST_BYTES = 1000  # of a shortened sample; below that, groups are left out instead
+_MAX_GROUPS = 30_000  # more than can fit in a page
+_RUNS_OWN, _STEPS_OWN = 0, 1  # the turns of the groups that are shortened rather than left out
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Holds what the command line has asked for. By default that is every sample."""
+
+    steps: Sequence[range] = ()
+    search: str = ""
+
+    @classmethod
+    def parsed(cls, steps: Iterable[str], search: str) -> Self:
+        """Reads steps that are written as `57` or `50-60`."""
+        ranges = []
+        for given in steps:
+            found = re.fullmatch(r"(\d{1,12})(?:-(\d{1,12}))?", given)
+            if not found or int(found[1]) > int(found[2] or found[1]):
+                raise InputError(f"--step {given}: give a step such as 57, or a range such as 50-60")
+            ranges.append(range(int(found[1]), int(found[2] or found[1]) + 1))
+        return cls(ranges, search)
+
+    def __bool__(self) -> bool:
+        return bool(self.steps or self.search)
+
+    def has_step(self, step: int) -> bool:
+        return not self.steps or any(step in steps for steps in self.steps)
+
+
+EVERYTHING = Selection()
 
 
 @dataclass
 class Samples:
-    """Holds the groups that the page shows, and counts all samples and steps of the run."""
+    """Holds the groups that the page shows, and counts the samples of their file so that it can say what it lacks."""
 
-    total: int = 0
-    steps: int = 0
     groups: list[Row] = field(default_factory=list)
+    totals: dict[str, int] = field(default_factory=dict)  # by set; training's has no name
+    step_totals: dict[int, dict[str, int]] = field(default_factory=dict)  # the same for each step that is shown
+    steps: int = 0
+    steps_asked: int = 0  # those of them that the selection has
+    asked: int = 0  # the samples that the selection matches
+    has_extremes: bool = False  # whether the worst and the best group of every step are shown
 
 
-@dataclass
-class _Step:
-    """Says where one step's rows are in the file."""
+class _Candidate(NamedTuple):
+    """Ranks a group: the lower its `turn`, and then its `spread`, the sooner it gets room."""
 
-    number: int
-    offset: int
-    bytes: int = 0
-    lines: int = 0
+    turn: int
+    spread: int  # in this order, any number of steps are spread evenly over the run
+    group: GroupPlace
+    step_totals: dict[str, int]
+
+    @property
+    def weight(self) -> int:
+        """Returns its claim on room that is short. The few groups that a reader sees first get more."""
+        return self.group.samples * (10 if self.turn == _RUNS_OWN else 1)
 
 
 def embedded(value: Any) -> str:
@@ -39,104 +83,114 @@ def embedded(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"), default=vars).replace("<", "\\u003c")
 
 
-def read_samples(file: RowFile, group_size: int | None, room: int) -> Samples:
+def read_samples(file: RowFile, group_size: Callable[[int], Any], room: int, selection: Selection) -> Samples:
     """Chooses the samples that fit in `room` bytes of the page."""
     samples = Samples()
-    steps = _spread(file, samples)
-    fitting = max(_MIN_STEPS, room * len(steps) // (sum(step.bytes for step in steps) or 1))
-    if fitting < len(steps):
-        steps = [steps[index * (len(steps) - 1) // (fitting - 1)] for index in range(fitting)]
-    unread = sum(step.bytes for step in steps)
-    for step in reversed(steps):
-        share, unread = room * step.bytes / unread, unread - step.bytes
-        if room > 0:
-            groups = _groups(file, step, group_size, share)
-            samples.groups[:0] = groups
-            room -= len(embedded(groups))
+    everything = _candidates(find_groups(file, group_size, selection.search), selection, samples)
+    unique: dict[int, _Candidate] = {}
+    for each in heapq.nsmallest(_MAX_GROUPS, everything, key=lambda each: each[:2]):
+        unique.setdefault(each.group.offset, each)
+    candidates = list(unique.values())
+
+    wanted = [each for each in candidates if selection or each.turn <= _STEPS_OWN]
+    least = itertools.accumulate(min(each.group.bytes, each.weight * _LEAST_BYTES) for each in wanted)
+    needed = wanted[: max(1, sum(size <= room for size in least))]
+    samples.has_extremes = not selection and len(needed) == len(wanted)
+    held, waiting = {}, sum(each.weight for each in needed)
+    # The shortest go first, and leave what they do not need to the others.
+    for each in sorted(needed, key=lambda each: each.group.bytes / each.weight):
+        share = room * each.weight // waiting
+        held[each.group.offset], size = _fitted(read_group(file, each.group), share, selection.search)
+        room, waiting = room - size, waiting - each.weight
+    for each in candidates[len(needed) :]:
+        shown, size = _fitted(read_group(file, each.group), math.inf, selection.search)
+        if (room := room - size) < 0:
+            break
+        held[each.group.offset] = shown
+
+    for offset in sorted(held):
+        samples.groups.append(held[offset])
+        samples.step_totals[held[offset]["step"]] = unique[offset].step_totals
     return samples
 
 
-def _spread(file: RowFile, counts: Samples) -> list[_Step]:
-    """Finds evenly spaced steps in the file, with the first and the last, and counts all of them on the way."""
-    steps: list[_Step] = []
-    offset, stride = 0, 1
-    for line in file.lines():
-        if not (found := _STEP.search(line)):
-            if line.strip():
-                file.damaged += 1
-        else:
-            if not steps or steps[-1].number != int(found[1]):
-                if (counts.steps - 1) % stride:
-                    steps.pop()  # it was kept only in case it was the last
-                if len(steps) > _MAX_STEPS:
-                    steps, stride = steps[::2], stride * 2
-                steps.append(_Step(int(found[1]), offset))
-                counts.steps += 1
-            steps[-1].lines += 1
-            steps[-1].bytes += len(line)
-            counts.total += 1
-        offset += len(line)
-    return steps
+def _candidates(groups: Iterable[GroupPlace], selection: Selection, counts: Samples) -> Iterator[_Candidate]:
+    """Ranks the groups that the selection matches, some of them twice, and counts all samples on the way."""
+    extremes: dict[str, list[GroupPlace]] = {}  # of each set, so far
+    totals_at: dict[int, dict[str, int]] = {}  # for the steps of those
+    last: list[_Candidate] = []
+    for step, of_step in itertools.groupby(groups, lambda group: group.step):
+        totals: Counter[str] = Counter()
+        sets: dict[str, list[GroupPlace]] = {}
+        for group in of_step:
+            totals[group.set] += group.samples
+            counts.totals[group.set] = counts.totals.get(group.set, 0) + group.samples
+            if selection.has_step(step) and (group.matches or not selection.search):
+                counts.asked += group.matches or group.samples
+                sets.setdefault(group.set, []).append(group)
+        spread, last = int(f"{counts.steps:032b}"[::-1], 2), []
+        counts.steps += 1
+        counts.steps_asked += selection.has_step(step)
+        for name, some in sets.items():
+            extremes[name] = _extremes([*extremes.get(name, []), *some])
+            last += [_Candidate(turn, spread, group, totals) for turn, group in _turns(some)]
+        totals_at[step] = totals
+        totals_at = {group.step: totals_at[group.step] for group in itertools.chain(*extremes.values())}
+        yield from last
+    yield from (each._replace(turn=each.turn - 1, spread=0) for each in last)  # the page opens on the last step
+    for group in itertools.chain(*extremes.values()):
+        yield _Candidate(_RUNS_OWN, 0, group, totals_at[group.step])
 
 
-def _groups(file: RowFile, step: _Step, size: int | None, room: float) -> list[Row]:
-    """Returns whole groups, unless even the first does not fit. A small dataset may have a task twice in a row."""
-    groups: list[Row] = []
-    for row in _rows(file, step):
-        sample, task = _sample(row), _text(row.get("task_id"), 200)
-        if not groups or groups[-1]["task"] != task or len(groups[-1]["samples"]) == size:
-            prompt = _messages(row.get("prompt", ""))
-            groups.append({"step": row["step"], "task": task, "prompt": prompt, "samples": []})
-            room -= len(embedded(groups[-1]))
-        groups[-1]["samples"].append(sample)
-        if (room := room - len(embedded(sample))) < 0:
-            return groups[:-1] or groups
-    return groups
+def _extremes(groups: list[GroupPlace]) -> list[GroupPlace]:
+    """Returns the group with the lowest reward, that with the highest, and that with the longest sample."""
+    return [
+        min(groups, key=lambda group: (group.lowest, group.total / group.samples)),
+        max(groups, key=lambda group: (group.highest, group.total / group.samples)),
+        max(groups, key=lambda group: group.longest),
+    ]
 
 
-def _rows(file: RowFile, step: _Step) -> Iterator[Row]:
-    lines = itertools.islice(filter(_STEP.search, file.lines(step.offset)), step.lines)
-    return filter(None, map(file.parsed, lines))
+def _turns(groups: list[GroupPlace]) -> Iterator[tuple[int, GroupPlace]]:
+    """Orders a step's groups: the worst and the best, then one for each of the page's other views, then as sampled."""
+    worst, best, longest = _extremes(groups)
+    differing = itertools.islice((group for group in groups if group.lowest < group.highest), 1)
+    cut_off = itertools.islice((group for group in groups if group.cut_off), 1)
+    ordered = {group.offset: group for group in (worst, best, *differing, longest, *cut_off, *groups)}
+    for place, group in enumerate(ordered.values()):
+        yield _STEPS_OWN + (0 if group is best else place), group
 
 
-def _sample(row: Row) -> Row:
-    versions = list(filter(is_finite, row["versions"])) if isinstance(row.get("versions"), list) else []
-    rewards = row["rewards"] if isinstance(row.get("rewards"), dict) else {}
+def _fitted(rows: list[SampleRow], room: float, keep: str) -> tuple[Row, int]:
+    """Returns a group as the page holds it, with its longest texts shortened to fit in `room`, and its size."""
+    first, facts = rows[0], list(map(_facts, rows))
+    texts = [messages_of(first.prompt), *(row.messages for row in rows)]
+    lengths = [min(length(messages), MAX_CHARACTERS) for messages in texts]
+    characters = int(min(sum(lengths), max(0, room)))
+    while True:  # a character takes from 1 to 12 bytes
+        limit = fair_limit(lengths, characters)
+        prompt, *shown = (
+            {"messages": shortened(each, limit, keep), "shortened": length(each) > limit} for each in texts
+        )
+        samples = [known | text for known, text in zip(facts, shown, strict=True)]
+        group = {"step": first.step, "set": first.set_name, "task": text_of(first.task_id)[:200]}
+        group |= {"prompt": prompt, "samples": samples}
+        if (size := len(embedded(group))) <= room or not characters:
+            return group, size
+        characters = int(characters * max(0, min(0.98, room / size - 0.01)))
+
+
+def _facts(row: SampleRow) -> Row:
+    try:
+        versions = msgspec.json.decode(row.versions, type=set[int])
+    except msgspec.DecodeError:
+        versions = set()
+    rewards = row.rewards if isinstance(row.rewards, dict) else {}
     return {
-        **{key: row[key] for key in ("reward", "advantage") if is_finite(row.get(key))},
+        **{key: value for key, value in (("reward", row.reward), ("advantage", row.advantage)) if is_finite(value)},
         "rewards": [(name, value) for name, value in rewards.items() if is_finite(value)],
-        "cut": row.get("stopped") is False,
-        "tokens": len(versions),
+        "cut": row.stopped is False,
+        "tokens": row.tokens,
+        "length": row.length,
         "versions": sorted({min(versions), max(versions)}) if versions else [],
-        "messages": _messages(row.get("transcript") or row.get("completion", "")),
     }
-
-
-def _messages(given: Any) -> list[tuple[str, str]]:
-    """Returns pairs of a role and a text. Plain text has no role."""
-    if not (isinstance(given, list) and all(isinstance(message, dict) for message in given)):
-        return [("", _text(given, MAX_CHARACTERS))]
-    if (extra := len(given) - MAX_MESSAGES) > 0:
-        half = MAX_MESSAGES // 2
-        given = [*given[:half], {"content": f"[… {extra:,} messages left out …]"}, *given[-half:]]
-    pairs = [(_text(message.get("role", ""), 40), _said(message)) for message in given]
-    limit = MAX_CHARACTERS if sum(len(text) for _, text in pairs) <= MAX_CHARACTERS else MAX_CHARACTERS // len(pairs)
-    return [(role, _text(text, limit)) for role, text in pairs]
-
-
-def _said(message: Row) -> str:
-    parts = [_text(message.get("content") or "")]
-    for call in message["tool_calls"] if isinstance(message.get("tool_calls"), list) else []:
-        match call:
-            case {"function": {"name": name, "arguments": arguments}}:
-                parts.append(f"→ {name}({_text(arguments)})")
-    return "\n".join(filter(None, parts))
-
-
-def _text(value: Any, limit: int | None = None) -> str:
-    """Too long a text loses its middle, since the answer is at its end."""
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    if limit is None or len(text) <= limit:
-        return text
-    half = limit // 2
-    return f"{text[:half]}\n[… {len(text) - 2 * half:,} characters left out …]\n{text[-half:]}"

@@ -12,7 +12,18 @@ _URL = re.compile(r"(\w+://)(?:[^/]*@)?([^?#]*).*", re.DOTALL)
 
 
 def public_settings(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: public_value(key, value) for key, value in flat_settings(config).items()}
+
+
+def flat_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings by dotted key, with their secrets."""
     return dict(_flattened(config, ""))
+
+
+def public_value(key: str, value: Any) -> Any:
+    if argument := key.partition(".args.")[2]:
+        return value if _is_plain(value) and not _SECRET_NAME.search(argument) else HIDDEN
+    return _without_login(value)
 
 
 def _flattened(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -22,10 +33,8 @@ def _flattened(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
             value = _table_of(value)
         if isinstance(value, dict):
             yield from _flattened(value, f"{key}.")
-        elif argument := key.partition(".args.")[2]:
-            yield key, value if _is_plain(value) and not _SECRET_NAME.search(argument) else HIDDEN
         else:
-            yield key, _without_login(value)
+            yield key, value
 
 
 def _table_of(flags: list[Any]) -> dict[str, Any]:

@@ -1,14 +1,14 @@
-"""Works out when a run generated, trained and refitted, in seconds from the first step shown."""
+"""Works out when a run did what, in seconds from the first step shown."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pitstop.run_folder import Row, is_finite
 
 MAX_STEPS = 300
 _PAUSE_STEPS = 3  # an interval between two steps is a pause, and is closed up, once it is this many steps long
-_NEEDED = {"step", "began", "generation_began", "generation_ended"}
+_NOTICEABLE = 0.01  # of a step
 
 
 @dataclass(frozen=True)
@@ -30,34 +30,54 @@ class Timeline:
     pauses: list[tuple[float, float]] = field(default_factory=list)  # where, and how long it really was
 
 
-def timeline_of(rows: Sequence[Row]) -> Timeline:
-    """Lays out the steps by their clock times. A row that lacks those is left out."""
-    timed = [(row["step"], times) for row in rows if (times := _times(row)).keys() >= _NEEDED]
+def timeline_of(rows: Sequence[Row], evaluations: Sequence[Row] = ()) -> Timeline:
+    """Lays out the steps, and the evaluations among them, by their clock times. A row that lacks those is left out."""
+    steps = _timed(rows, "step")
+    if not steps:
+        return Timeline()
+    usual = statistics.median(times["step"] for _, times in steps)
+    validated = [each for each in _timed(evaluations, "eval") if each[0] >= steps[0][0] - 1]
     timeline, end, origin = Timeline(), 0.0, None
     lanes: list[float] = []  # when each is free
-    longest = _PAUSE_STEPS * statistics.median([times["step"] for _, times in timed] or [0])
-    for step, times in timed:
-        wait, train, refit = (times.get(phase, 0.0) for phase in ("rollout", "train", "refit"))
-        began, asked = times["began"], times["generation_began"]
-        if origin is None or began - origin < end - longest:  # another machine's clock may be behind
-            origin = min(began, asked) - end
-        elif (pause := min(began, asked) - origin - end) > longest:
+    for step, times in sorted(steps + validated, key=lambda each: each[0]):
+        began = times["began"]
+        asked = min(began, times.get("generation_began", began))
+        if origin is None or began - origin < end - _PAUSE_STEPS * usual:  # another machine's clock may be behind
+            origin, end = asked - end, end + began - asked
+        elif (pause := asked - origin - end) > _PAUSE_STEPS * usual:
             timeline.pauses.append((end, pause))
-            origin += pause
-        start, generation = began - origin, (asked - origin, times["generation_ended"] - asked)
-        end = start + times["step"]
-        lane = next((lane for lane, free in enumerate(lanes) if free <= generation[0]), len(lanes))
-        lanes[lane : lane + 1] = [sum(generation)]
-        timeline.spans += [
-            PhaseSpan("generation", step, *generation, lane),
-            PhaseSpan("rollout", step, start, wait),
-            PhaseSpan("train", step, start + wait, train),
-            PhaseSpan("refit", step, end - refit, refit),
-        ]
+            origin, end = origin + pause, end + began - asked
+        if times.keys() >= {"generation_began", "generation_ended"}:
+            start, stop = times["generation_began"] - origin, times["generation_ended"] - origin
+            lane = next((lane for lane, free in enumerate(lanes) if free <= start), len(lanes))
+            lanes[lane : lane + 1] = [stop]
+            timeline.spans.append(PhaseSpan("generation", step, start, stop - start, lane))
+        for phase, start, seconds in _phases(times, began - origin):
+            if start - end > _NOTICEABLE * usual:
+                timeline.spans.append(PhaseSpan("other", step, end, start - end))
+            if seconds:
+                timeline.spans.append(PhaseSpan(phase, step, start, seconds))
+            end = max(end, start + seconds)
     return timeline
 
 
-def _times(row: Row) -> dict[str, float]:
-    return {
-        key.removeprefix("time/"): value for key, value in row.items() if key.startswith("time/") and is_finite(value)
-    }
+def _phases(times: dict[str, float], start: float) -> Iterator[tuple[str, float, float]]:
+    """Yields each phase of a step or of an evaluation, with its start and its length."""
+    if "step" not in times:
+        yield "validation", start, times["eval"]
+        return
+    end, refit = start + times["step"], times.get("refit", 0.0)
+    for phase in ("rollout", "train", "checkpoint"):
+        yield phase, start, times.get(phase, 0.0)
+        start += times.get(phase, 0.0)
+    yield "refit", end - refit, refit
+
+
+def _timed(rows: Sequence[Row], whole: str) -> list[tuple[int, dict[str, float]]]:
+    """Returns the step and the times of each row that says when it began, and how long its `whole` took."""
+    timed = []
+    for row in rows:
+        times = {key.removeprefix("time/"): v for key, v in row.items() if key.startswith("time/") and is_finite(v)}
+        if times.keys() >= {"began", whole}:
+            timed.append((row["step"], times))
+    return timed

@@ -5,8 +5,14 @@ const colour = (name) => getComputedStyle(document.documentElement).getPropertyV
 /** plotly reads tags and entities in a label, and fields in a template. */
 const plain = (text) => text.replace(/[&<>%$]/g, (character) => `&#${character.charCodeAt(0)};`);
 
-/** `figure` returns the traces and the layout. It is called once the element has a size, and when the colours change. */
-function plot(figure, onClick) {
+/** A finger has to scroll the page. */
+const dragging = (mode) => (matchMedia("(pointer: coarse)").matches ? false : mode);
+
+/**
+ * `figure` returns the traces and the layout. It is called once the element has a size, and when the colours change.
+ * `listeners` has functions for plotly's events.
+ */
+function plot(figure, listeners = {}) {
   const element = make("div.plot");
   function draw() {
     const { traces, xaxis, yaxis, ...rest } = figure();
@@ -28,8 +34,11 @@ function plot(figure, onClick) {
     if (!element.offsetWidth) return;
     if (element.data) return Plotly.Plots.resize(element);
     draw();
-    if (onClick) element.on("plotly_click", ({ points }) => onClick(points[0]));
+    for (const [event, listener] of Object.entries(listeners)) element.on(`plotly_${event}`, listener);
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
   }).observe(element);
   return element;
 }
+
+const upright = (x, color) => ({ type: "line", x0: x, x1: x, y0: 0, y1: 1, yref: "paper", line: { color, width: 1, dash: "dot" } });
+const above = (x, text, color) => ({ x, y: 1, yref: "paper", yanchor: "bottom", showarrow: false, text, font: { color } });

@@ -17,9 +17,19 @@ function key(colour, label) {
   return make("span.key", swatch, label);
 }
 
+function button(label, onClick) {
+  const element = make("button", label);
+  element.addEventListener("click", onClick);
+  return element;
+}
+
+const whole = (count) => count.toLocaleString("en");
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+const mean = (values) => sum(values) / values.length;
+const distinct = (values) => [...new Set(values)];
 const runColour = (run) => `run-${run.index % 8}`;
 const runKey = (run) => key(runColour(run), run.name);
-const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 function table(rows) {
   const cell = (row) => (content, column) => {
@@ -33,7 +43,7 @@ function table(rows) {
 function number(value) {
   if (value == null) return "–";
   const size = Math.abs(value);
-  if (size && (size < 1e-3 || size >= 1e7)) return value.toExponential(1);
+  if (size && (size < 1e-3 || size >= 1e7)) return value.toExponential(2).replace(/\.?0*e/, "e");
   return value.toLocaleString("en", size < 100 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 });
 }
 
