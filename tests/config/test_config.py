@@ -33,6 +33,17 @@ def test_paths_are_relative_to_the_file_and_in_overrides_to_the_current_folder(l
     assert config.out == f"{tmp_path}/runs/run"
 
 
+def test_named_sets_are_added_replaced_and_removed_on_the_command_line(load, tmp_path):
+    text, there = MINIMAL + 'eval = { a = "a.jsonl", "b.1" = ["b.jsonl", "hf:b:test"] }', f"{tmp_path}/configs"
+    assert load(text).data.eval == {"a": f"{there}/a.jsonl", "b.1": [f"{there}/b.jsonl", "hf:b:test"]}
+    changed = load(text, "data.eval.b.1=", "data.eval.c=c.csv,d.csv", "data.eval.a=2024").data.eval
+    assert changed == {"a": f"{tmp_path}/2024", "c": [f"{tmp_path}/c.csv", f"{tmp_path}/d.csv"]}
+    assert load(text, 'data.eval={ x = "x", y = "gym:y" }').data.eval == {"x": f"{tmp_path}/x", "y": "gym:y"}
+    assert load(text, "data.eval=x", "data.eval.y=y").data.eval == {"y": f"{tmp_path}/y"}
+    with pytest.raises(InputError, match=r"data\.eval should be text, a list of text, or a table"):
+        load(MINIMAL + "eval = { a = 1 }")
+
+
 @pytest.mark.parametrize(
     ("override", "expected"),
     [

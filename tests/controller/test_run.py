@@ -44,6 +44,11 @@ class Trainer(TableTrainer):
     async def checkpoint(self, folder):
         self.calls.append(("checkpoint",))
 
+    async def save(self, folder):
+        await asyncio.sleep(0.05)
+        torch.save(self.tables["policy"].detach(), folder / "table")
+        self.calls.append(("save",))
+
     checkpointed = staticmethod(forever)
 
     async def publish(self, version):
@@ -73,7 +78,7 @@ class TableReplica(Replica):
 class Pool:
     """Rewards a sample by its first token. The tasks in `failing` each have one episode that fails."""
 
-    left_out = ()
+    left_out, multi_turn = (), False
 
     def __init__(self, engine, failing):
         self.engine, self.failing = engine, failing
@@ -84,6 +89,9 @@ class Pool:
         group = [replace(episode_of(whole, whole.tokens[1] / 256), task=task) for whole in wholes]
         return [replace(group[0], error="the judge is down"), *group[1:]] if task.id in self.failing else group
 
+    async def validate(self, task, settings):
+        return await self.play(task, -1 - task.id)
+
     def probe(self, task):
         return [7]
 
@@ -92,12 +100,15 @@ class Pool:
 
 
 @asynccontextmanager
-async def started(out, mode="staged", transferred=lambda _: asyncio.sleep(0), failing=(), colocate=False, **algorithm):
+async def started(
+    out, mode="staged", transferred=lambda _: asyncio.sleep(0), failing=(), colocate=False, evaluation=None, **algorithm
+):
     rollout = {"prompts": 2, "samples": 4, "max_tokens": 8, "max_failed": 0.2}
     config = config_for("m", algorithm=algorithm, rollout=rollout, trainer={"lr": 5.0}, cluster={"colocate": colocate})
     config = config.model_copy(update={"out": str(out), "steps": 3, "checkpoint_every": 2 if colocate else 0})
     tasks = [Task(n, f"task {n}", "", None, {}) for n in range(9)]
-    plan = SimpleNamespace(config=config, tasks=tasks, eval_tasks=[], eval=config.eval)
+    config = config.model_copy(update={"eval": evaluation or config.eval})
+    plan = SimpleNamespace(config=config, tasks=tasks, eval_tasks=tasks[:2] if evaluation else [], eval=config.eval)
     trainer, replica = Trainer(), TableReplica("engine-0", "", TableEngine(None), EngineInfo(1, "float32"), 10)
     replica.trainer, replica.mode, replica.transferred = trainer, mode, transferred
     replica.engine.release = replica.released
@@ -109,7 +120,7 @@ async def started(out, mode="staged", transferred=lambda _: asyncio.sleep(0), fa
             steps = Steps(plan, trainer, Fleet([replica]), pool, watchdog, checkpoints, logger, Position())
             await steps.begin()
             run = Run(plan, steps, pool, watchdog, logger)
-            run.trainer, run.rows = trainer, lambda name: list(folder.rows(name))
+            run.trainer, run.engine, run.rows = trainer, replica.engine, lambda name: list(folder.rows(name))
             try:
                 yield run
             finally:

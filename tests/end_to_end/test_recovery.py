@@ -27,7 +27,8 @@ def project(tmp_path, model_folder):
 
 def test_a_synchronous_run_ends_with_the_same_weights_whatever_befalls_it(project, tmp_path_factory, model_folder):
     calm = write_project(tmp_path_factory.mktemp("calm"), model_folder(), TASKS)
-    assert train(calm, *SETTINGS).returncode == 0
+    evaluating = ["eval.every=1", "eval.samples=2", "eval.temperature=1", "eval.keep_best=reward/mean"]
+    assert train(calm, *SETTINGS, *evaluating).returncode == 0  # which must change nothing either
     settings = [*SETTINGS, "refit.transport=disk", "refit.folder=versions"]
 
     with Live(project, *settings, gate=3) as run:

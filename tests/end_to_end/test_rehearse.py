@@ -76,12 +76,15 @@ def test_it_learns_despite_ties_and_leaves_the_run_its_versions_and_its_servers_
         settings = [f"engine.urls=http://127.0.0.1:{server.getsockname()[1]}", "trackers=tensorboard"]
         settings += ["refit.transport=disk", "refit.folder=versions", "reward.functions=own.py:tied"]
         settings += ["rollout.prompts=100000", "rollout.max_tokens=2000", "dtype=bfloat16", "trainer.lr=1e-9"]
+        settings += ["data.eval.a=tasks.jsonl", "data.eval.b=tasks.jsonl", "epochs=0.001", "eval.every=50"]
+        settings += ["eval.samples=32", "eval.temperature=1", "eval.keep_best=sets/b/pass@32"]
         result = rehearse(project, *settings, env=WARM | {"PITSTOP_TOKEN": "of-the-servers"})
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
 
     assert_passed(result)
+    assert "validation after step 2" in result.stdout and "with sets/b/pass@8" in result.stdout
     assert re.search(r"disk +[\d.]+ GB/s \(the run's\)", result.stdout) and "cuda_ipc    needs GPUs" in result.stdout
     assert "engine.urls are left alone" in result.stdout and "nothing is sent to tensorboard" in result.stdout
     assert files_of(project) == before

@@ -52,7 +52,7 @@ def evaluation_lines(config: Config, settings: EvalConfig, tasks: Sequence[Task]
     """Returns the printed plan's lines on evaluation, by their labels."""
     if not tasks:
         return {}
-    when = f"every {settings.every} steps, and " if settings.every else ""
+    when = {0: "", 1: "every step, and "}.get(settings.every, f"every {settings.every} steps, and ")
     how = "the loss" if config.algorithm.name == "sft" else sampling_line(settings)
     lines = {"sets": sets_line(tasks), "validate": f"{when}before and after training: {how}"}
     if config.algorithm.max_staleness and settings.every:
