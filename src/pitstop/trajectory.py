@@ -212,7 +212,9 @@ class Example(msgspec.Struct, eq=False, omit_defaults=True):
         stop = 0
         for segment in self.segments:
             start, stop = stop, stop + segment.sampled_count
-            advantages, old, reference, returns, values = (each[start:stop] if np.ndim(each) else each for each in whole)
+            advantages, old, reference, returns, values = (
+                each[start:stop] if np.ndim(each) else each for each in whole
+            )
             ratios = self.log_ratio, self.sampling_log_ratio
             yield type(self)([segment], self.weight, advantages, old, reference, returns, *ratios, values)
 

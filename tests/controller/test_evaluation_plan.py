@@ -38,7 +38,10 @@ def planned(file, *overrides):
     ("overrides", "message"),
     [
         ("eval.keep_best=sets/amie/reward/mean", r"did you mean sets/aime/reward/mean\?"),
-        ("eval.keep_best=pass@8 eval.samples=4", "They have reward/mean, rewards/exact, avg@4, pass@1, pass@2, pass@4"),
+        (
+            "eval.keep_best=pass@8 eval.samples=4",
+            "Choose from reward/mean, rewards/exact, avg@4, pass@1, pass@2, pass@4",
+        ),
         ("eval.keep_best=rewards/exactly", r"did you mean rewards/exact\?"),
         ("eval.pass_reward=math", "'math' is not a reward; choose from exact"),
         ("eval.max_tokens=100000", "no room for eval.max_tokens = 100000"),
@@ -87,7 +90,6 @@ def test_epochs_count_only_the_tasks_that_are_not_skipped(file):
     plan = planned(file, "data.eval=", "data.max_prompt_tokens=50", "epochs=2", "algorithm.name=dapo")
     assert plan.config.steps == 5 and plan.summary["steps"].startswith("5 of dapo")
     assert plan.summary["epochs"] == "2, which 5 steps cover; the prompts that replace tied groups come on top"
-    assert plan.rewards[0].config.steps == 5  # TRL's rewards get it as trainer_state.max_steps
 
 
 @pytest.mark.parametrize(

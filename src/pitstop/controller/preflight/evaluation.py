@@ -43,8 +43,8 @@ def check_evaluation(config: Config, tasks: Sequence[Task], rewards: Sequence[st
         [nearest] = difflib.get_close_matches(metric, known, n=1, cutoff=0)
         scopes = f", each also as sets/NAME/... for {_some(list(sets))}" if sets else ""
         raise InputError(
-            f"eval.keep_best = {metric!r} is not a metric of this run's evaluations; did you mean {nearest}?\n"
-            f"  They have {', '.join(names)}{scopes}"
+            f"eval.keep_best = {metric!r} is no metric that can rank this run's models; did you mean {nearest}?\n"
+            f"  Choose from {', '.join(names)}{scopes}"
         )
 
 
