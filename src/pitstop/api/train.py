@@ -80,7 +80,7 @@ def _opened(asked: Config, run: RunSync, rewards: Sequence[Source]) -> Iterator[
         config, run_identity = _printed(plan).config, identity(plan)
         # A notebook gets plain lines. Its kernel sets FORCE_COLOR, which rich would take for a terminal.
         console = Console(highlight=False, force_jupyter=False, force_terminal=sys.stdout.isatty())
-        with RunFolder(config, plan.model.tokenizer) as folder, Progress(config.steps, console) as progress:
+        with plan.run_folder() as folder, Progress(config.steps, console) as progress:
             folder.marker = marker_for(plan, run_identity, run, progress.warn)
             yield _OpenedRun(plan, run_identity, folder, progress)
 

@@ -99,7 +99,11 @@ class MetricsLogger:
             row |= summary(episodes, self._multi_turn) | {"staleness/max": staleness} | generation_metrics(episodes)
         row |= step.metrics() | metrics
         samples = [self._sample(step.number, *pair) for pair in examples.items()]
-        self._unwritten += [("rollouts", samples), ("metrics", [row])]
+        self._unwritten.append(("rollouts", samples))
+        self._log_step(row)
+
+    def _log_step(self, row: dict[str, Any]) -> None:
+        self._unwritten.append(("metrics", [row]))
         self.write()
         self.progress.stepped(row)
         self._trackers.stepped(row)

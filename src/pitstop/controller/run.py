@@ -14,8 +14,9 @@ from pitstop.controller.evaluation import evaluator
 from pitstop.controller.evaluation.history import EvalHistory
 from pitstop.controller.metrics import MetricsLogger
 from pitstop.controller.preflight.length import how_to_go_on
-from pitstop.controller.preflight.plan import Plan
+from pitstop.controller.preflight.plan import Plan, Pool
 from pitstop.controller.steps import Steps
+from pitstop.controller.supervised import SupervisedSteps
 from pitstop.controller.train_step import Advantages, LossChoice
 from pitstop.controller.watchdog import Watchdog
 from pitstop.errors import InputError, WorkerError
@@ -51,7 +52,7 @@ class Run:
         eval_tasks: The validation tasks.
     """
 
-    def __init__(self, plan: Plan, steps: Steps, pool: RolloutPool, watchdog: Watchdog, logger: MetricsLogger) -> None:
+    def __init__(self, plan: Plan, steps: Steps, pool: Pool, watchdog: Watchdog, logger: MetricsLogger) -> None:
         self.config, self.tasks, self.eval_tasks = plan.config, plan.tasks, plan.eval_tasks
         self._steps, self._pool, self._watchdog, self._logger = steps, pool, watchdog, logger
         self._eval, self._history = plan.eval, EvalHistory(plan.config, logger)
@@ -171,7 +172,7 @@ class Run:
             await steps.refitted()
             with steps.current.stopwatch.paused("evaluate"):
                 began = time.time()
-                metrics, samples = await self._sampled_evaluation(tasks)
+                metrics, samples = await self._evaluation(tasks)
                 if not metrics["tasks"]:
                     return {}
                 save = steps.save_weights if keeps_best else None
@@ -193,8 +194,11 @@ class Run:
             self._logger.folder.finish(self.step)
         return path
 
-    async def _sampled_evaluation(self, tasks: Sequence[Task]) -> tuple[Row, list[Row]]:
-        """Returns the metrics and the samples of the served version on the tasks."""
+    async def _evaluation(self, tasks: Sequence[Task]) -> tuple[Row, list[Row]]:
+        """Returns the metrics and the samples of the served version on the tasks. With `sft` there are no samples."""
+        if isinstance(self._steps, SupervisedSteps):
+            return await self._steps.validation_loss(tasks), []
+        assert isinstance(self._pool, RolloutPool)
         evaluation = await self._watchdog.engines(evaluator.evaluate(self._pool, tasks, self._eval))
         check_failures(evaluation.episodes, self.config.rollout.max_failed)
         for episode in evaluation.episodes:

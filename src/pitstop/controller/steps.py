@@ -16,7 +16,7 @@ from pitstop.controller.checkpoint import Checkpoints, Position
 from pitstop.controller.logprob_check import Baseline, LogprobCheck
 from pitstop.controller.metrics import MetricsLogger, Stopwatch, trainer_metrics
 from pitstop.controller.preflight.length import how_to_go_on
-from pitstop.controller.preflight.plan import Plan
+from pitstop.controller.preflight.plan import Plan, Pool
 from pitstop.controller.train_step import SkippedSteps, TrainStep
 from pitstop.controller.watchdog import Watchdog
 from pitstop.errors import InputError, WorkerError
@@ -24,7 +24,6 @@ from pitstop.fleet.pool import Fleet
 from pitstop.messages import Role
 from pitstop.protocols import Trainer
 from pitstop.rollout.episode import Group, is_tied
-from pitstop.rollout.pool import RolloutPool
 
 T = TypeVar("T")
 _ENGINES_GRACE_S = 3.0  # for a refit to finish once the run is ending, since the engines may be dying too
@@ -59,7 +58,7 @@ class Steps:
         plan: Plan,
         trainer: Trainer,
         fleet: Fleet,
-        pool: RolloutPool,
+        pool: Pool,
         watchdog: Watchdog,
         checkpoints: Checkpoints,
         logger: MetricsLogger,
@@ -71,7 +70,8 @@ class Steps:
         self.at = at  # after the last step whose updates have all been applied
         self.served = -1
         baseline = Baseline(row.get("logprob_gap/mean", 0.0) for row in logger.folder.rows("metrics"))
-        self._logprob_check = LogprobCheck(plan.config, trainer, fleet, pool.probe(plan.tasks[0]), baseline)
+        probe = pool.probe(plan.tasks[0])
+        self._logprob_check = LogprobCheck(plan.config, trainer, fleet, probe, baseline) if probe else None
         self._skipped = SkippedSteps(plan.config)
         self._buffer: Buffer[Group] | None = None  # a user's own loop may do without
         self._refitting: asyncio.Task[None] | None = None
@@ -86,8 +86,7 @@ class Steps:
     async def begin(self) -> None:
         """Restores the trainer, and refits the engines with its weights, whatever they started with."""
         await self._watchdog.engines(self._fleet.attach(await self._watchdog.trainer(self._trainer.address())))
-        if self.at.step:
-            await self.train(lambda _: self._checkpoints.restore(self.at))
+        await self._restore()
         await self._watchdog.trainer(self._trainer.publish(self.at.step))
         await self._watchdog.engines(self._serve())
         self._logger.folder.published()
@@ -101,10 +100,7 @@ class Steps:
         if self.current.took_batch:
             raise InputError(f"step {step} has had its batch; `refit` ends the step, or give `rollout` some tasks")
         if not self._buffer:
-            resamples, staleness = algorithm_of(config).resamples, config.algorithm.max_staleness
-            order = config.seed, config.data.shuffle
-            schedule = Schedule(config.rollout.prompts, config.steps, staleness, resamples, *order)
-            self._buffer = Buffer(self._tasks, self._pool.play, is_tied, schedule, self.at)
+            self._buffer = Buffer(self._tasks, self._pool.play, is_tied, self._schedule(), self.at)
         self._buffer.admit(self.served)
         batch = await self._buffer.take(step)
         self.current.took_batch = True
@@ -190,18 +186,7 @@ class Steps:
             with step.stopwatch.timed("checkpoint"):
                 await self._trainers_turn()  # the step may have had no use for the trainer
                 await self._watchdog.trainer(self._checkpoints.take(self.at))
-        with step.stopwatch.timed("refit"):
-            await self._unless_ending(self._fleet.hold())
-            with step.stopwatch.timed("refit", "refit/publish_s"):
-                await self._watchdog.trainer(self._trainer.publish(self.at.step))
-            self._engines_wait = False
-            if wait:
-                await self._unless_ending(self._serve())
-        step.stopwatch.stop()
-        if wait:
-            self._log()
-        else:
-            self._refitting = self._watchdog.in_background(self._serve_and_log())
+        await self._refit(step, wait)
         self.current.stopwatch = Stopwatch(self._logger.progress)
         self._skipped.check(step.training)
 
@@ -229,7 +214,8 @@ class Steps:
         """Drops the samples in flight, any verb and any refit, and refuses further verbs."""
         self._closed = True
         await cancel(*filter(None, (self._verb, self._refitting)))
-        await self._logprob_check.close()
+        if self._logprob_check:
+            await self._logprob_check.close()
         if self._buffer:
             await self._buffer.close()
 
@@ -257,6 +243,15 @@ class Steps:
             self._checkpoints.seal()
             await self._watchdog.trainer(self._checkpoints.written())
         return at.step if self._checkpoints.has(at) else 0
+
+    async def _restore(self) -> None:
+        if self.at.step:
+            await self.train(lambda _: self._checkpoints.restore(self.at))
+
+    def _schedule(self) -> Schedule:
+        config = self._config
+        staleness, resamples = config.algorithm.max_staleness, algorithm_of(config).resamples
+        return Schedule(config.rollout.prompts, config.steps, staleness, resamples, config.seed, config.data.shuffle)
 
     def _new_step(self, rollouts: Sequence[Sequence[Group]] = ()) -> OpenStep:
         training = TrainStep(self._config, self._trainer, self.at.step + 1, self._logprob_check, rollouts)
@@ -293,13 +288,29 @@ class Steps:
         if self._config.cluster.colocate:
             await self._fleet.release()
 
+    async def _refit(self, step: OpenStep, wait: bool) -> None:
+        """Publishes the step that has ended. Its rows are written once the engines serve it."""
+        with step.stopwatch.timed("refit"):
+            await self._unless_ending(self._fleet.hold())
+            with step.stopwatch.timed("refit", "refit/publish_s"):
+                await self._watchdog.trainer(self._trainer.publish(self.at.step))
+            self._engines_wait = False
+            if wait:
+                await self._unless_ending(self._serve())
+        step.stopwatch.stop()
+        if wait:
+            self._log()
+        else:
+            self._refitting = self._watchdog.in_background(self._serve_and_log())
+
     async def _serve(self) -> None:
         """Refits the engines with the published version, and in an asynchronous run starts more prompts."""
         refit = await self._fleet.refit(version := self.at.step)
         if self._unlogged:
             self._unlogged.metrics |= {f"refit/{name}": value for name, value in vars(refit).items()}
         self.served, self._streamed, self._engines_wait = version, refit.mode == "streamed", False
-        await self._logprob_check.probe()
+        if self._logprob_check:
+            await self._logprob_check.probe()
         if self._buffer and self._config.algorithm.max_staleness:  # or an evaluation would share their batches
             self._buffer.admit(version)
 
@@ -312,11 +323,14 @@ class Steps:
         if step := self._unlogged:
             self._unlogged = None
             step.stopwatch.stop()
-            counts = {"replicas": len(self._fleet.replicas), "tasks/left_out": len(self._pool.left_out)}
+            counts = self._counts() | {"tasks/left_out": len(self._pool.left_out)}
             self._logger.stepped(step.training, step.metrics | counts | step.stopwatch.times)
             self._pool.stepped()
         self._logger.write()
         self._checkpoints.seal()
+
+    def _counts(self) -> dict[str, float]:
+        return {"replicas": len(self._fleet.replicas)}
 
     async def _unless_ending(self, call: Coroutine[Any, Any, T]) -> T:
         return await self._watchdog.engines(call, _ENGINES_GRACE_S if self._fleet.replicas else 0.0)

@@ -18,6 +18,7 @@ from pitstop.controller.resume.decide import rewind
 from pitstop.controller.run import Run
 from pitstop.controller.signals import StopSignals
 from pitstop.controller.steps import Steps
+from pitstop.controller.supervised import SupervisedLogger, SupervisedSteps
 from pitstop.controller.watchdog import Watchdog
 from pitstop.errors import InputError, TerminatedError, UnreachableError, WorkerError
 from pitstop.fleet.monitor import HealthMonitor
@@ -48,15 +49,17 @@ class Supervisor:
         self._trainer_group: TrainerGroup | None = None
 
     async def __aenter__(self) -> Self:
-        self._progress.say(f"starting the trainer and the engine; logs are in {self._folder.logs}")
+        workers = "the trainer and the engine" if self._config.generates else "the trainer"
+        self._progress.say(f"starting {workers}; logs are in {self._folder.logs}")
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self._signals.cancelling_if_forced())
             self._deployment = await stack.enter_async_context(deploy(self._plan, self._folder.logs))
             await stack.enter_async_context(self._engines)
             self._trainer_group = await self._unless_stopped(self._start())
-            self._fleet, *teachers = (monitor.fleet for monitor in self._monitors)
-            await stack.enter_async_context(admin_server(self._folder.path, self._monitors[0], self._deployment))
-            pool = self._plan.rollout_pool(self._fleet, next(iter(teachers), None), self._folder.logs, self._say)
+            self._fleet, *teachers = [monitor.fleet for monitor in self._monitors] or [Fleet()]
+            if self._monitors:
+                await stack.enter_async_context(admin_server(self._folder.path, self._monitors[0], self._deployment))
+            pool = self._plan.pool(self._fleet, next(iter(teachers), None), self._folder.logs, self._say)
             self._pool = await stack.enter_async_context(pool)
             self._stack = stack.pop_all()
         return self
@@ -88,13 +91,15 @@ class Supervisor:
             self._trainer_group = await self._unless_stopped(self._start_again("model", self._deployment.start_trainer))
         group = self._trainer_group
         endings = [self._stop_signal(), _refit_failure(self._fleet), *(each.failure() for each in self._monitors)]
+        generates = self._config.generates
+        steps_class, logger_class = (Steps, MetricsLogger) if generates else (SupervisedSteps, SupervisedLogger)
         async with AsyncExitStack() as stack:
             watchdog = await stack.enter_async_context(Watchdog(group, endings))
             trackers = stack.enter_context(Trackers(self._config, at.step, self._say))
-            logger = MetricsLogger(self._folder, self._progress, trackers, self._pool.multi_turn)
+            logger = logger_class(self._folder, self._progress, trackers, self._pool.multi_turn)
             checkpoints = Checkpoints(self._folder, group.trainer, self._config.keep_checkpoints, self._say)
             await stack.enter_async_context(checkpoints)
-            steps = Steps(self._plan, group.trainer, self._fleet, self._pool, watchdog, checkpoints, logger, at)
+            steps = steps_class(self._plan, group.trainer, self._fleet, self._pool, watchdog, checkpoints, logger, at)
             stack.push_async_callback(steps.close)
             try:
                 await steps.begin()
@@ -117,7 +122,7 @@ class Supervisor:
         return await first([self._signals.stop(), call])
 
     async def _start(self) -> TrainerGroup:
-        deployment, sections = self._deployment, ["engine", "teacher"] if self._plan.teacher else ["engine"]
+        deployment, sections = self._deployment, [name for name in ("engine", "teacher") if getattr(self._plan, name)]
         # A trainer loads its weights onto the GPU before it offloads them, into memory that the engines then take.
         offloads = self._config.trainer.offload and self._plan.placement.overlaps
         early = await deployment.start_trainer() if offloads else None

@@ -43,10 +43,10 @@ class TrainStep:
         config: Config,
         trainer: Trainer,
         number: int,
-        logprob_check: LogprobCheck,
+        logprob_check: LogprobCheck | None,
         rollouts: Iterable[Sequence[Group]] = (),
     ) -> None:
-        """`rollouts` are those that the step before has handed over."""
+        """`rollouts` are those that the step before has handed over. Episodes that no engine sampled need no check."""
         self.config, self.number = config, number
         self._rollouts = list(rollouts)  # the groups of each
         self._learned: dict[Episode, None] = {}  # a set in order
@@ -133,7 +133,7 @@ class TrainStep:
         self._check_model(model, self._trained_roles)
         config, function = _chosen(self.config, loss)
         examples = self._examples_of(episodes := list(episodes))
-        for episode in episodes:
+        for episode in episodes if self._logprob_check else ():
             check_versions(self.number, episode.replica, episode.distinct_versions, config.algorithm.max_staleness)
         masked = await self._masked(episodes) if model == "policy" else set()
         lengths = [0 if example in masked else example.sampled_count for example in examples]
@@ -159,7 +159,7 @@ class TrainStep:
         lr = self._scheduled_lr(model) if lr is None else float(lr)
         if not 0 <= lr < math.inf:
             raise InputError(f"a learning rate must be finite and at least 0, not {lr}")
-        if self._gap is None:
+        if self._logprob_check and self._gap is None:
             logprobs = {episode: example.old for episode, example in self.counted().items()}
             self._gap = await self._logprob_check.check(self.number, logprobs)
         had_moved, self.moved = self.moved, True  # a call that fails may have been carried out
@@ -173,13 +173,9 @@ class TrainStep:
             self._lr = lr
         return norm
 
-    def metrics(self) -> dict[str, float]:
-        """Returns the metrics of all that the step has done so far."""
-        has_teacher, examples = algorithm_of(self.config).teacher, self.counted()
+    def update_metrics(self) -> dict[str, float]:
+        """Returns the metrics of the optimizer's updates so far."""
         applied = list(filter(math.isfinite, self.norms["policy"]))
-        silent = [
-            not (has_teacher or any(np.any(examples[episode].advantages) for episode in group)) for group in self.groups
-        ]
         metrics = {
             "grad_norm": statistics.fmean(applied) if applied else None,
             "updates/skipped": sum(not math.isfinite(norm) for norms in self.norms.values() for norm in norms),
@@ -189,6 +185,17 @@ class TrainStep:
                 for role, each in self._scalings
             },
             "lr": self._lr,
+        }
+        return {name: value for name, value in metrics.items() if value is not None}
+
+    def metrics(self) -> dict[str, float]:
+        """Returns the metrics of all that the step has done so far."""
+        has_teacher, examples = algorithm_of(self.config).teacher, self.counted()
+        silent = [
+            not (has_teacher or any(np.any(examples[episode].advantages) for episode in group)) for group in self.groups
+        ]
+        metrics = {
+            **self.update_metrics(),
             "clip/fraction": self._clipped / self._clippable if self._clippable else None,
             "episode/mismatched": statistics.fmean(self._mismatched.values()) if self._mismatched else None,
             "logprob_gap/max": None if self._gap is None else self._gap.max,

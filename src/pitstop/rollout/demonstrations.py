@@ -117,6 +117,13 @@ class DemonstrationPool:
         finally:
             rendering.cancel()
 
+    def probe(self, task: Task) -> list[int]:
+        """Returns no prompt, since there is no replica to probe."""
+        return []
+
+    def stepped(self) -> None:
+        """Does nothing, since there is no replica to count the step for."""
+
     async def _segments(self, task: Task, worker: SharedFork) -> list[Trajectory]:
         for _ in range(_TRIES):
             try:

@@ -78,7 +78,8 @@ def marked_text(task: Task, demonstrations: Demonstrations) -> str:
     segments = demonstrations.episode(task).segments
     pieces = map(demonstrations.renderer.marked, segments)
     texts = ["".join(OPENS + text + CLOSES if learned else text for text, learned in each) for each in pieces]
-    return "\n[the template rewrites earlier turns here, so a new segment starts]\n".join(texts)
+    text = "\n[the template rewrites earlier turns here, so a new segment starts]\n".join(texts)
+    return f"the text in {OPENS}{CLOSES} is learned:\n{text}"
 
 
 def _longest(sizes: Sequence[int], limit: float) -> Iterator[int]:

@@ -13,9 +13,10 @@ from pitstop.algorithms.custom import try_custom_functions
 from pitstop.algorithms.registry import check_algorithm
 from pitstop.backends import find_backend
 from pitstop.config.schema import Config, EvalConfig
+from pitstop.controller.preflight.demonstrations import fitting_rows, marked_text
 from pitstop.controller.preflight.evaluation import check_evaluation, eval_settings, evaluation_lines
 from pitstop.controller.preflight.length import epochs_line, with_steps
-from pitstop.controller.preflight.lora import choose_lora
+from pitstop.controller.preflight.lora import LoraChoice, choose_lora
 from pitstop.controller.preflight.memory import MemoryPlan, Workload, measured_memory, plan_memory
 from pitstop.controller.preflight.prompts import fitting_tasks
 from pitstop.controller.preflight.quantization import check_quantization, check_trainable
@@ -42,17 +43,21 @@ from pitstop.models.huggingface import ModelInfo, inspect_model
 from pitstop.models.tensors import check_fits
 from pitstop.protocols import Engine, Launcher, Node, TrainerBackend
 from pitstop.refit import RefitError, transports
-from pitstop.refit.net.hosts import is_loopback
+from pitstop.refit.net.hosts import LOOPBACK, is_loopback
 from pitstop.refit.publisher import check_options
 from pitstop.report.trackers import check_trackers
-from pitstop.rollout.client import WorkerPlan
+from pitstop.rollout.client import WorkerPlan, workers_by_cores
+from pitstop.rollout.demonstrations import DemonstrationPool, Demonstrations
 from pitstop.rollout.pool import RolloutPool
 from pitstop.rollout.prompter import Prompter
-from pitstop.run_folder import check_writable
+from pitstop.run_folder import RunFolder, check_writable
 from pitstop.tasks.data.dataset import read_tasks
+from pitstop.tasks.forks import Nursery
 from pitstop.tasks.rewards.function import Source
 from pitstop.tasks.rewards.reward import Reward, close_rewards, load_rewards, parameters_of
 from pitstop.tasks.task import Task
+
+Pool = RolloutPool | DemonstrationPool
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,7 @@ class Plan:
 
     config: Config  # with its device, dtype and transport resolved, and the choices of the memory plan
     trainer: type[TrainerBackend]
-    engine: type[Engine]
+    engine: type[Engine] | None  # sft has none
     teacher: type[Engine] | None
     launcher: type[Launcher]
     placement: Placement
@@ -72,7 +77,7 @@ class Plan:
     adapter: LoraSpec | None  # if the engines serve one
     host: str
     model: ModelInfo
-    prompter: Prompter
+    prompter: Prompter | Demonstrations
     workers: WorkerPlan
     tasks: list[Task]
     eval_tasks: list[Task]
@@ -82,8 +87,19 @@ class Plan:
     reward_parameters: set[str]  # every name that they take
     summary: dict[str, str]  # for the user to read
 
+    def run_folder(self) -> RunFolder:
+        end_of_turn = self.prompter.renderer.end_of_turn if isinstance(self.prompter, Demonstrations) else None
+        return RunFolder(self.config, self.model.tokenizer, end_of_turn)
+
+    def pool(self, fleet: Fleet, teachers: Fleet | None, logs: Path, say: Callable[[str], None]) -> Pool:
+        """Returns what turns the run's tasks into episodes."""
+        if isinstance(self.prompter, Demonstrations):
+            return DemonstrationPool(self.config, self.workers, say)
+        return self.rollout_pool(fleet, teachers, logs, say)
+
     def rollout_pool(self, fleet: Fleet, teachers: Fleet | None, logs: Path, say: Callable[[str], None]) -> RolloutPool:
         """Returns the run's pool. A plan can have only one, since leaving that ends the workers' nursery."""
+        assert isinstance(self.prompter, Prompter)
         return RolloutPool(
             self.config,
             prompter=self.prompter,
@@ -128,6 +144,8 @@ def _plan(
         check_algorithm(asked, has_own_rewards=bool(rewards))
         try_custom_functions(asked)
         check_trackers(asked)
+    if not asked.generates:
+        return _plan_without_engines(asked, gpus, on_error)
     trainer = find_backend("trainer", asked.trainer.backend)
     engine = find_backend("engine", asked.engine.backend)
     launcher = find_backend("launcher", asked.cluster.launcher)
@@ -145,8 +163,9 @@ def _plan(
     unused = unused_columns([*tasks, *eval_tasks], [run(reward.signature()) for reward in loaded], asked)
 
     host = host_for(asked.engine.urls)
-    nodes = [this_machine(gpus)] if gpus else launcher.nodes() or [this_machine(torch.cuda.device_count())]
-    config, placement = _placed(asked, nodes, host)
+    nodes = _nodes(launcher, gpus)
+    config, placement = _placed(asked, nodes)
+    config = _with_transport(config, placement, host)
     transport = transports.find(config.refit.transport)
     if transport.needs_own_gpus and placement.overlaps and not config.cluster.oversubscribe:
         raise InputError(
@@ -223,19 +242,79 @@ def _plan(
     )
 
 
-def _placed(asked: Config, nodes: Sequence[Node], host: str) -> tuple[Config, Placement]:
-    """Places the run, and returns the config with its device, dtype and transport resolved."""
+def _plan_without_engines(asked: Config, gpus: int, on_error: ExitStack) -> Plan:
+    """Plans supervised fine-tuning. The sections of the config that are about engines keep their defaults."""
+    trainer, launcher = find_backend("trainer", asked.trainer.backend), find_backend("launcher", asked.cluster.launcher)
+    config, placement = _placed(asked, nodes := _nodes(launcher, gpus))
+    check_variables(config.trainer.env, "trainer")
+    check_interpreter(config.trainer.python, "trainer.python", trainer.requires, config.trainer.env)
+    model = inspect_model(config.model)
+    trainer.check(config.trainer, model.config)
+    if Path(config.model).is_dir():
+        check_fits(Path(config.model), config.dtype)
+    demonstrations = Demonstrations(config, model)
+    # Before the data is read, so that no worker has a copy of it.
+    workers = WorkerPlan(Nursery(lambda _: demonstrations), config.rollout.workers or workers_by_cores(), [])
+    on_error.callback(workers.nursery.close)
+
+    tasks = read_tasks(config.data.train, config.data, supervised=True)
+    eval_tasks = read_tasks(config.data.eval, config.data, supervised=True) if config.data.eval else []
+    unused = unused_columns([*tasks, *eval_tasks], [], config)
+    for task in tasks:  # nothing reads them, and they may be most of the data
+        task.columns.clear()
+    train, validation = (fitting_rows(some, config, demonstrations) for some in (tasks, eval_tasks))
+    check_evaluation(config, validation.tasks, [])
+    config, longest, memory = with_steps(config, len(train.tasks)), max(train.longest, validation.longest), None
+    if config.device == "cuda":
+        measured = [] if gpus else measured_memory(launcher, placement)
+        memory = plan_memory(config, nodes, measured, {"trainer": trainer}, Workload(0, longest, longest))
+        config = memory.config
+    on_data = {"tasks": train.line, "epochs": epochs_line(config, len(train.tasks)), "eval": validation.line}
+    on_data |= evaluation_lines(config, config.eval, validation.tasks)
+    on_data |= {"first row": shown(marked_text(train.tasks[0], demonstrations)), "unused": unused}
+    return Plan(
+        config=config,
+        trainer=trainer,
+        engine=None,
+        teacher=None,
+        launcher=launcher,
+        placement=placement,
+        memory=memory,
+        adapter=None,
+        host=LOOPBACK,
+        model=model,
+        prompter=demonstrations,
+        workers=workers,
+        tasks=train.tasks,
+        eval_tasks=validation.tasks,
+        eval=config.eval,
+        context=longest,
+        rewards=[],
+        reward_parameters=set(),
+        summary=summary(asked, config, model, placement, memory, LoraChoice(), [], str(workers), on_data),
+    )
+
+
+def _nodes(launcher: type[Launcher], gpus: int) -> list[Node]:
+    return [this_machine(gpus)] if gpus else launcher.nodes() or [this_machine(torch.cuda.device_count())]
+
+
+def _placed(asked: Config, nodes: Sequence[Node]) -> tuple[Config, Placement]:
+    """Places the run, and returns the config with its device and dtype resolved."""
     gpus = sum(node.gpus + node.busy_gpus for node in nodes)
     device = asked.device if asked.device != "auto" else "cuda" if gpus else "cpu"
     dtype = asked.dtype if asked.dtype != "auto" else "bfloat16" if device == "cuda" else "float32"
     config = asked.model_copy(update={"device": device, "dtype": dtype})
-    placement = place(config, nodes)
+    return config, place(config, nodes)
+
+
+def _with_transport(config: Config, placement: Placement, host: str) -> Config:
     one_host = is_loopback(host) and len(placement.claims) <= 1 and not (placement.remote and config.engine.urls)
     try:
         check_options(config.refit.mode, config.refit.bucket_mb, config.refit.delta, config.refit.keep)
         transport = transports.choose(
-            config.refit.transport, on_gpu=device == "cuda", one_host=one_host, mode=config.refit.mode
+            config.refit.transport, on_gpu=config.device == "cuda", one_host=one_host, mode=config.refit.mode
         )
     except RefitError as error:
         raise InputError(str(error)) from None
-    return config.model_copy(update={"refit": config.refit.model_copy(update={"transport": transport})}), placement
+    return config.model_copy(update={"refit": config.refit.model_copy(update={"transport": transport})})

@@ -9,6 +9,7 @@ from pathlib import Path
 from pitstop.algorithms.registry import loss_of
 from pitstop.backends import find_backend
 from pitstop.config.schema import Config, EngineConfig, RolloutConfig, TrainerConfig
+from pitstop.controller.preflight.length import batch_line
 from pitstop.controller.preflight.lora import LoraChoice
 from pitstop.controller.preflight.memory import MemoryPlan
 from pitstop.controller.preflight.memory.lines import memory_lines, passes_line
@@ -41,8 +42,7 @@ def summary(
         **data,
         "episodes": f"{', '.join(own)}; up to {environment.max_turns} turns" if own else "",
         "rewards": " + ".join(rewards),
-        "steps": f"{config.steps} of {config.algorithm.name}, each {rollout.prompts} prompts x {rollout.samples} "
-        f"samples x up to {rollout.max_tokens} tokens",
+        "steps": f"{config.steps} of {config.algorithm.name}, each {batch_line(config)}",
         "stop": _stops(config),
         "sampling": _truncation(rollout) if config.trainer.ranks else "",
         "rollout": workers,
@@ -81,6 +81,8 @@ def summary(
         lines["refit"] += ", staged in host memory"
     if config.algorithm.max_staleness:  # otherwise no request is running
         lines["refit"] += f"; running requests {config.refit.in_flight} their KV cache (refit.in_flight)"
+    if not config.generates:
+        del lines["engine"], lines["refit"]
     if holds_a_run(Path(config.out)):
         lines["out"] += " (it already holds a run)"
     return {label: text for label, text in lines.items() if text}

@@ -16,7 +16,7 @@ from pitstop.controller.supervisor import Supervisor
 from pitstop.errors import PitstopError
 from pitstop.models.storage import stored_tensors
 from pitstop.report.progress import Progress
-from pitstop.run_folder import RunFolder, is_finite
+from pitstop.run_folder import is_finite
 
 _PHASES = {
     "evaluate": "validation",
@@ -60,7 +60,7 @@ def take_steps(plan: Plan, run: RunSync, observer: Observer) -> None:
             await supervisor.train(at)
 
     config, run_identity = plan.config, identity(plan)
-    with RunFolder(config, plan.model.tokenizer) as folder, observer:
+    with plan.run_folder() as folder, observer:
         folder.marker = marker_for(plan, run_identity, run, observer.warn)
         at = rewind(config, folder, observer.warn)
         with StopSignals(observer.warn) as signals:
