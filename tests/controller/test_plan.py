@@ -98,6 +98,12 @@ def test_nccl_is_refused_where_an_engine_shares_the_trainers_gpu(plan, monkeypat
         plan("device=cuda", "refit.transport=collective")
 
 
+def test_a_plugin_that_nixl_lacks_is_refused_only_where_nixl_would_use_it(plan):
+    with pytest.raises(PitstopError, match=r"the trainer cannot use refit.nixl_plugin = efa: NIXL has no plugin"):
+        plan("device=cpu", "refit.transport=nixl", "refit.nixl_plugin=efa")
+    assert plan("device=cpu", "refit.nixl_plugin=efa")["refit"].startswith("shm")
+
+
 def test_an_interpreter_without_the_engine_is_named(plan):
     with pytest.raises(PitstopError, match=f"{sys.executable} lacks sglang.*set engine.python"):
         plan("engine.backend=sglang")

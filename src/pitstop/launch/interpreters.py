@@ -14,6 +14,10 @@ _PROBE = "import importlib.util, sys; print(*(m for m in sys.argv[1:] if not imp
 _VERSIONS = """import importlib.metadata as m
 for each in m.distributions(): print(each.name, each.version)"""
 _NCCL = "from pitstop.refit.ops.nccl import nccl_version; print(nccl_version())"
+_NIXL = """import sys
+from pitstop.refit import RefitError, transports
+try: transports.find("nixl")(transports.Settings("127.0.0.1", nixl_plugin=sys.argv[1]))
+except RefitError as error: print("refused:", error)"""
 
 
 def check_interpreter(
@@ -38,6 +42,11 @@ def lacks(python: str, key: str, requires: Mapping[str, str], env: Mapping[str, 
 def nccl_of(python: str | None, key: str, env: Mapping[str, str]) -> str:
     """Returns the version of NCCL that it loads, or `none`. That imports torch, and so takes seconds."""
     return _output(python or sys.executable, key, _NCCL, env=env).split()[-1]
+
+
+def nixl_refusal(python: str | None, key: str, env: Mapping[str, str], plugin: str) -> str:
+    """Returns why its NIXL cannot use that plugin, or nothing. That imports torch too."""
+    return _output(python or sys.executable, key, _NIXL, plugin, env=env).partition("refused:")[2].strip()
 
 
 def own_source() -> str:

@@ -23,6 +23,7 @@ from pitstop.controller.preflight.quantization import check_quantization, check_
 from pitstop.controller.preflight.servers import (
     check_colocation,
     check_in_flight,
+    check_nixl_plugin,
     check_same_nccl,
     check_sampling_masks,
     check_servers,
@@ -180,6 +181,8 @@ def _plan(
     check_servers(config.engine, "engine", engine.requires | transport.requires)
     if transport.uses_nccl:
         check_same_nccl(config)
+    if not (gpus or placement.remote):  # another machine may have other plugins
+        check_nixl_plugin(config)
 
     model = inspect_model(config.model)
     trainer.check(config.trainer, model.config)

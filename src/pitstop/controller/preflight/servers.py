@@ -1,13 +1,13 @@
 """Checks the servers that a run will start or attach to: its engines, and its teacher's."""
 
 from pitstop.backends import find_backend
-from pitstop.config.schema import Config, EngineConfig
+from pitstop.config.schema import Config, EngineConfig, RefitConfig
 from pitstop.controller.preflight.quantization import check_quantization
 from pitstop.errors import InputError
 from pitstop.launch.addresses import host_for
 from pitstop.launch.auth import user_token
 from pitstop.launch.environment import check_variables
-from pitstop.launch.interpreters import check_interpreter, nccl_of
+from pitstop.launch.interpreters import check_interpreter, nccl_of, nixl_refusal
 from pitstop.launch.placement import Assignment
 from pitstop.models.huggingface import ModelInfo, inspect_model
 from pitstop.protocols import ChecksColocation, Engine, KeepsCache, TrainerBackend
@@ -72,6 +72,19 @@ def check_same_nccl(config: Config) -> None:
             f"on both sides, but the trainer has {trainers} and the engine has {engines}. Use refit.transport = auto, "
             "which needs no NCCL, or run both roles with the same Python"
         )
+
+
+def check_nixl_plugin(config: Config) -> None:
+    """Tries a plugin other than the default in each role's own Python, for a run whose processes start here."""
+    plugin = config.refit.nixl_plugin
+    if config.refit.transport != "nixl" or plugin == RefitConfig().nixl_plugin:
+        return
+    trainer, engine = config.trainer, config.engine
+    alike = (trainer.python, trainer.env) == (engine.python, engine.env)
+    for role in ("trainer",) if alike or engine.urls else ("trainer", "engine"):
+        settings = getattr(config, role)
+        if cause := nixl_refusal(settings.python, f"{role}.python", settings.env, plugin):
+            raise InputError(f"the {role} cannot use refit.nixl_plugin = {plugin}: {cause}")
 
 
 def check_spans(engine: type[Engine] | None, replicas: list[list[Assignment]], section: str) -> None:
