@@ -40,6 +40,8 @@ SETTINGS = [
     "eval.top_p=0.9",
     "eval.keep_best=sets/b/reward/mean",
 ]
+COLOCATED = ["cluster.colocate=true", "trainer.offload=true"]
+ON_A_GPU = ["device=cuda", "cluster.gpu_memory_gib=8", "trainer.compile=false"]
 
 
 @pytest.fixture
@@ -93,15 +95,19 @@ def test_each_evaluation_has_one_row_and_the_best_model_survives_rewinds(project
     assert_best_is(project, 3)
 
 
-@pytest.mark.all
 @pytest.mark.parametrize(
     "settings",
     [
-        ["cluster.colocate=true", "trainer.offload=true", "refit.mode=streamed"],
-        ["cluster.colocate=true", "trainer.offload=true", "trainer.lora_rank=4"],
-        ["algorithm.max_staleness=1", "refit.mode=streamed", "trainer.ranks=2"],
+        pytest.param([*COLOCATED, "refit.mode=streamed"], id="offloaded", marks=pytest.mark.all),
+        pytest.param([*COLOCATED, "trainer.lora_rank=4"], id="lora", marks=pytest.mark.all),
+        pytest.param(
+            ["algorithm.max_staleness=1", "refit.mode=streamed", "trainer.ranks=2"],
+            id="streamed",
+            marks=pytest.mark.all,
+        ),
+        pytest.param([*COLOCATED, *ON_A_GPU, "refit.mode=streamed"], id="builtin-gpu", marks=pytest.mark.gpu),
+        pytest.param([*COLOCATED, *ON_A_GPU, "engine.backend=vllm"], id="vllm-gpu", marks=pytest.mark.gpu),
     ],
-    ids=["offloaded", "lora", "streamed"],
 )
 def test_the_best_model_is_saved_where_the_trainer_and_the_engines_take_turns(project, settings):
     score(project, 0.1, 0.2, 0.1, 0.5, 0.3, 0.1)
