@@ -12,8 +12,8 @@ from pitstop.tasks.data.gym import generator_of
 from pitstop.tasks.rewards.judge import Judge
 from pitstop.tasks.rewards.math import reward as math_reward
 from pitstop.tasks.rewards.math.final_answer import after_thinking
-from pitstop.tasks.rewards.verl_sources import by_data_source
 from pitstop.tasks.rewards.model import RewardModel, RewardModelInfo
+from pitstop.tasks.rewards.verl_sources import by_data_source
 
 NAMES = ("math", "exact", "regex", "regex:PATTERN", "length", "gym", "verl", "judge")
 AnswerCheck = Callable[[Any], object]  # raises ValueError for an answer that no completion could match

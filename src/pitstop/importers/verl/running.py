@@ -1,0 +1,212 @@
+"""Converts what verl runs on and keeps: its model, data, sampling, validation, GPUs and folder."""
+
+import math
+from typing import Any
+
+from pitstop.importers import shared
+from pitstop.importers.rules import Settings, Values
+from pitstop.importers.verl.learning import response_length
+from pitstop.importers.verl.names import ACTOR, MODEL, ROLLOUT, distils, newest, on_megatron
+
+_ENGINES = {"vllm": "vllm", "sglang": "sglang"}
+_EAGER = {"vllm": "enforce_eager", "sglang": "disable_cuda_graph"}
+_SEQUENCES = {"vllm": "max_num_seqs", "sglang": "max_running_requests"}
+_CONTEXTS = [f"{ROLLOUT}.max_model_len", f"{ROLLOUT}.engine_kwargs.vllm.max_model_len"]
+_TEACHERS, _TP = "distillation.teacher_models", "tensor_model_parallel_size"
+
+
+def model(settings: Settings) -> Values:
+    name = settings[f"{MODEL}.path"]
+    for key in (f"{MODEL}.tokenizer_path", f"{MODEL}.hf_config_path", "data.tokenizer"):
+        if settings[key] not in (None, name):
+            settings.refuse(key, "a tokenizer or a config from elsewhere; put it in a copy of the model's folder")
+    if context := settings[f"{MODEL}.override_config.max_position_embeddings"]:
+        settings.differs(f"The context is the model's own. If that is below {context}, raise it in its config.json.")
+    return {"model": _local(settings, f"{MODEL}.path", "model", name)}
+
+
+def _local(settings: Settings, theirs: str, ours: str, value: Any) -> str:
+    if "://" in str(value):
+        settings.refuse(theirs, "a file on remote storage; copy it to a folder")
+    return shared.path(ours, value)
+
+
+def _files(settings: Settings, theirs: str) -> list[str]:
+    files = settings[theirs] if isinstance(settings[theirs], list) else [settings[theirs]]
+    if None in files:
+        settings.refuse(theirs, "no file is named")
+    return [_local(settings, theirs, "data.train", file) for file in files]
+
+
+def tasks(settings: Settings) -> Values:
+    return {"data.train": _files(settings, "data.train_files"), "data.prompt_column": settings["data.prompt_key"]}
+
+
+def template_args(settings: Settings) -> Values:
+    return {"data.template_args": settings.under("data.apply_chat_template_kwargs") or None}
+
+
+def lengths(settings: Settings) -> Values:
+    prompt, reply = settings["data.max_prompt_length"], response_length(settings)
+    room = settings[f"{ROLLOUT}.prompt_length"] or prompt
+    if not settings["data.filter_overlong_prompts"] or room < prompt:
+        settings.differs(f"A prompt of over {room} tokens is skipped, and never cut. `pitstop check` counts those.")
+    prompt = min(prompt, room) if settings["data.filter_overlong_prompts"] else room
+    context = min(filter(None, (settings[key] for key in _CONTEXTS)), default=math.inf)
+    return {
+        "data.max_prompt_tokens": prompt,
+        "rollout.max_tokens": reply,
+        "environment.max_tokens": context if context < prompt + reply else None,
+    }
+
+
+def sampling(settings: Settings) -> Values:
+    top_p, top_k = settings[f"{ROLLOUT}.top_p"], settings[f"{ROLLOUT}.top_k"]
+    truncation = shared.truncation(settings, "rollout", top_p, top_k)
+    if top_p < 1 or truncation["rollout.top_k"]:
+        settings.differs("The trainer renormalises over the tokens that top-p and top-k kept. verl's does not.")
+    return {"rollout.temperature": float(settings[f"{ROLLOUT}.temperature"]), **truncation}
+
+
+def validation(settings: Settings) -> Values:
+    every, at_start = settings["trainer.test_freq"], settings["trainer.val_before_train"]
+    if every <= 0 and not at_start:
+        return {}
+    if every <= 0 or not at_start:
+        settings.differs("The model is evaluated both before the first step and after the last.")
+    section = f"{ROLLOUT}.val_kwargs"
+    values = {"data.eval": _files(settings, "data.val_files"), "eval.every": max(every, 0)}
+    temperature = float(settings[f"{section}.temperature"])  # verl follows it whatever `do_sample` says
+    if not temperature:
+        return values | {"eval.temperature": 0.0}  # further greedy samples would be the same
+    truncation = shared.truncation(settings, "eval", settings[f"{section}.top_p"], settings[f"{section}.top_k"])
+    return values | {"eval.samples": settings[f"{section}.n"], "eval.temperature": temperature, **truncation}
+
+
+def length_of_run(settings: Settings) -> Values:
+    settings.differs("An epoch uses every task. verl leaves out those that do not fill its last batch.")
+    return {"epochs": settings["trainer.total_epochs"], "steps": settings["trainer.total_training_steps"]}
+
+
+def folder(settings: Settings) -> Values:
+    out = settings["trainer.default_local_dir"]
+    if not out:
+        out = f"checkpoints/{settings['trainer.project_name']}/{settings['trainer.experiment_name']}"
+    if settings["trainer.resume_mode"] == "resume_path":
+        reason = "resuming from verl's checkpoint; merge it into a Hugging Face folder, and name that as the model"
+        settings.refuse("trainer.resume_mode", reason)
+    elif settings["trainer.resume_mode"] == "disable":
+        settings.differs("If `out` holds this run already, it resumes.")
+    return {"out": shared.path("out", out)}
+
+
+def checkpoints(settings: Settings) -> Values:
+    every = max(settings["trainer.save_freq"], 0)
+    keep = settings["trainer.max_actor_ckpt_to_keep"] or shared.KEEP_ALL if every else None
+    return {"checkpoint_every": every, "keep_checkpoints": keep}
+
+
+def trackers(settings: Settings) -> Values:
+    names = settings["trainer.logger"]
+    names = [names] if isinstance(names, str) else names
+    if others := [name for name in names if name not in ("console", "file", "wandb", "tensorboard")]:
+        settings.differs(f"Nothing is sent to {' or '.join(others)}.")
+    return {"trackers": [name for name in names if name in ("wandb", "tensorboard")]}
+
+
+def _gpus(settings: Settings) -> int:
+    return settings["trainer.nnodes"] * settings["trainer.n_gpus_per_node"]
+
+
+def trainer(settings: Settings) -> Values:
+    settings.choice("model_engine", dict.fromkeys(("dp", "megatron", "veomni", "torchtitan")))
+    strategies = ("fsdp", "fsdp2", "fsdp_turbo", "megatron", "veomni", "torchtitan")
+    settings.choice(f"{ACTOR}.strategy", dict.fromkeys(strategies))
+    ranks = _gpus(settings)
+    values = {"trainer.ranks": ranks, "cluster.launcher": "ray" if settings["trainer.nnodes"] > 1 else None}
+    if on_megatron(settings):
+        keys = [f"{ACTOR}.megatron.{way}_model_parallel_size" for way in ("tensor", "pipeline", "expert")]
+        layout = shared.megatron_layout(settings, keys[:2], ranks, *(settings[key] for key in keys))
+        return {"trainer.backend": "megatron", **values, **layout}
+    shards = settings[f"{ACTOR}.fsdp_config.fsdp_size"]
+    copies = ranks // shards if 0 < shards < ranks and ranks % shards == 0 else None
+    return {"trainer.backend": "fsdp", **values, "trainer.dp_replicate": copies}
+
+
+def engine(settings: Settings) -> Values:
+    key, gpus = f"{ROLLOUT}.tensor_model_parallel_size", _gpus(settings)
+    tp = settings[key] if key in settings.given else math.gcd(settings[key], gpus)
+    return {
+        "engine.backend": settings.choice(f"{ROLLOUT}.name", _ENGINES),
+        "engine.tp": tp,
+        "engine.replicas": shared.replicas(settings, [key, "trainer.n_gpus_per_node"], gpus, tp),
+        "cluster.colocate": True,
+    }
+
+
+def engine_args(settings: Settings) -> Values:
+    name = settings.peek(f"{ROLLOUT}.name")
+    if name not in _ENGINES:
+        return {}
+    args = settings.under(f"{ROLLOUT}.engine_kwargs.{name}")
+    args.pop("max_model_len", None)
+    if settings[f"{ROLLOUT}.enforce_eager"]:
+        args[_EAGER[name]] = True
+    if f"{ROLLOUT}.max_num_seqs" in settings.given:
+        args[_SEQUENCES[name]] = settings[f"{ROLLOUT}.max_num_seqs"]
+    return {"engine.args": {name: value for name, value in args.items() if value is not None} or None}
+
+
+def precision(settings: Settings) -> Values:
+    keys = [f"{ROLLOUT}.dtype", f"{ACTOR}.{'megatron' if on_megatron(settings) else 'fsdp_config'}.dtype"]
+    generating, training = (settings.choice(key, shared.DTYPES) for key in keys)
+    if generating != training:
+        settings.refuse(keys, "a trainer and an engine of different dtypes")
+    quantization = settings.choice(f"{ROLLOUT}.quantization", {None: None, "fp8": "fp8"})
+    return {"dtype": training, "engine.quantization": quantization}
+
+
+def lora(settings: Settings) -> Values:
+    if on_megatron(settings):
+        if settings[f"{MODEL}.lora.rank"]:
+            settings.refuse(f"{MODEL}.lora.rank", "LoRA on Megatron", planned=True)
+        return {}
+    if not settings[f"{MODEL}.lora_rank"]:
+        if settings[f"{MODEL}.lora.rank"]:
+            settings.refuse(f"{MODEL}.lora.rank", "Megatron's LoRA settings with another trainer; give lora_rank")
+        return {}
+    targets, excluded = settings[f"{MODEL}.target_modules"], settings[f"{MODEL}.exclude_modules"]
+    if isinstance(targets, str) and targets != "all-linear":
+        settings.refuse(f"{MODEL}.target_modules", "a pattern of LoRA's layers; list their names")
+    if excluded and "visual" not in str(excluded):  # Pitstop adapts only the decoder
+        settings.refuse(f"{MODEL}.exclude_modules", "excluding layers from LoRA; list the others in target_modules")
+    return {
+        "trainer.lora_rank": settings[f"{MODEL}.lora_rank"],
+        "trainer.lora_alpha": float(settings[f"{MODEL}.lora_alpha"]),
+        "trainer.lora_targets": targets if isinstance(targets, list) else None,
+        "refit.lora": "merged" if settings[f"{MODEL}.lora.merge"] else None,
+    }
+
+
+def teacher(settings: Settings) -> Values:
+    if not distils(settings):
+        return {}
+    named = [key for key in settings.given if key.startswith(f"{_TEACHERS}.") and key.endswith(".model_path")]
+    if len(named) != 1:
+        settings.refuse(named or _TEACHERS, "distillation from several teachers, or from none")
+        return {}
+    servers = named[0].replace("model_path", "inference")
+    backend = newest(settings, f"{ROLLOUT}.name", f"{servers}.name")
+    size = newest(settings, f"{_TEACHERS}.teacher_model.inference.{_TP}", f"{servers}.{_TP}")
+    gpus = settings["distillation.nnodes"] * settings["distillation.n_gpus_per_node"]
+    return {
+        "teacher.model": shared.path("model", settings[named[0]]),
+        "teacher.backend": settings.choice(backend, _ENGINES),
+        "teacher.tp": settings[size],
+        "teacher.replicas": shared.replicas(settings, [size, "distillation.nnodes"], gpus, settings[size]),
+    }
+
+
+def variables(settings: Settings) -> Values:
+    values = {name: str(value) for name, value in settings.under("ray_kwargs.ray_init.runtime_env.env_vars").items()}
+    return {"trainer.env": values, "engine.env": values} if values else {}
