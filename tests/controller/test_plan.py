@@ -101,7 +101,7 @@ def test_nccl_is_refused_where_an_engine_shares_the_trainers_gpu(plan, monkeypat
 def test_a_plugin_that_nixl_lacks_is_refused_only_where_nixl_would_use_it(plan):
     with pytest.raises(PitstopError, match=r"the trainer cannot use refit.nixl_plugin = efa: NIXL has no plugin"):
         plan("device=cpu", "refit.transport=nixl", "refit.nixl_plugin=efa")
-    assert plan("device=cpu", "refit.nixl_plugin=efa")["refit"].startswith("shm")
+    assert plan("device=cpu", "refit.nixl_plugin=efa").config.refit.transport == "shm"
 
 
 def test_an_interpreter_without_the_engine_is_named(plan):
