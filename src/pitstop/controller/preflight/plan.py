@@ -55,6 +55,7 @@ from pitstop.run_folder import RunFolder, check_writable
 from pitstop.tasks.data.dataset import read_tasks
 from pitstop.tasks.forks import Nursery
 from pitstop.tasks.rewards.function import Source
+from pitstop.tasks.rewards.model import RewardModelInfo
 from pitstop.tasks.rewards.reward import Reward, close_rewards, load_rewards, parameters_of
 from pitstop.tasks.task import Task
 
@@ -158,7 +159,12 @@ def _plan(
     evaluation = eval_settings(asked, reward_names)
     check_evaluation(asked, eval_tasks, reward_names)
     reward_parameters = run(parameters_of(loaded))  # first, so that functions of one large file share its process
-    for reward in loaded:
+    reward_models = {
+        reward: RewardModelInfo.of(str(reward.runner.source), asked, gpus or torch.cuda.device_count())
+        for reward in loaded
+        if reward.runner.is_model
+    }
+    for reward in (reward for reward in loaded if reward not in reward_models):
         for some in filter(None, (tasks, eval_tasks)):
             run(reward.check(some))
     unused = unused_columns([*tasks, *eval_tasks], [run(reward.signature()) for reward in loaded], asked)
@@ -215,10 +221,14 @@ def _plan(
     if config.device == "cuda" and (placement.ranks or placement.servers):
         backends = {"trainer": trainer, "engine": engine, "teacher": teacher}
         measured = [] if gpus else measured_memory(launcher, placement)
-        memory = plan_memory(config, nodes, measured, backends, Workload.of(config, longest, context), lora.adapter)
+        work = Workload.of(config, longest, context)
+        memory = plan_memory(config, nodes, measured, backends, work, lora.adapter, [*reward_models.values()])
         config, placement = memory.config, memory.placement
     config = lora.resolved(config)
     check_colocation(engine, config)
+    for reward in () if gpus else reward_models:  # it loads only now, or its memory would be counted twice
+        run(reward.check(tasks))
+    on_rewards = [f"{each} ({reward_models[each]})" if each in reward_models else str(each) for each in loaded]
     prompt = shown(prompter.renderer.text(tasks[0]))
     on_data = {"tasks": on_tasks, "epochs": epochs_line(config, len(tasks)), "eval": on_eval}
     on_data |= evaluation_lines(config, evaluation, eval_tasks) | {"prompt": prompt, "unused": unused}
@@ -241,7 +251,7 @@ def _plan(
         context=context,
         rewards=loaded,
         reward_parameters=reward_parameters,
-        summary=summary(asked, config, model, placement, memory, lora, list(map(str, loaded)), str(workers), on_data),
+        summary=summary(asked, config, model, placement, memory, lora, on_rewards, str(workers), on_data),
     )
 
 

@@ -41,7 +41,7 @@ class Reward:
 
     def __str__(self) -> str:
         text = self.name if self.weight == 1 else f"{self.weight:g} x {self.name}"
-        if self.runner.is_model:  # the plan has a line for it
+        if self.runner.is_model:  # the plan adds how it runs
             return text
         if self.takes_batches:
             return f"{text} (whole batches, in one process)"

@@ -57,7 +57,7 @@ class RewardRunner:
         """The nursery's forks serve `RewardFunctions`, in which this function follows the `earlier` ones."""
         self.label, self.is_model, self._name = label_of(source), is_model(source), name
         self.batched = self.is_model or name in config.reward.batched
-        self._source, self._config, self._nursery, self._index = source, config, nursery, len(earlier)
+        self.source, self._config, self._nursery, self._index = source, config, nursery, len(earlier)
         self._file = _file_of(source)
         self._neighbours = [other for other in earlier if self._file and other._file == self._file]
         size = 1 if self.batched else config.reward.concurrency
@@ -74,7 +74,7 @@ class RewardRunner:
         """Returns what the function takes. The first call imports its file, but loads no reward model."""
         if self.is_model:
             return Signature.of(functools.partial(RewardModel.__call__, None))
-        if not self._signature and callable(self._source):
+        if not self._signature and callable(self.source):
             self._signature = self._here.signature
         if not self._signature:
             self.join_a_large_neighbour()
@@ -84,7 +84,7 @@ class RewardRunner:
 
     async def check_answers(self, answers: Sequence[tuple[str, Any]]) -> None:
         """Raises RewardError for an answer that a built-in reward could never match."""
-        if isinstance(self._source, str) and is_built_in(self._source):
+        if isinstance(self.source, str) and is_built_in(self.source):
             await self._untimed("check_answers", self._index, answers)
 
     def join_a_large_neighbour(self) -> None:
@@ -97,7 +97,7 @@ class RewardRunner:
         """Keeps the function to one process if its calls so far have loaded something large."""
         if not (await self.signature()).is_async:
             self._keep_to_one_process_if(await self._untimed(loaded_model))
-        elif not callable(self._source):
+        elif not callable(self.source):
             self._keep_to_one_process_if(await (await self._processes.shared.get()).request(loaded_model))
 
     async def call(self, arguments: dict[str, Any], size: int, limit_s: float, alone: bool) -> list[RewardValue | None]:
@@ -110,7 +110,7 @@ class RewardRunner:
             if not (await self.signature()).is_async:
                 return await pool.call("call", *call, patience_s=limit_s)
             async with self._async_turns:
-                if callable(self._source):  # it stays in the program that passed it, with its state and its clients
+                if callable(self.source):  # it stays in the program that passed it, with its state and its clients
                     return await self._here.call_async(arguments, size, limit_s)
                 if alone and not (self.large or self.batched):
                     return await pool.call("call", *call, patience_s=limit_s)
@@ -133,7 +133,7 @@ class RewardRunner:
 
     @functools.cached_property
     def _here(self) -> RewardFunction:
-        return RewardFunction(self._source, self._name, self._config)
+        return RewardFunction(self.source, self._name, self._config)
 
     def _keep_to_one_process_if(self, large: str) -> None:
         if large:
