@@ -90,6 +90,7 @@ def test_epochs_count_only_the_tasks_that_are_not_skipped(file):
     plan = planned(file, "data.eval=", "data.max_prompt_tokens=50", "epochs=2", "algorithm.name=dapo")
     assert plan.config.steps == 5 and plan.summary["steps"].startswith("5 of dapo")
     assert plan.summary["epochs"] == "2, which 5 steps cover; the prompts that replace tied groups come on top"
+    assert plan.rewards[0].config.steps == 5  # TRL's rewards get it as trainer_state.max_steps
 
 
 @pytest.mark.parametrize(

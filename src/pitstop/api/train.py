@@ -11,6 +11,7 @@ from rich.console import Console
 from pitstop.concurrency import RunSync, event_loop
 from pitstop.config.schema import Config
 from pitstop.controller.checkpoint import Position
+from pitstop.controller.evaluation.best import BestModel
 from pitstop.controller.preflight.plan import Plan, make_plan
 from pitstop.controller.resume.decide import check_folder, has_finished, marker_for, rewind
 from pitstop.controller.resume.identity import Identity, identity
@@ -19,7 +20,7 @@ from pitstop.controller.signals import StopSignals
 from pitstop.controller.supervisor import Supervisor
 from pitstop.report.progress import Progress
 from pitstop.report.streams import forgiving_streams
-from pitstop.run_folder import RunFolder
+from pitstop.run_folder import BEST, RunFolder
 from pitstop.tasks.rewards.function import Source
 
 
@@ -42,6 +43,8 @@ def train(asked: Config, rewards: Sequence[Source] = ()) -> Path:
             with opened.supervised() as (supervisor, at):
                 run(supervise(supervisor, at))
         opened.progress.say(f"the trained model is in {opened.folder.path / 'model'}")
+        if best := BestModel(opened.folder, None).row():
+            opened.progress.say(f"the best model, that of step {best['step']}, is in {opened.folder.path / BEST}")
     return opened.folder.path / "model"
 
 

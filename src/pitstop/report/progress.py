@@ -126,6 +126,8 @@ def _validated(row: dict[str, Any]) -> str:
     if len(passes) > 1:  # of a single sample, the rewards say it all
         shown = [*(key for key in row if key.startswith("avg@")), passes[-1]]
         line += "".join(f"  {key} {row[key]:.3f}" for key in shown)
+    if cut_off := 1 - row.get("completion/stopped", 1):  # which is often why a score is low
+        line += f"  {cut_off:.0%} cut off"
     return line
 
 

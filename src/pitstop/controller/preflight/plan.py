@@ -214,6 +214,8 @@ def _plan(
     eval_tasks, on_eval, longest_eval = fitting_tasks(eval_tasks, config, prompter, model, context, limit)
     check_evaluation(config, eval_tasks, reward_names)  # again, since a whole set may have been too long
     config = with_steps(config, len(tasks))
+    for reward in loaded:  # one in TRL's form is told the run's length
+        reward.config = config
     eval_reply = longest_eval + getattr(config, limit).max_tokens if eval_tasks else 0
     one_reply = max(longest + config.rollout.max_tokens, eval_reply)
     context = min(one_reply, prompter.context_tokens) if prompter.plain else prompter.context_tokens

@@ -36,7 +36,7 @@ class Reward:
     def __init__(self, name: str, weight: float, runner: RewardRunner, config: Config) -> None:
         self.name, self.weight, self.runner = name, weight, runner
         self.takes_batches = False  # a call should get the episodes of many tasks; `check` finds that out
-        self._config, self._label = config, runner.label
+        self.config, self._label = config, runner.label
         self._as_messages = runner.is_model
 
     def __str__(self) -> str:
@@ -83,7 +83,7 @@ class Reward:
             return _flat(await together(self._settled([episode], report) for episode in episodes))
         if len(groups) > 1:
             try:
-                return list(await self._call(episodes, len(groups) * self._config.reward.timeout_s))
+                return list(await self._call(episodes, len(groups) * self.config.reward.timeout_s))
             except RewardError as error:
                 report(error)
         return _flat(await together(self._score_group(group, report) for group in groups))
@@ -109,7 +109,7 @@ class Reward:
         async def attempt() -> list[RewardValue | None]:
             nonlocal alone
             try:
-                return await self._call(episodes, self._config.reward.timeout_s, alone)
+                return await self._call(episodes, self.config.reward.timeout_s, alone)
             except ProcessLostError as error:
                 if alone:
                     raise
@@ -118,7 +118,7 @@ class Reward:
             return await attempt()
 
         try:
-            retries = self._config.reward.retries if retries is None else retries
+            retries = self.config.reward.retries if retries is None else retries
             return list(await retried(attempt, RewardError, retries, report))
         except RewardError as error:
             return [error] * len(episodes)
@@ -151,7 +151,7 @@ class Reward:
 
     def _offered(self, signature: Signature, episodes: Sequence[Episode]) -> dict[str, Any]:
         if signature.is_trl:
-            return arguments_for_list(episodes, self._config, self._as_messages)
+            return arguments_for_list(episodes, self.config, self._as_messages)
         if signature.takes_lists:
             return arguments_for_verl_list(episodes)
         return arguments_for_one(signature, episodes[0])
