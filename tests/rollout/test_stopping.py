@@ -7,6 +7,7 @@ import pytest
 from tokenizers import AddedToken
 
 from pitstop.errors import InputError
+from pitstop.ragged import Ragged
 from pitstop.rollout.environment import Environment, EpisodeError
 from pitstop.trajectory import Sample
 from tests.rollout.test_environment import CALL, function
@@ -74,10 +75,11 @@ def test_a_special_token_may_be_a_stop_string(play):
 
 def test_versions_and_extras_are_cut_with_the_tokens():
     whole = Sample.of([5, 6, 7, 8, 9], [-1, -2, -3, -4, -5], [1, 1, 2, 2, 3])
-    extras = {"sampled": np.arange(5), "all": np.arange(16).reshape(8, 2)}
+    extras = {"sampled": np.arange(5), "all": np.arange(16).reshape(8, 2), "sets": Ragged(range(7), [1, 2, 1, 2, 1])}
     cut = Sample(whole.tokens, whole.logprobs, whole.spans, False, extras).stopped_after(3)
     assert (cut.tokens.tolist(), cut.logprobs.tolist(), cut.versions.tolist()) == ([5, 6, 7], [-1, -2, -3], [1, 1, 2])
     assert cut.stopped and cut.extras["sampled"].tolist() == [0, 1, 2] and cut.extras["all"].shape == (6, 2)
+    assert cut.extras["sets"].values.tolist() == [0, 1, 2, 3]
 
 
 def test_the_template_closes_a_stopped_turn_with_tokens_that_are_not_trained(play):

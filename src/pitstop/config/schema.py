@@ -162,8 +162,8 @@ class RolloutConfig(Section):
     1."""
     stop: list[str] = []
     """Lists [stop strings](training.md#stop-strings-and-stop-tokens). A reply ends with the token that completes one,
-    and its text ends with the string."""
-    stop_tokens: list[NonNegativeInt | Name] = []
+    and its text ends there too."""
+    stop_tokens: Annotated[list[NonNegativeInt | Name], Field(max_length=1024)] = []
     """Lists tokens that end a reply, each by its id or its text, besides the model's own end of turn."""
     workers: Annotated[int, Field(ge=1, le=256)] | None = None
     """Sets how many processes play episodes, on the controller's machine. Default: one for every four cores, up to 8,
