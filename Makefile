@@ -21,7 +21,7 @@ site_of = $$($(1)/bin/python -c 'import sysconfig; print(sysconfig.get_path("pur
 
 setup: .venv/ready
 
-engines: .engines/lent/ready $(RIGS:%=.engines/%/ready)
+engines: .engines/lent/ready $(RIGS:%=.engines/%/ready) .engines/verl/ready
 
 quickstart: setup
 	@if [ -e runs/quickstart ]; then mv --verbose --backup=numbered -T runs/quickstart runs/quickstart.old; fi
@@ -62,6 +62,13 @@ lint: setup
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile --no-deps --requirement tests/rigs/$*/requirements.txt --editable tests/rigs/$* --editable .
 	echo "$(CURDIR)/.engines/lent" > "$(call site_of,$(@D))/lent.pth"
+	touch $@
+
+# verl is a peer to compare with. It runs under .venv, where the stray top-level packages of its wheels would hide ours.
+.engines/verl/ready: tests/rigs/verl/requirements.txt | .venv/ready
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $(@D) --requirement $<
+	cd $(@D) && rm -rf tests scripts recipe tutorial
 	touch $@
 
 # The rigs borrow the torch of .venv, so that it is unpacked and compiled once.

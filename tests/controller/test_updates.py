@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pitstop.controller.loop import learn
-from pitstop.controller.train_step import NotFiniteError, SkippedSteps
+from pitstop.controller.skipped_steps import NotFiniteError, SkippedSteps
 from pitstop.errors import LogprobGapError
 from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.trajectory import Trajectory

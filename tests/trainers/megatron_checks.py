@@ -54,11 +54,15 @@ def forward_backward(learner, examples, budget, device, recompute=0.0):
     return max(gaps, default=0)
 
 
+def gradient_of(parameter):
+    return parameter.main_grad if parameter.requires_grad else torch.zeros_like(parameter, dtype=torch.float32)
+
+
 def take_gradients(learner, reference, folder, hosts):
     """The learner's whole gradient under the checkpoint's names. Leaves it with none."""
     model = learner._model
     finalize_model_grads([model], force_all_reduce=True)
-    boxes = MegatronWeights(model.module, Architecture.of(reference.config), once=True, view=lambda p: p.main_grad)
+    boxes = MegatronWeights(model.module, Architecture.of(reference.config), once=True, view=gradient_of)
     write_boxes(folder, boxes.inventory(), hosts)
     model.zero_grad_buffer()
     dist.barrier()
@@ -91,7 +95,7 @@ def check_the_value_model(spec, device, out, hosts):
 
 def held_bytes(learner):
     parameters = list(learner._model.parameters())
-    tensors = [*parameters, *(parameter.main_grad for parameter in parameters)]
+    tensors = [*parameters, *(parameter.main_grad for parameter in parameters if parameter.requires_grad)]
     for part in learner._optimizer.chained_optimizers:
         tensors += part.get_parameters()
         tensors += [state[moment] for state in part.optimizer.state.values() for moment in ("exp_avg", "exp_avg_sq")]
@@ -122,7 +126,12 @@ def check(out, device, model, dtype="float32", critic=False, padded=False, recom
         learner.packing = "padded"
     assert learner.place.has_outputs == parallel_state.is_pipeline_last_stage()
     reference, exact = load(model).to(getattr(torch, dtype)).float(), dtype == "float32"
-    optimizer = torch.optim.AdamW(reference.parameters(), lr=LR, weight_decay=DECAY)
+    routers = [each for name, each in reference.named_parameters() if name.endswith("mlp.gate.weight")]
+    frozen = set(routers if config.trainer.freeze_router else ())
+    for router in frozen:
+        router.register_hook(torch.zeros_like)
+    trained = [each for each in reference.parameters() if each not in frozen]
+    optimizer = torch.optim.AdamW(trained, lr=LR, weight_decay=DECAY)
     stored = load_file(f"{model}/model.safetensors")
     served = scramble({name: tensor.to(device, getattr(torch, dtype)) for name, tensor in copy_of(stored).items()})
 

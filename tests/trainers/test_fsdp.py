@@ -126,6 +126,17 @@ def half_precision_keeps_float32_masters(folder, out):
     assert {tensor.dtype for tensor in load_file(f"{out}/half/model.safetensors").values()} == {torch.bfloat16}
 
 
+def only_frozen_routers_stay_as_they_are(folder, out):
+    learner = learner_for(folder, dtype="bfloat16", freeze_router=True, weight_decay=0.1)
+    accumulate_share(learner, examples(), dist.get_rank(), dist.get_world_size(), 40, CPU)
+    assert learner.optim_step(0.1) > 0
+    learner.save(f"{out}/frozen")
+    dist.barrier()
+    before, after = (load_file(f"{each}/model.safetensors") for each in (folder, f"{out}/frozen"))
+    same = {name for name in before if torch.equal(before[name].bfloat16(), after[name])}
+    assert same and same == {name for name in before if name.endswith("mlp.gate.weight")}
+
+
 def check(out, device, model):
     reference_backward(reference := load(model))
     gradients_match_for_any_cut(model, "policy", list(reference.parameters()))
@@ -137,6 +148,8 @@ def check(out, device, model):
         each_rank_gets_its_own_random_state_back(model, out / "checkpoint")
     steps_are_clipped_adamw_and_are_saved_and_published_while_offloaded(model, str(out))
     half_precision_keeps_float32_masters(model, str(out))
+    if reference.config.model_type == "qwen3_moe":
+        only_frozen_routers_stay_as_they_are(model, str(out))
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])

@@ -32,6 +32,7 @@ CASES = {  # by the number of ranks; those that a layout leaves over are data-pa
     2: [
         *((family, layout) for family in FAMILIES for layout in ({"tp": 2}, {"pp": 2})),
         ("qwen3_moe", {"ep": 2} | CRITIC),
+        ("qwen3_moe", {"tp": 2, "freeze_router": True}),
         ("raw_router", CHECKPOINTING | PADDED),
         ("scaled_rope", {"share_prefix": False, "recompute": 0.5}),
         ("one_kv_head", {"tp": 2} | CHECKPOINTING | CRITIC),

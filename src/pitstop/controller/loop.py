@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pitstop.algorithms.objective import needs_all
-from pitstop.algorithms.registry import algorithm_of, loss_of
+from pitstop.algorithms.registry import algorithm_of, has_kl_in_reward, loss_of
 from pitstop.controller.run import Run
 from pitstop.rollout.episode import Group, is_tied
 from pitstop.tasks.episode import Episode
@@ -27,21 +27,22 @@ async def train(run: Run) -> None:
 
 async def learn(run: Run, groups: Sequence[Group]) -> None:
     """Makes one step's updates."""
-    algorithm, epochs = algorithm_of(run.config), run.config.algorithm.epochs
+    algorithm, settings = algorithm_of(run.config), run.config.algorithm
     if algorithm.resamples:  # tied groups have been replaced, so they do not count even in the average
         groups = [group for group in groups if not is_tied(group)]
     advantages = await run.advantages(groups)
-    mini_batches = _split(groups, run.config.algorithm.mini_batches)
+    mini_batches = _split(groups, settings.mini_batches)
 
-    # Ratios are relative to the policy before the first update. That update finds its own logprobs anyway.
-    later, every = itertools.chain(*mini_batches[1:]), needs_all(loss_of(run.config))
-    await run.forward([episode for episode in later if every or np.any(advantages[episode])])
-
-    for episodes in mini_batches * epochs:
-        await run.forward_backward(episodes, advantages)
-        await run.optim_step()
+    if not (settings.value_warmup_steps and run.step < settings.value_warmup_steps):
+        # Ratios are relative to the policy before the first update. That update finds its own logprobs anyway.
+        if not has_kl_in_reward(run.config):  # or else the advantages have found them all
+            later, every = itertools.chain(*mini_batches[1:]), needs_all(loss_of(run.config)) or settings.mask_mismatch
+            await run.forward([episode for episode in later if every or np.any(advantages[episode])])
+        for episodes in mini_batches * settings.epochs:
+            await run.forward_backward(episodes, advantages)
+            await run.optim_step()
     if algorithm.critic:
-        for episodes in mini_batches * epochs:
+        for episodes in mini_batches * settings.epochs:
             await run.forward_backward(episodes, model="value")
             await run.optim_step(model="value")
 

@@ -17,7 +17,8 @@ from pitstop.controller.logprob_check import Baseline, LogprobCheck
 from pitstop.controller.metrics import MetricsLogger, Stopwatch, trainer_metrics
 from pitstop.controller.preflight.length import how_to_go_on
 from pitstop.controller.preflight.plan import Plan, Pool
-from pitstop.controller.train_step import SkippedSteps, TrainStep
+from pitstop.controller.skipped_steps import SkippedSteps
+from pitstop.controller.train_step import TrainStep
 from pitstop.controller.watchdog import Watchdog
 from pitstop.errors import InputError, WorkerError
 from pitstop.fleet.pool import Fleet

@@ -4,7 +4,6 @@ import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,19 +12,17 @@ from msgspec.structs import replace
 from pitstop.algorithms.credit import AdvantageEstimator, shaped
 from pitstop.algorithms.losses import EPISODE_REDUCTIONS, IMPORTANCE_REDUCTIONS, LOSSES, episode_log_ratio, mismatch
 from pitstop.algorithms.objective import Objective, lr_factor, needs_all, token_weights
-from pitstop.algorithms.registry import algorithm_of, has_kl_in_reward, is_own, loss_of, roles_of, with_loss_of
+from pitstop.algorithms.registry import algorithm_of, has_kl_in_reward, loss_of, roles_of, with_loss_of
 from pitstop.config.schema import Config
 from pitstop.controller.logprob_check import Gap, LogprobCheck, check_versions
 from pitstop.controller.token_metrics import token_metrics
-from pitstop.errors import InputError, PitstopError
+from pitstop.errors import InputError
 from pitstop.messages import LossSpec, Role, Scaling
 from pitstop.protocols import Trainer
 from pitstop.rollout.episode import Group
 from pitstop.tasks.episode import Episode
 from pitstop.trajectory import Example
 from pitstop.user_code import load_function
-
-MAX_SKIPPED_STEPS = 3
 
 Advantages = Iterable[Any] | Mapping[Episode, Any]  # for each episode, a number or one for each sampled token
 LossChoice = str | Callable[..., Any] | None
@@ -318,41 +315,6 @@ class TrainStep:
                 f"model={model!r} is not among this call's choices, {', '.join(map(repr, choices))}. A run has a "
                 "reference model, which never learns, if algorithm.kl is set, and a value model with ppo"
             )
-
-
-class NotFiniteError(PitstopError):
-    """Step after step, a model has had no update that was finite."""
-
-
-class SkippedSteps:
-    """Counts, for each model, the steps in a row whose updates were all skipped for not being finite."""
-
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self._steps: dict[Role, int] = {"policy": 0, "value": 0}
-
-    def check(self, step: TrainStep) -> None:
-        """Counts a step that has ended, and raises NotFiniteError after several such steps."""
-        for role, norms in step.norms.items():
-            if any(0 < norm < math.inf for norm in norms):  # an update without a gradient does not end the row
-                self._steps[role] = 0
-            elif not all(map(math.isfinite, norms)):
-                self._steps[role] += 1
-        roles = [role for role, steps in self._steps.items() if steps >= MAX_SKIPPED_STEPS]
-        if not roles:
-            return
-        models = " and the ".join(f"{role} model" for role in roles)
-        keys = " or ".join("algorithm.value_lr" if role == "value" else "trainer.lr" for role in roles)
-        advice = f"run the command again with a lower {keys}"
-        if "policy" in roles and is_own(loss := self._config.algorithm.loss):
-            advice = f"mend any division by zero, logarithm of zero or overflow in {loss}, or {advice}"
-        if self._config.dtype == "float16":
-            advice += ". If the model's activations are too large for float16, start a new run with dtype = bfloat16"
-        raise NotFiniteError(
-            f"for {MAX_SKIPPED_STEPS} steps in a row, the gradient, loss or outputs of the {models} were not finite. "
-            f"None of those updates was applied. To go on with the next prompts, {advice}. If the weights had already "
-            f"diverged, first remove the newest folders in {Path(self._config.out, 'checkpoints')} to go back further."
-        )
 
 
 def _chosen(config: Config, loss: LossChoice) -> tuple[Config, Callable[..., Any] | None]:

@@ -287,10 +287,11 @@ def _trimmed(part: Example, loss: LossSpec, role: Role) -> Example:
     """Returns an example of one segment without the arrays that the call's loss cannot read."""
     [segment] = part.segments
     if role == "value":
-        return Example([_without_logprobs(segment)], part.weight, returns=part.returns)
+        values = part.values if loss.value_clip else None
+        return Example([_without_logprobs(segment)], part.weight, returns=part.returns, values=values)
     segments = [segment if reads_sampling_logprobs(loss) else _without_logprobs(segment)]
     reference = part.reference if reads_reference(loss) else None
-    return msgspec.structs.replace(part, segments=segments, reference=reference, returns=None)
+    return msgspec.structs.replace(part, segments=segments, reference=reference, returns=None, values=None)
 
 
 def _without_logprobs(segment: Trajectory) -> Trajectory:

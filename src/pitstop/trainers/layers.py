@@ -38,3 +38,10 @@ class Layers:
         if index < self._recomputed and torch.is_grad_enabled():
             return checkpoint(forward, *arguments, use_reentrant=False, **options)
         return forward(*arguments, **options)
+
+
+def freeze_routers(model: nn.Module) -> None:
+    """Takes an MoE model's routers out of training. Megatron names them `router`, and transformers that or `gate`."""
+    for name, module in model.named_modules():
+        if name.rpartition(".")[2] in ("router", "gate"):
+            module.requires_grad_(False)

@@ -6,7 +6,7 @@ import json
 import math
 from pathlib import Path
 
-from pitstop.algorithms.registry import loss_of
+from pitstop.algorithms.registry import has_kl_in_reward, loss_of
 from pitstop.backends import find_backend
 from pitstop.config.schema import Config, EngineConfig, RolloutConfig, TrainerConfig
 from pitstop.controller.preflight.length import batch_line
@@ -58,9 +58,13 @@ def summary(
     if config.algorithm.max_staleness:
         lines["steps"] += f", staleness up to {config.algorithm.max_staleness}"
     if (loss := loss_of(config)).importance_cap:
-        bounds = "up to" if loss.importance_floor is None else f"masked outside {loss.importance_floor:g} to"
-        level = " by sequence" if loss.importance == "sequence" else ""
+        masks = loss.importance_floor is not None or loss.importance == "sequence_mask"
+        bounds = f"masked outside {loss.importance_floor or 0:g} to" if masks else "up to"
+        level = "" if loss.importance == "token" else " by sequence"
         lines["steps"] += f", importance weights{level} {bounds} {loss.importance_cap:g}"
+    if has_kl_in_reward(config) or config.algorithm.mask_mismatch:
+        cause = "the KL in the reward" if has_kl_in_reward(config) else "algorithm.mask_mismatch"
+        lines["steps"] += f", one more forward pass for {cause}"
     if loss.entropy:
         lines["steps"] += f", entropy bonus {loss.entropy:g} (tied groups train too)"
     if config.cluster.colocate:

@@ -68,12 +68,17 @@ def rehearsal_config(real: Config, folder: Path, published: Path | None) -> Conf
             mini_batches=mini_batches,
             epochs=min(real.algorithm.epochs, 2),
             overlong_tokens=overlong and math.ceil(overlong * tokens / real.rollout.max_tokens),
+            reward_range=None,  # these two would make the rewards of a random model equal again
+            truncated_reward=None,
+            value_warmup_steps=0,
         ),
         trainer=_changed(
             real.trainer,
             lr=_LR,
             warmup_steps=0,
+            warmup_from=None,
             schedule="constant",
+            min_lr_ratio=0.0,
             micro_batch_tokens=min(real.trainer.micro_batch_tokens or _MICRO_BATCH_TOKENS, _MICRO_BATCH_TOKENS),
             timeout_s=_timeout_s(real.trainer),
         ),

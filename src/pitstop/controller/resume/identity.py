@@ -22,7 +22,7 @@ _KEPT = {
     "reward": {"functions"},
     "environment": {"function", "tools"},
     "algorithm": {"name", "advantage", "loss"},
-    "trainer": {"backend", "lora_rank", "lora_alpha", "lora_targets"},
+    "trainer": {"backend", "freeze_router", "lora_rank", "lora_alpha", "lora_targets"},
 }
 # A checkpoint holds none of these, so a resumed run takes them from its config alone.
 _ADJUSTABLE = {
@@ -31,7 +31,16 @@ _ADJUSTABLE = {
     "reward": {"weights"},
     "environment": {"max_turns", "max_tokens", "max_tool_tokens"},
     "algorithm": True,
-    "trainer": {"lr", "schedule", "warmup_steps", "betas", "weight_decay", "max_grad_norm"},
+    "trainer": {
+        "lr",
+        "schedule",
+        "warmup_steps",
+        "warmup_from",
+        "min_lr_ratio",
+        "betas",
+        "weight_decay",
+        "max_grad_norm",
+    },
 }
 REWARDS = "the list of rewards"
 

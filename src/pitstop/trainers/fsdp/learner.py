@@ -26,7 +26,7 @@ from pitstop.trainers.fsdp.loading import Loader
 from pitstop.trainers.fsdp.policy import Critic, Policy
 from pitstop.trainers.fsdp.prefix_sharing import share_prefixes
 from pitstop.trainers.fsdp.saving import Saver
-from pitstop.trainers.layers import Layers
+from pitstop.trainers.layers import Layers, freeze_routers
 from pitstop.trainers.messages import Place
 from pitstop.trainers.micro_batch import MicroBatch, packing_for
 from pitstop.trainers.offload import HostCopies
@@ -46,6 +46,8 @@ class FsdpLearner:
         loader = Loader(spec.model, "float32" if config.dtype == "float32" else "auto")
         model = loader.model  # on `meta` until it has been sharded
         model.requires_grad_(role != "reference")
+        if config.trainer.freeze_router:
+            freeze_routers(model)
         if role == "policy":
             self._saver = Saver(model, Path(spec.model), self._dtype)
         self._lora = _lora_in(model, config) if role == "policy" and config.trainer.lora_rank else None

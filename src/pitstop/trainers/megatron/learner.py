@@ -31,7 +31,7 @@ from pitstop.trainers import worker
 from pitstop.trainers.checkpoint import Export, copied_to_host
 from pitstop.trainers.compiled import runs_compiled
 from pitstop.trainers.dither import dither
-from pitstop.trainers.layers import Layers
+from pitstop.trainers.layers import Layers, freeze_routers
 from pitstop.trainers.megatron.head import LogprobHead, ValueHead
 from pitstop.trainers.megatron.prefix_sharing import LayoutAttention, run_shared
 from pitstop.trainers.megatron.state import OptimizerState
@@ -73,6 +73,8 @@ class MegatronLearner:
             self._model: Any = gpt.requires_grad_(False)
             self._optimizer: Any = None
             return
+        if trainer.freeze_router:
+            freeze_routers(gpt)
         row_ranges = MegatronWeights(gpt, architecture).row_ranges
         if role == "policy":
             self._boxes = MegatronWeights(gpt, architecture, once=True, view=self._copies.view)
