@@ -135,3 +135,25 @@ def test_the_manual_is_made_from_the_schema():
 def test_a_setting_of_rewards_does_not_turn_math_on_beside_an_environment():
     given = {"model": "m", "data.train": "t", "environment.function": "game:play", "reward.retries": 1}
     assert config_from_dict(given, []).reward.functions == []
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "items"),
+    [
+        ("stop", "[Result], then", ["[Result], then"]),
+        ("stop", r'"\nObservation:"', ["\nObservation:"]),
+        ("stop", "42", ["42"]),
+        ("stop", '["a", " b"]', ["a", " b"]),
+        ("stop", "", []),
+        ("stop_tokens", "198", [198]),
+        ("stop_tokens", '[198, "198"]', [198, "198"]),
+    ],
+)
+def test_an_override_keeps_a_stop_string_as_it_was_written(key, text, items):
+    config = config_from_dict({"model": "m", "data.train": "t"}, [f"rollout.{key}={text}"])
+    assert getattr(config.rollout, key) == items
+
+
+def test_a_stop_string_that_lost_its_backslash_is_refused():
+    with pytest.raises(InputError, match=r"rollout.stop = .* where \\boxed was meant"):
+        config_from_dict({"model": "m", "data.train": "t"}, [r'rollout.stop=["\boxed{"]'])

@@ -21,6 +21,7 @@ _FUNCTIONS = ("reward.functions", "environment.function", "environment.tools", "
 _SOURCES = ("data.train", "data.eval")
 _NAMED_SET = "data.eval."  # and then its name
 _MODELS = ("model", "teacher.model")
+_STOPS = ("rollout.stop", "rollout.stop_tokens")
 
 
 def _keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -74,8 +75,11 @@ def _config(settings: dict[str, Any], base: Path, run_name: str, overrides: Sequ
         )
     if unknown := [key for key in values if key not in KEYS]:
         raise InputError("\n".join(map(_unknown, unknown)))
-    for key in ("data.system", "data.prompt_template", "judge.rubric"):
-        if isinstance(prompt := values.get(key), str) and (command := eaten_command(prompt)):
+    prompts = [(key, values.get(key)) for key in ("data.system", "data.prompt_template", "judge.rubric")]
+    if isinstance(stops := values.get("rollout.stop"), list):
+        prompts += [("rollout.stop", stop) for stop in stops]
+    for key, prompt in prompts:
+        if isinstance(prompt, str) and (command := eaten_command(prompt)):
             raise InputError(
                 f"{key} = {prompt!r:.80} has a control character where {command} was meant; write \\{command}, or put "
                 "LaTeX in 'single quotes'"
@@ -183,6 +187,11 @@ def _parsed(key: str, text: str) -> Any:
         return text == "True"  # as text, both would be true
     if _VARIABLES.match(key) and key not in KEYS and not isinstance(value, str):  # 1.10 and true stay as written
         return text
+    if key in _STOPS and text:  # all but a TOML list is one item, whose commas and brackets are its own
+        if isinstance(value, list):
+            return value
+        is_id = key == "rollout.stop_tokens" and type(value) is int
+        return [value if is_id or isinstance(value, str) else text]
     if key in KEYS:
         items = [item for part in text.strip("[]").split(",") if (item := part.strip(" '\""))]
         if key in _SOURCES and not isinstance(value, list | dict) and len(items) > 1 and not os.path.exists(text):  # noqa: PTH110
