@@ -49,6 +49,10 @@ def examples_of(work, vocabulary):
     return examples
 
 
+def loss_of(examples, output):
+    return Objective(LossSpec()).policy(examples, *output.unbind(1))
+
+
 def step(learner, examples, budget, device):
     """Takes one update as the trainer's client and worker would, and returns the tokens that it computed."""
     [indices] = pack([each.segments[0].tokens for each in examples], 1, budget.tokens, learner.packing)
@@ -57,8 +61,8 @@ def step(learner, examples, budget, device):
     sizes = [computed_tokens([each.tokens for each in some], learner.packing) for some in segments]
     targets = [sum(each.sampled_count for each in some) for some in segments]
     recompute = list(map(budget.recompute, sizes, targets))
-    losses = [functools.partial(Objective(LossSpec()).policy, some) for some in batches]
-    learner.forward_backward(MicroBatches(segments, device, learner.packing, 1.0, recompute), losses)
+    losses = [functools.partial(loss_of, some) for some in batches]
+    learner.forward_backward(MicroBatches(segments, device, learner.packing, 1.0, recompute, "measured"), losses)
     learner.optim_step(1e-6)
     torch.get_device_module(device).synchronize()
     return sum(sizes)

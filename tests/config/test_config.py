@@ -100,7 +100,7 @@ def test_a_file_saved_on_windows_reads_the_same(load):
         (MINIMAL, "steps=many", "steps = 'many': should be a valid integer"),
         (MINIMAL, "trainer.lr=nan", "trainer.lr = nan"),
         (MINIMAL, "rollout.samples=0", "rollout.samples = 0: should be greater than or equal to 1"),
-        (MINIMAL, "rollout.top_p=0.9", "rollout.top_p: Pitstop never truncates"),
+        (MINIMAL, "rollout.min_p=0.1", "rollout.min_p: Pitstop changes sampling only by"),
         ('model = "m"', "seed=0", "data.train is required"),
         ("model = m", "seed=0", r"not valid TOML.*line 1"),
         ("#" * 2**21, "seed=0", "larger than 1 MiB"),

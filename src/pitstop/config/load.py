@@ -239,8 +239,8 @@ def _is_in_process(key: str, value: Any) -> bool:
 def _unknown(key: str) -> str:
     if key in _SECTIONS:
         return f"{key} is a section; its keys are " + ", ".join(name for name in KEYS if name.startswith(f"{key}."))
-    if key.rpartition(".")[2] in ("top_p", "top_k", "min_p", "repetition_penalty"):
-        return f"{key}: Pitstop never truncates or penalises sampling, because the trainer's logprobs would not match"
+    if key.rpartition(".")[2] in ("min_p", "repetition_penalty"):
+        return f"{key}: Pitstop changes sampling only by temperature, top_p and top_k, which the trainer can follow"
     same_name = [name for name in KEYS if name.rpartition(".")[2] == key.lower().rpartition(".")[2]]
     nearest = difflib.get_close_matches(
         key.lower(), same_name or [*KEYS, *_SECTIONS], n=1, cutoff=0 if same_name else 0.8
