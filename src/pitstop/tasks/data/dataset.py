@@ -96,7 +96,7 @@ def _task(number: int, where: str, row: Row, layout: RowLayout, config: DataConf
         id=number,
         where=where,
         prompt=prompt,
-        answer=_cell(as_answer, layout.answer, row, where),
+        answer=prompt if layout.prompt == [layout.answer] else _cell(as_answer, layout.answer, row, where),
         columns=row,
         taken_from=taken,
         tools=_cell(as_tools, layout.tools, row, where) or (),

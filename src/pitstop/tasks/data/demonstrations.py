@@ -41,10 +41,11 @@ def naming_the_replies(columns: Columns, config: DataConfig) -> DataConfig:
 def demonstration(task: Task, layout: RowLayout, is_json: bool) -> Task:
     """Divides a task at its first reply to learn. If it has none, its `answer` is empty."""
     assert layout.answer
+    given: str | list[Message] = []
     if layout.prompt == [layout.answer]:
-        given, rest = [], _as_turns(task.prompt, "user", layout.answer, task.where)
+        rest = _as_asked(task.prompt)
     else:
-        given, rest = task.prompt, _as_turns(task.answer, "assistant", layout.answer, task.where)
+        given, rest = task.prompt, _as_replies(task.answer, layout.answer, task.where)
     rest = [_checked(turn, task.where, is_json) for turn in rest]
     if isinstance(given, list):
         given = [_checked(turn, task.where, is_json) for turn in given]
@@ -54,7 +55,7 @@ def demonstration(task: Task, layout: RowLayout, is_json: bool) -> Task:
     places = [place for place, turn in enumerate(rest) if place >= asked and is_learned(turn)]
     first, last = (places[0], places[-1] + 1) if any(_says_something(rest[at]) for at in places) else (len(rest), 0)
     if first:
-        given = [*_as_turns(given, "user", layout.prompt[0], task.where), *rest[:first]]
+        given = [*_as_asked(given), *rest[:first]]
 
     args, taken = task.template_args, task.taken_from
     if not is_empty(thinking := task.columns.get(_THINKING)):
@@ -81,11 +82,15 @@ def _any_ends_with_a_reply(columns: Columns, chats: Column) -> bool:
     return any(turns and turns[-1]["role"] == "assistant" for turns in cells)
 
 
-def _as_turns(value: Any, role: str, column: Column, where: str) -> list[Message]:
+def _as_asked(prompt: str | list[Message]) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def _as_replies(value: Any, column: Column, where: str) -> list[Message]:
     if is_empty(value) or value == []:
         return []
     if isinstance(value, str | int | float) and not holds_messages(value):
-        return [{"role": role, "content": str(value)}]
+        return [{"role": "assistant", "content": str(value)}]
     if not (turns := as_messages([value] if isinstance(value, dict) else value, ".".join(column), where)):
         raise InputError(
             f"{where}: {'.'.join(column)!r} is {value!r:.60}; it must be text, or messages with role and content"
