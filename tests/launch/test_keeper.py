@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from pitstop.launch import keeper
+from pitstop.launch.ray.agent import _SHELL
 
 SLOW_TO_END = """
 import os, signal, time
@@ -35,3 +36,11 @@ def test_sigterm_ends_only_a_command_that_has_nothing_to_save():
             process.stdout.readline()
             process.terminate()
             assert process.wait() == code
+
+
+def test_a_command_on_a_ray_node_outlives_a_signal_to_the_shell_above_its_keeper():
+    keeping = [sys.executable, "-I", "-S", keeper.__file__, "sh", "-c", "echo started; sleep 0.5; exit 7"]
+    with subprocess.Popen([*_SHELL, *keeping], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.terminate()
+        assert process.wait() == 7

@@ -61,15 +61,20 @@ def _enter(host, folder):
     return ["ip", "netns", "exec", host.namespace, "sh", "-c", _ENTER, "enter", folder]
 
 
+def node_environment(home):
+    """Returns the variables of a node's processes, and writes the files that they need into the folder `home`."""
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray queries cloud metadata
+    Path(home, "resolv.conf").write_text("nameserver 127.0.0.1\n")
+    env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    env = {name: value for name, value in env.items() if not name.lower().endswith("_proxy")}
+    return env | _SETTINGS | {"HOME": home, "TMPDIR": home}
+
+
 @contextmanager
 def ray_node(host, cpus, gpus=0, head=None, unshared=None):
     """`unshared` is a folder that is empty on this node. Ray only counts GPUs, so there need not be any."""
     with tempfile.TemporaryDirectory(prefix="node-") as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray queries cloud metadata
-        Path(home, "resolv.conf").write_text("nameserver 127.0.0.1\n")
-        env = {name: value for name, value in (os.environ | WARM).items() if name not in _NOT_INHERITED}
-        env = {name: value for name, value in env.items() if not name.lower().endswith("_proxy")}
-        env |= _SETTINGS | {"HOME": home, "TMPDIR": home, "RAY_ADDRESS": head.env["RAY_ADDRESS"] if head else ""}
+        env = node_environment(home) | WARM | {"RAY_ADDRESS": head.env["RAY_ADDRESS"] if head else ""}
         hidden = ["/dev/shm", *filter(None, [unshared])]  # SGLang takes ranks that share memory to be on one node
         hide = [word for folder in hidden for word in ("sh", "-c", _HIDE, "hide", folder)]
         node = [sys.executable, "-m", "tests.support.ray_node", host.address, str(cpus), str(gpus)]

@@ -82,6 +82,7 @@ def test_verls_own_scorers_run_without_the_rest_of_verl(monkeypatch):
     for source, expected in sources.items():
         tasks = [replace(TASK, columns={"data_source": source})]
         assert totals(["verl.utils.reward_score:default_compute_score"], replies, tasks) == expected
+        assert totals(["verl"], replies, tasks) == expected
     files = [f"{folder}/__init__.py:default_compute_score", f"{folder}/math_batch.py:compute_score_batched"]
     assert totals(files, replies, tasks) == [0, 0, 2]
     args = {"compute_score": {"format_score": 0.1}}

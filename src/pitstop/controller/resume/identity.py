@@ -29,6 +29,8 @@ _ADJUSTABLE = {
     "rollout": True,
     "eval": True,
     "reward": {"weights"},
+    "reward_model": {"label", "truncate"},
+    "judge": {"model", "rubric"},
     "environment": {"max_turns", "max_tokens", "max_tool_tokens"},
     "algorithm": True,
     "trainer": {
@@ -95,7 +97,7 @@ def differences(was: Identity, now: Identity, is_read: Callable[[str], bool]) ->
 
 def reads(signature: Signature, column: str) -> bool:
     """Tells whether a reward function is given the column. One with `**kwargs` is given them all."""
-    if "solution_str" in signature.takes:  # verl's convention
+    if signature.is_verl:
         return bool({column, plain(column)} & {"data_source", "extra_info", *signature.needs})
     return signature.takes_all or bool({column, plain(column)} & signature.takes)
 

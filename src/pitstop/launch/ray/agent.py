@@ -16,7 +16,8 @@ from pitstop.launch.child import INTERFACE_VARIABLES, POLL_S, Child
 from pitstop.launch.environment import on_this_node
 
 # An actor that exits kills its own children outright. A keeper must outlive it, to end the command's descendants.
-_SHELL = ("sh", "-c", '"$@"; exit $?', "sh")
+# The keeper ends its command if this shell goes, so the shell must survive a signal to every process of a job.
+_SHELL = ("sh", "-c", 'trap : HUP INT TERM; "$@"; exit $?', "sh")
 _CHUNK_BYTES = 64 << 10  # small enough to come back in the reply, and not through Ray's object store
 _WAIT_S = 1.0
 
