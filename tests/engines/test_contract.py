@@ -18,9 +18,11 @@ from pitstop.errors import WorkerError
 from pitstop.messages import GenerateRequest, SamplingParams, ScoreRequest
 from pitstop.refit import Publisher, RefitError
 from pitstop.refit.publisher.server import stage_replica
+from pitstop.trajectory import Trajectory
 from tests.support.cluster import PYTHONS, Cluster
 from tests.support.episodes import assert_tool_episodes_train_across_a_refit
 from tests.support.in_flight import keep_refitting, restarts, switches
+from tests.support.masks import assert_truncated
 from tests.support.models import EOS, VOCABULARY, load, logprobs_of, random_model
 from tests.support.react import assert_stop_strings_work, react_model
 from tests.support.rig import PROMPT, TEMPERATURE, Rig, Setup, Source, gap, start_trainer
@@ -242,6 +244,34 @@ def test_the_models_generation_config_does_not_truncate_sampling(rig, served):
             likelier = odds[odds > odds[token]]
             outside.append(len(likelier) >= TRUNCATING["top_k"] and likelier.sum() > TRUNCATING["top_p"])
     assert any(outside)
+
+
+def test_top_p_and_top_k_return_each_tokens_set_beside_other_requests_and_across_a_refit(rig, served):
+    models = {1: random_model(rig.setup.family, seed=2)}
+    masked = [
+        SamplingParams(60, TEMPERATURE, top_p=0.8, top_k=512, sampling_mask=True),
+        SamplingParams(8, 1.0, top_k=5, sampling_mask=True),
+        SamplingParams(8, 1.0, top_k=1, sampling_mask=True),
+    ]
+    others = [SamplingParams(8, TEMPERATURE), SamplingParams(8, 0.0), SamplingParams(8, 1.0, top_p=1e-6)]
+
+    async def refit_while_generating():
+        generating = asyncio.gather(*(rig.engine.generate(GenerateRequest(PROMPT, [0, 1], p)) for p in masked + others))
+        while not (await asyncio.wait([generating], timeout=0.02 * 2 ** len(models)))[0]:
+            served.load_state_dict((fresh := random_model(rig.setup.family, seed=len(models) + 2)).state_dict())
+            models[version := rig.publisher.publish()] = fresh
+            await rig.replica.refit(version)
+        return await generating
+
+    groups = rig.run(refit_while_generating())
+    assert any(switches(sample) for sample in groups[0])
+    for params, samples in zip(masked, groups, strict=False):
+        for sample, (start, stop, version) in ((sample, span) for sample in samples for span in sample.spans):
+            assert_truncated(models[version], Trajectory.of(PROMPT, sample), params, slice(start, stop))
+    assert not any(sample.extras for samples in groups[len(masked) :] for sample in samples)
+    for sample in groups[-1]:  # which top-p has made greedy
+        logits = models[sample.versions[0]](torch.tensor([PROMPT])).logits
+        assert sample.tokens[0] == logits[0, -1].argmax()
 
 
 def test_requests_in_flight_go_on_under_the_new_weights_and_label_each_token(rig, served):

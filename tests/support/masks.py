@@ -36,3 +36,15 @@ def outputs_of(model, trajectory, temperature):
         dropped[row], dropped[row, ids] = -torch.inf, 0
     logprobs = (logits + dropped).log_softmax(-1)[range(len(logits)), trajectory.sampled_tokens.tolist()]
     return torch.stack([logprobs, torch.distributions.Categorical(logits=logits).entropy()], 1)
+
+
+@torch.no_grad()
+def assert_truncated(model, trajectory, params, judged=slice(None)):
+    """Checks the masks of the `judged` tokens against top-k and top-p, and their logprobs against the masks."""
+    probs = logits_of(model, trajectory, params.temperature).softmax(-1)
+    for row, ids in list(enumerate(sets_of(trajectory)))[judged]:
+        likeliest, kept = probs[row].topk(min(params.top_k, VOCABULARY)).values, probs[row, ids]
+        assert len(ids) <= params.top_k and kept.sum() > likeliest[: len(ids)].sum() - 1e-4, "they are the likeliest"
+        assert kept.sum() > params.top_p * likeliest.sum() - 1e-4 and kept.sum() - kept.min() < params.top_p + 1e-4
+    expected = outputs_of(model, trajectory, params.temperature)[:, 0]
+    assert (expected - torch.tensor(trajectory.logprobs))[judged].abs().max() < 1e-3

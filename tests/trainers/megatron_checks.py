@@ -2,6 +2,7 @@
 
 import gc
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
@@ -18,8 +19,10 @@ from pitstop.trainers import layers
 from pitstop.trainers.megatron import head
 from pitstop.trainers.megatron.head import LogprobHead
 from pitstop.trainers.megatron.learner import MegatronLearner
+from pitstop.trainers.micro_batch import MicroBatch
 from tests.support.cluster import config_for
 from tests.support.examples import TEMPERATURE, accumulate_share, episodes, examples_from, value_backward
+from tests.support.masks import outputs_of, with_random_mask
 from tests.support.models import VOCABULARY, load, logprobs_of
 from tests.support.ranks import serve_cases
 from tests.support.tensors import assert_same_bits, copy_of, scramble
@@ -90,6 +93,24 @@ def check_the_value_model(spec, device, out, hosts):
             dist.all_reduce(of_head := learner._head.weight.main_grad / data.size(), group=data)
             torch.testing.assert_close(of_head.cpu(), own.grad, atol=1e-5, rtol=1e-4)
         actual = take_gradients(learner, reference, out / f"value-{budget}", hosts)
+        torch.testing.assert_close(actual, gradient_views(reference), atol=1e-5, rtol=1e-4)
+
+
+def check_masks_and_entropies(learner, reference, device, out):
+    """Every rank takes the same batch, which is in several chunks unless the head is fused."""
+    draws, copies = np.random.default_rng(0), parallel_state.get_data_parallel_world_size()
+    whole = [example.segments[0] for example in examples_of(reference)]
+
+    def loss(outputs):
+        return (outputs * torch.linspace(-1, 2, outputs.numel(), device=outputs.device).view(-1, 2)).mean()
+
+    for number, some in enumerate([whole, [with_random_mask(each, draws) for each in whole]]):
+        reference.zero_grad()
+        loss(expected := torch.cat([outputs_of(reference, each, TEMPERATURE) for each in some])).backward()
+        batch = MicroBatch.of(some, device, learner.packing, TEMPERATURE, entropy="trained")
+        for outputs in learner.forward_backward([batch], [lambda outputs: loss(outputs) / copies]):
+            torch.testing.assert_close(outputs.cpu(), expected, atol=1e-4, rtol=0)
+        actual = take_gradients(learner, reference, out / f"masks-{number}", learner._hosts)
         torch.testing.assert_close(actual, gradient_views(reference), atol=1e-5, rtol=1e-4)
 
 
@@ -182,6 +203,9 @@ def check(out, device, model, dtype="float32", critic=False, padded=False, recom
                     (a - b).abs().mean() for a, b in zip(load(saved).parameters(), reference.parameters(), strict=True)
                 ]
                 assert max(errors) < LR / 3, errors
+
+    if exact and (config.trainer.tp > 1 or config.trainer.pp > 1) and not hasattr(reference.config, "num_experts"):
+        check_masks_and_entropies(learner, load(saved), device, out)
 
     # A model too large for one file is read back, by transformers and by the ranks.
     write_boxes(out / "files", learner.weights.inventory(), learner._hosts, file_bytes=50_000)
