@@ -1,6 +1,6 @@
 """verl's NIXL checkpoint engine on a CPU, as a peer to time beside ours.
 
-    .venv/bin/pip install --no-deps --target .engines/verl -r benchmarks/peers/requirements.txt
+    make .engines/verl/ready
 
 Give each side a process of its own: making one patches torch and replaces modules for the rest of that process.
 verl allocates its buckets, connects and disconnects around every refit. Here that happens once, in its favour.
@@ -38,8 +38,8 @@ UNUSED = (
 
 def _engine_class():
     if not (SITE / "verl").is_dir():
-        raise ModuleNotFoundError(f"verl is not in {SITE}: install benchmarks/peers/requirements.txt there")
-    # Last, because verl's wheel has top-level packages named `tests` and `scripts`.
+        raise ModuleNotFoundError(f"verl is not in {SITE}: run `make .engines/verl/ready`")
+    # Last, so that the packages of this environment come before the versions that verl's trainer needs.
     sys.path.append(str(SITE))
     sys.modules.update({name: MagicMock() for name in UNUSED})
     # Ray would find the node's address by probing an outside one.
