@@ -5,7 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pitstop import codec
+from pitstop.ragged import Ragged
 from pitstop.trajectory import Example, Sample, TokenSpan, Trajectory
+from tests.support.masks import sets_of
 
 IDS = st.integers(0, 2**31 - 1)
 TURN = st.tuples(st.lists(IDS, max_size=4), st.lists(st.tuples(IDS, st.sampled_from([-1, 0, 2**41])), min_size=1))
@@ -35,6 +38,17 @@ def test_turns_add_up_to_one_context_with_a_version_and_extras_for_each_token(tu
     assert trajectory.extras["of_tokens"][:-1].tolist() == read_in
 
 
+@given(st.lists(st.tuples(st.lists(st.lists(IDS, min_size=1), min_size=1), st.integers(1, 5)), min_size=1, max_size=4))
+def test_a_sampling_mask_follows_its_tokens_through_a_stop_string_later_turns_and_the_wire(turns):
+    trajectory = None
+    for sets, length in turns:
+        plain = Sample.of([ids[0] for ids in sets], [0] * len(sets), [0] * len(sets))
+        sample = plain.with_mask(Ragged.of(sets)).stopped_after(min(length, len(sets)))
+        trajectory = trajectory.extended([7], sample) if trajectory else Trajectory.of([1], sample)
+    received = codec.decode(codec.encode(trajectory), Trajectory)
+    assert sets_of(received) == [ids for sets, length in turns for ids in sets[:length]]
+
+
 def test_a_version_is_kept_once_for_each_run_of_tokens():
     assert Sample.of([9] * 5, [0] * 5, [3, 3, 4, 4, 4]).spans == [TokenSpan(0, 2, 3), TokenSpan(2, 5, 4)]
 
@@ -43,6 +57,8 @@ def test_a_version_is_kept_once_for_each_run_of_tokens():
     ("make", "cause"),
     [
         (lambda: Sample([1, 2], [0], [TokenSpan(0, 2, 0)]), "logprobs has the shape"),
+        (lambda: Sample.of([1, 2], [0, 0], [0, 0]).with_mask(Ragged([1, 2], [2])), "a row for each of 2 tokens"),
+        (lambda: Ragged([1, 2], [3, -1]), "must add up"),
         (lambda: Sample([1, 2], [0, 0], [TokenSpan(0, 1, 0)]), "must cover its 2 tokens"),
         (lambda: Sample.of([2**31], [0], [0]), "token 2147483648 is outside"),
         (lambda: Sample.of([1.5], [0], [0]), "must be a list of integers"),

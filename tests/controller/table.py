@@ -44,6 +44,10 @@ class TableTrainer:
         found = rows if role == "value" else -F.cross_entropy(rows / temperature, tokens[1:], reduction="none")
         return found[torch.tensor(trajectory.mask[1:])]
 
+    def entropies(self, examples, temperature):
+        before = np.concatenate([each.tokens[:-1][each.mask[1:]] for example in examples for each in example.segments])
+        return torch.distributions.Categorical(logits=self.tables["policy"][before] / temperature).entropy()
+
     async def forward(self, examples, role="policy", temperature=1.0):
         self.calls.append(("forward", role, len(examples)))
         return self._by_example(examples, role, temperature)
@@ -54,7 +58,8 @@ class TableTrainer:
         outputs = [self.outputs(part.segments[0], role, loss.temperature) for part in parts]
         for start in range(0, len(parts), MICRO_BATCH):
             some = slice(start, start + MICRO_BATCH)
-            getattr(Objective(loss), role)(parts[some], torch.cat(outputs[some])).backward()
+            bonus = [self.entropies(parts[some], loss.temperature)] if loss.entropy and role == "policy" else []
+            getattr(Objective(loss), role)(parts[some], torch.cat(outputs[some]), *bonus).backward()
         return self._by_example(examples, role, loss.temperature)
 
     @torch.no_grad()

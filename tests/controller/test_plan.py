@@ -35,6 +35,20 @@ def test_the_plan_says_what_running_requests_do_and_refuses_an_engine_that_canno
         plan("refit.in_flight=keep", "engine.backend=tests.support.crashing:Crashing")
 
 
+def test_top_p_gets_a_bound_and_is_refused_with_a_backend_that_would_not_renormalise(plan, monkeypatch):
+    assert plan("rollout.top_p=0.8").summary["sampling"].startswith("top-p 0.8 and top-k 512 (rollout.top_k, by")
+    monkeypatch.delattr("pitstop.trainers.fsdp.adapter.Fsdp.uses_sampling_masks")
+    with pytest.raises(PitstopError, match=r"with rollout\.top_k, .* the trainer fsdp does not"):
+        plan("rollout.top_k=20")
+    monkeypatch.delattr("pitstop.engines.serving.client.ServingClient.returns_sampling_masks")
+    with pytest.raises(PitstopError, match=r"with rollout\.top_p, .* the engine builtin does not return that set"):
+        plan("rollout.top_p=0.8")
+    assert (
+        "sampling"
+        not in plan("eval.top_p=0.8", "eval.temperature=1", f"data.eval={ROOT}/examples/addition/eval.jsonl").summary
+    )
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

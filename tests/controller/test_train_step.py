@@ -9,7 +9,7 @@ import torch
 from pitstop.errors import LogprobGapError
 from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.trajectory import TokenSpan, Trajectory
-from tests.controller.table import TableEngine, TableTrainer, episode_of, fleet_of, learned, random_table
+from tests.controller.table import TableEngine, TableTrainer, begun, episode_of, fleet_of, learned, random_table
 from tests.support.cluster import config_for
 
 MIXED, TIED = [0.0, 1.0, 3.0, 0.5], [1.0] * 4
@@ -51,6 +51,21 @@ def test_groups_without_signal_are_skipped_and_the_update_is_the_same():
     assert needing_all.calls == [("forward", "reference", 12), BACKWARD_ALL, UPDATE]
     torch.testing.assert_close(skipping.tables["policy"], needing_all.tables["policy"])
     assert not torch.allclose(skipping.tables["policy"], random_table())
+
+
+@pytest.mark.parametrize("loss", [None, lambda logprobs, advantages: -advantages * logprobs])
+def test_an_entropy_bonus_trains_episodes_without_an_advantage_under_any_loss(loss):
+    config, trainer, engine = config_for("m", algorithm={"entropy": 0.3}), TableTrainer(), TableEngine(random_table())
+
+    async def run():
+        samples = await engine.generate(GenerateRequest([0], [*range(4)], SamplingParams(8, 1.0)))
+        group = [episode_of(Trajectory.of([0], sample), 1.0, cuts=[4]) for sample in samples]
+        await (await begun(config, trainer, fleet_of(engine), [group])).forward_backward(group, [0] * 4, loss)
+        return group
+
+    entropy, table = trainer.entropies(asyncio.run(run()), 1.0).mean(), trainer.tables["policy"]
+    torch.testing.assert_close(table.grad, *torch.autograd.grad(-0.3 * entropy, table))
+    assert table.grad.any()
 
 
 @pytest.mark.parametrize("name", ["reinforce++", "ppo"])

@@ -266,8 +266,9 @@ def test_top_p_and_top_k_return_each_tokens_set_beside_other_requests_and_across
     groups = rig.run(refit_while_generating())
     assert any(switches(sample) for sample in groups[0])
     for params, samples in zip(masked, groups, strict=False):
-        for sample, (start, stop, version) in ((sample, span) for sample in samples for span in sample.spans):
-            assert_truncated(models[version], Trajectory.of(PROMPT, sample), params, slice(start, stop))
+        for sample in samples:
+            for start, stop, version in sample.spans:
+                assert_truncated(models[version], Trajectory.of(PROMPT, sample), params, slice(start, stop))
     assert not any(sample.extras for samples in groups[len(masked) :] for sample in samples)
     for sample in groups[-1]:  # which top-p has made greedy
         logits = models[sample.versions[0]](torch.tensor([PROMPT])).logits

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -21,6 +22,15 @@ def meter_for(folder, shared=True, device="cpu", **trainer):
     config = config_for(str(folder), trainer=trainer)
     spec = TrainerSpec(config=config, model=str(folder), rank=0, gpu=None, rendezvous="", host="")
     return usage.UsageMeter(spec, torch.device(device), shared)
+
+
+def test_entropies_count_until_the_first_update_of_a_step(tmp_path, model):
+    meter = meter_for(tmp_path)
+    for _ in range(2):
+        meter.add_entropies(np.array([1, np.nan, 2]))
+        meter.updated = True
+        meter.add_entropies(np.array([4.0]))
+        assert meter.take().entropy == (3, 2)
 
 
 @pytest.mark.parametrize(("shared", "common"), [(True, 4), (False, 0)])
