@@ -18,6 +18,8 @@ from pitstop.errors import PitstopError, TerminatedError
 from pitstop.report.streams import forgiving_streams
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+importing = typer.Typer(no_args_is_help=True, help="Turn a recipe into a config, and account for each of its settings.")
+app.add_typer(importing, name="import")
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as trainer.lr=1e-5.")]
@@ -93,6 +95,31 @@ def data(source: Tasks, overrides: Overrides = None) -> None:
         from pitstop.cli.data import print_tasks
 
         print_tasks(source, overrides or [])
+
+
+@importing.command("verl", context_settings={"ignore_unknown_options": True})
+def import_verl(
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As verl takes them.")] = None,
+) -> None:
+    """Stand in for `python3 -m verl.trainer.main_ppo` in a script, and print its run as a config."""
+    with reported():
+        from pitstop.cli.import_recipe import print_imported
+        from pitstop.importers.verl import import_verl
+
+        print_imported(lambda: import_verl(arguments or []))
+
+
+@importing.command("nemo-rl")
+def import_nemo_rl(
+    recipe: Annotated[Path, typer.Argument(metavar="FILE.yaml", help="A recipe for GRPO or its relatives.")],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="In NeMo RL's names.")] = None,
+) -> None:
+    """Print a NeMo RL recipe as a config."""
+    with reported():
+        from pitstop.cli.import_recipe import print_imported
+        from pitstop.importers.nemo_rl import import_nemo_rl
+
+        print_imported(lambda: import_nemo_rl(recipe, overrides or []))
 
 
 @app.command()

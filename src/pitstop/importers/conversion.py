@@ -115,7 +115,7 @@ def _judged(framework: Framework, settings: Settings, keys: Sequence[str]) -> tu
     for key in (key for key in keys if key not in refused):
         for place, rule in enumerate(rules):
             if isinstance(rule, Refuse) and matches(key, [*rule.keys, *rule.options]):
-                is_on = matches(key, rule.keys) and settings.given[key] not in rule.off
+                is_on = matches(key, rule.keys) and not rule.is_off(settings.given[key])
                 (turned_on if is_on else options)[place].append(key)
                 break
             if matches(key, rule.keys):

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 Values = dict[str, Any]  # by dotted key
-OFF = (None, False, "", [], {})  # 0 is equal to False
+OFF: tuple[Any, ...] = (None, False, 0, "", [], {})
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Settings:
     def choice(self, key: str, ours: Mapping[Any, Any]) -> Any:
         """Returns Pitstop's word for a value. Another value is refused, and the conversion goes on with the first."""
         if self[key] not in list(ours):
-            self.refuse(key, f"Pitstop has only {', '.join(str(each) for each in ours if each is not None)}")
+            self.refuse(key, f"a value other than {', '.join(str(each) for each in ours if each is not None)}")
             return next(iter(ours.values()))
         return ours[self[key]]
 
@@ -91,6 +91,10 @@ class Refuse:
     remedy: str = ""
     changes_result: bool = True  # if it changes only speed and memory, the recipe is imported without it
 
+    def is_off(self, value: Any) -> bool:
+        """Tells a switch from a number, since an advantage of 0 is not off and `true` is not a size of 1."""
+        return any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in self.off)
+
 
 Rule = Carry | Ignore | Refuse
 
@@ -116,6 +120,11 @@ def within(prefixes: str, names: str) -> list[str]:
 def of(prefix: str, **defaults: Any) -> Values:
     """Returns the defaults of several settings that have one prefix."""
     return {f"{prefix}.{name}": value for name, value in defaults.items()}
+
+
+def same(*words: Any) -> dict[Any, Any]:
+    """Returns the choices for a setting whose values Pitstop spells as the framework does."""
+    return {word: word for word in words}
 
 
 def matches(key: str, patterns: Sequence[str]) -> bool:

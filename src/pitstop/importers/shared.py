@@ -9,6 +9,21 @@ from pitstop.importers.rules import Settings, Values
 KEEP_ALL = 1_000_000  # as keep_checkpoints
 NO_CAP = 1e9  # as algorithm.importance_cap
 DTYPES = {"bfloat16": "bfloat16", "bf16": "bfloat16", "float16": "float16", "fp16": "float16", "float32": "float32"}
+DECAY_ON_MEGATRON = "Weight decay also applies to norms and biases, which Megatron's own optimizer spares."
+
+# Why settings of these kinds are irrelevant
+MEMORY = "the memory plan chooses micro-batches, recomputation, offload and the size of the KV cache"
+KERNELS = "Pitstop chooses its kernels, and how it packs batches and schedules requests"
+LAYOUT = "these only divide the same computation between GPUs; `pitstop check` says whether Pitstop's layout fits"
+ROUNDING = "these change only rounding; Pitstop keeps master weights and optimizer state in float32"
+STORAGE = "Pitstop loads Hugging Face folders, and has its own checkpoints and refits"
+LOGGING = "these only profile or log; the run's folder has its metrics and samples"
+SEED = "one seed serves the whole run"
+
+
+def longer_context(settings: Settings, key: str) -> None:
+    if context := settings[key]:
+        settings.differs(f"The context is the model's own. If that is below {context}, raise it in its config.json.")
 
 
 def path(key: str, value: object) -> str:

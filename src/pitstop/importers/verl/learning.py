@@ -1,7 +1,7 @@
 """Converts what verl learns from and how: its batches, advantages, losses, rewards and optimizer."""
 
 from pitstop.importers import shared
-from pitstop.importers.rules import Settings, Values
+from pitstop.importers.rules import Settings, Values, same
 from pitstop.importers.verl.names import (
     ACTOR,
     CORRECTION,
@@ -24,7 +24,7 @@ _ESTIMATORS = {
     "reinforce_plus_plus": ("reinforce++", None),
     "reinforce_plus_plus_baseline": ("reinforce++", "centred"),
 }
-_LOSSES = {"vanilla": "clipped"} | {name: name for name in ("gspo", "cispo", "dppo_tv", "dppo_kl", "sapo")}
+_LOSSES = {"vanilla": "clipped"} | same("gspo", "cispo", "dppo_tv", "dppo_kl", "sapo")
 _AVERAGES = {
     "token-mean": "tokens",
     "seq-mean-token-mean": "sequences",
@@ -134,9 +134,7 @@ def importance(settings: Settings) -> Values:
 def dynamic_sampling(settings: Settings) -> Values:
     if not settings["algorithm.filter_groups.enable"]:
         return {}
-    metric = settings.choice(
-        "algorithm.filter_groups.metric", {each: each for each in ("reward", "acc", "score", "seq_reward", None)}
-    )
+    metric = settings.choice("algorithm.filter_groups.metric", same("reward", "acc", "score", "seq_reward", None))
     if metric not in ("score", "seq_reward"):
         settings.differs("Dynamic sampling compares a group's rewards, before any overlong penalty.")
     batches = settings["algorithm.filter_groups.max_num_gen_batches"]
@@ -236,6 +234,8 @@ def overlong(settings: Settings) -> Values:
 
 def optimizer(settings: Settings) -> Values:
     settings.choice(f"{OPTIM}.optimizer", dict.fromkeys(("AdamW", "adamw", "adam")))
+    if on_megatron(settings) and settings[f"{OPTIM}.weight_decay"]:
+        settings.differs(shared.DECAY_ON_MEGATRON)
     return {
         "trainer.lr": float(settings[f"{OPTIM}.lr"]),
         "trainer.betas": [float(beta) for beta in settings[f"{OPTIM}.betas"]],
@@ -248,7 +248,7 @@ def schedule(settings: Settings) -> Values:
     """Converts the schedule of the learning rate, which verl too advances once in each step."""
     lr, steps = settings.peek(f"{OPTIM}.lr"), settings.peek("trainer.total_training_steps")
     if on_megatron(settings):
-        name = settings.choice(f"{OPTIM}.lr_decay_style", {each: each for each in ("constant", "linear", "cosine")})
+        name = settings.choice(f"{OPTIM}.lr_decay_style", same("constant", "linear", "cosine"))
         decay = settings[f"{OPTIM}.lr_decay_steps"] or steps
         if name != "constant" and decay != steps:
             settings.refuse(f"{OPTIM}.lr_decay_steps", "a decay that does not end with the run")
@@ -257,7 +257,7 @@ def schedule(settings: Settings) -> Values:
         floor = None if name == "constant" else lr and settings[f"{OPTIM}.min_lr"] / lr
     else:
         key = newest(settings, f"{OPTIM}.lr_scheduler_type", f"{OPTIM}.warmup_style")
-        name, start = settings.choice(key, {"constant": "constant", "cosine": "cosine"}), 0.0
+        name, start = settings.choice(key, same("constant", "cosine")), 0.0
         floor = None if name == "constant" else settings[f"{OPTIM}.min_lr_ratio"]
     warmup = settings[f"{OPTIM}.lr_warmup_steps"] or 0
     if warmup <= 0:

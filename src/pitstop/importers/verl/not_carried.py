@@ -1,5 +1,6 @@
 """Holds the rows of verl's table for the settings that are irrelevant here, or unsupported."""
 
+from pitstop.importers import shared
 from pitstop.importers.rules import OFF, Ignore, Refuse, within
 from pitstop.importers.verl.names import (
     ACTOR,
@@ -164,7 +165,7 @@ IRRELEVANT = [
         + within(ROLLOUT, "gpu_memory_utilization free_cache_engine multi_stage_wake_up layered_summon")
         + within(ACTOR, "entropy_checkpointing entropy_from_logits_*")
         + ["data.val_batch_size", "data.gen_batch_size", "algorithm.filter_groups.max_inflight_gen_batches"],
-        "the memory plan chooses micro-batches, recomputation, offload and the size of the KV cache",
+        shared.MEMORY,
     ),
     Ignore(
         within(f"{_TRAINED} {_MODELS} {_BACKENDS}", "use_remove_padding use_torch_compile pad_* use_fused_kernels")
@@ -175,7 +176,7 @@ IRRELEVANT = [
         + within(ROLLOUT, "enable_chunked_prefill enable_prefix_caching max_num_batched_tokens cudagraph_capture_sizes")
         + within(ROLLOUT, "scheduling_policy full_determinism disaggregation.* router_config_path")
         + [f"{ACTOR}.use_prefix_grouper", "trainer.balance_batch"],
-        "Pitstop packs and balances its batches, and chooses its kernels and how requests are scheduled",
+        shared.KERNELS,
     ),
     Ignore(
         within(_BACKENDS, "wrap_policy.* use_orig_params fsdp_size expert_parallel_size turbo_config.* strategy")
@@ -183,7 +184,7 @@ IRRELEVANT = [
         + within(_MEGATRON, "use_distributed_optimizer use_megatron_fsdp override_ddp_config.*")
         + within(_LAYERS, "num_layers_in_*_pipeline_stage account_for_*_in_pipeline_split")
         + ["critic.strategy", "critic.megatron.*_model_parallel_size", f"{ACTOR}.model_engine", f"{REF}.*"],
-        "these divide the same computation between GPUs; the reference and the critic take the policy's layout",
+        shared.LAYOUT,
     ),
     Ignore(
         within(_BACKENDS, "model_dtype mixed_precision.reduce_dtype")
@@ -192,7 +193,7 @@ IRRELEVANT = [
             _OPTIMS, "use_precision_aware_optimizer *.use_precision_aware_optimizer main_grads_dtype exp_avg*_dtype"
         )
         + within(_LAYERS, "moe_router_dtype"),
-        "these change only rounding; Pitstop keeps master weights and optimizer state in float32",
+        shared.ROUNDING,
     ),
     Ignore(
         within(_MEGATRON, "*mbridge* *dist_checkpointing* dist_ckpt_* distrib_optim_*")
@@ -200,7 +201,7 @@ IRRELEVANT = [
         + within(_OPTIMS, "use_checkpoint_opt_param_scheduler")
         + within("trainer", "resume_from_path del_local_ckpt_after_load max_critic_ckpt_to_keep esi_redundant_time")
         + within(ROLLOUT, "load_format checkpoint_engine.*"),
-        "Pitstop loads Hugging Face folders, and has its own checkpoints and refits",
+        shared.STORAGE,
     ),
     Ignore(
         ["*.trust_remote_code"], "no model's own code is run; `pitstop check` refuses a model that transformers lacks"
@@ -214,9 +215,9 @@ IRRELEVANT = [
             *within(ROLLOUT, "disable_log_stats trace.* prometheus.* moe_load_balance_metrics_interval"),
             *within(ACTOR, "calculate_entropy calculate_sum_pi_squared"),
         ],
-        "these only profile or log; the run's folder has its metrics and samples",
+        shared.LOGGING,
     ),
-    Ignore([f"{ROLLOUT}.seed", *within(_BACKENDS, "seed")], "one seed serves the whole run"),
+    Ignore([f"{ROLLOUT}.seed", *within(_BACKENDS, "seed")], shared.SEED),
     Ignore(
         [
             "ray_kwargs.*",

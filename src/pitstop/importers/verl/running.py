@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 from pitstop.importers import shared
-from pitstop.importers.rules import Settings, Values
+from pitstop.importers.rules import Settings, Values, same
 from pitstop.importers.verl.learning import response_length
 from pitstop.importers.verl.names import ACTOR, MODEL, ROLLOUT, distils, newest, on_megatron
 
-_ENGINES = {"vllm": "vllm", "sglang": "sglang"}
+_ENGINES = same("vllm", "sglang")
 _EAGER = {"vllm": "enforce_eager", "sglang": "disable_cuda_graph"}
 _SEQUENCES = {"vllm": "max_num_seqs", "sglang": "max_running_requests"}
 _CONTEXTS = [f"{ROLLOUT}.max_model_len", f"{ROLLOUT}.engine_kwargs.vllm.max_model_len"]
@@ -20,8 +20,7 @@ def model(settings: Settings) -> Values:
     for key in (f"{MODEL}.tokenizer_path", f"{MODEL}.hf_config_path", "data.tokenizer"):
         if settings[key] not in (None, name):
             settings.refuse(key, "a tokenizer or a config from elsewhere; put it in a copy of the model's folder")
-    if context := settings[f"{MODEL}.override_config.max_position_embeddings"]:
-        settings.differs(f"The context is the model's own. If that is below {context}, raise it in its config.json.")
+    shared.longer_context(settings, f"{MODEL}.override_config.max_position_embeddings")
     return {"model": _local(settings, f"{MODEL}.path", "model", name)}
 
 

@@ -1,0 +1,65 @@
+"""Reads a NeMo RL recipe: the files that it inherits from, its overrides and its interpolations."""
+
+import operator
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from pitstop.errors import InputError
+from pitstop.importers.overrides import apply, parsed, read_yaml, reading, resolved
+from pitstop.importers.rules import Problem, Values
+
+_RESOLVERS: dict[str, Any] = {"add": operator.add, "mul": operator.mul, "div": operator.truediv, "max": max}
+
+
+def read_recipe(file: Path, overrides: Sequence[str]) -> tuple[Values, list[Problem]]:
+    """Returns all the recipe's settings, and those that cannot be resolved."""
+    with warnings.catch_warnings(action="ignore"):  # OmegaConf 2.4 prefers a name that means something else in 2.3
+        for name, function in _RESOLVERS.items():
+            OmegaConf.register_new_resolver(name, function, replace=True)
+    config = _inherited(file, [])
+    apply(config, parsed(overrides))
+    values, problems = resolved(config, {})
+    return {key: _located(key, value, file) for key, value in values.items()}, problems
+
+
+def _inherited(file: Path, children: Sequence[Path]) -> DictConfig:
+    """Returns a file's settings over those of its `defaults`, of which a later one wins."""
+    if file.resolve() in children:
+        raise InputError(f"{file} inherits from itself")
+    own = read_yaml(file)
+    with reading(str(file)):
+        parents = own.pop("defaults", None)
+        if parents is None:
+            return own
+        config = OmegaConf.create({})
+        for parent in parents if OmegaConf.is_list(parents) else [parents]:
+            config = _merged(config, _inherited(file.parent / str(parent), [*children, file.resolve()]))
+        return _merged(config, own)
+
+
+def _merged(base: DictConfig, over: DictConfig) -> DictConfig:
+    """Merges two configs. A top-level section with `_override_: true` replaces the one that it would inherit."""
+    written = OmegaConf.to_container(over)
+    assert isinstance(written, dict)
+    for name, section in written.items():
+        if isinstance(section, dict) and section.pop("_override_", False) and name in list(base):
+            del base[name]
+    merged = OmegaConf.merge(base, written)
+    assert isinstance(merged, DictConfig)
+    return merged
+
+
+def _located(key: str, value: Any, recipe: Path) -> Any:
+    """Finds a prompt's file. NeMo RL runs in the root of its checkout, so that may be any folder above the recipe."""
+    if isinstance(value, list):
+        return [_located(key, item, recipe) for item in value]
+    if isinstance(value, dict):
+        return {name: _located(str(name), inner, recipe) for name, inner in value.items()}
+    if not (key.endswith("prompt_file") and isinstance(value, str)):
+        return value
+    places = (folder / value for folder in (Path.cwd(), *recipe.resolve().parents))
+    return next((str(place) for place in places if place.is_file()), value)
