@@ -78,7 +78,7 @@ def test_arrays_that_do_not_line_up_are_refused(make, cause):
 
 def test_each_segment_gets_its_part_of_an_examples_arrays():
     segments = [Trajectory.of([1], Sample.of([2] * count, [0] * count, [0] * count)) for count in (1, 2)]
-    example = Example(segments, 0.5, 3.0, old=[1, 2, 3], log_ratio=0.25, values=[0, 0, 0])
-    parts = [(e.segments, e.weight, e.advantages, e.old.tolist(), e.log_ratio, e.values) for e in example.by_segment()]
+    example = Example(segments, 0.5, 3.0, old=[1, 2, 3], log_ratio=0.25, latest=[0, 0, 0])
+    parts = [(e.segments, e.weight, e.advantages, e.old.tolist(), e.log_ratio, e.latest) for e in example.by_segment()]
     assert parts == [(segments[:1], 0.5, 3.0, [1], 0.25, None), (segments[1:], 0.5, 3.0, [2, 3], 0.25, None)]
     assert example.is_finite and not Example(segments, reference=[0, math.inf, 0]).is_finite
