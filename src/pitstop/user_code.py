@@ -8,6 +8,7 @@ folder on that path is a package, so that relative imports work.
 import importlib.util
 import linecache
 import math
+import multiprocessing
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -97,8 +98,12 @@ def _imported(name: str) -> Any:
 
 
 def defer_packages(*names: str) -> None:
-    """Lets this process import the modules of these installed packages without running their `__init__.py`."""
+    """Lets this process import the modules of these installed packages without running their `__init__.py`.
+
+    So can the workers of its `spawn` pools, which unpickle their parent's `_config` before any function.
+    """
     _FINDER.deferred.update(names)
+    multiprocessing.current_process()._config[__name__] = _FINDER  # type: ignore[attr-defined]
 
 
 class _DeferredLoader(SourceFileLoader):
@@ -122,6 +127,9 @@ class _Finder:
 
     def __init__(self) -> None:
         self.deferred: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return defer_packages, tuple(self.deferred)
 
     def find_spec(self, name: str, path: Sequence[str] | None, *_: object) -> ModuleSpec | None:
         if name in self.deferred:

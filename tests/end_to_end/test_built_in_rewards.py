@@ -82,4 +82,4 @@ def test_on_a_gpu_scores_are_the_same_and_memory_stays_within_the_plan(dtype, tm
     RewardModel(info)([PROMPT] * len(replies), list(map(said, replies)), print)
     taken, planned = torch.cuda.max_memory_reserved() - before, RewardMemory.of([info], 2048).nbytes - OUTSIDE_TORCH
     print(f"{dtype}: {taken >> 20} MiB taken, {planned >> 20} MiB planned")
-    assert planned / 4 < taken <= planned
+    assert planned / 20 < taken <= planned

@@ -67,8 +67,8 @@ def test_an_interrupted_job_saves_and_goes_on_once_it_is_requeued(
     else:
         slurm("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
     job.wait_until(lambda: job["Restarts"] == "1")
-    slurm("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")
     job.wait_until(lambda: job["JobState"] != "COMPLETING")
+    slurm("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")
     assert "step 3 is saved" in job.log, job.log
 
     (tmp_path / "gate").unlink()

@@ -26,6 +26,25 @@ PACKAGE = {
     "own_package/absolute.py": "from own_package.base import BASE\ndef f(solution_str): return BASE",
 }
 
+POOLED = """
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+def work(text):
+    return len(text)
+
+def f(solution_str):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, solution_str).result()
+"""
+
+
+@pytest.fixture(autouse=True)
+def verl_not_imported(monkeypatch):
+    """A reward's process would inherit what another test has imported."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == "verl"]:
+        monkeypatch.delitem(sys.modules, name)
+
 
 @pytest.mark.parametrize(
     ("file", "expected"),
@@ -75,8 +94,6 @@ def test_an_override_adds_an_argument_to_those_of_the_file():
 def test_verls_own_scorers_run_without_the_rest_of_verl(monkeypatch):
     monkeypatch.syspath_prepend(VERL)
     monkeypatch.setitem(sys.modules, "ray", None)  # so that `verl/__init__.py` would fail
-    for name in [name for name in sys.modules if name.partition(".")[0] == "verl"]:
-        monkeypatch.delitem(sys.modules, name)
     folder, replies = VERL / "verl/utils/reward_score", ["#### 7", "Answer: 7", "\\boxed{7}"]
     sources = {"openai/gsm8k": [1, 0, 0], "math_dapo": [-1, 1, 1], "lighteval/MATH": [0, 0, 1]}
     for source, expected in sources.items():
@@ -87,3 +104,12 @@ def test_verls_own_scorers_run_without_the_rest_of_verl(monkeypatch):
     assert totals(files, replies, tasks) == [0, 0, 2]
     args = {"compute_score": {"format_score": 0.1}}
     assert totals([f"{folder}/gsm8k.py:compute_score"], ["#### 7", "#### 8", "7"], args=args) == [1, 0.1, 0]
+
+
+def test_a_scorer_of_verls_may_use_a_spawn_pool_without_the_rest_of_verl(tmp_path, monkeypatch):
+    """verl's `math_verify` does, and gives 0 if the pool's worker cannot import it."""
+    (tmp_path / "verl").mkdir()
+    (tmp_path / "verl/__init__.py").write_text("import no_such_library")
+    (tmp_path / "verl/pooled.py").write_text(POOLED)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert totals(["verl.pooled:f"], retries=0) == [5]
