@@ -14,7 +14,7 @@ from pitstop.trajectory import SAMPLING_MASK
 from tests.engines.test_in_flight import ON_GPU
 from tests.support.cluster import PYTHONS
 from tests.support.masks import outputs_of
-from tests.support.models import load, save_model
+from tests.support.models import load, random_model, save_model
 from tests.support.runs import rows, write_project
 from tests.support.warm import WARM
 
@@ -51,12 +51,12 @@ def plain_outputs(model, episodes):
 
 @pytest.mark.parametrize(("device", "trainer", "engine", "settings"), RUNS)
 def test_an_unchanged_policy_has_a_ratio_of_one(device, trainer, engine, settings, tmp_path, monkeypatch):
-    model = save_model(tmp_path / "model", "qwen3", **(LARGE if device == "cuda" else {}))
+    model = save_model(tmp_path / "model", "qwen3")
     backends = {"trainer": trainer, "engine": engine}
     overrides = [f"device={device}", "rollout.top_p=0.8", "steps=2", "checkpoint_every=0", *settings.split()]
     overrides += [f"{role}.backend={name}" for role, name in backends.items()]
     if device == "cuda":
-        sharp = load(model)
+        sharp = random_model("qwen3", **LARGE)
         sharp.lm_head.weight.data *= 3  # so that top-p, and not its default top-k, ends most sets
         sharp.save_pretrained(model)
         overrides += ["rollout.max_tokens=32", "trainer.lr=1e-4", "cluster.colocate=false"]
