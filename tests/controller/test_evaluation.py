@@ -127,9 +127,9 @@ def test_the_trainer_waits_for_the_best_model_to_be_saved_even_if_the_evaluation
         async with started(out, evaluation=KEEPING) as run:
             groups, before = await run.rollout(), run.trainer.published
             evaluating = asyncio.create_task(run.evaluate())
-            while not list(out.glob("earlier-best/*")):
+            while not (evaluating.done() or list(out.glob("earlier-best/*"))):
                 await asyncio.sleep(0.001)
-            evaluating.cancel()
+            assert evaluating.cancel(), evaluating.result()
             await loop.learn(run, groups)
             assert torch.load(out / "best/table").equal(before) and not run.trainer.tables["policy"].equal(before)
 

@@ -24,6 +24,7 @@ from pitstop.fleet.trainer_group import TrainerGroup
 from pitstop.messages import EngineInfo, GenerateRequest, SamplingParams
 from pitstop.report.progress import Progress
 from pitstop.report.trackers import Trackers
+from pitstop.rollout.pool import RolloutPool
 from pitstop.run_folder import RunFolder
 from pitstop.tasks import Task
 from pitstop.trajectory import Trajectory
@@ -75,7 +76,7 @@ class TableReplica(Replica):
         return self.latest
 
 
-class Pool:
+class Pool(RolloutPool):
     """Rewards a sample by its first token. The tasks in `failing` each have one episode that fails."""
 
     left_out, multi_turn = (), False
