@@ -25,6 +25,7 @@ from tests.report.folders import (
 )
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+PATIENCE_MS = 90_000  # a page of 17 MB on a busy machine
 MARKUP = "</script><!--<script><img src=x onerror=alert(1)><b>bold</b> &amp; $data %{x} \u2028é😀"
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs chromium on the PATH")]
@@ -34,7 +35,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs c
 def tab():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
-        yield browser.new_page(offline=True)
+        page = browser.new_page(offline=True)
+        page.set_default_timeout(PATIENCE_MS)
+        expect.set_options(timeout=PATIENCE_MS)
+        yield page
         browser.close()
 
 
@@ -163,7 +167,7 @@ def test_runs_stand_side_by_side_on_a_phone_and_their_markup_stays_text(tmp_path
         f"→ add({MARKUP})",
         "x" * 900,
     ]
-    expect(page.locator("#headline tr:has(td) th")).to_have_text([name, "plain"])
+    expect(page.locator("#headline th .key")).to_have_text([name, "plain"])
     expect(page.locator("#settings > .card tr", has_text="trainer.lr").locator("td")).to_have_text(["0.5", "0.25"])
     expect(page.locator("[data-metric='rewards/<i>mine'] h3")).to_contain_text("<i>mine")
     point_at(page, chart(page, "entropy").locator(".point").first)
@@ -370,6 +374,15 @@ def test_runs_that_differ_in_what_is_hidden_differ_and_the_secrets_stay_out(tmp_
     assert not any(secret in (runs[0] / "comparison.html").read_text() for secret in ("sk-One", "sk-Two", "/Same/Path"))
 
 
+@pytest.mark.all
+def test_a_learning_rate_is_not_drawn_as_0_beside_a_far_higher_one(tmp_path, opened):
+    runs = [write_run(tmp_path / name, 0) for name in "ab"]
+    for run, lr in zip(runs, (1e-6, 1e-3), strict=True):
+        append(run, "metrics", [{"step": step, "loss": 1.0, "lr": lr} for step in (1, 2)])
+    expect(chart(opened(*runs), "lr").locator(".ytick")).to_have_text(["1e-6", "1e-5", "1e-4", "0.001"])
+
+
+@pytest.mark.all
 def test_a_stored_run_of_format_2_has_a_page(tmp_path, opened):
     page = opened(write_page([Path(__file__).parents[1] / "stored/format-2/fsdp"], tmp_path / "stored.html"))
     assert drawn(page, "reward/mean") == [[[1, 2], [3.875, 2.25]]]

@@ -133,6 +133,12 @@ def test_the_trainers_time_has_no_gap_without_a_name_and_a_long_evaluation_is_no
     ]
 
 
+def test_a_step_that_waited_for_a_refit_before_an_evaluation_starts_after_that_evaluation():
+    rows = [metrics_row(1), metrics_row(2) | {"time/began": EPOCH + 25, "time/step": 12.0, "time/refit": 3.0}]
+    timeline = timeline_of(rows, [{"step": 1, "time/began": EPOCH + 22, "time/eval": 5.0}])
+    assert [(span.start, span.seconds) for span in timeline.spans[-3:]] == [(17, 4), (21, 5), (26, 1)]
+
+
 def test_a_setting_that_changed_on_resuming_differs_from_one_that_always_had_that_value(tmp_path):
     runs = [write_run(tmp_path / name, trainer={"lr": 0.5}) for name in "ab"]
     change = {"step": 3, "key": "trainer.lr", "was": 0.25, "now": 0.5}

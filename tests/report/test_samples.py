@@ -61,6 +61,14 @@ def test_the_runs_extremes_are_held_even_where_most_steps_are_not(tmp_path):
     assert len(samples.step_totals) < 30 and samples.step_totals[78] == {"": 8} and not samples.has_extremes
 
 
+def test_short_samples_stay_whole_and_within_their_room(tmp_path):
+    run = write_run(tmp_path / "run", 0)
+    append(run, "rollouts", ({"step": step, "task_id": 0, "completion": "4"} for step in range(1000)))
+    samples = held(run, room=100_000)
+    assert len(embedded(samples.groups)) < 101_000 and not samples.has_extremes
+    assert not any(sample["shortened"] for group in samples.groups for sample in group["samples"])
+
+
 def test_steps_and_a_search_narrow_each_other_and_reach_thinking_calls_and_validation(tmp_path):
     run = write_run(tmp_path / "run", 0, finished=False)
     call = {"function": {"name": "add", "arguments": {"a": "ÉTÉ"}}}

@@ -14,7 +14,7 @@ from pitstop.report.curves import Curves, read_curves
 from pitstop.report.samples import EVERYTHING, Samples, Selection, embedded, read_samples
 from pitstop.report.settings import flat_settings
 from pitstop.report.timeline import MAX_STEPS, Timeline, timeline_of
-from pitstop.run_folder import FORMAT, OLDEST_FORMAT, Row, RowFile, is_finite, read_marker
+from pitstop.run_folder import BEST, BEST_ROW, FORMAT, OLDEST_FORMAT, Row, RowFile, is_finite, read_marker, rows_by_set
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Record:
     finished: bool
     metrics: Curves
     validation: Curves
+    sets: list[str]  # of validation
     best: Best | None
     timeline: Timeline
     samples: Samples
@@ -58,8 +59,10 @@ def read_record(path: Path, name: str, room: int, selection: Selection = EVERYTH
     validation_samples = read_samples(answers, lambda _: None, room // 3, selection)
     samples = read_samples(rollouts, group_size, room - len(embedded(validation_samples)), selection)
     notes = [*(f"{change}." for change in changes), *_notes(curves, evaluations, files)]
-    best = _best(path / "best" / "best.json")
-    return Record(name, str(path), finished, curves, evaluations, best, timeline, samples, validation_samples, notes)
+    sets, best = list(rows_by_set(evaluations.figures)), _best(path / BEST / BEST_ROW)
+    return Record(
+        name, str(path), finished, curves, evaluations, sets, best, timeline, samples, validation_samples, notes
+    )
 
 
 def read_settings(path: Path) -> dict[str, Any]:

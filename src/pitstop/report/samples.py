@@ -77,6 +77,11 @@ class _Candidate(NamedTuple):
         """Returns its claim on room that is short. The few groups that a reader sees first get more."""
         return self.group.samples * (10 if self.turn == _RUNS_OWN else 1)
 
+    @property
+    def least_bytes(self) -> int:
+        """Returns the room without which it is left out. A group takes a little more of a page than of its file."""
+        return min(self.group.bytes + 100 * self.group.samples + 300, self.weight * _LEAST_BYTES)
+
 
 def embedded(value: Any) -> str:
     """Returns JSON in ASCII with no `<`, so that nothing in it can end its element. A dataclass becomes an object."""
@@ -93,7 +98,7 @@ def read_samples(file: RowFile, group_size: Callable[[int], Any], room: int, sel
     candidates = list(unique.values())
 
     wanted = [each for each in candidates if selection or each.turn <= _STEPS_OWN]
-    least = itertools.accumulate(min(each.group.bytes, each.weight * _LEAST_BYTES) for each in wanted)
+    least = itertools.accumulate(each.least_bytes for each in wanted)
     needed = wanted[: max(1, sum(size <= room for size in least))]
     samples.has_extremes = not selection and len(needed) == len(wanted)
     held, waiting = {}, sum(each.weight for each in needed)
@@ -169,9 +174,8 @@ def _fitted(rows: list[SampleRow], room: float, keep: str) -> tuple[Row, int]:
     characters = int(min(sum(lengths), max(0, room)))
     while True:  # a character takes from 1 to 12 bytes
         limit = fair_limit(lengths, characters)
-        prompt, *shown = (
-            {"messages": shortened(each, limit, keep), "shortened": length(each) > limit} for each in texts
-        )
+        pairs = ((whole, shortened(whole, limit, keep)) for whole in texts)
+        prompt, *shown = ({"messages": short, "shortened": short != whole} for whole, short in pairs)
         samples = [known | text for known, text in zip(facts, shown, strict=True)]
         group = {"step": first.step, "set": first.set_name, "task": text_of(first.task_id)[:200]}
         group |= {"prompt": prompt, "samples": samples}

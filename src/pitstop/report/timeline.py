@@ -52,7 +52,7 @@ def timeline_of(rows: Sequence[Row], evaluations: Sequence[Row] = ()) -> Timelin
             lane = next((lane for lane, free in enumerate(lanes) if free <= start), len(lanes))
             lanes[lane : lane + 1] = [stop]
             timeline.spans.append(PhaseSpan("generation", step, start, stop - start, lane))
-        for phase, start, seconds in _phases(times, began - origin):
+        for phase, start, seconds in _phases(times, began - origin, end):
             if start - end > _NOTICEABLE * usual:
                 timeline.spans.append(PhaseSpan("other", step, end, start - end))
             if seconds:
@@ -61,12 +61,14 @@ def timeline_of(rows: Sequence[Row], evaluations: Sequence[Row] = ()) -> Timelin
     return timeline
 
 
-def _phases(times: dict[str, float], start: float) -> Iterator[tuple[str, float, float]]:
-    """Yields each phase of a step or of an evaluation, with its start and its length."""
+def _phases(times: dict[str, float], start: float, free: float) -> Iterator[tuple[str, float, float]]:
+    """Yields each phase of a step or an evaluation, with its start and its length. The one before ended at `free`."""
     if "step" not in times:
         yield "validation", start, times["eval"]
         return
     end, refit = start + times["step"], times.get("refit", 0.0)
+    early = min(refit, max(0.0, free - start))  # the wait for a background refit that came before an evaluation
+    start, refit = start + early, refit - early
     for phase in ("rollout", "train", "checkpoint"):
         yield phase, start, times.get(phase, 0.0)
         start += times.get(phase, 0.0)

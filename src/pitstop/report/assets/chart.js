@@ -1,6 +1,7 @@
 // A card with curves over steps. A click or an arrow key picks a step, and only its button or Enter goes to the samples.
 
 const CROWDED = 100; // points; a longer line is drawn faintly, beneath its trend
+const POWERS = Array.from({ length: 20 }, (_, index) => Number(`1e${index - 16}`));
 
 /** Returns one metric of a run as a line. `rows` is "metrics" or "validation". */
 function curve(run, rows, metric, name) {
@@ -25,10 +26,12 @@ function tracesOf({ run, name, x, y, look = "solid" }) {
   return [{ ...thin, opacity: 0.3 }, { x, y: trend(y), mode: "lines", line, hoverinfo: "skip" }];
 }
 
-/** plotly gives a flat line an axis from 1 below it to 1 above, on which a learning rate looks like 0. */
+/** Returns an axis on which no line looks like 0 unless it is. plotly's own for a flat line is from 1 below to 1 above. */
 function heightOf(curves, fromZero) {
   const values = curves.flatMap(({ y }) => y);
   const [low, high] = [values.reduce((a, b) => Math.min(a, b)), values.reduce((a, b) => Math.max(a, b))];
+  const dwarfed = curves.some(({ y }) => y.some((value) => value > 0) && y.every((value) => value < high / 30));
+  if (fromZero && dwarfed) return { type: "log", tickvals: POWERS, ticktext: POWERS.map(number) }; // as by another run's rate
   if (high - low > 1e-6 * Math.abs(high)) return { rangemode: fromZero ? "tozero" : "normal" };
   return { range: high > 0 ? [0, 2 * high] : high < 0 ? [2 * high, 0] : [-0.1, 1], tickvals: [0, high], ticktext: [0, high].map(number) };
 }
@@ -91,8 +94,7 @@ function chart(title, caption, curves, onSamples, { fromZero = false, marked = [
     pick(steps[Math.max(0, Math.min(steps.length - 1, from + move))]);
     const [left, right] = drawing.layout.xaxis.range;
     if (picked.step < left || picked.step > right) unzoom.click();
-    const points = drawing.data.map((trace, curveNumber) => ({ curveNumber, pointNumber: trace.x.indexOf(picked.step) }));
-    Plotly.Fx.hover(drawing, points.filter((at) => at.pointNumber >= 0 && drawing.data[at.curveNumber].text));
+    Plotly.Fx.hover(drawing, { xval: picked.step }, "xy");
   });
   const heading = make("h3", title, " ", make("small", caption));
   return make("div.card", heading, drawing, make("div.tools", toSamples, unzoom), spoken);

@@ -84,10 +84,14 @@ function described(run) {
 function headline(runs) {
   const figures = FIGURES.filter(([, of]) => runs.some(of));
   if (runs.length > 1) {
-    const titles = ["Run", "", ...figures.map(([title]) => title), "The trainer's time"];
-    const cell = (figure) => (figure ? [figure[0], make("small", figure[1])] : "–");
-    const rows = runs.map((run) => [runKey(run), status(run), ...figures.map(([, of]) => cell(of(run))), shares(run)]);
-    return [make("header", make("h1", counted(runs.length, "run"))), table([titles, ...rows])];
+    const cell = (figure) => (figure ? [figure[0], " ", make("small", figure[1])] : "–");
+    const rows = [
+      ["Run", ...runs.map(runKey)],
+      ["Progress", ...runs.map(status)],
+      ...figures.map(([title, of]) => [title, ...runs.map((run) => cell(of(run)))]),
+      ["The trainer's time", ...runs.map(shares)],
+    ];
+    return [make("header", make("h1", counted(runs.length, "run"))), table(rows)];
   }
   const [run] = runs;
   const tiles = figures.map(([title, of]) => {

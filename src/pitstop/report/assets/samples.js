@@ -33,7 +33,7 @@ function matching(groups, search) {
 
 /** Returns the kinds of samples that a run has: training's, all of validation's, and those of each set. */
 function sourcesOf(run) {
-  const sets = run.validation_samples.steps ? [null, ...setsOf(run)] : [];
+  const sets = run.validation_samples.steps ? [null, ...run.sets] : [];
   const sources = [
     { label: "Training", rows: "metrics", set: null },
     ...sets.map((set) => ({ label: set === null ? "Validation" : `Validation: ${set}`, rows: "validation", set })),

@@ -32,11 +32,7 @@ const runKey = (run) => key(runColour(run), run.name);
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 function table(rows) {
-  const cell = (row) => (content, column) => {
-    const element = make(row && column ? "td" : "th", content);
-    if (typeof rows[0][column] === "string") element.dataset.title = rows[0][column]; // for a narrow screen
-    return element;
-  };
+  const cell = (row) => (content, column) => make(row && column ? "td" : "th", content);
   return make("div.card.scrolls", make("table", rows.map((cells, row) => make("tr", cells.map(cell(row))))));
 }
 
