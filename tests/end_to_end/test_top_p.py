@@ -76,7 +76,7 @@ def test_an_unchanged_policy_has_a_ratio_of_one(device, trainer, engine, setting
     first, metrics = steps[0][0], rows(tmp_path, "metrics")
     rounded, _ = plain_outputs(load(model).to(dtype), first)
     exact, entropies = plain_outputs(load(model).to(dtype).float(), first)
-    rounding = np.abs(rounded - exact).mean()
+    rounding = float(np.abs(rounded - exact).mean())
     print(f"\n{engine} and {trainer} in {dtype}, whose rounding moves transformers' logprobs by {rounding:.2g}")
     print(f"entropy {metrics[0]['entropy']:.4f}, and {entropies.mean():.4f} by transformers")
     for episodes, ours, whole in steps:
@@ -90,5 +90,5 @@ def test_an_unchanged_policy_has_a_ratio_of_one(device, trainer, engine, setting
         )
         assert np.abs(ratios - 1).mean() < 1e-5 + 2 * rounding and abs(ratios.mean() - 1) < 1e-5 + rounding / 2
         assert plain.mean() < 0.9
-    assert metrics[0]["entropy"] == pytest.approx(entropies.mean(), abs=1e-4 + rounding)
+    assert metrics[0]["entropy"] == pytest.approx(float(entropies.mean()), abs=1e-4 + rounding)
     assert metrics[0]["entropy/sampled"] < metrics[0]["entropy"] and abs(metrics[0].get("kl/reference", 0)) < 1e-5
