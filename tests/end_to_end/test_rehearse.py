@@ -14,7 +14,7 @@ from tests.support.runs import PITSTOP, write_project
 from tests.support.warm import WARM
 
 pytestmark = pytest.mark.slow
-EXAMPLES = ["quickstart", "calculator", "distill", "lora", "ppo", "megatron-cpu", "sglang-cpu", "vllm-cpu"]
+EXAMPLES = ["quickstart", "calculator", "distill", "lora", "ppo", "sft", "megatron-cpu", "sglang-cpu", "vllm-cpu"]
 OWN = """
 import os, pathlib
 

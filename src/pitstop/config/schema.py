@@ -90,8 +90,8 @@ class RewardConfig(Section):
 
     functions: list[Name] = ["math"]
     """Lists the [reward functions](rewards.md): built-in ones by name, reward models as `owner/name` or `./folder`, and
-    your own as `file.py:function` or `module:function`. With `distill` or an `environment.function`, the default is
-    none."""
+    your own as `file.py:function` or `module:function`. With `distill`, `sft` or an `environment.function`, the
+    default is none."""
     weights: list[float] = []
     """Gives each of `reward.functions` a weight, in the same order. An episode's reward is the weighted sum. Default: 1
     each."""
@@ -342,8 +342,8 @@ class TrainerConfig(Section):
     """Sets [environment variables](clusters.md#environment-variables) for the trainer's processes. They are not stored
     with the run. On the command line, set one as `trainer.env.NAME=value`."""
     lr: NonNegativeFloat = 1e-6
-    """Sets the peak learning rate of the optimizer, which is AdamW. Default: `1e-06`, or for `sft` `2e-05`, and ten
-    times that with LoRA."""
+    """Sets the peak learning rate of the optimizer, which is AdamW. Default: `1e-06`; for `sft`, `2e-05`, or
+    `2e-04` with LoRA."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """Chooses how the learning rate changes after the warm-up. `linear` and `cosine` lower it towards zero at the end
     of the run."""
