@@ -95,14 +95,31 @@ def test_an_episode_teaches_the_same_in_one_segment_as_in_two(name):
 
 
 @pytest.mark.parametrize("updates", [{}, {"mini_batches": 2}])
-def test_an_episodes_importance_weight_is_the_same_in_one_segment_as_in_two(updates):
+@pytest.mark.parametrize(("level", "cap"), [("sequence", 100.0), ("sequence_mask", 1.0)])
+def test_an_episodes_importance_weight_is_the_same_in_one_segment_as_in_two(updates, level, cap):
     def table(cuts, importance):
         engines, served = [TableEngine(random_table() + 0.3 * random_table(5), 1)], TableEngine(random_table(), 3)
-        settings = {"max_staleness": 2, "importance": importance, "importance_cap": 100.0} | updates
+        settings = {"max_staleness": 2, "importance": importance, "importance_cap": cap} | updates
         return step([MIXED, MIXED], engines, 4, served, cuts, **settings)[0].tables["policy"]
 
-    torch.testing.assert_close(table([], "sequence"), table([4], "sequence"))
-    assert not torch.allclose(table([], "sequence"), table([], "token"), atol=1e-3)
+    torch.testing.assert_close(table([], level), table([4], level))
+    assert not torch.allclose(table([], level), table([], "token"), atol=1e-3)
+
+
+def test_episodes_on_which_the_engine_and_the_trainer_disagree_are_left_out():
+    settings = {"max_staleness": 2, "importance": "off", "average": "tokens", "mask_mismatch": 2.0}
+    stale, served = TableEngine(random_table(5), 1), TableEngine(random_table(), 3)
+    _, metrics = step([MIXED] * 2, [stale, served], 4, served, **settings)
+    assert metrics["episode/mismatched"] == pytest.approx(1 / 2)
+    _, halved = step([TIED, MIXED], [served], 4, **settings)  # whose first group counts in the average
+    assert metrics["grad_norm"] == pytest.approx(2 * halved["grad_norm"]) and halved["episode/mismatched"] == 0
+
+
+def test_a_kl_in_the_reward_takes_one_forward_pass_of_the_policy():
+    trainer, _ = step([MIXED] * 3, kl=0.1, kl_in="reward", mini_batches=3)
+    assert [call for call in trainer.calls if call[0] == "forward"] == [
+        ("forward", r, 12) for r in ("reference", "policy")
+    ]
 
 
 def test_the_clip_fraction_is_zero_until_the_policy_has_moved():
