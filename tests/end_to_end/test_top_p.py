@@ -29,6 +29,7 @@ RUNS = [
     pytest.param("cpu", "megatron", "sglang", "trainer.tp=2 algorithm.entropy=0.01", marks=pytest.mark.all),
     pytest.param("cuda", "fsdp", "builtin", f"{COMPILED} algorithm.entropy=0.01", marks=pytest.mark.gpu),
     pytest.param("cuda", "fsdp", "vllm", "trainer.compile=false", marks=pytest.mark.gpu),
+    pytest.param("cuda", "fsdp", "vllm", "rollout.top_p=1 rollout.top_k=200", marks=pytest.mark.gpu),  # with ties
     pytest.param("cuda", "megatron", "sglang", "trainer.compile=false algorithm.entropy=0.01", marks=pytest.mark.gpu),
 ]
 

@@ -44,7 +44,8 @@ def test_the_softmax_of_a_vocabulary_in_padded_parts_is_that_of_the_whole():
         picked, sums, entropies = zip(*parts, strict=True)
         assert_same_with_gradient(logits, sum(picked) - torch.stack(sums).logsumexp(0), whole[range(5), TARGETS])
     assert_same_with_gradient(logits, pooled_entropy(torch.stack(sums, 1), torch.stack(entropies, 1)), entropy)
-    parts = [entropy_parts(logits[:, at : at + 4], 0.7, 7 - at, "trained") for at in FIRSTS]
+    batch = MicroBatch.of([], logits.device, "padded", 0.7, entropy="trained")
+    parts = [entropy_parts(logits[:, at : at + 4], batch, 7 - at) for at in FIRSTS]
     assert_same_with_gradient(
         logits, pooled_entropy(*(torch.stack(each, 1) for each in zip(*parts, strict=True))), entropy
     )
@@ -86,6 +87,19 @@ def test_a_policy_gives_the_models_own_logprobs_and_entropies_on_every_path(mask
     ]:
         batch = MicroBatch.of(trajectories, torch.device(device), packing, 0.6, recompute, entropy)
         assert_alike(with_gradients(model, policy(batch, fused), "trained"), expected)
+
+
+def test_a_large_eager_micro_batch_measures_only_some_entropies_unless_they_are_trained(monkeypatch):
+    monkeypatch.setattr("pitstop.trainers.softmax.CHUNK_LOGITS", VOCABULARY)
+    model = random_model()
+    found = [
+        Policy(model)(MicroBatch.of(TRAJECTORIES, model.device, "padded", entropy=each))
+        for each in ("measured", "trained")
+    ]
+    (some, gradients), (every, expected) = (with_gradients(model, outputs, "measured") for outputs in found)
+    measured = some[:, 1].isfinite()
+    assert 0 < measured.sum() < len(measured) / 4 and every.isfinite().all()
+    torch.testing.assert_close((some[measured], gradients), (every[measured], expected))
 
 
 def test_a_token_that_was_the_only_one_kept_has_a_logprob_of_zero_and_no_gradient():

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pitstop.trainers.micro_batch import Entropy
+from pitstop.trainers.compiled import CHUNK_LOGITS
+from pitstop.trainers.micro_batch import Entropy, MicroBatch
 
 _NEVER = -1e30  # a logit without probability; an infinite one would make NaN of a row that has no other
 _NEGLIGIBLE = -80.0  # a logprob below which nothing counts; times its probability, -inf would be NaN
+_STRIDE = 13  # between the rows that are measured; a prime, so that they fall on all positions of equal replies
 _PIECES = 4  # of a chunk, so that an eager entropy needs no more memory than the logprobs do
 
 
@@ -53,9 +55,17 @@ def masked_parts(
     return picked, torch.where(is_own, tempered, _NEVER).logsumexp(-1)
 
 
-def entropy_parts(logits: Tensor, temperature: float, columns: int | None, entropy: Entropy) -> tuple[Tensor, Tensor]:
-    """Returns each row's logsumexp and its entropy, without compiled code."""
-    return _Entropy.apply(logits if entropy == "trained" else logits.detach(), temperature, columns)
+def entropy_parts(logits: Tensor, batch: MicroBatch, columns: int | None = None) -> tuple[Tensor, Tensor]:
+    """Returns each row's logsumexp and its entropy, without compiled code.
+
+    That takes passes of its own. So for the metric alone, a large micro-batch has NaN in all but a few rows.
+    """
+    if batch.entropy == "trained":
+        return _Entropy.apply(logits, batch.temperature, columns)
+    stride = _STRIDE if len(batch.targets) * logits.shape[1] >= CHUNK_LOGITS else 1
+    sums, entropies = torch.full((2, len(logits)), torch.nan, device=logits.device)
+    sums[::stride], entropies[::stride] = _Entropy.apply(logits.detach()[::stride], batch.temperature, columns)
+    return sums, entropies
 
 
 def pooled_entropy(sums: Tensor, entropies: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ class Policy(nn.Module):
                 logprobs = _TargetLogprobs.apply(logits, rows, targets, batch.temperature)
             if batch.entropy == "off":
                 return logprobs
-            _, entropies = entropy_parts(logits, batch.temperature, None, batch.entropy)
+            _, entropies = entropy_parts(logits, batch)
             return torch.stack([logprobs, entropies[rows]], -1)
 
         hidden = states.split([len(places) for places, _ in distinct])

@@ -54,7 +54,7 @@ class LogprobHead:
             if entropy == "off":
                 return logprobs
             if not fused:
-                sums, entropies = entropy_parts(logits, temperature, columns, entropy)
+                sums, entropies = entropy_parts(logits, context, columns)
             pooled = pooled_entropy(_by_rank(sums), _by_rank(entropies))
             return torch.stack([logprobs, pooled if entropy == "trained" else pooled.detach()], -1)
 
