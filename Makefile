@@ -17,7 +17,7 @@ TWO_AT_ONCE := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 site_of = $$($(1)/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
-.PHONY: setup engines quickstart test test-all test-fast test-newer-torch test-ray support lint
+.PHONY: setup engines quickstart test test-all test-fast test-newer-torch test-ray test-slurm support lint
 
 setup: .venv/ready
 
@@ -42,6 +42,9 @@ test-fast: setup
 
 test-ray: setup engines
 	$(BIN)/pytest --ray tests/launch/test_ray.py
+
+test-slurm: setup .engines/slurm/ready
+	PITSTOP_TEST_SLURM=.engines/slurm $(BIN)/pytest tests/launch/test_slurm.py
 
 support: setup engines
 	$(BIN)/pytest tests/engines/test_contract.py --all -k test_every_cell --support-table docs/support.md
@@ -90,4 +93,11 @@ $(NEWER_TORCH_ENV)/ready: .venv/ready
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-deps --upgrade --ignore-requires-python --python-version 3.12 --only-binary :all: \
 		megatron-core==0.19.2 --target "$(call site_of,$(@D))"
+	touch $@
+
+# Slurm is unpacked and not installed, so that no service starts.
+.engines/slurm/ready:
+	mkdir -p $(@D)
+	cd $(@D) && apt-get download slurmctld slurmd slurm-client slurm-wlm-basic-plugins libhwloc15 liblua5.1-0 libmunge2
+	cd $(@D) && for package in *.deb; do dpkg-deb --extract $$package . && rm $$package; done
 	touch $@

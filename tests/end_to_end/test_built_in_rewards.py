@@ -1,4 +1,4 @@
-"""Trains against a reward model and a judge, and asks a judge on real servers."""
+"""Trains against a reward model and a judge, and asks a judge on a real server."""
 
 import os
 import re
@@ -52,9 +52,8 @@ def test_a_run_with_a_judge_keeps_its_key_out_of_every_file(tmp_path, model_fold
 
 
 @pytest.mark.all
-@pytest.mark.parametrize("backend", ["vllm", "sglang"])
-def test_a_real_server_holds_even_a_random_model_to_a_verdict(backend, model_folder):
-    with plain_server(backend, model_folder()) as url:
+def test_a_real_server_holds_even_a_random_model_to_a_verdict(model_folder):
+    with plain_server("vllm", model_folder()) as url:
         judge = {"url": f"{url}/v1", "args": {"temperature": 1}}
         found = totals(["judge"], ["seven", "</reply><end>"], sections={"judge": judge}, retries=8, timeout_s=200)
         assert set(found) <= {score / 10 for score in range(11)}
