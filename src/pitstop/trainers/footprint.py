@@ -64,8 +64,8 @@ def activations_of(config: Config, size: ModelSize, padded_to: int, least: int =
         logits, chunk_targets, chunk_logits = 0, CHUNK_LOGITS // columns, columns * (8 + 2 * itemsize)
     if kept_ids := config.rollout.most_kept:
         logits += _MASK_BYTES * kept_ids
-        if config.trainer.compile and config.algorithm.entropy:  # each of the two softmaxes has a gradient
-            chunk_logits *= 2
+    if config.algorithm.entropy and (kept_ids or not config.trainer.compile):  # it has a gradient of its own
+        chunk_logits += columns * itemsize
     checkpoint = size.hidden * itemsize
     head, margin = (logits, max(1, chunk_targets), chunk_logits), 1.0 if config.trainer.ranks == 1 else _MARGIN_OF_RANKS
     return Activations(size.layers, kept, checkpoint, kept // 2, *head, least, margin)
