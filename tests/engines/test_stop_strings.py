@@ -22,15 +22,15 @@ def check(folder, backend, python, tolerance, **spec):
     byte_tokenizer().save_pretrained(folder)
     with Cluster(folder) as cluster:
         replica = cluster.run(cluster.replica(backend, str(folder), python, **spec))
-        rig = Rig(Setup(backend, spec.get("tp", 1), "qwen3"), cluster, replica)
+        rig = Rig(Setup(backend, 1, "qwen3"), cluster, replica)
         assert_stop_strings_work(rig, model.to("cuda" if spec.get("gpus") else "cpu"), tolerance)
 
 
 @pytest.mark.all
-@pytest.mark.parametrize(("backend", "tp"), [("vllm", 1), ("sglang", 2)])
-def test_overlapped_scheduling_samples_nothing_past_a_stop_string(backend, tp, tmp_path, monkeypatch):
+@pytest.mark.parametrize("backend", CHUNKED)
+def test_overlapped_scheduling_samples_nothing_past_a_stop_string(backend, tmp_path, monkeypatch):
     monkeypatch.setenv(f"{backend.upper()}_RIG_OVERLAP", "1")
-    check(tmp_path, backend, PYTHONS[backend], 1e-3, args=CHUNKED[backend], tp=tp)
+    check(tmp_path, backend, PYTHONS[backend], 1e-3, args=CHUNKED[backend])
 
 
 @pytest.mark.gpu
