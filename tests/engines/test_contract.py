@@ -249,7 +249,7 @@ def test_the_models_generation_config_does_not_truncate_sampling(rig, served):
 def test_top_p_and_top_k_return_each_tokens_set_beside_other_requests_and_across_a_refit(rig, served):
     models = {1: random_model(rig.setup.family, seed=2)}
     masked = [
-        SamplingParams(60, TEMPERATURE, top_p=0.8, top_k=512, sampling_mask=True),
+        SamplingParams(100, TEMPERATURE, top_p=0.8, top_k=512, sampling_mask=True),
         SamplingParams(8, 1.0, top_k=5, sampling_mask=True),
         SamplingParams(8, 1.0, top_k=1, sampling_mask=True),
     ]
