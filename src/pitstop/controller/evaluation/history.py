@@ -38,7 +38,7 @@ class EvalHistory:
         self._steps.add(step)
         if metric:
             await asyncio.to_thread(self._best.settle)
-        if is_best:
+        if metric and is_best:
             self._logger.progress.say(f"best/ now has the model of step {step}, with {metric} {row[metric]:.4g}")
         return row
 
