@@ -56,7 +56,7 @@ def arguments_of(script, variables=VARIABLES):
         )
         if not (home / "arguments").exists():
             raise InputError(f"the script stopped before it called verl: {done.stderr.strip().splitlines()[-1:]}")
-        words = (home / "arguments").read_text().replace(name, "~").split("\0")[:-1]
+        words = (home / "arguments").read_text().replace(name, "/home/user").split("\0")[:-1]
     return words[words.index("-m") + 2 :]
 
 
