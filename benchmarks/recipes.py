@@ -62,7 +62,7 @@ def arguments_of(script, variables=VARIABLES):
 
 def is_rl_without_gym(recipe):
     try:
-        settings = read_recipe(recipe, [])[0]
+        settings = read_recipe(recipe, []).given
     except InputError:
         return False
     is_rl = any(key.startswith(("grpo.", "ppo.", "distillation.")) for key in settings)

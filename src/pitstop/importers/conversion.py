@@ -14,7 +14,7 @@ from pitstop.algorithms.registry import check_algorithm
 from pitstop.config.load import KEYS, config_from_dict
 from pitstop.config.schema import Config
 from pitstop.errors import InputError
-from pitstop.importers.rules import Carry, Framework, Ignore, Problem, Refuse, Settings, Values, matches, nested
+from pitstop.importers.rules import Carry, Framework, Ignore, Problem, Recipe, Refuse, Settings, Values, matches, nested
 
 _UNUSED = "the recipe's other settings leave these without effect"
 _OFF = "these are for features that the recipe leaves off"
@@ -45,13 +45,15 @@ class RecipeError(InputError):
         return self.args[0]
 
 
-def convert(framework: Framework, given: Values, problems: Sequence[Problem] = ()) -> Imported:
+def convert(framework: Framework, recipe: Recipe) -> Imported:
     """Returns the recipe as a config, or raises RecipeError with every reason why it cannot be one."""
-    settings = Settings(dict(given), framework.defaults, problems=list(problems))
+    given = recipe.given
+    settings = Settings(dict(given), framework.defaults, problems=list(recipe.problems))
     _refuse_wrong_types(settings)
     values, targets = _carried(framework, settings)
     irrelevant, left_out = _judged(framework, settings, [key for key in settings.given if key not in targets])
-    config = _checked(values, settings)
+    irrelevant |= recipe.spent
+    config = _checked(values, settings, targets)
     refused = {key for problem in settings.problems for key in problem.keys}
     carried = {key: targets[key] for key in given if key in targets and key not in refused}
     defaults = {key: ours for key, ours in targets.items() if key not in given and settings.peek(key) is not None}
@@ -145,16 +147,20 @@ def _unknown(framework: Framework, key: str) -> str:
     return f"a setting that the importer does not know, and that may change the result; {remedy}"
 
 
-def _checked(values: Values, settings: Settings) -> Config | None:
-    """Returns the config if Pitstop takes it. What is wrong with it may follow from an earlier problem."""
+def _checked(values: Values, settings: Settings, targets: dict[str, list[str]]) -> Config | None:
+    """Returns the config if Pitstop takes it. Otherwise it blames the settings from which the wrong keys came."""
+    had_problems = bool(settings.problems)
     try:
         config = config_from_dict(values)
-        tomli_w.dumps(values)
-        check_algorithm(config)
-    except (InputError, TypeError) as error:  # TOML has no null, which a table of arguments may hold
-        if all(problem.planned for problem in settings.problems):
-            for line in str(error).splitlines():
-                settings.refuse((), f"in Pitstop's terms, {line}")
+        tomli_w.dumps(values)  # TOML has no null, which a table of arguments may hold
+        if all(problem.planned for problem in settings.problems):  # or else a stand-in may be what is wrong
+            check_algorithm(config)
+    except (InputError, TypeError) as error:
+        for line in str(error).splitlines():
+            named = {key for key in values if key in line}
+            blamed = [key for key in settings.given if named.intersection(targets.get(key, ()))]
+            if not (had_problems and line.endswith("is required")):
+                settings.refuse(blamed, f"in Pitstop's terms, {line}")
         return None
     return config
 

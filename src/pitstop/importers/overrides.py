@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pitstop.errors import InputError
-from pitstop.importers.rules import Problem, Values, flattened, nested
+from pitstop.importers.rules import Problem, Recipe, Values, flattened, nested
 
 
 @contextmanager
@@ -44,28 +44,35 @@ def parsed(arguments: Sequence[str]) -> list[Override]:
     return overrides
 
 
-def apply(config: DictConfig, overrides: Sequence[Override]) -> None:
-    """Applies the overrides in order. Any key may be set with or without a `+`, since the table judges them all."""
+def overridden(config: DictConfig, overrides: Sequence[Override], defaults: Values) -> Recipe:
+    """Returns a config's settings after the overrides, in order. An interpolation may name one of the `defaults`.
+
+    Any key may be set with or without a `+`, since the table judges them all. A value of `???` counts as not given.
+    """
     for override in overrides:
-        key = override.key_or_group
         with reading(f"{override.input_line!r:.120}"):
             if override.is_delete():
-                parent, _, name = key.rpartition(".")
-                table = OmegaConf.select(config, parent, throw_on_missing=False) if parent else config
-                if isinstance(table, DictConfig) and name in list(table):
-                    del table[name]
+                _remove(config, override.key_or_group)
             else:
-                OmegaConf.update(config, key, override.value(), merge=True)
+                OmegaConf.update(config, override.key_or_group, override.value(), merge=True)
+    recipe = _resolved(config, defaults)
+    removed = [each.key_or_group for each in overrides if each.is_delete() and each.key_or_group not in recipe.given]
+    recipe.spent |= dict.fromkeys(removed, "these were removed with ~, so the defaults hold")
+    return recipe
 
 
-def resolved(config: DictConfig, defaults: Values) -> tuple[Values, list[Problem]]:
-    """Returns the settings by dotted key, and a problem for each that cannot be resolved.
+def _remove(config: DictConfig, key: str) -> None:
+    parent, _, name = key.rpartition(".")
+    table = OmegaConf.select(config, parent, throw_on_missing=False) if parent else config
+    if isinstance(table, DictConfig) and name in list(table):
+        del table[name]
+        if parent and not table:  # an empty section would read as a setting
+            _remove(config, parent)
 
-    An interpolation may name one of the `defaults`. A value of `???` counts as not given.
-    """
-    written = OmegaConf.to_container(config)
+
+def _resolved(config: DictConfig, defaults: Values) -> Recipe:
+    written, recipe = OmegaConf.to_container(config), Recipe()
     assert isinstance(written, dict)
-    values, problems = {}, []
     with reading("the settings"):
         whole = OmegaConf.merge(nested(defaults), written) if defaults else config
     for key, value in flattened(written):
@@ -74,8 +81,9 @@ def resolved(config: DictConfig, defaults: Values) -> tuple[Values, list[Problem
                 value = OmegaConf.select(whole, key)
                 value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
             except OmegaConfBaseException as error:
-                problems.append(Problem((key,), f"a value that cannot be resolved ({str(error).splitlines()[0]})"))
+                reason = f"a value that cannot be resolved ({str(error).splitlines()[0]})"
+                recipe.problems.append(Problem((key,), reason))
                 continue
         if value != "???":
-            values.update(flattened({key: value}))
-    return values, problems
+            recipe.given.update(flattened({key: value}))
+    return recipe

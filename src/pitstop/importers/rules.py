@@ -19,6 +19,15 @@ class Problem:
 
 
 @dataclass
+class Recipe:
+    """Holds what was read from a command line or a file, before any table judges it."""
+
+    given: Values = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+    spent: dict[str, str] = field(default_factory=dict)  # arguments that leave no setting behind, and why
+
+
+@dataclass
 class Settings:
     """Holds a recipe's settings over its framework's defaults, and records what a conversion does with them."""
 

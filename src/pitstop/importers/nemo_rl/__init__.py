@@ -10,4 +10,4 @@ from pitstop.importers.nemo_rl.table import NEMO_RL
 
 def import_nemo_rl(file: Path, overrides: Sequence[str] = ()) -> Imported:
     """Returns the run that NeMo RL would make of a recipe, or raises InputError."""
-    return convert(NEMO_RL, *read_recipe(file, overrides))
+    return convert(NEMO_RL, read_recipe(file, overrides))

@@ -73,12 +73,7 @@ REFUSED = [
         options=["env.nemo_gym.*", "env.should_log_nemo_gym_responses"],
         remedy="see docs/environments.md",
     ),
-    Refuse(
-        ["async_rl.*"],
-        "NeMo RL's single-controller trainer",
-        off=(None,),
-        remedy="import a recipe with grpo.async_grpo",
-    ),
+    Refuse(["async_rl.sampler.sample_freshest_first"], "training on the newest samples first"),
     Refuse(
         ["data.use_multiple_dataloader"],
         "a data loader of your own",
@@ -118,6 +113,7 @@ REFUSED = [
         off=(*OFF, "none"),
         options=[f"{MEGATRON}.moe_router_enable_expert_bias"],
     ),
+    Refuse(within(MCORE, "moe_router_num_groups moe_router_group_topk"), "routing otherwise in the engine"),
     Refuse(
         within("policy", "hf_config_overrides.* tokenizer.chat_template megatron_cfg.model_overrides.*"),
         "changing the model or its template",
@@ -170,8 +166,18 @@ IRRELEVANT = [
         shared.STORAGE,
     ),
     Ignore(
-        ["logger.*", "*.moe_per_layer_logging", "grpo.debug_payload_metrics", *within(VLLM, "*_logger* use_tqdm")],
+        [
+            "logger.*",
+            "async_rl.diagnostics",
+            "*.moe_per_layer_logging",
+            "grpo.debug_payload_metrics",
+            *within(VLLM, "*_logger* use_tqdm"),
+        ],
         shared.LOGGING,
+    ),
+    Ignore(
+        within("async_rl", "rollout_failure.* stall_watchdog.* generation_* max_*_prompts max_*_rollouts min_groups_*"),
+        "Pitstop has its own bounds on requests in flight, and its own retries and health checks",
     ),
     Ignore([f"{SGLANG}.random_seed"], shared.SEED),
     Ignore(

@@ -9,21 +9,20 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from pitstop.errors import InputError
-from pitstop.importers.overrides import apply, parsed, read_yaml, reading, resolved
-from pitstop.importers.rules import Problem, Values
+from pitstop.importers.overrides import overridden, parsed, read_yaml, reading
+from pitstop.importers.rules import Recipe
 
 _RESOLVERS: dict[str, Any] = {"add": operator.add, "mul": operator.mul, "div": operator.truediv, "max": max}
 
 
-def read_recipe(file: Path, overrides: Sequence[str]) -> tuple[Values, list[Problem]]:
-    """Returns all the recipe's settings, and those that cannot be resolved."""
+def read_recipe(file: Path, overrides: Sequence[str]) -> Recipe:
+    """Returns all the settings of a recipe, with those that it inherits."""
     with warnings.catch_warnings(action="ignore"):  # OmegaConf 2.4 prefers a name that means something else in 2.3
         for name, function in _RESOLVERS.items():
             OmegaConf.register_new_resolver(name, function, replace=True)
-    config = _inherited(file, [])
-    apply(config, parsed(overrides))
-    values, problems = resolved(config, {})
-    return {key: _located(key, value, file) for key, value in values.items()}, problems
+    recipe = overridden(_inherited(file, []), parsed(overrides), {})
+    recipe.given = {key: _located(key, value, file) for key, value in recipe.given.items()}
+    return recipe
 
 
 def _inherited(file: Path, children: Sequence[Path]) -> DictConfig:

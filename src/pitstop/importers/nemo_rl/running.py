@@ -75,6 +75,8 @@ def length_of_run(settings: Settings) -> Values:
 
 
 def staleness(settings: Settings) -> Values:
+    if any(key.startswith("async_rl.") for key in settings.given):
+        return _single_controller(settings)
     section = "grpo.async_grpo"
     if not settings[f"{section}.enabled"]:
         return {}
@@ -86,6 +88,16 @@ def staleness(settings: Settings) -> Values:
         "algorithm.max_staleness": settings[f"{section}.max_trajectory_age_steps"],
         "refit.in_flight": "keep" if keeps else "recompute",
     }
+
+
+def _single_controller(settings: Settings) -> Values:
+    """Converts the sampler of NeMo RL's newer asynchronous trainer, which bounds how far generation runs ahead."""
+    bounds = {"in_order": "lookahead"} | dict.fromkeys(("windowed", "ready_first", "weight_fifo"), "staleness")
+    versions = settings[f"async_rl.sampler.max_{settings.choice('async_rl.sampler.name', bounds)}_versions"]
+    if versions:
+        settings.differs("A batch takes the earliest groups that have finished. None is too old, and none is dropped.")
+    keeps = versions and not settings["async_rl.recompute_kv_cache_after_weight_updates"]
+    return {"algorithm.max_staleness": versions, "refit.in_flight": "keep" if keeps else "recompute"}
 
 
 def _gpus(settings: Settings) -> tuple[int, int]:

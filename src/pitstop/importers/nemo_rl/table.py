@@ -101,7 +101,9 @@ _CARRIED = [
     ),
     Carry(
         of("grpo.async_grpo", enabled=False, max_trajectory_age_steps=1, in_flight_weight_updates=False)
-        | {"grpo.async_grpo.recompute_kv_cache_after_weight_updates": False},
+        | {"grpo.async_grpo.recompute_kv_cache_after_weight_updates": False}
+        | of("async_rl.sampler", name="in_order", max_lookahead_versions=1, max_staleness_versions=1)
+        | {"async_rl.recompute_kv_cache_after_weight_updates": False},
         "algorithm.max_staleness refit.in_flight",
         running.staleness,
     ),

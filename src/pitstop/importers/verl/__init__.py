@@ -9,4 +9,4 @@ from pitstop.importers.verl.table import VERL
 
 def import_verl(arguments: Sequence[str]) -> Imported:
     """Returns the run that verl would make of these arguments, or raises InputError."""
-    return convert(VERL, *read_command_line(arguments, VERL.defaults))
+    return convert(VERL, read_command_line(arguments, VERL.defaults))

@@ -7,13 +7,13 @@ from pathlib import Path
 from omegaconf import DictConfig, OmegaConf
 
 from pitstop.errors import InputError
-from pitstop.importers.overrides import apply, parsed, read_yaml, reading, resolved
-from pitstop.importers.rules import Problem, Values
+from pitstop.importers.overrides import overridden, parsed, read_yaml, reading
+from pitstop.importers.rules import Problem, Recipe, Values
 
 _VERLS_OWN = {"ppo_trainer": {}, "ppo_megatron_trainer": {"model_engine": "megatron"}}
 
 
-def read_command_line(arguments: Sequence[str], defaults: Values) -> tuple[Values, list[Problem]]:
+def read_command_line(arguments: Sequence[str], defaults: Values) -> Recipe:
     """Returns the settings that the line gives, and what is wrong with it."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--config-name", "-cn", default="ppo_trainer")
@@ -30,9 +30,11 @@ def read_command_line(arguments: Sequence[str], defaults: Values) -> tuple[Value
     overrides = parsed(rest)
     for group in (override for override in overrides if override.package):
         problems.append(Problem((group.input_line or "",), "a config group other than model_engine"))
-    apply(config, [override for override in overrides if not override.package])
-    values, unresolved = resolved(config, defaults)
-    return values, problems + unresolved
+    recipe = overridden(config, [override for override in overrides if not override.package], defaults)
+    recipe.problems += problems
+    naming = [text for text in arguments if text and text not in rest]
+    recipe.spent |= dict.fromkeys(naming, "these only name the config that the settings start from")
+    return recipe
 
 
 def _composed(name: str, folders: Sequence[Path], problems: list[Problem], chain: Sequence[Path] = ()) -> DictConfig:

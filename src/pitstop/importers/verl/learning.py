@@ -1,7 +1,7 @@
 """Converts what verl learns from and how: its batches, advantages, losses, rewards and optimizer."""
 
 from pitstop.importers import shared
-from pitstop.importers.rules import Settings, Values, same
+from pitstop.importers.rules import Settings, Values, matches, same
 from pitstop.importers.verl.names import (
     ACTOR,
     CORRECTION,
@@ -33,6 +33,7 @@ _AVERAGES = {
 }
 _KL = {"kl": "k1", "mse": "k2", "low_var_kl": "k3", "k1": "k1", "k2": "k2", "k3": "k3", "abs": "abs"}
 _KL |= {"kl+": "k1+", "k1+": "k1+", "mse+": "k2", "k2+": "k2", "low_var_kl+": "k3+", "k3+": "k3+"}
+_OLDER_REWARDS = ("reward_model.*", "custom_reward_function.*", "sandbox_fusion.*")
 _UNLIMITED_RESAMPLES = 100
 
 
@@ -145,13 +146,16 @@ def dynamic_sampling(settings: Settings) -> Values:
 def critic(settings: Settings) -> Values:
     """Converts PPO's critic, which in Pitstop starts from the actor's model and is updated as the actor is."""
     if not has_critic(settings):
+        if settings["trainer.critic_warmup"] > 1:
+            settings.refuse("trainer.critic_warmup", "steps without an update, in a run that has no critic")
         return {}
     if settings["critic.enable"] is False:
         settings.refuse("critic.enable", "GAE without a critic")
-    twins = {"critic.model.path": f"{MODEL}.path"}
-    twins |= {f"critic.{name}": f"{ACTOR}.{name}" for name in ("ppo_mini_batch_size", "ppo_epochs", "loss_agg_mode")}
+    twins = {f"critic.model.{name}": f"{MODEL}.{name}" for name in ("path", "tokenizer_path", "hf_config_path")}
+    for name in ("ppo_mini_batch_size", "ppo_epochs", "loss_agg_mode", "loss_scale_factor"):
+        twins[f"critic.{name}"] = f"{ACTOR}.{name}"
     for theirs, actors in twins.items():
-        if theirs in settings.given and settings[theirs] != settings.peek(actors):
+        if theirs in settings.given and settings[theirs] not in (None, settings.peek(actors)):
             settings.refuse([theirs, actors], "a critic that differs in this from the actor")
     for theirs in (key for key in settings.defaults if key.startswith("critic.optim.") and key != "critic.optim.lr"):
         actors = theirs.replace("critic", ACTOR, 1)
@@ -184,6 +188,8 @@ def distillation(settings: Settings) -> Values:
 
 
 def reward(settings: Settings) -> Values:
+    if any(matches(key, _OLDER_REWARDS) and value is not None for key, value in settings.given.items()):
+        settings.differs("Rewards follow the recipe's older names too, which verl 0.9.1's main_ppo no longer reads.")
     section = "reward.custom_reward_function"
     if any(settings.given.get(f"custom_reward_function.{name}") for name in ("path", "name")):
         section = "custom_reward_function"
@@ -206,7 +212,7 @@ def reward(settings: Settings) -> Values:
         return {"reward.functions": [shared.path("model", settings[key])]}
     sandbox = "sandbox_fusion" if settings.given.get("sandbox_fusion.url") else "reward.sandbox_fusion"
     if url := settings[f"{sandbox}.url"]:
-        settings.differs("The reward is verl's own function, so verl must be installed.")
+        settings.differs("The reward is verl's own function, which needs `pip install --no-deps verl`.")
         arguments = {"sandbox_fusion_url": url, "memory_limit_mb": settings[f"{sandbox}.memory_limit_mb"] or 1024}
         return {
             "reward.functions": ["verl.utils.reward_score:default_compute_score"],
@@ -225,7 +231,7 @@ def overlong(settings: Settings) -> Values:
     manager = newest(settings, "reward.reward_manager.name", "reward_model.reward_manager")
     older = any(key.startswith("reward_model.reward_kwargs.") for key in settings.given)
     section = "reward_model.reward_kwargs" if older else "reward.reward_kwargs"
-    is_dapo = settings.choice(manager, {"naive": False, "prime": False, "dapo": True})
+    is_dapo = settings.choice(manager, {"naive": False, "prime": False, "batch": False, "dapo": True})
     if not (is_dapo and settings[f"{section}.overlong_buffer_cfg.enable"]):
         return {"algorithm.overlong_tokens": 0}
     buffer, factor = (settings[f"{section}.overlong_buffer_cfg.{name}"] for name in ("len", "penalty_factor"))
@@ -236,11 +242,15 @@ def optimizer(settings: Settings) -> Values:
     settings.choice(f"{OPTIM}.optimizer", dict.fromkeys(("AdamW", "adamw", "adam")))
     if on_megatron(settings) and settings[f"{OPTIM}.weight_decay"]:
         settings.differs(shared.DECAY_ON_MEGATRON)
+    norm = settings[f"{OPTIM}.clip_grad"]
+    if f"{OPTIM}.clip_grad" not in settings.given and settings[f"{ACTOR}.grad_clip"] != norm:
+        norm = settings[f"{ACTOR}.grad_clip"]
+        settings.differs("The gradient is clipped as actor.grad_clip says, which verl 0.9.1 no longer reads.")
     return {
         "trainer.lr": float(settings[f"{OPTIM}.lr"]),
         "trainer.betas": [float(beta) for beta in settings[f"{OPTIM}.betas"]],
         "trainer.weight_decay": float(settings[f"{OPTIM}.weight_decay"]),
-        "trainer.max_grad_norm": float(settings[f"{OPTIM}.clip_grad"]),
+        "trainer.max_grad_norm": float(norm),
     }
 
 

@@ -26,6 +26,7 @@ UNUSED = [
     Ignore(["critic.*"], "the run has no critic", lambda settings: not has_critic(settings)),
     Ignore(["distillation.*"], "the run has no teacher", lambda settings: not distils(settings)),
     Ignore(within(_MEGATRON, "*"), "the trainer is not Megatron", lambda settings: not on_megatron(settings)),
+    Ignore(within(_MODELS, "override_config.attn_implementation"), shared.KERNELS),
 ]
 
 REFUSED = [
@@ -121,9 +122,11 @@ REFUSED = [
         "quantised training",
         options=["*.qat.*", *within(_LAYERS, "fp8_*")],
     ),
+    Refuse(within(_MODELS, "override_config.*dropout override_config.*_pdrop lora.dropout"), "dropout"),
     Refuse(
         [*within(_MODELS, "custom_chat_template external_lib override_config.*"), f"{REF}.model.path"],
         "changing the model, its template or its reference",
+        off=(None, {}),
         remedy="make the change in a copy of the model's folder",
     ),
     Refuse(
@@ -149,7 +152,6 @@ REFUSED = [
         "cached rollouts, HDFS or checkpoint callbacks",
         options=["skip.*"],
     ),
-    Refuse(["trainer.device"], "devices other than CUDA", off=("cuda",)),
 ]
 
 IRRELEVANT = [
@@ -242,13 +244,12 @@ IRRELEVANT = [
             "distillation.teacher_key",
             "reward_model.model.external_lib",
             *within(ROLLOUT, "do_sample val_kwargs.do_sample"),
-            *within(_TRAINED, "grad_clip rollout_n"),
+            *within(_TRAINED, "rollout_n"),
+            "critic.grad_clip",
             *within(_OPTIMS, "total_training_steps"),
             *within(f"{ACTOR}.policy_loss", "clip_cov_* kl_cov_ratio ppo_kl_coef dro_beta tau_pos tau_neg"),
             *within(DISTILL, "topk log_prob_min_clamp distillation_loss_coef"),
             "algorithm.gdpo_*",
-            "critic.loss_scale_factor",
-            *within("critic.model", "tokenizer_path hf_config_path"),
         ],
         "verl itself does not read these in a run that can be imported",
     ),

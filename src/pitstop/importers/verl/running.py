@@ -106,6 +106,9 @@ def checkpoints(settings: Settings) -> Values:
 
 
 def trackers(settings: Settings) -> Values:
+    if "trainer.logger" not in settings.given:
+        settings.differs("Nothing is sent to Weights & Biases, since the recipe does not ask for that. See trackers.")
+        return {}
     names = settings["trainer.logger"]
     names = [names] if isinstance(names, str) else names
     if others := [name for name in names if name not in ("console", "file", "wandb", "tensorboard")]:
@@ -162,13 +165,14 @@ def precision(settings: Settings) -> Values:
     if generating != training:
         settings.refuse(keys, "a trainer and an engine of different dtypes")
     quantization = settings.choice(f"{ROLLOUT}.quantization", {None: None, "fp8": "fp8"})
-    return {"dtype": training, "engine.quantization": quantization}
+    device = settings.choice("trainer.device", {"cuda": None, "cpu": "cpu"})
+    return {"device": device, "dtype": training, "engine.quantization": quantization}
 
 
 def lora(settings: Settings) -> Values:
     if on_megatron(settings):
-        if settings[f"{MODEL}.lora.rank"]:
-            settings.refuse(f"{MODEL}.lora.rank", "LoRA on Megatron", planned=True)
+        if ranks := [key for key in (f"{MODEL}.lora.rank", f"{MODEL}.lora_rank") if settings[key]]:
+            settings.refuse(ranks, "LoRA on Megatron", planned=True)
         return {}
     if not settings[f"{MODEL}.lora_rank"]:
         if settings[f"{MODEL}.lora.rank"]:

@@ -90,9 +90,11 @@ _CARRIED = [
         learning.dynamic_sampling,
     ),
     Carry(
-        of("critic.optim", lr=1e-5, **_ADAMW, **_SCHEDULE)
-        | of("critic", cliprange_value=0.5, enable=None, ppo_mini_batch_size=None, ppo_epochs=None, loss_agg_mode=None)
-        | {"trainer.critic_warmup": 0, "critic.model.path": "~/models/deepseek-llm-7b-chat"},
+        {"critic.optim.lr": 1e-5, "critic.cliprange_value": 0.5, "trainer.critic_warmup": 0}
+        | of("critic.optim", **_ADAMW, **_SCHEDULE)
+        | of("critic", enable=None, ppo_mini_batch_size=None, ppo_epochs=None, loss_agg_mode=None)
+        | of("critic.model", path="~/models/deepseek-llm-7b-chat", tokenizer_path=None, hf_config_path=None)
+        | {"critic.loss_scale_factor": None},
         "algorithm.value_lr value_clip value_warmup_steps",
         learning.critic,
     ),
@@ -134,7 +136,11 @@ _CARRIED = [
         "algorithm.overlong_tokens overlong_penalty",
         learning.overlong,
     ),
-    Carry(of(OPTIM, lr=1e-6, **_ADAMW), "trainer.lr betas weight_decay max_grad_norm", learning.optimizer),
+    Carry(
+        of(OPTIM, lr=1e-6, **_ADAMW) | {f"{ACTOR}.grad_clip": 1.0},
+        "trainer.lr betas weight_decay max_grad_norm",
+        learning.optimizer,
+    ),
     Carry(of(OPTIM, **_SCHEDULE), "trainer.schedule warmup_steps warmup_from min_lr_ratio", learning.schedule),
     Carry(
         of(MODEL, lora_rank=0, lora_alpha=16, target_modules="all-linear", exclude_modules=None)
@@ -162,8 +168,9 @@ _CARRIED = [
     ),
     Carry(
         of(ROLLOUT, dtype="bfloat16", quantization=None)
-        | {f"{ACTOR}.fsdp_config.dtype": "bfloat16", f"{ACTOR}.megatron.dtype": "bfloat16"},
-        "dtype engine.quantization",
+        | {f"{ACTOR}.fsdp_config.dtype": "bfloat16", f"{ACTOR}.megatron.dtype": "bfloat16"}
+        | {"trainer.device": "cuda"},
+        "dtype device engine.quantization",
         running.precision,
     ),
     Carry({"ray_kwargs.ray_init.runtime_env.env_vars.*": None}, "trainer.env engine.env", running.variables),
