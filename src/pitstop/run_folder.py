@@ -256,7 +256,7 @@ class RunFolder:
 
     def complete(self, model: Path) -> None:
         """Adds to a model that the trainer has written what only the controller knows."""
-        add_tokenizer(self.tokenizer, model)
+        add_tokenizer(self.tokenizer, model, replace=bool(self._config.tokenizer))
         if self._end_of_turn is not None:
             add_end_of_turn(model, self._end_of_turn)
 

@@ -11,9 +11,11 @@ from pitstop.config.schema import TrainerConfig
 from pitstop.controller.preflight.plan import make_plan
 from pitstop.engines.builtin.adapter import Builtin
 from pitstop.errors import PitstopError
+from pitstop.models.huggingface import inspect_model
+from pitstop.run_folder import RunFolder
 from pitstop.trainers.megatron.adapter import MegatronTrainer
 from tests.support.cluster import ROOT
-from tests.support.models import save_model
+from tests.support.models import byte_tokenizer, save_model
 
 
 @pytest.fixture
@@ -26,6 +28,26 @@ def test_the_plan_counts_distinct_prompts_and_says_what_auto_chose(plan, tmp_pat
     (tmp_path / "tasks.jsonl").write_text('{"prompt": "a", "answer": 1}\n' * 5 + '{"prompt": "bb", "answer": 1}\n')
     summary = plan(f"data.train={tmp_path}/tasks.jsonl").summary
     assert summary["tasks"].startswith("6, with 2 distinct prompts") and summary["refit"] == "shm (chosen by auto)"
+
+
+def test_another_models_tokenizer_renders_the_prompts_and_is_saved_with_the_model(plan, model_folder, tmp_path):
+    other, saved = byte_tokenizer(), tmp_path / "saved"
+    other.chat_template = other.chat_template.replace("<start>", "<start>other ")
+    other.save_pretrained(tmp_path / "other")
+    made = plan(f"tokenizer={tmp_path / 'other'}")
+    assert "<start>other " in made.summary["prompt"]
+    shutil.copytree(model_folder(), saved)
+    RunFolder(made.config, made.model.tokenizer).complete(saved)
+    assert inspect_model(str(saved)).tokenizer.chat_template == other.chat_template
+
+    file = tmp_path / "other/tokenizer.json"
+    file.write_text(file.read_text().replace('"a":', '"ab":'))
+    with pytest.raises(PitstopError, match="is not the model's: 1 tokens differ, such as 'a'"):
+        plan(f"tokenizer={tmp_path / 'other'}")
+
+
+def test_a_reply_may_share_the_models_whole_context_with_its_prompt_if_the_config_says_so(plan):
+    assert plan("rollout.max_tokens=2048", "environment.max_tokens=2048").context == 2048
 
 
 def test_the_plan_says_what_running_requests_do_and_refuses_an_engine_that_cannot_keep_their_cache(plan, monkeypatch):

@@ -27,7 +27,7 @@ def print_tasks(source: str, overrides: list[str]) -> None:
         from pitstop.models.huggingface import inspect_model
         from pitstop.rollout.demonstrations import Demonstrations
 
-        described = Demonstrations(config, inspect_model(config.model)).described
+        described = Demonstrations(config, inspect_model(config.model, config.tokenizer)).described
     handler = signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` is no error
     try:
         sys.stdout.buffer.writelines(listing(tasks, config.data.system, described))

@@ -20,6 +20,7 @@ from pitstop.controller.rehearsal.transport_speed import Speed, link_of, transpo
 from pitstop.controller.signals import StopSignals, exiting_if_terminated
 from pitstop.errors import InputError, PitstopError, TerminatedError
 from pitstop.models.random_model import write_random_model
+from pitstop.report.trackers import check_trackers
 
 _TASKS = 64  # spread over all the run's
 
@@ -49,7 +50,7 @@ def rehearse(asked: Config) -> None:
 
 def _rehearse(evidence: Evidence, run: RunSync) -> list[Speed]:
     """Returns the transports that failed. The run's own has by then carried three refits."""
-    with closing(make_plan(evidence.asked, run)) as real:
+    with closing(make_plan(_with_usable_trackers(evidence.asked), run)) as real:
         evidence.real = real
     for label, text in real.summary.items():
         if label != "memory":
@@ -78,6 +79,16 @@ def _rehearse(evidence: Evidence, run: RunSync) -> list[Speed]:
     if "memory" in real.summary:
         _show("memory", ["for the real model and batch:", real.summary["memory"]])
     return [speed for speed in speeds if speed.error]
+
+
+def _with_usable_trackers(asked: Config) -> Config:
+    """Only warns of a tracker that this machine cannot reach, since a rehearsal sends it nothing."""
+    try:
+        check_trackers(asked)
+    except InputError as error:
+        print(f"warning: the real run would stop here: {error}", file=sys.stderr)
+        return asked.model_copy(update={"trackers": []})
+    return asked
 
 
 def _write_models(real: Config, config: Config) -> Iterator[str]:

@@ -20,7 +20,7 @@ NO_MODEL = "unused"  # of `pitstop data`, unless it is given one
 _FUNCTIONS = ("reward.functions", "environment.function", "environment.tools", "algorithm.advantage", "algorithm.loss")
 _SOURCES = ("data.train", "data.eval")
 _NAMED_SET = "data.eval."  # and then its name
-_MODELS = ("model", "teacher.model")
+_MODELS = ("model", "tokenizer", "teacher.model")
 _STOPS = ("rollout.stop", "rollout.stop_tokens")
 
 

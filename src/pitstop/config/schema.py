@@ -500,6 +500,9 @@ class Config(Section):
     model: Name
     """Names the model to train, as a Hugging Face hub name or a folder. A model that needs `trust_remote_code` is not
     run."""
+    tokenizer: Name | None = None
+    """Takes the tokenizer and its chat template from another model with the same vocabulary, such as a base model's
+    instruct version. Saved models get it too. Default: that of `model`."""
     out: Name
     """Names the folder for the run's metrics, checkpoints and final model. If it holds this run already, the run
     resumes; it must not hold another. Default: `runs/<config's name>`."""

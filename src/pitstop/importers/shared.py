@@ -31,6 +31,11 @@ def path(key: str, value: object) -> str:
     return absolute_if_path(key, str(value))
 
 
+def model(name: object, tokenizer: object) -> Values:
+    other = None if tokenizer in (None, name) else path("tokenizer", tokenizer)
+    return {"model": path("model", name), "tokenizer": other}
+
+
 def mini_batches(settings: Settings, keys: Sequence[str], batch: int, mini_batch: int) -> int:
     if mini_batch < 1 or batch % mini_batch:
         settings.refuse(keys, f"a batch of {batch} does not divide into mini-batches of {mini_batch}")

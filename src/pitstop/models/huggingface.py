@@ -63,7 +63,7 @@ def check_heads(config: Any, tp: int) -> None:
             raise InputError(f"engine.tp = {tp} does not divide {heads} heads and {kv_heads} key-value heads")
 
 
-def inspect_model(name: str) -> ModelInfo:
+def inspect_model(name: str, tokenizer_name: str | None = None) -> ModelInfo:
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -84,10 +84,10 @@ def inspect_model(name: str) -> ModelInfo:
         raise InputError(f"the model {name} {what}: {gist(error)}") from None
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_encoder_decoder", False):
         raise InputError(f"the model {name} ({config.model_type}) is not a causal language model")
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:
-        raise InputError(f"the model {name} has no usable tokenizer: {gist(error)}") from None
+    tokenizer = _tokenizer_of(name)
+    if tokenizer_name:
+        own, tokenizer = tokenizer, _tokenizer_of(tokenizer_name)
+        _check_same_vocabulary(own, tokenizer, tokenizer_name)
     try:
         generation = transformers.GenerationConfig.from_pretrained(name)
     except (OSError, ValueError, TypeError) as error:
@@ -101,6 +101,22 @@ def inspect_model(name: str) -> ModelInfo:
         stop_tokens |= set(ids if isinstance(ids, list) else [ids]) - {None}
     text = config.get_text_config()  # an id past its vocabulary is never sampled, and engines refuse it
     return ModelInfo(text, tokenizer, sorted(token for token in stop_tokens if 0 <= token < text.vocab_size))
+
+
+def _tokenizer_of(name: str) -> Any:
+    import transformers
+
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise InputError(f"the model {name} has no usable tokenizer: {gist(error)}") from None
+
+
+def _check_same_vocabulary(own: Any, other: Any, name: str) -> None:
+    """Refuses a tokenizer that gives the model's words other ids. An instruct version may rename added tokens."""
+    theirs, added = other.get_vocab(), own.get_added_vocab()
+    if odd := [token for token, index in own.get_vocab().items() if theirs.get(token) != index and token not in added]:
+        raise InputError(f"tokenizer = {name} is not the model's: {len(odd):,} tokens differ, such as {min(odd)!r}")
 
 
 def download_model(name: str) -> str:
@@ -136,9 +152,15 @@ def weight_files(folder: Path) -> list[Path]:
     raise InputError(f"the model folder {folder} has no {chosen or 'model.safetensors, and no index of its parts'}")
 
 
-def add_tokenizer(tokenizer: Any, folder: Path) -> None:
-    """Saves the tokenizer beside a trained model, unless the trainer has copied the source's own files there."""
-    if not any((folder / name).exists() for name in ("tokenizer.json", *tokenizer.vocab_files_names.values())):
+def add_tokenizer(tokenizer: Any, folder: Path, replace: bool = False) -> None:
+    """Saves the tokenizer beside a trained model. Without `replace`, the source's own files stay if they are there."""
+    if replace:
+        for pattern in ("*chat_template*.j*", "additional_chat_templates/*", "*_tokens*.json"):  # these would win
+            for stale in folder.glob(pattern):
+                stale.unlink()
+    if replace or not any(
+        (folder / name).exists() for name in ("tokenizer.json", *tokenizer.vocab_files_names.values())
+    ):
         tokenizer.save_pretrained(folder)
 
 

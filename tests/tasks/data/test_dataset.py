@@ -67,6 +67,16 @@ def test_each_epoch_has_every_task_once_in_a_new_order(read):
     tasks = read("".join(json.dumps({"prompt": str(number)}) + "\n" for number in range(20)))
     ids = [task.id for task in itertools.islice(in_training_order(tasks, seed=0), 40)]
     assert sorted(ids[:20]) == sorted(ids[20:]) == list(range(20)) and ids[:20] != ids[20:]
+    assert list(itertools.islice(in_training_order(tasks, seed=0, shuffle=False), 40)) == tasks * 2
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"), [("[:3]", "012"), ("[-2:]", "89"), ("[:25%]", "01"), ("[25%:50%]", "234"), ("[7:99]", "789")]
+)
+def test_a_slice_of_a_file_has_those_rows(tmp_path, rows, expected):
+    (tmp_path / "t.jsonl").write_text("".join(json.dumps({"prompt": str(number)}) + "\n" for number in range(10)))
+    source = f"{tmp_path}/t.jsonl{rows}"
+    assert "".join(task.prompt for task in read_tasks(source, DataConfig(train=source))) == expected
 
 
 @pytest.mark.parametrize(

@@ -190,7 +190,7 @@ def _plan(
     if not (gpus or placement.remote):  # another machine may have other plugins
         check_nixl_plugin(config)
 
-    model = inspect_model(config.model)
+    model = inspect_model(config.model, config.tokenizer)
     trainer.check(config.trainer, model.config)
     engine.check(config.engine, model.config)
     check_in_flight(engine, config)
@@ -263,7 +263,7 @@ def _plan_without_engines(asked: Config, gpus: int, on_error: ExitStack) -> Plan
     config, placement = _placed(asked, nodes := _nodes(launcher, gpus))
     check_variables(config.trainer.env, "trainer")
     check_interpreter(config.trainer.python, "trainer.python", trainer.requires, config.trainer.env)
-    model = inspect_model(config.model)
+    model = inspect_model(config.model, config.tokenizer)
     trainer.check(config.trainer, model.config)
     if Path(config.model).is_dir():
         check_fits(Path(config.model), config.dtype)

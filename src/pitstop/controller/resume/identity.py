@@ -18,6 +18,7 @@ from pitstop.tasks.rewards.conventions import Signature
 _KEPT = {
     "seed": True,
     "dtype": True,
+    "tokenizer": True,
     "data": {"shuffle", "system"},
     "reward": {"functions"},
     "environment": {"function", "tools"},

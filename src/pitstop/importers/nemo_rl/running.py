@@ -24,10 +24,8 @@ def model(settings: Settings) -> Values:
         settings.refuse("policy.model_name", "a recipe that names no model")
     elif " " in name and not name.startswith(("/", ".", "~")):
         settings.differs("`model` is the recipe's placeholder. Name your own copy of the model.")
-    if settings["policy.tokenizer.name"] not in (None, name):
-        settings.refuse("policy.tokenizer.name", "a tokenizer from elsewhere; put it in a copy of the model's folder")
     shared.longer_context(settings, "policy.hf_config_overrides.max_position_embeddings")
-    return {"model": shared.path("model", name)}
+    return shared.model(name, settings["policy.tokenizer.name"])
 
 
 def template_args(settings: Settings) -> Values:

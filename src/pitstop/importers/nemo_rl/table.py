@@ -14,7 +14,7 @@ _ADAM = f"{MEGATRON}.optimizer"
 _CARRIED = [
     Carry(
         dict.fromkeys(within("policy", "model_name tokenizer.name hf_config_overrides.max_position_embeddings")),
-        "model",
+        "model tokenizer",
         running.model,
     ),
     Carry(

@@ -106,9 +106,7 @@ REFUSED = [
     Refuse(within(_TRAINED, "shuffle"), "shuffled mini-batches", options=within(_TRAINED, "data_loader_seed")),
     Refuse(within(ROLLOUT, "ignore_eos over_sample_rate"), "sampling past the end of a reply, or oversampling"),
     Refuse([f"{ROLLOUT}.logprobs_mode"], "an engine's raw logprobs", off=("processed_logprobs",)),
-    Refuse(
-        within(_MODELS, "mtp.enable"), "multi-token prediction", options=[*within(_MODELS, "mtp.*"), f"{ROLLOUT}.mtp"]
-    ),
+    Refuse(within(f"{_MODELS} {ROLLOUT}", "mtp.enable"), "multi-token prediction", options=["*.mtp.*"]),
     Refuse(
         within(
             _LAYERS, "moe_aux_loss_coeff moe_z_loss_coeff moe_router_bias_update_rate moe_router_load_balancing_type"
@@ -225,6 +223,7 @@ IRRELEVANT = [
             "ray_kwargs.*",
             "transfer_queue.*",
             "hydra.*",
+            "*._target_",
             "*.nccl_timeout",
             "*.num_workers",
             *within("trainer", "use_v1 use_legacy_worker_impl ray_wait_register_center_timeout"),
@@ -241,6 +240,7 @@ IRRELEVANT = [
     Ignore(
         [
             "data.truncation",
+            "data.tokenizer",
             "distillation.teacher_key",
             "reward_model.model.external_lib",
             *within(ROLLOUT, "do_sample val_kwargs.do_sample"),

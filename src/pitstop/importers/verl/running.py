@@ -17,24 +17,24 @@ _TEACHERS, _TP = "distillation.teacher_models", "tensor_model_parallel_size"
 
 def model(settings: Settings) -> Values:
     name = settings[f"{MODEL}.path"]
-    for key in (f"{MODEL}.tokenizer_path", f"{MODEL}.hf_config_path", "data.tokenizer"):
-        if settings[key] not in (None, name):
-            settings.refuse(key, "a tokenizer or a config from elsewhere; put it in a copy of the model's folder")
+    if settings[f"{MODEL}.hf_config_path"] not in (None, name):
+        settings.refuse(f"{MODEL}.hf_config_path", "a config from elsewhere; put it in a copy of the model's folder")
     shared.longer_context(settings, f"{MODEL}.override_config.max_position_embeddings")
-    return {"model": _local(settings, f"{MODEL}.path", "model", name)}
+    _check_local(settings, f"{MODEL}.path", name)
+    return shared.model(name, settings[f"{MODEL}.tokenizer_path"])
 
 
-def _local(settings: Settings, theirs: str, ours: str, value: Any) -> str:
+def _check_local(settings: Settings, key: str, value: Any) -> None:
     if "://" in str(value):
-        settings.refuse(theirs, "a file on remote storage; copy it to a folder")
-    return shared.path(ours, value)
+        settings.refuse(key, "a file on remote storage; copy it to a folder")
 
 
 def _files(settings: Settings, theirs: str) -> list[str]:
     files = settings[theirs] if isinstance(settings[theirs], list) else [settings[theirs]]
     if None in files:
         settings.refuse(theirs, "no file is named")
-    return [_local(settings, theirs, "data.train", file) for file in files]
+    _check_local(settings, theirs, files)
+    return [shared.path("data.train", file) for file in files]
 
 
 def tasks(settings: Settings) -> Values:

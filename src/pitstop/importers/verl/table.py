@@ -24,8 +24,8 @@ _SCHEDULE |= {"lr_warmup_init": 0.0, "min_lr": 0.0}
 _CARRIED = [
     Carry(
         of(MODEL, path="~/models/deepseek-llm-7b-chat", tokenizer_path=None, hf_config_path=None)
-        | {"data.tokenizer": None, f"{MODEL}.override_config.max_position_embeddings": None},
-        "model",
+        | {f"{MODEL}.override_config.max_position_embeddings": None},
+        "model tokenizer",
         running.model,
     ),
     Carry(
