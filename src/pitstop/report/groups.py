@@ -104,10 +104,10 @@ def _rows(file: RowFile, offset: int) -> Iterator[tuple[int, int, SampleRow]]:
             yield offset, len(line), _DECODER.decode(line)
         except (ValueError, RecursionError):  # only Python's own parser reads NaN, or half of a surrogate pair
             if row := file.parsed(line):
-                known = {key: row[key] for key in SampleRow.__struct_fields__ if key in row}
+                row["versions"] = msgspec.Raw(json.dumps(row.get("versions", [])))
                 yield (
                     offset,
                     len(line),
-                    SampleRow(**known | {"versions": msgspec.Raw(json.dumps(row.get("versions", [])))}),
+                    SampleRow(**{key: row[key] for key in SampleRow.__struct_fields__ if key in row}),
                 )
         offset += len(line)

@@ -74,8 +74,8 @@ def read_settings(path: Path) -> dict[str, Any]:
 def _best(path: Path) -> Best | None:
     with suppress(OSError, ValueError):  # a run that is going may be replacing it
         match json.loads(path.read_bytes()):
-            case {"step": int(step), "keep_best": str(metric), **row} if is_finite(row.get(metric)):
-                return Best(step, metric, row[metric])
+            case {"step": int(step), "keep_best": str(metric), **row} if is_finite(value := row.get(metric)):
+                return Best(step, metric, value)
     return None
 
 

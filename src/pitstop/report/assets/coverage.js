@@ -27,19 +27,21 @@ function coverage({ run, file, set, step, words, groups, asked }) {
   if (held === logged && !short) return [`This page has all of ${owner}'s ${counted(logged, kind)}.`];
 
   const sentences = [`This page has ${held === logged ? "all" : whole(held)} of ${owner}'s ${counted(logged, kind)}`];
-  if (askedFor(asked)) {
-    const search = patternOf(asked.search);
-    const found = sum(file.groups.map((group) => group.samples.filter((sample) => mentions(group, sample, search)).length));
-    sentences.push(`. It was written for those ${askedFor(asked)}, and has ${found < file.asked ? `${whole(found)} of the` : "all"} ${whole(file.asked)}`);
-  } else if (held < logged && file.has_extremes) {
+  if (held < logged && file.has_extremes) {
     sentences.push(step === "all" ? ", with the worst and the best group of every step" : ", with its worst and its best group");
   } else if (held < logged && step === "all") {
     sentences.push(`, from ${whole(distinct(groups.map((group) => group.step)).length)} of its ${counted(file.steps, "step")}`);
   }
   sentences.push(short ? `, ${short === held ? "all" : whole(short)} of them shortened. ` : ". ");
+  if (askedFor(asked)) {
+    const search = patternOf(asked.search);
+    const found = sum(file.groups.map((group) => group.samples.filter((sample) => mentions(group, sample, search)).length));
+    const has = file.asked ? `has ${found < file.asked ? `${whole(found)} of the` : "all"} ${whole(file.asked)}` : "there are none";
+    sentences.push(`It was written for those ${askedFor(asked)}, and ${has}. `);
+  }
 
   const oneStep = asked.steps.length === 1 && asked.steps[0][0] === asked.steps[0][1];
   if (words && words.toLowerCase() !== asked.search.toLowerCase()) return [...sentences, "To search them all: ", command(run, step, words)];
-  if (words || (oneStep && !asked.search)) return sentences;
-  return [...sentences, "For a whole step: ", command(run, step === "all" ? (groups.at(-1)?.step ?? 1) : step, "")];
+  if (words || !groups.length || (oneStep && !asked.search)) return sentences;
+  return [...sentences, "For a whole step: ", command(run, step === "all" ? groups.at(-1).step : step, "")];
 }
