@@ -3,7 +3,8 @@
     python benchmarks/recipes.py verl CHECKOUT [RECIPE ...]
     python benchmarks/recipes.py nemo-rl CHECKOUT [RECIPE ...]
 
-A recipe is a path inside the checkout. By default, they are all the RL recipes under `examples/` that need no NeMo Gym.
+A recipe is a path inside the checkout. By default, they are all the RL recipes under `examples/` that need neither
+NeMo Gym nor an NPU.
 
 verl's recipes are shell scripts, and this runs them to learn their arguments. Each runs in a scratch folder and a
 network namespace of its own, with no commands but a few that only print. That is no defence against a hostile script,
@@ -95,6 +96,7 @@ def main():
     recipes = [asked.checkout / name for name in asked.recipes]
     if not recipes and asked.framework == "verl":
         scripts = sorted(asked.checkout.glob("examples/**/*.sh"))
+        scripts = [each for each in scripts if "ascend_extras" not in each.parts and "_npu" not in each.name]
         recipes = [each for each in scripts if re.search(r"-m verl\.\S*(main_ppo|fully_async)", each.read_text())]
     elif not recipes:
         recipes = list(filter(is_rl_without_gym, sorted(asked.checkout.glob("examples/**/*.yaml"))))

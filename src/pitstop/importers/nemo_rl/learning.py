@@ -31,6 +31,7 @@ def batch(settings: Settings) -> Values:
 def advantage(settings: Settings) -> Values:
     section = "grpo.adv_estimator"
     if settings.choice(f"{section}.name", {"grpo": "grpo", "reinforce_plus_plus": "reinforce++"}) == "reinforce++":
+        settings.differs("Whitening takes the sample variance, and counts the episodes that are left out of the loss.")
         centred = settings[f"{section}.minus_baseline"]
         return {"algorithm.name": "reinforce++", "algorithm.advantage": "centred" if centred else None}
     leaves_one_out, divides = _switch(settings, "use_leave_one_out_baseline"), _switch(settings, "normalize_rewards")
@@ -50,6 +51,9 @@ def _switch(settings: Settings, name: str) -> bool:
 def loss(settings: Settings) -> Values:
     by_sequence = settings["loss_fn.sequence_level_importance_ratios"]
     name = "cispo" if settings["loss_fn.use_cispo"] else "gspo" if by_sequence else "clipped"
+    masks = settings.peek("grpo.overlong_filtering") or settings.peek("grpo.seq_logprob_error_threshold")
+    if masks and not settings["loss_fn.token_level_loss"]:
+        settings.differs("Episodes that are left out of the loss still count in its average over sequences.")
     dual = None if name == "cispo" else settings["loss_fn.ratio_clip_c"]
     return {
         "algorithm.loss": name,

@@ -242,6 +242,8 @@ def optimizer(settings: Settings) -> Values:
     settings.choice(f"{OPTIM}.optimizer", dict.fromkeys(("AdamW", "adamw", "adam")))
     if on_megatron(settings) and settings[f"{OPTIM}.weight_decay"]:
         settings.differs(shared.DECAY_ON_MEGATRON)
+    if on_megatron(settings) and settings[f"{OPTIM}.betas"] != settings.defaults[f"{OPTIM}.betas"]:
+        settings.differs("AdamW takes the recipe's betas, which verl 0.9.1 does not pass on to Megatron.")
     norm = settings[f"{OPTIM}.clip_grad"]
     if f"{OPTIM}.clip_grad" not in settings.given and settings[f"{ACTOR}.grad_clip"] != norm:
         norm = settings[f"{ACTOR}.grad_clip"]

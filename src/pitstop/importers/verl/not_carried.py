@@ -26,7 +26,7 @@ UNUSED = [
     Ignore(["critic.*"], "the run has no critic", lambda settings: not has_critic(settings)),
     Ignore(["distillation.*"], "the run has no teacher", lambda settings: not distils(settings)),
     Ignore(within(_MEGATRON, "*"), "the trainer is not Megatron", lambda settings: not on_megatron(settings)),
-    Ignore(within(_MODELS, "override_config.attn_implementation"), shared.KERNELS),
+    Ignore(within(_MODELS, "override_config.attn_implementation"), "Pitstop chooses its own attention kernel"),
 ]
 
 REFUSED = [
@@ -62,6 +62,7 @@ REFUSED = [
         options=["*.router_replay.*"],
         planned=True,
     ),
+    Refuse([f"{MODEL}.lora.rank"], "LoRA on Megatron", planned=True, remedy="the fsdp trainer takes model.lora_rank"),
     Refuse(
         [f"{ROLLOUT}.pipeline_model_parallel_size"],
         "pipeline parallelism inside an engine",

@@ -170,14 +170,10 @@ def precision(settings: Settings) -> Values:
 
 
 def lora(settings: Settings) -> Values:
-    if on_megatron(settings):
-        if ranks := [key for key in (f"{MODEL}.lora.rank", f"{MODEL}.lora_rank") if settings[key]]:
-            settings.refuse(ranks, "LoRA on Megatron", planned=True)
-        return {}
     if not settings[f"{MODEL}.lora_rank"]:
-        if settings[f"{MODEL}.lora.rank"]:
-            settings.refuse(f"{MODEL}.lora.rank", "Megatron's LoRA settings with another trainer; give lora_rank")
         return {}
+    if on_megatron(settings):
+        settings.refuse(f"{MODEL}.lora_rank", "LoRA on Megatron", planned=True)
     targets, excluded = settings[f"{MODEL}.target_modules"], settings[f"{MODEL}.exclude_modules"]
     if isinstance(targets, str) and targets != "all-linear":
         settings.refuse(f"{MODEL}.target_modules", "a pattern of LoRA's layers; list their names")

@@ -144,7 +144,7 @@ _CARRIED = [
     Carry(of(OPTIM, **_SCHEDULE), "trainer.schedule warmup_steps warmup_from min_lr_ratio", learning.schedule),
     Carry(
         of(MODEL, lora_rank=0, lora_alpha=16, target_modules="all-linear", exclude_modules=None)
-        | of(f"{MODEL}.lora", merge=False, rank=0),
+        | of(f"{MODEL}.lora", merge=False),
         "trainer.lora_rank lora_alpha lora_targets refit.lora",
         running.lora,
     ),
