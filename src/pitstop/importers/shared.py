@@ -8,7 +8,8 @@ from pitstop.importers.rules import Settings, Values
 
 KEEP_ALL = 1_000_000  # as keep_checkpoints
 NO_CAP = 1e9  # as algorithm.importance_cap
-DTYPES = {"bfloat16": "bfloat16", "bf16": "bfloat16", "float16": "float16", "fp16": "float16", "float32": "float32"}
+# `auto` is bfloat16 on a GPU, and lets a rehearsal on a CPU run in float32, which is several times faster there.
+DTYPES = {"bfloat16": "auto", "bf16": "auto", "float16": "float16", "fp16": "float16", "float32": "float32"}
 DECAY_ON_MEGATRON = "Weight decay also applies to norms and biases, which Megatron's own optimizer spares."
 
 # Why settings of these kinds are irrelevant

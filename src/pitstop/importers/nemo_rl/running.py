@@ -153,7 +153,7 @@ def engine_args(settings: Settings) -> Values:
 def precision(settings: Settings) -> Values:
     dtype = settings.choice("policy.precision", shared.DTYPES)
     key = {"vllm": f"{VLLM}.precision", "sglang": f"{SGLANG}.dtype"}.get(engine_of(settings))
-    quantization = key and settings.choice(key, {dtype: None, None: None, "fp8": "fp8"})
+    quantization = key and settings.choice(key, {settings["policy.precision"]: None, None: None, "fp8": "fp8"})
     return {"dtype": dtype, "engine.quantization": quantization}
 
 

@@ -173,7 +173,7 @@ IRRELEVANT = [
         + within(_MODELS, "use_liger fused_kernel_options.* use_shm")
         + within(_BACKENDS, "*_implementation forward_prefetch full_determinism use_no_sync_*")
         + within(_LAYERS, "*_fusion attention_backend persist_layer_norm moe_grouped_gemm moe_enable_deepep")
-        + within(_LAYERS, "moe_token_dispatcher_type moe_shared_expert_overlap use_flash_attn")
+        + within(_LAYERS, "moe_token_dispatcher_type moe_shared_expert_overlap use_flash_attn use_fused_*")
         + within(ROLLOUT, "enable_chunked_prefill enable_prefix_caching max_num_batched_tokens cudagraph_capture_sizes")
         + within(ROLLOUT, "scheduling_policy full_determinism disaggregation.* router_config_path")
         + [f"{ACTOR}.use_prefix_grouper", "trainer.balance_batch"],
@@ -183,7 +183,7 @@ IRRELEVANT = [
         within(_BACKENDS, "wrap_policy.* use_orig_params fsdp_size expert_parallel_size turbo_config.* strategy")
         + within(_MEGATRON, "expert_tensor_parallel_size virtual_pipeline_model_parallel_size sequence_parallel")
         + within(_MEGATRON, "use_distributed_optimizer use_megatron_fsdp override_ddp_config.*")
-        + within(_LAYERS, "num_layers_in_*_pipeline_stage account_for_*_in_pipeline_split")
+        + within(_LAYERS, "num_layers_in_*_pipeline_stage pipeline_*_layout account_for_*_in_pipeline_split")
         + ["critic.strategy", "critic.megatron.*_model_parallel_size", f"{ACTOR}.model_engine", f"{REF}.*"],
         shared.LAYOUT,
     ),

@@ -123,7 +123,8 @@ def _gpus(settings: Settings) -> int:
 def trainer(settings: Settings) -> Values:
     settings.choice("model_engine", dict.fromkeys(("dp", "megatron", "veomni", "torchtitan")))
     strategies = ("fsdp", "fsdp2", "fsdp_turbo", "megatron", "veomni", "torchtitan")
-    settings.choice(f"{ACTOR}.strategy", dict.fromkeys(strategies))
+    if f"{ACTOR}.strategy" in settings.given:  # by default it follows `model_engine`
+        settings.choice(f"{ACTOR}.strategy", dict.fromkeys(strategies))
     ranks = _gpus(settings)
     values = {"trainer.ranks": ranks, "cluster.launcher": "ray" if settings["trainer.nnodes"] > 1 else None}
     if on_megatron(settings):
