@@ -73,6 +73,7 @@ NO_CLIPS = "{0}.clip_ratio=0.1 {0}.clip_ratio_low=null {0}.clip_ratio_high=null"
 ADAMW = "{0}.betas=[0.5,0.7] {0}.weight_decay=0.2 {0}.clip_grad=0.05 {0}.optimizer=AdamW"
 COSINE = "{0}.lr_scheduler_type=cosine {0}.lr_warmup_steps_ratio=0.5 {0}.min_lr_ratio=0.3"
 WARM_UP = "{0}.lr_warmup_steps=2 {0}.warmup_style=cosine"
+CONSTANT = "{0}.loss_agg_mode=seq-mean-token-sum-norm {0}.loss_scale_factor=" + str(LIMIT)
 LOSS = "actor.policy_loss.loss_mode={} actor.loss_agg_mode=seq-mean-token-mean"
 
 # One case for each value that the importer takes, so that a new one gets a case by itself.
@@ -89,7 +90,7 @@ CASES = {
     "one clip": Case(NO_CLIPS.format("actor")),
     "cispo's clips": Case(f"{LOSS.format('cispo')} actor.clip_ratio_low=10 actor.clip_ratio_high=0.5"),
     "dppo's clips": Case(f"{LOSS.format('dppo_tv')} actor.clip_ratio_low=0.03 actor.clip_ratio_c=1.3"),
-    "dppo_kl's clips": Case(f"{LOSS.format('dppo_kl')} actor.clip_ratio_low=0.01 actor.clip_ratio_high=0.03"),
+    "dppo_kl's clips": Case(f"{LOSS.format('dppo_kl')} actor.clip_ratio_low=0.02 actor.clip_ratio_high=0.002"),
     "sapo's temperatures": Case("actor.policy_loss.loss_mode=sapo actor.tau_pos=0.5 actor.tau_neg=3"),
     "entropy": Case(f"actor.entropy_coeff=0.2 rollout.temperature=0.7 correction.rollout_is=token {IN_LOSS}"),
     "entropy by sequence": Case(f"actor.entropy_coeff=0.2 {LOSS.format('gspo')}"),
@@ -107,13 +108,15 @@ CASES = {
     "ppo": Case(f"{PPO} algorithm.gamma=0.9 algorithm.lam=0.8 critic.cliprange_value=0.1 {IN_REWARD}", steps=2),
     "ppo's twins": Case(
         f"""{PPO} {IN_LOSS} critic.enable=True critic.ppo_mini_batch_size=2 actor.ppo_epochs=2 critic.ppo_epochs=2
-        actor.loss_agg_mode=seq-mean-token-sum critic.loss_agg_mode=seq-mean-token-sum
+        {CONSTANT.format("actor")} {CONSTANT.format("critic")}
         {ADAMW.format("optim")} {ADAMW.format("critic.optim")}"""
     ),
     "critic warm-up": Case(
         f"{PPO} trainer.critic_warmup=2 {COSINE.format('optim')} {COSINE.format('critic.optim')}", steps=4
     ),
-    "warm-up": Case(f"{PPO} {WARM_UP.format('optim')} {WARM_UP.format('critic.optim')}", steps=4),
+    "warm-up": Case(
+        f"{PPO} {WARM_UP.format('optim')} {WARM_UP.format('critic.optim')} {CONSTANT.format('actor')}", steps=4
+    ),
     "distill": Case(
         f"{DISTILL} distill.policy_loss_mode=vanilla distill.clip_ratio_low=0.1 distill.clip_ratio_high=0.4"
     ),
@@ -131,6 +134,7 @@ MEGATRON_SCHEDULES = {
 ONLY_IN_ALL = {
     *("grpo", "grpo_vectorized", "rloo", "rloo_vectorized", "gae", "reinforce_plus_plus", "token-mean", "warm-up"),
     *("reinforce_plus_plus_baseline", "vanilla", "cispo", "sapo", "dppo_tv", "dppo_kl", "seq-mean-token-mean"),
+    *("gspo", "one clip", "overlong", "distill", "entropy by sequence", "masked sequence weights", "k3 in loss"),
     *(f"{name} in loss" for name, ours in learning._KL.items() if name != ours),
     *(f"{name} in reward" for name in learning._KL if name != "low_var_kl"),
 }
@@ -138,8 +142,8 @@ ONLY_IN_ALL = {
 UNCOMPARED = {
     "algorithm.filter_groups.*": "they choose the batch",
     "algorithm.kl_ctrl.horizon algorithm.kl_ctrl.target_kl": "only an adaptive KL reads them, which is refused",
-    "reward_model.*": "verl 0.9.1 does not read these older names",
-    "critic.model.path critic.optim.lr_decay_* critic.optim.*_init critic.optim.min_lr": "they must be the actor's",
+    "reward_model.* actor_rollout_ref.actor.grad_clip": "verl 0.9.1 does not read these older names",
+    "critic.model.* critic.optim.lr_decay_* critic.optim.*_init critic.optim.min_lr": "they must be the actor's",
 }
 
 
