@@ -67,6 +67,7 @@ def is_rl_without_gym(recipe):
     except InputError:
         return False
     is_rl = any(key.startswith(("grpo.", "ppo.", "distillation.")) for key in settings)
+    is_rl = is_rl and not re.search("off.policy.*distillation|distillation.*off.policy", recipe.name)
     return is_rl and not settings.get("env.should_use_nemo_gym") and "nemo_gym" not in recipe.parts
 
 
