@@ -26,7 +26,7 @@ PARTS = ("a", "b")  # the files of a model
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(run_folder, "add_tokenizer", lambda *_: None)
+    monkeypatch.setattr(run_folder.RunFolder, "complete", lambda *_: None)
     monkeypatch.setattr("os.fsync", lambda _: None)
 
 

@@ -81,7 +81,7 @@ def test_tasks_without_a_named_set_are_broken_down_by_their_source():
 
 @pytest.fixture
 def out(tmp_path, monkeypatch):
-    monkeypatch.setattr(run_folder, "add_tokenizer", lambda *_: None)
+    monkeypatch.setattr(run_folder.RunFolder, "complete", lambda *_: None)
     return tmp_path
 
 
