@@ -120,7 +120,8 @@ class Trajectory(msgspec.Struct, frozen=True, eq=False):
             raise ValueError(f"a turn has the extras {list(sample.extras)}, but those before had {list(self.extras)}")
         tokens = np.concatenate([self.tokens, token_array(given), sample.tokens])
         spans = self.spans + _shifted(sample.spans, len(tokens) - len(sample.tokens))
-        extras, unread = {}, len(self.tokens) - 1
+        extras: Extras = {}
+        unread = len(self.tokens) - 1
         for name, rows in self.extras.items():
             if isinstance(rows, Ragged):
                 extras[name] = Ragged.concatenate([rows, sample.extras[name]])
