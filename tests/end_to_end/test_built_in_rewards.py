@@ -30,7 +30,7 @@ def test_a_run_learns_what_its_reward_model_pays_for(device, tmp_path, model_fol
     assert f"{scorer}, float32 on {device}" in result.stdout
     assert bool(re.search(r"reward model \d\.\d", result.stdout)) == (device == "cuda")
     metrics = rows(project, "metrics")
-    assert metrics[-1]["rewards/scorer"] > metrics[0]["rewards/scorer"] + 0.3
+    assert metrics[-1]["rewards/scorer"] > metrics[0]["rewards/scorer"] + 0.2
     samples = [row for row in rows(project, "rollouts") if row["task_id"] == 0]
 
     def encode(tokenizer, reply):

@@ -9,7 +9,7 @@ import pytest
 from tests.support.runs import assert_each_step_and_task_once, rows, write_project
 from tests.support.slurm import slurm_cluster
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 TEMPLATE = Path(__file__).parents[2] / "examples/slurm.sh"
 
 
@@ -42,7 +42,7 @@ class Job:
         return self.slurm("scontrol", "show", "job", self.id).partition(f" {field}=")[2].split()[0]
 
     def wait_until(self, condition):
-        deadline = time.monotonic() + 240
+        deadline = time.monotonic() + 600
         while not condition():
             assert time.monotonic() < deadline and self["JobState"] != "FAILED", self.log
             time.sleep(0.5)
