@@ -60,7 +60,8 @@ class Supervisor:
             if self._monitors:
                 await stack.enter_async_context(admin_server(self._folder.path, self._monitors[0], self._deployment))
             pool = self._plan.pool(self._fleet, next(iter(teachers), None), self._folder.logs, self._say)
-            self._pool = await stack.enter_async_context(pool)
+            await stack.enter_async_context(pool)
+            self._pool = pool
             self._stack = stack.pop_all()
         return self
 

@@ -60,7 +60,7 @@ def sample(
     logprobs = probs.gather(-1, tokens)[:, 0].log().tolist()
     if not all(map(math.isfinite, logprobs)):
         raise not_finite(logits.dtype)
-    masks = {}
+    masks: dict[int, np.ndarray] = {}
     for alike, ids in wanted:
         masks |= {row: padded[padded >= 0] for row, padded in zip(alike, ids.cpu().numpy(), strict=True)}
     return tokens[:, 0].tolist(), logprobs, masks

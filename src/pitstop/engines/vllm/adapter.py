@@ -1,7 +1,7 @@
 """Calls a vLLM server from the controller."""
 
 import base64
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import msgspec
 import numpy as np
@@ -209,7 +209,7 @@ class VLLM:
         sample = Sample(np.array(choice.token_ids), logprobs, spans, stopped=choice.finish_reason == "stop")
         if not room:
             return sample
-        mask: Ragged = codec.decode(base64.b64decode(masks), Any)  # type: ignore[arg-type]
+        mask: Ragged = codec.decode(base64.b64decode(masks), cast("type[Ragged]", Any))
         if mask.lengths.max() >= room:
             raise InputError(
                 f"{self._client.name} kept {room} tokens or more for one position, because so many have the same "

@@ -61,7 +61,7 @@ class Demonstrator(Renderer):
 
     def _played(self, first: Prompt, turns: Sequence[Message]) -> History:
         """Takes the turns as a session takes an environment's, with calls and results numbered as they are there."""
-        history, unseen = self.new_history(first), []
+        history, unseen = self.new_history(first), list[Message]()
         calls: list[ToolCall] = []
         waiting: list[tuple[str | None, int]] = []  # the id and the number of each call that has no result yet
         for turn in turns:

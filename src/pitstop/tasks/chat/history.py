@@ -95,8 +95,8 @@ class History:
     def add_reply(self, prompt: Prompt, sample: Sample, message: Message) -> None:
         """Adds a sampled reply. `message` has its tool calls, and its other text from `prompt.begun` on."""
         if prompt.continues:
-            earlier = self.segments.pop()
-            self.segments.append(earlier.extended(prompt.tokens[len(earlier.tokens) :], sample))
+            last = self.segments.pop()
+            self.segments.append(last.extended(prompt.tokens[len(last.tokens) :], sample))
         else:
             self.segments.append(Trajectory.of(prompt.tokens, sample))
         if not prompt.same_turn:

@@ -6,6 +6,7 @@ one has one process for all of them. A function that loads a model is kept to on
 
 import asyncio
 import functools
+import types
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
@@ -73,7 +74,7 @@ class RewardRunner:
     async def signature(self) -> Signature:
         """Returns what the function takes. The first call imports its file, but loads no reward model."""
         if self.is_model:
-            return Signature.of(functools.partial(RewardModel.__call__, None))
+            return Signature.of(types.MethodType(RewardModel.__call__, RewardModel))
         if not self._signature and callable(self.source):
             self._signature = self._here.signature
         if not self._signature:
