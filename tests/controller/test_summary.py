@@ -42,6 +42,12 @@ def test_the_plan_lists_stops_and_says_if_the_engine_generates_past_them(summary
     assert "the engine generates past stop strings" in summary(row, *stops)["stop"]
 
 
+def test_the_plan_names_a_replaced_loss_and_the_pass_that_a_kl_in_the_reward_costs(summary):
+    settings = ["algorithm.loss=sapo", "algorithm.kl=0.1", "algorithm.kl_in=reward"]
+    steps = summary({"prompt": "a", "answer": "1"}, *settings)["steps"]
+    assert "of grpo (loss sapo), each" in steps and steps.endswith("one more forward pass for the KL in the reward")
+
+
 def test_a_system_column_that_the_prompts_own_turn_displaces_is_named(summary):
     chat = [{"role": "system", "content": "Own"}, {"role": "user", "content": "a"}]
     assert summary({"prompt": chat, "system": "Other", "answer": "1"})["unused"] == "system"

@@ -42,7 +42,7 @@ def summary(
         **data,
         "episodes": f"{', '.join(own)}; up to {environment.max_turns} turns" if own else "",
         "rewards": " + ".join(rewards),
-        "steps": f"{config.steps} of {config.algorithm.name}, each {batch_line(config)}",
+        "steps": f"{config.steps} of {_algorithm(config)}, each {batch_line(config)}",
         "stop": _stops(config),
         "sampling": _truncation(rollout) if config.trainer.ranks else "",
         "rollout": workers,
@@ -99,6 +99,13 @@ def shown(prompt: str) -> str:
         prompt = f"{prompt[:half]}\n[{len(prompt) - _PROMPT_CHARS:,} characters are not shown here]\n{prompt[-half:]}"
     spelled = "".join(each if each.isprintable() or each in "\n\t" else repr(each)[1:-1] for each in prompt)
     return spelled.replace("\n", f"\n{_INDENT}")
+
+
+def _algorithm(config: Config) -> str:
+    """Names the algorithm, and the parts that replace its own."""
+    parts = config.algorithm.model_dump(include={"advantage", "loss"}, exclude_none=True)
+    named = ", ".join(f"{part} {Path(name).name}" for part, name in parts.items())
+    return f"{config.algorithm.name} ({named})" if named else config.algorithm.name
 
 
 def _stops(config: Config) -> str:
