@@ -1,0 +1,1 @@
+"""Lets programs that were written for the APIs of OpenAI or Anthropic call the model."""
