@@ -23,6 +23,7 @@ from pitstop.tasks.chat.codec import CompletionDecoder, EscapingCodec
 from pitstop.tasks.chat.history import History, Prompt
 from pitstop.tasks.chat.reply_format import ReplyFormat
 from pitstop.tasks.chat.template import ChatTemplate
+from pitstop.tasks.chat.thinking import thought_and_answer
 from pitstop.tasks.session import ToolCall
 from pitstop.tasks.task import Message, Task
 from pitstop.trajectory import Sample, token_array
@@ -36,6 +37,16 @@ class ParsedReply:
     content: str  # the same, without the text of its tool calls
     raw_content: str  # for the chat template: what a reply with calls says besides them, in the model's own marks
     tool_calls: list[ToolCall]
+
+    @property
+    def reasoning(self) -> str:
+        """Returns the thinking in `content`, without its marks."""
+        return thought_and_answer(self.content)[0]
+
+    @property
+    def answer(self) -> str:
+        """Returns `content` without its thinking."""
+        return thought_and_answer(self.content)[1]
 
 
 class Renderer:

@@ -122,6 +122,16 @@ class ThinkingMarks:
         return bool(self._thinking_header and self._thinking_header.search(mark))
 
 
+def thought_and_answer(reply: str) -> tuple[str, str]:
+    """Splits a rewritten reply into its thinking and the rest. Thinking that is never closed runs to the end."""
+    if not reply.startswith(OPEN):
+        return "", reply
+    thought, closed, answer = reply.rpartition(CLOSE)
+    if not closed:
+        thought, answer = answer, ""
+    return thought.replace(OPEN, "").replace(CLOSE, "\n").strip(), answer.lstrip()
+
+
 def _without(dropped: Collection[str], text: str) -> str:
     """Removes special tokens, and leaves a line break wherever two words would otherwise become one.
 
