@@ -1,7 +1,6 @@
 """Reads a NeMo RL recipe: the files that it inherits from, its overrides and its interpolations."""
 
 import operator
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,14 @@ from pitstop.errors import InputError
 from pitstop.importers.overrides import overridden, parsed, read_yaml, reading
 from pitstop.importers.rules import Recipe
 
-_RESOLVERS: dict[str, Any] = {"add": operator.add, "mul": operator.mul, "div": operator.truediv, "max": max}
+_RESOLVERS: dict[str, Any] = {"add": operator.add, "mul": operator.mul, "div": operator.truediv}
+_RESOLVERS["max"] = lambda *values: max(values)  # OmegaConf warns of a function that has no signature
 
 
 def read_recipe(file: Path, overrides: Sequence[str]) -> Recipe:
     """Returns all the settings of a recipe, with those that it inherits."""
-    with warnings.catch_warnings(action="ignore"):  # OmegaConf 2.4 prefers a name that means something else in 2.3
-        for name, function in _RESOLVERS.items():
-            OmegaConf.register_new_resolver(name, function, replace=True)
+    for name, function in _RESOLVERS.items():
+        OmegaConf.register_resolver(name, function, replace=True)
     recipe = overridden(_inherited(file, []), parsed(overrides), {})
     recipe.given = {key: _located(key, value, file) for key, value in recipe.given.items()}
     return recipe
