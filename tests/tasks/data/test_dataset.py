@@ -91,3 +91,8 @@ def test_prompts_are_rendered_by_the_models_template(read, model_folder, prompt,
     model = inspect_model(model_folder())
     [task] = read(json.dumps({"prompt": prompt}))
     assert model.tokenizer.decode(Renderer(model, system).render(task).tokens) == rendered + "<start>a:"
+
+
+def test_an_answer_that_the_template_shows_is_still_only_its_cell(read):
+    [task] = read('{"word": "cat"}', prompt_template="Repeat {word}.", answer_column="word")
+    assert (task.prompt, task.answer) == ("Repeat cat.", "cat")

@@ -102,3 +102,15 @@ def test_openais_arguments_and_any_name_for_reasoning_get_one_form(tmp_path):
 def test_a_row_that_would_teach_the_wrong_thing_is_refused(tmp_path, row, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, row)
+
+
+def test_a_reply_that_the_template_shows_is_not_taken_for_a_conversation(tmp_path):
+    [task] = read(tmp_path, {"word": "cat"}, prompt_template="Repeat {word}.", answer_column="word")
+    assert (task.prompt, task.answer) == ("Repeat cat.", [{"role": "assistant", "content": "cat"}])
+
+
+def test_only_json_can_have_eaten_a_replys_backslash(tmp_path):
+    row = {"prompt": "Write it.", "completion": "def f():\n\ttheta = 0"}
+    assert read(tmp_path, row, suffix="parquet")[0].answer[0]["content"] == row["completion"]
+    with pytest.raises(InputError, match="'completion' has a control character"):
+        read(tmp_path, row | {"completion": "2 \times 2"})

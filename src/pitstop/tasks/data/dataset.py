@@ -64,13 +64,14 @@ def _tasks(
     layout = find_layout(columns, naming_the_replies(columns, config) if supervised else config)
     check_no_media(places, columns, layout.taken)
     renamed = [name for name in names if plain(name) in _VERL_COLUMNS and plain(name) not in names]
-    escaped = [column for column in (*layout.prompt, layout.system) if column and table.is_json]
+    texts = (*layout.prompt, layout.system, layout.answer if supervised else None)
+    escaped = [column for column in dict.fromkeys(texts) if column and table.is_json]
 
     tasks = []
     for number, (where, row) in enumerate(zip(places, rows, strict=True), first_id):
         for column in escaped:
             _cell(check_backslashes, column, row, where)
-        task = _task(number, where, row, layout, config)
+        task = _task(number, where, row, layout, config, supervised)
         tasks.append(demonstration(task, layout, table.is_json) if supervised else task)
         for name in renamed:
             if name in row:
@@ -84,7 +85,7 @@ def _tasks(
     return tasks
 
 
-def _task(number: int, where: str, row: Row, layout: RowLayout, config: DataConfig) -> Task:
+def _task(number: int, where: str, row: Row, layout: RowLayout, config: DataConfig, supervised: bool) -> Task:
     prompt, taken = layout.prompt_of(row, where), layout.taken
     system = _cell(as_system, layout.system, row, where)
     own_args = _cell(as_template_args, layout.template_args, row, where)
@@ -96,7 +97,7 @@ def _task(number: int, where: str, row: Row, layout: RowLayout, config: DataConf
         id=number,
         where=where,
         prompt=prompt,
-        answer=prompt if layout.prompt == [layout.answer] else _cell(as_answer, layout.answer, row, where),
+        answer=None if supervised else _cell(as_answer, layout.answer, row, where),  # `demonstration` reads replies
         columns=row,
         taken_from=taken,
         tools=_cell(as_tools, layout.tools, row, where) or (),

@@ -30,7 +30,8 @@ def naming_the_replies(columns: Columns, config: DataConfig) -> DataConfig:
     if not replies:
         raise InputError(
             f"{columns.table} has no replies for sft to learn. Give it `messages` with turns of the assistant, or "
-            f"`prompt` and `completion`, or set data.answer_column to one of {columns.listed}"
+            f"`prompt` and `completion`. Or set data.answer_column, or for whole conversations data.prompt_column, to "
+            f"one of {columns.listed}"
         )
     changes = {"answer_column": ".".join(replies)}
     if not (config.prompt_column or config.prompt_template or prompt_candidates(columns.names, config)):
@@ -42,10 +43,10 @@ def demonstration(task: Task, layout: RowLayout, is_json: bool) -> Task:
     """Divides a task at its first reply to learn. If it has none, its `answer` is empty."""
     assert layout.answer
     given: str | list[Message] = []
-    if layout.prompt == [layout.answer]:
+    if layout.prompt == [layout.answer] and not layout.template:
         rest = _as_asked(task.prompt)
     else:
-        given, rest = task.prompt, _as_replies(task.answer, layout.answer, task.where)
+        given, rest = task.prompt, _as_replies(value_at(task.columns, layout.answer), layout.answer, task.where)
     rest = [_checked(turn, task.where, is_json) for turn in rest]
     if isinstance(given, list):
         given = [_checked(turn, task.where, is_json) for turn in given]
