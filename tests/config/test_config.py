@@ -157,3 +157,8 @@ def test_an_override_keeps_a_stop_string_as_it_was_written(key, text, items):
 def test_a_stop_string_that_lost_its_backslash_is_refused():
     with pytest.raises(InputError, match=r"rollout.stop = .* where \\boxed was meant"):
         config_from_dict({"model": "m", "data.train": "t"}, [r'rollout.stop=["\boxed{"]'])
+
+
+@pytest.mark.parametrize("listed", ["a.csv[:5],b.csv[5:]", "[a.csv[:5], b.csv[5:]]"])
+def test_a_list_on_the_command_line_may_end_in_a_range_of_rows(load, tmp_path, listed):
+    assert load(MINIMAL, f"data.train={listed}").data.train == [f"{tmp_path}/a.csv[:5]", f"{tmp_path}/b.csv[5:]"]

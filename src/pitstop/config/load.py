@@ -193,7 +193,8 @@ def _parsed(key: str, text: str) -> Any:
         is_id = key == "rollout.stop_tokens" and type(value) is int
         return [value if is_id or isinstance(value, str) else text]
     if key in KEYS:
-        items = [item for part in text.strip("[]").split(",") if (item := part.strip(" '\""))]
+        listed = text[1:].removesuffix("]") if text.startswith("[") else text  # the last item may end in a range
+        items = [item for part in listed.split(",") if (item := part.strip(" '\""))]
         if key in _SOURCES and not isinstance(value, list | dict) and len(items) > 1 and not os.path.exists(text):  # noqa: PTH110
             return items
         for reading, strict in ((value, True), (text, False), (items, False)):
