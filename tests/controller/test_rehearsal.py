@@ -44,6 +44,11 @@ def test_a_huge_step_becomes_a_small_one_that_is_still_valid():
     assert algorithm_of(config).overlong_share == 0.25 and config.trainer.warmup_steps == 0
 
 
+def test_replies_that_never_end_still_give_a_gradient():
+    settings = rehearsed("algorithm.mask_truncated=true", "algorithm.truncated_reward=0").algorithm
+    assert not settings.mask_truncated and settings.truncated_reward is None
+
+
 def test_the_layout_stays_and_every_rank_and_replica_gets_work():
     layout = ["trainer.ranks=96", "trainer.tp=2", "trainer.pp=3", "engine.tp=4", "rollout.prompts=512"]
     config = rehearsed(*layout)

@@ -70,6 +70,7 @@ def rehearsal_config(real: Config, folder: Path, published: Path | None) -> Conf
             overlong_tokens=overlong and math.ceil(overlong * tokens / real.rollout.max_tokens),
             reward_range=None,  # these two would make the rewards of a random model equal again
             truncated_reward=None,
+            mask_truncated=False,  # a random model's replies never end
             value_warmup_steps=0,
         ),
         trainer=_changed(
