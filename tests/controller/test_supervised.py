@@ -6,6 +6,7 @@ from contextlib import closing
 
 import psutil
 import pytest
+from rich.console import Console
 
 from pitstop.cli.data import print_tasks
 from pitstop.concurrency import together
@@ -15,6 +16,7 @@ from pitstop.controller.preflight.plan import make_plan
 from pitstop.errors import InputError
 from pitstop.fleet.pool import Fleet
 from pitstop.models.end_of_turn import add_end_of_turn
+from pitstop.report.progress import Progress
 from tests.support.demonstrations import chat, write_project, write_rows
 
 
@@ -105,6 +107,12 @@ def test_a_long_row_that_the_plan_did_not_measure_is_left_out_in_its_turn(projec
         assert asyncio.run(played(plan)) == [[1], [], [2], [], [3], [4], [5]]
     assert ended == [0, 2, 3, 4, 5, 6, 7] * 2
     assert len(warnings) == 2 and "line 3 has 210 tokens, and data.max_tokens is 50" in warnings[0]
+
+
+@pytest.mark.parametrize(("tokens", "said"), [(0, "all rows were left out"), (5, "no finite loss")])
+def test_a_step_without_a_loss_says_why(tokens, said, capsys):
+    Progress(1, Console()).stepped({"step": 1, "epoch": 1.0, "tokens": tokens, "time/step": 0.1})
+    assert said in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("settings", ["", "trainer.lora_rank=4", "trainer.backend=megatron"])

@@ -110,7 +110,9 @@ def _supervised_step(row: dict[str, Any]) -> str:
 
 
 def _loss(row: dict[str, Any]) -> str:
-    return f"loss {row['loss']:.4f}" if "loss" in row else "no finite loss"
+    if "loss" in row:
+        return f"loss {row['loss']:.4f}"
+    return "no finite loss" if row["tokens"] else "all rows were left out"
 
 
 def _throughput(row: dict[str, Any]) -> str:
