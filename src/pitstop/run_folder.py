@@ -138,6 +138,11 @@ def is_run(path: Path) -> bool:
     return (path / _MARKER).is_file()
 
 
+def is_best(path: Path) -> bool:
+    """Says whether the folder is a model that `eval.keep_best` has kept."""
+    return (path / BEST_ROW).is_file()
+
+
 def holds_a_run(path: Path) -> bool:
     """Says whether the folder has results that a new run would overwrite."""
     return any((path / name).exists() for name in ("metrics.jsonl", "model", "checkpoints"))
@@ -255,7 +260,8 @@ class RunFolder:
             shutil.rmtree(partial, ignore_errors=True)
 
     def complete(self, model: Path) -> None:
-        """Adds to a model that the trainer has written what only the controller knows."""
+        """Finishes a model that the trainer has written, with what only the controller knows."""
+        (model / BEST_ROW).unlink(missing_ok=True)  # of a source that was another run's best model
         add_tokenizer(self.tokenizer, model, replace=bool(self._config.tokenizer))
         if self._end_of_turn is not None:
             add_end_of_turn(model, self._end_of_turn)

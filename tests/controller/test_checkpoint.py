@@ -153,6 +153,23 @@ def test_export_takes_the_newest_or_the_chosen_checkpoint(run, tmp_path):
         assert (out / "weights").read_text() == weights
 
 
+def test_export_takes_the_best_model(run, tmp_path):
+    (best := run / "best").mkdir()
+    for name in ("weights", "best.json"):
+        (best / name).write_text("3")
+    export(best, tmp_path / "out")
+    assert (tmp_path / "out/weights").read_text() == "3"
+    with pytest.raises(InputError, match="has only one model"):
+        export(best, tmp_path / "other", 2)
+
+
+def test_a_model_does_not_inherit_the_row_of_the_best_model_that_it_started_from(run, monkeypatch):
+    monkeypatch.setattr("pitstop.run_folder.add_tokenizer", lambda *_, **__: None)
+    with opened(run) as folder, folder.model(run / "model") as partial:
+        (partial / "best.json").write_text("{}")
+    assert list((run / "model").iterdir()) == []
+
+
 def test_export_overwrites_nothing_and_copies_no_damage(run, tmp_path):
     DAMAGE["a changed byte"](folder_of(run, 4))
     for source, out, step, message in [

@@ -9,7 +9,7 @@ from pitstop.cli.evaluate import evaluation_config
 from pitstop.config.load import load_config
 from pitstop.controller.preflight.length import with_steps
 from pitstop.controller.preflight.plan import make_plan
-from pitstop.errors import InputError
+from pitstop.errors import InputError, RewardError
 
 CONFIG = """
 model = "{model}"
@@ -108,3 +108,11 @@ def test_the_command_samples_as_the_runs_evaluations_or_else_its_rollouts_do(fil
     file.write_text(f"{file.read_text()}[eval]\n{section}")
     config = evaluation_config(str(file), overrides.split(), None)
     assert (config.eval.samples, config.eval.temperature, config.eval.top_p, config.rollout.max_tokens) == expected
+
+
+def test_the_command_can_replace_a_runs_judge_but_not_ignore_one_that_it_is_given(file):
+    file.write_text(file.read_text().replace('"exact"', '"judge"') + 'judge = { url = "http://127.0.0.1:9/v1" }')
+    assert evaluation_config(str(file), [], None).judge.url
+    make_plan(evaluation_config(str(file), ["reward.functions=exact"], None)).close()
+    with pytest.raises(RewardError, match="nothing asks the judge"):
+        make_plan(evaluation_config(str(file), ["reward.functions=exact", "judge.url=http://127.0.0.1:9/v1"], None))

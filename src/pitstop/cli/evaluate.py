@@ -14,7 +14,15 @@ from pitstop.algorithms.estimates import Estimate
 from pitstop.cli.export import trained_model
 from pitstop.concurrency import first
 from pitstop.config.load import config_from_dict, load_config
-from pitstop.config.schema import AlgorithmConfig, Config, EvalConfig, RefitConfig, TeacherConfig, TrainerConfig
+from pitstop.config.schema import (
+    AlgorithmConfig,
+    Config,
+    EvalConfig,
+    JudgeConfig,
+    RefitConfig,
+    TeacherConfig,
+    TrainerConfig,
+)
 from pitstop.controller.checkpoint import is_checkpoint
 from pitstop.controller.deployment import deploy
 from pitstop.controller.evaluation import evaluator
@@ -25,7 +33,7 @@ from pitstop.errors import InputError
 from pitstop.fleet.monitor import HealthMonitor
 from pitstop.fleet.pool import Fleet
 from pitstop.rollout.failures import FAILURE_LOG, check_failures
-from pitstop.run_folder import BEST_ROW, is_run
+from pitstop.run_folder import is_best, is_run
 
 _SAMPLING = ("samples", "temperature", "top_p", "top_k", "max_tokens")  # `[eval]` and `[rollout]` both have these
 
@@ -124,6 +132,8 @@ def evaluation_config(target: str, overrides: Sequence[str], step: int | None) -
         "refit": RefitConfig(),
         "cluster": config.cluster.model_copy(update={"colocate": False}),
     }
+    if "judge" not in config.reward.functions and "judge.url" not in given:  # other rewards have replaced the judge
+        sections["judge"] = JudgeConfig()
     return config.model_copy(update=sections)
 
 
@@ -132,7 +142,7 @@ def _source_of(target: str, step: int | None) -> tuple[Path | None, list[str]]:
     path = Path(target)
     if is_run(path) or is_checkpoint(path) or step is not None:
         model, run = trained_model(path, step).resolve(), path.resolve().parents[1] if is_checkpoint(path) else path
-    elif (path / BEST_ROW).is_file():
+    elif is_best(path):
         model, run = path.resolve(), path.resolve().parent
     elif path.suffix == ".toml":
         return path, []

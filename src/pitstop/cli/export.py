@@ -1,4 +1,4 @@
-"""Finds the trained weights in a run or a checkpoint, and copies them out as a plain Hugging Face folder."""
+"""Finds the trained weights in a run, its best/ or a checkpoint, and copies them out as a plain Hugging Face folder."""
 
 import shutil
 import tempfile
@@ -7,11 +7,13 @@ from pathlib import Path
 from pitstop.controller.checkpoint import DAMAGE, checkpoints_of, is_checkpoint, step_of, verify
 from pitstop.errors import InputError
 from pitstop.models.quantization import write_quantised
-from pitstop.run_folder import is_run, read_marker
+from pitstop.run_folder import is_best, is_run, read_marker
 
 
 def trained_model(source: Path, step: int | None = None) -> Path:
     """Returns the folder of the weights, by default a run's newest. A checkpoint's are verified first."""
+    if is_best(source) and step is None:
+        return source
     if is_run(source):
         found = {step_of(folder): folder for folder in checkpoints_of(source) if is_checkpoint(folder)}
         if step is None and (source / "model").is_dir() and (read_marker(source).finished or not found):
@@ -21,10 +23,10 @@ def trained_model(source: Path, step: int | None = None) -> Path:
         if step is not None and step not in found:
             raise InputError(f"{source} has no checkpoint of step {step}, only of {', '.join(map(str, found))}")
         source = found[max(found) if step is None else step]
-    elif not is_checkpoint(source):
-        raise InputError(f"{source} is neither a run's folder nor one of its checkpoints/step-NNNNNN")
+    elif not (is_checkpoint(source) or is_best(source)):
+        raise InputError(f"{source} is neither a run's folder, nor its best/ or one of its checkpoints/step-NNNNNN")
     elif step is not None:
-        raise InputError(f"--step chooses among a run's checkpoints, and {source} is one of them already")
+        raise InputError(f"--step chooses among a run's checkpoints, and {source} has only one model")
     try:
         verify(source, "model/")
     except DAMAGE as error:
