@@ -86,6 +86,8 @@ def test_its_migration_still_refuses_another_run(tmp_path, monkeypatch):
     project = copied(tmp_path, monkeypatch)
     with pytest.raises(pitstop.PitstopError, match="seed was 0"):
         check("out=out", "seed=1")
+    with pytest.raises(pitstop.PitstopError, match=r"data\.shuffle was True"):
+        check("out=out", "data.shuffle=false")
     renamed = shutil.copytree(project / "model", project / "renamed")
     with pytest.raises(pitstop.PitstopError, match="model was 'model'"):
         check("out=out", f"model={renamed}")

@@ -28,6 +28,7 @@ from pitstop.tasks.data.table import plain
 from pitstop.tasks.task import Task
 
 _DIGEST = "the digest of data.train"
+_WITHOUT_A_KEY = {"data.shuffle": True, "tokenizer": None, "trainer.freeze_router": False}  # every such run was so
 _PROMPTS = ("prompt", "question", "problem", "messages")
 _ANSWERS = ("answer", "label", "ground_truth", "solution", "reward_model.ground_truth")
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
@@ -36,7 +37,7 @@ _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", r
 def from_format_2(old: Marker, plan: Plan, now: Identity, say: Callable[[str], None]) -> Marker:
     """Returns the marker that the run would have today. What format 2 did not record is taken to be as it is `now`."""
     recorded, config = dict(old.identity), _stored_config(Path(plan.config.out))
-    settings = {key: recorded.pop(key) for key in now.settings if key in recorded}
+    settings = _WITHOUT_A_KEY | {key: recorded.pop(key) for key in now.settings if key in recorded}
     models = {}
     for key, path in (("model", config.get("model")), ("teacher.model", config.get("teacher", {}).get("model"))):
         name = recorded.pop(key, None)
