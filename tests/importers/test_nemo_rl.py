@@ -171,6 +171,8 @@ def test_every_reason_is_given_at_once(recipe):
         "policy.scheduler=[{name:CosineAnnealingLR}]": "a schedule other than",
         "policy.train_global_batch_size=6": "split a prompt's group",
         "data.default.prompt_file=lost.txt": "cannot be read",
+        "+env.math.verifier_type=english_multichoice": "another verifier",
+        "+env.reward_model.checkpoint_path=/weights": "from a checkpoint",
         "+loss_fn.novel=1": "does not know",
     }
     message = str(refusal(import_nemo_rl, recipe, list(wrong)))

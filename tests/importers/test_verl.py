@@ -132,6 +132,16 @@ def test_what_is_not_given_takes_verls_default_and_not_pitstops():
         ([f"{ACTOR}.fsdp_config.fsdp_size=2"], {"trainer.dp_replicate": 4}),
         (["trainer.val_before_train=False"], {"data.eval": None}),
         ([f"{ROLLOUT}.val_kwargs.do_sample=True", f"{ROLLOUT}.val_kwargs.n=8"], {"eval.samples": 1}),
+        (["data.train_files=/data/a.parquet"], {"data.eval": None}),
+        (
+            ["algorithm.filter_groups={enable:true,max_num_gen_batches:10}", "data.gen_batch_size=3072"],
+            {"algorithm.resamples": 29},
+        ),
+        (
+            ["reward_model.overlong_buffer={enable:true,len:100,penalty_factor:0.5,log:false}"],
+            {"algorithm.overlong_tokens": 100, "algorithm.overlong_penalty": 0.5},
+        ),
+        (["algorithm.adv_estimator=gae", "critic.model.fsdp_config.param_offload=True"], {"algorithm.name": "ppo"}),
         ([f"{ROLLOUT}.max_model_len=700"], {"environment.max_tokens": 700}),
         (["trainer.total_training_steps=50", f"{OPTIM}.lr_warmup_steps_ratio=0.1"], {"trainer.warmup_steps": 5}),
         ([f"{MODEL}.lora_rank=8"], {"trainer.lora_rank": 8, "trainer.lora_alpha": 16}),
@@ -194,6 +204,11 @@ def test_every_reason_is_given_at_once():
         ([*GRPO, f"{OPTIM}.lr_warmup_steps_ratio=0.1"], "whose steps are not known"),
         ([*GRPO, f"{ROLLOUT}.n=1"], "compares the samples of a prompt"),
         ([*GRPO, "model_engine=megatron", f"{MODEL}.lora.rank=8"], "not yet supported: LoRA on Megatron"),
+        (["algorithm.adv_estimator=grpo"], f"use 2 or more\n    {ROLLOUT}.n"),
+        ([*GRPO, f"{MODEL}.path=null"], "names no model"),
+        ([*GRPO, "data.shuffle=null"], "should not be null"),
+        ([*GRPO, "+actor_rollout_ref.ref.model.paht=owner/other"], "does not know"),
+        ([*GRPO, f"+{ROLLOUT}.engine_kwargs.vlm.block_size=32"], "does not know"),
         ([*GRPO, "--config-name=other"], "neither ppo_trainer"),
         ([*GRPO, "actor@actor_rollout_ref.actor=other"], "a config group"),
     ],
@@ -208,11 +223,18 @@ def test_what_hydra_would_not_run_is_an_error(text, message):
         import_verl([text])
 
 
-def test_a_variables_value_is_in_no_comment_and_no_error():
+def test_a_secret_is_in_no_comment_and_no_error():
     secret = ["+ray_kwargs.ray_init.runtime_env.env_vars.TOKEN=hush"]
     assert import_verl([*GRPO, *secret]).config.engine.env == {"TOKEN": "hush"}
-    error = refusal(import_verl, [*secret, "other=1"])
-    assert "hush" not in str(error) + error.account
+    function = "+reward.custom_reward_function={path:r.py,reward_kwargs:{bearer:hush}}"
+    for other in (function, "reward.sandbox_fusion.url='http://me:hush@127.0.0.1'"):
+        error = refusal(import_verl, [*secret, other, "+trainer.wandb_api_key=hush"])
+        assert "hush" not in str(error) + error.account
+
+
+def test_weights_that_verl_would_load_from_elsewhere_are_noted():
+    imported = import_verl([*GRPO, "model_engine=megatron", f"{ACTOR}.megatron.use_dist_checkpointing=True"])
+    assert any("dist_checkpointing_path" in note for note in imported.differences)
 
 
 SCALARS = st.sampled_from([None, True, False, 0, 1, 2, -1, 0.5, "", "text", "a\n#b", [], [1], ["x"], {}])
@@ -259,6 +281,7 @@ def test_the_command_prints_only_the_config_and_fails_without_one():
     assert done.exit_code == 0 and tomllib.loads(done.stdout)["trainer"]["backend"] == "megatron"
     done = CliRunner().invoke(app, ["import", "verl", "algorithm.adv_estimator=remax"])
     assert (done.exit_code, done.stdout) == (1, "") and "remax" in done.stderr
+    assert "Usage" in CliRunner().invoke(app, ["import", "verl"]).output
 
 
 @pytest.mark.all

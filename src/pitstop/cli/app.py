@@ -97,7 +97,7 @@ def data(source: Tasks, overrides: Overrides = None) -> None:
         print_tasks(source, overrides or [])
 
 
-@importing.command("verl", context_settings={"ignore_unknown_options": True})
+@importing.command("verl", no_args_is_help=True, context_settings={"ignore_unknown_options": True})
 def import_verl(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As verl takes them.")] = None,
 ) -> None:

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ _UNUSED = "the recipe's other settings leave these without effect"
 _OFF = "these are for features that the recipe leaves off"
 _LEFT_OUT = "\nLeft out, which changes speed and memory but not the result:"
 _WIDTH = 118
+_SECRET = re.compile(r"\.env_vars\.|\.reward_kwargs\.|api_?key|secret|passw|[._]token$|url$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,8 @@ def _carried(framework: Framework, settings: Settings) -> tuple[Values, dict[str
             suspects = [key for key in dict.fromkeys(settings.read) if key in settings.given]
             settings.refuse(suspects, f"one of these has a value that makes no sense here ({error})")
             continue
+        if not rule.convert and made[rule.ours] is None and rule.defaults[rule.keys[0]] is not None:
+            settings.refuse(rule.keys, "this should not be null")
         made = {key: value for key, value in made.items() if value is not None}
         values |= made
         for key in settings.read:
@@ -158,7 +162,8 @@ def _checked(values: Values, settings: Settings, targets: dict[str, list[str]]) 
     except (InputError, TypeError) as error:
         for line in str(error).splitlines():
             named = {key for key in values if key in line}
-            blamed = [key for key in settings.given if named.intersection(targets.get(key, ()))]
+            sources = [key for key, ours in targets.items() if named.intersection(ours)]
+            blamed = [key for key in sources if key in settings.given] or sources
             if not (had_problems and line.endswith("is required")):
                 settings.refuse(blamed, f"in Pitstop's terms, {line}")
         return None
@@ -207,8 +212,9 @@ def _grouped(values: dict[str, str]) -> dict[str, list[str]]:
 
 
 def _shown(key: str, value: Any) -> str:
-    """Returns a setting on one line. A variable's value may be a secret, so it is left out."""
-    text = "..." if ".env_vars." in key else json.dumps(value, default=str)
+    """Returns a setting on one line. A value that may be a secret is left out, since errors end up in logs."""
+    is_secret = _SECRET.search(key) and (".env_vars." in key or not isinstance(value, int | float | None))
+    text = "..." if is_secret else json.dumps(value, default=str)
     return f"{_printable(key)} = {text if len(text) <= 80 else text[:77] + '...'}"
 
 

@@ -36,7 +36,7 @@ def read_yaml(path: Path) -> DictConfig:
 def parsed(arguments: Sequence[str]) -> list[Override]:
     parser, overrides = OverridesParser.create(), []
     for text in arguments:
-        with reading(f"{text!r:.120} as key=value"):
+        with reading(f"{text!r:.120} as key=value, in which Hydra wants quotes around ~, = and other special text"):
             override = parser.parse_override(text)
         if override.is_sweep_override():
             raise InputError(f"{text!r:.120} is a sweep; give one value, or write a list in [brackets]")

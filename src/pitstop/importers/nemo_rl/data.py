@@ -159,7 +159,8 @@ def validation(settings: Settings) -> Values:
     sets, repeat = _validation_sets(settings)
     if not sets:
         return {}
-    if not (settings["grpo.val_at_start"] and settings["grpo.val_at_end"]) or settings["grpo.val_start_at"] > 0:
+    at_start, at_end, first = (settings[f"grpo.val_{name}"] for name in ("at_start", "at_end", "start_at"))
+    if not (at_start and at_end) or first > 0:
         settings.differs("The model is evaluated from the start, and after the last step too.")
     temperature, top_p, top_k = (_for_validation(settings, name) for name in ("temperature", "top_p", "top_k"))
     return {
@@ -223,6 +224,8 @@ def reward(settings: Settings) -> Values:
     name = _agreed(settings, [each.get("env_name", "math") for each in train + validation], "environments", "env_name")
     if name == "reward_model":
         settings.choice("env.reward_model.reward_model_cfg.reward_model_type", {"bradley_terry": None})
+        if not settings["env.reward_model.model_name"]:
+            settings.refuse("env.reward_model.model_name", "the reward model is not named")
         settings.differs("The reward model runs in one process on the controller's machine.")
         return {"reward.functions": [shared.path("model", settings["env.reward_model.model_name"])]}
     if name not in ("math", None):

@@ -22,7 +22,7 @@ UNUSED: list[Rule] = [
     Ignore([f"{SGLANG}.*"], "the engine is not SGLang", lambda settings: engine_of(settings) != "sglang"),
     Ignore([f"{MCORE}.*"], "the engine is not Megatron", lambda settings: engine_of(settings) != "megatron"),
     Ignore(within(GENERATION, "trtllm_* dynamo_cfg.*"), "these are for engines that Pitstop does not run"),
-    Ignore(["*.env_vars.NRL_*"], "these variables are NeMo RL's own"),
+    Ignore(["*.env_vars.NRL_*", "env.math.num_workers"], "these are for NeMo RL's own processes"),
     Ignore(
         within(f"{GENERATION}.vllm_kwargs", "moe_backend kernel_config.* kv_cache_memory_bytes"),
         "Pitstop chooses kernels that it can refit, and the size of the KV cache",
@@ -73,6 +73,8 @@ REFUSED = [
         options=["env.nemo_gym.*", "env.should_log_nemo_gym_responses"],
         remedy="see docs/environments.md",
     ),
+    Refuse(["env.math.*"], "another verifier in the math environment", off=(None, {}, "math")),
+    Refuse(["env.reward_model.checkpoint_path"], "a reward model's weights from a checkpoint"),
     Refuse(["async_rl.sampler.sample_freshest_first"], "training on the newest samples first"),
     Refuse(
         ["data.use_multiple_dataloader"],

@@ -1,5 +1,7 @@
 """Converts what verl learns from and how: its batches, advantages, losses, rewards and optimizer."""
 
+import math
+
 from pitstop.importers import shared
 from pitstop.importers.rules import Settings, Values, matches, same
 from pitstop.importers.verl.names import (
@@ -34,6 +36,7 @@ _AVERAGES = {
 _KL = {"kl": "k1", "mse": "k2", "low_var_kl": "k3", "k1": "k1", "k2": "k2", "k3": "k3", "abs": "abs"}
 _KL |= {"kl+": "k1+", "k1+": "k1+", "mse+": "k2", "k2+": "k2", "low_var_kl+": "k3+", "k3+": "k3+"}
 _OLDER_REWARDS = ("reward_model.*", "custom_reward_function.*", "sandbox_fusion.*")
+_DAPO_BUFFER = "reward_model.overlong_buffer"  # in the scripts of verl's DAPO recipe, whose manager is `dapo`
 _UNLIMITED_RESAMPLES = 100
 
 
@@ -139,8 +142,14 @@ def dynamic_sampling(settings: Settings) -> Values:
     if metric not in ("score", "seq_reward"):
         settings.differs("Dynamic sampling compares a group's rewards, before any overlong penalty.")
     batches = settings["algorithm.filter_groups.max_num_gen_batches"]
-    settings.differs("Groups that dynamic sampling replaces do not count towards an epoch.")
-    return {"algorithm.resamples": batches - 1 if batches > 0 else _UNLIMITED_RESAMPLES}
+    settings.differs(
+        "Groups that dynamic sampling replaces do not count towards an epoch. A step that runs out of replacements "
+        "trains on what it has."
+    )
+    if batches <= 0:
+        return {"algorithm.resamples": _UNLIMITED_RESAMPLES}
+    prompts = settings.peek("data.train_batch_size")
+    return {"algorithm.resamples": math.ceil(batches * (settings["data.gen_batch_size"] or prompts) / prompts) - 1}
 
 
 def critic(settings: Settings) -> Values:
@@ -161,7 +170,7 @@ def critic(settings: Settings) -> Values:
         actors = theirs.replace("critic", ACTOR, 1)
         if settings[theirs] != settings.peek(actors):
             settings.refuse([theirs, actors], "a critic whose optimizer differs from the actor's in more than its rate")
-    settings.differs("The critic's head starts at zero, and not at random.")
+    settings.differs("The critic starts from the actor's model, and its head starts at zero and not at random.")
     return {
         "algorithm.value_lr": float(settings["critic.optim.lr"]),
         "algorithm.value_clip": float(settings["critic.cliprange_value"]),
@@ -232,6 +241,9 @@ def overlong(settings: Settings) -> Values:
     older = any(key.startswith("reward_model.reward_kwargs.") for key in settings.given)
     section = "reward_model.reward_kwargs" if older else "reward.reward_kwargs"
     is_dapo = settings.choice(manager, {"naive": False, "prime": False, "batch": False, "dapo": True})
+    if settings[f"{_DAPO_BUFFER}.enable"] and (is_dapo or manager not in settings.given):
+        buffer, factor = (settings[f"{_DAPO_BUFFER}.{name}"] for name in ("len", "penalty_factor"))
+        return shared.overlong_penalty(response_length(settings), settings["data.max_response_length"], buffer, factor)
     if not (is_dapo and settings[f"{section}.overlong_buffer_cfg.enable"]):
         return {"algorithm.overlong_tokens": 0}
     buffer, factor = (settings[f"{section}.overlong_buffer_cfg.{name}"] for name in ("len", "penalty_factor"))

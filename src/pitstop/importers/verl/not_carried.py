@@ -16,7 +16,7 @@ from pitstop.importers.verl.names import (
 )
 
 _TRAINED = f"{ACTOR} critic"
-_FSDP, _MEGATRON = f"{ACTOR}.fsdp_config critic.fsdp", f"{ACTOR}.megatron critic.megatron"
+_FSDP, _MEGATRON = f"{ACTOR}.fsdp_config critic.fsdp critic.model.fsdp_config", f"{ACTOR}.megatron critic.megatron"
 _BACKENDS = f"{_FSDP} {_MEGATRON} {ACTOR}.veomni critic.veomni"
 _LAYERS = " ".join(within(_MEGATRON, "override_transformer_config"))
 _MODELS, _OPTIMS = f"{MODEL} critic.model", f"{OPTIM} critic.optim"
@@ -156,7 +156,7 @@ REFUSED = [
 IRRELEVANT = [
     Ignore(
         within(
-            f"{_TRAINED} {ROLLOUT}",
+            f"{_TRAINED} {ROLLOUT} {REF}",
             "*micro_batch_size *micro_batch_size_per_gpu *use_dynamic_bsz *max_token_len_per_gpu",
         )
         + within(_BACKENDS, "*_offload offload_policy reshard_after_forward entropy_* enable_full_shard")
@@ -164,12 +164,14 @@ IRRELEVANT = [
         + within(_LAYERS, "recompute_* deallocate_pipeline_outputs")
         + within(_OPTIMS, "override_optimizer_config.*offload* override_optimizer_config.overlap_cpu_*")
         + within(ROLLOUT, "gpu_memory_utilization free_cache_engine multi_stage_wake_up layered_summon")
-        + within(ACTOR, "entropy_checkpointing entropy_from_logits_*")
-        + ["data.val_batch_size", "data.gen_batch_size", "algorithm.filter_groups.max_inflight_gen_batches"],
+        + within(f"{ACTOR} {REF}", "entropy_checkpointing entropy_from_logits_*")
+        + ["data.val_batch_size", "algorithm.filter_groups.max_inflight_gen_batches"],
         shared.MEMORY,
     ),
     Ignore(
-        within(f"{_TRAINED} {_MODELS} {_BACKENDS}", "use_remove_padding use_torch_compile pad_* use_fused_kernels")
+        within(
+            f"{_TRAINED} {REF} {_MODELS} {_BACKENDS}", "use_remove_padding use_torch_compile pad_* use_fused_kernels"
+        )
         + within(_MODELS, "use_liger fused_kernel_options.* use_shm")
         + within(_BACKENDS, "*_implementation forward_prefetch full_determinism use_no_sync_*")
         + within(_LAYERS, "*_fusion attention_backend persist_layer_norm moe_grouped_gemm moe_enable_deepep")
@@ -184,7 +186,8 @@ IRRELEVANT = [
         + within(_MEGATRON, "expert_tensor_parallel_size virtual_pipeline_model_parallel_size sequence_parallel")
         + within(_MEGATRON, "use_distributed_optimizer use_megatron_fsdp override_ddp_config.*")
         + within(_LAYERS, "num_layers_in_*_pipeline_stage pipeline_*_layout account_for_*_in_pipeline_split")
-        + ["critic.strategy", "critic.megatron.*_model_parallel_size", f"{ACTOR}.model_engine", f"{REF}.*"],
+        + ["critic.strategy", "critic.megatron.*_model_parallel_size", f"{ACTOR}.model_engine"]
+        + within(REF, "strategy ulysses_sequence_parallel_size fsdp_config.* megatron.* veomni.* torchtitan.*"),
         shared.LAYOUT,
     ),
     Ignore(
@@ -210,7 +213,7 @@ IRRELEVANT = [
     Ignore(
         [
             "*profiler.*",
-            "*.overlong_buffer_cfg.log",
+            "*.overlong_buffer*.log",
             "data.validation_shuffle",
             *within("trainer", "log_val_generations rollout_data_dir validation_data_dir"),
             *within(ROLLOUT, "disable_log_stats trace.* prometheus.* moe_load_balance_metrics_interval"),
@@ -245,7 +248,7 @@ IRRELEVANT = [
             "distillation.teacher_key",
             "reward_model.model.external_lib",
             *within(ROLLOUT, "do_sample val_kwargs.do_sample"),
-            *within(_TRAINED, "rollout_n"),
+            *within(f"{_TRAINED} {REF}", "rollout_n"),
             "critic.grad_clip",
             *within(_OPTIMS, "total_training_steps"),
             *within(f"{ACTOR}.policy_loss", "clip_cov_* kl_cov_ratio ppo_kl_coef dro_beta tau_pos tau_neg"),

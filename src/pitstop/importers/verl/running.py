@@ -17,6 +17,10 @@ _TEACHERS, _TP = "distillation.teacher_models", "tensor_model_parallel_size"
 
 def model(settings: Settings) -> Values:
     name = settings[f"{MODEL}.path"]
+    if not name:
+        settings.refuse(f"{MODEL}.path", "a recipe that names no model")
+    if on_megatron(settings) and settings.given.get(f"{ACTOR}.megatron.use_dist_checkpointing"):
+        settings.differs("The run starts from the weights of `model`, and not from those in dist_checkpointing_path.")
     if settings[f"{MODEL}.hf_config_path"] not in (None, name):
         settings.refuse(f"{MODEL}.hf_config_path", "a config from elsewhere; put it in a copy of the model's folder")
     shared.longer_context(settings, f"{MODEL}.override_config.max_position_embeddings")
@@ -70,6 +74,9 @@ def sampling(settings: Settings) -> Values:
 def validation(settings: Settings) -> Values:
     every, at_start = settings["trainer.test_freq"], settings["trainer.val_before_train"]
     if every <= 0 and not at_start:
+        return {}
+    if every <= 0 and "data.train_files" in settings.given and "data.val_files" not in settings.given:
+        settings.differs("Nothing is evaluated, since the recipe names no data.val_files. See data.eval.")
         return {}
     if every <= 0 or not at_start:
         settings.differs("The model is evaluated both before the first step and after the last.")
@@ -209,4 +216,10 @@ def teacher(settings: Settings) -> Values:
 
 def variables(settings: Settings) -> Values:
     values = {name: str(value) for name, value in settings.under("ray_kwargs.ray_init.runtime_env.env_vars").items()}
-    return {"trainer.env": values, "engine.env": values} if values else {}
+    if not values:
+        return {}
+    settings.differs(
+        "The config holds the values of env_vars, secrets too. They reach the trainer and the engines; export those "
+        "that a reward or a tracker needs."
+    )
+    return {"trainer.env": values, "engine.env": values}

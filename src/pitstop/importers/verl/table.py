@@ -85,7 +85,8 @@ _CARRIED = [
         learning.importance,
     ),
     Carry(
-        of("algorithm.filter_groups", enable=False, metric="reward", max_num_gen_batches=0),
+        of("algorithm.filter_groups", enable=False, metric="reward", max_num_gen_batches=0)
+        | {"data.gen_batch_size": None},
         "algorithm.resamples",
         learning.dynamic_sampling,
     ),
@@ -132,6 +133,7 @@ _CARRIED = [
                 "max_resp_len overlong_buffer_cfg.enable overlong_buffer_cfg.len overlong_buffer_cfg.penalty_factor",
             )
         )
+        | dict.fromkeys(within("reward_model.overlong_buffer", "enable len penalty_factor"))
         | {"reward_model.reward_manager": None},
         "algorithm.overlong_tokens overlong_penalty",
         learning.overlong,
@@ -162,7 +164,8 @@ _CARRIED = [
         running.engine,
     ),
     Carry(
-        {f"{ROLLOUT}.engine_kwargs.*": None} | of(ROLLOUT, enforce_eager=False, max_num_seqs=256),
+        dict.fromkeys(within(f"{ROLLOUT}.engine_kwargs", "vllm.* sglang.* trtllm.*"))
+        | of(ROLLOUT, enforce_eager=False, max_num_seqs=256),
         "engine.args",
         running.engine_args,
     ),
