@@ -154,7 +154,7 @@ def check_algorithm(config: Config, has_own_rewards: bool = False) -> None:
         )
     if algorithm.overlong_share > 1:
         raise InputError(f"algorithm.overlong_tokens is more than rollout.max_tokens = {rollout.max_tokens}")
-    if not (config.reward.functions or has_own_rewards or config.environment.function or algorithm.teacher):
+    if not (config.reward.functions or has_own_rewards or config.environment.own_code or algorithm.teacher):
         raise InputError(f"reward.functions is empty, and {name} learns from rewards")
     if algorithm.teacher and not config.teacher.model:
         raise InputError("distill needs teacher.model")

@@ -17,7 +17,14 @@ from pitstop.escapes import eaten_command
 
 MAX_BYTES = 1 << 20
 NO_MODEL = "unused"  # of `pitstop data`, unless it is given one
-_FUNCTIONS = ("reward.functions", "environment.function", "environment.tools", "algorithm.advantage", "algorithm.loss")
+_FUNCTIONS = (
+    "reward.functions",
+    "environment.function",
+    "environment.agent",
+    "environment.tools",
+    "algorithm.advantage",
+    "algorithm.loss",
+)
 _SOURCES = ("data.train", "data.eval")
 _NAMED_SET = "data.eval."  # and then its name
 _MODELS = ("model", "tokenizer", "teacher.model")

@@ -203,24 +203,57 @@ class EvalConfig(Section):
 
 
 class EnvironmentConfig(Section):
-    """Names the environment and the tools of multi-turn episodes, and sets their limits."""
+    """Names the environment, the tools or the agent of multi-turn episodes, and sets their limits."""
 
     function: Name | None = None
     """Names your [environment](environments.md), an async function that plays one episode, as `file.py:function`."""
     tools: list[Name] = []
     """Lists the Python functions that the model may call as [tools](environments.md), each as `file.py:function`."""
+    agent: Name | None = None
+    """Names your agent, a function that plays one episode by calling the API of OpenAI or Anthropic, as
+    `file.py:function`. It gets by name what it declares of `task`, `base_url`, `api_key` and `model`."""
     max_turns: PositiveInt = 8
-    """Limits how many times the model may reply in one episode."""
+    """Limits how many times the model may reply in one episode. Default: 8, or 64 for an agent."""
     max_tokens: PositiveInt | None = None
     """Limits an episode's whole context, with its prompt, replies and tool results, to this many tokens. Default: the
     model's context length."""
     max_tool_tokens: PositiveInt = 1024
     """Truncates each result of a tool to this many tokens."""
     tool_timeout_s: Seconds = 60.0
-    """Limits one call of a tool to this many seconds, and also an environment's own work between two turns."""
+    """Limits one call of a tool to this many seconds, and also an environment's own work between two turns, or an
+    agent's between two calls of the model."""
     retries: NonNegativeInt = 2
     """Sets how often an episode whose environment [fails](environments.md#failures) is played again before it is left
     out."""
+
+    @property
+    def has_agent(self) -> bool:
+        """Says whether episodes are played through the gateway, with the agent's own prompts and tools."""
+        return bool(self.agent)
+
+    @property
+    def own_code(self) -> bool:
+        """Says whether the user's code plays each episode. It gets the whole task, and may return a reward."""
+        return bool(self.function) or self.has_agent
+
+    @property
+    def multi_turn(self) -> bool:
+        """Says whether an episode may have more than one reply."""
+        return self.own_code or bool(self.tools)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _more_turns_for_an_agent(cls, given: Any) -> Any:
+        if isinstance(given, dict) and cls.model_construct(**given).has_agent:
+            return {"max_turns": 64} | given
+        return given
+
+    @model_validator(mode="after")
+    def _an_agent_plays_alone(self) -> "EnvironmentConfig":
+        if self.has_agent and (self.function or self.tools):
+            other = "function" if self.function else "tools"
+            raise ValueError(f"an agent plays its episodes with tools of its own; remove environment.{other}")
+        return self
 
 
 class AlgorithmConfig(Section):
@@ -568,7 +601,7 @@ class Config(Section):
     @classmethod
     def _no_reward_by_default_where_something_else_teaches(cls, given: Any) -> Any:
         match given:
-            case {"algorithm": {"name": "distill"}} | {"environment": {"function": str()}}:
+            case {"algorithm": {"name": "distill"}} | {"environment": {"function": str()} | {"agent": str()}}:
                 if isinstance(reward := given.get("reward") or {}, dict) and "weights" not in reward:
                     return given | {"reward": {"functions": []} | reward}
         return given

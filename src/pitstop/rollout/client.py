@@ -53,7 +53,7 @@ class WorkerPlan:
         """Imports the environment and the tools in a process of their own, and raises for any mistake in them."""
         served, schemas, large = functools.partial(RolloutWorker, config, model), [], ""
         imports = PinnedImports()
-        if config.environment.function or config.environment.tools:
+        if config.environment.multi_turn:
             trial = Nursery(served, imports)
             try:
                 fork = await trial.fork("rollout-trial")
@@ -82,12 +82,12 @@ class RolloutClient:
     def __init__(self, config: Config, plan: WorkerPlan, say: Callable[[str], None]) -> None:
         self._nursery, self._say, self._patience_s = plan.nursery, say, config.cluster.patience_s
         # An environment may block its worker for as long as its own limit allows.
-        has_user_code = config.environment.function or config.environment.tools
-        self._busy_s = config.environment.tool_timeout_s if has_user_code else 0
+        self._busy_s = config.environment.tool_timeout_s if config.environment.multi_turn else 0
         self._workers = [SharedFork(functools.partial(self._start, f"rollout-{n}")) for n in range(plan.count)]
         self._spares = ForkPool(plan.nursery, "rollout-alone", plan.count, self._load, served=self)
         self._forks: dict[str, Fork] = {}  # the latest of each name
         self._killers: set[tuple[str, int]] = set()  # tasks
+        self._ignored: set[str] = set()  # the names of agents' sampling settings
         self._numbers = itertools.count()
         self._jobs: dict[int, tuple[Route, Fork, set[asyncio.Future[Any]]]] = {}
 
@@ -129,6 +129,12 @@ class RolloutClient:
         asking.add(ask)
         ask.add_done_callback(asking.discard)
         await ask
+
+    async def ignored(self, settings: dict[str, str]) -> None:
+        """Hears from a worker of sampling settings that an agent has asked for in vain, and tells of each once."""
+        if new := [f"{name} = {value}" for name, value in settings.items() if name not in self._ignored]:
+            self._say(f"the agent asks for {', '.join(new)}, which is ignored: the run's own sampling settings win")
+        self._ignored.update(settings)
 
     async def _call(self, fork: Fork, route: Route, method: str, *arguments: Any) -> Any:
         job, asking = next(self._numbers), set[asyncio.Future[Any]]()

@@ -1,9 +1,8 @@
-"""Plays a task to its end: one reply, a loop of tool calls, or the user's own environment."""
+"""Plays a task to its end: one reply, a loop of tool calls, or the user's own environment or agent."""
 
 import asyncio
 import functools
 import inspect
-import math
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
@@ -11,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from pitstop.config.schema import Config
-from pitstop.errors import InputError, PitstopError
+from pitstop.errors import InputError
 from pitstop.models.huggingface import ModelInfo
+from pitstop.rollout.agent_episodes import AgentEpisodes, Ignored
 from pitstop.rollout.conversation import Abandoned, Bounds, Conversation, Generate, GenerateToStop
+from pitstop.rollout.failures import EpisodeError, PlayAgain, raised_by, returned_reward
 from pitstop.rollout.prompter import Prompter
 from pitstop.stop_strings import StopStrings
 from pitstop.tasks.clock import Cancelled, Overdue
@@ -22,31 +23,32 @@ from pitstop.tasks.session import LimitReached, Session
 from pitstop.tasks.task import Task
 from pitstop.tasks.tools import Toolbox
 from pitstop.trajectory import Sample, Trajectory
-from pitstop.user_code import as_number, described, load_function, with_traceback
-
-
-class EpisodeError(PitstopError):
-    """The user's environment raised, took too long, never asked for a reply, or did not return a number."""
-
-
-class PlayAgain(Exception):
-    """An episode's prompts may not have been the chat template's. Those of every later episode will be."""
+from pitstop.user_code import load_function
 
 
 class Environment(Prompter):
     """Imports the user's environment and tools, and plays episodes with them. Only a rollout worker has one."""
 
-    def __init__(self, config: Config, model: ModelInfo) -> None:
+    def __init__(self, config: Config, model: ModelInfo, ignored: Ignored = lambda _: None) -> None:
         settings = config.environment
         self._function = _load(settings.function) if settings.function else use_tools
         self._label = f"the environment {settings.function}" if settings.function else "the loop of tool calls"
         self.tools = Toolbox(settings.tools, settings.tool_timeout_s)
         super().__init__(config, model, self.tools.schemas)
+        self._agents = AgentEpisodes(config, self.renderer, ignored) if settings.has_agent else None
+
+    def close(self) -> None:
+        """Ends the processes of tools and agents."""
+        self.tools.close()
+        if self._agents:
+            self._agents.close()
 
     async def play(self, task: Task, generate: Generate, turn_tokens: int | None = None) -> Episode:
         """Plays one episode, with replies of up to `turn_tokens`. Raises EpisodeError if the user's code fails."""
         bounds = replace(self._bounds, turn_tokens=turn_tokens or self._bounds.turn_tokens)
         to_stop = functools.partial(self._generate_to_stop, generate)
+        if self._agents:
+            return await self._agents.play(task, to_stop, bounds)
         if self.plain:
             return await self._reply_once(task, to_stop, bounds)
         session = Conversation(self._rendered(task), self.renderer, self.tools, bounds, to_stop)
@@ -109,15 +111,12 @@ class Environment(Prompter):
         except (asyncio.CancelledError, GeneratorExit):
             raise
         except BaseException as error:  # some libraries' timeouts are not Exceptions
-            raised = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error
+            raised = error
         if session.failure:
             raise session.failure
         if raised:
-            what = described(raised, inspect.unwrap(self._function))
-            raise with_traceback(EpisodeError(f"{self._label} raised {what}\n  on {task.where}"), raised)
-        if result is not None and not math.isfinite(as_number(result)):
-            raise EpisodeError(f"{self._label} returned {result!r:.60}, not a finite number or None\n  on {task.where}")
-        return None if result is None else as_number(result)
+            raise raised_by(self._label, self._function, raised, task)
+        return returned_reward(self._label, result, task)
 
 
 async def use_tools(task: Task, session: Session) -> None:

@@ -1,20 +1,47 @@
-"""Logs the failures of rewards and environments, and ends a run that has too many."""
+"""Describes and logs the failures of rewards, environments and agents, and ends a run that has too many."""
 
+import inspect
+import math
 import re
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from pitstop.errors import PitstopError
 from pitstop.tasks.episode import Episode
+from pitstop.tasks.task import Task
+from pitstop.user_code import as_number, described, with_traceback
 
 FAILURE_LOG = "failures.log"
 
 
+class EpisodeError(PitstopError):
+    """The user's environment or agent raised, took too long, never asked for a reply, or did not return a number."""
+
+
+class PlayAgain(Exception):
+    """An episode's prompts may not have been the chat template's. Those of every later episode will be."""
+
+
 class TooManyFailuresError(PitstopError):
     """More of a batch's episodes have failed than `rollout.max_failed` allows."""
+
+
+def raised_by(label: str, function: Callable[..., Any], raised: BaseException, task: Task) -> EpisodeError:
+    """Returns the error of an episode whose function has raised. `label` is what the message calls that function."""
+    error = raised.exceptions[0] if isinstance(raised, BaseExceptionGroup) else raised
+    what = described(error, inspect.unwrap(function))
+    return with_traceback(EpisodeError(f"{label} raised {what}\n  on {task.where}"), error)
+
+
+def returned_reward(label: str, result: Any, task: Task) -> float | None:
+    """Returns what an episode's function has returned, or raises EpisodeError unless that is a reward or None."""
+    if result is not None and not math.isfinite(as_number(result)):
+        raise EpisodeError(f"{label} returned {result!r:.60}, not a finite number or None\n  on {task.where}")
+    return None if result is None else as_number(result)
 
 
 def check_failures(episodes: Sequence[Episode], max_failed: float) -> None:

@@ -127,9 +127,11 @@ class RolloutPool:
 
     def _received(self, episode: Episode) -> Episode:
         if self._only_environment_scores and not (episode.rewards or episode.failed):
-            problem = "the environment returned no reward, and reward.functions is empty"
+            has_agent = self._config.environment.has_agent
+            who, error = ("agent", "the API's error") if has_agent else ("environment", "LimitReached")
+            problem = f"the {who} returned no reward, and reward.functions is empty"
             if not episode.stopped:
-                problem += ". It had reached a limit: catch LimitReached, and return a reward for such episodes"
+                problem += f". It had reached a limit: catch {error}, and return a reward for such episodes"
             return replace(episode, error=f"{problem}\n  on {episode.task.where}")
         return episode
 

@@ -26,7 +26,7 @@ class Prompter:
         settings = config.environment
         if settings.max_tokens and model.context and settings.max_tokens > model.context:
             raise InputError(f"environment.max_tokens is {settings.max_tokens}, but the model takes {model.context}")
-        self.plain = not (settings.function or settings.tools)  # an episode is one reply
+        self.plain = not settings.multi_turn  # an episode is one reply
         served = (model.context or sys.maxsize) - (0 if self.plain else _MARGIN)
         self.context_tokens = context = min(served, settings.max_tokens or served)
         try:

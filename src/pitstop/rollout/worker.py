@@ -25,7 +25,8 @@ from pitstop.config.schema import Config
 from pitstop.fleet.replica import Endpoint
 from pitstop.messages import GenerateRequest, SamplingParams, ScoreRequest
 from pitstop.models.huggingface import ModelInfo
-from pitstop.rollout.environment import Environment, EpisodeError, PlayAgain
+from pitstop.rollout.environment import Environment
+from pitstop.rollout.failures import EpisodeError, PlayAgain
 from pitstop.tasks.episode import Episode
 from pitstop.tasks.forks import Link
 from pitstop.tasks.task import Task
@@ -52,8 +53,9 @@ class RolloutWorker:
 
     def load(self) -> list[dict[str, Any]]:
         """Imports the user's environment and tools, and returns the tools' schemas."""
-        self._environment = Environment(self._config, self._model)
-        atexit.register(self._environment.tools.close)
+        ignored = functools.partial(self._controller.request, "ignored")
+        self._environment = Environment(self._config, self._model, ignored)
+        atexit.register(self._environment.close)
         return self._environment.tools.schemas
 
     async def play(

@@ -7,8 +7,10 @@ call of a tool took too long.
 import asyncio
 import concurrent.futures
 import contextvars
+import math
 import signal
 import threading
+import time
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, ClassVar, TypeVar
@@ -41,8 +43,9 @@ class Clock:
     # A fork shows its parent here that it lives, since many blocking steps may pass before its loop has a turn.
     before_step: ClassVar[Callable[[], None]] = lambda: None
 
-    def __init__(self, limit_s: float) -> None:
-        self._limit_s = limit_s
+    def __init__(self, limit_s: float, waited_at: Callable[[], float] = lambda: -math.inf) -> None:
+        """`waited_at` gives the monotonic time up to which the coroutine has waited for us in another process."""
+        self._limit_s, self._waited_at = limit_s, waited_at
         self._ticks = self._pauses = 0
         self._interrupted = self.given_up = False
 
@@ -55,9 +58,9 @@ class Clock:
         task = asyncio.Task(_Watched(coroutine, self), context=context)
         try:
             while not (task.done() or self._interrupted) and self._ticks < TICKS:
-                self._ticks += 1
+                self._ticks, began = self._ticks + 1, time.monotonic()
                 await asyncio.wait([task], timeout=self._limit_s / TICKS)
-                if self._pauses:
+                if self._pauses or self._waited_at() >= began:
                     self._ticks = 0
             if self._interrupted or not task.done():
                 raise Overdue(f"did not finish within {self._limit_s:g} s")
@@ -94,9 +97,12 @@ class Clock:
             signal.signal(signal.SIGALRM, handler)
 
     def _interrupt(self, *_: object) -> None:
-        if _RUNNING.get() is self:
+        if _RUNNING.get() is not self:
+            return
+        if time.monotonic() - self._waited_at() >= self._limit_s:
             self._interrupted = True
             raise _Interrupt
+        Clock.before_step()
 
     async def _end(self, task: asyncio.Task[Any]) -> None:
         task.add_done_callback(lambda _: task.cancelled() or task.exception())

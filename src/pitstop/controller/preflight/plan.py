@@ -231,7 +231,7 @@ def _plan(
     for reward in () if gpus else reward_models:  # it loads only now, or its memory would be counted twice
         run(reward.check(tasks))
     on_rewards = [f"{each} ({reward_models[each]})" if each in reward_models else str(each) for each in loaded]
-    prompt = shown(prompter.renderer.text(tasks[0]))
+    prompt = "the agent writes its own" if config.environment.has_agent else shown(prompter.renderer.text(tasks[0]))
     on_data = {"tasks": on_tasks, "epochs": epochs_line(config, len(tasks)), "eval": on_eval}
     on_data |= evaluation_lines(config, evaluation, eval_tasks) | {"prompt": prompt, "unused": unused}
     return Plan(

@@ -1,6 +1,7 @@
 """Checks and measures the prompts of a run, and keeps out those that are too long. None is ever cut."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 
 from pitstop.config.schema import Config
@@ -86,6 +87,8 @@ def _bounds(kinds: list[int], sizes: list[int], lengths: dict[int, int]) -> dict
 
 
 def _longest_that_fits(config: Config, prompter: Prompter, context: int | None, key: str) -> tuple[int, str]:
+    if config.environment.has_agent:  # it may give the model only a part of a task
+        return sys.maxsize, ""
     episode, reply = prompter.context_tokens, getattr(config, key).max_tokens
     shares_a_limit = (config.environment.max_tokens or math.inf) <= (context or 0)  # a long prompt leaves less room
     if context and context - reply < episode and not shares_a_limit:

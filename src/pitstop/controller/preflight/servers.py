@@ -116,7 +116,7 @@ def checked_teacher(config: Config, student: ModelInfo) -> tuple[type[Engine] | 
             f"the teacher {name} has another tokenizer: {len(odd):,} of the student's tokens differ, such as "
             f"{min(odd)!r}. It scores the student's token ids, so choose one of the same family"
         )
-    multi_turn = config.environment.function or config.environment.tools
+    multi_turn = config.environment.multi_turn
     if multi_turn and teacher.context and teacher.context < (config.environment.max_tokens or student.context or 0):
         raise InputError(f"the teacher {name} takes {teacher.context} tokens; set environment.max_tokens to no more")
     return engine, teacher.context

@@ -36,7 +36,7 @@ def summary(
 ) -> dict[str, str]:
     """Returns the text for each label. `data` holds the lines on the tasks."""
     rollout, environment = config.rollout, config.environment
-    own = [spec.rpartition(":")[2] for spec in (environment.function, *environment.tools) if spec]
+    own = [spec.rpartition(":")[2] for spec in (environment.function, environment.agent, *environment.tools) if spec]
     lines = {
         "model": f"{config.model} ({model.config.model_type}), {config.dtype} on {config.device}",
         **data,

@@ -19,7 +19,7 @@ def unused_columns(tasks: Sequence[Task], signatures: Sequence[Signature], confi
     """
     asked_for = {name for signature in signatures for name in signature.takes}
     unused = {name: task for name, task in _not_taken(tasks).items() if not {name, plain(name)} & asked_for}
-    readers = ["the environment"] if config.environment.function else []
+    readers = ["the environment"] if config.environment.own_code else []
     if any(signature.takes_all and not signature.is_verl for signature in signatures):
         readers.append("a reward's **kwargs")
     if not (readers or config.data.prompt_template):

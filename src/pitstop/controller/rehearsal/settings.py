@@ -45,6 +45,9 @@ def rehearsal_config(real: Config, folder: Path, published: Path | None) -> Conf
     if not algorithm_of(real).teacher:
         functions = [*reward.functions, f"{__name__}:{tie_breaker.__name__}"]
         reward = _changed(reward, functions=functions, weights=[*reward.weights, 1.0] if reward.weights else [])
+    turns = real.environment.max_turns
+    if not real.environment.has_agent:  # an agent may not expect the error that a limit gives it
+        turns = min(turns, _TURNS)
     teacher = real.teacher
     if teacher.model:
         teacher = _changed(_own_servers(teacher), model=str(folder / "teacher"))
@@ -62,7 +65,7 @@ def rehearsal_config(real: Config, folder: Path, published: Path | None) -> Conf
             real.rollout, prompts=min(real.rollout.prompts, max(_PROMPTS, busy)), samples=samples, max_tokens=tokens
         ),
         eval=_shorter_evaluation(real.eval),
-        environment=_changed(real.environment, max_turns=min(real.environment.max_turns, _TURNS)),
+        environment=_changed(real.environment, max_turns=turns),
         algorithm=_changed(
             real.algorithm,
             mini_batches=mini_batches,

@@ -10,8 +10,10 @@ template is not asked until the turn is over.
 """
 
 import bisect
+import copy
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -36,6 +38,7 @@ class Prompt:
     continues: bool = False  # the last segment is the start of `tokens`
     windowed: bool = False
     same_turn: bool = False  # the reply goes on in the last one's turn; then only an open thinking mark is `begun`
+    given: tuple[int, ...] = ()  # the end of `tokens`, which is not in `text`: a start that the reply was given
 
 
 class History:
@@ -56,6 +59,14 @@ class History:
         self._window = Window(reply_format.template, first, self._messages, self._sampled)
         self._used_window = False
 
+    def branch(self) -> Self:
+        """Returns a copy that goes on by itself. It shares all text and tokens so far."""
+        other = copy.copy(self)
+        other.segments, other._messages, other._sampled = self.segments[:], self._messages[:], self._sampled[:]
+        other._replies, other._asked = self._replies[:], self._asked[:]
+        other._window = self._window.branch(other._messages, other._sampled)
+        return other
+
     def add(self, message: Message) -> None:
         """Adds a message that the model did not sample."""
         if self._first.prefilled and self._at_start():  # the model is not asked to continue it, so it is a whole turn
@@ -66,7 +77,7 @@ class History:
         """Adds given text to the model's turn, which must be the last message. That reopens a turn which had ended."""
         tokens = self._codec.encode(self._codec.escape(text))
         self._extension = [*(self._extension or ()), *tokens]
-        self._replies[-1] += tokens
+        self._replies[-1] = self._replies[-1] + tokens  # a branch may share the list
         self._say(self._last_turn_as_text())
 
     @property
@@ -91,6 +102,11 @@ class History:
         if self.segments and (tokens := self._continued("".join(self._asked), text)) is not None:
             return Prompt(self._first, text, begun, tokens, continues)
         return Prompt(self._first, text, begun, token_array(self._new_segment(text)), continues=False)
+
+    def prefilled(self, prompt: Prompt, text: str) -> Prompt:
+        """Returns the prompt of a new turn whose reply must go on from this text."""
+        given = self._codec.encode(self._codec.escape(text))
+        return replace(prompt, tokens=np.concatenate([prompt.tokens, token_array(given)]), given=tuple(given))
 
     def add_reply(self, prompt: Prompt, sample: Sample, message: Message) -> None:
         """Adds a sampled reply. `message` has its tool calls, and its other text from `prompt.begun` on."""
@@ -124,7 +140,7 @@ class History:
             self._compare_windowed_prompt()
             self._asked = [prompt.text]
         self._begun = prompt.begun
-        self._replies.append([])
+        self._replies.append(list(prompt.given))
         self._sampled.append(len(self._messages))
 
     def _say(self, said: Message) -> None:

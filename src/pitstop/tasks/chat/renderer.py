@@ -19,7 +19,7 @@ from typing import Any
 
 from pitstop.errors import InputError
 from pitstop.models.huggingface import ModelInfo
-from pitstop.tasks.chat.codec import CompletionDecoder, EscapingCodec
+from pitstop.tasks.chat.codec import MARK, CompletionDecoder, EscapingCodec
 from pitstop.tasks.chat.history import History, Prompt
 from pitstop.tasks.chat.reply_format import ReplyFormat
 from pitstop.tasks.chat.template import ChatTemplate
@@ -120,6 +120,13 @@ class Renderer:
     def new_history(self, prompt: Prompt) -> History:
         """Starts a conversation from a prompt that `render` made."""
         return History(self._format_of(prompt.first.task), prompt.first)
+
+    def history_of(self, task: Task) -> History:
+        """Starts a conversation from a task, without tokenising its prompt. Raises InputError as `render` does."""
+        first = self._template.first_prompt(task)
+        if MARK in first.text or first.text.encode(errors="replace").decode() != first.text:
+            raise InputError(f"{task.where}: cannot tokenise the prompt: it has a lone surrogate, or U+{ord(MARK):X}")
+        return History(self._format_of(task), first)
 
     def shorten(self, text: str, limit: int) -> str:
         """Cuts a tool's result to at most `limit` tokens."""

@@ -17,9 +17,11 @@ A template that fails the second or the third gets no window from then on, and e
 played again.
 """
 
+import copy
 import logging
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from pitstop.errors import InputError
 from pitstop.tasks.chat.template import ChatTemplate, FirstPrompt
@@ -52,6 +54,14 @@ class Window:
         self._put_back: set[tuple[Kind, frozenset[Kind]]] = set()  # what guard 2 has tried
         self._compared: set[frozenset[Kind]] = set()  # the kinds of turn that guard 3 has seen
         self._compared_at = 0  # the number of turns at its last comparison
+
+    def branch(self, messages: Sequence[Message], replies: Sequence[int]) -> Self:
+        """Returns a window that follows a copy of the conversation."""
+        other = copy.copy(self)
+        other._messages, other._replies = messages, replies
+        other._kept, other._left_out = dict(self._kept), dict(self._left_out)
+        other._put_back, other._compared = set(self._put_back), set(self._compared)
+        return other
 
     def addition(self, asked: Iterable[str]) -> Addition | None:
         """Returns what the template appends to the last prompt, whose text is in the pieces `asked`.

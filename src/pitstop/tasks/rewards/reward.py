@@ -164,7 +164,7 @@ def load_rewards(config: Config, given: Sequence[Source] = ()) -> list[Reward]:
     sources = [*config.reward.functions, *given]
     if repeated := [source for source in sources if sources.count(source) > 1]:
         raise RewardError(f"{label_of(repeated[0])} is listed twice; to count it more, set reward.weights")
-    names = _distinct(list(map(name_of, sources)), taken=[ENVIRONMENT] if config.environment.function else [])
+    names = _distinct(list(map(name_of, sources)), taken=[ENVIRONMENT] if config.environment.own_code else [])
     if len(weights := config.reward.weights or [1.0] * len(sources)) != len(sources):
         raise RewardError(
             f"reward.weights has {len(weights)} for {len(sources)} rewards ({', '.join(names)}); give one for each"

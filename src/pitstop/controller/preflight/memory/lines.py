@@ -92,7 +92,7 @@ def _changes_that_fit(config: Config, setting: Setting) -> Iterator[str]:
     while (context := context // 2) >= _SHORTEST:
         longest = min(context, setting.work.longest)
         if fits(config, replace(setting, work=Workload(min(setting.work.prompt, longest // 2), longest, context))):
-            key = "environment" if config.environment.function or config.environment.tools else "rollout"
+            key = "environment" if config.environment.multi_turn else "rollout"
             keys = f"{key}.max_tokens, data.max_prompt_tokens" if config.generates else "data.max_tokens"
             yield f"sequences of up to {context:,} tokens ({keys})"
             break
