@@ -388,3 +388,33 @@ def test_a_stored_run_of_format_2_has_a_page(tmp_path, opened):
     assert drawn(page, "reward/mean") == [[[1, 2], [3.875, 2.25]]]
     expect(page.locator(".sample")).to_have_count(16)
     expect(page.locator("#validation")).to_be_hidden()
+
+
+def test_an_episode_shows_its_turns_tool_calls_and_branches(opened, tmp_path):
+    def said(role, content, **more):
+        return {"role": role, "content": content, **more}
+
+    call = {"function": {"name": "add", "arguments": {"a": 1}}}
+    transcript = [said("assistant", "", tool_calls=[call]), said("tool", "2"), said("assistant", "It is 2.")]
+    branches = [
+        {"shared": 2, "messages": [said("assistant", "Again.", tool_calls=[call])]},
+        {"shared": 0, "messages": [said("system", "Sum up."), said("assistant", "Two.")]},
+        "damaged",
+    ]
+    run = write_run(tmp_path / "run", 1, finished=False)
+    append(run, "rollouts", sample_rows(2, observation="Count.", transcript=transcript, branches=branches)[:1])
+    sample = opened(run).locator(".sample", has_text="It is 2.")
+
+    assert sample.locator(".message").all_text_contents() == [
+        "resetCount.",
+        'turn 1→ add({"a": 1})',
+        "tool2",
+        "turn 2It is 2.",
+        "branch 2goes on from turn 1 of the first",
+        'turn 2Again.\n→ add({"a": 1})',
+        "branch 3starts anew",
+        "systemSum up.",
+        "turn 1Two.",
+    ]
+    expect(sample.locator("> small")).to_contain_text("4 turns · 2 tool calls · 3 branches")
+    expect(sample.locator(".branch")).to_have_count(2)

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from pitstop.errors import InputError
-from pitstop.report.transcripts import Message, length, mentions, messages_of, text_of
+from pitstop.report.transcripts import Message, episode_of, length, mentions, messages_of, text_of
 from pitstop.run_folder import RowFile, is_finite
 
 
@@ -22,7 +22,9 @@ class SampleRow(msgspec.Struct):
     task_id: Any = None
     prompt: Any = ""
     completion: Any = ""
+    observation: Any = ""
     transcript: Any = None
+    branches: Any = None
     reward: Any = None
     rewards: Any = None
     advantage: Any = None
@@ -35,6 +37,9 @@ class SampleRow(msgspec.Struct):
 
     @property
     def messages(self) -> list[Message]:
+        added = [("reset", text_of(self.observation))] if self.observation else []
+        if self.transcript and isinstance(self.transcript, list):
+            return added + episode_of(self.transcript, self.branches)
         return messages_of(self.transcript or self.completion)
 
     @property

@@ -14,7 +14,7 @@ import msgspec
 
 from pitstop.errors import InputError
 from pitstop.report.groups import GroupPlace, SampleRow, find_groups, read_group
-from pitstop.report.transcripts import fair_limit, length, messages_of, shortened, text_of
+from pitstop.report.transcripts import counts_of, fair_limit, length, messages_of, shortened, text_of
 from pitstop.run_folder import Row, RowFile, is_finite
 
 MAX_CHARACTERS = 200_000  # of one sample, which a browser still lays out at once
@@ -193,6 +193,7 @@ def _facts(row: SampleRow) -> Row:
     return {
         **{key: value for key, value in (("reward", row.reward), ("advantage", row.advantage)) if is_finite(value)},
         "rewards": [(name, value) for name, value in rewards.items() if is_finite(value)],
+        **(counts_of(row.transcript, row.branches) if isinstance(row.transcript, list) else {}),
         "cut": row.stopped is False,
         "tokens": row.tokens,
         "length": row.length,

@@ -1,5 +1,6 @@
 """Turns prompts, completions and transcripts into plain messages, and shortens them."""
 
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -19,6 +20,26 @@ def messages_of(given: Any) -> list[Message]:
             messages.append(("thinking", text_of(thinking)))
         messages.append((text_of(message.get("role", ""))[:40], _said(message)))
     return messages
+
+
+def episode_of(transcript: list[Any], branches: Any) -> list[Message]:
+    """Returns an episode's messages, with the model's numbered as turns, and each further branch under a heading."""
+    others = _branches_in(branches)
+    if not others and len(_replies_in(transcript)) < 2:
+        return messages_of(transcript)
+    messages = _numbered(transcript, 0)
+    for number, (shared, own) in enumerate(others, 2):
+        before = len(_replies_in(transcript[:shared]))
+        start = f"goes on from turn {before} of the first" if before else "starts anew"
+        messages += [(f"branch {number}", start), *_numbered(own, before)]
+    return messages
+
+
+def counts_of(transcript: list[Any], branches: Any) -> dict[str, int]:
+    """Counts the turns, the tool calls and the branches of an episode."""
+    others = _branches_in(branches)
+    replies = _replies_in([*transcript, *(message for _, own in others for message in own)])
+    return {"turns": len(replies), "calls": sum(len(_calls_in(each)) for each in replies), "branches": 1 + len(others)}
 
 
 def text_of(value: Any) -> str:
@@ -54,9 +75,31 @@ def shortened(messages: list[Message], limit: int, keep: str = "") -> list[Messa
     return [(role, _cut(text, each, keep)) for role, text in messages]
 
 
+def _branches_in(branches: Any) -> list[tuple[int, list[Any]]]:
+    found = []
+    for branch in branches if isinstance(branches, list) else []:
+        match branch:
+            case {"shared": int(shared), "messages": list(own)}:
+                found.append((shared, own))
+    return found
+
+
+def _replies_in(messages: list[Any]) -> list[dict[str, Any]]:
+    return [message for message in messages if isinstance(message, dict) and message.get("role") == "assistant"]
+
+
+def _numbered(given: list[Any], before: int) -> list[Message]:
+    turns = itertools.count(before + 1)
+    return [(f"turn {next(turns)}" if role == "assistant" else role, text) for role, text in messages_of(given)]
+
+
+def _calls_in(message: dict[str, Any]) -> list[Any]:
+    return message["tool_calls"] if isinstance(message.get("tool_calls"), list) else []
+
+
 def _said(message: dict[str, Any]) -> str:
     parts = [text_of(message.get("content") or "")]
-    for call in message["tool_calls"] if isinstance(message.get("tool_calls"), list) else []:
+    for call in _calls_in(message):
         match call:
             case {"function": {"name": name, "arguments": arguments}}:
                 parts.append(f"→ {name}({text_of(arguments)})")

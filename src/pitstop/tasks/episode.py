@@ -24,6 +24,9 @@ class Episode:
     turns: int = 1
     tool_calls: int = 0
     tool_errors: int = 0
+    # An agent's other conversations, each as its own `messages` and how many of ours come before them, as `shared`.
+    branches: list[dict[str, Any]] = field(default_factory=list)
+    observation: str = ""  # what the `reset` of its tools added to the prompt
     longest_turn: int = 0  # in sampled tokens
     reward: float = math.nan  # the weighted sum, once the episode has been scored; NaN if it failed
     rewards: dict[str, float] = field(default_factory=dict)  # by name, before their weights
@@ -74,6 +77,8 @@ class Episode:
 
     def row(self, multi_turn: bool) -> dict[str, Any]:
         """Returns what a file of samples records."""
+        extras = {"observation": self.observation, "branches": self.branches}
+        turns = {"transcript": self.messages} | {name: value for name, value in extras.items() if value}
         return {
             "task_id": self.task.id,
             "prompt": self.task.prompt,
@@ -81,4 +86,4 @@ class Episode:
             "reward": self.reward,
             "rewards": self.rewards,
             "stopped": self.stopped,
-        } | ({"transcript": self.messages} if multi_turn else {})
+        } | (turns if multi_turn else {})

@@ -21,17 +21,21 @@ function messagesOf({ messages }, search) {
   const box = make("div.messages", messages.map(([role, text]) => {
     const parts = search ? text.split(search) : [text];
     const marked = parts.slice(0, 2 * MOST_MARKS).map((part, index) => (index % 2 ? make("mark", part) : part));
-    return make("div.message", role !== "" && make("small", role), make("pre", marked, parts.slice(2 * MOST_MARKS).join("")));
+    const kind = role === "tool" ? ".result" : /^branch \d+$/.test(role) ? ".branch" : "";
+    return make(`div.message${kind}`, role !== "" && make("small", role), make("pre", marked, parts.slice(2 * MOST_MARKS).join("")));
   }));
   boxes.observe(box);
   return box;
 }
 
 function sampleRow(sample, search) {
-  const { reward, advantage, rewards, tokens, versions, cut, shortened } = sample;
+  const { reward, advantage, rewards, tokens, versions, turns, calls, branches, cut, shortened } = sample;
   const lead = make(advantage > 0 ? "small.good" : "small.bad", `${advantage > 0 ? "▲" : "▼"} ${number(Math.abs(advantage))}`);
   const facts = [
     ...(rewards.length > 1 ? rewards.map(([name, value]) => `${name} ${number(value)}`) : []),
+    turns > 1 && counted(turns, "turn"),
+    calls && counted(calls, "tool call"),
+    branches > 1 && `${whole(branches)} branches`,
     tokens && counted(tokens, "token"),
     cut && "cut off",
     versions.length && `version ${versions.join("–")}`,
