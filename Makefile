@@ -21,7 +21,7 @@ site_of = $$($(1)/bin/python -c 'import sysconfig; print(sysconfig.get_path("pur
 
 setup: .venv/ready
 
-engines: .engines/lent/ready $(RIGS:%=.engines/%/ready) .engines/verl/ready
+engines: .engines/lent/ready $(RIGS:%=.engines/%/ready) .engines/verl/ready .engines/verifiers/ready .engines/node/ready
 
 quickstart: setup
 	@if [ -e runs/quickstart ]; then mv --verbose --backup=numbered -T runs/quickstart runs/quickstart.old; fi
@@ -72,6 +72,17 @@ lint: setup
 	rm -rf $(@D)
 	$(BIN)/pip install --quiet --no-compile --no-deps --target $(@D) --requirement $<
 	cd $(@D) && rm -rf tests scripts recipe tutorial
+	touch $@
+
+# verifiers needs an older openai than .venv has, and nothing of Pitstop.
+.engines/verifiers/ready: tests/rigs/verifiers/requirements.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --no-deps --requirement $<
+	touch $@
+
+.engines/node/ready: tests/rigs/node/package.json tests/rigs/node/package-lock.json
+	mkdir -p $(@D) && cp $^ $(@D)
+	cd $(@D) && npm ci --silent --ignore-scripts --no-audit --no-fund
 	touch $@
 
 # The rigs borrow the torch of .venv, so that it is unpacked and compiled once.

@@ -21,7 +21,12 @@ def print_tasks(source: str, overrides: list[str]) -> None:
     has_config = source.endswith(".toml")
     config = load_config(Path(source), overrides) if has_config else data_config(source, overrides)
     parameters = functools.cache(lambda: asyncio.run(parameters_of(load_rewards(config))))
-    tasks = read_tasks(config.data.train, config.data, parameters if has_config else tuple, not config.generates)
+    if config.environment.verifiers:
+        from pitstop.rollout.programs.verifiers import taskset_tasks
+
+        [tasks] = taskset_tasks(config, config.data.train)
+    else:
+        tasks = read_tasks(config.data.train, config.data, parameters if has_config else tuple, not config.generates)
     described = None
     if not config.generates and config.model != NO_MODEL:
         from pitstop.models.huggingface import inspect_model

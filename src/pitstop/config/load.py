@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import shlex
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from pitstop.config.schema import GYM_PREFIX, HUB_PREFIX, Config, DataConfig, Section, names_a_model
+from pitstop.config.schema import GYM_PREFIX, HUB_PREFIX, TASKSET_RANGE, Config, DataConfig, Section, names_a_model
 from pitstop.errors import InputError
 from pitstop.escapes import eaten_command
 
@@ -216,6 +217,21 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
     def absolute(path: str) -> str:  # not resolve(): an environment's python is a link, and must stay one
         return os.path.abspath(base / os.path.expanduser(path))  # noqa: PTH100, PTH111
 
+    def if_it_exists(word: Any) -> Any:  # a folder's bare name may be a subcommand, as in `npm test`
+        if isinstance(word, dict):
+            return {name: inner if name == "id" else if_it_exists(inner) for name, inner in word.items()}
+        if isinstance(word, list):
+            return list(map(if_it_exists, word))
+        if not (isinstance(word, str) and word):
+            return word
+        path = re.sub(r"^--[\w-]+=(?=.)", "", word)
+        exists = os.path.exists if "/" in path or path in (".", "..") else os.path.isfile
+        return word.removesuffix(path) + absolute(path) if exists(absolute(path)) else word
+
+    if key == "environment.command" and (words := _words(value)):  # it runs in another folder
+        return [absolute(words[0]) if "/" in words[0] else words[0], *if_it_exists(words[1:])]
+    if key.startswith("environment.verifiers_args") or key == "environment.verifiers":
+        return if_it_exists(value)
     key = "data.eval" if key.startswith(_NAMED_SET) else key
     if key == "data.eval" and isinstance(value, dict):
         return {name: _anchored(key, source, base) for name, source in value.items()}
@@ -229,11 +245,24 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
     is_model = key in _MODELS or (key == "reward.functions" and names_a_model(value))
     is_path = (
         key in ("out", "refit.folder")
-        or (key in _SOURCES and not value.startswith((HUB_PREFIX, GYM_PREFIX)))
-        or (key.endswith(".python") and "/" in value)
+        or (key in _SOURCES and not value.startswith((HUB_PREFIX, GYM_PREFIX)) and not TASKSET_RANGE.fullmatch(value))
+        or (key.endswith((".python", "_python")) and "/" in value)
         or (is_model and (value.startswith((".", "~")) or os.path.isdir(absolute(value))))  # noqa: PTH112
     )
     return absolute(value) if is_path else value
+
+
+def _words(command: Any) -> list[str]:
+    """Returns the words of `environment.command`, or none if it has the wrong type."""
+    if not isinstance(command, str):
+        return command if isinstance(command, list) and all(isinstance(word, str) for word in command) else []
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise InputError(f"environment.command cannot be split into words: {error}") from None
+    if not words or re.match(r"\w+=", words[0]) or {"|", "||", "&&", ";", "<", ">", ">>", "&"} & set(words):
+        raise InputError("environment.command must be one program with its arguments; put the rest in a shell script")
+    return words
 
 
 def _is_in_process(key: str, value: Any) -> bool:

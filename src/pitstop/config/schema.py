@@ -6,6 +6,9 @@ states a default that is worked out elsewhere.
 
 import math
 import re
+import shlex
+from itertools import takewhile
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -38,6 +41,8 @@ Variables = Annotated[
 ]
 
 HUB_PREFIX, GYM_PREFIX = "hf:", "gym:"
+TASKSET = "taskset"  # as a source of tasks, those of environment.verifiers
+TASKSET_RANGE = re.compile(rf"{TASKSET}(\[(?P<start>-?\d+)?:(?P<stop>-?\d+)?\])?")
 
 
 def names_a_model(reward: str) -> bool:
@@ -58,7 +63,8 @@ class DataConfig(Section):
 
     train: Name | Names
     """Names the [tasks](data.md) to train on: a file, a glob, a hub dataset as `hf:NAME:SUBSET:SPLIT`, a reasoning-gym
-    generator as `gym:NAME`, or a list of these."""
+    generator as `gym:NAME`, or a list of these. With `environment.verifiers` it is `taskset`, or a range such as
+    `taskset[:1000]`, and may be left out."""
     eval: str | Names | dict[Name, Name | Names] | None = None
     """Names the validation tasks, in any form that `data.train` takes, or as a table of named sets that each take such
     a form. The model is evaluated on them, and never trained on them. On the command line, set one as
@@ -212,6 +218,20 @@ class EnvironmentConfig(Section):
     agent: Name | None = None
     """Names your agent, a function that plays one episode by calling the API of OpenAI or Anthropic, as
     `file.py:function`. It gets by name what it declares of `task`, `base_url`, `api_key` and `model`."""
+    command: Name | Names | None = None
+    """Runs [a program in any language](agents.md#a-program-in-any-language) as the agent of each episode. It is a list
+    of words, or text that is split into words. No shell reads it."""
+    verifiers: Name | None = None
+    """Trains on [a verifiers taskset](agents.md#a-verifiers-taskset), with its own tasks and rewards. It is the name of
+    an installed taskset, or the path of its file or package."""
+    verifiers_args: dict[str, Any] = {}
+    """Passes settings to verifiers, as its own `[env]` table does, such as `{ agent.harness.id = "bash" }`."""
+    verifiers_python: Name | None = None
+    """Names the Python that has verifiers 0.4 and the taskset. Default: the one that runs Pitstop."""
+    pass_env: list[Name] = []
+    """Names the environment variables that a `command` or a taskset gets although they look like secrets."""
+    max_programs: PositiveInt = 16
+    """Limits how many episodes of a `command` or a taskset each rollout worker plays at once."""
     max_turns: PositiveInt = 8
     """Limits how many times the model may reply in one episode. Default: 8, or 64 for an agent."""
     max_tokens: PositiveInt | None = None
@@ -229,7 +249,23 @@ class EnvironmentConfig(Section):
     @property
     def has_agent(self) -> bool:
         """Says whether episodes are played through the gateway, with the agent's own prompts and tools."""
-        return bool(self.agent)
+        return bool(self.agent) or self.runs_programs
+
+    @property
+    def runs_programs(self) -> bool:
+        """Says whether the agent is another program, and not a function."""
+        return bool(self.command or self.verifiers)
+
+    @property
+    def argv(self) -> list[str]:
+        """Returns the words of `command`."""
+        return shlex.split(self.command) if isinstance(self.command, str) else self.command or []
+
+    @property
+    def program_name(self) -> str:
+        """Returns `command` or `verifiers` for a message, without folders, or options, which may hold secrets."""
+        words = takewhile(lambda word: not word.startswith("-"), self.argv[:2] or [self.verifiers or ""])
+        return " ".join(Path(word).name for word in words)
 
     @property
     def own_code(self) -> bool:
@@ -250,6 +286,12 @@ class EnvironmentConfig(Section):
 
     @model_validator(mode="after")
     def _an_agent_plays_alone(self) -> "EnvironmentConfig":
+        if len(agents := [key for key in ("agent", "command", "verifiers") if getattr(self, key)]) > 1:
+            raise ValueError(f"a run has one agent; remove environment.{agents[0]} or environment.{agents[1]}")
+        if (self.verifiers_args or self.verifiers_python) and not self.verifiers:
+            raise ValueError("environment.verifiers must name the taskset that the other keys are for")
+        if self.pass_env and not self.runs_programs:
+            raise ValueError("environment.pass_env is for environment.command and environment.verifiers")
         if self.has_agent and (self.function or self.tools):
             other = "function" if self.function else "tools"
             raise ValueError(f"an agent plays its episodes with tools of its own; remove environment.{other}")
@@ -599,9 +641,22 @@ class Config(Section):
 
     @model_validator(mode="before")
     @classmethod
+    def _tasks_of_a_taskset(cls, given: Any) -> Any:
+        match given:  # the whole taskset would include any validation tasks
+            case {"environment": {"verifiers": str()}} if isinstance(data := given.get("data", {}), dict):
+                return given if data.get("eval") else given | {"data": {"train": TASKSET} | data}
+        return given
+
+    @model_validator(mode="before")
+    @classmethod
     def _no_reward_by_default_where_something_else_teaches(cls, given: Any) -> Any:
         match given:
-            case {"algorithm": {"name": "distill"}} | {"environment": {"function": str()} | {"agent": str()}}:
+            case {"algorithm": {"name": "distill"}} | {
+                "environment": {"function": str()}
+                | {"agent": str()}
+                | {"command": str() | list()}
+                | {"verifiers": str()}
+            }:
                 if isinstance(reward := given.get("reward") or {}, dict) and "weights" not in reward:
                     return given | {"reward": {"functions": []} | reward}
         return given

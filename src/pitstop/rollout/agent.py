@@ -1,4 +1,4 @@
-"""Defines what an agent is to Pitstop, and loads the one that a config names."""
+"""Defines what an agent is to Pitstop, and calls one that is a function."""
 
 import asyncio
 import ctypes
@@ -9,7 +9,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from pitstop.config.schema import Config
 from pitstop.errors import InputError
 from pitstop.rollout.failures import raised_by, returned_reward
 from pitstop.tasks.task import Task
@@ -30,12 +29,6 @@ class Access:
 # Plays one episode, and returns its reward or None. It raises EpisodeError if it fails. It is cancelled at its time
 # limit or when its episode is given up, and must then clean up.
 Agent = Callable[[Task, Access], Awaitable[float | None]]
-
-
-def load_agent(config: Config) -> Agent:
-    """Returns the config's agent. Raises InputError for any mistake that shows before it runs."""
-    assert config.environment.agent
-    return FunctionAgent(config.environment.agent)
 
 
 class FunctionAgent:

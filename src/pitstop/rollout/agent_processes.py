@@ -4,6 +4,7 @@ The gateway is on the worker's own event loop, so an agent that blocked that loo
 share one fork and its loop, so that they may share a client. If that fork is lost, each of its episodes gets its own.
 """
 
+import asyncio
 import functools
 import math
 import mmap
@@ -16,8 +17,10 @@ from typing import TypeVar
 import numpy as np
 
 from pitstop.config.schema import Config
-from pitstop.rollout.agent import Access, Agent, load_agent
+from pitstop.rollout.agent import Access, Agent, FunctionAgent
 from pitstop.rollout.failures import EpisodeError
+from pitstop.rollout.programs.command import CommandAgent
+from pitstop.rollout.programs.verifiers import VerifiersAgent
 from pitstop.tasks.clock import Cancelled, Clock, Overdue
 from pitstop.tasks.forks import Died, Fork, ForkPool, Nursery, SharedFork
 from pitstop.tasks.task import Task
@@ -46,6 +49,13 @@ class Waits:
                 self._times[self.cell] = time.monotonic()
 
 
+def load_agent(config: Config) -> Agent:
+    """Returns the config's agent. Raises InputError for any mistake that shows before it runs."""
+    if config.environment.agent:
+        return FunctionAgent(config.environment.agent)
+    return CommandAgent(config) if config.environment.command else VerifiersAgent(config)
+
+
 class AgentProcesses:
     """Imports the agent, and runs it in forks. Make it before the gateway, whose sockets they then lack."""
 
@@ -58,6 +68,9 @@ class AgentProcesses:
         self._nursery = Nursery(lambda _: host)
         self._shared = SharedFork(functools.partial(self._nursery.fork, "agents"))
         self._spares = ForkPool(self._nursery, "agent-alone", _SPARES)
+        # An episode's time starts once it has a place.
+        settings = config.environment
+        self._places = asyncio.Semaphore(settings.max_programs if settings.runs_programs else _MOST_EPISODES)
         self._killers: set[tuple[str, int]] = set()  # tasks
 
     def close(self) -> None:
@@ -67,6 +80,10 @@ class AgentProcesses:
 
     async def in_a_fork(self, task: Task, play: Callable[[Fork], Awaitable[T]]) -> T:
         """Plays an episode in the shared fork, and again alone if that is lost. Only then is a loss its own failure."""
+        async with self._places:
+            return await self._in_a_fork(task, play)
+
+    async def _in_a_fork(self, task: Task, play: Callable[[Fork], Awaitable[T]]) -> T:
         if (task.where, task.id) not in self._killers:
             with suppress(Died, Overdue):
                 return await play(await self._shared.get())

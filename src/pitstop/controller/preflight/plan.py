@@ -50,6 +50,7 @@ from pitstop.report.trackers import check_trackers
 from pitstop.rollout.client import WorkerPlan, workers_by_cores
 from pitstop.rollout.demonstrations import DemonstrationPool, Demonstrations
 from pitstop.rollout.pool import RolloutPool
+from pitstop.rollout.programs.verifiers import taskset_tasks
 from pitstop.rollout.prompter import Prompter
 from pitstop.run_folder import RunFolder, check_writable
 from pitstop.tasks.data.dataset import read_tasks
@@ -153,8 +154,11 @@ def _plan(
     launcher = find_backend("launcher", asked.cluster.launcher)
     loaded = load_rewards(asked, rewards)
     on_error.callback(close_rewards, loaded)
-    tasks = read_tasks(asked.data.train, asked.data, lambda: run(parameters_of(loaded)))
-    eval_tasks = read_tasks(asked.data.eval, asked.data, lambda: run(parameters_of(loaded))) if asked.data.eval else []
+    sources = asked.data.train, asked.data.eval or []
+    if asked.environment.verifiers:
+        tasks, eval_tasks = taskset_tasks(asked, *sources)
+    else:
+        tasks, eval_tasks = (read_tasks(each, asked.data, lambda: run(parameters_of(loaded))) for each in sources)
     reward_names = [reward.name for reward in loaded]
     evaluation = eval_settings(asked, reward_names)
     check_evaluation(asked, eval_tasks, reward_names)

@@ -37,6 +37,8 @@ def summary(
     """Returns the text for each label. `data` holds the lines on the tasks."""
     rollout, environment = config.rollout, config.environment
     own = [spec.rpartition(":")[2] for spec in (environment.function, environment.agent, *environment.tools) if spec]
+    if environment.runs_programs:
+        own = [f"{environment.program_name}, {environment.max_programs} at once in each rollout worker"]
     lines = {
         "model": f"{config.model} ({model.config.model_type}), {config.dtype} on {config.device}",
         **data,
