@@ -8,7 +8,7 @@ import hmac
 import logging
 import os
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar, get_type_hints
 
@@ -97,9 +97,11 @@ class Client:
         raise WorkerError(f"{where}: {problem}")
 
 
-async def serve(routes: Mapping[str, Handler], host: str = "127.0.0.1", port: int = 0) -> None:
+async def serve(
+    routes: Mapping[str, Handler], host: str = "127.0.0.1", port: int = 0, beside: Iterable[web.RouteDef] = ()
+) -> None:
     """Serves a worker's routes, announces the port, and answers until the process is ended."""
-    async with listening(routes, os.environ[TOKEN_VARIABLE], host, port) as port:
+    async with listening(routes, os.environ[TOKEN_VARIABLE], host, port, beside=beside) as port:
         announce(host, port)
         await asyncio.Event().wait()
 
@@ -111,9 +113,12 @@ async def listening(
     host: str = "127.0.0.1",
     port: int = 0,
     max_bytes: int = MAX_REQUEST_BYTES,
+    beside: Iterable[web.RouteDef] = (),
 ) -> AsyncIterator[int]:
-    """Serves the routes, and gives the port. A handler's `request` annotation says what its body must be."""
-    descriptors.raise_limit()
+    """Serves the routes, and gives the port. A handler's `request` annotation says what its body must be.
+
+    The routes `beside` them speak another protocol, and check the token themselves.
+    """
     expected = f"Bearer {token}".encode()
 
     def endpoint(handler: Handler) -> Callable[[web.Request], Awaitable[web.Response]]:
@@ -140,8 +145,19 @@ async def listening(
 
         return answer
 
+    own = [web.post(route, endpoint(handler)) for route, handler in routes.items()]
+    async with site([*own, *beside], host, port, max_bytes) as port:
+        yield port
+
+
+@asynccontextmanager
+async def site(
+    routes: Iterable[web.RouteDef], host: str, port: int, max_bytes: int = MAX_REQUEST_BYTES
+) -> AsyncIterator[int]:
+    """Serves aiohttp's routes, and gives the port. A handler is cancelled when its client goes away."""
+    descriptors.raise_limit()
     app = web.Application(client_max_size=max_bytes)
-    app.add_routes([web.post(route, endpoint(handler)) for route, handler in routes.items()])
+    app.add_routes(routes)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()
     try:
