@@ -53,6 +53,19 @@ class _Reply:
     length: int
     continued: bool = False
 
+    def conversation(self) -> tuple[list[Message], list[Message]]:
+        """Returns the opening messages, and the later ones up to this reply."""
+        path: list[_Reply] = [self]
+        while parent := path[-1].origin.parent:
+            path.append(parent)
+        messages: list[Message] = []
+        for reply in reversed(path):
+            if extension := reply.origin.extension:
+                messages[-1] = messages[-1] | {"content": messages[-1]["content"] + extension}
+            messages[reply.origin.place :] = [*reply.origin.given, reply.message]
+        opening = min(opening_length(messages), path[-1].origin.place)
+        return messages[:opening], messages[opening:]
+
     def extension_in(self, message: Message) -> str | None:
         """Returns the text that follows this reply in a message, or None if that does not begin with the reply."""
         reasoning = message.get("reasoning_content")
@@ -136,20 +149,27 @@ class Branches:
 
     def transcript(self) -> list[Message]:
         """Returns the conversation that led to the reply which was added last, without its opening messages."""
-        path = [self._replies[-1]]
-        while parent := path[-1].origin.parent:
-            path.append(parent)
-        messages: list[Message] = []
-        for reply in reversed(path):
-            if extension := reply.origin.extension:
-                messages[-1] = messages[-1] | {"content": messages[-1]["content"] + extension}
-            messages = [*messages[: reply.origin.place], *reply.origin.given, reply.message]
-        return messages[min(opening_length(messages), path[-1].origin.place) :]
+        return self._replies[-1].conversation()[1]
+
+    def others(self) -> list[dict[str, Any]]:
+        """Returns each other conversation, as how many messages it has `shared` with the transcript, and the rest."""
+        opening, transcript = self._replies[-1].conversation()
+        others = []
+        for own_opening, own in (leaf.conversation() for leaf in self._leaves()[:-1]):
+            shared = 0
+            if own_opening == opening:
+                while shared < min(len(own) - 1, len(transcript)) and own[shared] == transcript[shared]:
+                    shared += 1
+            others.append({"shared": shared, "messages": own[shared:] if own_opening == opening else own_opening + own})
+        return others
 
     def followed_template(self) -> bool:
         """Says whether every prompt was the chat template's. If not, the episode must be played again."""
+        return all(leaf.history.followed_template() for leaf in self._leaves())
+
+    def _leaves(self) -> list[_Reply]:
         parents = {reply.origin.parent for reply in self._replies}
-        return all(reply.history.followed_template() for reply in self._replies if reply not in parents)
+        return [reply for reply in self._replies if reply not in parents]
 
     def _last_repeated(self, call: Call, messages: list[Message]) -> tuple[_Reply, str] | None:
         """Returns the reply that a call goes on from, and the text that the caller has added to its turn.

@@ -83,6 +83,7 @@ class AgentEpisodes:
             completion=branches.completion,
             stopped=choices[-1].ending != "length" and not calls.limited,
             messages=branches.transcript(),
+            branches=branches.others(),
             rewards={} if reward is None else {ENVIRONMENT: reward},
             turns=len(choices),
             tool_calls=branches.tool_calls,
