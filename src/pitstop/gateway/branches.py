@@ -122,7 +122,7 @@ class Branches:
                 history.extend(extension)
             prompt = self._replier.go_on(history, messages[start:])
             origin = Origin(parent, [], extension, messages[start:place], place, begun)
-            parent.continued = True
+            parent.continued |= call.n > 0
         else:
             history, prompt = self._replier.start(call, messages)
             origin = Origin(None, [call.tools, call.template_args], "", messages[:place], place, begun)

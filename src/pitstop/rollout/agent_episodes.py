@@ -22,6 +22,7 @@ from pitstop.gateway.calls import (
     UnknownKeyError,
 )
 from pitstop.gateway.replies import Replier
+from pitstop.gateway.server import serving
 from pitstop.rollout.agent import Access
 from pitstop.rollout.agent_processes import AgentProcesses, Waits
 from pitstop.rollout.conversation import Bounds, GenerateToStop
@@ -34,8 +35,8 @@ from pitstop.tasks.task import Task
 
 Ignored = Callable[[dict[str, str]], object]  # is told of an agent's sampling settings that do not apply, by name
 _NO_EPISODE = "this API key opens no episode; a key ends with its episode"
-# These leave the distribution as it is.
-_NEUTRAL = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "min_p": 0, "logit_bias": {}}
+# openai-agents and openai raise these at a reply that was cut off.
+_CUT_OFF_ERRORS = ("ModelBehaviorError", "LengthFinishReasonError")
 
 
 class AgentEpisodes:
@@ -44,7 +45,7 @@ class AgentEpisodes:
     def __init__(self, config: Config, renderer: Renderer, ignored: Ignored) -> None:
         self._renderer, self._ignored = renderer, ignored
         self._model = Path(config.model).name if Path(config.model).is_absolute() else config.model
-        self._sampling = _NEUTRAL | config.rollout.model_dump(include={"temperature", "top_p", "top_k"})
+        self._sampling = config.rollout.model_dump(include={"temperature", "top_p", "top_k"})
         self._reported: set[str] = set()
         self._processes = AgentProcesses(config)
         self._open: dict[str, _Calls] = {}  # by key
@@ -65,8 +66,9 @@ class AgentEpisodes:
             calls = self._open[access.api_key] = _Calls(branches, generate, bounds, waits, self._report)
             try:
                 reward = await first([calls.failure, self._processes.run(fork, task, access, waits)])
-            except EpisodeError:
-                if not calls.limited:
+            except EpisodeError as error:
+                cut_off = any(choice.ending == "length" for choice in branches.choices[-1:])
+                if not (calls.limited or (cut_off and any(name in str(error) for name in _CUT_OFF_ERRORS))):
                     raise
                 reward = None  # it has ended at the error that a limit gave it
             finally:
@@ -102,8 +104,6 @@ class AgentEpisodes:
         return self._url.result()
 
     async def _serve(self) -> None:
-        from pitstop.gateway.server import serving
-
         async with serving(self._handler, self._model) as url:
             self._url.set_result(url)
             await asyncio.Future()
@@ -162,6 +162,8 @@ class _Calls:
         await cancel(*self._sampling)
 
     async def _answer(self, call: Call) -> Result:
+        if not call.n:  # it only counts tokens
+            return Result([], len(self._branches.turn(call).prompt.tokens))
         bounds = self._bounds
         try:
             stop = checked_strings(list(dict.fromkeys([*bounds.stop, *call.stop])), "stop")
