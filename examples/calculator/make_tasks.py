@@ -1,5 +1,9 @@
-"""Writes train.jsonl and eval.jsonl beside this file: sums that are too long for a small model to do unaided."""
+"""Writes the tasks beside this file: sums that are too long for a small model to do unaided.
 
+Those of short.jsonl have one step, for the smallest models. No two of them have the same numbers.
+"""
+
+import itertools
 import json
 import random
 from pathlib import Path
@@ -11,6 +15,11 @@ FORMS = {
     "A depot has {b} crates of {a} bolts, and {c} loose bolts. How many bolts has it?": lambda a, b, c: a * b + c,
     "What is the remainder when {a} * {c} is divided by {b}?": lambda a, b, c: a * c % b,
 }
+SHORT_FORMS = {
+    "What is {a} times {b}?": lambda a, b: a * b,
+    "Multiply {a} by {b}.": lambda a, b: a * b,
+    "What is {a} plus {b}?": lambda a, b: a + b,
+}
 
 if __name__ == "__main__":
     draws = random.Random(0)
@@ -20,3 +29,7 @@ if __name__ == "__main__":
                 question, answer = draws.choice(list(FORMS.items()))
                 a, b, c = draws.randint(1000, 99999), draws.randint(101, 999), draws.randint(1000, 99999)
                 print(json.dumps({"prompt": question.format(a=a, b=b, c=c), "answer": str(answer(a, b, c))}), file=file)
+    with Path(__file__).with_name("short.jsonl").open("w") as file:
+        for a, b in draws.sample(list(itertools.combinations(range(12, 100), 2)), 128):
+            question, answer = draws.choice(list(SHORT_FORMS.items()))
+            print(json.dumps({"prompt": question.format(a=a, b=b), "answer": str(answer(a, b))}), file=file)

@@ -146,6 +146,12 @@ def test_a_setting_that_changed_on_resuming_differs_from_one_that_always_had_tha
     assert [each["trainer.lr"] for each in compared_settings(runs)] == ["0.5\n0.25 before step 3", "0.5"]
 
 
+def test_the_arguments_of_a_command_and_of_a_taskset_are_hidden():
+    given = {"command": ["node", "/agent.js", "--login", "sk-One"], "verifiers_args": {"taskset": {"key": "two"}}}
+    shown = public_settings({"environment": given})
+    assert list(shown.values()) == [["node", "/agent.js", "(hidden)"], "(hidden)"]
+
+
 def test_settings_are_shown_without_secrets():
     engine = {"urls": ["http://me:word@host:1/v1?key=word"], "args": ["--api-key", "word", "--max-tokens=8", "--eager"]}
     assert public_settings({"engine": engine, "teacher": {"args": {"extra": "sk-Word", "dtype": "half"}}}) == {

@@ -59,7 +59,7 @@ def test_a_program_gets_the_task_as_text_and_its_own_keys_but_no_secret(config, 
     for name in ("PITSTOP_TOKEN", "OPENAI_API_KEY", "ANTHROPIC_AUTH_TOKEN", "AWS_SECRET_ACCESS_KEY", "HF_TOKEN"):
         monkeypatch.setenv(name, "hush")
     monkeypatch.setenv("SEARCH_API_KEY", "wanted")
-    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
+    monkeypatch.setenv("MAX_TOKENS", "9")
     task = dataclasses.replace(TASK, prompt="$(touch ~/ran) `touch ~/ran`; 'é\"\n" + "x" * 200_000)
     script = 'cat > ~/task; env > ~/env; ls -A > ~/files; echo 0.5 > "$PITSTOP_REWARD_FILE"'
     assert reward_of(config(script, pass_env=["SEARCH_API_KEY"]), task) == 0.5
@@ -75,7 +75,7 @@ def test_a_program_gets_the_task_as_text_and_its_own_keys_but_no_secret(config, 
         "OPENAI_API_KEY=episode-key",
         "ANTHROPIC_API_KEY=episode-key",
         "SEARCH_API_KEY=wanted",
-        "TOKENIZERS_PARALLELISM=false",
+        "MAX_TOKENS=9",
     }
 
 

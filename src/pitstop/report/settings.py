@@ -1,5 +1,6 @@
 """Lists a run's settings as they may be shown to others: by dotted key, and without secrets."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +22,10 @@ def flat_settings(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def public_value(key: str, value: Any) -> Any:
-    if argument := key.partition(".args.")[2]:
+    if key == "environment.command" and isinstance(value, list):  # all but a program and its script may be a secret
+        shown = list(itertools.takewhile(lambda word: not word.startswith("-"), value[:2]))
+        return _without_login(shown) + ([HIDDEN] if value != shown else [])
+    if argument := key.partition(".args.")[2] or key.partition(".verifiers_args.")[2]:
         return value if _is_plain(value) and not _SECRET_NAME.search(argument) else HIDDEN
     return _without_login(value)
 

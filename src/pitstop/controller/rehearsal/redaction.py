@@ -1,6 +1,7 @@
 """Takes secrets and the user's data out of text that is meant to be sent to others."""
 
 import builtins
+import itertools
 import json
 import re
 import traceback
@@ -43,8 +44,10 @@ class Redactor:
         named = [value for name, value in environ.items() if re.search(f"{_SECRET_NAME}|pass", name, re.I)]
         secrets += [value for value in named if value.lower() not in _SWITCHES]
         secrets += [*_secret_arguments(config.engine.args), *_secret_arguments(config.teacher.args)]
-        for args in (config.judge.args, *config.reward.args.values()):
+        for args in (config.judge.args, config.environment.verifiers_args, *config.reward.args.values()):
             secrets += _secret_arguments(args)
+        secrets += _secret_arguments(list(itertools.dropwhile(lambda word: word[:1] != "-", config.environment.argv)))
+        secrets += [environ.get(name, "") for name in config.environment.pass_env]
         secrets.append(environ.get(config.judge.key_variable or "", ""))
         with suppress(InputError, OSError):
             secrets.append(user_token(create=False))

@@ -16,7 +16,7 @@ from pitstop.errors import InputError
 from pitstop.rollout.programs import keeper
 from pitstop.rpc import TOKEN_VARIABLE
 
-_SECRET = re.compile(r"API_?KEY|(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS)S?$", re.IGNORECASE)
+_SECRET = re.compile(r"API_?KEY|(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS)$", re.IGNORECASE)
 _SHOWN_LINES, _CLEANUP_S = 20, 2.0
 
 
