@@ -110,7 +110,7 @@ def evaluation_config(target: str, overrides: Sequence[str], step: int | None) -
     config = loaded(overrides)
     if not config.data.eval:
         raise InputError(f"{target} names no validation tasks; add data.eval=FILE")
-    if not (config.reward.functions or config.environment.own_code):
+    if not (config.reward.functions or config.environment.own_code or config.environment.tools):
         raise InputError(f"{target} names no reward; add reward.functions=NAME")
 
     has_section = loaded([each for key, each in given.items() if not key.startswith("eval.")]).eval != EvalConfig()

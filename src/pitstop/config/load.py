@@ -1,6 +1,7 @@
 """Reads a config from a TOML file or a dict, and `key=value` overrides."""
 
 import difflib
+import functools
 import os
 import re
 import shlex
@@ -134,6 +135,24 @@ def absolute_if_path(key: str, value: str) -> str:
     return _anchored(key, value, Path.cwd())
 
 
+def with_absolute_paths(word: Any, base: Path) -> Any:
+    """Makes a command's words absolute where they are paths of something in `base`, since it runs in another folder."""
+    if isinstance(word, dict):
+        return {name: inner if name == "id" else with_absolute_paths(inner, base) for name, inner in word.items()}
+    if isinstance(word, list):
+        return [with_absolute_paths(inner, base) for inner in word]
+    if not (isinstance(word, str) and word):
+        return word
+    path = re.sub(r"^--[\w-]+=(?=.)", "", word)
+    # A folder's bare name may be a subcommand, as in `npm test`.
+    exists = os.path.exists if "/" in path or path in (".", "..") else os.path.isfile
+    return word.removesuffix(path) + _absolute(path, base) if exists(_absolute(path, base)) else word
+
+
+def _absolute(path: str, base: Path) -> str:  # not resolve(): an environment's python is a link, and must stay one
+    return os.path.abspath(base / os.path.expanduser(path))  # noqa: PTH100, PTH111
+
+
 def describe(error: ValidationError, prefix: str = "") -> str:
     """Turns pydantic's errors into a line for each key."""
     lines: dict[str, str] = {}
@@ -213,32 +232,21 @@ def _parsed(key: str, text: str) -> Any:
 
 def _anchored(key: str, value: Any, base: Path) -> Any:
     """Makes the paths in a setting's value absolute, relative to `base`."""
-
-    def absolute(path: str) -> str:  # not resolve(): an environment's python is a link, and must stay one
-        return os.path.abspath(base / os.path.expanduser(path))  # noqa: PTH100, PTH111
-
-    def if_it_exists(word: Any) -> Any:  # a folder's bare name may be a subcommand, as in `npm test`
-        if isinstance(word, dict):
-            return {name: inner if name == "id" else if_it_exists(inner) for name, inner in word.items()}
-        if isinstance(word, list):
-            return list(map(if_it_exists, word))
-        if not (isinstance(word, str) and word):
-            return word
-        path = re.sub(r"^--[\w-]+=(?=.)", "", word)
-        exists = os.path.exists if "/" in path or path in (".", "..") else os.path.isfile
-        return word.removesuffix(path) + absolute(path) if exists(absolute(path)) else word
-
+    absolute = functools.partial(_absolute, base=base)
     if key == "environment.command" and (words := _words(value)):  # it runs in another folder
-        return [absolute(words[0]) if "/" in words[0] else words[0], *if_it_exists(words[1:])]
+        return [absolute(words[0]) if "/" in words[0] else words[0], *with_absolute_paths(words[1:], base)]
     if key.startswith("environment.verifiers_args") or key == "environment.verifiers":
-        return if_it_exists(value)
+        return with_absolute_paths(value, base)
     key = "data.eval" if key.startswith(_NAMED_SET) else key
     if key == "data.eval" and isinstance(value, dict):
         return {name: _anchored(key, source, base) for name, source in value.items()}
-    if key in _FUNCTIONS + _SOURCES and isinstance(value, list):
+    if key in (*_FUNCTIONS, *_SOURCES, "environment.mcp") and isinstance(value, list):
         return [_anchored(key, item, base) if isinstance(item, str) else item for item in value]
     if not (isinstance(value, str) and value):
         return value
+    if key == "environment.mcp" and not value.startswith(("http://", "https://")):
+        with suppress(ValueError):  # an open quote, which is refused when the servers are read
+            return shlex.join(with_absolute_paths(shlex.split(value), base))
     if key in _FUNCTIONS and ".py:" in value:
         file, _, function = value.rpartition(":")
         return f"{absolute(file)}:{function}"

@@ -214,7 +214,13 @@ class EnvironmentConfig(Section):
     function: Name | None = None
     """Names your [environment](environments.md), an async function that plays one episode, as `file.py:function`."""
     tools: list[Name] = []
-    """Lists the Python functions that the model may call as [tools](environments.md), each as `file.py:function`."""
+    """Lists the Python functions that the model may call as [tools](environments.md), each as `file.py:function`. A
+    [class](environments.md#tools-with-state) gives its public methods, with an instance for each episode."""
+    mcp: Name | list[Name] = []
+    """Names the [MCP servers](environments.md#mcp-servers) whose tools the model may call: each a command, a URL, or a
+    JSON file of `mcpServers`."""
+    max_instances: PositiveInt = 32
+    """Limits how many episodes with a class of tools or MCP servers each rollout worker has open at once."""
     agent: Name | None = None
     """Names your agent, a function that plays one episode by calling the API of OpenAI or Anthropic, as
     `file.py:function`. It gets by name what it declares of `task`, `base_url`, `api_key` and `model`."""
@@ -275,7 +281,11 @@ class EnvironmentConfig(Section):
     @property
     def multi_turn(self) -> bool:
         """Says whether an episode may have more than one reply."""
-        return self.own_code or bool(self.tools)
+        return self.own_code or bool(self.tools or self.mcp)
+
+    @property
+    def mcp_entries(self) -> list[str]:
+        return [self.mcp] if isinstance(self.mcp, str) else self.mcp
 
     @model_validator(mode="before")
     @classmethod
@@ -292,8 +302,8 @@ class EnvironmentConfig(Section):
             raise ValueError("environment.verifiers must name the taskset that the other keys are for")
         if self.pass_env and not self.runs_programs:
             raise ValueError("environment.pass_env is for environment.command and environment.verifiers")
-        if self.has_agent and (self.function or self.tools):
-            other = "function" if self.function else "tools"
+        if self.has_agent and (self.function or self.tools or self.mcp):
+            other = next(key for key in ("function", "tools", "mcp") if getattr(self, key))
             raise ValueError(f"an agent plays its episodes with tools of its own; remove environment.{other}")
         return self
 

@@ -15,6 +15,7 @@ from pitstop.errors import InputError, WorkerError
 from pitstop.fleet.replica import Replica
 from pitstop.fleet.router import Route
 from pitstop.models.huggingface import ModelInfo
+from pitstop.rollout.episode_tools import listed_servers
 from pitstop.rollout.worker import RolloutWorker
 from pitstop.tasks.clock import Overdue
 from pitstop.tasks.forks import (
@@ -51,7 +52,8 @@ class WorkerPlan:
     @classmethod
     async def of(cls, config: Config, model: ModelInfo) -> Self:
         """Imports the environment and the tools in a process of their own, and raises for any mistake in them."""
-        served, schemas, large = functools.partial(RolloutWorker, config, model), [], ""
+        servers = await listed_servers(config.environment)
+        served, schemas, large = functools.partial(RolloutWorker, config, model, servers=servers), [], ""
         imports = PinnedImports()
         if config.environment.multi_turn:
             trial = Nursery(served, imports)

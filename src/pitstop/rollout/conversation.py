@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from pitstop.errors import InputError
+from pitstop.rollout.episode_tools import EpisodeTools
 from pitstop.stop_strings import checked_strings
 from pitstop.tasks.chat import Prompt, Renderer, reply_message, result_message
 from pitstop.tasks.clock import Clock
 from pitstop.tasks.data.cells import joined_parts
 from pitstop.tasks.session import LimitReached, Reply, ToolCall
 from pitstop.tasks.task import Message
-from pitstop.tasks.tools import Toolbox
 from pitstop.trajectory import Sample
 
 Generate = Callable[[np.ndarray, int, tuple[str, ...]], Awaitable[Sample]]  # (context, max_tokens, stop) -> one sample
@@ -45,7 +45,7 @@ class Conversation:
     """Implements `Session` for one episode: it samples replies within the bounds, runs tools and keeps counts."""
 
     def __init__(
-        self, prompt: Prompt, renderer: Renderer, tools: Toolbox, bounds: Bounds, generate: GenerateToStop
+        self, prompt: Prompt, renderer: Renderer, tools: EpisodeTools, bounds: Bounds, generate: GenerateToStop
     ) -> None:
         task = prompt.first.task
         self._renderer, self._prompt, self._where = renderer, renderer.messages(task), task.where

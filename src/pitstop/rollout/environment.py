@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,14 +14,15 @@ from pitstop.errors import InputError
 from pitstop.models.huggingface import ModelInfo
 from pitstop.rollout.agent_episodes import AgentEpisodes, Ignored
 from pitstop.rollout.conversation import Abandoned, Bounds, Conversation, Generate, GenerateToStop
+from pitstop.rollout.episode_tools import EpisodeTools, RunTools
 from pitstop.rollout.failures import EpisodeError, PlayAgain, raised_by, returned_reward
 from pitstop.rollout.prompter import Prompter
 from pitstop.stop_strings import StopStrings
 from pitstop.tasks.clock import Cancelled, Overdue
 from pitstop.tasks.episode import ENVIRONMENT, Episode
+from pitstop.tasks.mcp.servers import McpServer
 from pitstop.tasks.session import LimitReached, Session
-from pitstop.tasks.task import Task
-from pitstop.tasks.tools import Toolbox
+from pitstop.tasks.task import Task, with_observation
 from pitstop.trajectory import Sample, Trajectory
 from pitstop.user_code import load_function
 
@@ -29,11 +30,13 @@ from pitstop.user_code import load_function
 class Environment(Prompter):
     """Imports the user's environment and tools, and plays episodes with them. Only a rollout worker has one."""
 
-    def __init__(self, config: Config, model: ModelInfo, ignored: Ignored = lambda _: None) -> None:
+    def __init__(
+        self, config: Config, model: ModelInfo, ignored: Ignored = lambda _: None, servers: Sequence[McpServer] = ()
+    ) -> None:
         settings = config.environment
         self._function = _load(settings.function) if settings.function else use_tools
         self._label = f"the environment {settings.function}" if settings.function else "the loop of tool calls"
-        self.tools = Toolbox(settings.tools, settings.tool_timeout_s)
+        self.tools = RunTools(settings, servers)
         super().__init__(config, model, self.tools.schemas)
         self._agents = AgentEpisodes(config, self.renderer, ignored) if settings.has_agent else None
 
@@ -51,7 +54,13 @@ class Environment(Prompter):
             return await self._agents.play(task, to_stop, bounds)
         if self.plain:
             return await self._reply_once(task, to_stop, bounds)
-        session = Conversation(self._rendered(task), self.renderer, self.tools, bounds, to_stop)
+        async with self.tools.opened(task) as tools:
+            return await self._converse(task, tools, to_stop, bounds)
+
+    async def _converse(self, task: Task, tools: EpisodeTools, generate: GenerateToStop, bounds: Bounds) -> Episode:
+        observation = await tools.reset()
+        prompt = self.renderer.render(with_observation(task, observation)) if observation else self._rendered(task)
+        session = Conversation(prompt, self.renderer, tools, bounds, generate)
         try:
             reward = await session.clock.run(self._run(task, session))
         except Overdue:
@@ -66,16 +75,20 @@ class Environment(Prompter):
             raise EpisodeError(f"{self._label} {why}, so there is nothing to train on\n  on {task.where}")
         if not session.history.followed_template():
             raise PlayAgain
+        rewards, instance = await tools.score()
+        rewards += [] if reward is None else [reward]
         return Episode(
             task=task,
             segments=session.history.segments,
             completion=session.completion,
             stopped=session.stopped and not session.limited,
             messages=session.transcript,
-            rewards={} if reward is None else {ENVIRONMENT: reward},
+            rewards={ENVIRONMENT: sum(rewards)} if rewards else {},
             turns=session.turns,
             tool_calls=session.tool_calls,
             tool_errors=session.tool_errors,
+            observation=observation,
+            instance=instance,
             longest_turn=session.longest_turn,
         )
 

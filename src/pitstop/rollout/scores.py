@@ -53,7 +53,7 @@ class Scorer:
                 total += reward.weight * result.value
                 named[reward.name] = result.value
                 named |= {f"{reward.name}/{key}": value for key, value in result.details.items()}
-        return replace(episode, reward=total, rewards=named)
+        return replace(episode, reward=total, rewards=named, instance=None)
 
 
 @dataclass(eq=False)

@@ -29,6 +29,7 @@ from pitstop.rollout.environment import Environment
 from pitstop.rollout.failures import EpisodeError, PlayAgain
 from pitstop.tasks.episode import Episode
 from pitstop.tasks.forks import Link
+from pitstop.tasks.mcp.servers import McpServer
 from pitstop.tasks.task import Task
 from pitstop.trajectory import Sample, Trajectory, joined
 
@@ -46,15 +47,16 @@ class _Pending:
 class RolloutWorker:
     """Answers the controller's calls. A `job` is the number by which the controller knows a call's route."""
 
-    def __init__(self, config: Config, model: ModelInfo, controller: Link) -> None:
+    def __init__(self, config: Config, model: ModelInfo, controller: Link, servers: Sequence[McpServer] = ()) -> None:
         self._config, self._model, self._controller = config, model, controller
+        self._servers = servers
         self._pending: dict[int, _Pending] = {}
         self._numbers = itertools.count()
 
     def load(self) -> list[dict[str, Any]]:
         """Imports the user's environment and tools, and returns the tools' schemas."""
         ignored = functools.partial(self._controller.request, "ignored")
-        self._environment = Environment(self._config, self._model, ignored)
+        self._environment = Environment(self._config, self._model, ignored, self._servers)
         atexit.register(self._environment.close)
         return self._environment.tools.schemas
 

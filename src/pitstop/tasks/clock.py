@@ -70,6 +70,18 @@ class Clock:
         finally:
             await self._end(task)
 
+    def call(self, function: Callable[[], T]) -> T:
+        """Holds a plain function to the limit, by an exception that it does not expect."""
+        outside = _RUNNING.set(self)
+        try:
+            with suppress(_Interrupt), self.alarmed():
+                result = function()
+        finally:
+            _RUNNING.reset(outside)
+        if self._interrupted:
+            raise Overdue(f"did not finish within {self._limit_s:g} s")
+        return result
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         """For the time that the coroutine waits for us. Afterwards it has its whole limit again."""

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from pitstop.tasks.saved_instance import SavedInstance
 from pitstop.tasks.task import Message, Task
 from pitstop.trajectory import Example, Trajectory, joined
 
@@ -27,6 +28,7 @@ class Episode:
     # An agent's other conversations, each as its own `messages` and how many of ours come before them, as `shared`.
     branches: list[dict[str, Any]] = field(default_factory=list)
     observation: str = ""  # what the `reset` of its tools added to the prompt
+    instance: SavedInstance | None = None  # of its class of tools, until it has been scored
     longest_turn: int = 0  # in sampled tokens
     reward: float = math.nan  # the weighted sum, once the episode has been scored; NaN if it failed
     rewards: dict[str, float] = field(default_factory=dict)  # by name, before their weights

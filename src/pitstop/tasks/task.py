@@ -1,6 +1,6 @@
 """Defines a task, and the messages that its prompt stands for."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Message = dict[str, Any]
@@ -32,3 +32,13 @@ def messages_of(task: Task, system: str | None) -> list[Message]:
     if system is None or turns[0]["role"] == "system":
         return turns
     return [{"role": "system", "content": system}, *turns]
+
+
+def with_observation(task: Task, observation: str) -> Task:
+    """Returns the task with that text at the end of its last message."""
+    if not observation:
+        return task
+    if isinstance(task.prompt, str):
+        return replace(task, prompt=task.prompt + observation)
+    *earlier, last = task.prompt
+    return replace(task, prompt=[*earlier, last | {"content": (last.get("content") or "") + observation}])

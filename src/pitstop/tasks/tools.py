@@ -32,19 +32,19 @@ class ToolResult:
 
 
 class Toolbox:
-    """Holds a run's tools and their schemas, and runs calls to them under a time limit.
+    """Holds a run's functions and their schemas, and runs calls to them under a time limit.
 
     Async tools run on the event loop, and plain ones in forks of this process, which have what it has imported.
     """
 
     def __init__(self, specs: Sequence[str], timeout_s: float) -> None:
         self.timeout_s = timeout_s
-        tools: dict[str, _Tool] = {}
+        tools: dict[str, Tool] = {}
         for spec in specs:
             name = spec.rpartition(":")[2]
             if name in tools:
                 raise InputError(f"two tools are named {name}; the model calls each by its name, so rename one")
-            tools[name] = _Tool(load_function(spec, "tool"), name)
+            tools[name] = Tool(load_function(spec, "tool"), name)
         self._tools, self.schemas = tools, [tool.schema for tool in tools.values()]
         self._nursery: Nursery | None = None
         if not all(tool.is_async for tool in tools.values()):
@@ -60,24 +60,24 @@ class Toolbox:
 
     async def run(self, call: ToolCall) -> ToolResult:
         if call.error:
-            return _failure(call.error)
+            return failure(call.error)
         if call.name not in self._tools:
-            return _failure(f"there is no tool {call.name!r}; the tools are: {', '.join(self._tools)}")
+            return failure(f"there is no tool {call.name!r}; the tools are: {', '.join(self._tools)}")
         try:
             if self._tools[call.name].is_async:
                 return await Clock(self.timeout_s).run(self._tools[call.name].run_async(call.arguments))
             return await self._forks.call("run", call, patience_s=self.timeout_s)
         except Overdue:
-            return _failure(f"{call.name} did not finish within {self.timeout_s:g} s")
+            return failure(f"{call.name} did not finish within {self.timeout_s:g} s")
         except Died as error:
-            return _failure(f"{call.name} did not return: its process {error}")
+            return failure(f"{call.name} did not return: its process {error}")
         except Cancelled:
-            return _failure(f"{call.name} was cancelled")
+            return failure(f"{call.name} was cancelled")
         except RecursionError:
-            return _failure(f"{call.name}: the arguments are nested too deeply")
+            return failure(f"{call.name}: the arguments are nested too deeply")
 
 
-class _Tool:
+class Tool:
     """Calls one of the user's functions, with the model's arguments converted to the types that it declares."""
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
@@ -89,13 +89,13 @@ class _Tool:
 
     def run(self, given: dict[str, Any]) -> ToolResult:
         try:
-            return _success(awaited(self._start(given)))
+            return success(awaited(self._start(given)))
         except BaseException as error:  # some libraries' timeouts are not Exceptions
             return self._as_failure(error)
 
     async def run_async(self, given: dict[str, Any]) -> ToolResult:
         try:
-            return _success(await self._start(given))
+            return success(await self._start(given))
         except (asyncio.CancelledError, GeneratorExit):
             raise
         except BaseException as error:
@@ -107,9 +107,13 @@ class _Tool:
 
     def _as_failure(self, error: BaseException) -> ToolResult:
         if not isinstance(error, pydantic.ValidationError):
-            return _failure(f"{type(error).__name__}: {error}")
+            return failure(f"{type(error).__name__}: {error}")
         problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
-        return _failure(f"{self._name}: {'; '.join(problems)}")
+        return failure(f"{self._name}: {'; '.join(problems)}")
+
+
+def names_in(schemas: Sequence[dict[str, Any]]) -> list[str]:
+    return [schema["function"]["name"] for schema in schemas]
 
 
 def _schema_of(function: Callable[..., Any], name: str) -> dict[str, Any]:
@@ -141,7 +145,7 @@ def _schema_of(function: Callable[..., Any], name: str) -> dict[str, Any]:
         raise InputError(f"the tool {name} cannot be described to the model: {error}") from None
 
 
-def _success(value: Any) -> ToolResult:
+def success(value: Any) -> ToolResult:
     if isinstance(value, list) and value and all(map(_is_text_part, value)):
         value = joined_parts(value, "the tool's result")
     if isinstance(value, str):
@@ -154,5 +158,5 @@ def _is_text_part(item: Any) -> bool:
     return isinstance(item, dict) and item == {"type": "text", "text": str(item.get("text"))}
 
 
-def _failure(reason: str) -> ToolResult:
+def failure(reason: str) -> ToolResult:
     return ToolResult(f"Error: {reason}", failed=True)

@@ -91,7 +91,7 @@ def _metrics(config: Config, rewards: Sequence[str]) -> list[str]:
 
 
 def _reward_names(config: Config, rewards: Sequence[str]) -> list[str]:
-    return [*rewards, ENVIRONMENT] if config.environment.own_code else list(rewards)
+    return [*rewards, ENVIRONMENT] if config.environment.own_code or config.environment.tools else list(rewards)
 
 
 def _is_among(name: str, rewards: Sequence[str]) -> bool:

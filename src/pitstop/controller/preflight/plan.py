@@ -49,6 +49,7 @@ from pitstop.refit.publisher import check_options
 from pitstop.report.trackers import check_trackers
 from pitstop.rollout.client import WorkerPlan, workers_by_cores
 from pitstop.rollout.demonstrations import DemonstrationPool, Demonstrations
+from pitstop.rollout.episode_tools import tool_classes
 from pitstop.rollout.pool import RolloutPool
 from pitstop.rollout.programs.verifiers import taskset_tasks
 from pitstop.rollout.prompter import Prompter
@@ -89,6 +90,7 @@ class Plan:
     rewards: list[Reward]
     reward_parameters: set[str]  # every name that they take
     summary: dict[str, str]  # for the user to read
+    has_class: bool = False  # among its tools; that gets every column of a task
 
     def run_folder(self) -> RunFolder:
         end_of_turn = self.prompter.renderer.end_of_turn if isinstance(self.prompter, Demonstrations) else None
@@ -140,11 +142,13 @@ def make_plan(
 def _plan(
     asked: Config, run: Callable[[Coroutine], Any], rewards: Sequence[Source], gpus: int, on_error: ExitStack
 ) -> Plan:
-    if rewards and "functions" not in asked.reward.model_fields_set:
+    classes = run(tool_classes(asked.environment.tools)) if asked.generates else {}
+    has_own_rewards = bool(rewards) or any(classes.values())
+    if has_own_rewards and "functions" not in asked.reward.model_fields_set:
         asked = asked.model_copy(update={"reward": asked.reward.model_copy(update={"functions": []})})
     if asked.trainer.ranks:  # an evaluation has none
         check_writable(Path(asked.out))
-        check_algorithm(asked, has_own_rewards=bool(rewards))
+        check_algorithm(asked, has_own_rewards)
         try_custom_functions(asked)
         check_trackers(asked)
     if not asked.generates:
@@ -170,8 +174,8 @@ def _plan(
     }
     for reward in (reward for reward in loaded if reward not in reward_models):
         for some in filter(None, (tasks, eval_tasks)):
-            run(reward.check(some))
-    unused = unused_columns([*tasks, *eval_tasks], [run(reward.signature()) for reward in loaded], asked)
+            run(reward.check(some, with_instances=bool(classes)))
+    unused = unused_columns([*tasks, *eval_tasks], [run(reward.signature()) for reward in loaded], asked, bool(classes))
 
     host = host_for(asked.engine.urls)
     nodes = _nodes(launcher, gpus)
@@ -238,6 +242,10 @@ def _plan(
     prompt = "the agent writes its own" if config.environment.has_agent else shown(prompter.renderer.text(tasks[0]))
     on_data = {"tasks": on_tasks, "epochs": epochs_line(config, len(tasks)), "eval": on_eval}
     on_data |= evaluation_lines(config, evaluation, eval_tasks) | {"prompt": prompt, "unused": unused}
+    on_workers = str(workers)
+    if classes or config.environment.mcp:
+        on_workers += f"; each has up to {config.environment.max_instances} episodes with tools of their own open"
+    on_rewards += [f"{spec.rpartition(':')[2]}.get_reward" for spec, gives_reward in classes.items() if gives_reward]
     return Plan(
         config=config,
         trainer=trainer,
@@ -257,7 +265,8 @@ def _plan(
         context=context,
         rewards=loaded,
         reward_parameters=reward_parameters,
-        summary=summary(asked, config, model, placement, memory, lora, on_rewards, str(workers), on_data),
+        summary=summary(asked, config, model, placement, memory, lora, on_rewards, on_workers, on_data),
+        has_class=bool(classes),
     )
 
 

@@ -39,6 +39,8 @@ def summary(
     own = [spec.rpartition(":")[2] for spec in (environment.function, environment.agent, *environment.tools) if spec]
     if environment.runs_programs:
         own = [f"{environment.program_name}, {environment.max_programs} at once in each rollout worker"]
+    if environment.mcp:
+        own.append("the tools of environment.mcp")
     lines = {
         "model": f"{config.model} ({model.config.model_type}), {config.dtype} on {config.device}",
         **data,

@@ -12,14 +12,17 @@ from pitstop.tasks.task import Task
 _SHOWN = 20
 
 
-def unused_columns(tasks: Sequence[Task], signatures: Sequence[Signature], config: Config) -> str:
+def unused_columns(
+    tasks: Sequence[Task], signatures: Sequence[Signature], config: Config, has_class: bool = False
+) -> str:
     """Returns a line that names them, which is empty if there are none.
 
-    Raises InputError if nothing can read one that is named like a part of the prompt, such as `context`.
+    Raises InputError if nothing can read one that is named like a part of the prompt, such as `context`. With
+    `has_class`, the `reset` of a class of tools gets every column.
     """
     asked_for = {name for signature in signatures for name in signature.takes}
     unused = {name: task for name, task in _not_taken(tasks).items() if not {name, plain(name)} & asked_for}
-    readers = ["the environment"] if config.environment.own_code else []
+    readers = ["the environment"] if config.environment.own_code or has_class else []
     if any(signature.takes_all and not signature.is_verl for signature in signatures):
         readers.append("a reward's **kwargs")
     if not (readers or config.data.prompt_template):

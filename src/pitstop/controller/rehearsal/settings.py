@@ -102,7 +102,7 @@ def differences(real: Config, config: Config) -> list[str]:
     lines = [f"{STEPS} steps, each {batch_line(config)}"]
     if config.reward.functions != real.reward.functions:
         lines.append(f"a random reward, {tie_breaker.__name__}, is added, so that there is a gradient")
-    if real.environment.tools:
+    if real.environment.tools or real.environment.mcp:
         lines.append("the tools are imported and put in the prompts, but a random model does not call them")
     for section in ("engine", "teacher"):
         if getattr(real, section).urls:

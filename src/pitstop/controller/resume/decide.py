@@ -36,7 +36,7 @@ def marker_for(plan: Plan, now: Identity, run: RunSync, say: Say) -> Marker:
     signatures = [run(reward.signature()) for reward in plan.rewards]
 
     def is_read(column: str) -> bool:  # an environment is handed the whole task
-        return plan.config.environment.own_code or any(reads(each, column) for each in signatures)
+        return plan.config.environment.own_code or plan.has_class or any(reads(each, column) for each in signatures)
 
     if changed := list(differences(was, now, is_read)):
         raise InputError(

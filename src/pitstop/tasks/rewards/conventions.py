@@ -11,7 +11,7 @@ from typing import Any, Self
 from pitstop.config.schema import Config
 from pitstop.tasks.data.table import plain
 from pitstop.tasks.episode import Episode
-from pitstop.tasks.task import Task, messages_of
+from pitstop.tasks.task import Task, messages_of, with_observation
 from pitstop.trajectory import joined
 from pitstop.user_code import as_number
 
@@ -51,7 +51,7 @@ class Signature:
 
     @property
     def is_trl(self) -> bool:
-        lists = {"completions", "completion_ids", "prompts"}
+        lists = {"completions", "completion_ids", "prompts", "environments"}
         return bool(self.takes & lists) and not (self.is_verl or "completion" in self.takes)
 
     @property
@@ -97,10 +97,10 @@ def _as_verl_gives(episode: Episode) -> dict[str, Any]:
 
 
 def arguments_for_list(episodes: Sequence[Episode], config: Config, as_messages: bool) -> dict[str, Any]:
-    """Returns the arguments that TRL's GRPOTrainer passes, except those of a `TrlLog`. The ids are still arrays."""
+    """Returns what TRL's GRPOTrainer passes, without a `TrlLog`. The ids are still arrays, and instances saved."""
     rows, prompts, completions = [], [], []
     for episode in episodes:
-        task = episode.task
+        task = with_observation(episode.task, episode.observation)
         is_chat = as_messages or not isinstance(task.prompt, str)
         rows.append({"answer": task.answer} | _columns(task))
         prompts.append(messages_of(task, config.data.system) if is_chat else task.prompt)
@@ -109,6 +109,7 @@ def arguments_for_list(episodes: Sequence[Episode], config: Config, as_messages:
     version = episodes[-1].segments[-1].spans[-1].version
     return {
         **{name: [row.get(name) for row in rows] for name in names},
+        **({"environments": [episode.instance for episode in episodes]} if episodes[0].instance else {}),
         "prompts": prompts,
         "completions": completions,
         "completion_ids": [joined([part.sampled_tokens for part in episode.segments]) for episode in episodes],

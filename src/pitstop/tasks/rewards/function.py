@@ -15,6 +15,7 @@ from pitstop.tasks.forks import awaited
 from pitstop.tasks.rewards.built_in import NAMES, built_in, is_built_in
 from pitstop.tasks.rewards.conventions import RewardValue, Signature, TrlLog, reward_value_of, reward_values_of
 from pitstop.tasks.rewards.judge import Judge
+from pitstop.tasks.saved_instance import SavedInstance
 from pitstop.user_code import defer_packages, described, load_function, with_traceback
 
 Source = str | Callable[..., Any]  # as `reward.functions` names it, or the function itself
@@ -90,6 +91,8 @@ class RewardFunction:
             arguments = arguments | self.signature.chosen(log.arguments)
             if "completion_ids" in arguments:  # they travel as arrays
                 arguments["completion_ids"] = [ids.tolist() for ids in arguments["completion_ids"]]
+            if any(isinstance(each, SavedInstance) for each in arguments.get("environments", ())):
+                arguments["environments"] = [each.restored() for each in arguments["environments"]]
         return self._function(**arguments | self._args)
 
     @contextmanager

@@ -5,6 +5,7 @@ Each function has one `Reward`, in the controller, so `reward.concurrency` holds
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pitstop.concurrency import retried, together
@@ -23,6 +24,7 @@ from pitstop.tasks.rewards.conventions import (
 )
 from pitstop.tasks.rewards.function import RewardFunctions, Source, label_of, name_of
 from pitstop.tasks.rewards.runner import ProcessLostError, RewardRunner
+from pitstop.tasks.saved_instance import SavedInstance
 from pitstop.tasks.task import Task
 from pitstop.trajectory import Sample, Trajectory
 
@@ -53,9 +55,14 @@ class Reward:
         """Returns what the function takes. The first call imports its file."""
         return await self.runner.signature()
 
-    async def check(self, tasks: Sequence[Task]) -> None:
-        """Refuses tasks that lack what the function needs, then tries it on the first, with the answer as its reply."""
+    async def check(self, tasks: Sequence[Task], with_instances: bool = False) -> None:
+        """Refuses tasks that lack what the function needs, then tries it on the first, with the answer as its reply.
+
+        `with_instances` says that episodes will have instances of a class of tools.
+        """
         signature, trial = await self.signature(), _trial_of(tasks[0])
+        if with_instances:
+            trial = replace(trial, instance=SavedInstance(None, {}))
         offered = [*self._offered(signature, [trial]), *(TrlLog(0).arguments if signature.is_trl else ())]
         if missing := sorted(signature.needs.difference(offered)):
             raise RewardError(
@@ -72,7 +79,10 @@ class Reward:
             )
         await self.runner.check_answers([(task.where, task.answer) for task in tasks])
         self.runner.join_a_large_neighbour()
-        await self._try(signature, trial)
+        if with_instances and "environments" in signature.takes:  # only a real episode has one to try it on
+            self._as_messages = True  # as in TRL, where tools need conversations
+        else:
+            await self._try(signature, trial)
         await self.runner.look_for_a_model()
         self.takes_batches = self.runner.batched and signature.takes_lists
 
