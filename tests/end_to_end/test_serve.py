@@ -262,7 +262,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_by_name_and_the_old_weights_s
         assert_sampled_from({version: load(model_folder(seed=4))}, some)
 
 
-@pytest.mark.parametrize("name", ["sglang", "vllm"])
+@pytest.mark.parametrize("name", ENGINES)
 def test_clients_may_send_text(servers, name):
     body = {"model": servers.model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
     reply = servers.post(name, "/v1/chat/completions", body)

@@ -80,7 +80,7 @@ class Examination:
         if seen.takes_text:
             report.findings.extend(await self._text((await models_at(client, self.timeout_s))[0], seen.chat_template))
         else:
-            report.findings.append(Finding("tokenizer", Outcome.ABSENT, "it takes token ids only, and has no template"))
+            report.findings.append(Finding("tokenizer", Outcome.ABSENT, "it does not show its tokenizer or template"))
         if self.logprobs or weights.outcome is Outcome.UNKNOWN:
             logprobs = await self._attempt("logprobs", self._logprobs(replica.engine, info))
             if logprobs.outcome is Outcome.DIFFERS and not _same_weights(seen, await self._whole(engine, request)):

@@ -25,7 +25,7 @@ def main() -> None:
     adapter = adapt(model, spec.lora) if spec.lora else None
     weights = RankWeights(model, model.parameters(), before_release=runner.release, adapter=adapter)
     info = EngineInfo(ranks=1, dtype=str(model.dtype).removeprefix("torch."), config=served_config(spec.model))
-    asyncio.run(EngineServer(runner, weights, info, sized_args(spec, runner), spec.model).run(spec.host, spec.port))
+    asyncio.run(EngineServer(runner, weights, info, sized_args(spec, runner), spec.model).run(spec))
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def main() -> None:
         runner = MegatronRunner(Rank(spec, 0, rendezvous), others)
         info = EngineInfo(spec.tp, spec.dtype, config=served_config(spec.model))
         server = EngineServer(runner, runner, info, sized_args(spec, runner), spec.model)
-        asyncio.run(server.run(spec.host, spec.port))
+        asyncio.run(server.run(spec))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 import torch
+from aiohttp import web
 
 from pitstop import rpc
 from pitstop.concurrency import first, together
@@ -19,8 +21,11 @@ from pitstop.engines.serving.model import Runner, ServedWeights, check_tokens
 from pitstop.engines.serving.sampling import check_temperature
 from pitstop.engines.serving.scheduler import Scheduler, Sequence
 from pitstop.engines.serving.scoring import score
+from pitstop.gateway import server as gateway
+from pitstop.gateway.served_chat import ServedChat
 from pitstop.inspection import PROMPT_TOKENS, Inspect, Inspection
-from pitstop.messages import Attach, Commit, EngineInfo, EngineStatus, GenerateRequest, ScoreRequest
+from pitstop.messages import Attach, Commit, EngineInfo, EngineSpec, EngineStatus, GenerateRequest, ScoreRequest
+from pitstop.models.huggingface import inspect_model
 from pitstop.rpc import Empty
 from pitstop.trajectory import Sample
 
@@ -46,10 +51,11 @@ class EngineServer:
         self._progress = asyncio.Event()
         self._done = 0  # the tokens of requests that have ended, and the passes that have scored
 
-    async def run(self, host: str, port: int) -> None:
+    async def run(self, spec: EngineSpec) -> None:
         self._loop = asyncio.get_running_loop()
         routes = (self.info, self.generate, self.score, self.attach, self.commit, self.release, self.restore)
-        serving = rpc.serve({f"/{route.__name__}": route for route in (*routes, self.inspect)}, host, port)
+        own = {f"/{route.__name__}": route for route in (*routes, self.inspect)}
+        serving = rpc.serve(own, spec.host, spec.port, beside=self._chat_routes(spec) if spec.text else ())
         await together([self._step_forever(), serving])
 
     async def info(self, request: Empty) -> EngineStatus:
@@ -101,6 +107,10 @@ class EngineServer:
     async def restore(self, request: Empty) -> Empty:
         await self._on_thread(self._weights.restore)
         return Empty()
+
+    def _chat_routes(self, spec: EngineSpec) -> list[web.RouteDef]:
+        chat = ServedChat(inspect_model(spec.model), self.generate, os.environ[rpc.TOKEN_VARIABLE])
+        return gateway.routes(chat.handler, spec.name or spec.model)
 
     def _commit(self, commit: Commit) -> None:
         if commit.keep:
