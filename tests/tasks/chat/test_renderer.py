@@ -185,7 +185,7 @@ def test_a_rows_tools_join_those_of_the_environment(play):
 
 
 def test_a_rows_tools_are_refused_if_the_environment_could_not_read_their_calls(environment):
-    made = environment(AGAIN, tools=(), model=family("glm4moe"))
+    made = environment(AGAIN, tools=(), model=model_with(template(call="<use>{{ c.function.name }}</use>")))
     with pytest.raises(InputError, match="line 1 has tools, but the model writes tool calls as"):
         made.renderer.render(task(tools=(WEATHER,)))
 

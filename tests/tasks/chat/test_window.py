@@ -85,6 +85,10 @@ class Talk:
             '[TOOL_CALLS][{"name": "add", "arguments": {"a": 1}}]',
             '{"name": "add", "parameters": {"a": 1}}',
             "<|tool_call_start|>[add(a=1)]<|tool_call_end|>",
+            "<tool_call>add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>",
+            "<|tool_call>call:add{a:1}<tool_call|>",
+            '<|channel|>commentary to=functions.add<|message|>{"a": 1}',
+            ' to=add<|message|><atem:invoke name="add"></atem:invoke>',
         ]
         prompt = dataclasses.replace(self.renderer.render(TASK), begun="")
         parsed = {form: self.renderer.parse(prompt, self._sample(form)).tool_calls for form in forms}
@@ -102,11 +106,11 @@ class Talk:
 
     def _reply(self, prompt):
         text = self._text().replace("<end>", "")
-        if self.call and self._does("calls"):
-            text = self.call * (1 if self.call.startswith("{") else self.draws.randint(1, 3))
+        if calls := self.call and self._does("calls"):
+            text = self.call * (1 if self.call.startswith(("{", "<|channel|>")) else self.draws.randint(1, 3))
         if FINAL in self.model.tokenizer.chat_template:
             thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant" if self._does("thinks") else ""
-            text = thought + FINAL + text
+            text = thought + ("" if calls else FINAL) + text
         elif prompt.begun or self._does("thinks"):
             text = f"{'' if prompt.begun else '<think>'}\nHm.\n</think>\n\n{text}"
         if self._does("cut"):
@@ -188,6 +192,8 @@ def test_the_window_keeps_the_start_of_the_first_prompt(prompt, monkeypatch, cap
         ("llama3_1", {"calls": 1}),
         ("gemma3", {}),
         ("gptoss", {}),
+        ("gptoss", {"calls": 1, "thinks": 1}),
+        ("gemma4_v5", {"calls": 1}),
     ],
 )
 def test_the_messages_rendered_for_a_turn_do_not_grow_with_the_conversation(name, habits, monkeypatch):

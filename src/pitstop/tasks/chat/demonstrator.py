@@ -12,7 +12,7 @@ from pitstop.models.huggingface import ModelInfo
 from pitstop.tasks.chat.codec import EscapingCodec
 from pitstop.tasks.chat.history import History, Prompt
 from pitstop.tasks.chat.renderer import Renderer
-from pitstop.tasks.chat.reply_format import reply_message, result_message
+from pitstop.tasks.chat.reply_format import THOUGHT_KEYS, reply_message, result_message
 from pitstop.tasks.chat.thinking import CLOSE, OPEN
 from pitstop.tasks.data.demonstrations import is_learned
 from pitstop.tasks.session import ToolCall
@@ -21,7 +21,6 @@ from pitstop.trajectory import NO_VERSION, Sample, TokenSpan, Trajectory
 
 _QUESTION, _NEXT = "The question stands here.", "The next turn stands here."
 _ASKING = {"role": "user", "content": _QUESTION}
-_THOUGHT_KEYS = ("reasoning_content", "thinking")  # where templates look for it
 _INLINE_THOUGHT = re.compile(rf"\s*{OPEN}(.*?){CLOSE}\s*", re.DOTALL)
 
 
@@ -121,7 +120,7 @@ class Demonstrator(Renderer):
             )
         if closed:
             return text.removeprefix(held), end
-        shown = self._turn(task, lead, message | dict.fromkeys(_THOUGHT_KEYS, thought))[0] if thought else text
+        shown = self._turn(task, lead, message | dict.fromkeys(THOUGHT_KEYS, thought))[0] if thought else text
         if shown != text:
             text = shown
         elif inline:  # the template knows no thinking, or keeps it only in a reply's text

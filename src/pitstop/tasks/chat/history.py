@@ -71,7 +71,7 @@ class History:
         """Adds a message that the model did not sample."""
         if self._first.prefilled and self._at_start():  # the model is not asked to continue it, so it is a whole turn
             self._messages.append({"role": "assistant", "content": self._first.begun})
-        self._messages.append(self._codec.escape(message))
+        self._messages.append(self._format.as_given(self._codec.escape(message)))
 
     def extend(self, text: str) -> None:
         """Adds given text to the model's turn, which must be the last message. That reopens a turn which had ended."""
@@ -122,7 +122,7 @@ class History:
         if self._format.rewrites_calls and "tool_calls" in message:
             if not (prompt.same_turn or message["content"].startswith(prompt.begun.strip())):
                 self._begun = ""  # a prefill began the call itself
-            said = self._codec.escape(message | {"content": message["content"].removeprefix(prompt.begun.strip())})
+            said = self._format.escape(message | {"content": message["content"].removeprefix(prompt.begun.strip())})
             self._say(said | {"content": self._codec.decode_escaped(earlier) + said["content"]})
         else:
             self._say(self._last_turn_as_text())
@@ -186,8 +186,9 @@ class History:
             end = self._format.end_of_reply(text, len(asked)) if text.startswith(asked) else None
             if end is None:
                 return None
-            written = text[len(asked) : end]
-            return text[end:] if _without_spaces(self._said["content"]) in _without_spaces(written) else None
+            written, given = _without_spaces(self._begun + text[len(asked) : end]), self._messages[self._sampled[-1]]
+            kept = all(_without_spaces(given.get(key, "")) in written for key in ("reasoning_content", "content"))
+            return text[end:] if kept else None
         before, mark, after = text.partition(self._last_mark())
         return after if _without_spaces(before + mark) == _without_spaces(asked + self._said["content"]) else None
 

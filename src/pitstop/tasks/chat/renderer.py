@@ -63,7 +63,7 @@ class Renderer:
         template_args: dict[str, Any] | None = None,
         multi_turn: bool = False,
     ) -> None:
-        self._template = ChatTemplate(model, system, tools, template_args)
+        self._template = ChatTemplate(model, system, tools, template_args, multi_turn)
         self._completions = CompletionDecoder(model.tokenizer, self._template.thinking)
         self._has_tools, self._multi_turn = bool(tools), multi_turn
         self._formats: dict[bool, ReplyFormat] = {}  # by whether there are tools, which a task may bring
@@ -99,7 +99,8 @@ class Renderer:
         completion = self._completions.decode(body, prompt.begun)
         if self._multi_turn and sample.stopped:
             written = prompt.begun + self._codec.decode(body)
-            said, calls = self._format_of(prompt.first.task).parse_calls(written)
+            task = prompt.first.task
+            said, calls = self._format_of(task).parse_calls(written, self._template.tools_of(task))
             if calls:
                 return ParsedReply(completion, self._template.thinking.rewritten(said), said, calls)
         return ParsedReply(completion, completion, raw_content="", tool_calls=[])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pitstop.errors import InputError
 from pitstop.tasks.chat import tool_parsers
 from pitstop.tasks.chat.codec import EscapingCodec
+from pitstop.tasks.chat.omissions import Tools
 from pitstop.tasks.chat.template import ChatTemplate
 from pitstop.tasks.session import ToolCall
 from pitstop.tasks.task import Message
@@ -15,8 +16,9 @@ _QUESTION = {"role": "user", "content": "A question."}
 _CALL = ToolCall("trial_tool", {"trial_argument": "trial value"})
 _ARGUMENTS = {"type": "object", "properties": {"trial_argument": {"type": "string", "description": "An argument."}}}
 _TOOL = {"type": "function", "function": {"name": "listed_tool", "description": "A tool.", "parameters": _ARGUMENTS}}
-_RESULT, _THOUGHT = "trial result", "trial thought"
-_HALF_A_TAG = re.compile(r"<\w*\Z")  # <think> and <tool_call> begin alike
+_RESULT, _THOUGHT, _REMARK = "trial result", "trial thought", "trial remark"
+THOUGHT_KEYS = ("reasoning_content", "thinking")  # where templates look for it
+_HALF_A_TAG = re.compile(r"<[^<>\s]*\Z")  # <think> and <tool_call> begin alike
 
 
 class ReplyFormat:
@@ -43,23 +45,44 @@ class ReplyFormat:
         )
         self._parser = self._find_parser(asked) if with_tools else None
         # Most templates take a reply's calls as the text that was sampled. The rest write them out anew.
-        self.rewrites_calls = with_tools and not self._shows_results(reply_message("A call."))
-        if self.rewrites_calls and not self._shows_results(reply_message("", [_CALL])):
+        called = reply_message("", [_CALL])
+        self.rewrites_calls = with_tools and not self._takes_calls_as_text(called)
+        if self.rewrites_calls and not self._shows_results(called):
             raise InputError("the model's chat template takes tools, but does not show messages with the role `tool`")
+        thought_out = called | dict.fromkeys(THOUGHT_KEYS, _THOUGHT)
+        self._takes_thought_with_calls = self.rewrites_calls and _THOUGHT in self._answered(thought_out)
+        # gpt-oss's template refuses text beside thinking and calls. Gemma's puts it after the results, and then ends
+        # the turn without asking for a reply.
+        remarked = self._answered(thought_out | {"content": _REMARK}) if self._takes_thought_with_calls else _RESULT
+        self._text_joins_thought = not remarked or _REMARK in remarked.partition(_RESULT)[2]
 
-    def parse_calls(self, text: str) -> tool_parsers.Parsed:
-        """Returns what a reply says besides its tool calls, and the calls."""
-        return self._after_thinking(self._parser, text) if self._parser else (text, [])
+    def parse_calls(self, text: str, tools: Tools) -> tool_parsers.Parsed:
+        """Returns what a reply says besides its tool calls, and the calls, with arguments of the tools' types."""
+        return self._after_thinking(self._parser, text, tools) if self._parser else (text, [])
+
+    def escape(self, reply: Message) -> Message:
+        """Escapes the control tokens in a parsed reply, other than the marks of its thinking."""
+        content = self.template.thinking.between_marks(self.codec.escape, reply["content"])
+        return self.codec.escape(reply) | {"content": content}
 
     def with_thinking(self, reply: Message, begun: str) -> Message:
         """Returns the reply with its thinking where the template looks for it. The prompt held its start, `begun`."""
         content = begun + reply["content"]
+        if "tool_calls" in reply and self._takes_thought_with_calls:
+            marks = self.template.thinking
+            return self._with_calls(reply, *marks.channels(content) or marks.apart(content) or ("", content))
         if channels := self.template.thinking.channels(content):  # the template writes the headers itself
             return reply | {"reasoning_content": channels[0], "content": channels[1]}
         thought, end, rest = content.partition("</think>")
         if self._takes_thought_apart and end and thought.lstrip().startswith("<think>"):
             return reply | {"reasoning_content": thought.partition("<think>")[2].strip(), "content": rest.lstrip("\n")}
         return reply | {"content": content}
+
+    def as_given(self, message: Message) -> Message:
+        """Returns a message that the model did not sample, with the thinking of its calls where the template looks."""
+        if message.get("tool_calls") and self._takes_thought_with_calls:
+            return self._with_calls(message, message.get("reasoning_content") or "", message.get("content") or "")
+        return message
 
     def end_of_reply(self, text: str, start: int) -> int | None:
         """Returns where the model would have stopped, had it written the text from `start` on."""
@@ -69,10 +92,16 @@ class ReplyFormat:
     def _render(self, messages: Sequence[Message], ask: bool = True) -> str:
         return self.template.apply(messages, self._tools, ask)
 
-    def _after_thinking(self, parser: tool_parsers.ToolParser, text: str) -> tool_parsers.Parsed:
+    def _with_calls(self, reply: Message, thought: str, said: str) -> Message:
+        """Returns a reply with calls, with what it thinks and says in the fields that the template takes."""
+        if self._text_joins_thought:
+            thought, said = "\n".join(filter(None, [thought, said])), ""
+        return reply | {"content": said} | (dict.fromkeys(THOUGHT_KEYS, thought) if thought else {})
+
+    def _after_thinking(self, parser: tool_parsers.ToolParser, text: str, tools: Tools) -> tool_parsers.Parsed:
         """Reads the calls after the thinking. One that the model only considers while it thinks is not made."""
-        thought, rest = self.template.thinking.split(text)
-        said, calls = parser(rest)
+        thought, rest = ("", text) if parser in tool_parsers.IN_CHANNELS else self.template.thinking.split(text)
+        said, calls = tool_parsers.read(parser, rest, tools)
         return (thought + said).strip(), calls
 
     def _find_parser(self, asked: str) -> tool_parsers.ToolParser:
@@ -87,8 +116,8 @@ class ReplyFormat:
             return declared[0] if declared else self._described_parser(asked + (self.template.system or ""))
         start = len(_HALF_A_TAG.sub("", os.path.commonprefix([asked, text])))  # noqa: RUF071 - these are not paths
         written = text[start : self.end_of_reply(text, text.index(_CALL.name))]
-        for parser in declared + tool_parsers.PARSERS:
-            if self._after_thinking(parser, written)[1] == [_CALL]:
+        for parser in tool_parsers.PARSERS + declared:
+            if self._after_thinking(parser, written, [])[1] == [_CALL]:
                 return parser
         raise InputError(
             f"the model writes tool calls as {written!r:.200}, which Pitstop cannot read; "
@@ -108,6 +137,22 @@ class ReplyFormat:
             "would be run; describe the format with a response_template in its tokenizer_config.json, or ask in "
             'data.system for calls as <tool_call>{"name": ..., "arguments": ...}</tool_call>'
         )
+
+    def _takes_calls_as_text(self, called: Message) -> bool:
+        """Tells whether the template goes on from a call that it gets as text as it does from one that it writes."""
+        as_text = reply_message(_REMARK)
+        if self._parser in tool_parsers.IN_CHANNELS or not self._shows_results(as_text):
+            return False
+        after_text = self._stops.search(self._answered(as_text).partition(_REMARK)[2])
+        after_call = self._stops.search(self._answered(called).partition(_CALL.name)[2].partition(_RESULT)[0])
+        return not (after_text and after_call) or after_text[0] == after_call[0]
+
+    def _answered(self, reply: Message) -> str:
+        """Renders a reply with a call and its result, or returns nothing if the template refuses them."""
+        try:
+            return self._render([_QUESTION, reply, result_message(_RESULT, _CALL, 0)])
+        except Exception:
+            return ""
 
     def _shows_results(self, reply: Message) -> bool:
         result = result_message(_RESULT, _CALL, 0)

@@ -42,6 +42,7 @@ class ChatTemplate:
         system: str | None,
         tools: Sequence[dict[str, Any]] = (),
         template_args: dict[str, Any] | None = None,
+        multi_turn: bool = False,
     ) -> None:
         self.tokenizer, self.system = model.tokenizer, system
         self._tools, self._args = list(tools), template_args or {}
@@ -54,7 +55,8 @@ class ChatTemplate:
         self._check_args(self._args, "data.template_args")
         self.thinking = ThinkingMarks(self.tokenizer.get_added_vocab(), self._source)
         self.turns = TurnMarks(self.tokenizer, self.thinking, lambda messages, ask: self.apply(messages, [], ask))
-        self.stop_tokens = sorted({*model.stop_tokens, *self.turns.stop_tokens})
+        call_stops = self.turns.call_stops if multi_turn else []
+        self.stop_tokens = sorted({*model.stop_tokens, *self.turns.stop_tokens, *call_stops})
         self.omissions = OmissionCheck(self._source, self.thinking)
 
     def messages(self, task: Task) -> list[Message]:

@@ -1,7 +1,7 @@
 """Finds a model's thinking, however its family marks it, and rewrites it as `<think>...</think>answer`."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 OPEN, CLOSE = "<think>", "</think>"
 GAP = "\ufdd2"  # stands where a special token was dropped; Unicode sets it aside for a program's own use
@@ -20,13 +20,17 @@ _PAIRS = [
 ]
 _NAMED_END = re.compile(r"</[^<>\s]*think[^<>\s]*>")  # a token such as </mm:think> or </ifm|think_fast>
 
+CHANNEL_HEADER = (
+    r"(?:<\|end\|>|<\|eom\|>)?(?:<\|start\|>assistant)?(?: ?to=[^\s<]{1,200})?"
+    r"(?:<\|channel\|>[^<]*)?(?:<\|constrain\|>[^<]*)?<\|message\|>"
+)
+
 # The others write a reply in channels, each under a header. Here are a token that only such a family has, its headers,
 # and what marks a header as one of thinking.
 _CHANNELS = [
     (
         "<|message|>",  # gpt-oss and Muse
-        r"(?:<\|end\|>|<\|eom\|>)?(?:<\|start\|>assistant)?(?: ?to=[^\s<]{1,200})?"
-        r"(?:<\|channel\|>[^<]*)?(?:<\|constrain\|>[^<]*)?<\|message\|>",
+        CHANNEL_HEADER,
         r"<\|channel\|>analysis|to=self\b|\A(?!.*to=).*<\|channel\|>commentary",
     ),
     ("<|content_thinking|>", r"<\|content_(?:thinking|text|invoke_tool_\w+)\|>", "thinking"),  # Inkling
@@ -75,6 +79,17 @@ class ThinkingMarks:
         """Splits a reply after its last closing mark. The first part is empty if it has none."""
         end = max((reply.rfind(mark) + len(mark) for mark in self._closes if mark in reply), default=0)
         return reply[:end], reply[end:]
+
+    def apart(self, reply: str) -> tuple[str, str] | None:
+        """Returns the thinking between the two marks with which a reply starts, and the rest. Another gives None."""
+        thought, rest = self.split(reply)
+        if not thought.lstrip().startswith(tuple(self._opens)):
+            return None
+        return self._marks.sub("", thought).strip(), rest.lstrip("\n")
+
+    def between_marks(self, change: Callable[[str], str], reply: str) -> str:
+        """Changes the text of a reply, and leaves its marks as they are."""
+        return "".join(piece if at % 2 else change(piece) for at, piece in enumerate(self._marks.split(reply)))
 
     def channels(self, reply: str) -> tuple[str, str] | None:
         """Returns the thinking and the answer of a reply in channels, without headers. Another reply gives None."""

@@ -1,25 +1,61 @@
-"""Parses tool calls from a reply, in the formats of the common open models. No text makes a parser raise."""
+"""Parses tool calls from a reply, in the formats of the common open models.
+
+No text makes a parser raise, and its time is linear in the text: a pattern for a block also ends at the end of the
+text, so that no search runs there twice. A call that cannot be read says why, and leaves the other calls as they are.
+"""
 
 import ast
 import json
 import re
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from pitstop.tasks.chat.arguments import NOT_A_LITERAL, literal, python_expression, typed
+from pitstop.tasks.chat.thinking import CHANNEL_HEADER
 from pitstop.tasks.data.json_rows import decoded_if_json
 from pitstop.tasks.session import ToolCall
 
 Parsed = tuple[str, list[ToolCall]]  # what the reply says besides its calls, and the calls
 ToolParser = Callable[[str], Parsed]
 
-_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.DOTALL)
+_MAX_DEPTH = 32  # of arguments; Gemma's template writes them by recursion
+
+
+def _blocks(start: str, end: str) -> re.Pattern[str]:
+    """Returns the pattern of a block, which also ends where the next starts. Its group is the block's body."""
+    start, end = re.escape(start), re.escape(end)
+    return re.compile(rf"{start}(.*?)(?:{end}|(?={start})|\Z)", re.DOTALL)
+
+
+def _deepseek(word: str) -> str:
+    return f"<\uff5c{word.replace(' ', chr(0x2581))}\uff5c>"
+
+
+_TAGGED = _blocks("<tool_call>", "</tool_call>")
 _FUNCTION = re.compile(r"\s*<function=([^<>]+)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^<>]+)>\n?(.*?)\n?(?:</parameter>|\Z)", re.DOTALL)
 _NAMED = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\](.*)", re.DOTALL)
 _BARE = re.compile(r'\s*(?:<\|python_tag\|>|(?=\{\s*"(?:name"|type"\s*:\s*"function")))(.*)', re.DOTALL)
-_PYTHONIC = re.compile(r"<\|tool_call_start\|>(.*?)(?:<\|tool_call_end\|>|(?=<\|tool_call_start\|>)|\Z)", re.DOTALL)
-_JSON_NAMES = {"true": True, "false": False, "null": None}
+_PYTHONIC = _blocks("<|tool_call_start|>", "<|tool_call_end|>")
+_NAME = re.compile(r"[\w.:/-]+")
+_GLM_ARGUMENT = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)(?:</arg_value>|\Z)", re.DOTALL)
+_GEMMA = _blocks("<|tool_call>", "<tool_call|>")
+_GEMMA_CALL = re.compile(r"\s*call:([^\s{]+)\s*(\{.*)", re.DOTALL)
+_GEMMA_WORD = re.compile(
+    r'<\|"\|>(?P<text>.*?)(?:<\|"\|>|\Z)|"(?:[^"\\]|\\.)*"?|(?<=[{,])(?P<key>[^][{},:"<]+)(?=:)|\bNone\b', re.DOTALL
+)
+_DEEPSEEK = _blocks(_deepseek("tool call begin"), _deepseek("tool call end"))
+_DEEPSEEK_GROUP = re.compile(f"{_deepseek('tool calls begin')}|{_deepseek('tool calls end')}")
+_SPACE = "(?:atem:|\uff5cDSML\uff5c)"  # Muse's and DeepSeek's name spaces for the same tags
+_INVOKE = re.compile(rf"<{_SPACE}invoke\b(.*?)(?:</{_SPACE}invoke>|(?=<{_SPACE}invoke\b)|\Z)", re.DOTALL)
+_INVOKE_GROUP = re.compile(rf"</?{_SPACE}(?:function|tool)_calls>")
+_INVOKE_NAME = re.compile(r' name="([^"]+)">(.*)', re.DOTALL)
+_INVOKE_ARGUMENT = re.compile(
+    rf'<{_SPACE}parameter name="([^"<]+)"(?: string="(true|false)")?>(.*?)(?:</{_SPACE}parameter>|\Z)', re.DOTALL
+)
+_HEADER = re.compile(f"({CHANNEL_HEADER})")
+_RECIPIENT = re.compile(r"to=([^\s<]+)")
+_PLAIN_HEADER = "<|end|><|message|>"  # of a channel that is neither thinking nor a call
 _SEPARATOR = re.compile(r"[\s;]*")
 
 
@@ -29,7 +65,7 @@ def hermes(text: str) -> Parsed:
 
 
 def qwen_xml(text: str) -> Parsed:
-    """Parses `<tool_call><function=f><parameter=x>1</parameter></function></tool_call>`. Every value is text."""
+    """Parses `<tool_call><function=f><parameter=x>1</parameter></function></tool_call>`, as Qwen3.5 writes."""
     calls = []
     for body in _TAGGED.findall(text):
         if found := _FUNCTION.fullmatch(body):
@@ -64,7 +100,67 @@ def lfm2(text: str) -> Parsed:
     return _PYTHONIC.sub("", text), calls
 
 
-PARSERS: list[ToolParser] = [hermes, qwen_xml, mistral, llama, lfm2]
+def glm(text: str) -> Parsed:
+    """Parses `<tool_call>f<arg_key>x</arg_key><arg_value>1</arg_value></tool_call>`."""
+    calls = []
+    for body in _TAGGED.findall(text):
+        name = _GLM_ARGUMENT.sub(" ", body).strip()
+        if _NAME.fullmatch(name):
+            calls.append(ToolCall(name, {key.strip(): value for key, value in _GLM_ARGUMENT.findall(body)}))
+        else:
+            calls.append(_malformed("it is not a name and pairs of <arg_key> and <arg_value>"))
+    return _TAGGED.sub("", text), calls
+
+
+def gemma(text: str) -> Parsed:
+    """Parses `<|tool_call>call:f{x:1,y:<|"|>text<|"|>}<tool_call|>`."""
+    calls = []
+    for body in _GEMMA.findall(text):
+        if found := _GEMMA_CALL.fullmatch(body):
+            calls.append(_named_call(found[1], _GEMMA_WORD.sub(_gemma_word_as_json, found[2])))
+        else:
+            calls.append(_malformed("it is not written as call:NAME{...}"))
+    return _GEMMA.sub("", text), calls
+
+
+def deepseek(text: str) -> Parsed:
+    """Parses V3.1's calls, which are a name and JSON, and those of V3 and R1, which have the JSON in a code fence."""
+    calls = []
+    for body in _DEEPSEEK.findall(text):
+        name, _, arguments = (part.strip() for part in body.partition(_deepseek("tool sep")))
+        if name == "function" and not arguments.startswith("{"):
+            name, _, fenced = arguments.partition("\n")
+            arguments = fenced.strip().removeprefix("```json").removesuffix("```")
+        calls.append(_named_call(name.strip(), arguments))
+    return _DEEPSEEK_GROUP.sub("", _DEEPSEEK.sub("", text)), calls
+
+
+def dsml(text: str) -> Parsed:
+    """Parses `invoke` tags with `parameter` tags inside, as DeepSeek writes from V3.2 on."""
+    return _INVOKE_GROUP.sub("", _INVOKE.sub("", text)), [_invoked(body) for body in _INVOKE.findall(text)]
+
+
+def harmony(text: str) -> Parsed:
+    """Parses gpt-oss's `to=functions.f`, before or after the name of the channel, and the JSON in that channel."""
+    return _from_channels(text, lambda recipient, body: [_named_call(recipient.removeprefix("functions."), body)])
+
+
+def muse(text: str) -> Parsed:
+    """Parses the `invoke` tags in each channel that is addressed to a tool."""
+    return _from_channels(text, lambda _, body: dsml(body)[1] or [_malformed("it has no <atem:invoke>")])
+
+
+PARSERS: list[ToolParser] = [hermes, qwen_xml, mistral, llama, lfm2, glm, gemma, deepseek, harmony, muse, dsml]
+IN_CHANNELS: list[ToolParser] = [harmony, muse]
+_WITH_TYPES: list[ToolParser] = [hermes, mistral, llama, lfm2, gemma, deepseek, harmony]  # they tell 5 from "5"
+
+
+def read(parser: ToolParser, text: str, tools: Sequence[dict[str, Any]]) -> Parsed:
+    """Parses a text into calls whose arguments have their types, and are shallow enough to be copied and rendered."""
+    said, calls = parser(text)
+    if parser not in _WITH_TYPES:
+        calls = [ToolCall(call.name, typed(call.name, call.arguments, tools), call.error) for call in calls]
+    return said, [_unless_too_deep(call) for call in calls]
 
 
 def declared_by(tokenizer: Any) -> ToolParser:
@@ -98,9 +194,8 @@ def _from_json(text: str) -> list[ToolCall]:
 def _from_python(text: str) -> list[ToolCall]:
     """Reads one call or a list of them. Nothing is evaluated but literals."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # of an escape such as \d, which stays as it is
-            tree = ast.parse(text.strip(), mode="eval").body
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        tree = python_expression(text)
+    except NOT_A_LITERAL as error:
         return [_malformed(f"it is not Python ({error})")]
     nodes = tree.elts if isinstance(tree, ast.List | ast.Tuple) else [tree]
     return [_python_call(node) for node in nodes] or [_malformed("it is empty")]
@@ -110,17 +205,49 @@ def _python_call(node: ast.expr) -> ToolCall:
     if not isinstance(node, ast.Call) or node.args or not all(keyword.arg for keyword in node.keywords):
         return _malformed("it is not written as name(argument=value)")
     try:
-        arguments = {keyword.arg: ast.literal_eval(_JsonNames().visit(keyword.value)) for keyword in node.keywords}
-        return ToolCall(ast.unparse(node.func), json.loads(json.dumps(arguments)))
-    except (ValueError, TypeError, RecursionError, OverflowError):
+        return ToolCall(ast.unparse(node.func), {str(each.arg): literal(each.value) for each in node.keywords})
+    except NOT_A_LITERAL:
         return _malformed("its arguments are not plain text, numbers, lists and dicts")
 
 
-class _JsonNames(ast.NodeTransformer):
-    """Reads true, false and null, which models mix into Python."""
+def _from_channels(text: str, calls_in: Callable[[str, str], list[ToolCall]]) -> Parsed:
+    """Reads the channels that are addressed to a tool. `calls_in` gets the recipient and the text of each."""
+    first, *rest = _HEADER.split(text)
+    said, calls = [first], []
+    for header, body in zip(rest[::2], rest[1::2], strict=True):
+        recipient = _RECIPIENT.search(header)
+        if recipient and recipient[1] not in ("user", "self"):
+            calls += calls_in(recipient[1], body.removesuffix("<|end|>"))
+            said.append(_PLAIN_HEADER)  # the call has ended any thinking
+        else:
+            said += [header, body]
+    return "".join(said), calls
 
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.Constant(_JSON_NAMES[node.id]) if node.id in _JSON_NAMES else node
+
+def _gemma_word_as_json(word: re.Match[str]) -> str:
+    if word["text"] is not None:
+        return json.dumps(word["text"])
+    if word["key"] is not None:
+        return json.dumps(word["key"].strip())
+    return "null" if word[0] == "None" else word[0]
+
+
+def _invoked(body: str) -> ToolCall:
+    found = _INVOKE_NAME.fullmatch(body)
+    if not found or _INVOKE_ARGUMENT.sub("", found[2]).strip():
+        return _malformed("it is not an invoke tag with a name, and parameter tags inside")
+    given = _INVOKE_ARGUMENT.findall(found[2])
+    return ToolCall(found[1], {key: decoded_if_json(value) if text == "false" else value for key, text, value in given})
+
+
+def _named_call(name: str, arguments: str) -> ToolCall:
+    """Reads a call whose name stands apart from the JSON of its arguments."""
+    if not _NAME.fullmatch(name):
+        return _malformed("it has no name")
+    try:
+        return _call({"name": name, "arguments": json.loads(arguments.strip() or "{}", strict=False)})
+    except (ValueError, RecursionError) as error:
+        return _malformed(f"its arguments are not JSON ({error})")
 
 
 def _call(value: Any) -> ToolCall:
@@ -130,6 +257,14 @@ def _call(value: Any) -> ToolCall:
     if not isinstance(arguments, dict):
         return _malformed("its arguments are not a JSON object")
     return ToolCall(value["name"], arguments)
+
+
+def _unless_too_deep(call: ToolCall) -> ToolCall:
+    level: list[Any] = [call.arguments]
+    for _ in range(_MAX_DEPTH):
+        nested = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        level = [item for items in nested for item in items]
+    return _malformed("its arguments are nested too deeply") if level else call
 
 
 def _malformed(reason: str) -> ToolCall:

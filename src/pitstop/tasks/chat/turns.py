@@ -11,6 +11,8 @@ from pitstop.tasks.task import Message
 Render = Callable[[list[Message], bool], str]  # (messages, whether to ask for a reply) -> text
 
 _SYSTEM, _QUESTION, _THOUGHT, _ANSWER = "Trial system.", "Trial question.", "Trial thought.", "Trial answer."
+# gpt-oss, GLM and Gemma end a reply that calls a tool with another token than one that answers.
+_AFTER_CALLS = ("<|call|>", "<|observation|>", "<|tool_response>")
 _FIRST_MARK = re.compile(r"<[^<>]+>|\[[^\[\]]+\]|\S+")
 
 
@@ -30,6 +32,7 @@ class TurnMarks:
         answer = {"role": "assistant", "content": _ANSWER}
         between = self._try_render([question, answer, question], True).partition(_ANSWER)[2].partition(_QUESTION)[0]
         self.end_of_turn, self.stop_tokens = self._endings(question, answer, between)
+        self.call_stops = [token for token, text in self._controls.items() if text in _AFTER_CALLS and text in template]
         self._ends = [self._controls[token] for token in self.end_of_turn]
 
         # The header is what asks the assistant for a reply, such as `<|im_start|>assistant` or `[/INST]`.
