@@ -468,6 +468,13 @@ def test_tool_episodes_train_on_the_sampled_tokens_across_a_refit(rig, trainers)
     assert_tool_episodes_train_across_a_refit(rig, trainers(SOURCES[0], "llama"))
 
 
+@pytest.mark.parametrize("rig", ENGINES[:3], ids=label, indirect=True)
+def test_agents_on_the_real_clients_train_on_the_sampled_tokens_across_a_refit(rig, trainers):
+    from tests.support.agents import assert_agents_train_across_a_refit  # the clients take seconds to import
+
+    assert_agents_train_across_a_refit(rig, trainers(SOURCES[0], "llama"))
+
+
 @pytest.mark.parametrize("rig", ENGINES, ids=label, indirect=True)
 def test_a_react_episode_trains_on_nothing_after_a_stop_string(rig):
     assert_stop_strings_work(rig, react_model())
