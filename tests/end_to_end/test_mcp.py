@@ -26,8 +26,8 @@ from pitstop.tasks import Reply, ToolCall
 class Notes:
     kept = []
 
-    def reset(self, context):
-        return context
+    def reset(self, hint):
+        return hint
 
     def note(self, text: str) -> int:
         self.kept.append(text)
@@ -50,11 +50,10 @@ def test_a_run_trains_with_tools_whose_state_is_each_episodes_own(tmp_path, mode
     shutil.copy(Path(__file__).parents[1] / "support/mcp_server.py", tmp_path / "server.py")
     (tmp_path / "run.toml").write_text(CONFIG.format(python=shlex.quote(sys.executable)))
     (tmp_path / "game.py").write_text(GAME)
-    (tmp_path / "tasks.jsonl").write_text('{"question": "Go.", "context": " Now."}')
+    (tmp_path / "tasks.jsonl").write_text('{"question": "Go.", "hint": " Now."}')
 
     result = train(tmp_path, "device=cpu")
     assert result.returncode == 0, result.stderr
-    print(result.stdout, result.stderr)
     assert "Notes.get_reward" in result.stdout and "tools:note,count,look,misbehave" in result.stdout
     samples = rows(tmp_path, "rollouts")
     results = [[each["content"] for each in row["transcript"] if each["role"] == "tool"] for row in samples]

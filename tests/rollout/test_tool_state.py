@@ -215,6 +215,13 @@ def test_episodes_leave_no_process_or_descriptor(counter, episodes):
     async def many():
         started = json.loads(await episode("misbehave", how="daemon"))
         assert_ended(*started)
+        async with tools.opened(TASK) as own:  # a process that is killed cannot end what it has started
+            await own.reset()
+            host, daemon = json.loads((await own.run(ToolCall("misbehave", {"how": "daemon"}))).text)
+            await episode("count", by=1)
+            assert is_running(daemon)
+            os.kill(host, signal.SIGKILL)
+            assert_ended(daemon)
         before = me.num_fds()
         assert await asyncio.gather(*(episode("count", by=1) for _ in range(episodes))) == ["1"] * episodes
         assert me.num_fds() <= before
@@ -261,6 +268,7 @@ def _hold_an_episode(servers):
 
 def test_a_killed_worker_leaves_no_server(servers, tmp_path, monkeypatch):
     monkeypatch.setenv("MINE", "red")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))  # the server's folder stays
     entry = {"command": sys.executable, "args": [str(SERVER)], "env": {"COLOUR": "${MINE}"}}
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"counter": entry}}))
     [server] = read_servers([str(tmp_path / "mcp.json")])
@@ -269,12 +277,11 @@ def test_a_killed_worker_leaves_no_server(servers, tmp_path, monkeypatch):
 
     async def killed():
         worker = await nursery.fork("worker")
-        pid, daemon, folder, _, colour = (await worker.request(_hold_an_episode, [server])).split()
+        pid, daemon, _, _, colour = (await worker.request(_hold_an_episode, [server])).split()
         assert colour == "red" and is_running(pid) and is_running(daemon)
         below = [each.pid for each in psutil.Process(worker.pid).children(recursive=True)]
         os.kill(worker.pid, signal.SIGKILL)
         assert_ended(pid, daemon, *below)
-        assert not Path(folder).exists()
 
     try:
         asyncio.run(killed())
@@ -282,6 +289,7 @@ def test_a_killed_worker_leaves_no_server(servers, tmp_path, monkeypatch):
         nursery.close()
 
 
+@pytest.mark.all
 def test_episodes_have_sessions_of_their_own_with_a_server_at_a_url():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -89,7 +89,7 @@ class RunTools:
         if servers:
             importlib.import_module("pitstop.tasks.mcp.client")  # once, and not in each fork
         if self.classes or servers:
-            self._nursery = Nursery(lambda _: ToolHost(self.classes, servers, self.timeout_s))
+            self._nursery = Nursery(lambda _: ToolHost(self.classes, servers, self.timeout_s), daemons=False)
 
     def close(self) -> None:
         """Ends the processes of all tools."""
@@ -138,7 +138,7 @@ async def listed_servers(settings: EnvironmentConfig) -> list[McpServer]:
     if not importlib.util.find_spec("mcp"):
         raise InputError("environment.mcp needs the MCP SDK: pip install 'pitstop-rl[mcp]'")
     timeout_s, listed = settings.tool_timeout_s, []
-    nursery = Nursery(lambda _: ToolHost([], servers, timeout_s))
+    nursery = Nursery(lambda _: ToolHost([], servers, timeout_s), daemons=False)
     try:
         with _folder() as folder:
             async with _hosted(nursery, timeout_s) as host:

@@ -3,19 +3,12 @@
 No other episode ever has that process, so even the variables of a class or of a module are the episode's own.
 """
 
-import atexit
-import ctypes
 import functools
 import gc
-import os
-import shutil
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
-
-import psutil
 
 from pitstop.rollout.failures import raised_by, returned_reward
 from pitstop.tasks.clock import Cancelled, Clock, Overdue
@@ -30,8 +23,6 @@ from pitstop.tasks.tools import Tool, ToolResult, failure, names_in
 if TYPE_CHECKING:
     from pitstop.tasks.mcp.client import Connection
 
-_PR_SET_CHILD_SUBREAPER = 36
-
 
 class ToolHost:
     """Answers a rollout worker's calls. Its methods are plain, so that the user's code may start an event loop."""
@@ -41,14 +32,11 @@ class ToolHost:
         self._instances: dict[ToolClass, Any] = {}
         self._connections: list[Connection] = []
         self._stack = ExitStack()
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # a daemon that a tool starts is still found below us
-        atexit.register(_kill_descendants)  # for when the worker is killed
 
     def connect(self, number: int, folder: str) -> None:
         """Starts one of the servers, in a new folder within `folder`."""
         from pitstop.tasks.mcp.client import Connection
 
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
         connection = Connection(self._servers[number], tempfile.mkdtemp(dir=folder), self._timeout_s)
         awaited(connection.open())
         self._connections.append(connection)
@@ -110,10 +98,3 @@ def _blamed(kind: ToolClass, task: Task, step: Callable[[], Any]) -> Any:
     except BaseException as error:  # some libraries' timeouts are not Exceptions
         made = getattr(kind.factory, "func", kind.factory)
         raise raised_by(f"the class {kind.name}", made, error, task) from None
-
-
-def _kill_descendants() -> None:
-    if Path(f"/proc/self/task/{os.getpid()}/children").read_bytes():  # psutil reads all of /proc
-        for process in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error):
-                process.kill()

@@ -21,7 +21,7 @@ _KEPT = {
     "tokenizer": True,
     "data": {"shuffle", "system"},
     "reward": {"functions"},
-    "environment": {"function", "agent", "command", "verifiers", "tools", "mcp"},
+    "environment": {"function", "agent", "command", "verifiers", "tools"},
     "algorithm": {"name", "advantage", "loss"},
     "trainer": {"backend", "freeze_router", "lora_rank", "lora_alpha", "lora_targets"},
 }

@@ -31,7 +31,7 @@ from pitstop.tasks.forks.link import BEAT_S, Died, Link, Method, framed, hang_up
 
 UNLIMITED_S = math.inf  # as `busy_s`, for an import, which may download a model
 _JOB_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
-_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _POLL_MS = 100
 _GRACE_S = 5.0  # for a fork to finish its cancelled calls and its exit handlers
 
@@ -70,12 +70,15 @@ class Nursery:
     signals that end a job, so that the controller can save first. They end when this object or its process does.
     """
 
-    def __init__(self, served: Callable[[Link], object], imports: PinnedImports | None = None) -> None:
+    def __init__(
+        self, served: Callable[[Link], object], imports: PinnedImports | None = None, daemons: bool = True
+    ) -> None:
+        """Without `daemons`, a process that has left its parent and its group still ends with its fork."""
         self._control, theirs = socket.socketpair()
         self._unborn = 0  # forks that have been asked for, and have not yet answered
         parent = os.getpid()
         with theirs:
-            self._pid = _fork(lambda: _nurse(theirs, served, parent, imports), closing=[self._control])
+            self._pid = _fork(lambda: _nurse(theirs, served, parent, imports, daemons), closing=[self._control])
         self.close = weakref.finalize(self, _close, parent, self._pid, self._control)
 
     async def fork(self, name: str, served: object = None) -> Fork:
@@ -145,12 +148,14 @@ def _fork(life: Callable[[], None], closing: Iterable[socket.socket]) -> int:
 
 
 def _nurse(
-    control: socket.socket, served: Callable[[Link], object], parent: int, imports: PinnedImports | None
+    control: socket.socket, served: Callable[[Link], object], parent: int, imports: PinnedImports | None, daemons: bool
 ) -> None:
     """Forks a process for each socket that arrives, and buries it when it ends or that socket is hung up."""
     _disinherit()
     if imports:
         imports.install()
+    if not daemons:
+        _adopt_orphans()
     ends: dict[int, socket.socket] = {}
     try:
         while os.getppid() == parent:
@@ -161,12 +166,14 @@ def _nurse(
             ready = dict(events.poll(_POLL_MS))
             for pid in [pid for pid, end in ends.items() if end.fileno() in ready or _has_ended(pid)]:
                 _bury(pid, ends.pop(pid))  # first, so that its successor has its memory
+                if not daemons:
+                    _bury_orphans(spared=ends)
             if control.fileno() in ready:
                 if not (handed := socket.recv_fds(control, 1, 1)[1]):
                     break
                 end = socket.socket(fileno=handed[0])
                 end.set_inheritable(False)
-                ends[_fork(functools.partial(_serve, end, served), closing=[control, *ends.values()])] = end
+                ends[_fork(functools.partial(_serve, end, served, daemons), closing=[control, *ends.values()])] = end
     finally:
         for end in ends.values():
             end.shutdown(socket.SHUT_RDWR)
@@ -175,6 +182,8 @@ def _nurse(
             time.sleep(0.005)
         for pid, end in ends.items():
             _bury(pid, end)
+        if not daemons:
+            _bury_orphans(spared=())
 
 
 def _disinherit() -> None:
@@ -214,6 +223,22 @@ def _bury(pid: int, end: socket.socket) -> None:
         end.send(framed("end", 0, how), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
 
+def _adopt_orphans() -> None:
+    """Makes this process the parent of each descendant whose own parent ends, unless a nearer one adopts it."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def _bury_orphans(spared: Iterable[int]) -> None:
+    """Kills the children of this process, and then theirs, which it adopts."""
+    children, seen = Path(f"/proc/self/task/{os.getpid()}/children"), set(spared)
+    while orphans := set(map(int, children.read_bytes().split())) - seen:
+        seen |= orphans
+        for pid in orphans:
+            with suppress(PermissionError):
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+
+
 def _threads_below(pid: int) -> Iterator[tuple[int, Path]]:
     """Yields each thread of a process's descendants, with its process. psutil would read all of /proc for that."""
     for thread in _threads_of(pid):
@@ -238,9 +263,11 @@ def _state(thread: Path) -> str:
         return ""
 
 
-def _serve(end: socket.socket, served: Callable[[Link], object]) -> None:
+def _serve(end: socket.socket, served: Callable[[Link], object], daemons: bool) -> None:
     """Answers calls until the link ends. Plain functions run outside the event loop, so that they may start one."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if not daemons:
+        _adopt_orphans()  # so that the nursery gets them only when this fork ends
     # Programs and forks that the user's code starts would inherit SIG_IGN, and `terminate()` must still end them.
     _handle_job_signals(lambda *_: None)
     os.register_at_fork(after_in_child=lambda: _handle_job_signals(signal.SIG_DFL))

@@ -134,7 +134,7 @@ def _takes_text(schema: Any) -> bool:
 
 
 def _result_of(result: types.CallToolResult, name: str) -> ToolResult:
-    texts, others = [], []
+    texts, others = list[str](), list[str]()
     for part in result.content:
         if isinstance(part, types.TextContent):
             texts.append(part.text)
