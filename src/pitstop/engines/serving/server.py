@@ -54,7 +54,7 @@ class EngineServer:
     async def run(self, spec: EngineSpec) -> None:
         self._loop = asyncio.get_running_loop()
         routes = (self.info, self.generate, self.score, self.attach, self.commit, self.release, self.restore)
-        own = {f"/{route.__name__}": route for route in (*routes, self.inspect)}
+        own: dict[str, rpc.Handler] = {f"/{route.__name__}": route for route in (*routes, self.inspect)}
         serving = rpc.serve(own, spec.host, spec.port, beside=self._chat_routes(spec) if spec.text else ())
         await together([self._step_forever(), serving])
 

@@ -68,7 +68,7 @@ def json_object(data: bytes, name: str) -> Json:
     """Decodes a JSON object that is nested at most `MAX_DEPTH` deep."""
     too_deep = f"{name} is nested more than {MAX_DEPTH} levels deep"
     try:
-        value: Any = codec.decode_json(data, Any)  # type: ignore[arg-type]
+        value = codec.decode_json(data, object)
     except codec.MalformedError as error:
         raise BadRequestError(too_deep if "recursion" in str(error) else f"{name} is not JSON: {error}") from None
     if not isinstance(value, dict):
