@@ -222,7 +222,7 @@ class EnvironmentConfig(Section):
     max_instances: PositiveInt = 32
     """Limits how many episodes with a class of tools or MCP servers each rollout worker has open at once."""
     agent: Name | None = None
-    """Names your agent, a function that plays one episode by calling the API of OpenAI or Anthropic, as
+    """Names your [agent](agents.md), a function that plays one episode by calling the API of OpenAI or Anthropic, as
     `file.py:function`. It gets by name what it declares of `task`, `base_url`, `api_key` and `model`."""
     command: Name | Names | None = None
     """Runs [a program in any language](agents.md#a-program-in-any-language) as the agent of each episode. It is a list

@@ -189,6 +189,8 @@ class History:
             written, given = _without_spaces(self._begun + text[len(asked) : end]), self._messages[self._sampled[-1]]
             kept = all(_without_spaces(given.get(key, "")) in written for key in ("reasoning_content", "content"))
             return text[end:] if kept else None
+        if text.startswith(asked):  # as it mostly does; then only the reply needs a closer look
+            text, asked = text[len(asked) :], ""
         before, mark, after = text.partition(self._last_mark())
         return after if _without_spaces(before + mark) == _without_spaces(asked + self._said["content"]) else None
 
