@@ -15,6 +15,8 @@ from pitstop.tasks.chat import Renderer
 from pitstop.trainers.packing import computed_tokens
 from pitstop.trajectory import Sample
 from tests.support.episodes import model_with, template, turn_of, turns_of
+from tests.support.families import family
+from tests.tasks.chat import test_families as families
 from tests.tasks.chat.test_history import CALL, FORGETS, NEEDS_CALLS, pieces_tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "add"}}]
@@ -168,6 +170,22 @@ def test_a_template_that_writes_calls_anew_gets_them_with_matching_ids():
         messages = [*messages, *echo(model.reply(messages, text), ["ids", "order"])]
     [text] = model.texts()
     assert text.count(CALL) == 2
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "llama3_1", "glm4moe", "gptoss", "gemma4"])
+def test_an_agent_gets_the_contexts_that_a_session_gets_from_a_real_template(name):
+    episode = families.Episode(family(name))
+    episode.reply("Ask.", calls=families.CALLS[:1])
+    episode.reply("So it rains.", "It rains.")
+    episode.add(AGAIN)
+    episode.reply("As before.", "Still.")
+    branches, messages = Branches(Replier(episode.renderer, episode.task.template_args)), [families.GO]
+    for context, tokens, logprobs, versions in turns_of(episode.history.segments):
+        turn = branches.turn(Call(messages, [families.WEATHER]))
+        assert turn.prompt.tokens.tolist() == context
+        said, follower = echo(branches.add(turn, Sample.of(tokens, logprobs, versions, True), None), REWRITES)
+        messages = [*messages, said, follower if follower is AGAIN else follower | {"content": "Rain 0"}]
+    assert len(branches.segments) == len(episode.history.segments)
 
 
 def test_a_turn_goes_on_after_text_that_the_client_adds_to_it_or_starts_it_with():

@@ -188,5 +188,6 @@ class _Calls:
 
     async def _sample(self, turn: Turn, max_tokens: int, stop: tuple[str, ...], count: int) -> Result:
         with self._waits.waiting():
-            samples = await together(self._generate(turn.prompt.tokens, max_tokens, stop) for _ in range(count))
+            asked = [self._generate(turn.prompt.tokens, max_tokens, stop) for _ in range(count)]
+            samples = await together(asked) if count > 1 else [await asked[0]]  # a task for one would only cost time
         return Result([self._branches.add(turn, *each) for each in samples], len(turn.prompt.tokens))
