@@ -23,6 +23,7 @@ from verifiers.v1.configs.agent import agent_config_fields
 from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.harnesses.utils.launch import CHAT_PROGRAM_SOURCE
 from verifiers.v1.interception.server import InterceptionServer
+from verifiers.v1.mcp import launch
 from verifiers.v1.runtimes import subprocess as runtimes
 from verifiers.v1.utils.compile import resolve_runtime_config, validate_pairing
 
@@ -129,6 +130,19 @@ def _keep_to_this_machine() -> None:
     runtimes.SubprocessRuntime.prepare_uv_script = prepared
 
 
+def _remove_port_files() -> None:
+    """Removes the file in /tmp through which a tool server tells its port. verifiers would leave one for each."""
+    read_port = launch._read_back_port
+
+    async def port(runtime: Any, path: str) -> int:
+        try:
+            return await read_port(runtime, path)
+        finally:
+            Path(path).unlink(missing_ok=True)
+
+    launch._read_back_port = port
+
+
 async def main() -> None:
     link = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # for the programs that verifiers starts
@@ -146,6 +160,7 @@ async def main() -> None:
 
     _share_connections()
     _keep_to_this_machine()
+    _remove_port_files()
     async with AsyncExitStack() as resources:
         try:
             host = Host(**json.loads(await reader.readline()), resources=resources)
