@@ -254,7 +254,7 @@ def test_a_last_step_without_a_refit_is_logged_even_if_it_needs_no_checkpoint(tm
             await run._steps.end()
             return run.rows("metrics"), names_of(run)
 
-    monkeypatch.setattr("pitstop.run_folder.add_tokenizer", lambda *_: None)
+    monkeypatch.setattr("pitstop.run_folder.add_tokenizer", lambda *_, **__: None)
     metrics, calls = asyncio.run(step())
     assert [row["step"] for row in metrics] == [1] and "checkpoint" not in calls
 
