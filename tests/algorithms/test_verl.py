@@ -140,7 +140,7 @@ ONLY_IN_ALL = {
 }
 # The settings of learning that have no case, and why.
 UNCOMPARED = {
-    "algorithm.filter_groups.*": "they choose the batch",
+    "algorithm.filter_groups.* data.gen_batch_size": "they choose the batch",
     "algorithm.kl_ctrl.horizon algorithm.kl_ctrl.target_kl": "only an adaptive KL reads them, which is refused",
     "reward_model.* actor_rollout_ref.actor.grad_clip": "verl 0.9.1 does not read these older names",
     "critic.model.* critic.optim.lr_decay_* critic.optim.*_init critic.optim.min_lr": "they must be the actor's",
