@@ -98,7 +98,8 @@ class AgentEpisodes:
         if not self._server or self._server.done():
             self._url: asyncio.Future[str] = asyncio.get_running_loop().create_future()
             self._server = asyncio.create_task(self._serve())
-        await asyncio.wait([self._url, self._server], return_when=asyncio.FIRST_COMPLETED)
+        ends: list[asyncio.Future[Any]] = [self._url, self._server]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         if not self._url.done():
             self._server.result()
         return self._url.result()

@@ -113,7 +113,7 @@ class Messages:
 
     def events(self, reply: Json) -> Iterator[bytes]:
         ending = {key: reply[key] for key in ("stop_reason", "stop_sequence")}
-        begun = reply | dict.fromkeys(ending) | {"content": [], "usage": reply["usage"] | {"output_tokens": 0}}
+        begun: Json = reply | dict.fromkeys(ending) | {"content": [], "usage": reply["usage"] | {"output_tokens": 0}}
         yield named_event("message_start", message=begun)
         for index, block in enumerate(reply["content"]):
             emptied, deltas = _in_pieces(block)

@@ -184,7 +184,7 @@ def _output(choice: Choice, name: str, status: str) -> Iterator[Json]:
 
 
 def _events(reply: Json) -> Iterator[tuple[str, Json]]:
-    begun = reply | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    begun: Json = reply | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
     yield "created", {"response": begun}
     yield "in_progress", {"response": begun}
     for index, item in enumerate(reply["output"]):

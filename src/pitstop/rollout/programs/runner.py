@@ -95,6 +95,11 @@ class ProgramRunner:
         with theirs:
             argv = [sys.executable, "-I", "-S", keeper.__file__]
             subprocess.run(
-                argv, stdin=theirs, stdout=subprocess.DEVNULL, env=self._variables, start_new_session=True, check=True
+                argv,
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                env=self._variables,
+                start_new_session=True,
+                check=True,
             )
         socket.send_fds(self._control, [b"."], descriptors, socket.MSG_NOSIGNAL)
