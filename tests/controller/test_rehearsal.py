@@ -138,6 +138,12 @@ def test_secrets_and_rows_are_hidden(text, secret, args):
     assert secret not in redacted(text) and "(hidden)" in redacted(text)
 
 
+@pytest.mark.parametrize("key", ["command", "mcp"])
+def test_the_options_of_a_program_are_hidden(key):
+    redacted = Redactor(config_of(f"environment.{key}=serve --api-key opensesame"), {}, [])
+    assert redacted("refused opensesame") == "refused (hidden)"
+
+
 def test_what_explains_a_failure_is_not_hidden():
     redacted = Redactor(config_of("engine.args.attention_backend=triton"), {"RAY_AUTH_MODE": "token"}, [])
     text = "KeyError: 'lm_head.weight' of shape [8, 128]; wrong token; attention_backend=triton max_tokens=131072"

@@ -152,6 +152,23 @@ def test_the_arguments_of_a_command_and_of_a_taskset_are_hidden():
     assert list(shown.values()) == [["node", "/agent.js", "(hidden)"], "(hidden)"]
 
 
+@pytest.mark.parametrize(
+    ("key", "value", "shown"),
+    [
+        ("command", ["env", "LOGIN=one", "node", "/agent.js"], ["env", HIDDEN]),
+        ("mcp", "python /server.py --login one", f"python /server.py {HIDDEN}"),
+        ("mcp", ["/mcp.json", "mcp-remote https://host/one"], ["/mcp.json", f"mcp-remote {HIDDEN}"]),
+        (
+            "mcp",
+            ["https://host/s/one/mcp", "http://me:two@host/mcp?three"],
+            [f"https://host/{HIDDEN}", "http://host/mcp"],
+        ),
+    ],
+)
+def test_what_may_hold_the_key_of_a_program_or_of_an_mcp_server_is_hidden(key, value, shown):
+    assert public_settings({"environment": {key: value}}) == {f"environment.{key}": shown}
+
+
 def test_settings_are_shown_without_secrets():
     engine = {"urls": ["http://me:word@host:1/v1?key=word"], "args": ["--api-key", "word", "--max-tokens=8", "--eager"]}
     assert public_settings({"engine": engine, "teacher": {"args": {"extra": "sk-Word", "dtype": "half"}}}) == {

@@ -45,6 +45,11 @@ TASKSET = "taskset"  # as a source of tasks, those of environment.verifiers
 TASKSET_RANGE = re.compile(rf"{TASKSET}(\[(?P<start>-?\d+)?:(?P<stop>-?\d+)?\])?")
 
 
+def public_words(command: list[str]) -> list[str]:
+    """Returns a command's program and its script. An option, a variable, a URL or any later word may be a secret."""
+    return list(takewhile(lambda word: not re.search(r"^-|=|://", word), command[:2]))
+
+
 def names_a_model(reward: str) -> bool:
     """Says whether an entry of `reward.functions` is a reward model's hub name or folder."""
     return "/" in reward and not reward.endswith(".py") and not re.match(r"regex:|.*:[\w.]*$", reward)
@@ -96,8 +101,8 @@ class RewardConfig(Section):
 
     functions: list[Name] = ["math"]
     """Lists the [reward functions](rewards.md): built-in ones by name, reward models as `owner/name` or `./folder`, and
-    your own as `file.py:function` or `module:function`. With `distill`, `sft` or an `environment.function`, the
-    default is none."""
+    your own as `file.py:function` or `module:function`. With `distill`, `sft`, an `environment.function`, an agent, or
+    a class of tools that has `get_reward`, the default is none."""
     weights: list[float] = []
     """Gives each of `reward.functions` a weight, in the same order. An episode's reward is the weighted sum. Default: 1
     each."""
@@ -270,7 +275,7 @@ class EnvironmentConfig(Section):
     @property
     def program_name(self) -> str:
         """Returns `command` or `verifiers` for a message, without folders, or options, which may hold secrets."""
-        words = takewhile(lambda word: not word.startswith("-"), self.argv[:2] or [self.verifiers or ""])
+        words = public_words(self.argv or [self.verifiers or ""])
         return " ".join(Path(word).name for word in words)
 
     @property

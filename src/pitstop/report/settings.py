@@ -1,9 +1,10 @@
 """Lists a run's settings as they may be shown to others: by dotted key, and without secrets."""
 
-import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
+
+from pitstop.config.schema import public_words
 
 HIDDEN = "(hidden)"
 _SECRET_NAME = re.compile(r"key|secret|pass|auth|cred|header|cookie|token(?!s|izer)", re.IGNORECASE)
@@ -22,12 +23,26 @@ def flat_settings(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def public_value(key: str, value: Any) -> Any:
-    if key == "environment.command" and isinstance(value, list):  # all but a program and its script may be a secret
-        shown = list(itertools.takewhile(lambda word: not word.startswith("-"), value[:2]))
-        return _without_login(shown) + ([HIDDEN] if value != shown else [])
+    if key == "environment.command" and isinstance(value, list):
+        return _public_command(value)
+    if key == "environment.mcp":
+        return list(map(_public_server, value)) if isinstance(value, list) else _public_server(value)
     if argument := key.partition(".args.")[2] or key.partition(".verifiers_args.")[2]:
         return value if _is_plain(value) and not _SECRET_NAME.search(argument) else HIDDEN
     return _without_login(value)
+
+
+def _public_command(words: list[str]) -> list[str]:
+    shown = public_words(words)
+    return shown if shown == words else [*shown, HIDDEN]
+
+
+def _public_server(entry: Any) -> str:
+    """Shows only the host of an MCP server's URL, since hosted servers take their key in its path."""
+    if found := _URL.fullmatch(str(entry)):
+        host, _, path = found[2].partition("/")
+        return f"{found[1]}{host}/{path if path.strip('/') in ('', 'mcp') else HIDDEN}"
+    return " ".join(_public_command(str(entry).split()))
 
 
 def _flattened(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -46,7 +46,8 @@ class Redactor:
         secrets += [*_secret_arguments(config.engine.args), *_secret_arguments(config.teacher.args)]
         for args in (config.judge.args, config.environment.verifiers_args, *config.reward.args.values()):
             secrets += _secret_arguments(args)
-        secrets += _secret_arguments(list(itertools.dropwhile(lambda word: word[:1] != "-", config.environment.argv)))
+        for words in (config.environment.argv, *map(str.split, config.environment.mcp_entries)):
+            secrets += _secret_arguments(list(itertools.dropwhile(lambda word: word[:1] != "-", words)))
         secrets += [environ.get(name, "") for name in config.environment.pass_env]
         secrets.append(environ.get(config.judge.key_variable or "", ""))
         with suppress(InputError, OSError):
