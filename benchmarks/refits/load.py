@@ -115,6 +115,18 @@ def _compare(server, weights, vocabulary, own_routes, options):
         torch.cuda.empty_cache()
     best = sorted(idle, key=lambda name: idle[name]["stall"][0])[:1]
     theirs = _answer(server)
+    batch, found = Batch(server, vocabulary), {}
+
+    def under_load(routes):
+        for _ in range(options.repeats):
+            batch.without_refits()
+            for name, (route, count) in routes.items():
+                with route() as refit:
+                    found.setdefault(name, []).append(batch.with_refits(name, refit, count))
+
+    # An 80 GB card has no room for the buffers of both routes, so the engine's own goes first.
+    under_load({name: (functools.partial(own, name), REFITS) for name in best})
+    torch.cuda.empty_cache()
 
     with Publisher(weights) as publisher:
         server.replica.timeout_s = 300
@@ -124,19 +136,13 @@ def _compare(server, weights, vocabulary, own_routes, options):
             yield row(f"idle: Pitstop, {mode}", repeated(refit, IDLE_REPEATS))
         ours = _answer(server)
 
-        routes = {
-            "Pitstop, keep": (functools.partial(nullcontext, modes["keep"]), REFITS),
-            **{name: (functools.partial(own, name), REFITS) for name in best},
-            "Pitstop, recompute": (functools.partial(nullcontext, modes["recompute"]), 1),
-            "Pitstop's publish alone": (lambda: nullcontext(lambda: {"blocked": timed(publisher.publish)}), REFITS),
-        }
-        batch, found = Batch(server, vocabulary), {name: [] for name in routes}
-        for _ in range(options.repeats):
-            for index, (name, (route, count)) in enumerate(routes.items()):
-                if index % 2 == 0:
-                    batch.without_refits()
-                with route() as refit:
-                    found[name].append(batch.with_refits(name, refit, count))
+        under_load(
+            {
+                "Pitstop, keep": (functools.partial(nullcontext, modes["keep"]), REFITS),
+                "Pitstop, recompute": (functools.partial(nullcontext, modes["recompute"]), 1),
+                "Pitstop's publish alone": (lambda: nullcontext(lambda: {"blocked": timed(publisher.publish)}), REFITS),
+            }
+        )
 
     yield row("no refit", [{"batch": seconds} for seconds in batch.plain])
     plain = statistics.median(batch.plain)
