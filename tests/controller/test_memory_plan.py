@@ -124,6 +124,7 @@ def test_an_engine_that_serves_an_adapter_keeps_its_base_unless_only_merged_weig
     parts = plan.phases(next(iter(plan.gpus.values())))["training"]
     assert plan.config.refit.lora == "adapter" and parts["snapshot"] < GIB / 10
     assert 15 * GIB < parts["weights"] < 16 * GIB and parts["sleeping engine"] > 15 * GIB
+    assert 64 * 1280 < cached_tokens(plan) <= 1.5 * 64 * 1280
     tight = {"gpus": 4, "gib": 26, "trainer": {"ranks": 4}, "cluster": {"colocate": True}, "length": 4096}
     assert planned("8b-lora", engine={"backend": "builtin"}, **tight).config.refit.lora == "merged"
 

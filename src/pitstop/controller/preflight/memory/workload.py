@@ -96,7 +96,10 @@ class Server:
         sequence = int(held * context * token)
         least = sequence * 5 // 4 + _SPARE_CACHE
         wanted = max(least, at_once * min(work.longest, context) * token, 2 * sequence)
-        cache = Demand(least, wanted, max(wanted, settings.max_sequences * context * token))
+        most = max(wanted, settings.max_sequences * context * token)
+        if adapter and config.cluster.colocate:  # taking the cache back is then much of each refit
+            most = min(most, max(wanted * 5 // 4, total // 5))
+        cache = Demand(least, wanted, most)
         units = {"bytes": 1, "MiB": 2**20, "tokens": token, "share": total}
         for unit, value in sizes.items():
             given = max(0, int(value * units[unit]) - (weights + staged + working if unit == "share" else 0))
