@@ -68,6 +68,16 @@ def pytest_runtest_setup(item):
         pytest.skip("runs with `make test-all`")
 
 
+@pytest.fixture(autouse=True)
+def one_thread_beside_another_worker(request):
+    """Torch's threads spin while they wait for a core, which makes a small test ten times as slow."""
+    threads = torch.get_num_threads()
+    if "PYTEST_XDIST_WORKER" in os.environ and not request.node.get_closest_marker("slow"):
+        torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def warm_starts():
     """Not beside a GPU: an import may start CUDA, which does not survive a fork."""

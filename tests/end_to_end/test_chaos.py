@@ -8,7 +8,7 @@ import pytest
 from benchmarks.chaos import UNSHARE
 from tests.support.cluster import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.all]
 
 
 def test_seeded_faults_give_no_hang_no_wrong_token_and_no_lost_prompt():

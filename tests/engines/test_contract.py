@@ -48,6 +48,8 @@ LAYOUTS = {
     Setup("megatron", 2, "qwen3_moe"): EXPERTS,
     Setup("builtin", 1, "qwen3_moe"): EXPERTS,
 }
+ONLY_IN_ALL = [Setup("sglang", 2, "qwen2"), Setup("megatron", 2, "qwen3_moe")]
+SETUPS = [pytest.param(each, marks=[pytest.mark.all] if each in ONLY_IN_ALL else []) for each in [*ENGINES, *LAYOUTS]]
 SCORED = [
     ScoreRequest(PROMPT, [[5], [EOS, 0, 7], list(range(100, 180))]),
     ScoreRequest(PROMPT, [list(range(100, 190))]),  # most of which a prefix cache now has
@@ -60,7 +62,7 @@ def label(value):
     return "-".join(map(str, filter(None, value))).replace(" ", "-")
 
 
-@pytest.fixture(scope="module", params=[*ENGINES, *LAYOUTS], ids=label)
+@pytest.fixture(scope="module", params=SETUPS, ids=label)
 def rig(request, model_folder, tmp_path_factory):
     backend, tp, family = request.param
     python = PYTHONS.get(backend)

@@ -68,7 +68,14 @@ def results(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize(("ranks", "case"), [(ranks, name_of(*case)) for ranks in CASES for case in CASES[ranks]])
+@pytest.mark.parametrize(
+    ("ranks", "case"),
+    [
+        pytest.param(ranks, name_of(*case), marks=[pytest.mark.all] if ranks == 4 else [])
+        for ranks in CASES
+        for case in CASES[ranks]
+    ],
+)
 def test_logprobs_gradients_and_offloaded_steps_match_transformers(results, ranks, case):
     if problem := results(MEGATRON_PYTHON, ranks, "cpu")[case]:
         pytest.fail(problem, pytrace=False)

@@ -57,6 +57,7 @@ def test_a_saved_model_has_the_names_untrained_tensors_config_and_files_of_its_s
         pytest.fail(problem, pytrace=False)
 
 
+@pytest.mark.all
 def test_sglang_gives_the_trainers_logprobs_from_a_saved_qwen3_5(tmp_path, monkeypatch):
     source, example = sources.save_source(tmp_path / "source", sources.qwen3_5), examples_of(0)[0]
     [trajectory] = example.segments

@@ -46,6 +46,7 @@ def test_gpu_snapshots_conform_under_expandable_segments(transport):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.all
 def test_a_plugins_author_can_run_the_suite_and_it_fails_a_broken_transport(tmp_path):
     (tmp_path / "broken.py").write_text(BROKEN)
     path = f"{ROOT}/examples:{tmp_path}"
