@@ -75,7 +75,8 @@ def one_thread_beside_another_worker(request):
     if "PYTEST_XDIST_WORKER" in os.environ and not request.node.get_closest_marker("slow"):
         torch.set_num_threads(1)
     yield
-    torch.set_num_threads(threads)
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session", autouse=True)
