@@ -53,7 +53,7 @@ def evaluation_lines(config: Config, settings: EvalConfig, tasks: Sequence[Task]
     if not tasks:
         return {}
     when = {0: "", 1: "every step, and "}.get(settings.every, f"every {settings.every} steps, and ")
-    how = "the loss" if config.algorithm.name == "sft" else sampling_line(settings)
+    how = sampling_line(settings) if config.generates else "the loss"
     lines = {"sets": sets_line(tasks), "validate": f"{when}before and after training: {how}"}
     if config.algorithm.max_staleness and settings.every:
         lines["validate"] += "; the trainer waits for it"
@@ -80,7 +80,7 @@ def sampling_line(settings: EvalConfig) -> str:
 
 def _metrics(config: Config, rewards: Sequence[str]) -> list[str]:
     """Lists the metrics of a row by which one model can be better than another."""
-    if config.algorithm.name == "sft":
+    if not config.generates:
         return ["loss"]
     names = ["completion/stopped"]
     if rewards:
