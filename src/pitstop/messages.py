@@ -17,6 +17,7 @@ from pitstop.config.schema import (
     Quantization,
     RolloutConfig,
 )
+from pitstop.images import Image, check_places
 from pitstop.trajectory import token_array
 
 Token = Annotated[int, msgspec.Meta(ge=0)]
@@ -65,9 +66,11 @@ class GenerateRequest(msgspec.Struct, frozen=True, eq=False):
     seeds: Annotated[list[Seed], msgspec.Meta(min_length=1, max_length=4096)]
     params: SamplingParams
     last_turn: bool = False  # a hint that no later prompt will extend this one, so its KV cache is not worth keeping
+    images: list[Image] = []  # of the prompt, in order
 
     def __post_init__(self) -> None:
         force_setattr(self, "prompt", _some_tokens("the prompt", self.prompt))
+        check_places(self.images, len(self.prompt))
 
 
 class ScoreRequest(msgspec.Struct, frozen=True, eq=False):
@@ -75,10 +78,12 @@ class ScoreRequest(msgspec.Struct, frozen=True, eq=False):
 
     prompt: np.ndarray  # int32, as the continuations are
     continuations: Annotated[list[np.ndarray], msgspec.Meta(min_length=1, max_length=4096)]
+    images: list[Image] = []  # in order; those past the prompt are in every continuation, as later turns may show some
 
     def __post_init__(self) -> None:
         force_setattr(self, "prompt", _some_tokens("the prompt", self.prompt))
         force_setattr(self, "continuations", [_some_tokens("a continuation", each) for each in self.continuations])
+        check_places(self.images, len(self.prompt) + min(map(len, self.continuations), default=0))
 
 
 def _some_tokens(name: str, tokens: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ import numpy as np
 from msgspec.structs import force_setattr
 from numpy.typing import ArrayLike
 
+from pitstop.images import Image, check_places
 from pitstop.ragged import Ragged
 
 NO_VERSION = -1  # of tokens that were sampled before the first refit
@@ -93,11 +94,13 @@ class Trajectory(msgspec.Struct, frozen=True, eq=False):
     spans: list[TokenSpan]  # the sampled tokens, in order
     logprobs: np.ndarray  # float32; one for each sampled token, or none in a call that does not read them
     extras: Extras = {}
+    images: list[Image] = []  # in order
 
     def __post_init__(self) -> None:
         force_setattr(self, "tokens", token_array(self.tokens))
         force_setattr(self, "logprobs", np.asarray(self.logprobs, np.float32))
         _check_spans(self.spans, 1, len(self.tokens))
+        check_places(self.images, len(self.tokens))
         if self.logprobs.shape != (0,):
             _check_rows("logprobs", self.logprobs, self.sampled_count)
         _check_ragged(self.extras, self.sampled_count)
@@ -109,13 +112,16 @@ class Trajectory(msgspec.Struct, frozen=True, eq=False):
                 )
 
     @classmethod
-    def of(cls, prompt: ArrayLike, sample: Sample) -> Self:
+    def of(cls, prompt: ArrayLike, sample: Sample, images: Sequence[Image] = ()) -> Self:
         prompt = token_array(prompt)
         spans = _shifted(sample.spans, len(prompt))
-        return cls(np.concatenate([prompt, sample.tokens]), spans, sample.logprobs, sample.extras)
+        return cls(np.concatenate([prompt, sample.tokens]), spans, sample.logprobs, sample.extras, list(images))
 
-    def extended(self, given: ArrayLike, sample: Sample) -> Self:
-        """Returns this context with one more turn: the given tokens, and then the sample that followed them."""
+    def extended(self, given: ArrayLike, sample: Sample, images: Sequence[Image] = ()) -> Self:
+        """Returns this context with one more turn: the given tokens, and then the sample that followed them.
+
+        `images` are those among the given tokens, with their places in the whole context.
+        """
         if sample.extras.keys() != self.extras.keys():
             raise ValueError(f"a turn has the extras {list(sample.extras)}, but those before had {list(self.extras)}")
         tokens = np.concatenate([self.tokens, token_array(given), sample.tokens])
@@ -129,7 +135,9 @@ class Trajectory(msgspec.Struct, frozen=True, eq=False):
                 extras[name] = np.concatenate([rows[:unread], sample.extras[name][unread:]])
             else:
                 extras[name] = np.concatenate([rows, sample.extras[name]])
-        return type(self)(tokens, spans, np.concatenate([self.logprobs, sample.logprobs]), extras)
+        return type(self)(
+            tokens, spans, np.concatenate([self.logprobs, sample.logprobs]), extras, [*self.images, *images]
+        )
 
     @property
     def sampled_count(self) -> int:
