@@ -9,6 +9,7 @@ import numpy as np
 from msgspec.structs import force_setattr
 from pydantic import BaseModel
 
+from pitstop.config.layout import ReplicaLayout
 from pitstop.config.schema import (
     Config,
     Importance,
@@ -162,6 +163,8 @@ class EngineSpec(BaseModel):
     quantization: Quantization | None = None  # with one, it quantises the model as it loads it, as a publisher would
     lora: LoraSpec | None = None  # with one, it keeps the weights that it loads, and refits write only this adapter
     tp: int = 1
+    dp: int = 1
+    ep: int = 1
     gpus: list[int] = []  # consecutive; none means the CPU
     gpu_share: float = 1.0  # the part of each GPU that is this replica's to use
     staged_copy: bool = False  # whether refits keep a second copy of the weights on its GPUs
@@ -176,6 +179,10 @@ class EngineSpec(BaseModel):
     nodes: int = 1  # that the replica spans, each with its own command, an equal part of the ranks, and its own `gpus`
     node: int = 0  # this command's place among them; the first one serves
     rendezvous: str = ""  # where their ranks meet
+
+    @property
+    def layout(self) -> ReplicaLayout:
+        return ReplicaLayout(self.tp, self.dp, self.ep)
 
 
 class TrainerSpec(BaseModel):

@@ -23,6 +23,8 @@ from pydantic import (
     model_validator,
 )
 
+from pitstop.config.layout import ReplicaLayout
+
 Seconds = Annotated[float, Field(gt=0, le=1e6)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -495,7 +497,13 @@ class EngineConfig(Section):
     replicas: PositiveInt = 1
     """Sets how many inference servers to start. Each has a whole copy of the model."""
     tp: PositiveInt = 1
-    """Sets the tensor-parallel size of each inference server: how many ranks share its copy of the model."""
+    """Sets the tensor-parallel size of each inference server: how many ranks share each layer."""
+    dp: PositiveInt = 1
+    """Sets the [data-parallel size](engines.md#layouts) of each vLLM or SGLang server: how many groups of `tp` ranks it
+    has. Each group takes its own requests, and they share an MoE's experts. Default: `ep / tp`, and at least 1."""
+    ep: PositiveInt = 1
+    """Sets the [expert-parallel size](engines.md#layouts) of each vLLM or SGLang server: into how many sets its
+    `tp x dp` ranks divide an MoE's experts. At 1, every rank has a slice of every expert."""
     quantization: Quantization | None = None
     """Makes vLLM or SGLang generate in [FP8](precision.md#fp8). The trainer keeps its precision, and quantises the
     weights as it publishes them."""
@@ -516,6 +524,18 @@ class EngineConfig(Section):
     timeout_s: Seconds = 1800.0
     """Allows an inference server this many seconds to start. One that has requests and makes no progress for as long
     counts as [lost](recovery.md). A request itself may take any time."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _enough_ranks_by_default(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        tp, ep = given.get("tp", 1), given.get("ep", 1)
+        return {"dp": ep // tp} | given if isinstance(tp, int) and isinstance(ep, int) and ep > tp > 0 else given
+
+    @property
+    def layout(self) -> ReplicaLayout:
+        return ReplicaLayout(self.tp, self.dp, self.ep)
 
 
 class TeacherConfig(EngineConfig):
