@@ -27,6 +27,11 @@ class ModelInfo:
     config: Any  # of its text decoder
     tokenizer: Any
     stop_tokens: list[int]
+    wrapper: Any = None  # the config of the whole model, if that has more than a text decoder
+
+    @property
+    def whole_config(self) -> Any:
+        return self.wrapper or self.config
 
     @property
     def context(self) -> int | None:
@@ -82,7 +87,7 @@ def inspect_model(name: str, tokenizer_name: str | None = None) -> ModelInfo:
     except Exception as error:
         what = "cannot be read" if folder.is_absolute() else "is not a folder here, and the hub did not give it"
         raise InputError(f"the model {name} {what}: {gist(error)}") from None
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_encoder_decoder", False):
+    if type(config) not in auto_class(config)._model_mapping or getattr(config, "is_encoder_decoder", False):
         raise InputError(f"the model {name} ({config.model_type}) is not a causal language model")
     tokenizer = _tokenizer_of(name)
     if tokenizer_name:
@@ -100,7 +105,8 @@ def inspect_model(name: str, tokenizer_name: str | None = None) -> ModelInfo:
         ids = getattr(source, "eos_token_id", None)
         stop_tokens |= set(ids if isinstance(ids, list) else [ids]) - {None}
     text = config.get_text_config()  # an id past its vocabulary is never sampled, and engines refuse it
-    return ModelInfo(text, tokenizer, sorted(token for token in stop_tokens if 0 <= token < text.vocab_size))
+    sampled = sorted(token for token in stop_tokens if 0 <= token < text.vocab_size)
+    return ModelInfo(text, tokenizer, sampled, None if text is config else config)
 
 
 def _tokenizer_of(name: str) -> Any:
@@ -164,7 +170,26 @@ def add_tokenizer(tokenizer: Any, folder: Path, replace: bool = False) -> None:
         tokenizer.save_pretrained(folder)
 
 
-def load_model(folder: str, dtype: str, on_meta: bool = False) -> Any:
+def has_tower(config: Any) -> bool:
+    """Says whether a config is that of a wrapper, which has a text model and a tower that encodes images for it."""
+    import transformers
+
+    return config.get_text_config() is not config and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def auto_class(config: Any, tower: bool = False) -> Any:
+    """Returns the class of transformers that builds a config's model.
+
+    Without `tower`, a wrapper is built as its text model alone where transformers has a class for that, as for Qwen3.5.
+    Any other is built whole, and takes text like a causal language model.
+    """
+    import transformers
+
+    whole = has_tower(config) and (tower or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING)
+    return transformers.AutoModelForImageTextToText if whole else transformers.AutoModelForCausalLM
+
+
+def load_model(folder: str, dtype: str, on_meta: bool = False, tower: bool = False) -> Any:
     """Loads the model into host memory, in eval mode: dropout would make it differ from the policy that sampled.
 
     `on_meta` checks the names and shapes of the stored tensors as usual, but reads no values, and computes no buffers.
@@ -173,7 +198,8 @@ def load_model(folder: str, dtype: str, on_meta: bool = False) -> Any:
 
     transformers.logging.disable_progress_bar()
     options = {"device_map": "meta", "use_kernels": False} if on_meta else {}  # no kernel is for that device
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    model, loading = auto_class(config, tower).from_pretrained(
         folder, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options
     )
     if missing := sorted(loading["missing_keys"]):  # transformers would carry on with random values
@@ -181,13 +207,12 @@ def load_model(folder: str, dtype: str, on_meta: bool = False) -> Any:
     return model.eval()
 
 
-def meta_model(config: Any) -> Any:
+def meta_model(config: Any, tower: bool = False) -> Any:
     """Builds a config's model with no memory for its weights."""
     import torch
-    import transformers
 
     with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+        return auto_class(config, tower).from_config(copy.deepcopy(config), trust_remote_code=False)
 
 
 def without_parameters(model: Any, dtype: Any = None) -> Any:

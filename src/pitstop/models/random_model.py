@@ -5,12 +5,11 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from pitstop.errors import InputError
-from pitstop.models.huggingface import head_size, layer_configs
+from pitstop.models.huggingface import auto_class, head_size, layer_configs
 from pitstop.models.shrink import shrunk_config
 from pitstop.refit.layout.blocks import BLOCK
 
@@ -36,7 +35,7 @@ def write_random_model(
     vars(config).pop("transformers_weights", None)
     with _on_one_thread(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = _build(config, getattr(torch, dtype))
+        model = auto_class(config, tower=True).from_config(config, dtype=getattr(torch, dtype), trust_remote_code=False)
         model.save_pretrained(folder)
     (folder / "generation_config.json").unlink(missing_ok=True)
     source = _side_files_of(name)
@@ -48,16 +47,6 @@ def write_random_model(
     line = f"{model.num_parameters() / 1e6:,.1f}M random parameters in {text.num_hidden_layers} layers"
     line += f" of width {text.hidden_size}"
     return f"{line}, not quantised" if getattr(real, "quantization_config", None) else line
-
-
-def _build(config: Any, dtype: torch.dtype) -> Any:
-    """Builds the class that the real folder names, which may have a vision tower, since engines go by that name."""
-    import transformers
-
-    named = getattr(transformers, next(iter(config.architectures or ()), ""), None)
-    if named and named.config_class is type(config) and config.get_text_config() is not config:
-        return named._from_config(config, dtype=dtype)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
 
 
 def _side_files_of(name: str) -> Path:
