@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from pitstop.models.flops import ModelFlops, peak_flops
 from pitstop.models.size import ModelSize
-from pitstop.trainers.fsdp.lora_targets import find_targets
+from pitstop.trainers.lora_targets import find_targets
 from tests.support.models import random_model
 
 LENGTH = 12

@@ -34,7 +34,7 @@ class Fsdp:
 
     @staticmethod
     def adapter_of(config: TrainerConfig, model_config: Any) -> LoraSpec | None:
-        from pitstop.trainers.fsdp.lora_targets import adapter_of
+        from pitstop.trainers.lora_targets import adapter_of
 
         return adapter_of(config, model_config)
 

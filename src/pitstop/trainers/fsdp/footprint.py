@@ -6,7 +6,7 @@ from pitstop.algorithms.registry import roles_of
 from pitstop.config.schema import Config
 from pitstop.models.size import ModelSize
 from pitstop.trainers.footprint import ADAM_BYTES, MASTER_BYTES, Footprint, activations_of
-from pitstop.trainers.fsdp.lora_targets import find_targets
+from pitstop.trainers.lora_targets import find_targets
 
 
 def footprint(config: Config, size: ModelSize, padded_to: int) -> Footprint:

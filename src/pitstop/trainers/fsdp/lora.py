@@ -20,7 +20,7 @@ from pitstop.models.lora import adapted_linear, factor_names
 from pitstop.refit.layout.shards import Shard
 from pitstop.refit.model.inventory import local_box, local_tensor
 from pitstop.trainers.dither import dither
-from pitstop.trainers.fsdp.lora_targets import find_targets
+from pitstop.trainers.lora_targets import find_targets
 
 _ADAPTER = "default"  # peft's name for a model's first
 
