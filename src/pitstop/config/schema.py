@@ -416,8 +416,8 @@ class TrainerConfig(Section):
     backend: Name = "fsdp"
     """Chooses the [training backend](trainer.md): `fsdp`, `megatron`, or your own as `module:Class`."""
     ranks: PositiveInt = 1
-    """Sets how many trainer processes run in all. On GPUs, each takes one GPU. Default: tp x pp x ep x
-    dp_replicate."""
+    """Sets how many trainer processes run in all. On GPUs, each takes one GPU. Default: tp x pp x
+    dp_replicate x the least common multiple of ep and cp, which use the same ranks."""
     dp_replicate: PositiveInt = 1
     """Keeps this many copies of the model in the FSDP2 trainer, each sharded over `ranks / dp_replicate` neighbouring
     ranks. That is [HSDP](trainer.md#hsdp): it takes more memory, and only gradients travel between the copies."""
@@ -427,6 +427,9 @@ class TrainerConfig(Section):
     """Sets the pipeline-parallel size of the Megatron trainer: into how many stages the layers are split."""
     ep: PositiveInt = 1
     """Sets the expert-parallel size of the Megatron trainer: how many ranks share the experts of an MoE model."""
+    cp: PositiveInt = 1
+    """Sets the [context-parallel](trainer.md#context-parallelism) size of either trainer: how many ranks share the
+    tokens of each micro-batch, and so of each long sequence."""
     python: Name | None = None
     """Names the Python interpreter that runs the trainer. Its environment needs Pitstop installed. Default: the one
     that runs `pitstop`."""
@@ -454,8 +457,8 @@ class TrainerConfig(Section):
     """Clips the gradient to this norm before each update."""
     micro_batch_tokens: PositiveInt | None = None
     """Limits the tokens that one rank [packs](trainer.md#sequence-packing) into one forward pass; a longer sequence
-    gets a pass of its own. It does not change the gradient. Default: set by the [memory plan](memory.md), or 4096 on a
-    CPU."""
+    gets a pass of its own. With `cp`, a micro-batch has so many on each of its ranks. It does not change the gradient.
+    Default: set by the [memory plan](memory.md), or 4096 on a CPU."""
     share_prefix: bool = True
     """Computes a prompt once for all the episodes of its group, where the model allows that."""
     compile: bool | None = None
@@ -484,8 +487,9 @@ class TrainerConfig(Section):
     def _least_ranks_by_default(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        ways = [given.get(key) for key in ("tp", "pp", "ep", "dp_replicate")]
-        return {"ranks": math.prod(way for way in ways if isinstance(way, int) and way > 0)} | given
+        ways = (given.get(key) for key in ("ep", "cp", "tp", "pp", "dp_replicate"))
+        ep, cp, *others = (way if isinstance(way, int) and way > 0 else 1 for way in ways)
+        return {"ranks": math.lcm(ep, cp) * math.prod(others)} | given
 
 
 class EngineConfig(Section):

@@ -199,8 +199,9 @@ class TrainerClient:
         """
         segments, infos = [part.segments[0] for part in asked.parts], await self._described()
         shares, packing = _shares(self._clients, infos), infos[0].packing
-        packed = pack([segment.tokens for segment in segments], len(shares), self._budget.tokens, packing)
-        sizes = [_largest(segments, round_, packing) for round_ in zip(*packed, strict=True)]
+        cp = self._config.cp  # the budget is one rank's
+        packed = pack([segment.tokens for segment in segments], len(shares), cp * self._budget.tokens, packing)
+        sizes = [_largest(segments, round_, packing, cp) for round_ in zip(*packed, strict=True)]
         call = next(self._calls)
         await together(
             self._send(share, _messages(call, asked.parts, micro_batches))
@@ -255,12 +256,13 @@ def _shares(clients: Sequence[Client], infos: Sequence[Info]) -> list[_Share]:
 
 
 def _largest(
-    segments: Sequence[Trajectory], micro_batches: Iterable[Sequence[int]], packing: Packing
+    segments: Sequence[Trajectory], micro_batches: Iterable[Sequence[int]], packing: Packing, cp: int
 ) -> tuple[int, int]:
-    """Returns the most tokens that any of the micro-batches computes, and the most sampled tokens that any has."""
+    """Returns the most tokens that a rank computes for any of the micro-batches, and the most sampled tokens."""
     members = [[segments[index] for index in indices] for indices in micro_batches]
     tokens = max(computed_tokens([segment.tokens for segment in some], packing) for some in members)
-    return tokens, max(sum(segment.sampled_count for segment in some) for some in members)
+    targets = max(sum(segment.sampled_count for segment in some) for some in members)
+    return math.ceil(tokens / cp), math.ceil(targets / cp)
 
 
 def _messages(call: int, parts: Sequence[Example], micro_batches: Iterable[Sequence[int]]) -> Iterator[bytes]:

@@ -27,10 +27,16 @@ def flash_takes(query: Tensor) -> bool:
 
 
 def flash_attend(
-    query: Tensor, key: Tensor, value: Tensor, bundles: Bundles, scale: float | None, window: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bundles: Bundles,
+    scale: float | None,
+    window: int | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Does as `prefix_attention.attend` does, for values of the keys' size."""
-    return _forward(query, key, value, bundles.table, bundles.keys, bundles.bounds, scale, window)[0]
+    return _forward(query, key, value, bundles.table, bundles.keys, bundles.bounds, sinks, scale, window)[0]
 
 
 @torch.library.custom_op("pitstop::attend", mutates_args=())
@@ -41,10 +47,14 @@ def _forward(
     table: Tensor,
     keys: Tensor,
     bounds: Tensor,
+    sinks: Tensor | None,
     scale: float | None,
     window: int | None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the output, and the logsumexp of each query's scores as [heads, tokens]."""
+    """Returns the output, and the logsumexp of each query's scores as [heads, tokens].
+
+    The kernels know no sinks, so both are corrected for those afterwards. From them, the kernels' gradients are right.
+    """
     outputs, sums = [], []
     for bundle in Bundles(table, keys, bounds):
         inputs = _own(bundle, query), _attended(bundle, key), _attended(bundle, value)
@@ -52,7 +62,11 @@ def _forward(
         output, logsumexp = kernel(bundle, scale, window).forward(*inputs)
         outputs.append(output)
         sums.append(logsumexp)
-    return _joined(outputs), _joined(sums, dim=1)
+    output, logsumexp = _joined(outputs), _joined(sums, dim=1)
+    if sinks is None:
+        return output, logsumexp
+    with_sinks = torch.logaddexp(logsumexp, sinks.float()[:, None])
+    return output.mul_((logsumexp - with_sinks).exp().T[..., None]), with_sinks
 
 
 @torch.library.custom_op("pitstop::attend_backward", mutates_args=())
@@ -102,7 +116,13 @@ def _keep(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
 
 
 def _gradients(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_backward(gradient, *ctx.saved_tensors, ctx.scale, ctx.window), None, None, None, None, None
+    output, logsumexp, *inputs, sinks = ctx.saved_tensors
+    grad_sinks = None
+    if sinks is not None:
+        shares = (sinks.float()[:, None] - logsumexp).exp()
+        grad_sinks = -(shares * (gradient.float() * output).sum(-1).T).sum(-1).to(sinks.dtype)
+    gradients = _backward(gradient, output, logsumexp, *inputs, ctx.scale, ctx.window)
+    return *gradients, None, None, None, grad_sinks, None, None
 
 
 _forward.register_autograd(_gradients, setup_context=_keep)

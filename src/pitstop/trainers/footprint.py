@@ -1,5 +1,6 @@
 """Estimates the GPU memory of one trainer rank, before it starts. Each backend adds how it holds its state."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -54,6 +55,10 @@ def activations_of(config: Config, size: ModelSize, padded_to: int, least: int =
         kept = itemsize * (4 * size.hidden + 3 * attention + 3 * size.mlp // tp + 2 * routed)
     else:
         kept = itemsize * (8 * size.hidden + 5 * attention + 4 * size.mlp // tp + 3 * routed)
+    if (cp := config.trainer.cp) > 1:  # attention's output before and after its exchange, and repeated keys and values
+        kv_heads = max(1, size.heads * size.keys // size.queries // tp)
+        keys = min(size.queries // tp, size.queries // size.heads * math.lcm(kv_heads, cp))
+        kept += itemsize * (size.queries // tp + 2 * (keys - size.keys // tp))
     if padded_to:  # its attention may keep every score, and a recurrent layer computes in float32
         scores = 0 if size.model.config._attn_implementation == "sdpa" else size.heads * padded_to * (4 + itemsize)
         kept = kept * 3 // 2 + scores // tp

@@ -6,9 +6,11 @@ from typing import Literal, Self
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from pitstop.config.schema import Config
 from pitstop.ragged import Ragged
+from pitstop.trainers.context_parallel import gathered
 from pitstop.trainers.packing import Packing
 from pitstop.trainers.prefix_layout import PrefixLayout, has_flash_attention
 from pitstop.trajectory import SAMPLING_MASK, Trajectory
@@ -25,6 +27,8 @@ class MicroBatch:
     An extra with a row for each token is laid out as `inputs` is, and a shared prefix has the rows of the last
     trajectory that begins with it. An extra with a row for each sampled token is laid out as `targets` is, and a
     ragged one is padded with -1.
+
+    Under context parallelism all these are a rank's own part: its tokens, and the targets that they predict.
     """
 
     inputs: torch.Tensor  # [rows, width]
@@ -36,6 +40,7 @@ class MicroBatch:
     extras: dict[str, torch.Tensor]  # none without trajectories
     recompute: float  # the share of the layers that are computed again in the backward pass, to save memory
     entropy: Entropy = "off"
+    is_own: torch.Tensor | None = None  # under context parallelism, whether this rank has each of the row's targets
 
     @classmethod
     def of(
@@ -46,11 +51,12 @@ class MicroBatch:
         temperature: float = 1.0,
         recompute: float = 0.0,
         entropy: Entropy = "off",
+        context: dist.ProcessGroup | None = None,
     ) -> Self:
         """Builds one. Without trajectories it has a token that predicts nothing, so its rank can join collectives."""
         trajectories = trajectories or [_PLACEHOLDER]
         sequences = [trajectory.tokens[:-1] for trajectory in trajectories]
-        layout = None if packing == "padded" else PrefixLayout(sequences, device, packing == "shared")
+        layout = None if packing == "padded" else PrefixLayout(sequences, device, packing == "shared", context)
         if layout:
             inputs, paths = layout.tokens[None], [path.numpy() for path in layout.paths]
         else:
@@ -59,18 +65,30 @@ class MicroBatch:
             inputs = torch.from_numpy(_laid_out(sequences, paths, (len(sequences), width))).to(device, torch.long)
         targets = np.concatenate([trajectory.sampled_tokens for trajectory in trajectories], dtype=np.int64)
         predictors = np.concatenate([path[each.mask[1:]] for path, each in zip(paths, trajectories, strict=True)])
+        shape = (1, layout.length) if layout else inputs.shape
+        rank, ranks = (context.rank(), context.size()) if context else (0, 1)
+        own = predictors % ranks == rank
+        is_own = torch.from_numpy(own).to(device) if context else None
         extras = {}
         for name, first in trajectories[0].extras.items():
             arrays = [trajectory.extras[name] for trajectory in trajectories]
             if isinstance(first, Ragged):
-                extras[name] = _padded(Ragged.concatenate(arrays), device)
+                padded = _padded(Ragged.concatenate(arrays), device)
+                extras[name] = padded if is_own is None else padded[is_own]
             elif len(first) == len(trajectories[0].tokens):
-                grid = _laid_out([rows[:-1] for rows in arrays], paths, inputs.shape)
-                extras[name] = torch.from_numpy(grid).to(device)
+                grid = _laid_out([rows[:-1] for rows in arrays], paths, shape)
+                extras[name] = torch.from_numpy(grid[:, rank::ranks]).contiguous().to(device)
             else:
-                extras[name] = torch.from_numpy(np.concatenate(arrays)).to(device)
-        on_device = torch.from_numpy(targets).to(device), torch.from_numpy(predictors).to(device)
-        return cls(inputs, layout, *on_device, temperature, extras, recompute, entropy)
+                extras[name] = torch.from_numpy(np.concatenate(arrays)[own]).to(device)
+        on_device = torch.from_numpy(targets[own]).to(device), torch.from_numpy(predictors[own] // ranks).to(device)
+        return cls(inputs, layout, *on_device, temperature, extras, recompute, entropy, is_own)
+
+    def whole(self, output: torch.Tensor) -> torch.Tensor:
+        """Turns a model's output for this rank's targets into that for all the row's, which a loss needs."""
+        if self.is_own is None:
+            return output
+        assert self.layout
+        return gathered(output, self.is_own, self.layout.context)
 
     @property
     def sampling_mask(self) -> torch.Tensor:
@@ -88,14 +106,14 @@ class MicroBatches(Sequence[MicroBatch]):
     temperature: float
     recompute: Sequence[float]  # for each
     entropy: Entropy = "off"
+    context: dist.ProcessGroup | None = None  # the ranks that share each one's tokens
 
     def __len__(self) -> int:
         return len(self.trajectories)
 
     def __getitem__(self, index: int) -> MicroBatch:  # type: ignore[override]
-        return MicroBatch.of(
-            self.trajectories[index], self.device, self.packing, self.temperature, self.recompute[index], self.entropy
-        )
+        settings = self.packing, self.temperature, self.recompute[index], self.entropy, self.context
+        return MicroBatch.of(self.trajectories[index], self.device, *settings)
 
 
 def packing_for(config: Config, device: torch.device) -> Packing:
@@ -103,7 +121,7 @@ def packing_for(config: Config, device: torch.device) -> Packing:
     if config.trainer.share_prefix:
         return "shared"
     is_slow = device.type == "cuda" and (config.dtype == "float32" or not has_flash_attention(device))
-    return "padded" if is_slow else "packed"
+    return "padded" if is_slow and config.trainer.cp == 1 else "packed"
 
 
 def _padded(rows: Ragged, device: torch.device) -> torch.Tensor:

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from pitstop.trainers.packing import by_prefix
 
@@ -63,10 +64,21 @@ class PrefixLayout:
     The sequences form a tree, and the row lists it depth first: each sequence, in dictionary order, adds a branch of
     the tokens that follow what it has in common with the one before. A token attends to its path from the root.
     Unless prefixes are `shared`, each sequence is a branch from the root.
+
+    The ranks of a `context` group share the row, and a last branch of zeros makes their parts
+    equal. `tokens` and `positions` are this rank's part, and places count in the whole row.
     """
 
-    def __init__(self, sequences: Sequence[np.ndarray], device: torch.device, shared: bool = True) -> None:
-        self._device = device
+    def __init__(
+        self,
+        sequences: Sequence[np.ndarray],
+        device: torch.device,
+        shared: bool = True,
+        context: dist.ProcessGroup | None = None,
+    ) -> None:
+        self._device, self.context = device, context
+        rank, ranks = (context.rank(), context.size()) if context else (0, 1)
+        self._own = slice(rank, None, ranks)
         self._branches: list[tuple[slice, torch.Tensor]] = []  # its places, and the path that ends with them
         path = torch.arange(0)
         self.paths = [path] * len(sequences)  # for each sequence, the places of its tokens, in host memory
@@ -77,30 +89,39 @@ class PrefixLayout:
             self.paths[index] = path = torch.cat([path[:common], torch.arange(start, length)])
             if length > start:
                 self._branches.append((slice(start, length), path))
+        self.length = length + -length % ranks
+        if self.length > length:
+            pieces.append(np.zeros(self.length - length, np.int64))
+            self._branches.append((slice(length, self.length), torch.arange(length, self.length)))
 
-        positions, ends = torch.empty(2, length, dtype=torch.long)
+        positions, ends = torch.empty(2, self.length, dtype=torch.long)
         for places, path in self._branches:
             positions[path], ends[path] = torch.arange(len(path)), places.stop
-        self.tokens = torch.from_numpy(np.concatenate(pieces)).to(device)
-        self.positions = positions.to(device)  # of each token in its sequences
-        self.longest = max(map(len, sequences))
+        self._positions = positions.to(device)
+        self.tokens = self.own(torch.from_numpy(np.concatenate(pieces))).to(device)
+        self.positions = self.own(self._positions)  # of each token in its sequences
+        self.longest = max((len(path) for _, path in self._branches), default=0)
         self._ends = ends.to(device)  # the place after the last one that attends to each
         self.bundles = self._bundles() if has_flash_attention(device) else None
+
+    def own(self, rows: torch.Tensor) -> torch.Tensor:
+        """Returns this rank's part of a tensor that has a row for each place."""
+        return rows[self._own].contiguous()
 
     def visible(self, tile: Tile, window: int | None) -> torch.Tensor:
         """Returns whether each of the tile's queries attends to each of its keys, as [queries, keys]."""
         queries = torch.arange(tile.queries.start, tile.queries.stop, device=self._device)[:, None]
         visible = (tile.keys <= queries) & (queries < self._ends[tile.keys])
         if window is not None:
-            visible &= self.positions[queries] - self.positions[tile.keys] < window
+            visible &= self._positions[queries] - self._positions[tile.keys] < window
         return visible
 
     @cached_property
     def tiles(self) -> list[Tile]:
-        tiles, length = [], len(self.tokens)
+        tiles = []
         for places, path in self._branches:
             for start in range(places.start + -places.start % TILE_QUERIES, places.stop, TILE_QUERIES):
-                stop = min(start + TILE_QUERIES, length)
+                stop = min(start + TILE_QUERIES, self.length)
                 # Depth first, whatever a tile attends to before its start is on the path of its first token.
                 keys = torch.cat([path[path < start], torch.arange(start, stop)])
                 tiles.append(Tile(slice(start, stop), keys.to(self._device)))

@@ -27,6 +27,7 @@ from pitstop.refit import Publisher
 from pitstop.refit.model.inventory import Weights
 from pitstop.rpc import Empty
 from pitstop.trainers.checkpoint import Checkpointer, Stateful
+from pitstop.trainers.context_parallel import context_group
 from pitstop.trainers.heartbeat import Heartbeat
 from pitstop.trainers.messages import (
     OUT_OF_MEMORY,
@@ -58,6 +59,9 @@ class Learner(Stateful, Protocol):
     `sampling_mask`. If it asks for `entropy`, the output may have that as a second column, which a bonus needs. Only a
     pipeline's last stage returns outputs. A micro-batch's tensors are built whenever it is read from its sequence, so
     read each when its turn comes.
+
+    Under context parallelism, neighbouring data-parallel ranks get parts of the same micro-batches. A learner that
+    allows that attends with `prefix_attention.attend`, and passes each output through `MicroBatch.whole`.
     """
 
     weights: Weights  # of the policy only
@@ -117,6 +121,8 @@ class TrainerWorker:
         self._call = _Call(-1)
         self._learners, self._publisher = self._thread.submit(self._build, learner, spec).result()
         timeout_s, patience_s = spec.config.trainer.timeout_s, spec.config.cluster.patience_s
+        data_rank = self._learners["policy"].place.data_rank
+        self._context = self._thread.submit(context_group, data_rank, spec.config.trainer.cp, timeout_s).result()
         self._checkpointer = Checkpointer(self._learners, self._device, timeout_s, patience_s)
         self._heartbeat = Heartbeat(patience_s, timeout_s)
         self._meter = UsageMeter(spec, self._device, self._learners["policy"].packing == "shared")
@@ -128,7 +134,8 @@ class TrainerWorker:
 
     async def info(self, request: Empty) -> Info:
         policy, address = self._learners["policy"], self._publisher.address if self._publisher else ""
-        return Info(address, policy.packing, policy.place, self._config.dtype == "float16")
+        place = Place(policy.place.data_rank // self._config.trainer.cp, policy.place.has_outputs)
+        return Info(address, policy.packing, place, self._config.dtype == "float16")
 
     async def enqueue(self, request: Enqueue) -> Empty:
         if request.call > self._call.number:
@@ -289,7 +296,7 @@ class TrainerWorker:
         packing = self._learners["policy"].packing
         self._onload()
         try:
-            outputs = model(MicroBatches(segments, self._device, packing, temperature, shares, entropy))
+            outputs = model(MicroBatches(segments, self._device, packing, temperature, shares, entropy, self._context))
         except torch.OutOfMemoryError as error:
             if dist.get_world_size() > 1:  # the others wait in a collective
                 raise

@@ -135,7 +135,7 @@ def _truncation(settings: RolloutConfig) -> str:
 
 def _trainer(settings: TrainerConfig, placement: Placement) -> str:
     parts = [settings.backend, _processes([[assignment] for assignment in placement.ranks], "rank")]
-    parts += [f"{key} {ways}" for key in ("tp", "pp", "ep") if (ways := getattr(settings, key)) > 1]
+    parts += [f"{key} {ways}" for key in ("tp", "pp", "ep", "cp") if (ways := getattr(settings, key)) > 1]
     if settings.dp_replicate > 1:
         parts.append(f"HSDP with {settings.dp_replicate} copies of the model")
     if placement.ranks_per_gpu > 1:

@@ -72,7 +72,8 @@ class FsdpLearner:
         if role == "policy":
             self._model = self._lora.plain if self._lora else model  # what is saved
             self.weights: Weights = StateDictView(self._lora.published() if self._lora else model, self._host.view)
-        self.packing: Packing = packing_for(config, device) if share_prefixes(model) else "padded"
+        packing = packing_for(config, device)
+        self.packing: Packing = packing if packing != "padded" and share_prefixes(model) else "padded"
         # After a pass that failed halfway, the network itself has gathered copies in place of some of these.
         self._masters = dict(self._network.named_parameters())
         self._optimizer = torch.optim.AdamW(
@@ -187,7 +188,7 @@ class FsdpLearner:
     def _outputs(self, batch: MicroBatch) -> torch.Tensor:
         fused = runs_compiled(self._settings, batch)
         self._layers.prepare(fused, batch.recompute)
-        return self._network(batch, fused)
+        return batch.whole(self._network(batch, fused))
 
     def _reduce_after_backward(self, reduces: bool) -> None:
         self._network.set_requires_gradient_sync(reduces)

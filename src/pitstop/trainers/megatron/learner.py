@@ -188,6 +188,7 @@ class MegatronLearner:
             batch, loss = next(pairs)
 
             def on_the_last_stage(output: torch.Tensor) -> tuple[torch.Tensor, dict]:
+                output = batch.whole(output)
                 outputs.append(output.detach())
                 return loss(output) * scale, {}
 
