@@ -176,6 +176,7 @@ class EngineSpec(BaseModel):
     port: int = 0  # 0 lets the OS choose
     text: bool = False  # whether clients may send text, which takes a tokenizer
     name: str | None = None  # what those clients call the model
+    tower: bool = False  # whether a multimodal model needs its vision tower; without, an engine may leave that out
     nodes: int = 1  # that the replica spans, each with its own command, an equal part of the ranks, and its own `gpus`
     node: int = 0  # this command's place among them; the first one serves
     rendezvous: str = ""  # where their ranks meet

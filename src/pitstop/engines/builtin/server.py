@@ -20,7 +20,7 @@ def main() -> None:
     logging.basicConfig(level=logging.INFO)
     spec = EngineSpec.model_validate_json(sys.argv[1])
     device = use_device(spec, rank=0)
-    model = load_model(spec.model, spec.dtype).to(device).requires_grad_(False)
+    model = load_model(spec.model, spec.dtype, tower=spec.tower).to(device).requires_grad_(False)
     runner = TransformersRunner(model)
     adapter = adapt(model, spec.lora) if spec.lora else None
     weights = RankWeights(model, model.parameters(), before_release=runner.release, adapter=adapter)

@@ -21,6 +21,7 @@ from pitstop.engines.common.memory import (
     token_bytes,
 )
 from pitstop.engines.common.quantization import can_be_refitted, quantise_on_load
+from pitstop.engines.common.served_model import served_config
 from pitstop.engines.common.translate import flags_of, value_of
 from pitstop.engines.sglang.kernels import kernel_flags
 from pitstop.engines.sglang.lora import LORA_VARIABLE
@@ -53,10 +54,12 @@ def memory_flags(spec: EngineSpec) -> dict[str, Any]:
     return flags
 
 
-def _with_overrides(flags: list[str], overrides: dict[str, Any]) -> list[str]:
+def _with_overrides(flags: list[str], spec: EngineSpec, overrides: dict[str, Any]) -> list[str]:
     """Adds to what the user overrides in the model's config. Of a flag that is given twice, the last counts."""
     given = json.loads(value_of(flags, _OVERRIDES) or "{}")
-    return [*flags, _OVERRIDES, json.dumps(given | overrides)] if overrides else flags
+    if "vision_config" in json.loads(served_config(spec.model)) and not spec.tower:
+        given.setdefault("language_model_only", True)  # the flag of this name is refused for most families
+    return [*flags, _OVERRIDES, json.dumps(given | overrides)]
 
 
 def _flags(spec: EngineSpec, port: int) -> list[str]:
@@ -110,7 +113,7 @@ def main() -> None:
     from sglang.srt import plugins, server_args
 
     plugins.load_plugins()
-    arguments = server_args.prepare_server_args(_with_overrides(_flags(spec, port), overrides))
+    arguments = server_args.prepare_server_args(_with_overrides(_flags(spec, port), spec, overrides))
     announcement.announce_when_listening(spec.host, port)
     run_server(arguments)
 

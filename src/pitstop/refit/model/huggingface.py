@@ -89,6 +89,16 @@ def names_among(model: object, names: Iterable[str]) -> dict[str, str]:
     return {key: name for name, (key, converted) in destinations(model, names).items() if not converted}
 
 
+def beside_text(model: Any) -> set[str]:
+    """Returns the keys of a multimodal model's tensors that text does not pass through, such as its vision tower's."""
+    config = transformers_config(model)
+    if config is None or config.get_text_config() is config or not _is_of_transformers(model):
+        return set()
+    parts = filter(None, (model.get_decoder(), model.get_output_embeddings()))
+    of_text = {id(tensor) for part in parts for tensor in part.state_dict(keep_vars=True).values()}
+    return {key for key, tensor in model.state_dict(keep_vars=True).items() if id(tensor) not in of_text}
+
+
 def transformers_config(model: Any) -> Any:
     """Returns a model's config, if that is of one of transformers' own classes."""
     config = getattr(model, "config", None)

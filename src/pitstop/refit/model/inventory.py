@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from pitstop.refit.errors import RefitError
 from pitstop.refit.layout.boxes import Box
 from pitstop.refit.layout.shards import Shard, identity
-from pitstop.refit.model.huggingface import checkpoint_tensors, names_among
+from pitstop.refit.model.huggingface import beside_text, checkpoint_tensors, names_among
 
 
 @dataclass
@@ -25,6 +25,7 @@ class Inventory:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of whole tensors, held here or not
     aliases: dict[str, str] = field(default_factory=dict)  # a tied tensor's later names -> its first
     buffers: set[str] = field(default_factory=set)  # a module's tensors that are not parameters
+    spare: set[str] = field(default_factory=set)  # those that an engine which serves only text need not take
 
 
 @runtime_checkable
@@ -59,6 +60,10 @@ class StateDictView:
     def _stored_as(self) -> Mapping[str, list]:
         return checkpoint_tensors(self._weights) if isinstance(self._weights, nn.Module) else {}
 
+    @functools.cached_property
+    def _beside_text(self) -> set[str]:
+        return beside_text(self._weights)
+
     def _state(self) -> Mapping[str, torch.Tensor]:
         if isinstance(self._weights, Mapping):
             return self._weights
@@ -85,6 +90,8 @@ class StateDictView:
                     found.shards.append(shard)
                 if isinstance(self._weights, nn.Module) and not isinstance(tensor, nn.Parameter):
                     found.buffers.add(name)
+                if key in self._beside_text:
+                    found.spare.add(name)
         return found
 
     def unreached(self, inventory: Inventory) -> list[str]:

@@ -52,7 +52,7 @@ class Publisher:
         folder: Where `disk` stores versions; by default, a temporary folder.
         keep: How many versions `disk` keeps, besides those in use.
         group: The ranks that publish together; by default, all.
-        spare: The names of tensors that an engine need not take, such as a tower that it may not have loaded.
+        spare: The names of tensors that an engine need not take. A transformers model's vision tower always is.
     """
 
     def __init__(
@@ -79,7 +79,7 @@ class Publisher:
             raise RefitError(f"quantization must be 'fp8' or None, not {quantization!r}")
         plain = PublishedModel(model, dtype)
         self._source = source = QuantisedModel(plain, group) if quantization else plain
-        spare = {*spare, *(name + SCALE_SUFFIX for name in spare)}
+        spare = {name + suffix for name in (*spare, *plain.spare) for suffix in ("", SCALE_SUFFIX)}
         on_gpu = source.device.type == "cuda"
         self.version, self.has_published = 0, False
         self.names = list(dict.fromkeys(entry.name for entry in source.held))

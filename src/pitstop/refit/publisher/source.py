@@ -38,7 +38,7 @@ class PublishedModel:
         inventory = self._state_dict.inventory()
         if not inventory.shapes:
             raise RefitError("the model has no tensors to publish")
-        self.held, self.aliases = self._describe(inventory), inventory.aliases
+        self.held, self.aliases, self.spare = self._describe(inventory), inventory.aliases, inventory.spare
         self.device = next((shard.data.device for shard in inventory.shards if shard.data.is_cuda), torch.device("cpu"))
         self.nbytes = sum(shard.data.nbytes for shard in inventory.shards)  # as the model holds them
         self._seen: list[list[object]] | None = None
