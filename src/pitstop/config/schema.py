@@ -426,7 +426,8 @@ class TrainerConfig(Section):
     pp: PositiveInt = 1
     """Sets the pipeline-parallel size of the Megatron trainer: into how many stages the layers are split."""
     ep: PositiveInt = 1
-    """Sets the expert-parallel size of the Megatron trainer: how many ranks share the experts of an MoE model."""
+    """Sets the [expert-parallel](trainer.md#expert-parallelism) size of either trainer: how many ranks share the experts
+    of an MoE model."""
     cp: PositiveInt = 1
     """Sets the [context-parallel](trainer.md#context-parallelism) size of either trainer: how many ranks share the
     tokens of each micro-batch, and so of each long sequence."""
@@ -478,7 +479,10 @@ class TrainerConfig(Section):
     """Scales the output of each LoRA adapter by `lora_alpha / lora_rank`."""
     lora_targets: list[Name] = []
     """Lists the layers that get a LoRA adapter, by the end of their names, such as `q_proj`. Default: all linear layers
-    of the decoder."""
+    of the decoder, and its experts."""
+    lora_experts: bool | None = None
+    """Lets LoRA [adapt an MoE model's routed experts](trainer.md#lora-on-experts) too. Default: true, unless the run
+    that is resumed started without."""
     timeout_s: Seconds = 1800.0
     """Allows the trainer this many seconds to start, and as many to answer each call."""
 
