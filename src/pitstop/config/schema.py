@@ -81,6 +81,8 @@ class DataConfig(Section):
     answer_column: Name | None = None
     """Names the column of the data that holds the correct answer. A dot selects a field inside a column, as in
     `extra_info.answer`. Default: found by its [usual names](data.md#columns)."""
+    image_column: Name | None = None
+    """Names the column of the data that holds a row's [images](images.md). Default: found by its usual names."""
     prompt_template: Name | None = None
     """Builds each prompt from [several columns](data.md#a-prompt-in-several-columns), as in `"{Body} {Question}"`."""
     template_args: dict[str, Any] = {}
@@ -96,6 +98,12 @@ class DataConfig(Section):
     max_tokens: PositiveInt | None = None
     """Makes `sft` skip the rows that have more tokens than this, with their replies, and say how many. No row is ever
     truncated. Default: a row that is longer than the model's context is an error."""
+    images: bool = False
+    """Lets the model see the [images](images.md) that an environment, a tool or an agent shows it. It turns itself on
+    if any task has an image."""
+    max_image_pixels: PositiveInt | None = None
+    """Scales down an image that has more pixels than this, before the model's processor gets it, so that it takes fewer
+    tokens. Default: only the processor resizes images."""
 
 
 class RewardConfig(Section):
