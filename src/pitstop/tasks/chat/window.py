@@ -3,7 +3,8 @@
 A turn is a reply and the messages that follow it. The window holds the messages before the first reply, the newest
 turn, and for each kind of message the last earlier turn that has one. So a template still finds the last user message
 or the last call, and if it rewrites old messages of some kind, it rewrites one in the window too. The window is
-rendered without and with the newest turn, and the difference is what the template appends.
+rendered without and with the newest turn, and the difference is what the template appends. Of a run of like turns it
+keeps the first, so that the text without the newest turn seldom changes, and is seldom rendered again.
 
 Three guards check that this is the text of a full rendering:
 
@@ -50,6 +51,7 @@ class Window:
         self._template, self._first, self._messages, self._replies = template, first, messages, replies
         self._finished = 0  # how many turns `_kept` and `_left_out` cover
         self._kept: dict[Kind, int] = {}  # the last finished turn with each kind of message
+        self._before: dict[frozenset[int], str] = {}  # the text of the turns that were last rendered without the newest
         self._left_out: dict[Kind, int] = {}  # a turn that is no longer kept, for each kind of message
         self._put_back: set[tuple[Kind, frozenset[Kind]]] = set()  # what guard 2 has tried
         self._compared: set[frozenset[Kind]] = set()  # the kinds of turn that guard 3 has seen
@@ -102,8 +104,9 @@ class Window:
     def _note_finished_turns(self) -> None:
         for turn in range(self._finished, len(self._replies) - 1):
             before = set(self._kept.values())
-            self._kept |= dict.fromkeys(self._kinds(turn), turn)
-            for displaced in sorted(before.difference(self._kept.values())):
+            if not before or self._shape(max(before)) != self._shape(turn):
+                self._kept |= dict.fromkeys(self._kinds(turn), turn)
+            for displaced in sorted((before | {turn}).difference(self._kept.values())):
                 self._left_out |= dict.fromkeys(self._kinds(displaced), displaced)
             self._finished += 1
 
@@ -120,7 +123,9 @@ class Window:
             messages += self._messages_of(turn)
         newest = self._messages_of(len(self._replies) - 1)
         try:
-            before = self._template.later_text(self._first, messages).rstrip()
+            if (before := self._before.get(frozenset(earlier))) is None:
+                before = self._template.later_text(self._first, messages).rstrip()
+                self._before = {frozenset(earlier): before}
             text, begun = self._template.later_prompt(self._first, [*messages, *newest], sampled | {len(messages)})
         except InputError:
             return None
@@ -131,8 +136,11 @@ class Window:
         return self._messages[self._replies[turn] : end]
 
     def _kinds(self, turn: int) -> frozenset[Kind]:
+        return frozenset(self._shape(turn))
+
+    def _shape(self, turn: int) -> tuple[Kind, ...]:
         """Tells messages apart by their role, the fields that they fill, and the template's cues in their text."""
-        return frozenset(
+        return tuple(
             (
                 message["role"],
                 tuple((field, bool(value)) for field, value in message.items()),
