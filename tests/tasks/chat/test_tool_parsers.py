@@ -15,6 +15,7 @@ from tests.support.families import family, tokens_of
 from tests.tasks.chat.test_families import ASKED, DSML, deepseek
 
 JSON = '{"name": "add", "arguments": {"a": 1, "b": 2}}'
+NOTED = JSON.replace("{", '{"note": "</think>", ', 1)
 XML = "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n<parameter=b>\n2\n</parameter>\n</function>\n"
 WRITES_XML = (
     "<tool_call><function={{ c.function.name }}>{% for key, value in c.function.arguments.items() %}"
@@ -35,6 +36,10 @@ LLAMA = JSON.replace("arguments", "parameters")
         (HERMES_CALL, f"So:<tool_call>\n{JSON}\n</tool_call>\n<tool_call>{JSON}", 2),
         (HERMES_CALL, r'<tool_call>{"name": "add", "arguments": "{\"a\": 1, \"b\": \"2\"}"}</tool_call>', 1),
         (HERMES_CALL, f"<think>Or <tool_call>{JSON}</tool_call>?</think>No.", 0),
+        (HERMES_CALL, f"<think>Or <tool_call>{JSON}</think>No.", 0),
+        (HERMES_CALL, f"<think>Hm.</think>Or <tool_call>{JSON}</tool_call>?</think>No.", 0),
+        (HERMES_CALL, f"<tool_call>{NOTED}</tool_call>", 1),
+        (HERMES_CALL, f"<think>Hm.</think><tool_call>{NOTED}</tool_call>", 1),
         (HERMES_CALL, JSON, 0),
         (WRITES_LFM2, "<|tool_call_start|>[add(a=1, b=2), add(b='1', a=2)]<|tool_call_end|>Adding.", 2),
         (WRITES_LFM2, f"<|tool_call_start|>[{JSON}]<|tool_call_end|>", 1),

@@ -100,7 +100,12 @@ class ReplyFormat:
 
     def _after_thinking(self, parser: tool_parsers.ToolParser, text: str, tools: Tools) -> tool_parsers.Parsed:
         """Reads the calls after the thinking. One that the model only considers while it thinks is not made."""
-        thought, rest = ("", text) if parser in tool_parsers.IN_CHANNELS else self.template.thinking.split(text)
+        marks = self.template.thinking
+        thought, rest = ("", text) if parser in tool_parsers.IN_CHANNELS else marks.split(text)
+        if (end := marks.first_thought_end(text)) < len(thought):  # a mark within a call's argument closes nothing
+            said, calls = tool_parsers.read(parser, text[end:], tools)
+            if marks.before_marks(said) == said and not any(call.error for call in calls):
+                return (text[:end] + said).strip(), calls
         said, calls = tool_parsers.read(parser, rest, tools)
         return (thought + said).strip(), calls
 

@@ -80,6 +80,12 @@ class ThinkingMarks:
         end = max((reply.rfind(mark) + len(mark) for mark in self._closes if mark in reply), default=0)
         return reply[:end], reply[end:]
 
+    def first_thought_end(self, reply: str) -> int:
+        """Returns where the thinking with which a reply starts is first closed, or 0 if it starts with none."""
+        if not reply.lstrip().startswith(tuple(self._opens)):
+            return 0
+        return min((reply.find(mark) + len(mark) for mark in self._closes if mark in reply), default=0)
+
     def apart(self, reply: str) -> tuple[str, str] | None:
         """Returns the thinking between the two marks with which a reply starts, and the rest. Another gives None."""
         thought, rest = self.split(reply)
