@@ -174,3 +174,12 @@ def test_the_templates_arguments_may_not_change(project):
     edit(project / "a/model/chat_template.jinja", "a:", "a:{% if enable_thinking %}think{% endif %}")
     begin()
     assert_refused("other template arguments", "data.template_args={enable_thinking=true}")
+
+
+def test_an_agents_program_may_not_change_but_its_key_may_and_is_not_stored(project):
+    for name in ("agent.sh", "other.sh"):
+        (project / name).touch()
+    begin("environment.command=sh agent.sh --key first-secret")
+    assert "first-secret" not in json.dumps(json.loads(Path("out/run.json").read_text())["identity"])
+    assert_allowed("environment.command=sh agent.sh --key second-secret")
+    assert_refused("environment.command was", "environment.command=sh other.sh --key first-secret")

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import xxhash
 
-from pitstop.config.schema import Config
+from pitstop.config.schema import Config, EnvironmentConfig, public_words
 from pitstop.controller.preflight.plan import Plan
 from pitstop.models.digest import ModelDigest, model_digest
 from pitstop.tasks.data.table import plain
@@ -21,7 +21,7 @@ _KEPT = {
     "tokenizer": True,
     "data": {"shuffle", "system"},
     "reward": {"functions"},
-    "environment": {"function", "agent", "command", "verifiers", "tools"},
+    "environment": {"function", "agent", "verifiers", "tools"},
     "algorithm": {"name", "advantage", "loss"},
     "trainer": {"backend", "freeze_router", "lora_rank", "lora_alpha", "lora_targets"},
 }
@@ -63,7 +63,9 @@ def identity(plan: Plan) -> Identity:
     if config.teacher.model:
         models["teacher.model"] = model_digest(config.teacher.model, download=not config.teacher.urls)
     return Identity(
-        settings=_flattened(config, _KEPT) | {REWARDS: [reward.name for reward in plan.rewards]},
+        settings=_flattened(config, _KEPT)
+        | _programs(config.environment)
+        | {REWARDS: [reward.name for reward in plan.rewards]},
         models=models,
         tasks={
             "prompts": _digest(task.prompt for task in tasks),
@@ -107,6 +109,12 @@ def without_folder(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(without_folder, value))
     return Path(value).name if isinstance(value, str) and value.startswith("/") else value
+
+
+def _programs(environment: EnvironmentConfig) -> dict[str, Any]:
+    """Names the agent's program and the MCP servers without their options or URLs, which may hold keys that rotate."""
+    servers = [without_folder(public_words(entry.split())) for entry in environment.mcp_entries]
+    return {"environment.command": without_folder(public_words(environment.argv)), "environment.mcp": servers}
 
 
 def _flattened(config: Config, include: dict[str, Any]) -> dict[str, Any]:
