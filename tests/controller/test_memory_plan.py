@@ -326,3 +326,8 @@ def test_a_reward_model_takes_its_part_of_the_gpu_that_it_is_on(planned, tmp_pat
     with pytest.raises(InputError, match=r'reward_model\.device = "cpu"'):
         planned(gib=45, scorer=scorer)
     assert planned(gib=45, scorer=scorer, reward_model={"device": "cpu"}).peak == planned(gib=45).peak
+
+
+def test_an_agent_may_fill_the_context_in_few_turns():
+    config = config_for("model", environment={"agent": "agent.py:run", "max_turns": 2})
+    assert Workload.of(config, 10, 100_000).longest == 100_000

@@ -37,7 +37,9 @@ class Workload:
     @classmethod
     def of(cls, config: Config, prompt: int, context: int) -> Self:
         environment, reply = config.environment, config.rollout.max_tokens
-        if environment.multi_turn:
+        if environment.has_agent:  # it writes its own prompts, of any length
+            reply = context
+        elif environment.multi_turn:
             reply = environment.max_tokens or environment.max_turns * (reply + environment.max_tool_tokens)
         return cls(prompt, min(prompt + reply, context), context)
 
