@@ -4,6 +4,7 @@ python -m benchmarks.gateway [--tokenizer NAME] [--context 8192] [--episodes 200
 
 This process is the rollout worker, with a scripted engine. It has a real tokenizer, and Qwen3's chat template. The
 agent runs in a fork, as it does in a run, so its time is not counted. Each turn is one call of a tool and its result.
+The same episodes are also played as an environment, which renders, tokenises and parses them with no gateway.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import gc
 import itertools
 import statistics
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import aiohttp
 import psutil
@@ -27,19 +28,22 @@ from pitstop.trajectory import Sample
 from tests.support.episodes import model_with
 from tests.support.families import FOLDER
 
+SYSTEM = "Read the book."
 SCHEMA = {"type": "object", "properties": {"page": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "read", "description": "Reads a page.", "parameters": SCHEMA}}]
 REPLY = 'I will read on.\n<tool_call>\n{"name": "read", "arguments": {"page": 7}}\n</tool_call>'
 WORDS = " red old cat dog map key box sea"  # eight tokens
+KEEP_ALIVE_S = 15.0  # for which the agents' client keeps an idle connection, as aiohttp does by default
 
 
 @functools.cache
 def _session():
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S)
+    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
 
 
 async def agent(task, base_url, api_key, model):
-    messages = [{"role": "system", "content": "Read the book."}, {"role": "user", "content": task.prompt}]
+    messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": task.prompt}]
     for _ in range(task.answer):
         body, headers = {"model": model, "messages": messages, "tools": TOOLS}, {"Authorization": f"Bearer {api_key}"}
         async with _session().post(f"{base_url}/chat/completions", json=body, headers=headers) as response:
@@ -48,8 +52,15 @@ async def agent(task, base_url, api_key, model):
     return 1.0
 
 
+async def environment(task, session):
+    for _ in range(task.answer):
+        assert (await session.reply()).tool_calls
+        session.add("tool", WORDS * 8)
+    return 1.0
+
+
 async def play(environment, tokens, task, before_reply):
-    async def generate(context, max_tokens, stop):
+    async def generate(context, *_):
         await before_reply(context)
         return Sample.of(tokens, [-1.0] * len(tokens), [0] * len(tokens), stopped=True)
 
@@ -59,7 +70,7 @@ async def play(environment, tokens, task, before_reply):
 
 async def cost_of_a_call(play, context, turns, episodes):
     """Times the episodes' first calls, which tokenise the whole prompt, apart from their later ones."""
-    task = Task(0, "the benchmark", WORDS * (context // 8), turns, {})
+    task = Task(0, "the benchmark", WORDS * (context // 8), turns, {}, system=SYSTEM, tools=TOOLS)
     barrier, lengths, firsts, later = asyncio.Barrier(episodes), [], [], []
 
     async def before_reply(counter, prompt):
@@ -67,7 +78,7 @@ async def cost_of_a_call(play, context, turns, episodes):
         if next(counter) == 1 and await barrier.wait() == episodes - 1:
             times.append(time.process_time())
 
-    for _ in range(4):
+    for _ in range(6):
         times = [time.process_time()]
         await asyncio.gather(
             *(play(task, functools.partial(before_reply, itertools.count(1))) for _ in range(episodes))
@@ -102,16 +113,18 @@ async def wave(play, episodes, turns):
 
     tasks = [Task(number, "the benchmark", f"Read book {number}.", turns, {}) for number in range(episodes)]
     await asyncio.gather(*(play(task, functools.partial(before_reply, itertools.count(1))) for task in tasks))
-    print(
-        f"  afterwards: {usage()}; {1e3 * (time.process_time() - began) / episodes / turns:.2f} ms a call", flush=True
-    )
+    cost = 1e3 * (time.process_time() - began) / episodes / turns
+    await asyncio.sleep(2 * KEEP_ALIVE_S + 1)
+    print(f"  {cost:.2f} ms a call; once the client has closed its idle connections: {usage()}", flush=True)
 
 
-async def measure(play, args):
+async def measure(through_gateway, without, args):
     for episodes in (1, 16):
-        await cost_of_a_call(play, args.context, args.turns, episodes)
+        for name, play in (("with the gateway", through_gateway), ("without", without)):
+            print(name, end=", ")
+            await cost_of_a_call(play, args.context, args.turns, episodes)
     for _ in range(args.waves):
-        await wave(play, args.episodes, args.turns)
+        await wave(through_gateway, args.episodes, args.turns)
 
 
 def main():
@@ -123,14 +136,18 @@ def main():
     parser.add_argument("--waves", type=int, default=2, help="of so many episodes, one after another")
     args = parser.parse_args()
     descriptors.raise_limit()
-    settings = {"agent": f"{__file__}:agent", "max_turns": args.turns, "tool_timeout_s": 3600.0}
-    config = Config.model_validate({"model": "scripted", "out": "-", "data": {"train": "-"}, "environment": settings})
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.tokenizer)
     model = model_with((FOLDER / "qwen3.jinja").read_text(), tokenizer, context=1 << 20)
     tokens = [*tokenizer.encode(REPLY, add_special_tokens=False), tokenizer.eos_token_id]
     gc.freeze()  # as in a rollout worker
-    with closing(Environment(config, model)) as environment:
-        asyncio.run(measure(functools.partial(play, environment, tokens), args))
+    with ExitStack() as stack:
+        plays = []
+        for settings in ({"agent": f"{__file__}:agent"}, {"function": f"{__file__}:environment"}):
+            limits = {"max_turns": args.turns, "tool_timeout_s": 3600.0}
+            given = {"model": "scripted", "out": "-", "data": {"train": "-"}, "environment": settings | limits}
+            player = stack.enter_context(closing(Environment(Config.model_validate(given), model)))
+            plays.append(functools.partial(play, player, tokens))
+        asyncio.run(measure(*plays, args))
 
 
 if __name__ == "__main__":

@@ -73,6 +73,8 @@ def json_object(data: bytes, name: str) -> Json:
         raise BadRequestError(too_deep if "recursion" in str(error) else f"{name} is not JSON: {error}") from None
     if not isinstance(value, dict):
         raise BadRequestError(f"{name} is not a JSON object")
+    if len(data) <= 2 * MAX_DEPTH:  # as most calls' arguments are; each level takes two brackets
+        return value
     level: list[Any] = [value]
     for _ in range(MAX_DEPTH):
         inner = (each for outer in level for each in (outer.values() if type(outer) is dict else outer))

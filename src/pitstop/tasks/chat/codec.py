@@ -55,7 +55,7 @@ class EscapingCodec:
 
     def encode(self, text: str, first: bool = False) -> list[int]:
         """Tokenises a text. Only one that is `first` in its context gets the space that SentencePiece starts with."""
-        tokens = self._copy.encode(text if first else MARK + text, add_special_tokens=False).ids
+        tokens = self._copy.encode_batch_fast([text if first else MARK + text], add_special_tokens=False)[0].ids
         return tokens if first else tokens[1:]
 
     def decode(self, tokens: list[int]) -> str:
