@@ -2,8 +2,9 @@
 
 import functools
 import itertools
+import math
 import operator
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -154,15 +155,29 @@ def local_box(name: str, tensor: torch.Tensor) -> Box:
     """Returns the box of the whole tensor that `local_tensor` holds."""
     if local_tensor(tensor) is tensor:
         return Box.whole(tensor.shape)
-    from torch.distributed.tensor import DTensor, Replicate
-    from torch.distributed.tensor import Shard as Sharded
+    from torch.distributed.tensor import DTensor
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     assert isinstance(tensor, DTensor)
-    if not all(type(placement) in (Replicate, Sharded) for placement in tensor.placements):
+    if not _leaves_boxes(tensor.placements, tensor.device_mesh.shape):
         raise RefitError(f"{name} is placed as {tensor.placements}, which does not leave one box on each rank")
     shape, start = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
     return Box.at(start, shape)
+
+
+def _leaves_boxes(placements: Sequence[Any], mesh_shape: Sequence[int]) -> bool:
+    """Says whether each rank has one box. A strided shard is one if it divides what the later placements leave."""
+    from torch.distributed.tensor.placement_types import Replicate, _StridedShard
+    from torch.distributed.tensor.placement_types import Shard as Sharded
+
+    for index, placement in enumerate(placements):
+        if type(placement) is _StridedShard:
+            later = zip(placements[index + 1 :], mesh_shape[index + 1 :], strict=True)
+            if placement.split_factor != math.prod(size for each, size in later if each == Sharded(placement.dim)):
+                return False
+        elif type(placement) not in (Replicate, Sharded):
+            return False
+    return True
 
 
 class Addresses:

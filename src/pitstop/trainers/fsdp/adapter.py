@@ -5,6 +5,8 @@ from typing import Any, ClassVar
 from pitstop.config.schema import Config, TrainerConfig
 from pitstop.errors import InputError
 from pitstop.messages import LoraSpec
+from pitstop.models.experts import stacked_experts
+from pitstop.models.huggingface import meta_model
 from pitstop.models.size import ModelSize
 from pitstop.trainers.footprint import Footprint
 
@@ -18,10 +20,10 @@ class Fsdp:
 
     @staticmethod
     def check(config: TrainerConfig, model_config: Any) -> None:
-        for key, ways in (("tp", config.tp), ("pp", config.pp), ("ep", config.ep)):
+        for key, ways in (("tp", config.tp), ("pp", config.pp)):
             if ways > 1:
                 raise InputError(
-                    f"trainer.{key} = {ways}, but the FSDP2 trainer has data parallelism only; "
+                    f"trainer.{key} = {ways}, but the FSDP2 trainer has no tensor or pipeline parallelism; "
                     "use trainer.ranks, or trainer.backend = megatron"
                 )
         if config.ranks % config.dp_replicate:
@@ -29,6 +31,8 @@ class Fsdp:
                 f"trainer.ranks = {config.ranks} is not a multiple of trainer.dp_replicate = {config.dp_replicate}; "
                 "each copy of the model takes the same number of ranks"
             )
+        if config.ep > 1:
+            _check_experts(config, model_config)
         if config.lora_rank:
             Fsdp.adapter_of(config, model_config)
 
@@ -49,3 +53,16 @@ class Fsdp:
         from pitstop.trainers.fsdp.footprint import footprint
 
         return footprint(config, size, padded_to)
+
+
+def _check_experts(config: TrainerConfig, model_config: Any) -> None:
+    if config.ranks % (least := config.ep * config.dp_replicate):
+        raise InputError(f"trainer.ranks = {config.ranks} is not a multiple of ep x dp_replicate = {least}")
+    counts = {len(experts.down_proj) for experts in stacked_experts(meta_model(model_config)).values()}
+    if not counts:
+        raise InputError(
+            f"trainer.ep = {config.ep}, but the model ({model_config.model_type}) has no experts that ranks can share; "
+            "remove trainer.ep, and trainer.ranks shards the whole model"
+        )
+    if odd := [count for count in counts if count % config.ep]:
+        raise InputError(f"trainer.ep = {config.ep} does not divide the model's {odd[0]} experts")

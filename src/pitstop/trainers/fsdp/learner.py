@@ -9,10 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp import FSDPModule
 
 from pitstop.config.schema import Config
 from pitstop.messages import Role, TrainerSpec
@@ -26,6 +23,7 @@ from pitstop.trainers.fsdp.loading import Loader
 from pitstop.trainers.fsdp.policy import Critic, Policy
 from pitstop.trainers.fsdp.prefix_sharing import share_prefixes
 from pitstop.trainers.fsdp.saving import Saver
+from pitstop.trainers.fsdp.sharding import blocks_of, gradient_norm, optimizer_groups, shard
 from pitstop.trainers.layers import Layers, freeze_routers
 from pitstop.trainers.messages import Place
 from pitstop.trainers.micro_batch import MicroBatch, packing_for
@@ -42,7 +40,7 @@ class FsdpLearner:
     def __init__(self, spec: TrainerSpec, device: torch.device, role: Role = "policy") -> None:
         config = spec.config
         self._dtype = getattr(torch, config.dtype)
-        self._settings = config.trainer
+        self._settings, self._device = config.trainer, device
         loader = Loader(spec.model, "float32" if config.dtype == "float32" else "auto")
         model = loader.model  # on `meta` until it has been sharded
         model.requires_grad_(role != "reference")
@@ -55,17 +53,11 @@ class FsdpLearner:
         self._network: Any = Critic(model) if role == "value" else Policy(model)
         self._host = HostCopies()
 
-        mesh = _mesh(device, config.trainer.dp_replicate)
-        # Inputs are left alone: rotary tables and the like come in the dtype the model wants.
-        precision = MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         # One rank has nothing to gather or reduce, so it casts its weights once for all the micro-batches of a call.
         self._casts_once = dist.get_world_size() == 1 and role != "reference" and not self._lora
-        blocks = _blocks(model)
+        blocks = blocks_of(model)
         self._layers = Layers(blocks)
-        for block in blocks:
-            _cast(block, self._dtype)
-            fully_shard(block, mesh=mesh, mp_policy=precision, reshard_after_forward=not self._casts_once)
-        fully_shard(_cast(self._network, self._dtype), mesh=mesh, mp_policy=precision)
+        shard(self._network, blocks, config.trainer, device, self._dtype, reshards=not self._casts_once)
         loader.fill(self._network, device)
         if self._lora:
             self._lora.follow_shards()
@@ -77,7 +69,7 @@ class FsdpLearner:
         # After a pass that failed halfway, the network itself has gathered copies in place of some of these.
         self._masters = dict(self._network.named_parameters())
         self._optimizer = torch.optim.AdamW(
-            self._masters.values(),
+            optimizer_groups(self._masters.values()),
             betas=(config.trainer.betas[0], config.trainer.betas[1]),
             weight_decay=config.trainer.weight_decay,
             fused=True,
@@ -112,11 +104,13 @@ class FsdpLearner:
         return outputs
 
     def optim_step(self, lr: float, loss_scale: float = 1.0) -> float:
-        for master in self._masters.values():
-            if loss_scale != 1 and master.grad is not None:
-                local_tensor(master.grad).div_(loss_scale)
-        norm = _whole(nn.utils.clip_grad_norm_(self._masters.values(), self._settings.max_grad_norm)).item()
+        gradients = [local_tensor(master.grad) for master in self._masters.values() if master.grad is not None]
+        for gradient in gradients if loss_scale != 1 else ():
+            gradient.div_(loss_scale)
+        norm = gradient_norm(gradients, self._settings.dp_replicate, self._device)
         if math.isfinite(norm):  # every rank has the same norm
+            for gradient in gradients if norm > self._settings.max_grad_norm else ():
+                gradient.mul_(self._settings.max_grad_norm / norm)
             for group in self._optimizer.param_groups:
                 group["lr"] = lr
             self._optimizer.step()
@@ -199,38 +193,6 @@ def _lora_in(model: Any, config: Config) -> "Lora":
     from pitstop.trainers.fsdp.lora import Lora  # peft takes seconds to import
 
     return Lora(model, config)
-
-
-def _mesh(device: torch.device, replicas: int) -> DeviceMesh:
-    """Lays the ranks out so that neighbours, which are likely to share a node, shard one copy of the model."""
-    if replicas == 1:
-        return init_device_mesh(device.type, (dist.get_world_size(),))
-    shape = replicas, dist.get_world_size() // replicas
-    return init_device_mesh(device.type, shape, mesh_dim_names=("dp_replicate", "dp_shard"))
-
-
-def _cast(module: nn.Module, frozen: torch.dtype) -> nn.Module:
-    """Casts trainable parameters to float32, and others to `frozen`. Buffers such as rotary tables keep their dtype."""
-    for parameter in module.parameters():
-        if parameter.dtype != (dtype := torch.float32 if parameter.requires_grad else frozen):
-            parameter.data = parameter.data.to(dtype)
-    return module
-
-
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def _blocks(model: Any) -> list[nn.Module]:
-    """Returns the decoder's layers, which are the members of its outermost module lists."""
-    blocks, pending = [], [model.get_decoder()]
-    while pending:
-        module = pending.pop()
-        if isinstance(module, nn.ModuleList):
-            blocks += [block for block in module if type(block).__name__ in (model._no_split_modules or ())]
-        else:
-            pending += module.children()
-    return blocks
 
 
 if __name__ == "__main__":
