@@ -434,8 +434,8 @@ class TrainerConfig(Section):
     pp: PositiveInt = 1
     """Sets the pipeline-parallel size of the Megatron trainer: into how many stages the layers are split."""
     ep: PositiveInt = 1
-    """Sets the [expert-parallel](trainer.md#expert-parallelism) size of either trainer: how many ranks share the experts
-    of an MoE model."""
+    """Sets the [expert-parallel](trainer.md#expert-parallelism) size of either trainer: how many ranks share the
+    experts of an MoE model."""
     cp: PositiveInt = 1
     """Sets the [context-parallel](trainer.md#context-parallelism) size of either trainer: how many ranks share the
     tokens of each micro-batch, and so of each long sequence."""
