@@ -36,14 +36,14 @@ class SamplingParams(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     top_k: Annotated[int, msgspec.Meta(ge=1, le=2**24)] | None = None  # keeps only so many of the likeliest tokens
     stop: tuple[str, ...] = ()  # see `stop_strings.py`; an engine that ignores them only wastes tokens
     sampling_mask: bool = False  # whether to return the tokens that `top_k` and `top_p` have left; it needs a `top_k`
+    routing: bool = False  # whether to return each token's experts; the server must have started with that too
 
     @classmethod
-    def of(cls, config: RolloutConfig, stop_tokens: Sequence[int] = ()) -> Self:
+    def of(cls, config: RolloutConfig, stop_tokens: Sequence[int] = (), routing: bool = False) -> Self:
         """Returns the settings of training."""
         top_k = config.most_kept
-        return cls(
-            config.max_tokens, config.temperature, tuple(stop_tokens), config.top_p, top_k, sampling_mask=bool(top_k)
-        )
+        settings = config.max_tokens, config.temperature, tuple(stop_tokens), config.top_p, top_k
+        return cls(*settings, sampling_mask=bool(top_k), routing=routing)
 
     @property
     def truncates(self) -> bool:
@@ -162,6 +162,7 @@ class EngineSpec(BaseModel):
     dtype: str
     quantization: Quantization | None = None  # with one, it quantises the model as it loads it, as a publisher would
     lora: LoraSpec | None = None  # with one, it keeps the weights that it loads, and refits write only this adapter
+    routing: bool = False  # whether it records each token's experts, for requests that ask for them
     tp: int = 1
     dp: int = 1
     ep: int = 1

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NoReturn, Protocol, Self, runtime_checkable
 import numpy as np
 
 from pitstop.config.schema import (
+    Config,
     EngineConfig,
     TrainerConfig,
 )
@@ -108,6 +109,15 @@ class ServesAdapters(Protocol):
     @staticmethod
     def why_merged(config: EngineConfig, model_config: Any) -> str:
         """Returns why it cannot serve an adapter for this model with these settings, or nothing if it can."""
+
+
+@runtime_checkable
+class ReturnsRouting(Protocol):
+    """Marks an engine that can be started with `EngineSpec.routing`, and then heeds `SamplingParams.routing`."""
+
+    @staticmethod
+    def why_no_routing(config: Config) -> str:
+        """Returns why it cannot return each token's experts in this run, or nothing if it can."""
 
 
 @runtime_checkable

@@ -4,7 +4,9 @@ All three hold arrays, compare by identity, and travel as they are. Each checks 
 and also takes lists for them. Treat an array as read-only, since several objects may share it.
 """
 
+import functools
 import itertools
+import math
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -18,6 +20,7 @@ from pitstop.ragged import Ragged
 
 NO_VERSION = -1  # of tokens that were sampled before the first refit
 SAMPLING_MASK = "sampling_mask"  # the extra that has, for each sampled token, the ids that top-k and top-p had left
+ROUTED_EXPERTS = "routed_experts"  # and the one with each token's experts, as [tokens, layers, experts of each]
 Extras = dict[str, Any]  # each is an array or a `Ragged`; msgspec cannot decode a union of those
 
 
@@ -69,6 +72,16 @@ class Sample(msgspec.Struct, frozen=True, eq=False):
     def with_mask(self, mask: Ragged) -> Self:
         """Returns this sample with its sampling mask."""
         return type(self)(self.tokens, self.logprobs, self.spans, self.stopped, self.extras | {SAMPLING_MASK: mask})
+
+    def with_routing(self, read: np.ndarray) -> Self:
+        """Returns this sample with the experts of the tokens that were read: the prompt's, and its own but the last.
+
+        A dense layer has zeros. The ids are sorted, so that equal sets are equal.
+        """
+        ids = np.zeros((len(read) + 1, *read.shape[1:]), np.uint8 if read.itemsize == 1 else np.int16)
+        ids[:-1] = read
+        ids.sort()
+        return type(self)(self.tokens, self.logprobs, self.spans, self.stopped, self.extras | {ROUTED_EXPERTS: ids})
 
     def stopped_after(self, length: int) -> Self:
         """Returns the sample that the engine would have given, had it stopped after so many tokens."""
@@ -150,6 +163,17 @@ class Trajectory(msgspec.Struct, frozen=True, eq=False):
         for span in self.spans:
             mask[span.start : span.stop] = True
         return mask
+
+    @property
+    def keys(self) -> np.ndarray:
+        """Returns a number for each token, by which trajectories share a prefix. Its low 32 bits are the token's id.
+
+        The others are a hash of whatever else decides what the model computes there.
+        """
+        keys = self.tokens.astype(np.int64)
+        if ROUTED_EXPERTS in self.extras:
+            keys ^= _hashes(self.extras[ROUTED_EXPERTS]) << 32
+        return keys
 
     @property
     def sampled_tokens(self) -> np.ndarray:
@@ -248,6 +272,18 @@ def token_array(tokens: ArrayLike) -> np.ndarray:
 def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
     """Concatenates arrays. A single one is returned without a copy."""
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def _hashes(rows: np.ndarray) -> np.ndarray:
+    """Returns 31 bits for each row: the highest of a sum of its words, each times a random factor."""
+    data = np.ascontiguousarray(rows).reshape(len(rows), -1).view(np.uint8)
+    words = data.view(f"u{math.gcd(data.shape[1], 4)}")
+    return (np.einsum("ij,j", words, _factors(words.shape[1])) >> 33).astype(np.int64)
+
+
+@functools.cache
+def _factors(count: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(2**64, size=count, dtype=np.uint64)
 
 
 def _covered(spans: Sequence[TokenSpan]) -> int:

@@ -12,7 +12,7 @@ _APPLY = {
     "eval": {"every", "keep_best"},
 }
 _APPLY_WHOLLY = ("data", "trainer", "cluster")
-_FOR_ENGINES = ("trainer.offload", "cluster.colocate")
+_FOR_ENGINES = ("trainer.offload", "trainer.routing_replay", "cluster.colocate")
 _OWN_DEFAULTS = {"reward.functions": [], "rollout.samples": 1}
 _HINTS = {
     "algorithm.epochs": "for several passes over the data, set the top-level key `epochs`",

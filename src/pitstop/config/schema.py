@@ -481,6 +481,9 @@ class TrainerConfig(Section):
     generation. Default: set by the memory plan."""
     freeze_router: bool = False
     """Keeps the routers of an MoE model, which choose each token's experts, as they are. A dense model has none."""
+    routing_replay: bool = False
+    """Sends each token of an MoE model to [the experts that the engine chose](trainer.md#routing-replay) for it. The
+    router still weighs them, and learns."""
     lora_rank: NonNegativeInt = 0
     """Trains only [LoRA](trainer.md#lora) adapters of this rank. At 0, the whole model trains."""
     lora_alpha: PositiveFloat = 32.0

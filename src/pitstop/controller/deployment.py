@@ -178,6 +178,7 @@ class Deployment:
                 dtype=config.dtype,
                 quantization=settings.quantization,
                 lora=None if teaches else self.plan.adapter,
+                routing=config.trainer.routing_replay and not teaches,
                 tp=settings.tp,
                 gpus=assignments[node].gpus,
                 gpu_share=self.plan.memory.share(section, assignments[node]) if self.plan.memory else 1.0,

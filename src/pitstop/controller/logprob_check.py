@@ -97,7 +97,7 @@ class LogprobCheck:
 
     def __init__(self, config: Config, trainer: Trainer, fleet: Fleet, prompt: list[int], baseline: Baseline) -> None:
         self._config, self._trainer, self._fleet, self._baseline = config, trainer, fleet, baseline
-        params = SamplingParams.of(config.rollout).limited_to(_PROBE_TOKENS)
+        params = SamplingParams.of(config.rollout, routing=config.trainer.routing_replay).limited_to(_PROBE_TOKENS)
         self._request = GenerateRequest(
             np.array(prompt[:_PROBE_PROMPT]), [*range(_PROBE_SAMPLES)], params, last_turn=True
         )
@@ -150,6 +150,8 @@ class LogprobCheck:
 
     def _versions(self, segments: Sequence[Trajectory]) -> np.ndarray:
         """Returns the oldest version that had a part in each token. The trainer can reproduce only its own."""
+        if self._config.trainer.routing_replay:  # each token keeps its experts, though newer weights read it again
+            return joined([np.repeat(segment.versions[:1], segment.sampled_count) for segment in segments])
         keeps = self._config.refit.in_flight == "keep"
         return joined([segment.first_versions if keeps else segment.versions for segment in segments])
 

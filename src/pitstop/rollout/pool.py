@@ -40,7 +40,7 @@ class RolloutPool:
         logs: Path,
         say: Callable[[str], None],
     ) -> None:
-        self.params = SamplingParams.of(config.rollout, prompter.stop_tokens)
+        self.params = SamplingParams.of(config.rollout, prompter.stop_tokens, config.trainer.routing_replay)
         self.multi_turn, self.left_out = not prompter.plain, left_out
         self._config, self._prompter, self._fleet, self._teachers = config, prompter, fleet, teachers
         self._workers, self._failures = RolloutClient(config, workers, say), FailureLog(logs, say)
@@ -78,7 +78,7 @@ class RolloutPool:
         """
         seeds = [f"{self._config.seed} eval {task.id} {sample}" for sample in range(settings.samples)]
         sampling = settings.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"})
-        params = msgspec.structs.replace(self.params, **sampling, sampling_mask=False)
+        params = msgspec.structs.replace(self.params, **sampling, sampling_mask=False, routing=False)
         return await self._group(task, task.id, seeds, params, None)
 
     def probe(self, task: Task) -> list[int]:

@@ -36,7 +36,7 @@ from pitstop.trainers.messages import (
     Publish,
 )
 from pitstop.trainers.packing import Packing, computed_tokens, pack
-from pitstop.trajectory import Example, Trajectory, joined
+from pitstop.trajectory import ROUTED_EXPERTS, Example, Trajectory, joined
 
 log = logging.getLogger("pitstop")
 T = TypeVar("T")
@@ -91,7 +91,7 @@ class TrainerClient:
     async def forward(
         self, examples: Sequence[Example], role: Role = "policy", temperature: float = 1.0
     ) -> list[np.ndarray]:
-        parts = [Example([_without_logprobs(segment)]) for example in examples for segment in example.segments]
+        parts = [Example([_bare(segment, role)]) for example in examples for segment in example.segments]
         return _by_example(examples, await self._run(_Pass(parts, role, temperature)))
 
     async def forward_backward(
@@ -200,7 +200,7 @@ class TrainerClient:
         segments, infos = [part.segments[0] for part in asked.parts], await self._described()
         shares, packing = _shares(self._clients, infos), infos[0].packing
         cp = self._config.cp  # the budget is one rank's
-        packed = pack([segment.tokens for segment in segments], len(shares), cp * self._budget.tokens, packing)
+        packed = pack([segment.keys for segment in segments], len(shares), cp * self._budget.tokens, packing)
         sizes = [_largest(segments, round_, packing, cp) for round_ in zip(*packed, strict=True)]
         call = next(self._calls)
         await together(
@@ -260,7 +260,7 @@ def _largest(
 ) -> tuple[int, int]:
     """Returns the most tokens that a rank computes for any of the micro-batches, and the most sampled tokens."""
     members = [[segments[index] for index in indices] for indices in micro_batches]
-    tokens = max(computed_tokens([segment.tokens for segment in some], packing) for some in members)
+    tokens = max(computed_tokens([segment.keys for segment in some], packing) for some in members)
     targets = max(sum(segment.sampled_count for segment in some) for some in members)
     return math.ceil(tokens / cp), math.ceil(targets / cp)
 
@@ -290,14 +290,16 @@ def _trimmed(part: Example, loss: LossSpec, role: Role) -> Example:
     [segment] = part.segments
     if role == "value":
         values = part.values if loss.value_clip else None
-        return Example([_without_logprobs(segment)], part.weight, returns=part.returns, values=values)
-    segments = [segment if reads_sampling_logprobs(loss) else _without_logprobs(segment)]
+        return Example([_bare(segment, role)], part.weight, returns=part.returns, values=values)
+    segments = [segment if reads_sampling_logprobs(loss) else _bare(segment, role)]
     reference = part.reference if reads_reference(loss) else None
     return msgspec.structs.replace(part, segments=segments, reference=reference, returns=None, values=None)
 
 
-def _without_logprobs(segment: Trajectory) -> Trajectory:
-    return msgspec.structs.replace(segment, logprobs=segment.logprobs[:0])
+def _bare(segment: Trajectory, role: Role) -> Trajectory:
+    """Leaves out the engine's logprobs. Its experts are only for the policy: other models route for themselves."""
+    extras = {name: rows for name, rows in segment.extras.items() if role == "policy" or name != ROUTED_EXPERTS}
+    return msgspec.structs.replace(segment, logprobs=segment.logprobs[:0], extras=extras)
 
 
 def _check_extras(segments: Sequence[Trajectory]) -> None:

@@ -13,7 +13,7 @@ from pitstop.ragged import Ragged
 from pitstop.trainers.context_parallel import gathered
 from pitstop.trainers.packing import Packing
 from pitstop.trainers.prefix_layout import PrefixLayout, has_flash_attention
-from pitstop.trajectory import SAMPLING_MASK, Trajectory
+from pitstop.trajectory import ROUTED_EXPERTS, SAMPLING_MASK, Trajectory
 
 Entropy = Literal["off", "measured", "trained"]  # whether a policy's output has entropies, and they have a gradient
 
@@ -56,7 +56,8 @@ class MicroBatch:
         """Builds one. Without trajectories it has a token that predicts nothing, so its rank can join collectives."""
         trajectories = trajectories or [_PLACEHOLDER]
         sequences = [trajectory.tokens[:-1] for trajectory in trajectories]
-        layout = None if packing == "padded" else PrefixLayout(sequences, device, packing == "shared", context)
+        keys = [trajectory.keys[:-1] for trajectory in trajectories]
+        layout = None if packing == "padded" else PrefixLayout(keys, device, packing == "shared", context)
         if layout:
             inputs, paths = layout.tokens[None], [path.numpy() for path in layout.paths]
         else:
@@ -89,6 +90,11 @@ class MicroBatch:
             return output
         assert self.layout
         return gathered(output, self.is_own, self.layout.context)
+
+    @property
+    def routing(self) -> torch.Tensor | None:
+        """Returns the engine's experts of each input, if the policy is to use them, as [rows, width, layers, ids]."""
+        return self.extras.get(ROUTED_EXPERTS)
 
     @property
     def sampling_mask(self) -> torch.Tensor:

@@ -1,4 +1,7 @@
-"""Divides a batch between ranks and into micro-batches, keeping sequences with a common prefix together."""
+"""Divides a batch between ranks and into micro-batches, keeping sequences with a common prefix together.
+
+A sequence is given as its tokens, or as its `Trajectory.keys`.
+"""
 
 import math
 from bisect import bisect_left
@@ -22,7 +25,7 @@ def by_prefix(sequences: Sequence[np.ndarray], shared: bool = True) -> Iterator[
     """
     previous = np.zeros(0, np.int32)
     # Big-endian bytes sort as the ids do.
-    for index in sorted(range(len(sequences)), key=lambda index: np.asarray(sequences[index], ">u4").tobytes()):
+    for index in sorted(range(len(sequences)), key=lambda index: np.asarray(sequences[index], ">u8").tobytes()):
         yield index, _common(previous, sequences[index]) if shared else 0
         previous = sequences[index]
 

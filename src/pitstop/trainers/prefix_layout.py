@@ -84,7 +84,7 @@ class PrefixLayout:
         self.paths = [path] * len(sequences)  # for each sequence, the places of its tokens, in host memory
         pieces, length = [], 0
         for index, common in by_prefix(sequences, shared):
-            pieces.append(np.asarray(sequences[index][common:], np.int64))
+            pieces.append(np.asarray(sequences[index][common:], np.int64) & 0xFFFFFFFF)  # from keys to tokens
             start, length = length, length + len(pieces[-1])
             self.paths[index] = path = torch.cat([path[:common], torch.arange(start, length)])
             if length > start:

@@ -36,7 +36,7 @@ class UsageMeter:
     def add(self, micro_batches: Iterable[Sequence[Trajectory]], role: Role, backward: bool) -> None:
         """Counts a pass that has run."""
         for segments in micro_batches:
-            inputs = [segment.tokens[:-1] for segment in segments]  # the last token is only predicted
+            inputs = [segment.keys[:-1] for segment in segments]  # the last token is only predicted
             lengths, shared = list(map(len, inputs)), [common for _, common in by_prefix(inputs, self._shared)]
             if backward and role == "policy":
                 self._tokens += sum(lengths) - sum(shared)

@@ -20,6 +20,7 @@ from pitstop.controller.preflight.lora import LoraChoice, choose_lora
 from pitstop.controller.preflight.memory import MemoryPlan, Workload, measured_memory, plan_memory
 from pitstop.controller.preflight.prompts import fitting_tasks
 from pitstop.controller.preflight.quantization import check_quantization, check_trainable
+from pitstop.controller.preflight.routing import check_routing_replay
 from pitstop.controller.preflight.servers import (
     check_colocation,
     check_in_flight,
@@ -203,6 +204,7 @@ def _plan(
     engine.check(config.engine, model.config)
     check_in_flight(engine, config)
     check_sampling_masks(engine, trainer, config)
+    check_routing_replay(engine, trainer, config, model.whole_config)
     lora = choose_lora(config, trainer, engine, model.config)
     servers = [] if gpus or placement.claims else [each for replica in placement.replicas for each in replica]
     check_trainable(engine, config, model.config)

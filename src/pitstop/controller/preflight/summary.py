@@ -13,6 +13,7 @@ from pitstop.controller.preflight.length import batch_line
 from pitstop.controller.preflight.lora import LoraChoice
 from pitstop.controller.preflight.memory import MemoryPlan
 from pitstop.controller.preflight.memory.lines import memory_lines, passes_line
+from pitstop.controller.preflight.routing import routing_line
 from pitstop.launch.placement import Assignment, Placement
 from pitstop.models.huggingface import ModelInfo
 from pitstop.refit import transports
@@ -49,6 +50,7 @@ def summary(
         "steps": f"{config.steps} of {_algorithm(config)}, each {batch_line(config)}",
         "stop": _stops(config),
         "sampling": _truncation(rollout) if config.trainer.ranks else "",
+        "routing": routing_line(config, model.config),
         "rollout": workers,
         "trainer": _trainer(config.trainer, placement),
         "passes": passes_line(memory) if memory else "",

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from pitstop.config.schema import EngineConfig
+from pitstop.config.schema import Config, EngineConfig
 from pitstop.engines.serving.args import check_args
 from pitstop.engines.serving.client import ServingClient
 from pitstop.errors import InputError
@@ -27,3 +27,11 @@ class Builtin(ServingClient):
     def why_merged(config: EngineConfig, model_config: Any) -> str:
         """Returns nothing, because this engine runs the same transformers model as the trainer."""
         return ""
+
+    @staticmethod
+    def why_no_routing(config: Config) -> str:
+        return (
+            "the built-in engine records them only if the run starts it; remove engine.urls"
+            if config.engine.urls
+            else ""
+        )

@@ -86,6 +86,8 @@ class Decoder:
             chunk = slice(start, start + PREFILL_CHUNK_TOKENS)
             seen = mask[:, : width - count + chunk.stop]
             logits = self._model.logits(inputs[:, chunk], seen, cache, positions=positions[:, chunk])
+            if self._model.routing:
+                parts[-1][:, :, width - count :][:, :, chunk] = self._model.routing.of(inputs[:, chunk])
         return logits[:, 0]
 
     def advance(self, slots: list[int], tokens: Sequence[int], positions: list[int], column: int) -> torch.Tensor:
@@ -139,6 +141,8 @@ class Decoder:
         mask = (column - positions <= columns) & (columns <= column)
         cache = Cache(layers=self._probe.layers([_StepLayer(*pair, column[0]) for pair in _pairs(parts)]))
         self._logits[: shape.slots] = self._model.logits(tokens, mask, cache, positions=positions)[:, 0]
+        if self._model.routing:
+            parts[-1].index_copy_(2, column[0], self._model.routing.of(tokens))
 
 
 class _FillingLayer(DynamicLayer):
@@ -176,7 +180,8 @@ class _StepLayer(DynamicLayer):
 
 
 def _pairs(parts: list[torch.Tensor]) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
-    return zip(parts[::2], parts[1::2], strict=True)
+    """Returns each layer's keys and values, without any last part of routed experts."""
+    return zip(parts[:-1:2], parts[1::2], strict=True)
 
 
 def _round_up(size: int, least_step: int) -> int:

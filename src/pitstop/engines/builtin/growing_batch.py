@@ -22,19 +22,28 @@ class GrowingBatch:
         self._model, self._cache = model, model.new_cache()
         self._mask = torch.from_numpy(padded([np.ones_like(context) for context in contexts], width)).to(model.device)
         tokens = torch.from_numpy(padded(contexts, width)).to(model.device)
-        self.logits = model.logits(tokens, self._mask, self._cache)[:, 0]
+        self._routing: list[torch.Tensor] = []  # of each pass, if the model records it
+        self._run(tokens)
         self.keep(rows)
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._mask = F.pad(self._mask, (0, 1), value=1)
-        column = torch.tensor(tokens, device=self._mask.device)[:, None]
-        self.logits = self._model.logits(column, self._mask, self._cache)[:, 0]
+        self._run(torch.tensor(tokens, device=self._mask.device)[:, None])
 
     def keep(self, rows: Sequence[int], to_cache: Sequence[int] = ()) -> None:
         if rows and list(rows) != list(range(len(self._mask))):
             index = torch.tensor(rows, device=self._mask.device)
             self._cache.reorder_cache(index)
             self._mask, self.logits = self._mask[index], self.logits[index]
+            self._routing = [torch.cat(self._routing, 2)[index]] if self._routing else []
 
     def join(self, contexts: Sequence[np.ndarray], sampled: Sequence[int] = ()) -> bool:
         return False
+
+    def routing(self, row: int) -> torch.Tensor:
+        return torch.cat([each[row] for each in self._routing], 1).transpose(0, 1)[self._mask[row].bool()]
+
+    def _run(self, tokens: torch.Tensor) -> None:
+        self.logits = self._model.logits(tokens, self._mask, self._cache)[:, 0]
+        if self._model.routing:
+            self._routing.append(self._model.routing.of(tokens))

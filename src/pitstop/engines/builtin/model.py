@@ -9,14 +9,16 @@ import numpy as np
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from pitstop.engines.builtin.routing import RoutingRecorder
 from pitstop.errors import InputError
 
 
 class Model:
     """Gives every transformers causal model one way to be called, and says what its cache allows."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, records_routing: bool = False) -> None:
         self._module, self.device = module, module.device
+        self.routing = RoutingRecorder(module) if records_routing else None
         self._arguments = inspect.signature(module.forward).parameters.keys()
         if not self._arguments & {"cache", "past_key_values"}:  # its name in newer and in older transformers
             raise InputError(f"the built-in engine cannot run {type(module).__name__}, which has no key-value cache")
@@ -58,6 +60,8 @@ class Probe:
         layers = itertools.compress(cache.layers, self._attends)
         # The keys and the values of each layer in turn, as [1, heads, 1, head size].
         self.parts: list[torch.Tensor] = [part for layer in layers for part in (layer.keys, layer.values)]
+        if model.routing:  # as a last part, a token's experts go wherever its keys go
+            self.parts.append(model.routing.of(token))
 
     def layers(self, attending: list[Any]) -> list[Any]:
         """Returns a cache's layers: the given ones in turn, with an empty one wherever the model stores nothing."""

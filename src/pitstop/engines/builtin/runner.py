@@ -18,9 +18,10 @@ from pitstop.models.huggingface import context_of
 class TransformersRunner:
     """Implements `Runner`, on a static cache if the model allows that and otherwise on one that grows."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, records_routing: bool = False) -> None:
         use_faster_kernels(module)
-        self._model = model = Model(module)
+        self._model = model = Model(module, records_routing)
+        self.records_routing = records_routing
         self.device = model.device
         self.vocabulary, self.context = module.get_input_embeddings().weight.shape[0], context_of(module.config)
         with torch.inference_mode():

@@ -21,7 +21,7 @@ def main() -> None:
     spec = EngineSpec.model_validate_json(sys.argv[1])
     device = use_device(spec, rank=0)
     model = load_model(spec.model, spec.dtype, tower=spec.tower).to(device).requires_grad_(False)
-    runner = TransformersRunner(model)
+    runner = TransformersRunner(model, spec.routing)
     adapter = adapt(model, spec.lora) if spec.lora else None
     weights = RankWeights(model, model.parameters(), before_release=runner.release, adapter=adapter)
     info = EngineInfo(ranks=1, dtype=str(model.dtype).removeprefix("torch."), config=served_config(spec.model))

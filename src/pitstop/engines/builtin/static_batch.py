@@ -89,6 +89,9 @@ class StaticBatch:
         if shape != self._shape:
             self._shape, self._parts = shape, self._decoder.lay_out(shape)
 
+    def routing(self, row: int) -> torch.Tensor:
+        return self._parts[-1][self._rows[row].slot, :, self._end - self._rows[row].length : self._end].transpose(0, 1)
+
     def _cache(self, prompts: Sequence[np.ndarray]) -> None:
         """Computes prompts into the prefix cache, from which each sample of their groups then takes them."""
         if missing := [prompt for prompt in distinct(prompts)[0] if self._prefixes.length(prompt) < len(prompt)]:

@@ -1,13 +1,15 @@
-"""Translates for engines that bring their own server: `engine.args` into flags, and their version spans into ours."""
+"""Translates for engines that bring their own server: `engine.args` into flags, and their replies into ours."""
 
+import io
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from pitstop.errors import InputError
-from pitstop.trajectory import NO_VERSION, TokenSpan
+from pitstop.errors import InputError, WorkerError
+from pitstop.trajectory import NO_VERSION, Sample, TokenSpan
 
 Args = dict[str, Any] | list[str]
 
@@ -65,3 +67,18 @@ def spans_of(reported: Iterable[VersionSpan], tokens: int) -> list[TokenSpan] | 
             start, stop = stop, stop + span.end - span.start
             spans.append(TokenSpan(start, stop, int(span.version) if span.version.isdecimal() else NO_VERSION))
     return spans if stop == tokens else None
+
+
+def with_routing(sample: Sample, sent: bytes | None, prompt_tokens: int, server: str) -> Sample:
+    """Returns a sample with the routed experts that came with it, which are in numpy's file format."""
+    if not (sent and sent.startswith(np.lib.format.MAGIC_PREFIX)):
+        raise InputError(
+            f"{server} did not send each token's experts, which trainer.routing_replay needs; start it with this "
+            "version of Pitstop, and with --enable-return-routed-experts"
+        )
+    rows, read = np.load(io.BytesIO(sent), allow_pickle=False), prompt_tokens + len(sample.tokens) - 1
+    if not rows.any():
+        raise InputError(f"{server} records no experts with this model's kernels; remove trainer.routing_replay")
+    if len(rows) < read:
+        raise WorkerError(f"{server} sent the experts of {len(rows)} tokens, but has read {read}")
+    return sample.with_routing(rows[:read])

@@ -26,6 +26,13 @@ class Batch(Protocol):
         """Does what `prefill` does, into further rows. Returns False if they need a batch of their own."""
 
 
+class RoutedBatch(Batch, Protocol):
+    """Is the batch of a runner that has `records_routing = True`."""
+
+    def routing(self, row: int) -> torch.Tensor:
+        """Returns the experts of each token that the row has read, as [tokens, layers, experts of each]."""
+
+
 class Runner(Protocol):
     """Runs a model: it prefills contexts into batches, and says how much KV cache they take."""
 

@@ -4,12 +4,13 @@ import math
 import random
 from collections import deque
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 import torch
 
 from pitstop.engines.serving.args import Args
-from pitstop.engines.serving.model import Batch, Runner, check_tokens
+from pitstop.engines.serving.model import Batch, RoutedBatch, Runner, check_tokens
 from pitstop.engines.serving.sampling import sample
 from pitstop.errors import InputError
 from pitstop.messages import GenerateRequest
@@ -33,6 +34,7 @@ class Sequence:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     masks: list[np.ndarray] = field(default_factory=list)
+    routing: list[np.ndarray] = field(default_factory=list)  # runs of tokens, as the cache first had them
     stopped: bool = False
     cancelled: bool = False
     stale: bool = False  # its KV cache began under older weights
@@ -40,7 +42,16 @@ class Sequence:
     @property
     def sample(self) -> Sample:
         sample = Sample.of(self.tokens, self.logprobs, self.versions, self.stopped)
+        if self.routing:
+            sample = sample.with_routing(np.concatenate(self.routing))
         return sample.with_mask(Ragged.of(self.masks)) if self.request.params.returns_mask else sample
+
+    def take_routing(self, batch: Batch, row: int) -> None:
+        """Copies any experts that it asked for and lacks, before it leaves the batch."""
+        if self.request.params.routing:
+            self.routing.append(
+                cast(RoutedBatch, batch).routing(row)[sum(map(len, self.routing)) :].cpu().numpy().copy()
+            )
 
     @property
     def context(self) -> np.ndarray:
@@ -95,6 +106,8 @@ class Scheduler:
     def add(self, request: GenerateRequest, stop: StopStrings | None = None) -> list[Sequence]:
         length = len(request.prompt) + request.params.max_tokens
         check_tokens(self._runner, int(request.prompt.max()), length, "max_tokens")
+        if request.params.routing and not getattr(self._runner, "records_routing", False):
+            raise InputError("this engine was not started to record each token's experts")
         if (needed := self._runner.cache_tokens(1, length)) > self._cache_tokens:
             megabytes = math.ceil(needed * self._runner.token_bytes / 2**20)
             raise InputError(
@@ -124,7 +137,9 @@ class Scheduler:
             left = [sequence.left for sequence in sequences]  # read once: another thread may cancel
             rows = [row for row, more in enumerate(left) if more]
             leaving = [row for row, more in enumerate(left) if not more]
-            ended += [sequences[row] for row in leaving]
+            for row in leaving:
+                sequences[row].take_routing(batch, row)
+                ended.append(sequences[row])
             batch.keep(rows, to_cache=[row for row in leaving if sequences[row].worth_caching])
             if rows:
                 running.append(([sequences[row] for row in rows], batch))
@@ -135,9 +150,10 @@ class Scheduler:
         """Drops every cache, prefixes too. Running sequences go back to the head of the queue with their tokens."""
         self._waiting.extendleft(reversed([sequence for sequences, _ in self._running for sequence in sequences]))
         for sequences, batch in self._running:
-            batch.keep([])
-            for sequence in sequences:
+            for row, sequence in enumerate(sequences):
+                sequence.take_routing(batch, row)
                 sequence.stale = False
+            batch.keep([])
         self._running = []
         self._runner.clear_prefixes()
 

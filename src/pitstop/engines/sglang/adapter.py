@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 
-from pitstop.config.schema import EngineConfig
+from pitstop.config.schema import Config, EngineConfig
 from pitstop.engines.common.lora import why_not_by_tracing
 from pitstop.engines.common.quantization import check_load_format, quantization_of
 from pitstop.engines.common.stopping import STOP_KEY
-from pitstop.engines.common.translate import VersionSpan, check_flags, spans_of
+from pitstop.engines.common.translate import VersionSpan, check_flags, spans_of, with_routing
 from pitstop.errors import InputError, NoRouteError, WorkerError
 from pitstop.inspection import Inspect, Inspection
 from pitstop.messages import Attach, Commit, EngineInfo, GenerateRequest, ScoreRequest
@@ -20,6 +20,7 @@ from pitstop.rpc import Client, Empty
 from pitstop.trajectory import Sample
 
 HANDLER = "pitstop"
+ROUTING_KEY = "pitstop_routing"  # in `custom_params`; it asks for routed experts as `routing.py` sends them
 _MASK_SWITCHES = ("return_sampling_mask", "return_flat_raw_sampling_mask", "return_flat_raw_sampling_mask_b64")
 _RESERVED_FLAGS = {
     **dict.fromkeys(["--model", "--model-path"], "use model"),
@@ -69,12 +70,13 @@ class _Finish(msgspec.Struct):
 
 
 class _Meta(msgspec.Struct):
-    """Holds an output's logprobs, weight versions and sampling mask."""
+    """Holds an output's logprobs, weight versions, sampling mask and routed experts."""
 
     finish_reason: _Finish
     input_token_logprobs: list[tuple[float | None, int, Any]] = []
     output_token_logprobs: list[tuple[float, int, Any]] = []
     weight_versions: list[VersionSpan] = []
+    routed_experts: bytes | None = None
     mask_ids: bytes = msgspec.field(default=b"", name="output_token_sampling_mask_flat_b64")
     mask_lengths: bytes = msgspec.field(default=b"", name="output_token_sampling_mask_row_lengths_b64")
     mask_logprobs: bytes = msgspec.field(default=b"", name="output_token_sampling_logprobs_flat_b64")
@@ -119,6 +121,10 @@ class SGLang:
     def why_merged(config: EngineConfig, model_config: Any) -> str:
         return why_not_by_tracing(config.args, model_config)
 
+    @staticmethod
+    def why_no_routing(config: Config) -> str:
+        return ""
+
     def __init__(self, client: Client, timeout_s: float) -> None:
         self._client, self.timeout_s = client, timeout_s
 
@@ -140,11 +146,12 @@ class SGLang:
     async def generate(self, request: GenerateRequest) -> list[Sample]:
         """Samples a group. SGLang is not given the seeds: a seeded request takes its slow sampler, and needs a GPU."""
         params = request.params
+        custom = {key: value for key, value in ((STOP_KEY, params.stop), (ROUTING_KEY, params.routing)) if value}
         sampling = {
             "max_new_tokens": params.max_tokens,
             "temperature": params.temperature,
             "stop_token_ids": params.stop_tokens,
-            "custom_params": {STOP_KEY: params.stop} if params.stop else None,
+            "custom_params": custom or None,
             "top_p": params.top_p,
             "top_k": params.top_k or -1,
             # Spelt out, so that a server's preferred settings cannot truncate the distribution.
@@ -153,10 +160,15 @@ class SGLang:
         }
         prompts = [request.prompt.tolist()] * len(request.seeds)
         body = {"input_ids": prompts, "sampling_params": sampling, "return_logprob": True}
+        body["return_routed_experts"] = params.routing
         if params.returns_mask:
             body |= dict.fromkeys(_MASK_SWITCHES, True)
-        outputs = await self._client.call_json("/generate", body, list[_Output], None)
-        return [(self._masked_sample if params.returns_mask else self._sample)(output.meta_info) for output in outputs]
+        metas = [output.meta_info for output in await self._client.call_json("/generate", body, list[_Output], None)]
+        samples = list(map(self._masked_sample if params.returns_mask else self._sample, metas))
+        if not params.routing:
+            return samples
+        pairs = zip(samples, metas, strict=True)
+        return [with_routing(each, meta.routed_experts, len(request.prompt), self._client.name) for each, meta in pairs]
 
     async def score(self, request: ScoreRequest) -> list[np.ndarray]:
         """Scores continuations. SGLang uses its prefix cache only up to `logprob_start_len`, which gets no logprob."""

@@ -19,7 +19,7 @@ from pitstop.announcement import announce_logged_failures
 from pitstop.engines.common.limits import check_sampling, check_tokens
 from pitstop.engines.common.quantization import MODEL_VARIABLE
 from pitstop.engines.common.served_model import served_config, with_shapes_of
-from pitstop.engines.sglang import fp8, in_flight, inspection, lora
+from pitstop.engines.sglang import fp8, in_flight, inspection, lora, routing
 from pitstop.engines.sglang.adapter import HANDLER
 from pitstop.engines.sglang.derived import derived_weights, load_only
 from pitstop.engines.sglang.refusals import refused_layers, refused_settings
@@ -31,6 +31,7 @@ from pitstop.refit.model.derived import DerivedWeights
 from pitstop.refit.receiver.worker import RefitWorker
 
 _MANAGERS = "sglang.srt.managers"
+_RESULTS = "scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
 _LOADER = "sglang.srt.model_loader.loader.DefaultModelLoader"
 # SGLang catches an exception, logs it in these words, and then kills all its processes with SIGKILL.
 _FATAL_LOGS = {
@@ -73,6 +74,8 @@ def _hooks() -> dict[str, Callable[..., Any]]:
         "scheduler.Scheduler.continue_generation": _unless_torn,
         "scheduler.Scheduler._add_request_to_queue": _queued,
         "scheduler_components.prefill_admission.PrefillAdder.should_defer": in_flight.after_its_leader,
+        "scheduler_components.request_retirer.RequestRetirer.retract": routing.before_retracting,
+        f"{_RESULTS}._maybe_collect_routed_experts": routing.when_finished,
         "scheduler.Scheduler.get_init_info": _with_model,
         "scheduler.Scheduler.get_internal_state": _with_progress,
     }

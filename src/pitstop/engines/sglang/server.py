@@ -75,6 +75,7 @@ def _flags(spec: EngineSpec, port: int) -> list[str]:
         "random_seed": spec.seed,
         "skip_tokenizer_init": not spec.text,
         "skip_server_warmup": True,
+        "enable_return_routed_experts": spec.routing,
         "log_level": "warning",  # at `info` it logs its arguments, and every batch
     }
     if spec.name:

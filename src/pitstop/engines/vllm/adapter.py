@@ -7,11 +7,11 @@ import msgspec
 import numpy as np
 
 from pitstop import codec
-from pitstop.config.schema import EngineConfig
+from pitstop.config.schema import Config, EngineConfig
 from pitstop.engines.common.lora import why_not_by_tracing
 from pitstop.engines.common.quantization import check_load_format, is_block_fp8
 from pitstop.engines.common.stopping import STOP_KEY
-from pitstop.engines.common.translate import VersionSpan, check_flags, spans_of
+from pitstop.engines.common.translate import VersionSpan, check_flags, flags_of, spans_of, with_routing
 from pitstop.errors import InputError, NoRouteError, WorkerError
 from pitstop.inspection import Inspect, Inspection
 from pitstop.messages import EngineInfo, EngineStatus, GenerateRequest, ScoreRequest
@@ -51,6 +51,7 @@ class _Choice(msgspec.Struct):
     token_ids: list[int]
     stop_reason: int | str | None = None  # as `encoded_logprobs` gives it
     weight_versions: list[VersionSpan] | None = None
+    routed_experts: bytes | None = None
 
 
 class _Completion(msgspec.Struct):
@@ -105,6 +106,14 @@ class VLLM:
     def why_merged(config: EngineConfig, model_config: Any) -> str:
         return why_not_by_tracing(config.args, model_config)
 
+    @staticmethod
+    def why_no_routing(config: Config) -> str:
+        if config.refit.in_flight == "keep":
+            return 'vLLM\'s record of them would go stale in a kept cache; set refit.in_flight = "recompute"'
+        if "--no-enable-prefix-caching" in flags_of(config.engine.args, negate=True):
+            return "vLLM returns them only with its prefix cache; remove engine.args.enable_prefix_caching"
+        return ""
+
     def __init__(self, client: Client, timeout_s: float) -> None:
         self._client, self.timeout_s = client, timeout_s
 
@@ -151,7 +160,11 @@ class VLLM:
             "return_weight_versions": True,
         }
         choices = (await self._client.call_json("/v1/completions", body, _Completion, None)).choices
-        return [self._sample(choice, room) for choice in choices * (count if greedy else 1)]
+        samples = [self._sample(choice, room) for choice in choices]
+        if params.routing:
+            pairs, name = zip(samples, choices, strict=True), self._client.name
+            samples = [with_routing(each, choice.routed_experts, len(request.prompt), name) for each, choice in pairs]
+        return samples * (count if greedy else 1)
 
     async def score(self, request: ScoreRequest) -> list[np.ndarray]:
         """Scores by prompt logprobs, which bypass the prefix cache and are raw in `processed_logprobs` mode too."""

@@ -35,6 +35,7 @@ def _flags(spec: EngineSpec, port: int) -> list[str]:
         "weight_transfer_config": {"backend": BACKEND},
         "worker_extension_cls": "pitstop.engines.vllm.worker.WorkerExtension",
         "disable_uvicorn_access_log": True,
+        "enable_return_routed_experts": spec.routing,
         "language_model_only": not spec.tower,
     }
     if spec.name:

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from pitstop.config.schema import Config
 from pitstop.messages import Role, TrainerSpec
+from pitstop.models.routing import RoutingShape
 from pitstop.refit.layout.shards import Shard
 from pitstop.refit.model.inventory import Inventory, StateDictView, Weights, local_box, local_tensor
 from pitstop.trainers import worker
@@ -29,6 +30,7 @@ from pitstop.trainers.messages import Place
 from pitstop.trainers.micro_batch import MicroBatch, packing_for
 from pitstop.trainers.offload import HostCopies
 from pitstop.trainers.packing import Packing
+from pitstop.trainers.replay import RoutingReplay
 
 if TYPE_CHECKING:
     from pitstop.trainers.fsdp.lora import Lora
@@ -56,7 +58,8 @@ class FsdpLearner:
         # One rank has nothing to gather or reduce, so it casts its weights once for all the micro-batches of a call.
         self._casts_once = dist.get_world_size() == 1 and role != "reference" and not self._lora
         blocks = blocks_of(model)
-        self._layers = Layers(blocks)
+        experts = RoutingShape.of(model.config).experts
+        self._layers = Layers(blocks, RoutingReplay(blocks, experts) if config.trainer.routing_replay else None)
         shard(self._network, blocks, config.trainer, device, self._dtype, reshards=not self._casts_once)
         loader.fill(self._network, device)
         if self._lora:
@@ -181,7 +184,7 @@ class FsdpLearner:
 
     def _outputs(self, batch: MicroBatch) -> torch.Tensor:
         fused = runs_compiled(self._settings, batch)
-        self._layers.prepare(fused, batch.recompute)
+        self._layers.prepare(fused, batch.recompute, None if batch.routing is None else batch.routing.flatten(0, 1))
         return batch.whole(self._network(batch, fused))
 
     def _reduce_after_backward(self, reduces: bool) -> None:
