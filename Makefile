@@ -47,7 +47,8 @@ test-slurm: setup .engines/slurm/ready
 	PITSTOP_TEST_SLURM=.engines/slurm $(BIN)/pytest tests/launch/test_slurm.py
 
 support: setup engines
-	$(BIN)/pytest tests/engines/test_contract.py --all -k test_every_cell --support-table docs/support.md
+	$(BIN)/pytest $(TWO_AT_ONCE) --all --support docs/support.jsonl tests/engines/test_families.py tests/engines/test_contract.py::test_every_cell; \
+		status=$$?; $(BIN)/python -m tests.support.table && exit $$status
 
 lint: setup
 	$(BIN)/ruff check .

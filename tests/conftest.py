@@ -23,7 +23,7 @@ import torch
 
 from tests.support.cluster import PYTHONS
 from tests.support.models import save_model
-from tests.support.table import SupportTable
+from tests.support.table import Recorder
 from tests.support.warm import fork_servers
 
 LONGEST = (
@@ -46,12 +46,13 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the cells that a covering subset leaves out")
     parser.addoption("--ray", action="store_true", help="also run the tests on a Ray cluster; see docs/testing.md")
-    parser.addoption("--support-table", type=Path, help="a page in which to write which combinations passed")
+    parser.addoption("--support", type=Path, help="a file to which to add the results of the manual's tables")
 
 
 def pytest_configure(config):
-    if page := config.getoption("--support-table"):
-        config.pluginmanager.register(SupportTable(page))
+    if (path := config.getoption("--support")) and "PYTEST_XDIST_WORKER" not in os.environ:
+        device = torch.cuda.get_device_name().split()[1] if torch.cuda.is_available() else "CPU"
+        config.pluginmanager.register(Recorder(path, device))
 
 
 @pytest.hookimpl(trylast=True)

@@ -96,21 +96,17 @@ def served(rig):
         yield model
 
 
-def sglang_checksums(rig):
-    return [rank["checksums"] for rank in rig.post("/weights_checker", action="checksum")["ranks"]]
-
-
 def assert_sglang_loads_the_same_bits(rig, folder):
-    refitted = sglang_checksums(rig)
+    refitted = rig.checksums()
     rig.post("/weights_checker", action="reset_tensors")
-    assert sglang_checksums(rig) != refitted
+    assert rig.checksums() != refitted
     rig.post("/update_weights_from_disk", model_path=str(folder))
-    assert sglang_checksums(rig) == refitted and len(refitted) == rig.setup.tp
+    assert rig.checksums() == refitted and len(refitted) == rig.setup.tp
     rig.post("/weights_checker", action="reset_tensors")  # padding too, so that the next refit must write everything
 
 
 def assert_vllm_loads_the_same_bits(rig, folder):
-    refitted = rig.post("/weight_checker", action="checksum")["checksums"]
+    refitted = rig.checksums()
     rig.post("/weight_checker", action="reset")
     assert not rig.post("/weight_checker", action="compare", baseline=refitted)["match"]
     rig.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": str(folder)})
@@ -164,7 +160,7 @@ def test_every_cell(rig, source, trainers, served, record_property, pytestconfig
     row = ENGINES.index(rig.setup)  # two sources for each engine cover every pair of a trainer with either of the rest
     if source not in (SOURCES[row], SOURCES[-1 - row]) and not pytestconfig.getoption("--all"):
         pytest.skip("runs with `make test-all`")
-    record_property("cell", (source.backend, rig.setup.backend, source.transport))
+    record_property("cell", ("transports", source.backend, rig.setup.backend, source.transport))
     record_property("gap", refit_three_times(rig, trainers(source, "llama"), source, served))
 
 

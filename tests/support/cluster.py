@@ -62,8 +62,9 @@ class Cluster:
     async def trainer(self, config):
         module = find_backend("trainer", config.trainer.backend).module
         meeting = {"rendezvous": f"file://{self.logs}/{secrets.token_hex(4)}", "host": "127.0.0.1"}
+        gpu = 0 if config.device == "cuda" else None
         specs = [
-            TrainerSpec(config=config, model=config.model, rank=rank, gpu=None, **meeting)
+            TrainerSpec(config=config, model=config.model, rank=rank, gpu=gpu, **meeting)
             for rank in range(config.trainer.ranks)
         ]
         starting = (self._start("trainer", config.trainer.python, module, spec) for spec in specs)

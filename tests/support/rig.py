@@ -14,6 +14,14 @@ from tests.support.models import EOS, logprobs_of
 
 TEMPERATURE = 0.7
 PROMPT = list(range(40, 110))  # long enough to be worth a place in a prefix cache
+# So that several servers fit on one GPU, and start quickly with CUDA graphs.
+SMALL_ON_GPU = {
+    "vllm": {
+        **{"kv_cache_memory_bytes": 1 << 28, "gpu_memory_utilization": 0.03, "max_model_len": 256, "max_num_seqs": 4},
+        "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+    },
+    "sglang": {"max_total_tokens": 4096, "max_running_requests": 4, "context_length": 256, "max_mamba_cache_size": 32},
+}
 
 
 class Setup(NamedTuple):
@@ -62,6 +70,12 @@ class Rig:
 
     def post(self, route, **body):
         return self.run(self.cluster.clients[self.replica.name].call_json(route, body, Any, 120))
+
+    def checksums(self):
+        """Returns the engine's own checksums of its weights, if it has such."""
+        if self.setup.backend == "sglang":
+            return [rank["checksums"] for rank in self.post("/weights_checker", action="checksum")["ranks"]]
+        return self.post("/weight_checker", action="checksum")["checksums"] if self.setup.backend == "vllm" else None
 
 
 @dataclass

@@ -1,0 +1,134 @@
+"""Each family trains on each trainer and generates on each engine, with no setting, unless `check` refuses it.
+
+Every test is a cell of the table in docs/models.md. With a GPU, cells run on it in bfloat16.
+"""
+
+import asyncio
+import functools
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from pitstop.backends import find_backend
+from pitstop.errors import InputError
+from pitstop.models.huggingface import inspect_model
+from pitstop.refit import Publisher
+from pitstop.trajectory import Example, Sample, TokenSpan, Trajectory
+from tests.support.cluster import PYTHONS, Cluster, config_for
+from tests.support.models import NEWER_FAMILIES, load, random_model
+from tests.support.rig import PROMPT, SMALL_ON_GPU, Rig, Setup, Trainer, gap
+
+pytestmark = pytest.mark.slow
+GPU = torch.cuda.is_available()
+DEVICE, DTYPE = ("cuda", "bfloat16") if GPU else ("cpu", "float32")
+TRAINERS, ENGINES = ("fsdp", "megatron"), ("builtin", "vllm", "sglang", "megatron")
+RECURRENT = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h")
+IN_CI = [("qwen3_5_moe", "fsdp", "builtin"), ("gemma3", "fsdp", "vllm"), ("qwen3_vl", "fsdp", "sglang")]
+SCRAMBLED = 100  # the first version of the weights that no trainer has
+
+
+def cell(family, trainer, engine):
+    marks = [] if (family, trainer, engine) in IN_CI else [pytest.mark.all]
+    if family in RECURRENT and engine in ("vllm", "sglang"):  # the CPU rigs have no kernels for their layers
+        marks = [pytest.mark.gpu]
+    return pytest.param(family, trainer, engine, marks=marks)
+
+
+CELLS = [
+    cell(family, trainer, engine)
+    for family in ("qwen3", "qwen3_moe", *NEWER_FAMILIES)
+    for trainer in TRAINERS
+    for engine in ENGINES
+]
+
+
+def python_of(backend):
+    return sys.executable if GPU else PYTHONS.get(backend)
+
+
+def config_of(source, trainer, engine="builtin"):
+    backends = {"trainer": {"backend": trainer, "python": python_of(trainer)}, "engine": {"backend": engine}}
+    return config_for(source, device=DEVICE, dtype=DTYPE, refit={"transport": "cuda_ipc" if GPU else "shm"}, **backends)
+
+
+@pytest.fixture(scope="module")
+def trainers(tmp_path_factory):
+    """Keeps a family's trainer for its next engine."""
+    with Cluster(tmp_path_factory.mktemp("logs")) as cluster:
+
+        @functools.cache
+        def trainer(source, backend):
+            for process in cluster.processes.values():
+                cluster.run(process.stop())
+            ranks = cluster.run(cluster.trainer(config_of(source, backend)))
+            return Trainer(cluster.run, ranks, tmp_path_factory.mktemp("saved"))
+
+        yield trainer
+
+
+def size_of(gaps):
+    """In bfloat16 a router's choice may flip, so that one token says little."""
+    return (torch.cat(gaps).mean() if GPU else torch.cat(gaps).max()).item()
+
+
+def gaps_of(rig, trainer, model):
+    """Returns how far fresh samples are from plain transformers and from the trainer, and the samples."""
+    samples = rig.run(rig.generate(stop_tokens=(), temperature=1.0))
+    scored = trainer.run(trainer.ranks.forward([Example([Trajectory.of(PROMPT, sample)]) for sample in samples]))
+    from_trainer = [torch.tensor(ours - sample.logprobs).abs() for ours, sample in zip(scored, samples, strict=True)]
+    return [size_of([gap(model, sample, 1.0) for sample in samples]), size_of(from_trainer)], samples
+
+
+async def refit_under_load(rig, version):
+    generating = asyncio.ensure_future(rig.generate(samples=2, max_tokens=30, stop_tokens=()))
+    await asyncio.sleep(0.02)
+    await rig.replica.refit(version)
+    return await generating
+
+
+def scramble(rig, seed):
+    model = random_model(rig.setup.family, seed).to(DEVICE)
+    with Publisher(model, dtype=getattr(torch, DTYPE)) as publisher:
+        rig.follow(publisher.address)
+        rig.run(rig.replica.refit(publisher.publish(SCRAMBLED + seed)))
+
+
+@pytest.mark.parametrize(("family", "trainer", "engine"), CELLS)
+def test_a_saved_model_is_served_and_refitted(
+    family, trainer, engine, trainers, model_folder, tmp_path, record_property
+):
+    record_property("cell", ("families", family, trainer, engine))
+    config, model = config_of(model_folder(family), trainer, engine), inspect_model(model_folder(family))
+    try:
+        find_backend("trainer", trainer).check(config.trainer, model.config)
+        find_backend("engine", engine).check(config.engine, model.config)
+    except InputError as refusal:
+        assert "megatron" in (trainer, engine) and "fsdp" in str(refusal)
+        return record_property("refused", str(refusal))
+
+    trainer, tolerance = trainers(config.model, trainer), 0.08 if GPU else 1e-3
+    trainer.learn([Sample(np.arange(8), np.full(8, -6.0), [TokenSpan(0, 8, 0)])], 0)
+    version, saved = trainer.publish()
+    spec = {"gpus": [0], "args": SMALL_ON_GPU.get(engine, {})} if GPU else {}
+    with Cluster(tmp_path) as cluster:
+        replica = cluster.run(cluster.replica(engine, str(saved), python_of(engine), DTYPE, **spec))
+        rig = Rig(Setup(engine, 1, family), cluster, replica)
+        gaps, _ = gaps_of(rig, trainer, load(saved))
+        native, earlier = rig.checksums(), load(config.model)
+        for seed in (1, 2, 3):
+            scramble(rig, seed)
+            assert native is None or rig.checksums() != native
+            rig.follow(trainer.run(trainer.ranks.address()))
+            in_flight, trained = rig.run(refit_under_load(rig, version)), load(saved)
+            assert seed > 1 or rig.checksums() == native
+            more, samples = gaps_of(rig, trainer, trained)
+            late = [gap(trained, sample)[torch.tensor(sample.versions) == version] for sample in in_flight]
+            gaps += [*more, size_of([*late, *(gap(trained, sample, 1.0) for sample in samples)])]
+            print(f"gaps as loaded and after each refit: {gaps}")
+            assert max(gaps) < tolerance
+            assert size_of([gap(earlier, sample, 1.0) for sample in samples]) > 2 * more[0]
+            trainer.learn(samples, version)
+            earlier, (version, saved) = trained, trainer.publish()
+    return record_property("gap", max(gaps))
