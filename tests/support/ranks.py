@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from pitstop.launch.environment import as_its_own_host
 from tests.support.cluster import ROOT
 from tests.support.warm import WARM
 
@@ -52,8 +53,10 @@ def serve_cases(check):
 def _on_rank(rank, check, job):
     torch.set_num_threads(1)  # torch rebuilds its pool after a fork, and aborts if two threads do that at once
     out, on_gpu = Path(job["out"]), job["device"] == "cuda"
-    device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
+    device = torch.device("cuda", rank % torch.cuda.device_count()) if on_gpu else torch.device("cpu")
     if on_gpu:
+        if job["ranks"] > torch.cuda.device_count():
+            os.environ.update(as_its_own_host(str(rank)))
         torch.cuda.set_device(device)
     backend = "nccl" if on_gpu else "gloo"
     for name, case in job["cases"].items():

@@ -4,6 +4,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+import transformers.models.lfm2.modeling_lfm2
 from torch.utils.checkpoint import checkpoint
 
 from pitstop.trainers.fsdp.policy import Critic, Policy
@@ -21,7 +22,7 @@ TURNS = [  # given and sampled tokens by turns
     [PROMPT, [10, 11, 12]],
     [[5, 6], [7, 8, 9, 30]],
 ]
-PADDED_ONLY = {"gemma2", "lfm2"}  # soft-capped scores, and convolutions
+PADDED_ONLY = {"gemma2"}  # soft-capped scores
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8, "factor": 2.0}
 
 
@@ -46,7 +47,7 @@ def own_logprobs(model):
 
 def with_gradients(model, outputs):
     weights = torch.linspace(-1, 2, len(outputs), device=outputs.device)
-    return outputs, torch.autograd.grad(outputs, list(model.parameters()), weights)
+    return outputs, torch.autograd.grad(outputs, [each for each in model.parameters() if each.requires_grad], weights)
 
 
 def assert_alike(actual, expected):
@@ -63,6 +64,25 @@ def test_logprobs_and_gradients_are_the_models_own_however_they_are_packed(famil
     for packing in ["padded", "packed", "shared"] if shares else ["padded"]:
         for chunk in (3, 1000):
             assert_alike(with_gradients(model, Policy(model, chunk * VOCABULARY)(batch_of(packing))), expected)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_next", "nemotron_h", "gpt_oss", "deepseek_v3"])
+def test_hybrids_sinks_and_latent_attention_are_packed(family, device):
+    model = random_model(family).to(device)
+    getattr(model.model, "visual", torch.nn.Identity()).requires_grad_(False)
+    expected = with_gradients(model, own_logprobs(model))
+    assert share_prefixes(model)
+    for packing in ["packed", "shared"]:
+        assert_alike(with_gradients(model, Policy(model)(batch_of(packing, device=device))), expected)
+
+
+def test_a_recurrent_layer_whose_kernel_is_not_known_takes_padded_batches(monkeypatch, caplog):
+    kernels = transformers.models.lfm2.modeling_lfm2
+    known = kernels.causal_conv1d_fn
+    monkeypatch.setattr("pitstop.trainers.fsdp.recurrent._KERNELS", {})
+    monkeypatch.setattr(kernels, "causal_conv1d_fn", getattr(known, "kernel", known))
+    assert not share_prefixes(random_model("lfm2")) and "do not give the states" in caplog.text
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "granite"])
@@ -89,9 +109,7 @@ def test_windows_hold_and_recomputed_layers_keep_the_layout_of_their_own_micro_b
 @pytest.mark.parametrize(
     ("family", "settings", "reason"),
     [
-        ("lfm2", {}, "do not give the states"),
         ("gemma2", {}, "softcap"),
-        ("gpt_oss", {"num_local_experts": 4}, "s_aux"),
         ("llama4_text", {"num_local_experts": 2, "intermediate_size_mlp": 64}, "place in the row"),
         (
             "llama4_text",
@@ -111,7 +129,7 @@ def test_a_model_that_cannot_share_says_why_and_is_left_as_it_was(family, settin
     assert torch.equal(own_logprobs(model), before)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "lfm2"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma2"])
 def test_a_checkpoint_in_half_precision_is_judged_alike(family):
     model = random_model(family).bfloat16()
     assert share_prefixes(model) == (family not in PADDED_ONLY)

@@ -2,7 +2,6 @@ import random
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from pitstop.trainers.prefix_attention import attend
 from pitstop.trainers.prefix_layout import PrefixLayout
@@ -17,11 +16,17 @@ def forest():
     return sequences[1:]
 
 
-def apart(query, key, value, path, window):
+def apart(path, window, query, key, value, sinks=None):
     distance = torch.arange(len(path))[:, None] - torch.arange(len(path))
     visible = (distance >= 0) & (distance < (window or len(path)))
-    parts = (part.float()[path].transpose(0, 1) for part in (query, key, value))
-    return F.scaled_dot_product_attention(*parts, visible.to(query.device), scale=0.2, enable_gqa=True).transpose(0, 1)
+    heads = query.shape[1]
+    query, key, value = (
+        part.float()[path].repeat_interleave(heads // part.shape[1], 1) for part in (query, key, value)
+    )
+    scores = (0.2 * torch.einsum("qhd,khd->hqk", query, key)).masked_fill(~visible.to(query.device), -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, len(path), 1)], -1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(path)], value)
 
 
 def test_the_row_holds_each_prefix_once():
@@ -51,20 +56,33 @@ def test_bundles_give_each_place_its_path_and_keep_to_their_size(most, shared, m
     assert seen == list(range(len(layout.tokens)))
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_stacks_give_each_place_its_path_and_keep_to_their_size(shared):
+    layout = PrefixLayout(forest(), torch.device("cpu"), shared)
+    stacks, order = layout.stacks
+    assert torch.cat([stack.places.flatten()[stack.new] for stack in stacks])[order].tolist() == [*range(layout.length)]
+    paths = {int(place): path[: index + 1] for path in layout.paths for index, place in enumerate(path)}
+    for stack in stacks:
+        width = stack.places.shape[1]
+        assert stack.places.numel() <= layout.length
+        for row, column in (divmod(index, width) for index in stack.new.tolist()):
+            assert torch.equal(stack.places[row, : column + 1], paths[int(stack.places[row, column])])
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("window", "value_size"), [(None, 16), (7, 16), (160, 8)])
+@pytest.mark.parametrize(("window", "value_size", "sinks"), [(None, 16, False), (7, 16, True), (160, 8, False)])
 @pytest.mark.parametrize("sequences", [forest(), [[0]], [[0], [1]]], ids=["forest", "one token", "two roots"])
 def test_outputs_and_gradients_are_those_of_each_sequence_apart(
-    sequences, window, value_size, dtype, device, monkeypatch
+    sequences, window, value_size, sinks, dtype, device, monkeypatch
 ):
     monkeypatch.setattr("pitstop.trainers.prefix_layout.BUNDLE_KEYS", 700)
     torch.manual_seed(0)
     layout = PrefixLayout(sequences, torch.device(device))
-    shapes = [(len(layout.tokens), *shape) for shape in ((4, 16), (2, 16), (2, value_size))]
+    shapes = [(len(layout.tokens), *shape) for shape in ((4, 16), (2, 16), (2, value_size))] + [(4,)] * sinks
     inputs = [torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
-    actual = attend(*inputs, layout, 0.2, window).float()[torch.cat(layout.paths)]
-    expected = torch.cat([apart(*inputs, path, window) for path in layout.paths])
+    actual = attend(*inputs[:3], layout, 0.2, window, *inputs[3:]).float()[torch.cat(layout.paths)]
+    expected = torch.cat([apart(path, window, *inputs) for path in layout.paths])
     weights = torch.randn_like(expected)
     results = [(output, *torch.autograd.grad(output, inputs, weights)) for output in (actual, expected)]
     for ours, theirs in zip(*results, strict=True):
@@ -75,15 +93,17 @@ def test_outputs_and_gradients_are_those_of_each_sequence_apart(
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shared", [False, True])
-def test_long_branches_give_the_same_on_the_kernel_that_they_take(shared):
+@pytest.mark.parametrize("sinks", [False, True])
+def test_long_branches_give_the_same_on_the_kernel_that_they_take(shared, sinks):
     torch.manual_seed(0)
     sequences = [[1] * 700 + [2] * 3500, [1] * 700 + [3] * 3401, [1] * 700 + [4] * 30, [5] * 9]
     layout = PrefixLayout(sequences, torch.device("cuda"), shared)
     assert [bundle.is_long for bundle in layout.bundles] == [True, True, False]
     shapes = [(len(layout.tokens), heads, 128) for heads in (4, 2, 2)]
     inputs = [torch.randn(shape, dtype=torch.bfloat16, device="cuda", requires_grad=True) for shape in shapes]
-    actual = attend(*inputs, layout, 0.2).float()[torch.cat(layout.paths)]
-    expected = torch.cat([apart(*inputs, path, None) for path in layout.paths])
+    inputs += [torch.linspace(4, 12, 4, device="cuda").bfloat16().requires_grad_()] * sinks
+    actual = attend(*inputs[:3], layout, 0.2, None, *inputs[3:]).float()[torch.cat(layout.paths)]
+    expected = torch.cat([apart(path, None, *inputs) for path in layout.paths])
     weights = torch.randn_like(expected)
     results = [(output, *torch.autograd.grad(output, inputs, weights)) for output in (actual, expected)]
     for ours, theirs in zip(*results, strict=True):

@@ -58,6 +58,14 @@ class Bundles:
         return map(Bundle, spans, self.keys.split(keys), pairs, max_queries, max_keys)
 
 
+@dataclass(frozen=True)
+class Stack:
+    """Holds branches of about one length, for a kernel that needs a row for each sequence."""
+
+    places: torch.Tensor  # [branches, width]: each one's path, and then any places as padding
+    new: torch.Tensor  # where the branches' own places are among those, flattened
+
+
 class PrefixLayout:
     """Says where each token lies in the row, and which tokens it attends to.
 
@@ -65,8 +73,8 @@ class PrefixLayout:
     the tokens that follow what it has in common with the one before. A token attends to its path from the root.
     Unless prefixes are `shared`, each sequence is a branch from the root.
 
-    The ranks of a `context` group share the row, and a last branch of zeros makes their parts
-    equal. `tokens` and `positions` are this rank's part, and places count in the whole row.
+    The ranks of a `context` group share the row, and a last branch of zeros makes their parts equal. `tokens` and
+    `positions` are this rank's part, and places count in the whole row.
     """
 
     def __init__(
@@ -126,6 +134,21 @@ class PrefixLayout:
                 keys = torch.cat([path[path < start], torch.arange(start, stop)])
                 tiles.append(Tile(slice(start, stop), keys.to(self._device)))
         return tiles
+
+    @cached_property
+    def stacks(self) -> tuple[list[Stack], torch.Tensor]:
+        """Returns stacks that are no larger than the row, and where each place is among their `new` ones in turn."""
+        waiting, stacks, listed = sorted(self._branches, key=lambda branch: -len(branch[1])), [], []
+        while waiting:
+            width = len(waiting[0][1])
+            branches = [branch for branch in waiting[: self.length // width] if 2 * len(branch[1]) > width]
+            waiting = waiting[len(branches) :]
+            places, is_new = torch.arange(width).repeat(len(branches), 1), torch.zeros(len(branches), width).bool()
+            for row, (own, path) in enumerate(branches):
+                places[row, : len(path)], is_new[row, : len(path)] = path, path >= own.start
+            stacks.append(Stack(places.to(self._device), is_new.flatten().nonzero()[:, 0].to(self._device)))
+            listed.append(places[is_new])
+        return stacks, torch.cat(listed).argsort().to(self._device)
 
     def _bundles(self) -> Bundles:
         runs: list[list[tuple[int, int]]] = []  # each branch's number of queries and of keys

@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 from pitstop.models.shrink import shrunk_config
+from pitstop.trainers.fsdp.recurrent import keep_sequences_apart
 from pitstop.trainers.prefix_attention import attend
 from pitstop.trainers.prefix_layout import PrefixLayout
 
@@ -34,6 +35,7 @@ def share_prefixes(model: Any) -> bool:
         log.warning("%s takes padded batches, because %s", type(model).__name__, reason)
         return False
     model.set_attn_implementation(_NAME)
+    keep_sequences_apart(model)
     return True
 
 
@@ -41,7 +43,8 @@ def why_padded(config: Any) -> str:
     """Returns why a config's model cannot take several sequences in one row, or nothing if it can.
 
     No architecture is known by name. A tiny random model with every kind of its layers must ask for nothing but causal
-    attention, perhaps in a window, and must give the same states for a few short sequences in one row as apart.
+    attention, perhaps in a window or with sinks, and must give the same states for a few short sequences in one row as
+    apart.
     """
     try:
         model = _tiny_model(config)
@@ -49,6 +52,7 @@ def why_padded(config: Any) -> str:
         layout = PrefixLayout([np.array(row) for row in _PROBE], model.device)
         expected = _states(model, input_ids=torch.tensor(_PROBE))
         model.set_attn_implementation(_NAME)
+        keep_sequences_apart(model)
         actual = _states(model, **arguments_for(layout))[0, torch.stack(layout.paths)]
     except CannotShare as error:
         return str(error)
@@ -124,7 +128,8 @@ def _attention(
     layout: PrefixLayout | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    if layout is None and not isinstance(attention_mask, _Causal):
+    sinks = options.pop("s_aux", None)
+    if layout is None and sinks is None and not isinstance(attention_mask, _Causal):
         return transformers.AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
     if layout is None or not isinstance(attention_mask, _Causal):
         raise CannotShare("its layers change the mask, or do not pass their arguments on to attention")
@@ -133,7 +138,7 @@ def _attention(
     if asked or dropout:
         raise CannotShare(f"its attention takes {', '.join(asked) or 'dropout'}")
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-    return attend(query, key, value, layout, scale, attention_mask.window)[None].contiguous(), None
+    return attend(query, key, value, layout, scale, attention_mask.window, sinks)[None].contiguous(), None
 
 
 transformers.AttentionInterface.register(_NAME, _attention)
