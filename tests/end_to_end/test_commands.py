@@ -108,6 +108,7 @@ def test_an_export_gives_the_trainers_distribution_in_plain_transformers(trainer
 
 
 @slow
+@pytest.mark.all
 def test_doctor_finds_backends_measures_transports_and_says_what_to_install(tmp_path):
     lines = dict(
         line.split(None, 1)

@@ -130,6 +130,7 @@ WeightTransferTrainerFactory.trainer_init(info, client=client, source=ModuleSour
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.all
 def test_vllms_trainer_factory_refits_a_server_in_fp8(device, tmp_path):
     first, second = (save_model(tmp_path / str(seed), "qwen3", seed, **ALIGNED) for seed in (0, 1))
     with Cluster(tmp_path) as cluster:

@@ -59,6 +59,7 @@ def test_a_synchronous_run_ends_with_the_same_weights_whatever_befalls_it(projec
     assert kept == ["step-000005.damaged-1", "step-000006", "step-000008"]
 
 
+@pytest.mark.all
 def test_an_asynchronous_run_goes_on_with_other_ranks_and_trains_each_task_once(project):
     settings = [*SETTINGS, "algorithm.max_staleness=2"]
     with Live(project, *settings, gate=2) as run:

@@ -187,6 +187,7 @@ def test_training_scripts_refit_every_server_through_connect_under_load(servers,
         assert all(line["bytes"] > 3 * 360_000 and line["stall_s"] > 0 for line in script.lines if "version" in line)
 
 
+@pytest.mark.all
 def test_two_sharded_ranks_refit_vllm_through_its_own_factory_under_load(servers, tmp_path):
     env = servers.env | {"PITSTOP_TOKEN": servers.token}  # for the script's own calls
     script = Script(servers.model, tmp_path, [servers.urls["vllm"]], 2, 2, ["--factory"], env)

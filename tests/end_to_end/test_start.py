@@ -107,6 +107,7 @@ async with pitstop.start(*settings, rewards=[letters]) as run:
 """
 
 
+@pytest.mark.all
 def test_a_run_spans_the_cells_of_a_notebook_and_an_interrupt_saves(project):
     def cell(code, interrupt_at=None):
         """Returns the name of the cell's error, if any, and what it printed."""

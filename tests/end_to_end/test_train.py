@@ -84,6 +84,7 @@ def test_one_megatron_rank_trains_with_offload_beside_two_colocated_replicas(pro
     assert_same_bits(load_published(project / "out/published/version-000008"), load(project / "out/model").state_dict())
 
 
+@pytest.mark.all
 def test_a_run_learns_on_sglang_over_nixl_and_leaves_no_shared_memory(project):
     before = set(Path("/dev/shm").iterdir())
     assert_learned(project, train(project, "device=cpu", *SGLANG, "refit.transport=nixl", warm=False), "nixl")
@@ -178,7 +179,10 @@ def test_check_prints_the_plan_and_creates_nothing(project):
     assert_failed(train(project, "rollout.sample=2"), "did you mean rollout.samples")
 
 
-@pytest.mark.parametrize("victim", ["ctrl-c", "controller", "engine"])
+@pytest.mark.parametrize(
+    "victim",
+    [pytest.param("ctrl-c", marks=pytest.mark.all), "controller", pytest.param("engine", marks=pytest.mark.all)],
+)
 def test_however_a_run_ends_it_leaves_no_process(project, victim):
     arguments = [*PITSTOP, "train", "run.toml", "steps=100000", "cluster.restarts=0"]
     if victim != "engine":

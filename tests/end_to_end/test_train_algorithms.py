@@ -102,7 +102,7 @@ def test_distillation_lowers_the_kl_to_its_teacher(project, model_folder):
     assert exact_kl(project / "out/model", teacher) < 0.8 * exact_kl(model_folder(), teacher)
 
 
-@pytest.mark.parametrize("name", ["ppo", "distill"])
+@pytest.mark.parametrize("name", [pytest.param("ppo", marks=pytest.mark.all), "distill"])
 def test_deltas_over_nixl_train_to_the_same_bits_as_a_dense_control(project, model_folder, name):
     settings = [f"algorithm.name={name}", "dtype=bfloat16", "steps=4", "data.eval=", "trainer.lr=5e-6"]
     if name == "distill":

@@ -152,7 +152,7 @@ def check(out, device, model):
         only_frozen_routers_stay_as_they_are(model, str(out))
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.all), 3])
 def test_any_number_of_ranks_and_micro_batches_trains_like_plain_transformers(ranks, model_folder, tmp_path):
     cases = {family: {"model": model_folder(family)} for family in ("llama", "qwen3_moe", "gpt2")}
     failures = run_cases(sys.executable, __name__, ranks, "cpu", cases, tmp_path)
