@@ -22,10 +22,14 @@ from pitstop.trajectory import Sample
 HANDLER = "pitstop"
 ROUTING_KEY = "pitstop_routing"  # in `custom_params`; it asks for routed experts as `routing.py` sends them
 _MASK_SWITCHES = ("return_sampling_mask", "return_flat_raw_sampling_mask", "return_flat_raw_sampling_mask_b64")
+# How the types of these models begin. Others, such as Llama, split attention over all ranks whatever the flags say.
+_DATA_PARALLEL_FAMILIES = ("qwen3", "qwen2_moe", "deepseek_v2", "deepseek_v3", "glm4_moe", "gpt_oss", "nemotron_h")
 _RESERVED_FLAGS = {
     **dict.fromkeys(["--model", "--model-path"], "use model"),
     "--dtype": "use dtype",
     **dict.fromkeys(["--tp", "--tp-size", "--tensor-parallel-size"], "use engine.tp"),
+    **dict.fromkeys(["--attn-dp-size", "--enable-dp-attention"], "use engine.dp"),
+    **dict.fromkeys(["--ep", "--ep-size", "--expert-parallel-size"], "use engine.ep"),
     **dict.fromkeys(["--dp-size", "--pp-size"], "use engine.replicas"),
     **dict.fromkeys(["--host", "--port", "--api-key", "--admin-api-key"], "Pitstop sets it"),
     **dict.fromkeys(["--nnodes", "--node-rank"], "Pitstop sets it"),
@@ -96,6 +100,7 @@ class SGLang:
     spans_nodes = True
     stops_at_strings = True
     returns_sampling_masks = True
+    parallelisms = ("dp", "ep")
     quantizations = ("fp8",)
     memory_flags: ClassVar[dict[str, str]] = {
         "--context-length": "context",
@@ -108,6 +113,11 @@ class SGLang:
         check_flags(config.args, _RESERVED_FLAGS)
         check_load_format(config)
         check_heads(model_config, config.tp)
+        if config.dp > 1 and not model_config.model_type.startswith(_DATA_PARALLEL_FAMILIES):
+            raise InputError(
+                f"engine.dp is {config.dp}, and SGLang has no data-parallel attention for {model_config.model_type}; "
+                "use engine.replicas, an engine.tp of at least engine.ep, or vllm"
+            )
 
     @staticmethod
     def check_colocated(config: EngineConfig) -> None:
@@ -135,7 +145,7 @@ class SGLang:
     async def info(self) -> EngineInfo:
         info = await self._client.call_json("/server_info", None, _ServerInfo, self.timeout_s, method="GET")
         if info.dp_size != 1 or info.pp_size != 1:
-            raise InputError(f"{self._client.name} uses data or pipeline parallelism; run several TP servers instead")
+            raise InputError(f"{self._client.name} uses --dp-size or --pp-size; run several servers instead")
         config = info.pitstop_config
         return EngineInfo(info.tp_size, info.pitstop_dtype or info.dtype, config, quantization_of(config))
 

@@ -19,7 +19,7 @@ from pitstop.announcement import announce_logged_failures
 from pitstop.engines.common.limits import check_sampling, check_tokens
 from pitstop.engines.common.quantization import MODEL_VARIABLE
 from pitstop.engines.common.served_model import served_config, with_shapes_of
-from pitstop.engines.sglang import fp8, in_flight, inspection, lora, routing
+from pitstop.engines.sglang import data_parallel, fp8, in_flight, inspection, lora, routing
 from pitstop.engines.sglang.adapter import HANDLER
 from pitstop.engines.sglang.derived import derived_weights, load_only
 from pitstop.engines.sglang.refusals import refused_layers, refused_settings
@@ -36,6 +36,7 @@ _LOADER = "sglang.srt.model_loader.loader.DefaultModelLoader"
 # SGLang catches an exception, logs it in these words, and then kills all its processes with SIGKILL.
 _FATAL_LOGS = {
     f"{_MANAGERS}.scheduler": "Scheduler hit an exception",
+    f"{_MANAGERS}.data_parallel_controller": "DataParallelController hit an exception",
     f"{_MANAGERS}.tokenizer_manager": "TokenizerManager hit an exception",
     f"{_MANAGERS}.detokenizer_manager": "DetokenizerManager hit an exception",
     "sglang.srt.utils.watchdog": "Subprocess .* crashed",
@@ -76,6 +77,8 @@ def _hooks() -> dict[str, Callable[..., Any]]:
         "scheduler_components.prefill_admission.PrefillAdder.should_defer": in_flight.after_its_leader,
         "scheduler_components.request_retirer.RequestRetirer.retract": routing.before_retracting,
         f"{_RESULTS}._maybe_collect_routed_experts": routing.when_finished,
+        "scheduler.Scheduler.init_model_worker": data_parallel.with_its_own_seed,
+        "data_parallel_controller.DataParallelController.get_init_info": data_parallel.with_what_schedulers_say,
         "scheduler.Scheduler.get_init_info": _with_model,
         "scheduler.Scheduler.get_internal_state": _with_progress,
     }

@@ -11,6 +11,7 @@ from pitstop.refit.layout.blocks import BLOCK
 
 _PLACES_EXPERTS = "takes experts out of the places to which a refit writes them"
 _KEEPS_CACHE = "can keep what the old weights computed past a refit"
+_SPLITS_RANKS = "lets the groups of ranks take a refit at different times"
 # Each setting, with its value when it is off, and what it does otherwise.
 _SETTINGS: dict[str, tuple[Any, str]] = {
     "enable_eplb": (False, _PLACES_EXPERTS),
@@ -28,6 +29,7 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
     "radix_cache_backend": (None, _KEEPS_CACHE),
     "enable_mm_global_cache": (False, _KEEPS_CACHE),
     "disaggregation_mode": ("null", _KEEPS_CACHE),
+    "enable_dp_attention_local_control_broadcast": (False, _SPLITS_RANKS),
 }
 _UNQUANTISED = {
     "UnquantizedLinearMethod",

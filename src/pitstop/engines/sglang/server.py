@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 import tempfile
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from pitstop.engines.common.memory import (
     text_config,
     token_bytes,
 )
+from pitstop.engines.common.ports import first_nodes_ports
 from pitstop.engines.common.quantization import can_be_refitted, quantise_on_load
 from pitstop.engines.common.served_model import served_config
 from pitstop.engines.common.translate import flags_of, value_of
@@ -31,6 +33,7 @@ from pitstop.refit.net.hosts import LOOPBACK
 from pitstop.refit.ops.allocator import drop_expandable_segments
 
 _MOST_CACHED = 4 * ROWS  # sequences of the greatest length
+_DERIVED_PORTS = 14  # with data-parallel attention, its processes meet on ports up to 13 past `--dist-init-addr`
 _SIZES = ("--mem-fraction-static", "--max-total-tokens")
 _OVERRIDES = "--json-model-override-args"
 
@@ -67,7 +70,9 @@ def _flags(spec: EngineSpec, port: int) -> list[str]:
     ours: dict[str, Any] = {
         "model_path": spec.model,
         "dtype": spec.dtype,
-        "tp_size": spec.tp,
+        "tp_size": spec.layout.ranks,
+        "attn_dp_size": spec.dp,
+        "ep_size": spec.ep,
         "nnodes": spec.nodes,
         "node_rank": spec.node,
         "host": spec.host,
@@ -114,9 +119,14 @@ def main() -> None:
     from sglang.srt import plugins, server_args
 
     plugins.load_plugins()
-    arguments = server_args.prepare_server_args(_with_overrides(_flags(spec, port), spec, overrides))
-    announcement.announce_when_listening(spec.host, port)
-    run_server(arguments)
+    flags = _with_overrides(_flags(spec, port), spec, overrides)
+    with ExitStack() as stack:
+        if spec.dp > 1:
+            host, first = stack.enter_context(first_nodes_ports(spec, _DERIVED_PORTS))
+            flags.append(f"--dist-init-addr={host}:{first}")
+        arguments = server_args.prepare_server_args(flags)
+        announcement.announce_when_listening(spec.host, port)
+        run_server(arguments)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,9 @@ _RESERVED_FLAGS = {
     "--model": "use model",
     "--dtype": "use dtype",
     **dict.fromkeys(["--tensor-parallel-size", "-tp"], "use engine.tp"),
-    **dict.fromkeys(["--data-parallel-size", "-dp", "--pipeline-parallel-size", "-pp"], "use engine.replicas"),
+    **dict.fromkeys(["--data-parallel-size", "-dp", "--data-parallel-size-local", "-dpl"], "use engine.dp"),
+    **dict.fromkeys(["--enable-expert-parallel", "-ep"], "use engine.ep"),
+    **dict.fromkeys(["--pipeline-parallel-size", "-pp"], "use engine.replicas"),
     **dict.fromkeys(["--quantization", "-q"], "use engine.quantization"),
     **dict.fromkeys(["--host", "--port", "--uds", "--api-key", "--device-ids", "--logprobs-mode"], "Pitstop sets it"),
     **dict.fromkeys(
@@ -86,6 +88,7 @@ class VLLM:
     spans_nodes = True
     stops_at_strings = True
     returns_sampling_masks = True
+    parallelisms = ("dp", "ep")
     quantizations = ("fp8",)
     memory_flags: ClassVar[dict[str, str]] = {
         "--max-model-len": "context",
@@ -99,6 +102,11 @@ class VLLM:
         check_flags(config.args, _RESERVED_FLAGS)
         check_load_format(config)
         check_heads(model_config, config.tp)
+        if config.ep not in (1, ranks := config.layout.ranks):
+            raise InputError(
+                f"vLLM divides the experts among all tp x dp = {ranks} ranks of a replica or not at all, and engine.ep "
+                f"is {config.ep}; set it to {ranks}, or use sglang"
+            )
         if (stored := getattr(model_config, "quantization_config", None)) and not is_block_fp8(stored):
             raise InputError("a refit can write no quantised model but one in block FP8; use the unquantised one")
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm.config import set_current_vllm_config
-from vllm.distributed import get_tp_group
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 
 from pitstop.engines.common.inspector import Inspector
 from pitstop.engines.common.lora import Adapter, adapt_by_tracing
 from pitstop.engines.common.served_model import with_shapes_of
+from pitstop.engines.vllm.data_parallel import replica_group
 from pitstop.engines.vllm.plugin import LORA_KEY
 from pitstop.engines.vllm.refusals import check_settings
 from pitstop.engines.vllm.repacking import derived_weights
@@ -43,7 +43,7 @@ class RefitBackend(WeightTransferEngine):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.refit_worker = RefitWorker(get_tp_group().cpu_group)
+        self.refit_worker = RefitWorker(replica_group(self.parallel_config))
         self.released = False  # whether the worker has given up its memory
         self._loader = with_shapes_of(self.model_config.model, self.model.load_weights)
         self.adapter: Adapter | None = None

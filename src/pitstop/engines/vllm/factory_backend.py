@@ -15,16 +15,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from vllm.config import set_current_vllm_config
+from vllm.distributed import get_tp_group
 from vllm.distributed.weight_transfer.base import WeightTransferInitInfo
 
 from pitstop.engines.common.quantization import quantization_of
 from pitstop.engines.common.served_model import served_config
 from pitstop.engines.vllm.backend import AttachInfo, RefitBackend
+from pitstop.engines.vllm.plugin import core_count
 from pitstop.messages import EngineInfo
 from pitstop.models.same_model import check_same_config
 from pitstop.models.tensors import check_range
 from pitstop.refit import RefitError
 from pitstop.refit.layout.shards import dtype_name
+
+_ONLY_TP = "it uses data or pipeline parallelism; run several TP servers instead"
 
 
 @dataclass
@@ -45,6 +49,10 @@ class FactoryBackend(RefitBackend):
     def init_transfer_engine(self, attach: Any) -> None:
         if not isinstance(attach, FactoryAttachInfo):
             return super().init_transfer_engine(attach)
+        if core_count() > 1:  # the cores may be in different passes, where a collective would never end
+            if get_tp_group().is_last_rank:
+                raise RefitError(_ONLY_TP)
+            return None
         own = f"vLLM on {socket.gethostname()} (pid {os.getpid()}, {secrets.token_hex(2)})"
         name = self.refit_worker.from_all_ranks(own)[0]
         return self._raising_last(lambda: self._attach(attach, name))
@@ -56,7 +64,7 @@ class FactoryBackend(RefitBackend):
 
     def _attach(self, attach: FactoryAttachInfo, name: str) -> None:
         if self.parallel_config.world_size_across_dp != self.parallel_config.tensor_parallel_size:
-            raise RefitError("it uses more than tensor parallelism; run several TP servers instead")
+            raise RefitError(_ONLY_TP)
         if attach.config:
             import transformers
 

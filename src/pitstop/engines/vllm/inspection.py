@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm.config import set_current_vllm_config
 
 from pitstop.engines.common.inspector import RecentPrompts
+from pitstop.engines.vllm.data_parallel import on_cores, on_workers
 from pitstop.inspection import Inspect, Inspection, RankReading
 
 
@@ -58,8 +59,8 @@ async def _answer(state: Any, body: bytes, prompts: RecentPrompts) -> Response:
     except msgspec.DecodeError as error:
         return JSONResponse({"message": f"malformed request: {error}"}, 400)
     engine, inspection = state.engine_client, Inspection()
-    if not await engine.is_sleeping():  # a pause counts as sleep
-        readings = await engine.collective_rpc("pitstop_inspect", args=(body.decode(),))
+    if not any(await on_cores(engine, "is_sleeping")):  # a pause counts as sleep
+        readings = await on_workers(engine, "pitstop_inspect", body.decode())
         if all(readings):
             ranks = [msgspec.json.decode(reading, type=RankReading) for reading in readings]
             tokenizer = engine.renderer.tokenizer

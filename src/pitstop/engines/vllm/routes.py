@@ -11,6 +11,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pitstop.engines.common.quantization import quantization_of
 from pitstop.engines.common.served_model import served_config
+from pitstop.engines.vllm.data_parallel import on_cores, on_workers
+from pitstop.engines.vllm.plugin import core_count
 from pitstop.errors import WorkerError
 from pitstop.messages import EngineStatus
 
@@ -20,7 +22,7 @@ _INFO = "/pitstop/info"
 
 
 class RefitRoutes:
-    """Passes each step of a refit to the engine core, and keeps that from resuming while its weights are not whole."""
+    """Passes each step of a refit to the engine cores, and keeps them from resuming while the weights are not whole."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -45,10 +47,12 @@ class RefitRoutes:
             self._outputs = self._outputs or _OutputCounter(engine.output_processor)
             return JSONResponse(msgspec.to_builtins(_status(engine.vllm_config, self._outputs.count)))
         if path in _RESUMING:
-            _check(await engine.collective_rpc("pitstop", args=("check_whole", {})))
+            _check(await on_workers(engine, "pitstop", "check_whole", {}))
             return self._app
 
         body = msgspec.json.decode(await request.body(), type=dict[str, Any])
+        if core_count() > 1:
+            await on_cores(engine, "pitstop_halt")
         _check(await engine.engine_core.call_utility_async("pitstop", _STEPS[path], body))
         return JSONResponse({})
 
@@ -67,12 +71,12 @@ class _OutputCounter:
 
 def _status(config: Any, progress: int) -> EngineStatus:
     parallel = config.parallel_config
-    if parallel.world_size_across_dp != parallel.tensor_parallel_size:
-        raise WorkerError("it uses more than tensor parallelism; run several TP servers instead")
+    if parallel.world_size_across_dp != parallel.tensor_parallel_size * core_count():
+        raise WorkerError("it uses a kind of parallelism other than engine.tp, engine.dp and engine.ep")
     model = config.model_config
     served = served_config(model.model, model.revision, model.hf_overrides)
     dtype = str(model.dtype).removeprefix("torch.")
-    return EngineStatus(parallel.tensor_parallel_size, dtype, served, quantization_of(served), progress=progress)
+    return EngineStatus(parallel.world_size_across_dp, dtype, served, quantization_of(served), progress=progress)
 
 
 def _check(problems: Iterable[str | None]) -> None:

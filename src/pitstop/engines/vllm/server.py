@@ -1,22 +1,27 @@
 """Starts vLLM with the run's token. Unless told otherwise it is on loopback, on a port that the OS chose."""
 
+import math
 import os
 import socket
 import sys
 from argparse import Namespace
+from contextlib import ExitStack
 from importlib.metadata import entry_points, version
 from multiprocessing import resource_tracker
 from typing import Any
 from urllib.parse import urlsplit
 
 from pitstop import announcement
-from pitstop.engines.common.memory import BATCH_TOKENS, ROWS, cache_bytes, context_for, shares_a_gpu
+from pitstop.engines.common.memory import BATCH_TOKENS, ROWS, cache_bytes, context_for, shares_a_gpu, text_config
+from pitstop.engines.common.ports import first_nodes_ports
 from pitstop.engines.common.quantization import can_be_refitted, quantise_on_load
 from pitstop.engines.common.served_model import served_config
 from pitstop.engines.common.translate import flags_of
 from pitstop.engines.vllm.kernels import choose_kernels
-from pitstop.engines.vllm.plugin import BACKEND, LORA_KEY, OWN_SCHEDULER_VARIABLE, QUANTISING_FORMAT
+from pitstop.engines.vllm.plugin import BACKEND, CORES_VARIABLE, LORA_KEY, OWN_SCHEDULER_VARIABLE, QUANTISING_FORMAT
+from pitstop.errors import InputError
 from pitstop.messages import EngineSpec
+from pitstop.models.huggingface import ALL_EXPERTS, first_count
 from pitstop.refit.net.hosts import LOOPBACK
 
 # The last is the outermost, so the token is checked before any other runs, the user's too.
@@ -28,6 +33,8 @@ def _flags(spec: EngineSpec, port: int) -> list[str]:
         "model": spec.model,
         "dtype": spec.dtype,
         "tensor_parallel_size": spec.tp,
+        "data_parallel_size": spec.dp,
+        "enable_expert_parallel": spec.ep > 1,
         "host": spec.host,
         "port": port,
         "seed": spec.seed,
@@ -62,8 +69,10 @@ def _fit_memory(arguments: Namespace, spec: EngineSpec) -> None:
     if shares_a_gpu(spec) and not (arguments.kv_cache_memory_bytes or arguments.num_gpu_blocks_override):
         from vllm.platforms import current_platform
 
-        arguments.max_num_seqs = rows = arguments.max_num_seqs or ROWS
-        arguments.max_num_batched_tokens = tokens = arguments.max_num_batched_tokens or BATCH_TOKENS
+        # Each core has these limits, and the experts take the tokens of all cores at once.
+        arguments.max_num_seqs = rows = arguments.max_num_seqs or math.ceil(ROWS / spec.dp)
+        arguments.max_num_batched_tokens = arguments.max_num_batched_tokens or max(rows, BATCH_TOKENS // spec.dp)
+        tokens = arguments.max_num_batched_tokens * spec.dp
         budget = arguments.gpu_memory_utilization * current_platform.get_device_total_memory(spec.gpus[0])
         arguments.kv_cache_memory_bytes = cache_bytes(spec, budget, rows, tokens, "kv_cache_memory_bytes")
 
@@ -77,6 +86,13 @@ def _fit_weights(arguments: Namespace, spec: EngineSpec, overrides: dict[str, An
         arguments.load_format = "dummy" if arguments.load_format == "dummy" else QUANTISING_FORMAT
     if spec.gpus and can_be_refitted(spec):
         choose_kernels(arguments, tuple(current_platform.get_device_capability(spec.gpus[0])))
+
+
+def _join_cores(arguments: Namespace, spec: EngineSpec, stack: ExitStack) -> None:
+    """Says where the cores on several nodes meet. vLLM would take a fixed port of the controller's host."""
+    if not first_count(text_config(spec), ALL_EXPERTS):
+        raise InputError("vLLM cannot spread a dense model's engine.dp over nodes; use engine.replicas in its place")
+    arguments.data_parallel_address, arguments.data_parallel_rpc_port = stack.enter_context(first_nodes_ports(spec, 1))
 
 
 def _check_plugin() -> None:
@@ -94,6 +110,7 @@ def main() -> None:
     listener.bind((spec.host, spec.port))
     port = listener.getsockname()[1]
     os.environ |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+    os.environ[CORES_VARIABLE] = str(spec.dp)
     os.environ.pop("VLLM_API_KEY", None)  # a request cannot carry both that key and the token
     os.environ.setdefault("VLLM_HOST_IP", spec.host if spec.nodes > 1 else LOOPBACK)
     if not spec.gpus:
@@ -126,12 +143,15 @@ def main() -> None:
     validate_parsed_serve_args(arguments)
     set_ulimit()
     served_config(arguments.model, arguments.revision)
-    if spec.node:  # it has workers only, and the first node waits for them
-        announcement.announce(spec.host, port)
-        arguments.api_server_count = 0
-        return run_headless(arguments)
-    announcement.announce_when_listening(spec.host, port)
-    return uvloop.run(run_server_worker(f"http://{spec.host}:{port}", listener, arguments))
+    with ExitStack() as stack:
+        if spec.dp > 1 and spec.nodes > 1:
+            _join_cores(arguments, spec, stack)
+        if spec.node:  # it has no API server, and the first node waits for it
+            announcement.announce(spec.host, port)
+            arguments.api_server_count = 0
+            return run_headless(arguments)
+        announcement.announce_when_listening(spec.host, port)
+        return uvloop.run(run_server_worker(f"http://{spec.host}:{port}", listener, arguments))
 
 
 if __name__ == "__main__":

@@ -32,6 +32,13 @@ class WorkerExtension:
             return f"{type(error).__name__}: {error}"
         return None
 
+    def pitstop_gather(self, problems: list[str]) -> list[str]:
+        """Returns the problems that all the replica's workers were given. It is a collective."""
+        refit_worker = self.weight_transfer_engine.refit_worker  # type: ignore[attr-defined]
+        if refit_worker.on_all_ranks(not problems):
+            return []
+        return [problem for each in refit_worker.from_all_ranks(problems) for problem in each]
+
     def pitstop_inspect(self, request: str) -> str | None:
         return read_worker(self, request)
 

@@ -3,6 +3,7 @@
 A .pth file imports this as Python starts, because SGLang reads these variables while it is being imported.
 """
 
+import contextlib
 import os
 
 for name, value in {
@@ -53,5 +54,9 @@ def register():
     # Torch's rotary embedding cannot also store the keys.
     fuses = "sglang.srt.layers.rotary_embedding.base.RotaryEmbedding.can_fuse_kv_store"
     HookRegistry.register(fuses, lambda *_: False, HookType.REPLACE)
+    if "SGLANG_RIG_ONE_GPU" in os.environ:  # all ranks share the first GPU, and NCCL takes each for another machine's
+        os.environ.update(NCCL_HOSTID=f"sglang-{os.getpid()}", NCCL_IB_DISABLE="1")
+        choose = "sglang.srt.utils.device.maybe_reindex_device_id"
+        HookRegistry.register(choose, lambda _: contextlib.nullcontext(0), HookType.REPLACE)
     # The fused mode needs CUTLASS.
     HookRegistry.register("sglang.srt.layers.dual_gemm.DualGemm._select_mode", lambda *_, **__: None, HookType.REPLACE)

@@ -1,6 +1,7 @@
 """Block-FP8 kernels in plain torch. They hold weights as CUTLASS and Triton do, and leave activations unquantised."""
 
 from vllm_cpu_rig.kernels import mix_experts
+from vllm_cpu_rig.parallel import with_own_experts
 
 
 def install():
@@ -22,6 +23,7 @@ def install():
             return A @ dequantised(B, Bs, A.dtype).T
 
     class TorchExperts(CPUExpertsFp8):
+        @with_own_experts
         def apply(self, output, hidden_states, w1, w2, topk_weights, topk_ids, activation, **_):
             matrices = (dequantised(*pair, output.dtype) for pair in ((w1, self.w1_scale), (w2, self.w2_scale)))
             mix_experts(output, hidden_states, *matrices, None, None, topk_weights, topk_ids, activation.value, "", 0)

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
-from vllm_cpu_rig import fp8, kernels
+from vllm_cpu_rig import fp8, kernels, parallel
 
 _configure = CpuPlatform.check_and_update_config
 
@@ -15,6 +15,7 @@ _configure = CpuPlatform.check_and_update_config
 def register():
     kernels.install()
     fp8.install()
+    parallel.install()
     if "VLLM_RIG_OVERLAP" in os.environ:
         _allow_overlap()
     CpuPlatform.pre_register_and_update = staticmethod(_set_defaults)
