@@ -149,10 +149,17 @@ class LoraSpec(BaseModel):
     rank: int
     scale: float  # of the factors' product
     layers: dict[str, tuple[int, int]]  # each one's outputs and inputs, by its name in the transformers model
+    # The experts, outputs and inputs of each stacked weight. Its factors are stacked too, and named as a layer's are.
+    experts: dict[str, tuple[int, int, int]] = {}
 
     @property
     def parameters(self) -> int:
-        return self.rank * sum(map(sum, self.layers.values()))
+        return self.rank * sum(map(sum, self.layers.values())) + self.of_experts
+
+    @property
+    def of_experts(self) -> int:
+        """Returns how many of its parameters are in the experts' factors."""
+        return self.rank * sum(count * (outputs + inputs) for count, outputs, inputs in self.experts.values())
 
 
 class EngineSpec(BaseModel):

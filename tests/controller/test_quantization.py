@@ -11,7 +11,7 @@ from pitstop.backends import find_backend
 from pitstop.cli.export import export
 from pitstop.config.schema import EngineConfig
 from pitstop.controller.preflight import quantization
-from pitstop.controller.preflight.quantization import check_quantization, check_trainable
+from pitstop.controller.preflight.quantization import check_quantization
 from pitstop.engines.common.served_model import served_config
 from pitstop.errors import InputError, WorkerError
 from pitstop.messages import EngineInfo
@@ -93,14 +93,6 @@ def test_what_an_engine_cannot_hold_is_refused(model, settings, message):
 def test_an_engine_without_fp8_is_refused(backend):
     with pytest.raises(InputError, match=f"the {backend} engine cannot generate in FP8, as vllm and sglang can"):
         check(config_of("Qwen3-8B"), find_backend("engine", backend), backend=backend)
-
-
-@pytest.mark.parametrize("backend", ["vllm", "sglang"])
-def test_a_quantised_folder_is_not_trained_on_an_engine_that_would_keep_it_so(backend):
-    config = config_for("m", engine={"backend": backend})
-    with pytest.raises(InputError, match=f"m is stored quantised, so {backend} cannot take"):
-        check_trainable(find_backend("engine", backend), config, config_of("quantised"))
-    check_trainable(find_backend("engine", "builtin"), config, config_of("quantised"))
 
 
 def test_a_gpu_without_fp8_is_refused(monkeypatch):

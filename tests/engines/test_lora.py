@@ -58,7 +58,8 @@ def test_only_the_adapter_travels_and_every_request_uses_it(setup, targets, mode
     if (setup, targets) not in CASES[:3] and not pytestconfig.getoption("--all"):
         pytest.skip("runs with `make test-all`")
     base = load(folder := model_folder(setup.family))
-    spec = Fsdp.adapter_of(TrainerConfig(lora_rank=3, lora_alpha=5.0, lora_targets=targets), base.config)
+    settings = TrainerConfig(lora_rank=3, lora_alpha=5.0, lora_targets=targets, lora_experts=False)
+    spec = Fsdp.adapter_of(settings, base.config)
     factors, earlier = random_factors(spec, 0.1), base
     with Cluster(tmp_path) as cluster, Publisher(factors) as publisher, Publisher(base) as whole:
         rig = start(cluster, setup, folder, spec, PYTHONS.get(setup.backend))

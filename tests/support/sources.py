@@ -59,20 +59,42 @@ def qwen3_5_moe(folder, stacked=True):
     _edit(folder, lambda tensors: tensors | {"mtp.layers.0.mlp.experts.0.down_proj.weight": torch.randn(128, 32)})
 
 
-def fp8(folder):
-    """Like Qwen3.5's FP8 releases, it has a scale beside each matrix. On a CPU, transformers dequantises it."""
+def unstacked_qwen3_5_moe(folder):
+    """Like Qwen3.5's FP8 releases, it has a matrix for each expert."""
     qwen3_5_moe(folder, stacked=False)
 
+
+def fp8(folder, build=unstacked_qwen3_5_moe, layers=r"language_model.*mlp.*_proj", block=32):
+    build(folder)
+
     def quantised(tensors):
-        for name in [name for name in tensors if re.search(r"language_model.*mlp.*_proj", name)]:
-            tensors[name] = (tensors[name] * 100).to(torch.float8_e4m3fn)
-            tensors[f"{name}_scale_inv"] = torch.full([size // 32 for size in tensors[name].shape], 0.01)
+        for name in [name for name in tensors if re.search(layers, name)]:
+            tensors[name] = (tensors[name].float() * 100).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = (0.5 + torch.rand([-(-size // block) for size in tensors[name].shape])) / 100
         return tensors
 
     _edit(folder, quantised)
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [32, 32]}
-    (folder / "config.json").write_text(json.dumps(config))
+    _state_quantization(folder, quant_method="fp8", weight_block_size=[block, block])
+
+
+def mxfp4(folder):
+    """Like gpt-oss, it has its experts' weights in blocks of 32 half bytes, and states no dtype."""
+    random_model("gpt_oss", intermediate_size=256).bfloat16().save_pretrained(folder)
+
+    def quantised(tensors):
+        for name in [name for name in tensors if re.search(r"experts\.\w+_proj$", name)]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            tensors[f"{name}_scales"] = torch.randint(119, 123, (experts, outputs, inputs // 32), dtype=torch.uint8)
+        return tensors
+
+    _edit(folder, quantised)
+    _state_quantization(folder, drop=["dtype"], quant_method="mxfp4")
+
+
+def _state_quantization(folder, drop=(), **settings):
+    config = {key: value for key, value in json.loads((folder / "config.json").read_text()).items() if key not in drop}
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
 
 
 def gemma3(folder):

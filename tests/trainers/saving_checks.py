@@ -59,7 +59,7 @@ def check(out, device, source, dtype, **trainer):
     learner.save(str(saved))
     dist.barrier()
 
-    before = {name: tensor for name, tensor in sources.tensors_in(source).items() if not name.endswith("_scale_inv")}
+    before = sources.tensors_in(source)
     after = sources.tensors_in(saved)
     assert {name: t.shape for name, t in after.items()} == {name: t.shape for name, t in before.items()}
     untrained = list(filter(UNTRAINED.search, before))
@@ -75,7 +75,6 @@ def check(out, device, source, dtype, **trainer):
     assert files.keys() - adapter == expected.keys() - set(sources.NOT_SIDE_FILES)
     assert all(files[name] == expected[name] for name in files.keys() - adapter - {"config.json"})
     in_our_dtype = json.loads(re.sub(r'dtype": "\w+"', f'dtype": "{dtype}"', expected["config.json"].decode()))
-    in_our_dtype.pop("quantization_config", None)
     assert json.loads(files["config.json"]) == in_our_dtype
     assert transformers.AutoModelForCausalLM.from_pretrained(saved).dtype == getattr(torch, dtype)
 

@@ -1,13 +1,19 @@
 """FSDP2 ranks that share an MoE's experts, against plain transformers on one rank."""
 
+import re
 import sys
+import warnings
+from pathlib import Path
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
 from pitstop.config.schema import TrainerConfig
+from pitstop.engines.builtin.lora import adapt
 from pitstop.errors import InputError
 from pitstop.models.experts import stacked_experts
 from pitstop.models.quantization import write_quantised
@@ -29,9 +35,9 @@ from tests.trainers.test_fsdp import LR, MAX_NORM, examples, reference_backward
 FAMILIES = ["mixtral", "qwen3_5_moe", "qwen3_next", "deepseek_v3", "glm4_moe", "nemotron_h"]
 
 
-def learner_for(folder, device, role="policy", dtype="float32", **trainer):
+def learner_for(folder, device, role="policy", dtype="float32", lora="merged", **trainer):
     trainer = {"ranks": dist.get_world_size(), "max_grad_norm": MAX_NORM} | trainer
-    return learner_of(config_for(folder, dtype=dtype, trainer=trainer), device, role)
+    return learner_of(config_for(folder, dtype=dtype, trainer=trainer, refit={"lora": lora}), device, role)
 
 
 def gradients_of(learner, device, budget=40, recompute=0.0, role="policy"):
@@ -89,7 +95,7 @@ def trains_saves_and_publishes(out, device, folder, **layout):
 
 
 def resumes_in_another_layout(out, device, folder, **layout):
-    learners = learner_for(folder, device, **layout), learner_for(folder, device)
+    learners = [learner_for(folder, device, **layout | other) for other in ({}, {"ep": 1, "dp_replicate": 1})]
     checkpointers = {learner: Checkpointer({"policy": learner}, device, timeout_s=120) for learner in learners}
     for number, (writer, reader) in enumerate([learners, learners[::-1]]):
         gradients_of(writer, device)
@@ -120,6 +126,44 @@ def has_a_reference_and_a_value_model(out, device, folder, **layout):
     assert_alike(gradients_of(critic, device, role="value"), [head, *plain.get_decoder().parameters()])
 
 
+def adapts_experts_as_peft_does(out, device, folder, lora, **layout):
+    """The second update is the first in which both factors have a gradient."""
+    layout |= {"lora_rank": 3, "lora_alpha": 6.0}
+    learner, engine = learner_for(folder, device, lora=lora, **layout), load(folder).requires_grad_(False)
+    for name, each in [("other", learner_for(folder, device, **layout | {"ep": 1})), ("0", learner)]:
+        saved(each, out / name)
+    assert_same_bits(*(load_file(out / name / "adapter/adapter_model.safetensors") for name in ("other", "0")))
+    for step in (0, 1):
+        reference_backward(reference := in_peft(folder, out / str(step)))
+        norm = torch.nn.utils.get_total_norm([each.grad for each in reference.parameters() if each.grad is not None])
+        gradients_of(learner, device, budget=1, recompute=step)
+        assert learner.optim_step(LR) == pytest.approx(norm.item(), rel=1e-3)
+        weights = saved(learner, out / str(step + 1))
+    base = stored_tensors(Path(folder))
+    assert not [
+        name for name in base if re.search(r"\.experts\..*(j|weight)$", name) and base[name].equal(weights[name])
+    ]
+
+    learner.offload()
+    served = adapt(engine, Fsdp.adapter_of(learner._settings, engine.config)) if lora == "adapter" else engine
+    with Publisher(learner.weights, "shm") as publisher, Receiver(served, publisher.address) as receiver:
+        receiver.stage(publisher.publish())
+        receiver.commit()
+        dist.barrier()
+    learner.onload()
+    (prompt, tokens, _), batch = episodes()[0], MicroBatch.of(examples()[0].segments, device, learner.packing)
+    [unadapted], [ours] = learner.forward_base([batch]), learner.forward([batch])
+    torch.testing.assert_close(unadapted.cpu(), logprobs_of(load(folder), prompt, tokens), atol=1e-4, rtol=0)
+    for model in (engine, load(out / "2"), in_peft(folder, out / "2")):
+        torch.testing.assert_close(ours.cpu(), logprobs_of(model, prompt, tokens), atol=2e-4, rtol=0)
+
+
+def in_peft(folder, saved):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing adapter keys")
+        return peft.PeftModel.from_pretrained(load(folder), saved / "adapter", is_trainable=True).eval()
+
+
 def publishes_fp8(out, device, folder, **layout):
     saved(learner := learner_for(folder, device, dtype="bfloat16", **layout), out / "saved")
     write_quantised(out / "saved", own := out / f"fp8-{dist.get_rank()}")
@@ -128,8 +172,8 @@ def publishes_fp8(out, device, folder, **layout):
 
 
 def trains_in_half_precision_when_only_some_ranks_compile(out, device, folder, **layout):
-    settings = {"compile": dist.get_rank() == 0, "micro_batch_tokens": 8} | layout
-    shared, whole = (learner_for(folder, device, dtype="bfloat16", **each) for each in (settings, {}))
+    changes = {"compile": dist.get_rank() == 0, "micro_batch_tokens": 8}, {"ep": 1}
+    shared, whole = (learner_for(folder, device, dtype="bfloat16", **layout | each) for each in changes)
     expected = torch.cat([gradient.flatten() for gradient in gradients_of(whole, device)])
     for recompute in (0.0, 1.0):
         ours = torch.cat([gradient.flatten() for gradient in gradients_of(shared, device, recompute=recompute)])
@@ -152,13 +196,16 @@ def run(ranks, device, cases, folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_two_ranks_that_share_the_experts_train_as_one_rank_does(device, model_folder, tmp_path, pytestconfig):
-    families = ["qwen3_moe", "gpt_oss", *(FAMILIES if pytestconfig.getoption("--all") else [])]
-    cases = [(trains_saves_and_publishes, family) for family in families]
-    cases += [(each, "qwen3_moe") for each in (resumes_in_another_layout, has_a_reference_and_a_value_model)]
-    cases += [(publishes_fp8, "glm4_moe")]
+    others = FAMILIES if pytestconfig.getoption("--all") else []
+    cases = [(trains_saves_and_publishes, family, {}) for family in ("qwen3_moe", "gpt_oss", *others)]
+    cases += [(each, "qwen3_moe", {}) for each in (resumes_in_another_layout, has_a_reference_and_a_value_model)]
+    cases += [(publishes_fp8, "glm4_moe", {})]
+    cases += [(adapts_experts_as_peft_does, family, {"lora": "adapter"}) for family in ("qwen3_moe", *others)]
+    cases += [(adapts_experts_as_peft_does, "gpt_oss", {"lora": "merged", "lora_targets": ["experts"]})]
     if device == "cuda":
-        cases += [(trains_in_half_precision_when_only_some_ranks_compile, "qwen3_moe")]
-    run(2, device, [(each, model_folder(family), {"ep": 2}) for each, family in cases], tmp_path)
+        compiles = trains_in_half_precision_when_only_some_ranks_compile
+        cases += [(compiles, "qwen3_moe", {}), (compiles, "qwen3_moe", {"lora_rank": 4})]
+    run(2, device, [(each, model_folder(family), {"ep": 2} | more) for each, family, more in cases], tmp_path)
 
 
 @pytest.mark.slow
@@ -170,7 +217,10 @@ def test_four_ranks_shard_or_copy_each_share_of_the_experts(device, model_folder
     even, uneven = model_folder("qwen3_moe"), save_model(tmp_path / "six", "qwen3_moe", num_experts=6)
     layouts = [(uneven, {"ep": 2}), (even, {"ep": 2, "dp_replicate": 2})]
     checks = trains_saves_and_publishes, resumes_in_another_layout
-    run(4, device, [(each, *layout) for layout in layouts for each in checks], tmp_path)
+    cases = [(each, *layout) for layout in layouts for each in checks]
+    cases += [(adapts_experts_as_peft_does, uneven, {"ep": 2, "lora": "adapter"})]
+    cases += [(resumes_in_another_layout, even, {"ep": 4, "lora_rank": 2})]
+    run(4, device, cases, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -64,8 +64,8 @@ def fused_in_the_folder(folder):
 
 IN_BOXES = [sources.qwen3_5, sources.qwen3_5_moe, sources.gemma3, sources.gemma3_with_head, sources.llama4]
 IN_BOXES += [sources.gpt2, sources.tied_with_head, sources.experts_with_mtp, sources.pickled]
-IN_BOXES += [head_that_differs, head_alone, wider_than_its_config, stored_buffers]
-WHOLE = [sources.fp8, fused_in_the_folder]
+IN_BOXES += [head_that_differs, head_alone, wider_than_its_config, stored_buffers, sources.unstacked_qwen3_5_moe]
+WHOLE = [fused_in_the_folder]
 
 
 def tensors_of(model):
@@ -123,8 +123,6 @@ def test_each_rank_of_each_role_loads_its_own_rows(ranks, device, tmp_path, pyte
     builds = [sources.experts_with_mtp, head_alone, stored_buffers]
     if pytestconfig.getoption("--all") or device == "cuda":
         builds += [sources.gemma3_with_head, fused_in_the_folder]
-    if device == "cpu":  # on a GPU, transformers would not dequantise it
-        builds.append(sources.fp8)
     cases = {
         each.__name__: {"folder": sources.save_source(tmp_path / "sources" / each.__name__, each)} for each in builds
     }

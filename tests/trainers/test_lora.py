@@ -42,7 +42,7 @@ CASES = {  # a family, the targets, what the adapted tensors' names contain, how
 
 
 def learner_for(folder, device, dtype="float32", lora="adapter", **trainer):
-    trainer = {"lora_rank": 2, "lora_alpha": 6.0, "max_grad_norm": 1e6} | trainer
+    trainer = {"lora_rank": 2, "lora_alpha": 6.0, "lora_experts": False, "max_grad_norm": 1e6} | trainer
     config = config_for("someone/base", dtype=dtype, trainer=trainer, refit={"lora": lora})
     torch.manual_seed(dist.get_rank())
     return FsdpLearner(TrainerSpec(config=config, model=folder, rank=0, gpu=None, rendezvous="", host=""), device)
@@ -156,13 +156,13 @@ def test_any_number_of_ranks_trains_like_plain_peft(ranks, device, names, model_
         ("llama", "proj", "q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj"),
         ("llama", "lm_head", "q_proj, .*down_proj"),
         ("gpt2", "q_proj", "c_attn, c_proj, c_fc"),
-        ("qwen3_moe", "down_proj", "q_proj, k_proj, v_proj, o_proj"),
+        ("qwen3_moe", "gate", "q_proj, .*o_proj, gate_up_proj, experts, gate_proj, up_proj, down_proj"),
     ],
 )
 def test_a_target_that_cannot_be_adapted_is_refused_with_those_that_can(family, target, known):
     config = random_model(family).config
     Fsdp.check(TrainerConfig(lora_rank=4), config)
-    with pytest.raises(InputError, match=f"has {target}, but .* are {known}; .*experts cannot"):
+    with pytest.raises(InputError, match=f"has {target}, but .* are {known}; embeddings and the head cannot"):
         Fsdp.check(TrainerConfig(lora_rank=4, lora_targets=[target]), config)
 
 

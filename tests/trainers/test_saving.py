@@ -19,7 +19,7 @@ CASES = {
         "qwen3_5": (sources.qwen3_5, "float32", {}),
         "qwen3_5-lora": (sources.qwen3_5, "bfloat16", {"lora_rank": 2}),
         "qwen3_5_moe": (sources.qwen3_5_moe, "float32", {}),
-        "fp8": (sources.fp8, "float32", {}),
+        "unstacked": (sources.unstacked_qwen3_5_moe, "float32", {}),
         "gemma3": (sources.gemma3, "bfloat16", {}),
         "gpt2": (sources.gpt2, "float32", {}),
         "tied_with_head": (sources.tied_with_head, "float32", {}),

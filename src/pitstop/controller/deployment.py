@@ -26,6 +26,7 @@ from pitstop.launch.commands import command, start_group
 from pitstop.launch.environment import as_its_own_host
 from pitstop.launch.placement import Assignment, threads_for
 from pitstop.messages import EngineSpec, TrainerSpec
+from pitstop.models.dequantise import dequantised
 from pitstop.models.huggingface import download_model
 from pitstop.models.same_model import check_same_model, check_same_quantization
 from pitstop.models.tensors import check_fits
@@ -38,11 +39,13 @@ from pitstop.trainers.client import TrainerClient
 
 @asynccontextmanager
 async def deploy(plan: Plan, logs: Path) -> AsyncIterator["Deployment"]:
-    """Downloads the models and reserves the nodes. Leaving ends every worker that the deployment has started."""
+    """Downloads and dequantises the models, and reserves the nodes. Leaving ends every worker that it has started."""
     names = [plan.config.model, plan.config.teacher.model if plan.placement.teachers else None]
     folders = {name: download_model(name) for name in names if name}
+    if plan.config.trainer.ranks:
+        folders[plan.config.model] = dequantised(folders[plan.config.model])
     for name, folder in folders.items():
-        if folder != name:  # the plan has checked the models that needed no download
+        if folder != name:  # the plan has checked the models that are used where they are
             check_fits(Path(folder), plan.config.dtype)
     token = os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(16)
     with ExitStack() as rendezvous_stack:

@@ -12,6 +12,7 @@ import torch
 from pitstop.errors import InputError
 from pitstop.inspection import Inspect, Slice
 from pitstop.messages import EngineInfo
+from pitstop.models.dequantise import dequantised
 from pitstop.models.huggingface import download_model, inspect_model
 from pitstop.models.same_model import config_of
 from pitstop.models.storage import map_file
@@ -56,7 +57,8 @@ class Checkpoint:
         stored = map_file(folder / "adapter_model.safetensors")
         factors = {name.removeprefix("base_model.model."): tensor for name, tensor in stored.items()}
         adapted = {f"{name.partition('.lora_')[0]}.weight" for name in factors}
-        unmerged = {name: tensor for name, tensor in read_checkpoint(base).items() if name in adapted}
+        trained_from = read_checkpoint(dequantised(download_model(base)))
+        unmerged = {name: tensor for name, tensor in trained_from.items() if name in adapted}
         if unmerged.keys() != adapted:
             raise InputError(f"the adapter's layers have other names in its base, {base}")
         spare = spare_tensors(self.folder, self.tensors)

@@ -25,6 +25,12 @@ def stacked_experts(model: nn.Module) -> dict[str, Any]:
     }
 
 
+def experts_of(model: nn.Module, name: str) -> tuple[Any, str]:
+    """Returns the module that has a stacked weight, and what it calls that weight."""
+    path, _, weight = name.rpartition(".")
+    return model.get_submodule(path), weight
+
+
 def projections(experts: Any) -> dict[str, tuple[int, int, int]]:
     """Returns the experts, outputs and inputs of each of the module's two weights, by name."""
     names = "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"

@@ -59,14 +59,17 @@ class ModelFlops:
     attention: dict[int | None, int]  # by window: the forward FLOPs, over its layers, of one query with one key
 
     @classmethod
-    def of(cls, config: Any, lora_rank: int = 0, lora_targets: Sequence[str] = ()) -> Self:
-        """Reads the shapes of a transformers config's model, which it builds without weights."""
+    def of(cls, config: Any, lora_rank: int = 0, lora_targets: Sequence[str] = (), expert_adapters: int = 0) -> Self:
+        """Reads the shapes of a transformers config's model, which it builds without weights.
+
+        `expert_adapters` are the parameters of the adapters of all routed experts.
+        """
         import torch
         from transformers.pytorch_utils import Conv1D
 
         model = meta_model(config)
         text, endings = config.get_text_config(), tuple(f".{target}" for target in lora_targets)
-        decoder, adapters = 0.0, 0
+        decoder, adapters = 0.0, round(expert_adapters * _active_share(text)) if expert_adapters else 0
         for path, module in model.get_decoder().named_modules():
             if isinstance(module, torch.nn.Embedding):
                 continue

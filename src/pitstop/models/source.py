@@ -29,11 +29,11 @@ class SourceModel:
         paths = filter(_is_side_file, [*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
         self._files = {path.relative_to(folder): path.read_bytes() for path in paths}
 
-    def write_files(self, folder: Path, dtype: torch.dtype, quantised: bool = False) -> None:
+    def write_files(self, folder: Path, dtype: torch.dtype) -> None:
         """Writes all but the weights. The config changes only where it says how the weights are stored."""
         for name, content in self._files.items():
             if name == Path("config.json"):
-                content = _config_for(content, dtype, self._dtypes != {dtype}, quantised)
+                content = _config_for(content, dtype, self._dtypes != {dtype})
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
 
@@ -50,7 +50,7 @@ def _parts(config: dict[str, Any]) -> list[dict[str, Any]]:
     return [config, *(part for part in config.values() if isinstance(part, dict))]
 
 
-def _config_for(content: bytes, dtype: torch.dtype, cast: bool, quantised: bool) -> bytes:
+def _config_for(content: bytes, dtype: torch.dtype, cast: bool) -> bytes:
     config = json.loads(content)
     parts = _parts(config)
     stated = [(part, key) for part in parts for key in ("dtype", "torch_dtype") if part.get(key)]
@@ -60,6 +60,6 @@ def _config_for(content: bytes, dtype: torch.dtype, cast: bool, quantised: bool)
         part[key] = str(dtype).removeprefix("torch.")
     config.pop("transformers_weights", None)
     for part in parts:
-        if part.get("quantization_config") and not quantised:
+        if part.get("quantization_config"):
             del part["quantization_config"]
     return content if config == json.loads(content) else json.dumps(config, indent=2).encode() + b"\n"

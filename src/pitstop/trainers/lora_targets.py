@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from pitstop.config.schema import TrainerConfig
 from pitstop.errors import InputError
 from pitstop.messages import LoraSpec
+from pitstop.models.experts import experts_of, projections, stacked_experts
 from pitstop.models.huggingface import meta_model
 
 
@@ -28,24 +29,64 @@ def find_targets(model: Any, targets: Sequence[str]) -> list[str]:
     ]
     if not layers:
         raise InputError(f"{type(model).__name__} has no linear layers for LoRA to adapt; set trainer.lora_rank = 0")
-    if unknown := [target for target in targets if not any(_matches(name, target) for name in layers)]:
-        known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
+    names = [*layers, *(alias for aliases in _expert_aliases(model).values() for alias in aliases)]
+    if unknown := [target for target in targets if not any(_matches(name, target) for name in names)]:
+        known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
         raise InputError(
-            f"trainer.lora_targets has {', '.join(unknown)}, but the decoder's linear layers are {known}; "
-            "embeddings, the head and MoE experts cannot be adapted"
+            f"trainer.lora_targets has {', '.join(unknown)}, but the decoder's layers are {known}; "
+            "embeddings and the head cannot be adapted"
         )
     return [name for name in layers if not targets or any(_matches(name, target) for target in targets)]
+
+
+def find_experts(model: Any, config: TrainerConfig) -> dict[str, tuple[int, int, int]]:
+    """Returns the stacked weights of routed experts that get adapters, as `LoraSpec.experts` has them."""
+    targets, found = config.lora_targets, {}
+    if config.lora_experts is False:
+        layers = find_targets(model, targets)
+        if idle := [target for target in targets if not any(_matches(name, target) for name in layers)]:
+            raise InputError(
+                f"only experts match {', '.join(idle)} of trainer.lora_targets, and trainer.lora_experts is false"
+            )
+        return {}
+    for name, (_, _, *halves) in (aliases := _expert_aliases(model)).items():
+        chosen = [alias for alias in aliases[name] if not targets or any(_matches(alias, each) for each in targets)]
+        if len(chosen) == 1 and chosen[0] in halves:
+            raise InputError(
+                "an expert's gate_proj and up_proj share one adapter; put both in trainer.lora_targets, or set "
+                "trainer.lora_experts = false"
+            )
+        if chosen:
+            experts, weight = experts_of(model, name)
+            found[name] = projections(experts)[weight]
+    return found
 
 
 def adapter_of(config: TrainerConfig, model_config: Any) -> LoraSpec | None:
     """Checks the targets with no weights loaded. A decoder that cannot be built alone is left for the trainer."""
     if type(model_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return None
-    model, layers = meta_model(model_config), {}
+    return spec_for(meta_model(model_config), config)
+
+
+def spec_for(model: Any, config: TrainerConfig) -> LoraSpec:
+    """Describes the adapter of a model, which may be on `meta`."""
+    layers = {}
     for name in find_targets(model, config.lora_targets):
         layer = model.get_submodule(name)
         layers[name] = (layer.nf, layer.nx) if isinstance(layer, Conv1D) else (layer.out_features, layer.in_features)
-    return LoraSpec(rank=config.lora_rank, scale=config.lora_alpha / config.lora_rank, layers=layers)
+    scale = config.lora_alpha / config.lora_rank
+    return LoraSpec(rank=config.lora_rank, scale=scale, layers=layers, experts=find_experts(model, config))
+
+
+def _expert_aliases(model: Any) -> dict[str, list[str]]:
+    """Returns the names by which each stacked weight may be targeted: its own, its module's, and any halves'."""
+    found = {}
+    for path, experts in stacked_experts(model).items():
+        for weight in projections(experts):
+            halves = [f"{path}.gate_proj", f"{path}.up_proj"] if weight == "gate_up_proj" else []
+            found[f"{path}.{weight}"] = [f"{path}.{weight}", path, *halves]
+    return found
 
 
 def _matches(name: str, target: str) -> bool:

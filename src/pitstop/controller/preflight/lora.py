@@ -1,12 +1,14 @@
 """Chooses whether the engines of a LoRA run get its adapter, or the whole model with the adapter merged in."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pitstop.config.schema import Config
 from pitstop.errors import InputError
 from pitstop.messages import LoraSpec
 from pitstop.protocols import Engine, PublishesAdapters, ServesAdapters, TrainerBackend
+from pitstop.run_folder import START_ANEW, holds_a_run, read_marker
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,30 @@ class LoraChoice:
         return f"merged into the weights, which all travel and are rounded to {config.dtype}: {why}" if why else ""
 
 
+def with_lora_experts(config: Config) -> Config:
+    """Returns the config with `trainer.lora_experts` filled in. A run that was stored without that key has none."""
+    asked, out = config.trainer.lora_experts, Path(config.out)
+    if not config.trainer.lora_rank:
+        return config
+    chosen = asked is not False
+    if holds_a_run(out):
+        chosen = bool(read_marker(out).identity.get("settings", {}).get("trainer.lora_experts"))
+        if asked not in (None, chosen):
+            raise InputError(
+                f"{out} already holds a run with other settings: trainer.lora_experts was {chosen}. "
+                f"To start anew, {START_ANEW}"
+            )
+    return config.model_copy(update={"trainer": config.trainer.model_copy(update={"lora_experts": chosen})})
+
+
 def choose_lora(config: Config, trainer: type[TrainerBackend], engine: type[Engine], model_config: Any) -> LoraChoice:
     """Raises InputError if `refit.lora` asks for an adapter that the engines cannot serve."""
     if not (config.trainer.lora_rank and config.trainer.ranks):
         return LoraChoice()
     adapter = trainer.adapter_of(config.trainer, model_config) if issubclass(trainer, PublishesAdapters) else None
     why = _why_merged(config, engine, model_config) if adapter else "the trainer cannot describe its adapter beforehand"
+    if adapter and adapter.experts and not (why or getattr(engine, "adapts_experts", False)):
+        why = f"{config.engine.backend} takes an adapter only without the experts (trainer.lora_experts = false)"
     if why and config.refit.lora == "adapter":
         raise InputError(f'refit.lora is "adapter", but {why}; remove refit.lora, and the adapter is merged')
     return LoraChoice(why_merged=why) if why else LoraChoice(adapter)
@@ -52,8 +72,6 @@ def _why_merged(config: Config, engine: type[Engine], model_config: Any) -> str:
         return "the servers of engine.urls were started without a place for an adapter"
     if config.engine.quantization:
         return "with engine.quantization the engines get their base from the trainer"
-    if any(getattr(each, "quantization_config", None) for each in (model_config, model_config.get_text_config())):
-        return "the model's folder is quantised"
     if not issubclass(engine, ServesAdapters):
         return f"the engine {config.engine.backend} serves no adapters"
     return engine.why_merged(config.engine, model_config)

@@ -16,10 +16,10 @@ from pitstop.config.schema import Config, EvalConfig
 from pitstop.controller.preflight.demonstrations import fitting_rows, marked_text
 from pitstop.controller.preflight.evaluation import check_evaluation, eval_settings, evaluation_lines
 from pitstop.controller.preflight.length import epochs_line, with_steps
-from pitstop.controller.preflight.lora import LoraChoice, choose_lora
+from pitstop.controller.preflight.lora import LoraChoice, choose_lora, with_lora_experts
 from pitstop.controller.preflight.memory import MemoryPlan, Workload, measured_memory, plan_memory
 from pitstop.controller.preflight.prompts import fitting_tasks
-from pitstop.controller.preflight.quantization import check_quantization, check_trainable
+from pitstop.controller.preflight.quantization import as_trained, check_quantization
 from pitstop.controller.preflight.routing import check_routing_replay
 from pitstop.controller.preflight.servers import (
     check_colocation,
@@ -152,6 +152,7 @@ def _plan(
         check_algorithm(asked, has_own_rewards)
         try_custom_functions(asked)
         check_trackers(asked)
+        asked = with_lora_experts(asked)
     if not asked.generates:
         return _plan_without_engines(asked, gpus, on_error)
     trainer = find_backend("trainer", asked.trainer.backend)
@@ -199,7 +200,7 @@ def _plan(
     if not (gpus or placement.remote):  # another machine may have other plugins
         check_nixl_plugin(config)
 
-    model = inspect_model(config.model, config.tokenizer)
+    model, on_weights = as_trained(config, inspect_model(config.model, config.tokenizer))
     trainer.check(config.trainer, model.config)
     engine.check(config.engine, model.config)
     check_in_flight(engine, config)
@@ -207,7 +208,6 @@ def _plan(
     check_routing_replay(engine, trainer, config, model.whole_config)
     lora = choose_lora(config, trainer, engine, model.config)
     servers = [] if gpus or placement.claims else [each for replica in placement.replicas for each in replica]
-    check_trainable(engine, config, model.config)
     check_quantization(engine, config.engine, model.config, config.dtype, [n for each in servers for n in each.gpus])
     teacher, teachers_context = checked_teacher(config, model)
     for name in (config.model, config.teacher.model if placement.teachers else None):
@@ -242,7 +242,7 @@ def _plan(
         run(reward.check(tasks))
     on_rewards = [f"{each} ({reward_models[each]})" if each in reward_models else str(each) for each in loaded]
     prompt = "the agent writes its own" if config.environment.has_agent else shown(prompter.renderer.text(tasks[0]))
-    on_data = {"tasks": on_tasks, "epochs": epochs_line(config, len(tasks)), "eval": on_eval}
+    on_data = {"weights": on_weights, "tasks": on_tasks, "epochs": epochs_line(config, len(tasks)), "eval": on_eval}
     on_data |= evaluation_lines(config, evaluation, eval_tasks) | {"prompt": prompt, "unused": unused}
     on_workers = str(workers)
     if classes or config.environment.mcp:
@@ -278,7 +278,7 @@ def _plan_without_engines(asked: Config, gpus: int, on_error: ExitStack) -> Plan
     config, placement = _placed(asked, nodes := _nodes(launcher, gpus))
     check_variables(config.trainer.env, "trainer")
     check_interpreter(config.trainer.python, "trainer.python", trainer.requires, config.trainer.env)
-    model = inspect_model(config.model, config.tokenizer)
+    model, on_weights = as_trained(config, inspect_model(config.model, config.tokenizer))
     trainer.check(config.trainer, model.config)
     if Path(config.model).is_dir():
         check_fits(Path(config.model), config.dtype)
@@ -299,7 +299,12 @@ def _plan_without_engines(asked: Config, gpus: int, on_error: ExitStack) -> Plan
         measured = [] if gpus else measured_memory(launcher, placement)
         memory = plan_memory(config, nodes, measured, {"trainer": trainer}, Workload(0, longest, longest))
         config = memory.config
-    on_data = {"tasks": train.line, "epochs": epochs_line(config, len(train.tasks)), "eval": validation.line}
+    on_data = {
+        "weights": on_weights,
+        "tasks": train.line,
+        "epochs": epochs_line(config, len(train.tasks)),
+        "eval": validation.line,
+    }
     on_data |= evaluation_lines(config, config.eval, validation.tasks)
     on_data |= {"first row": shown(marked_text(train.tasks[0], demonstrations)), "unused": unused}
     return Plan(

@@ -1,13 +1,15 @@
 """Refuses `engine.quantization` for an engine, a model, a layout or a GPU that cannot take it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pitstop.config.schema import Config, EngineConfig
 from pitstop.engines.common.translate import flags_of
 from pitstop.errors import InputError
 from pitstop.launch.gpus import compute_capabilities
-from pitstop.models.huggingface import first_count, head_size, layer_configs, meta_model
+from pitstop.models.dequantise import cache_folder, stored_format, stored_quantization, without_quantization
+from pitstop.models.huggingface import ModelInfo, first_count, head_size, layer_configs, meta_model
 from pitstop.models.quantization import Shapes, checkpoint_shapes, projections_of
 from pitstop.refit.layout.blocks import BLOCK, SPLIT_BY_COLUMNS, SPLIT_BY_ROWS
 
@@ -37,14 +39,19 @@ def check_quantization(
         raise InputError(f"{error}. Change that, or leave out the quantization") from None
 
 
-def check_trainable(engine: type, config: Config, model_config: Any) -> None:
-    """Raises InputError for a quantised folder that the engine would serve as it is, while the trainer unpacks it."""
-    stored = getattr(model_config, "quantization_config", None)
-    if stored and config.trainer.ranks and getattr(engine, "quantizations", ()):
-        raise InputError(
-            f"{config.model} is stored quantised, so {config.engine.backend} cannot take the trainer's weights; train "
-            'the unquantised model, with engine.quantization = "fp8" to generate in FP8'
-        )
+def as_trained(config: Config, model: ModelInfo) -> tuple[ModelInfo, str]:
+    """Returns the model as the run's workers get it, and the plan's line on that if it is stored quantised.
+
+    Raises InputError for a format that cannot be dequantised. An evaluation serves any as it is stored.
+    """
+    if not (config.trainer.ranks and (settings := stored_quantization(model.whole_config))):
+        return model, ""
+    stored, whole = stored_format(config.model, settings), without_quantization(model.whole_config)
+    gib = 2 * meta_model(whole).num_parameters() / 2**30
+    line = (
+        f"stored in {stored}; the run starts from a dequantised copy of about {gib:,.1f} GiB, kept in {cache_folder()}"
+    )
+    return replace(model, config=whole.get_text_config(), wrapper=model.wrapper and whole), line
 
 
 def _check_blocks(model_config: Any, settings: EngineConfig) -> None:

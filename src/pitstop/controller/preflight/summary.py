@@ -19,6 +19,7 @@ from pitstop.models.huggingface import ModelInfo
 from pitstop.refit import transports
 from pitstop.refit.net.hosts import is_loopback
 from pitstop.run_folder import holds_a_run
+from pitstop.trainers.lora_targets import adapter_of
 
 _PROMPT_CHARS = 2000
 _INDENT = " " * 10  # as wide as the labels
@@ -42,6 +43,7 @@ def summary(
         own = [f"{environment.program_name}, {environment.max_programs} at once in each rollout worker"]
     if environment.mcp:
         own.append("the tools of environment.mcp")
+    adapter = adapter_of(config.trainer, model.whole_config) if config.trainer.lora_rank else None
     lines = {
         "model": f"{config.model} ({model.config.model_type}), {config.dtype} on {config.device}",
         **data,
@@ -52,7 +54,7 @@ def summary(
         "sampling": _truncation(rollout) if config.trainer.ranks else "",
         "routing": routing_line(config, model.config),
         "rollout": workers,
-        "trainer": _trainer(config.trainer, placement),
+        "trainer": _trainer(config.trainer, placement, bool(adapter and adapter.experts)),
         "passes": passes_line(memory) if memory else "",
         "engine": _servers(config.engine, placement.replicas),
         "teacher": "",
@@ -135,7 +137,7 @@ def _truncation(settings: RolloutConfig) -> str:
     )
 
 
-def _trainer(settings: TrainerConfig, placement: Placement) -> str:
+def _trainer(settings: TrainerConfig, placement: Placement, adapts_experts: bool) -> str:
     parts = [settings.backend, _processes([[assignment] for assignment in placement.ranks], "rank")]
     parts += [f"{key} {ways}" for key in ("tp", "pp", "ep", "cp") if (ways := getattr(settings, key)) > 1]
     if settings.dp_replicate > 1:
@@ -144,7 +146,8 @@ def _trainer(settings: TrainerConfig, placement: Placement) -> str:
         parts.append(f"oversubscribed ({placement.ranks_per_gpu} ranks on a GPU, with NCCL through slow sockets)")
     parts.append(f"lr {settings.lr:g}")
     if settings.lora_rank:
-        parts.append(f"LoRA of rank {settings.lora_rank}")
+        experts = ", also on the experts" if adapts_experts else ""
+        parts.append(f"LoRA of rank {settings.lora_rank}{experts}")
     if settings.offload:
         parts.append("offloaded between steps")
     return ", ".join(parts)

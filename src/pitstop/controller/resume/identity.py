@@ -23,7 +23,7 @@ _KEPT = {
     "reward": {"functions"},
     "environment": {"function", "agent", "verifiers", "tools"},
     "algorithm": {"name", "advantage", "loss"},
-    "trainer": {"backend", "freeze_router", "lora_rank", "lora_alpha", "lora_targets"},
+    "trainer": {"backend", "freeze_router", "lora_rank", "lora_alpha", "lora_targets", "lora_experts"},
 }
 # A checkpoint holds none of these, so a resumed run takes them from its config alone.
 _ADJUSTABLE = {

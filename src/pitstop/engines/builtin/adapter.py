@@ -14,6 +14,7 @@ class Builtin(ServingClient):
     module = "pitstop.engines.builtin.server"
     requires: ClassVar[dict[str, str]] = {}
     spans_nodes = False
+    adapts_experts = True
 
     @staticmethod
     def check(config: EngineConfig, model_config: Any) -> None:

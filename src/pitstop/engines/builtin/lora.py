@@ -8,6 +8,8 @@ from transformers.pytorch_utils import Conv1D
 
 from pitstop.engines.common.lora import Adapter, multiply
 from pitstop.messages import LoraSpec
+from pitstop.models.experts import add_factors, experts_of, take_over
+from pitstop.models.lora import factor_names
 from pitstop.refit.layout.boxes import Box
 from pitstop.refit.layout.shards import Shard
 
@@ -20,6 +22,11 @@ def adapt(model: Any, spec: LoraSpec) -> Adapter:
             layer.register_forward_hook(_add_afterwards)
         else:
             layer.forward = functools.partial(_forward, layer)
+    for name in spec.experts:
+        experts, weight = experts_of(model, name)
+        take_over(experts)
+        for key, factor in zip(factor_names(name), add_factors(experts, weight, spec.rank, spec.scale), strict=True):
+            adapter.add_whole(key, factor.requires_grad_(False))
     return adapter
 
 

@@ -41,6 +41,7 @@ class Adapter:
         A rank may have none of some weight. A refit is refused if no rank has any.
         """
         self._spec, self._inventory = spec, Inventory()
+        self._whole: dict[str, torch.Tensor] = {}
         named = [shard._replace(name=shard.name.removesuffix(".weight")) for shard in weights]
         by_layer = _by_module(model, (shard for shard in named if shard.name in spec.layers))
         self.layers: list[Any] = list(by_layer)
@@ -56,7 +57,12 @@ class Adapter:
 
     def tensors(self) -> dict[str, torch.Tensor]:
         factors = (factor for layer in self.layers for factor in (layer.lora_down, layer.lora_up))
-        return {str(index): factor for index, factor in enumerate(factors)}
+        return {str(index): factor for index, factor in enumerate(factors)} | self._whole
+
+    def add_whole(self, name: str, factor: torch.Tensor) -> None:
+        """Lists a factor that the engine has made itself, and holds as it is published."""
+        self._whole[name], self._inventory.shapes[name] = factor, tuple(factor.shape)
+        self._inventory.shards.append(Shard(name, Box.whole(factor.shape), factor))
 
     def _add_factors(self, layer: Any, shards: Sequence[Shard]) -> None:
         rank, weight = self._spec.rank, layer.weight

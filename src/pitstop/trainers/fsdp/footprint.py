@@ -1,41 +1,53 @@
 """Estimates the GPU memory of one FSDP2 rank."""
 
+import math
+from dataclasses import replace
+
 import torch
 
 from pitstop.algorithms.registry import roles_of
 from pitstop.config.schema import Config
 from pitstop.models.size import ModelSize
 from pitstop.trainers.footprint import ADAM_BYTES, MASTER_BYTES, Footprint, activations_of
-from pitstop.trainers.lora_targets import find_targets
+from pitstop.trainers.lora_targets import spec_for
+
+_FULLEST_SHARE = 1.5  # the rows that a rank's experts get, over the layers, against the mean of the ranks
 
 
 def footprint(config: Config, size: ModelSize, padded_to: int) -> Footprint:
     settings, roles, itemsize = config.trainer, roles_of(config), getattr(torch, config.dtype).itemsize
     shards = settings.ranks // settings.dp_replicate
     published = size.parameters
-    if settings.lora_rank:  # the base is also the reference
-        adapted = [size.model.get_submodule(name).weight for name in find_targets(size.model, settings.lora_targets)]
-        trained = settings.lora_rank * sum(sum(weight.shape) for weight in adapted)
+    lora = spec_for(size.model, settings) if settings.lora_rank else None
+    if lora:  # the base is also the reference
+        trained = lora.parameters
         if config.refit.lora == "adapter" or not config.generates:
             frozen, published = size.parameters, trained
         else:  # each adapted weight has a merged copy
-            frozen = size.parameters + sum(weight.numel() for weight in adapted)
+            frozen = size.parameters + sum(map(math.prod, [*lora.layers.values(), *lora.experts.values()]))
     else:
         trained, frozen = size.parameters, size.parameters if "reference" in roles else 0
     if "value" in roles:
         trained += size.parameters
 
     # A pass gathers the embeddings throughout, and two layers at a time. Their gradients are whole until reduced.
-    layer, trains_all = (size.parameters - size.embeddings) // size.layers, trained >= size.parameters
+    elsewhere = size.experts - size.experts // settings.ep
+    layer, trains_all = (size.parameters - size.embeddings - elsewhere) // size.layers, trained >= size.parameters
     gathered = size.parameters if settings.ranks == 1 and trains_all else size.embeddings + 2 * layer
     unreduced = (itemsize * size.embeddings + (itemsize + MASTER_BYTES) * layer) if trains_all else 0
     last_reduction = (itemsize + MASTER_BYTES) * size.embeddings if trains_all else 0
+    activations = activations_of(config, size, padded_to, least=last_reduction)
+    # Of a token's numbers in its experts, adapters keep a float32 copy, and a rank may get more rows than it sends.
+    in_experts = size.routed * size.hidden + 3 * size.mlp
+    more = in_experts * (MASTER_BYTES if lora and lora.experts else 0)
+    if settings.ep > 1:
+        more += int((_FULLEST_SHARE - 1) * (more + itemsize * in_experts))
     return Footprint(
         weights=(MASTER_BYTES * trained + itemsize * frozen) // shards,
         optimizer=ADAM_BYTES * trained // shards,
         gradients=MASTER_BYTES * trained // shards + itemsize * gathered + unreduced,
         keeps_gradients=False,
         snapshot=(itemsize * published - size.saved_by(config.engine.quantization)) // shards,
-        activations=activations_of(config, size, padded_to, least=last_reduction),
+        activations=replace(activations, kept=activations.kept + more, working=activations.working + more),
         data_ranks=settings.ranks,
     )

@@ -10,7 +10,6 @@ from torch import nn
 from pitstop.errors import InputError
 from pitstop.models.boxes import read_boxes
 from pitstop.models.huggingface import load_model, without_parameters
-from pitstop.models.source import is_quantised
 from pitstop.models.storage import stored_tensors
 from pitstop.refit.errors import listing
 from pitstop.refit.layout.boxes import Box
@@ -28,8 +27,8 @@ class Loader:
     """Gives `model` the values that `from_pretrained` would, in two steps.
 
     At first it has its buffers, and its parameters are on `meta`. Adapt, cast and shard it, and then call `fill`.
-    Where transformers has to compute the parameters, as from a quantised folder, each rank loads them all into host
-    memory, and keeps them until then.
+    Where transformers has to compute the parameters, each rank loads them all into host memory, and keeps them until
+    then.
     """
 
     def __init__(self, folder: str, dtype: str) -> None:
@@ -72,8 +71,6 @@ class Loader:
             local.copy_(local.to(self._rounded[key]))
 
     def _on_meta(self, dtype: str) -> Any:
-        if is_quantised(self._folder):
-            raise NeedsWholeModel("it is quantised")
         model, stored = load_model(str(self._folder), dtype, on_meta=True), stored_tensors(self._folder)
         layout = layout_of(model, stored)
         _tie_equal_tensors(model, {key: stored.get(parts[0].name) for key, parts in layout.items() if len(parts) == 1})

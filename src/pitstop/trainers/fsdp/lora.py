@@ -15,12 +15,14 @@ from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
 from pitstop.config.schema import Config
+from pitstop.models.experts import add_factors, experts_of
 from pitstop.models.huggingface import without_parameters
 from pitstop.models.lora import adapted_linear, factor_names
 from pitstop.refit.layout.shards import Shard
 from pitstop.refit.model.inventory import local_box, local_tensor
 from pitstop.trainers.dither import dither
-from pitstop.trainers.lora_targets import find_targets
+from pitstop.trainers.fsdp.expert_lora import add_adapter, in_peft_form, initialise
+from pitstop.trainers.lora_targets import spec_for
 
 _ADAPTER = "default"  # peft's name for a model's first
 
@@ -35,44 +37,61 @@ class Lora:
     def __init__(self, model: Any, config: Config) -> None:
         self._model, self.plain = model, without_parameters(model)
         self._keeps_merged = config.generates and config.refit.lora != "adapter"
-        names = find_targets(model, config.trainer.lora_targets)
-        settings = peft.LoraConfig(
+        self._seed, spec = config.seed, spec_for(model, config.trainer)
+        # These have whole names. peft shortens those that it is given, and short ones would mean other layers too.
+        self._settings = peft.LoraConfig(
             task_type="CAUSAL_LM",
-            r=config.trainer.lora_rank,
+            r=spec.rank,
             lora_alpha=config.trainer.lora_alpha,
-            target_modules=names,
-            fan_in_fan_out=isinstance(model.get_submodule(names[0]), Conv1D),
+            target_modules=list(spec.layers),
+            target_parameters=list(spec.experts) or None,
+            fan_in_fan_out=any(isinstance(model.get_submodule(name), Conv1D) for name in spec.layers),
+            inference_mode=True,
+            base_model_name_or_path=config.model,
         )
+        model.requires_grad_(False)
+        if spec.layers:
+            self._adapt_layers(list(spec.layers))
+        self._layers = {name: model.get_submodule(name) for name in spec.layers}
+        self._experts = {name: experts_of(model, name) for name in spec.experts}
+        for experts, weight in self._experts.values():
+            add_factors(experts, weight, spec.rank, spec.scale)
+        self._scale = spec.scale
+        self._keys = {name: f"{name}.weight" for name in spec.layers} | {name: name for name in spec.experts}
+
+    def _adapt_layers(self, names: list[str]) -> None:
+        own = {"target_parameters": None, "inference_mode": False, "base_model_name_or_path": None}
+        layers = [self._model.get_submodule(name) for name in names]
         # Each rank keeps its own rows of the same adapters.
-        with torch.random.fork_rng(devices=[]), _seemingly_on_the_host([model.get_submodule(name) for name in names]):
-            torch.default_generator.manual_seed(config.seed)
-            peft.get_peft_model(model, settings).eval()
-        # peft shortens the names, and on loading would take the short ones to mean MoE experts too.
-        self._settings = dataclasses.replace(
-            settings, target_modules=names, inference_mode=True, base_model_name_or_path=config.model
-        )
-        self._layers = {name: model.get_submodule(name) for name in names}
-        for layer in self._layers.values():
-            layer.__class__ = _Linear
+        with torch.random.fork_rng(devices=[]), _seemingly_on_the_host(layers):
+            torch.default_generator.manual_seed(self._seed)
+            peft.get_peft_model(self._model, dataclasses.replace(self._settings, target_modules=names, **own)).eval()
+        for name in names:
+            self._model.get_submodule(name).__class__ = _Linear
 
     def follow_shards(self) -> None:
         """Gives `plain` the model's sharded parameters, and memory of its own for any merged rows of this rank."""
         for name, module in self.plain.named_modules():
             original = self._layers[name].base_layer if name in self._layers else self._model.get_submodule(name)
             module._parameters |= original._parameters
-            if name in self._layers and self._keeps_merged:
-                module.weight = nn.Parameter(original.weight.detach().clone(), requires_grad=False)
-        self._bases = {name: layer.base_layer.weight for name, layer in self._layers.items()}
+        self._bases = {name: self.plain.get_parameter(key) for name, key in self._keys.items()}
+        for name, key in self._keys.items() if self._keeps_merged else ():
+            path, _, weight = key.rpartition(".")
+            merged = nn.Parameter(self._bases[name].detach().clone(), requires_grad=False)
+            self.plain.get_submodule(path).register_parameter(weight, merged)
         self._factors = {
             name: (layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight) for name, layer in self._layers.items()
         }
+        for name, (experts, weight) in self._experts.items():
+            self._factors[name] = experts.lora_A[weight], experts.lora_B[weight]
+            initialise(name, *self._factors[name], self._seed)
 
     def published(self) -> nn.Module | dict[str, torch.Tensor]:
         return self.plain if self._keeps_merged else self._named_factors()
 
     def merged_copies(self) -> dict[str, torch.Tensor]:
         """Returns the weights of `plain` that have memory of their own, by their layer."""
-        return {name: self.plain.get_submodule(name).weight for name in self._layers if self._keeps_merged}
+        return {name: self.plain.get_parameter(key) for name, key in self._keys.items() if self._keeps_merged}
 
     def follow_update(self) -> None:
         """Recomputes the merged copies. It is a collective."""
@@ -81,20 +100,22 @@ class Lora:
 
     def unmerged(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Merges and yields, one at a time, the weights that `plain` has without their adapter. It is a collective."""
-        for name in () if self._keeps_merged else self._layers:
-            yield f"{name}.weight", self._merge(name, into=torch.empty_like(self._bases[name]))
+        for name, key in () if self._keeps_merged else self._keys.items():
+            yield key, self._merge(name, into=torch.empty_like(self._bases[name]))
 
     @torch.no_grad()
     def _merge(self, name: str, into: torch.Tensor) -> torch.Tensor:
-        """Adds a layer's adapter to this rank's rows of its weight. Only the adapter is gathered."""
-        layer, base = self._layers[name], self._bases[name]
-        down, up = (_whole(factor) for factor in self._factors[name])  # [rank, in], [out, rank]
-        left, right = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
-        rows = local_box(name, base)
-        change = left[rows.start[0] : rows.stop[0]] @ right * layer.scaling[_ADAPTER]
-        precise = local_tensor(base).float()
-        dither([Shard(name, rows, precise)], base.dtype)  # or rounding the sum would undo most of a small change
-        local_tensor(into).copy_(change.add_(precise))
+        """Adds an adapter to this rank's part of its weight. Only a linear layer's adapter is gathered."""
+        box = local_box(name, base := self._bases[name])
+        precise = local_tensor(base).to(torch.float32, copy=True)
+        dither([Shard(name, box, precise)], base.dtype)  # or rounding the sum would undo most of a small change
+        if name in self._experts:
+            add_adapter(precise, self._experts[name][0], *self._factors[name])
+        else:
+            down, up = (_whole(factor) for factor in self._factors[name])  # [rank, in], [out, rank]
+            left, right = (down.T, up.T) if self._layers[name].fan_in_fan_out else (up, down)
+            precise += left[box.start[0] : box.stop[0]] @ right * self._scale
+        local_tensor(into).copy_(precise)
         return into
 
     def _named_factors(self) -> dict[str, torch.Tensor]:
@@ -104,21 +125,28 @@ class Lora:
     @contextmanager
     def switched_off(self) -> Iterator[None]:
         """Scales the adapters to zero. peft's switch would freeze them, and FSDP notes only once which ones train."""
-        for layer in self._layers.values():
-            layer.set_scale(_ADAPTER, 0)
+        self._scale_by(0)
         try:
             yield
         finally:
-            for layer in self._layers.values():
-                layer.set_scale(_ADAPTER, 1)
+            self._scale_by(1)
+
+    def _scale_by(self, factor: int) -> None:
+        for layer in self._layers.values():
+            layer.set_scale(_ADAPTER, factor)
+        for experts, _ in self._experts.values():
+            experts.lora_scale = factor * self._scale
 
     def writer(self) -> Callable[[Path], None]:
         """Returns what writes the adapters as they are now, if the first rank calls it. It is a collective."""
         gathered = {}
-        for name, factor in self._named_factors().items():
-            whole = _whole(factor.detach())
-            if dist.get_rank() == 0:
-                gathered[f"base_model.model.{name}"] = whole.to("cpu", copy=True)
+        for name, factors in self._factors.items():
+            down, up = (_whole(factor.detach()) for factor in factors)
+            layer = name
+            if name in self._experts:
+                layer, down, up = in_peft_form(self._model, name, self._experts, down, up)
+            for key, whole in zip(factor_names(layer), (down, up), strict=True) if dist.get_rank() == 0 else ():
+                gathered[f"base_model.model.{key}"] = whole.to("cpu", copy=True).contiguous()
 
         def write(folder: Path) -> None:
             self._settings.save_pretrained(str(folder))

@@ -12,15 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
-from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
 from pitstop.models.boxes import cast_dtype, write_boxes
 from pitstop.models.huggingface import without_parameters
-from pitstop.models.source import SourceModel, is_quantised
+from pitstop.models.source import SourceModel
 from pitstop.models.storage import stored_tensors
 from pitstop.refit.layout.shards import Shard
-from pitstop.refit.model.huggingface import Loaded, destinations
+from pitstop.refit.model.huggingface import destinations
 from pitstop.refit.model.inventory import Inventory
 from pitstop.trainers.checkpoint import Export
 from pitstop.trainers.fsdp.stored import boxes_of, layout_of, stored_name
@@ -35,11 +34,7 @@ class Saver:
     def __init__(self, model: Any, folder: Path, dtype: torch.dtype) -> None:
         self._skeleton, self._dtype = without_parameters(model, dtype), dtype
         stored = stored_tensors(folder)
-        self._quantised = hasattr(model.config, "quantization_config")
-        if is_quantised(folder) and not self._quantised:
-            loaded = self._dequantised(stored)
-        else:
-            loaded = destinations(model, stored)
+        loaded = destinations(model, stored)
         self._names = set(stored)
         self._layout = layout_of(self._skeleton, stored)
         parts = [model.get_decoder(), model.get_output_embeddings()]
@@ -81,7 +76,7 @@ class Saver:
     ) -> None:
         write_boxes(folder, inventory, group, dtype=self._dtype, aliases=inventory.aliases, others=others)
         if group.rank() == 0:
-            self._source.write_files(folder, self._dtype, self._quantised)
+            self._source.write_files(folder, self._dtype)
 
     def _others(self, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Returns, on the first rank, the tensors that it writes whole. It is a collective."""
@@ -103,17 +98,6 @@ class Saver:
         cast = tensor.detach().to(self._dtype) if isinstance(tensor, nn.Parameter) else tensor
         whole = cast.full_tensor() if isinstance(cast, DTensor) else cast
         return whole.to("cpu", copy=True) if dist.get_rank() == 0 else torch.empty(0)
-
-    def _dequantised(self, stored: dict[str, torch.Tensor]) -> dict[str, Loaded]:
-        """Finds again the conversions that transformers forgets when it dequantises, and removes the scales."""
-        self._skeleton._weight_conversions = conversions = get_model_conversion_mapping(self._skeleton)
-        loaded = destinations(self._skeleton, stored)
-        self._skeleton._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
-        layers = {name.rpartition(".")[0] for name in loaded}
-        for name in stored.keys() - loaded.keys():
-            if name.rpartition(".")[0] in layers:
-                del stored[name]
-        return loaded
 
 
 def _on_host(shard: Shard, dtype: torch.dtype) -> Shard:

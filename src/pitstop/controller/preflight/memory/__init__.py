@@ -20,6 +20,8 @@ from pitstop.errors import InputError
 from pitstop.launch.gpus import MeasuresGpus, Memory, gpu_memory
 from pitstop.launch.placement import Placement
 from pitstop.messages import LoraSpec
+from pitstop.models.dequantise import without_quantization
+from pitstop.models.same_model import config_of
 from pitstop.models.size import ModelSize
 from pitstop.protocols import Node
 from pitstop.tasks.rewards.model import RewardModelInfo
@@ -50,15 +52,13 @@ def plan_memory(
 
     `adapter` is the run's LoRA adapter, if its engines can serve that.
     """
-    import transformers
-
     names = {"engine": config.model, "teacher": config.teacher.model}
     served = [section for section in names if names[section] and config.generates]
     engines = {section: backends[section] for section in served if not getattr(config, section).urls}
-    sizes = {
-        section: ModelSize.of(transformers.AutoConfig.from_pretrained(names[section], trust_remote_code=False))
-        for section in {"engine", *engines}
-    }
+    configs = {section: config_of(str(names[section])) for section in {"engine", *engines}}
+    if config.trainer.ranks:
+        configs["engine"] = without_quantization(configs["engine"])
+    sizes = {section: ModelSize.of(each) for section, each in configs.items()}
     trainer: Any = backends["trainer"]
     if not isinstance(trainer, KnowsItsMemory):
         trainer = find_backend("trainer", "fsdp")
