@@ -25,6 +25,7 @@ from pitstop.config.load import load_config
 from pitstop.controller.preflight.plan import make_plan
 from pitstop.messages import LossSpec, TrainerSpec
 from pitstop.models.flops import ModelFlops, peak_flops
+from pitstop.models.routing import RoutingShape
 from pitstop.refit.ops.allocator import ALLOCATOR_VARIABLES, EXPANDABLE_SEGMENTS
 from pitstop.trainers.activations import Budget
 from pitstop.trainers.micro_batch import MicroBatches
@@ -40,11 +41,16 @@ KERNELS = {  # by what their names contain
 }
 
 
-def examples_of(work, vocabulary):
+def examples_of(work, vocabulary, routing=None):
+    """With a `RoutingShape`, each of the vocabulary's tokens has random experts."""
     draws, examples = np.random.default_rng(0), []
+    if routing:
+        experts = draws.random((vocabulary, routing.layers, routing.experts)).argsort()[..., : routing.per_token]
     for prompt in draws.integers(vocabulary, size=(work.prompts, work.prompt_tokens)):
         for tokens in draws.integers(vocabulary, size=(work.samples, work.new_tokens)):
             sample = Sample.of(tokens, np.zeros(len(tokens)), [0] * len(tokens))
+            if routing:
+                sample = sample.with_routing(experts[np.concatenate([prompt, tokens[:-1]])].astype(routing.dtype))
             examples.append(Example([Trajectory.of(prompt, sample)], 1e-5, draws.normal()))
     return examples
 
@@ -55,10 +61,10 @@ def loss_of(examples, output):
 
 def step(learner, examples, budget, device):
     """Takes one update as the trainer's client and worker would, and returns the tokens that it computed."""
-    [indices] = pack([each.segments[0].tokens for each in examples], 1, budget.tokens, learner.packing)
+    [indices] = pack([each.segments[0].keys for each in examples], 1, budget.tokens, learner.packing)
     batches = [[examples[index] for index in some] for some in indices]
     segments = [[each.segments[0] for each in some] for some in batches]
-    sizes = [computed_tokens([each.tokens for each in some], learner.packing) for some in segments]
+    sizes = [computed_tokens([each.keys for each in some], learner.packing) for some in segments]
     targets = [sum(each.sampled_count for each in some) for some in segments]
     recompute = list(map(budget.recompute, sizes, targets))
     losses = [functools.partial(loss_of, some) for some in batches]
@@ -100,7 +106,8 @@ def main():
         spec = TrainerSpec(config=config, model=config.model, rank=0, gpu=device.index, rendezvous="", host="")
         learner = getattr(importlib.import_module(plan.trainer.module), LEARNERS[config.trainer.backend])(spec, device)
         budget = memory.budget if memory else Budget.of(config.trainer)
-        examples = examples_of(work, plan.model.config.vocab_size)
+        routing = RoutingShape.of(plan.model.config) if config.trainer.routing_replay else None
+        examples = examples_of(work, plan.model.config.vocab_size, routing)
         shares = learner.packing == "shared"
         flops = work.prompts * ModelFlops.of(plan.model.config, work.lora_rank).training(
             [work.length - 1] * work.samples,

@@ -27,6 +27,11 @@ SHAPES = {
     "Qwen3-1.7B": _QWEN3 | dict(zip(_NAMES, (2048, 6144, 28, 16, True), strict=True)),
     "Qwen3-4B": _QWEN3 | dict(zip(_NAMES, (2560, 9728, 36, 32, True), strict=True)),
     "Qwen3-8B": _QWEN3 | dict(zip(_NAMES, (4096, 12288, 36, 32, False), strict=True)),
+    # A twelfth of Qwen3-30B-A3B's layers and of its vocabulary, so that the head keeps its share of the work.
+    "Qwen3-30B-A3B-twelfth": _QWEN3
+    | dict(zip(_NAMES, (2048, 6144, 4, 32, False), strict=True))
+    | {"model_type": "qwen3_moe", "vocab_size": 12_672, "num_key_value_heads": 4, "norm_topk_prob": True}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
 }
 _TINY = {
     "vocab_size": 4096,
@@ -36,6 +41,7 @@ _TINY = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim": 32,
+    "moe_intermediate_size": 32,
 }
 _TEMPLATE_TOKENS = 7  # that the chat template adds to a prompt
 _TASK_STEPS = 8  # no prompt comes twice within so many steps
@@ -76,6 +82,7 @@ WORKLOADS = {
     "4b-lora-16k": Workload("Qwen3-4B", prompts=4, samples=2, prompt_tokens=16_384 - 128, new_tokens=128, lora_rank=16),
     "1.7b-32k": Workload("Qwen3-1.7B", prompts=2, samples=2, prompt_tokens=32_768 - 128, new_tokens=128),
     "8b-lora": Workload("Qwen3-8B", prompts=8, samples=8, prompt_tokens=1024, new_tokens=256, lora_rank=16),
+    "moe": Workload("Qwen3-30B-A3B-twelfth", prompts=32, samples=8, prompt_tokens=256, new_tokens=1024),
     "8b": Workload("Qwen3-8B", prompts=8, samples=8, prompt_tokens=1024, new_tokens=256),
 }
 
@@ -88,8 +95,8 @@ def noise(completion_ids, **_):
 def model_config(name, tiny=False):
     import transformers
 
-    shapes = SHAPES[name] | (_TINY if tiny else {})
-    return transformers.AutoConfig.for_model("qwen3", bos_token_id=257, eos_token_id=258, **shapes)
+    shapes = {"model_type": "qwen3"} | SHAPES[name] | (_TINY if tiny else {})
+    return transformers.AutoConfig.for_model(bos_token_id=257, eos_token_id=258, **shapes)
 
 
 def random_model(name, tiny=False):

@@ -14,8 +14,8 @@ from pitstop.errors import PitstopError
 from pitstop.models.huggingface import inspect_model
 from pitstop.run_folder import RunFolder
 from pitstop.trainers.megatron.adapter import MegatronTrainer
-from tests.support.cluster import ROOT
-from tests.support.models import byte_tokenizer, save_model
+from tests.support.cluster import PYTHONS, ROOT
+from tests.support.models import FAMILIES, byte_tokenizer, save_model
 
 
 @pytest.fixture
@@ -55,6 +55,20 @@ def test_the_plan_says_what_running_requests_do_and_refuses_an_engine_that_canno
     monkeypatch.setattr(Builtin, "commit_keeping", None)
     with pytest.raises(PitstopError, match="has no `commit_keeping`"):
         plan("refit.in_flight=keep", "engine.backend=tests.support.crashing:Crashing")
+
+
+def test_routing_replay_is_refused_where_the_engines_experts_would_not_reach_the_routers(plan, tmp_path, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "phimoe", {"num_local_experts": 4})
+    moe, other = (f"model={save_model(tmp_path / family, family)}" for family in ("qwen3_moe", "phimoe"))
+    assert "4 bytes a token" in plan(moe, "trainer.routing_replay=true").summary["routing"]
+    for settings, message in [
+        ([], "has no experts"),
+        ([other], "the routers of phimoe"),
+        ([moe, "engine.backend=megatron", f"engine.python={PYTHONS['megatron']}"], "megatron does not return them"),
+        ([moe, "engine.backend=vllm", f"engine.python={PYTHONS['vllm']}", "refit.in_flight=keep"], "would go stale"),
+    ]:
+        with pytest.raises(PitstopError, match=message):
+            plan(*settings, "trainer.routing_replay=true")
 
 
 def test_top_p_gets_a_bound_and_is_refused_with_a_backend_that_would_not_renormalise(plan, monkeypatch):

@@ -51,7 +51,7 @@ def examples_from(episodes):
 
 def accumulate_share(learner, examples, rank, ranks, budget, device, role="policy", recompute=0.0):
     """Returns this rank's examples, by micro-batch, and their outputs."""
-    indices = pack([example.segments[0].tokens for example in examples], ranks, budget, learner.packing)[rank]
+    indices = pack([example.segments[0].keys for example in examples], ranks, budget, learner.packing)[rank]
     share = [[examples[index] for index in some] for some in indices]
     batches = [
         MicroBatch.of([e.segments[0] for e in some], device, learner.packing, TEMPERATURE, recompute) for some in share

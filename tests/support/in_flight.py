@@ -50,7 +50,7 @@ def switches(sample):
     return [span.start for span in sample.spans[1:]]
 
 
-async def keep_refitting(replica, publisher, served, models, modes, lanes=3, max_tokens=40):
+async def keep_refitting(replica, publisher, served, models, modes, lanes=3, max_tokens=40, routing=False):
     """Refits once in each of `modes`, with `models` in turn, while groups come and go.
 
     All prompts begin alike, and each second one continues a finished sample, so a stale prefix would be taken up.
@@ -69,7 +69,8 @@ async def keep_refitting(replica, publisher, served, models, modes, lanes=3, max
             replica.in_flight = "recompute"
 
     async def ask(prompt, count, tokens):
-        request = GenerateRequest(prompt, draws.sample(range(999), count), SamplingParams(tokens, TEMPERATURE))
+        params = SamplingParams(tokens, TEMPERATURE, routing=routing)
+        request = GenerateRequest(prompt, draws.sample(range(999), count), params)
         samples = await replica.engine.generate(request)
         done.extend((prompt, sample) for sample in samples)
         return samples

@@ -68,9 +68,26 @@ def _forward(
     experts: Any, run: Run, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
     ids, order = top_k_index.flatten().sort(stable=True)
-    outputs = run(experts, hidden_states[order // top_k_index.shape[-1]], ids)
-    outputs = torch.empty_like(outputs).index_copy_(0, order, outputs).unflatten(0, top_k_index.shape)
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+    rows = _Gather.apply(hidden_states, order // top_k_index.shape[-1], places.view(top_k_index.shape))
+    outputs = _Gather.apply(run(experts, rows, ids), places, order[:, None]).unflatten(0, top_k_index.shape)
     return (outputs * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+
+class _Gather(torch.autograd.Function):
+    """Computes `rows[sources]`, given the `places` to which each row goes.
+
+    So its gradient is gathered too. Autograd would scatter it, by slow atomic additions in half precision.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, sources: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(places)
+        return rows[sources]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return gradient[ctx.saved_tensors[0]].sum(1), None, None
 
 
 def _project(experts: Any, name: str, rows: torch.Tensor, ids: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Finds an MoE model's routers, and takes over their choice of experts.
 
-Each family scores its experts in its own way, but nearly all routers, Megatron's too, choose by `torch.topk`. So that
+Each family scores its experts in its own way, but nearly all of transformers' routers choose by `torch.topk`. So that
 one call is replaced, and no family is known by name.
 """
 
@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from pitstop.models.huggingface import ACTIVE_EXPERTS, ALL_EXPERTS, first_count, meta_model
 
-ROUTERS = ("router", "gate")  # Megatron's name, and the other one that transformers has
+ROUTERS = ("router", "gate")  # transformers has both names, and Megatron the first
 # From scores as [tokens, options] and a count, to the chosen options. These are experts or, before that, their groups.
 Choose = Callable[[torch.Tensor, int], torch.Tensor]
 
@@ -50,13 +50,13 @@ def routers_of(model: nn.Module) -> dict[str, nn.Module]:
     return {path: router for path, router in found.items() if isinstance(router, nn.Module)}
 
 
-def take_over(router: nn.Module, choose: Choose) -> None:
+def replace_top_k(router: nn.Module, choose: Choose) -> None:
     """Makes `choose` pick the router's experts. The router still computes their weights, with a gradient."""
     router.forward = functools.partial(_route, router.forward, choose)
 
 
 def chooses_by_top_k(config: Any) -> bool:
-    """Says whether `take_over` reaches the choice of experts in a config's model. It needs no weights."""
+    """Says whether `replace_top_k` reaches the choice of experts in a config's model. It needs no weights."""
     shape, asked = RoutingShape.of(config), []
 
     def choose(scores: torch.Tensor, count: int) -> torch.Tensor:
@@ -65,7 +65,7 @@ def chooses_by_top_k(config: Any) -> bool:
 
     if not (routers := list(routers_of(meta_model(config).get_decoder()).values())):
         return False
-    take_over(routers[-1], choose)  # the first may go by the token's id alone, and so choose alike everywhere
+    replace_top_k(routers[-1], choose)  # the first may go by the token's id alone, and so choose alike everywhere
     for rows in ((2,), (1, 2)):
         try:
             like = next(routers[-1].parameters())

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from pitstop.models.routing import RoutingShape, routers_of, take_over
+from pitstop.models.routing import RoutingShape, replace_top_k, routers_of
 
 
 class RoutingRecorder:
@@ -16,7 +16,7 @@ class RoutingRecorder:
         self._chosen: dict[int, torch.Tensor] = {}  # by layer
         for path, router in routers_of(module.get_decoder()).items():
             layer = next(int(name) for name in path.split(".") if name.isdecimal())
-            take_over(router, functools.partial(self._choose, layer))
+            replace_top_k(router, functools.partial(self._choose, layer))
 
     def of(self, tokens: torch.Tensor) -> torch.Tensor:
         """Returns the experts of the last pass's `tokens`. They are shaped as keys are, with layers for heads."""

@@ -13,7 +13,6 @@ from torch.distributed.fsdp import FSDPModule
 
 from pitstop.config.schema import Config
 from pitstop.messages import Role, TrainerSpec
-from pitstop.models.routing import RoutingShape
 from pitstop.refit.layout.shards import Shard
 from pitstop.refit.model.inventory import Inventory, StateDictView, Weights, local_box, local_tensor
 from pitstop.trainers import worker
@@ -58,8 +57,7 @@ class FsdpLearner:
         # One rank has nothing to gather or reduce, so it casts its weights once for all the micro-batches of a call.
         self._casts_once = dist.get_world_size() == 1 and role != "reference" and not self._lora
         blocks = blocks_of(model)
-        experts = RoutingShape.of(model.config).experts
-        self._layers = Layers(blocks, RoutingReplay(blocks, experts) if config.trainer.routing_replay else None)
+        self._layers = Layers(blocks, RoutingReplay.in_transformers(model) if config.trainer.routing_replay else None)
         shard(self._network, blocks, config.trainer, device, self._dtype, reshards=not self._casts_once)
         loader.fill(self._network, device)
         if self._lora:

@@ -14,6 +14,11 @@ class TorchOnly(CpuDeviceMixin, SRTPlatform):
     def get_default_attention_backend(self):
         return "torch_native"
 
+    def init_backend(self):
+        from sglang.srt.mem_cache.pool_host import common
+
+        common._cuda_host_register = lambda *_: None  # it would pin the record of routed experts
+
     def apply_server_args_defaults(self, server_args):
         sinks.allow()
         server_args.attention_backend = "torch_native"

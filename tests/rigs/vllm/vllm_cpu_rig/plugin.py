@@ -5,6 +5,7 @@ import os
 from unittest import mock
 
 import torch
+from vllm.config import VllmConfig
 from vllm.platforms.cpu import CpuPlatform
 
 from vllm_cpu_rig import fp8, kernels, parallel
@@ -15,6 +16,7 @@ _configure = CpuPlatform.check_and_update_config
 def register():
     kernels.install()
     fp8.install()
+    VllmConfig._verify_aux_output_compatibility = lambda config: None  # see routing.py
     parallel.install()
     if "VLLM_RIG_OVERLAP" in os.environ:
         _allow_overlap()
@@ -37,6 +39,8 @@ def _configure_for_quick_starts(config):
     _configure(config)
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
     config.scheduler_config.async_scheduling = "VLLM_RIG_OVERLAP" in os.environ
+    if config.aux_output_config.enabled:
+        config.parallel_config.worker_cls = "vllm_cpu_rig.routing.Worker"
 
 
 def _allow_overlap():
