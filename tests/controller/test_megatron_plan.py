@@ -1,5 +1,7 @@
 """What the Megatron trainer and engine refuse before any process starts, and what they make of a checkpoint."""
 
+import math
+
 import pytest
 import transformers
 
@@ -8,22 +10,19 @@ from pitstop.config.schema import EngineConfig, TrainerConfig
 from pitstop.controller.preflight.plan import make_plan
 from pitstop.engines.megatron.adapter import MegatronEngine
 from pitstop.errors import InputError
+from pitstop.models.megatron.architecture import Architecture
 from pitstop.trainers.megatron.adapter import MegatronTrainer
 from tests.support.cluster import ROOT
-
-YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 8192}
-LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 2.0, "high_freq_factor": 4.0}
 
 
 @pytest.mark.parametrize(
     ("family", "settings", "message"),
     [
-        ("gemma2", {}, "runs llama, qwen2, qwen3, qwen3_moe models, not gemma2"),
-        ("qwen3", {"rope_parameters": YARN}, "yarn rope scaling"),
-        ("llama", {"rope_parameters": LLAMA3, "max_position_embeddings": 32768}, "low_freq_factor = 2"),
+        ("gemma2", {}, "runs llama, qwen2, .* models, not gemma2; use the fsdp trainer"),
+        ("qwen3", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e6, "factor": 4.0}}, "dynamic rope"),
+        ("deepseek_v3", {"attention_bias": True}, "attention_bias"),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 4}, "sliding-window"),
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 8}, "sliding-window"),
-        ("qwen3_moe", {"mlp_only_layers": [0]}, "dense layers among"),
         ("llama", {"attention_bias": True, "hidden_act": "gelu"}, "the activation gelu and attention_bias"),
     ],
 )
@@ -40,7 +39,8 @@ def test_a_model_that_megatron_would_compute_differently_is_refused(family, sett
         ("llama", {"tp": 5}, "trainer.tp = 5 does not divide the model's 12 heads"),
         ("llama", {"tp": 4}, "trainer.tp = 4 does not divide the model's 6 key-value heads"),
         ("llama", {"tp": 3}, "trainer.tp = 3 does not divide the model's MLP width of 11008"),
-        ("llama", {"pp": 3}, "trainer.pp = 3 does not divide the model's 32 layers"),
+        ("llama", {"pp": 33}, "trainer.pp = 33 is more than the model's 32 layers"),
+        ("deepseek_v3", {"tp": 3}, "trainer.tp = 3 does not divide the model's expert width of 2048"),
         ("llama", {"ep": 2}, "the model has no experts"),
         ("qwen3_moe", {"ep": 3}, "trainer.ep = 3 does not divide the model's 128 experts"),
         ("qwen3_moe", {"tp": 2, "ep": 2, "ranks": 2}, "trainer.ranks = 2 is not a multiple of tp x pp x ep = 4"),
@@ -50,6 +50,15 @@ def test_a_layout_that_does_not_divide_is_refused(family, layout, message):
     model = transformers.AutoConfig.for_model(family, hidden_size=768, num_attention_heads=12, num_key_value_heads=6)
     with pytest.raises(InputError, match=message):
         MegatronTrainer.check(TrainerConfig(**layout), model)
+
+
+@pytest.mark.parametrize("layers", [1, 2, 7, 61])
+def test_stages_take_every_layer_once_and_differ_by_one_at_most(layers):
+    model = Architecture.of(transformers.AutoConfig.for_model("llama", num_hidden_layers=layers))
+    for pp in range(1, layers + 1):
+        stages = model.stages(pp)
+        assert len(stages) == pp and [layer for stage in stages for layer in stage] == list(range(layers))
+        assert {len(stage) for stage in stages} <= {layers // pp, math.ceil(layers / pp)}
 
 
 def test_the_engines_layout_and_args_are_checked():

@@ -93,7 +93,7 @@ NEWER_FAMILIES = {family: _WIDER | settings for family, settings in _NEWER.items
 
 def config_of(family, **settings):
     """Of a family with a tower, `settings` are those of the text model."""
-    text = copy.deepcopy(_SIZES | (FAMILIES | NEWER_FAMILIES)[family] | settings)
+    text = copy.deepcopy(_SIZES | (FAMILIES | NEWER_FAMILIES).get(family, {}) | settings)
     if family not in TOWERS:
         return transformers.AutoConfig.for_model(family, **text)
     tower = TOWERS[family]

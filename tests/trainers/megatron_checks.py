@@ -1,6 +1,7 @@
 """What each rank of test_megatron.py runs: the Megatron learner against plain transformers."""
 
 import gc
+import math
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ from tests.support.ranks import serve_cases
 from tests.support.tensors import assert_same_bits, copy_of, scramble
 
 LR, MAX_NORM, DECAY = 1e-2, 0.05, 0.1
+ROUTER_BIAS = "e_score_correction_bias"  # it is a buffer, and stays as it is in float32
 
 
 def examples_of(reference):
@@ -77,6 +79,8 @@ def gradient_views(reference):
     holder = type(reference)(reference.config)
     for ours, theirs in zip(holder.parameters(), reference.parameters(), strict=True):
         ours.data = theirs.grad
+    for buffer in holder.buffers():
+        buffer.zero_()
     return {shard.name: shard.data for shard in StateDictView(holder).inventory().shards}
 
 
@@ -143,10 +147,16 @@ def check(out, device, model, dtype="float32", critic=False, padded=False, recom
     if critic:
         check_the_value_model(spec, device, out, learner._hosts)
     assert learner.packing == ("shared" if config.trainer.share_prefix else "packed")
-    if padded:  # as with Transformer Engine
+    if padded:  # as on a GPU without fused attention
         learner.packing = "padded"
+    widths = set()  # of what passes between layers
+    learner._model.module.decoder.layers[0].register_forward_hook(lambda _, __, output: widths.add(len(output[0])))
+    learner.forward([batch := MicroBatch.of(examples_of(load(model))[0].segments, device, learner.packing)])
+    assert widths == {math.ceil(batch.inputs.shape[1] / config.trainer.tp)}, "sequence parallelism"
     assert learner.place.has_outputs == parallel_state.is_pipeline_last_stage()
-    reference, exact = load(model).to(getattr(torch, dtype)).float(), dtype == "float32"
+    reference, exact = load(model), dtype == "float32"
+    for parameter in reference.parameters():
+        parameter.data = parameter.data.to(getattr(torch, dtype)).float()
     routers = [each for name, each in reference.named_parameters() if name.endswith("mlp.gate.weight")]
     frozen = set(routers if config.trainer.freeze_router else ())
     for router in frozen:
@@ -154,7 +164,8 @@ def check(out, device, model, dtype="float32", critic=False, padded=False, recom
     trained = [each for each in reference.parameters() if each not in frozen]
     optimizer = torch.optim.AdamW(trained, lr=LR, weight_decay=DECAY)
     stored = load_file(f"{model}/model.safetensors")
-    served = scramble({name: tensor.to(device, getattr(torch, dtype)) for name, tensor in copy_of(stored).items()})
+    kinds = {name: torch.float32 if name.endswith(ROUTER_BIAS) else getattr(torch, dtype) for name in stored}
+    served = scramble({name: tensor.to(device, kinds[name]) for name, tensor in copy_of(stored).items()})
 
     listed = torch.tensor(sum(shard.box.numel for shard in learner.weights.inventory().shards))
     dist.all_reduce(listed, group=learner._hosts)
@@ -204,7 +215,7 @@ def check(out, device, model, dtype="float32", critic=False, padded=False, recom
                 ]
                 assert max(errors) < LR / 3, errors
 
-    if exact and (config.trainer.tp > 1 or config.trainer.pp > 1) and not hasattr(reference.config, "num_experts"):
+    if exact and (config.trainer.tp > 1 or config.trainer.pp > 1) and not routers:
         check_masks_and_entropies(learner, load(saved), device, out)
 
     # A model too large for one file is read back, by transformers and by the ranks.

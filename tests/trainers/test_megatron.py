@@ -19,16 +19,35 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 256}
+MSCALE = {"mscale": 1.5, "mscale_all_dim": 0.7}
+SMALL = {"hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 32, "initializer_range": 0.1}
+SMALL_LATENT = SMALL | {"q_lora_rank": 24, "kv_lora_rank": 16, "num_key_value_heads": 4, "rms_norm_eps": 1e-2}
+SMALL_LATENT |= {"qk_rope_head_dim": 8, "head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
+GROUPS = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "n_shared_experts": 2}
 MODELS = {family: {"family": family} for family in FAMILIES} | {
     "scaled_rope": {"family": "llama", "rope_parameters": LLAMA3_ROPE, "max_position_embeddings": 16384},
     "one_kv_head": {"family": "qwen3", "num_key_value_heads": 1, "head_dim": 32},
-    "raw_router": {"family": "qwen3_moe", "norm_topk_prob": False},
+    "raw_router": {"family": "qwen3_moe", "norm_topk_prob": False, "mlp_only_layers": [1]},
+    "yarn": {"family": "qwen3", "rope_parameters": YARN, "num_hidden_layers": 3},
+    "deepseek_v3": {"family": "deepseek_v3"} | SMALL_LATENT | GROUPS | {"rope_parameters": YARN | MSCALE},
+    "moonlight": {"family": "deepseek_v3"} | SMALL_LATENT | {"q_lora_rank": None, "rope_interleave": False},
+    "glm4_moe": {"family": "glm4_moe"} | SMALL | {"num_hidden_layers": 3, "head_dim": 16},
+    "glm4_moe_lite": {"family": "glm4_moe_lite"} | SMALL_LATENT | {"v_head_dim": 40, "norm_topk_prob": False},
+    "deepseek_v2": {"family": "deepseek_v2", "topk_method": "group_limited_greedy", "first_k_dense_replace": 1}
+    | SMALL_LATENT
+    | GROUPS
+    | {"num_experts_per_tok": 3, "moe_intermediate_size": 20},  # too narrow to group at TP 2
 }
 CHECKPOINTING, HALF = {"recompute": 1.0}, {"dtype": "bfloat16"}
 PADDED, CRITIC = {"padded": True}, {"critic": True}
 COMPILED = {"compile": True, "micro_batch_tokens": 8, "recompute": 0.5}
 CASES = {  # by the number of ranks; those that a layout leaves over are data-parallel
-    1: [(family, extra) for family in FAMILIES for extra in ({}, CHECKPOINTING | HALF)] + [("qwen3", COMPILED | HALF)],
+    1: [
+        *((model, extra) for model in (*FAMILIES, "deepseek_v3") for extra in ({}, CHECKPOINTING | HALF)),
+        ("qwen3", COMPILED | HALF),
+        ("glm4_moe_lite", {}),
+    ],
     2: [
         *((family, layout) for family in FAMILIES for layout in ({"tp": 2}, {"pp": 2})),
         ("qwen3_moe", {"ep": 2} | CRITIC),
@@ -38,13 +57,19 @@ CASES = {  # by the number of ranks; those that a layout leaves over are data-pa
         ("one_kv_head", {"tp": 2} | CHECKPOINTING | CRITIC),
         ("llama", {"pp": 2} | HALF),
         ("qwen2", {"pp": 2} | PADDED | CRITIC),
+        ("deepseek_v3", {"tp": 2}),
+        ("moonlight", {"tp": 2} | PADDED | CHECKPOINTING),
+        ("glm4_moe", {"tp": 2}),
+        ("deepseek_v2", {"tp": 2}),
+        ("yarn", {"pp": 2}),
     ],
     4: [
         ("llama", {"pp": 2} | CHECKPOINTING | CRITIC),
         ("llama", {"tp": 4}),  # the last rank has only padding for a vocabulary
         ("qwen2", {"tp": 4} | COMPILED),
         ("qwen3_moe", {"tp": 2, "ep": 2} | CHECKPOINTING),
-        ("qwen3_moe", {"pp": 2, "ep": 2}),
+        ("deepseek_v3", {"pp": 2, "ep": 2}),  # the first stage has no experts
+        ("glm4_moe", {"tp": 2, "pp": 2} | CRITIC),
     ],
 }
 

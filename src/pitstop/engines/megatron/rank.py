@@ -12,6 +12,7 @@ import transformers
 from pitstop.announcement import announcing_failure
 from pitstop.engines.megatron import commands
 from pitstop.engines.megatron.batch import RankBatch
+from pitstop.engines.megatron.experts import scatter_tokens
 from pitstop.engines.megatron.lora import adapt
 from pitstop.engines.serving.device import use_device
 from pitstop.engines.serving.rank_weights import RankWeights
@@ -38,8 +39,10 @@ class Rank:
         refit_worker = RefitWorker(dist.new_group(backend="gloo", timeout=_TIMEOUT))
         self._together = refit_worker.together
         start_megatron(spec.tp, seed=spec.seed, timeout_s=_TIMEOUT.total_seconds())
-        # The local layers even where Transformer Engine is installed, because rows need masks of their own.
         self._model = load_gpt(spec.model, self.architecture, self.dtype, self.device).eval().requires_grad_(False)
+        for layer in self._model.decoder.layers:
+            if layer.is_moe_layer and spec.tp > 1:
+                scatter_tokens(layer.mlp)
         boxes = MegatronWeights(self._model, self.architecture)
         adapter = adapt(self._model, boxes, spec.lora) if spec.lora else None
         self.weights = RankWeights(boxes, self._model.parameters(), refit_worker, adapter=adapter)

@@ -24,7 +24,7 @@ class MegatronRunner:
         self.device, self.vocabulary = first.device, model.vocabulary
         self.context: int | None = model.context
         kv_heads = max(1, model.kv_heads // (1 + len(others)))
-        self.token_bytes = 2 * model.layers * kv_heads * model.head_size * first.dtype.itemsize
+        self.token_bytes = model.layers * kv_heads * (model.head_size + model.value_size) * first.dtype.itemsize
 
     @property
     def whole(self) -> bool:

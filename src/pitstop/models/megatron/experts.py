@@ -1,32 +1,94 @@
-"""Lets an MoE layer run under tensor parallelism in a model that has no sequence parallelism."""
+"""Supplies the router and the grouped experts of Megatron's MoE layer, which moves the tokens between them."""
 
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
-from megatron.core import tensor_parallel
+from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
+from torch import nn
+
+from pitstop.models.megatron.architecture import Experts
+from pitstop.models.megatron.replicated import replicated
+
+_ALIGNMENT = 16  # bytes, which a grouped matrix product needs of a row
 
 
-def scatter_tokens(layer: Any, group: dist.ProcessGroup) -> None:
-    """Divides the tokens between tensor-parallel ranks on the way into the layer, and gathers them on the way out.
+class Router(nn.Module):
+    """Chooses each token's experts as transformers does.
 
-    Megatron's layer expects each rank to bring different tokens, but its local norms refuse sequence parallelism. Fed
-    the same tokens on every rank, it would count the experts' gradients once for each.
+    Megatron's own router scores a group of experts differently, and moves the bias while it trains.
     """
-    forward = layer.forward
 
-    def divided(hidden: torch.Tensor, **options: Any) -> tuple[torch.Tensor, None]:
-        tokens = hidden.reshape(-1, 1, hidden.shape[-1])
-        padded = F.pad(tokens, (0, 0, 0, 0, 0, -len(tokens) % group.size()))
-        output, _ = forward(tensor_parallel.scatter_to_sequence_parallel_region(padded, group), **options)
-        output = tensor_parallel.gather_from_sequence_parallel_region(output, False, group)
-        return output[: len(tokens)].reshape(hidden.shape), None
+    score_bias: torch.Tensor | None
 
-    def summed(gradient: torch.Tensor) -> torch.Tensor:
-        dist.all_reduce(total := gradient.clone(), group=group)
-        return total
+    def __init__(self, experts: Experts, *, config: Any, **_: Any) -> None:
+        super().__init__()
+        self._experts = experts
+        self.weight = replicated(experts.count, config.hidden_size, config=config)
+        self.register_buffer("score_bias", torch.zeros(experts.count) if experts.routing == "deepseek_v3" else None)
 
-    layer.forward = divided
-    layer.router.weight.register_hook(summed)  # each rank's router has seen only its own tokens
-    layer.training = False  # all that the layer does with this flag is insist on sequence parallelism
+    def set_layer_number(self, layer_number: int) -> None:
+        self.layer_number = layer_number  # in the whole model, from 1
+
+    def forward(self, hidden: torch.Tensor, _padding: None = None) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns each expert's weight for each token, and whether it was chosen. Both are [tokens, experts]."""
+        experts = self._experts
+        dtype = hidden.dtype if experts.routing == "qwen" else torch.float32
+        logits = F.linear(hidden.flatten(0, 1).to(dtype), self.weight.to(dtype))
+        scores = logits.sigmoid() if experts.routing == "deepseek_v3" else logits.softmax(-1, dtype=torch.float32)
+        ids = self.choose(scores.detach())
+        weights = scores.gather(1, ids)
+        if experts.normalised:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        chosen = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, ids, True)
+        return torch.zeros_like(logits).scatter(1, ids, (weights * experts.scale).to(dtype)), chosen
+
+    def choose(self, scores: torch.Tensor) -> torch.Tensor:
+        """Returns the ids of each token's experts, as [tokens, experts for each]."""
+        experts = self._experts
+        if self.score_bias is not None:
+            scores = scores + self.score_bias
+        if experts.groups_per_token < experts.groups:
+            groups = scores.unflatten(1, (experts.groups, -1))
+            merits = groups.topk(2 if experts.routing == "deepseek_v3" else 1).values.sum(-1)
+            shut = merits.topk(experts.groups - experts.groups_per_token, largest=False).indices
+            scores = (groups + torch.zeros_like(merits).scatter_(1, shut, -torch.inf)[..., None]).flatten(1)
+        return scores.topk(experts.per_token).indices
+
+
+class GroupedExperts(nn.Module):
+    """Runs all of a rank's experts with two grouped matrix products."""
+
+    def __init__(self, count: int, config: Any, **_: Any) -> None:
+        super().__init__()
+        width = config.moe_ffn_hidden_size // config.expert_tensor_parallel_size
+        self.linear_fc1 = GroupedLinear(count, config.hidden_size, 2 * width, config, split=0)
+        self.linear_fc2 = GroupedLinear(count, width, config.hidden_size, config, split=1)
+
+    def forward(self, rows: torch.Tensor, counts: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, None]:
+        """Takes each expert's rows in turn, with their `counts` in host memory, and each row's routing weight."""
+        ends = counts.cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
+        gate, up = self.linear_fc1(rows, ends).chunk(2, -1)
+        return self.linear_fc2((F.silu(gate) * up * weights[:, None]).to(rows.dtype), ends).to(rows.dtype), None
+
+
+class GroupedLinear(nn.Module):
+    """Holds one matrix of each of a rank's experts, one below the other."""
+
+    def __init__(self, count: int, inputs: int, outputs: int, config: Any, split: int) -> None:
+        super().__init__()
+        empty = torch.empty(count * outputs, inputs, dtype=config.params_dtype, device=torch.cuda.current_device())
+        self.weight: Any = nn.Parameter(empty)
+        self.weight.allreduce = config.expert_model_parallel_size == 1  # over all data-parallel ranks
+        set_tensor_model_parallel_attributes(self.weight, True, split, 1)
+
+    def forward(self, rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        return grouped_linear(rows, self.weight, ends)
+
+
+def grouped_linear(rows: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """Multiplies each expert's rows, which stop at its entry of `ends`, by its part of a GroupedLinear's weight."""
+    matrices = weight.unflatten(0, (len(ends), -1))
+    if len(rows) and not any(size * weight.itemsize % _ALIGNMENT for size in matrices.shape[1:]):
+        return F.grouped_mm(rows, matrices.mT, offs=ends)
+    return torch.cat(list(map(F.linear, rows.tensor_split(ends[:-1].tolist()), matrices)))

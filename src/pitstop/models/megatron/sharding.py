@@ -29,7 +29,7 @@ def row_ranges(
     else:
         # Each rank has an equal stretch of the rows that all have between them. `at` counts from this rank's first.
         at = -rank * rows
-        for source, height, start, length in _stacking(split, model, ranks):
+        for source, height, start, length in _stacking(split, len(names), rows, model, ranks):
             first, last = max(at, 0), min(at + length, rows)
             if first < last:
                 shape = (height, *rest)
@@ -39,12 +39,14 @@ def row_ranges(
             at += length
 
 
-def _stacking(split: Split, model: Architecture, ranks: int) -> list[tuple[int, int, int, int]]:
+def _stacking(
+    split: Split, sources: int, rows: int, model: Architecture, ranks: int
+) -> list[tuple[int, int, int, int]]:
     """Lists the rows of all ranks from top to bottom, as (index of the source, its height, first row in it, rows)."""
     if split is Split.VOCABULARY:
         heights, turns = [model.vocabulary], 1
-    elif split is Split.GATE_UP:
-        heights, turns = [model.mlp] * 2, ranks
+    elif split is Split.ROWS:
+        heights, turns = [rows * ranks // sources] * sources, ranks
     else:
         heights, turns = [n * model.head_size for n in (model.heads, model.kv_heads, model.kv_heads)], model.kv_heads
     return [

@@ -1,7 +1,5 @@
 """Adapts the Megatron trainer to the controller."""
 
-import subprocess
-import sys
 from typing import Any, ClassVar
 
 from pitstop.config.schema import Config, TrainerConfig
@@ -9,9 +7,6 @@ from pitstop.errors import InputError
 from pitstop.models.megatron.architecture import Architecture
 from pitstop.models.size import ModelSize
 from pitstop.trainers.megatron.footprint import footprint
-
-_FOUND = 3
-_HAS_TRANSFORMER_ENGINE = f"import importlib.util as u, sys; sys.exit(u.find_spec('transformer_engine') and {_FOUND})"
 
 
 class MegatronTrainer:
@@ -37,5 +32,5 @@ class MegatronTrainer:
 
     @staticmethod
     def why_padded(config: Config, size: ModelSize) -> str:
-        asked = [config.trainer.python or sys.executable, "-P", "-c", _HAS_TRANSFORMER_ENGINE]
-        return "Transformer Engine is installed" if subprocess.run(asked, check=False).returncode == _FOUND else ""
+        """Returns nothing, because every model that Megatron runs takes packed rows."""
+        return ""

@@ -23,7 +23,7 @@ class LogprobHead:
     def __call__(
         self,
         *,
-        hidden_states: torch.Tensor,  # [width, rows, hidden]
+        hidden_states: torch.Tensor,  # [width / tp, rows, hidden]
         output_layer: Any,
         output_weight: torch.Tensor | None,
         context: MicroBatch,
@@ -94,4 +94,6 @@ def _by_rank(values: torch.Tensor) -> torch.Tensor:
 
 
 def _predictors(hidden_states: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
-    return hidden_states.transpose(0, 1).flatten(0, 1)[batch.predictors]
+    """Gathers the rows, of which sequence parallelism leaves each rank a stretch, and picks from them."""
+    rows = tensor_parallel.gather_from_sequence_parallel_region(hidden_states, tensor_parallel_output_grad=False)
+    return rows[: batch.inputs.shape[1]].transpose(0, 1).flatten(0, 1)[batch.predictors]

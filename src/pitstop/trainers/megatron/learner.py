@@ -12,7 +12,6 @@ import torch.distributed as dist
 import transformers
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import layers
@@ -33,7 +32,7 @@ from pitstop.trainers.compiled import runs_compiled
 from pitstop.trainers.dither import dither
 from pitstop.trainers.layers import Layers, freeze_routers
 from pitstop.trainers.megatron.head import LogprobHead, ValueHead
-from pitstop.trainers.megatron.prefix_sharing import LayoutAttention, run_shared
+from pitstop.trainers.megatron.prefix_sharing import LayoutAttention, run_batch
 from pitstop.trainers.megatron.state import OptimizerState
 from pitstop.trainers.messages import Place
 from pitstop.trainers.micro_batch import MicroBatch, packing_for
@@ -48,8 +47,7 @@ class MegatronLearner:
         config, trainer = spec.config, spec.config.trainer
         self._dtype = getattr(torch, config.dtype)
         architecture = Architecture.of(transformers.AutoConfig.from_pretrained(spec.model, trust_remote_code=False))
-        transformer_engine = HAVE_TE and device.type == "cuda"
-        self.packing: Packing = "padded" if transformer_engine else packing_for(config, device)
+        self.packing: Packing = packing_for(config, device)
         if role == "policy":
             start_megatron(trainer.tp, trainer.pp, trainer.ep, seed=config.seed, timeout_s=trainer.timeout_s)
             self._hosts = dist.new_group(backend="gloo", timeout=timedelta(seconds=trainer.timeout_s))
@@ -63,7 +61,7 @@ class MegatronLearner:
             self._dtype,
             device,
             attention=LayoutAttention,
-            transformer_engine=transformer_engine,
+            trains=True,
         )
         self._settings, self._rotary, self._layers = trainer, gpt.rotary_pos_emb, Layers(gpt.decoder.layers)
         self._head: Any = LogprobHead(architecture.vocabulary)
@@ -195,9 +193,7 @@ class MegatronLearner:
             fused = runs_compiled(self._settings, batch)
             self._layers.prepare(fused, batch.recompute)
             head = {"output_processor": functools.partial(self._head, fused=fused), "output_processor_context": batch}
-            if batch.layout:
-                return run_shared(model, self._rotary, batch.layout, **head), on_the_last_stage
-            return model(batch.inputs, None, None, **head), on_the_last_stage
+            return run_batch(model, self._rotary, batch, **head), on_the_last_stage
 
         rows, width = micro_batches[0].inputs.shape  # required, though each micro-batch's own shape is used
         get_forward_backward_func()(
