@@ -5,6 +5,8 @@ import statistics
 from dataclasses import dataclass
 from typing import Any, Self
 
+from torch import nn
+
 from pitstop.models.huggingface import ACTIVE_EXPERTS, first_count, head_size, layer_configs, meta_model
 from pitstop.models.quantization import bytes_saved, checkpoint_shapes
 
@@ -26,6 +28,7 @@ class ModelSize:
     keys: int  # and of its keys, or its values
     mlp: int  # the inner width of the MLP, or of all the experts that a token goes to
     routed: int  # how many experts that is
+    recurrent: tuple[int, ...]  # the channels that each layer of linear attention or Mamba convolves
 
     @classmethod
     def of(cls, config: Any) -> Self:
@@ -53,6 +56,7 @@ class ModelSize:
             keys=keys,
             mlp=mlp,
             routed=routed,
+            recurrent=tuple(each.out_channels for each in model.get_decoder().modules() if isinstance(each, nn.Conv1d)),
         )
 
     def saved_by(self, quantization: str | None) -> int:

@@ -1,5 +1,6 @@
 """Estimates the GPU memory of one trainer rank, before it starts. Each backend adds how it holds its state."""
 
+import importlib.util
 import math
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
@@ -13,6 +14,8 @@ from pitstop.trainers.compiled import CHUNK_LOGITS, FUSED_CHUNK_LOGITS
 
 MASTER_BYTES, ADAM_BYTES = 4, 8  # for each parameter that trains
 _MASK_BYTES = 20  # for each id of a sampling mask: itself, its index, and its logit
+# For each token and channel, what transformers' own code for a recurrent layer takes, by the package that replaces it.
+_RECURRENT_BYTES = {"fla": 48, "mamba_ssm": 96}
 _MARGIN_OF_RANKS = 1.1  # on the activations of several ranks, which cannot go on if one runs out of memory
 
 
@@ -55,6 +58,7 @@ def activations_of(config: Config, size: ModelSize, padded_to: int, least: int =
         kept = itemsize * (4 * size.hidden + 3 * attention + 3 * size.mlp // tp + 2 * routed)
     else:
         kept = itemsize * (8 * size.hidden + 5 * attention + 4 * size.mlp // tp + 3 * routed)
+    kept += itemsize * (2 if config.trainer.compile else 4) * sum(size.recurrent) // size.layers
     if (cp := config.trainer.cp) > 1:  # attention's output before and after its exchange, and repeated keys and values
         kv_heads = max(1, size.heads * size.keys // size.queries // tp)
         keys = min(size.queries // tp, size.queries // size.heads * math.lcm(kv_heads, cp))
@@ -73,4 +77,11 @@ def activations_of(config: Config, size: ModelSize, padded_to: int, least: int =
         chunk_logits += columns * itemsize
     checkpoint = size.hidden * itemsize
     head, margin = (logits, max(1, chunk_targets), chunk_logits), 1.0 if config.trainer.ranks == 1 else _MARGIN_OF_RANKS
-    return Activations(size.layers, kept, checkpoint, kept // 2, *head, least, margin)
+    return Activations(size.layers, kept, checkpoint, kept // 2 + _recurrent_bytes(config, size), *head, least, margin)
+
+
+def _recurrent_bytes(config: Config, size: ModelSize) -> int:
+    """Returns what a recurrent layer works in for each token, unless the trainer is known to have kernels for it."""
+    package = "fla" if hasattr(size.config.get_text_config(), "linear_num_value_heads") else "mamba_ssm"
+    has_kernels = not config.trainer.python and importlib.util.find_spec(package)
+    return 0 if has_kernels else _RECURRENT_BYTES[package] * max(size.recurrent, default=0)

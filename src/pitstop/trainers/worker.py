@@ -121,6 +121,8 @@ class TrainerWorker:
         self._call = _Call(-1)
         self._learners, self._publisher = self._thread.submit(self._build, learner, spec).result()
         timeout_s, patience_s = spec.config.trainer.timeout_s, spec.config.cluster.patience_s
+        if spec.config.trainer.cp > 1 and self._learners["policy"].packing == "padded":
+            raise InputError("trainer.cp needs packed batches, and the model takes padded ones; this log says why")
         data_rank = self._learners["policy"].place.data_rank
         self._context = self._thread.submit(context_group, data_rank, spec.config.trainer.cp, timeout_s).result()
         self._checkpointer = Checkpointer(self._learners, self._device, timeout_s, patience_s)

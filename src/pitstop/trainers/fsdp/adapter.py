@@ -17,6 +17,7 @@ class Fsdp:
     module = "pitstop.trainers.fsdp.learner"
     requires: ClassVar[dict[str, str]] = {}
     uses_sampling_masks = True
+    splits_sequences = True
     replays_routing = True
 
     @staticmethod

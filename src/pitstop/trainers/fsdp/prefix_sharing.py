@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import nn
 
+from pitstop.models.huggingface import auto_class
 from pitstop.models.shrink import shrunk_config
 from pitstop.trainers.fsdp.recurrent import keep_sequences_apart
 from pitstop.trainers.prefix_attention import attend
@@ -93,7 +94,7 @@ def _tiny_model(config: Any) -> Any:
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
         torch.default_generator.manual_seed(0)
         tiny = shrunk_config(config, vocabulary=64)
-        model = transformers.AutoModelForCausalLM.from_config(tiny, dtype=torch.float32, trust_remote_code=False)
+        model = auto_class(tiny).from_config(tiny, dtype=torch.float32, trust_remote_code=False)
         for parameter in model.parameters():  # some start at zero, and would hide what their layer does
             parameter.add_(torch.randn_like(parameter), alpha=0.05)
     return model.eval()

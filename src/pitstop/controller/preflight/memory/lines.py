@@ -1,5 +1,6 @@
 """Describes a memory plan for the user, and says what would fit where it does not."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -44,7 +45,7 @@ def passes_line(plan: MemoryPlan) -> str:
     packing = "packed, each prompt once" if settings.share_prefix else "packed"
     recomputed, layers = plan.passes.recomputed(row, plan.room), plan.passes.footprint.activations.layers
     parts = [
-        f"up to {budget.tokens:,} tokens",
+        f"up to {budget.tokens:,} tokens" + (f" on each of {settings.cp} ranks" if settings.cp > 1 else ""),
         f"padded, because {plan.setting.why_padded}" if plan.setting.why_padded else packing,
         "compiled" if settings.compile else "not compiled",
         f"{recomputed} of {layers} layers recomputed at {row.tokens:,} tokens" if recomputed else "nothing recomputed",
@@ -106,16 +107,25 @@ def _more_gpus(config: Config, setting: Setting) -> Iterator[str]:
     more = [tp for tp in _TPS if tp > config.engine.tp and "engine" in setting.engines and _divides_heads(text, tp)]
     tps = [tp for tp in (config.engine.tp, *more) if _serves(config, setting, tp)][:2]
     while ranks <= _MOST_GPUS:
-        for tp in tps:
-            asked = changed(config, trainer={"ranks": ranks}, engine={"tp": tp})
+        for cp, tp in itertools.product(_context_sizes(config, setting, ranks), tps):
+            asked = changed(config, trainer={"ranks": ranks, "cp": cp}, engine={"tp": tp})
             apart = ranks + sum(each.replicas * each.tp for each in sections) + tp - config.engine.tp
             for gpus in (max(2, ranks, tp, config.teacher.tp), max(2, apart)):
                 if not best_plan(asked, replace(setting, nodes=[this_machine(gpus)])).missing:
                     keys = [f"trainer.ranks = {ranks}"] if ranks != config.trainer.ranks else []
+                    keys += [f"trainer.cp = {cp}"] if cp != config.trainer.cp else []
                     keys += [f"engine.tp = {tp} on vLLM or SGLang"] if tp != config.engine.tp else []
                     yield f"{gpus} such GPUs{', with ' if keys else ''}{' and '.join(keys)}"
                     return
         ranks = 2 * ranks or _MOST_GPUS + 1
+
+
+def _context_sizes(config: Config, setting: Setting, ranks: int) -> Iterator[int]:
+    """Yields the run's `trainer.cp`, and then the larger ones that so many ranks could have."""
+    yield (cp := config.trainer.cp)
+    splits = ranks and not setting.why_padded and getattr(setting.trainer, "splits_sequences", False)
+    while splits and ranks % (config.trainer.tp * config.trainer.pp * (cp := 2 * cp)) == 0:
+        yield cp
 
 
 def _serves(config: Config, setting: Setting, tp: int) -> bool:

@@ -17,7 +17,7 @@ _AS_GOOD = 1.02
 
 @dataclass(frozen=True)
 class Row:
-    """Describes the fullest micro-batch under some limit on its tokens."""
+    """Describes one rank's part of the fullest micro-batch, under some limit on its tokens."""
 
     limit: int
     tokens: int
@@ -76,17 +76,17 @@ class Passes:
 def rows_of(config: Config, work: Workload, footprint: Footprint, shared: bool) -> list[Row]:
     """Returns the rows that hold whole episodes of the greatest length, or the one that the config asks for."""
     samples, asked = config.rollout.samples if shared else 1, config.trainer.micro_batch_tokens
-    parts = (
-        config.algorithm.mini_batches * footprint.data_ranks * (1 if footprint.stages == 1 else 2 * footprint.stages)
-    )
+    cp, in_flight = config.trainer.cp, 1 if footprint.stages == 1 else 2 * footprint.stages
+    parts = config.algorithm.mini_batches * (footprint.data_ranks // cp) * in_flight
     episodes = math.ceil(config.rollout.prompts * config.rollout.samples / parts)
     rows: list[Row] = []
     group = work.prompt + samples * work.reply
     for count in range(1, episodes + 1):
-        tokens = math.ceil(count / samples) * work.prompt + count * work.reply
-        if rows and tokens > (asked or max(_MOST_TOKENS, min(group, 2 * work.longest))):
+        tokens = math.ceil((math.ceil(count / samples) * work.prompt + count * work.reply) / cp)
+        if rows and tokens > (asked or max(_MOST_TOKENS, min(group, 2 * work.longest) // cp)):
             break
         prompts = math.ceil(samples / count) * work.prompt
         if count < samples or count % samples == 0 or count == episodes:  # rows end between groups where they can
-            rows.append(Row(asked or tokens, tokens, count * work.reply, (prompts + samples * work.reply) / group))
+            targets = math.ceil(count * work.reply / cp)
+            rows.append(Row(asked or tokens, tokens, targets, (prompts + samples * work.reply) / group))
     return rows[-1:] if asked else rows
