@@ -6,6 +6,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from pitstop.models.random_model import save_as_published
 from tests.support.towers import TOWERS
 
 transformers.logging.disable_progress_bar()
@@ -136,7 +137,7 @@ def byte_tokenizer(family=None):
 
 
 def save_model(folder, family="llama", seed=0, **settings):
-    random_model(family, seed, **settings).save_pretrained(folder)
+    save_as_published(random_model(family, seed, **settings), folder)
     byte_tokenizer(family).save_pretrained(folder)
     if family in TOWERS:
         TOWERS[family].save_processor(folder)

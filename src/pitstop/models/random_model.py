@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -36,7 +37,7 @@ def write_random_model(
     with _on_one_thread(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = auto_class(config, tower=True).from_config(config, dtype=getattr(torch, dtype), trust_remote_code=False)
-        model.save_pretrained(folder)
+        save_as_published(model, folder)
     (folder / "generation_config.json").unlink(missing_ok=True)
     source = _side_files_of(name)
     for path in {path for pattern in _SIDE_FILES for path in source.glob(pattern) if path.is_file()}:
@@ -47,6 +48,22 @@ def write_random_model(
     line = f"{model.num_parameters() / 1e6:,.1f}M random parameters in {text.num_hidden_layers} layers"
     line += f" of width {text.hidden_size}"
     return f"{line}, not quantised" if getattr(real, "quantization_config", None) else line
+
+
+def save_as_published(model: Any, folder: Path) -> None:
+    """Saves a model that was built from a config under the names that its family has on the hub.
+
+    Left to itself, transformers would drop the prefix of a tower's names, without which SGLang cannot load Gemma 3.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    if model.config.get_text_config() is not model.config:
+        conversions = get_model_conversion_mapping(model, add_legacy=False)
+        # A text model's own prefix is for loading it without its wrapper.
+        model._weight_conversions = [
+            each for each in conversions if getattr(each, "prefix_to_remove", "vision_model") == "vision_model"
+        ]
+    model.save_pretrained(folder)
 
 
 def _side_files_of(name: str) -> Path:
