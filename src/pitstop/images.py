@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Self
 
 import msgspec
+import numpy as np
 
 
 class Image(msgspec.Struct, frozen=True):
@@ -27,6 +28,11 @@ class Image(msgspec.Struct, frozen=True):
     def at(self, start: int, stop: int) -> Self:
         return type(self)(self.data, self.digest, start, stop)
 
+    @property
+    def key(self) -> int:
+        """Returns 62 bits of the digest as a number that no token has: it is negative in 64 bits, and in its low 32."""
+        return int(self.digest[:16], 16) | 1 << 31 | -(1 << 63)
+
     def __repr__(self) -> str:
         return f"Image({self.digest[:12]}, {len(self.data):,} bytes, tokens {self.start}:{self.stop})"
 
@@ -34,6 +40,15 @@ class Image(msgspec.Struct, frozen=True):
 def images_key(images: Sequence[Image]) -> tuple[tuple[str, int], ...]:
     """Returns what tells apart contexts with the same tokens. Every key under which work is shared includes it."""
     return tuple((image.digest, image.start) for image in images)
+
+
+def keyed(tokens: np.ndarray, images: Sequence[Image]) -> np.ndarray:
+    """Returns the tokens with each image's key for its placeholders, so that a common prefix has the same images."""
+    keys = tokens.astype(np.int64) if images else tokens
+    for image in images:
+        span = keys[image.start : image.stop]
+        span[span == span[0]] = image.key
+    return keys
 
 
 def images_before(images: Sequence[Image], length: int) -> list[Image]:

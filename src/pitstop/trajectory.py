@@ -15,7 +15,7 @@ import numpy as np
 from msgspec.structs import force_setattr
 from numpy.typing import ArrayLike
 
-from pitstop.images import Image, check_places
+from pitstop.images import Image, check_places, keyed
 from pitstop.ragged import Ragged
 
 NO_VERSION = -1  # of tokens that were sampled before the first refit
@@ -168,9 +168,9 @@ class Trajectory(msgspec.Struct, frozen=True, eq=False):
     def keys(self) -> np.ndarray:
         """Returns a number for each token, by which trajectories share a prefix. Its low 32 bits are the token's id.
 
-        The others are a hash of whatever else decides what the model computes there.
+        The others are a hash of whatever else decides what the model computes there. A placeholder has its image's key.
         """
-        keys = self.tokens.astype(np.int64)
+        keys = keyed(self.tokens, self.images).astype(np.int64)
         if ROUTED_EXPERTS in self.extras:
             keys ^= _hashes(self.extras[ROUTED_EXPERTS]) << 32
         return keys

@@ -481,6 +481,9 @@ class TrainerConfig(Section):
     generation. Default: set by the memory plan."""
     freeze_router: bool = False
     """Keeps the routers of an MoE model, which choose each token's experts, as they are. A dense model has none."""
+    freeze_tower: bool = False
+    """Keeps the [vision tower](images.md#the-tower) and its projector as they are in a run with images. They never
+    train with LoRA, or without images."""
     routing_replay: bool = False
     """Sends each token of an MoE model to [the experts that the engine chose](trainer.md#routing-replay) for it. The
     router still weighs them, and learns."""
@@ -670,6 +673,10 @@ class Config(Section):
     teacher: TeacherConfig = TeacherConfig()
     refit: RefitConfig = RefitConfig()
     cluster: ClusterConfig = ClusterConfig()
+
+    @property
+    def trains_tower(self) -> bool:
+        return self.data.images and not (self.trainer.freeze_tower or self.trainer.lora_rank)
 
     @property
     def generates(self) -> bool:

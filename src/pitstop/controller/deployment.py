@@ -180,6 +180,7 @@ class Deployment:
                 model=self.folders[settings.model if teaches else config.model],
                 dtype=config.dtype,
                 quantization=settings.quantization,
+                tower=config.data.images,
                 lora=None if teaches else self.plan.adapter,
                 routing=config.trainer.routing_replay and not teaches,
                 tp=settings.tp,

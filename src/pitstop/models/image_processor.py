@@ -2,21 +2,37 @@
 
 import functools
 import io
+from dataclasses import dataclass
 from typing import Any
 
 import PIL.Image
 
 from pitstop.errors import InputError
-from pitstop.images import Image
 from pitstop.models.huggingface import gist
 
 _OF_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
-def image_inputs(model: str, image: Image) -> dict[str, Any]:
-    """Returns the tensors that the model in a folder takes for one image, such as `pixel_values`."""
-    processed = _process(model, PIL.Image.open(io.BytesIO(image.data)))
-    return {name: tensor for name, tensor in processed.items() if name not in _OF_TEXT}
+@dataclass(frozen=True, eq=False)
+class Pixels:
+    """Holds what a model takes for one image. Treat its tensors as read-only."""
+
+    inputs: dict[str, Any]  # of the tower, such as `pixel_values`
+    token: int  # the placeholder
+    placeholders: int
+    grid: tuple[int, ...] | None  # their frames, rows and columns, if the model gives them positions by those
+
+
+@functools.lru_cache(maxsize=8)  # a group's samples come one after another
+def pixels_of(model: str, data: bytes) -> Pixels:
+    """Runs the processor of the model in a folder on the `data` of an image."""
+    processor, processed = load_processor(model), _process(model, PIL.Image.open(io.BytesIO(data)))
+    inputs, grid = {name: tensor for name, tensor in processed.items() if name not in _OF_TEXT}, None
+    if "image_grid_thw" in inputs:
+        (frames, *sides), merged = inputs["image_grid_thw"][0].tolist(), processor.image_processor.merge_size
+        grid = frames, *(side // merged for side in sides)
+    token = _config_of(model).image_token_id  # Gemma 3's processor means another token by that name
+    return Pixels(inputs, token, int(processed["input_ids"].eq(token).sum()), grid)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -37,8 +53,7 @@ def load_processor(model: str) -> Any:
     import transformers
 
     try:
-        config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
-        own = transformers.PROCESSOR_MAPPING[type(config)]
+        own = transformers.PROCESSOR_MAPPING[type(_config_of(model))]
         parts = [part for part in own.get_attributes() if part != "video_processor"]  # which would need torchvision
         without_video: Any = type(own.__name__, (own,), {"get_attributes": classmethod(lambda _: parts)})
         processor = without_video.from_pretrained(model, trust_remote_code=False)
@@ -48,3 +63,10 @@ def load_processor(model: str) -> Any:
     except Exception as error:
         raise InputError(f"the model {model} has no usable processor of images: {gist(error)}") from None
     return processor
+
+
+@functools.cache
+def _config_of(model: str) -> Any:
+    import transformers
+
+    return transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)

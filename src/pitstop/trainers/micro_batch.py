@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from pitstop.config.schema import Config
+from pitstop.images import keyed
 from pitstop.ragged import Ragged
 from pitstop.trainers.context_parallel import gathered
 from pitstop.trainers.packing import Packing
@@ -31,8 +32,10 @@ class MicroBatch:
     Under context parallelism all these are a rank's own part: its tokens, and the targets that they predict.
     """
 
-    inputs: torch.Tensor  # [rows, width]
+    inputs: torch.Tensor  # [rows, width]; negative at an image's placeholders
     layout: PrefixLayout | None
+    trajectories: Sequence[Trajectory]
+    paths: Sequence[np.ndarray]  # for each, the places of its inputs
     # One entry for each sampled token, in the order of the trajectories:
     targets: torch.Tensor
     predictors: torch.Tensor  # the place of the token before it, in `inputs` flattened
@@ -55,7 +58,7 @@ class MicroBatch:
     ) -> Self:
         """Builds one. Without trajectories it has a token that predicts nothing, so its rank can join collectives."""
         trajectories = trajectories or [_PLACEHOLDER]
-        sequences = [trajectory.tokens[:-1] for trajectory in trajectories]
+        sequences = [keyed(trajectory.tokens, trajectory.images)[:-1] for trajectory in trajectories]
         keys = [trajectory.keys[:-1] for trajectory in trajectories]
         layout = None if packing == "padded" else PrefixLayout(keys, device, packing == "shared", context)
         if layout:
@@ -66,7 +69,6 @@ class MicroBatch:
             inputs = torch.from_numpy(_laid_out(sequences, paths, (len(sequences), width))).to(device, torch.long)
         targets = np.concatenate([trajectory.sampled_tokens for trajectory in trajectories], dtype=np.int64)
         predictors = np.concatenate([path[each.mask[1:]] for path, each in zip(paths, trajectories, strict=True)])
-        shape = (1, layout.length) if layout else inputs.shape
         rank, ranks = (context.rank(), context.size()) if context else (0, 1)
         own = predictors % ranks == rank
         is_own = torch.from_numpy(own).to(device) if context else None
@@ -77,12 +79,15 @@ class MicroBatch:
                 padded = _padded(Ragged.concatenate(arrays), device)
                 extras[name] = padded if is_own is None else padded[is_own]
             elif len(first) == len(trajectories[0].tokens):
-                grid = _laid_out([rows[:-1] for rows in arrays], paths, shape)
-                extras[name] = torch.from_numpy(grid[:, rank::ranks]).contiguous().to(device)
+                extras[name] = _by_token(arrays, paths, layout, inputs)
             else:
                 extras[name] = torch.from_numpy(np.concatenate(arrays)[own]).to(device)
         on_device = torch.from_numpy(targets[own]).to(device), torch.from_numpy(predictors[own] // ranks).to(device)
-        return cls(inputs, layout, *on_device, temperature, extras, recompute, entropy, is_own)
+        return cls(inputs, layout, trajectories, paths, *on_device, temperature, extras, recompute, entropy, is_own)
+
+    def laid_out(self, arrays: Sequence[np.ndarray]) -> torch.Tensor:
+        """Lays out, as `inputs` is, arrays that have a row for each token of a trajectory."""
+        return _by_token(arrays, self.paths, self.layout, self.inputs)
 
     def whole(self, output: torch.Tensor) -> torch.Tensor:
         """Turns a model's output for this rank's targets into that for all the row's, which a loss needs."""
@@ -135,6 +140,14 @@ def _padded(rows: Ragged, device: torch.device) -> torch.Tensor:
     lengths, values = torch.from_numpy(rows.lengths).to(device), torch.from_numpy(rows.values).to(device)
     filled = torch.arange(rows.lengths.max(initial=0), device=device) < lengths[:, None]
     return values.new_full(filled.shape, -1).masked_scatter_(filled, values)
+
+
+def _by_token(
+    arrays: Sequence[np.ndarray], paths: Sequence[np.ndarray], layout: PrefixLayout | None, inputs: torch.Tensor
+) -> torch.Tensor:
+    shape = (1, layout.length) if layout else inputs.shape
+    grid = torch.from_numpy(_laid_out([rows[:-1] for rows in arrays], paths, shape))
+    return (layout.own(grid[0])[None] if layout else grid).to(inputs.device)
 
 
 def _laid_out(arrays: Sequence[np.ndarray], paths: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:

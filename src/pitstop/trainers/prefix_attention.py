@@ -37,6 +37,8 @@ def _attend(layout: PrefixLayout, scale: float | None, window: int | None, *inpu
         output = flash_attend(query, key, value, layout.bundles, scale, window, sinks)
     else:
         output = _in_tiles(query, key, value, sinks, layout, scale, window)
+    if layout.bidirectional:
+        output = _with_blocks(output, query, key, value, sinks, layout, scale, window)
     return output[..., :size] if size < output.shape[-1] else output
 
 
@@ -44,6 +46,15 @@ def _attend(layout: PrefixLayout, scale: float | None, window: int | None, *inpu
 def _in_tiles(*arguments: Any) -> torch.Tensor:
     *inputs, layout, scale, window = arguments
     return _InTiles.apply(*inputs, layout.tiles, partial(_masked, layout, scale, window))
+
+
+@torch.compiler.disable
+def _with_blocks(causal: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    """Computes the outputs of the images' tokens again, this time with all of their image in view."""
+    *inputs, layout, scale, window = arguments
+    places = torch.cat([torch.arange(block.queries.start, block.queries.stop) for block in layout.blocks])
+    outputs = _InTiles.apply(*inputs, layout.blocks, partial(_masked, layout, scale, window))
+    return causal.index_copy(0, places.to(causal.device), outputs)
 
 
 class _InTiles(torch.autograd.Function):
@@ -58,19 +69,20 @@ class _InTiles(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         whole = [tensor.detach() for tensor in ctx.saved_tensors if tensor is not None]
-        grad_queries, grad_sinks = [], []
+        grad_queries, grad_sinks = torch.zeros_like(whole[0]), []
         # A prefix's keys and values get a gradient from every branch, which is added up in float32.
         grad_keys, grad_values = (part.new_zeros(part.shape, dtype=torch.float32) for part in whole[1:3])
-        for tile in ctx.tiles:
+        of_tiles = gradient.split([tile.queries.stop - tile.queries.start for tile in ctx.tiles])
+        for tile, of_tile in zip(ctx.tiles, of_tiles, strict=True):
             inputs = [tensor.requires_grad_() for tensor in _inputs(tile, *whole)]
             with torch.enable_grad():
                 output = ctx.kernel(tile, *inputs)
-            query, key, value, *sinks = torch.autograd.grad(output, inputs, gradient[tile.queries])
-            grad_queries.append(query)
+            query, key, value, *sinks = torch.autograd.grad(output, inputs, of_tile)
+            grad_queries[tile.queries] = query
             grad_sinks += sinks
             grad_keys.index_add_(0, tile.keys, key.float())
             grad_values.index_add_(0, tile.keys, value.float())
-        gradients = torch.cat(grad_queries), grad_keys.to(gradient.dtype), grad_values.to(gradient.dtype)
+        gradients = grad_queries, grad_keys.to(gradient.dtype), grad_values.to(gradient.dtype)
         return *gradients, torch.stack(grad_sinks).sum(0) if grad_sinks else None, None, None
 
 

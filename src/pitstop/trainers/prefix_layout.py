@@ -25,6 +25,11 @@ class Tile:
 
 
 @dataclass(frozen=True)
+class Block(Tile):
+    """Holds an image whose tokens all attend to each other. The keys are the path that ends with it."""
+
+
+@dataclass(frozen=True)
 class Bundle(Tile):
     """Holds whole branches. The keys are each one's path in turn, which ends with its queries, so it needs no mask."""
 
@@ -92,21 +97,25 @@ class PrefixLayout:
         self.paths = [path] * len(sequences)  # for each sequence, the places of its tokens, in host memory
         pieces, length = [], 0
         for index, common in by_prefix(sequences, shared):
-            pieces.append(np.asarray(sequences[index][common:], np.int64) & 0xFFFFFFFF)  # from keys to tokens
+            pieces.append(np.asarray(sequences[index][common:]).astype(np.int32))  # from keys to tokens
             start, length = length, length + len(pieces[-1])
             self.paths[index] = path = torch.cat([path[:common], torch.arange(start, length)])
             if length > start:
                 self._branches.append((slice(start, length), path))
         self.length = length + -length % ranks
         if self.length > length:
-            pieces.append(np.zeros(self.length - length, np.int64))
+            pieces.append(np.zeros(self.length - length, np.int32))
             self._branches.append((slice(length, self.length), torch.arange(length, self.length)))
 
         positions, ends = torch.empty(2, self.length, dtype=torch.long)
         for places, path in self._branches:
             positions[path], ends[path] = torch.arange(len(path)), places.stop
         self._positions = positions.to(device)
-        self.tokens = self.own(torch.from_numpy(np.concatenate(pieces))).to(device)
+        self._row = np.concatenate(pieces)
+        self.tokens = self.own(torch.from_numpy(self._row)).to(
+            device, torch.long
+        )  # negative at an image's placeholders
+        self.bidirectional = False  # whether each of those also attends to the rest of its image
         self.positions = self.own(self._positions)  # of each token in its sequences
         self.longest = max((len(path) for _, path in self._branches), default=0)
         self._ends = ends.to(device)  # the place after the last one that attends to each
@@ -119,7 +128,8 @@ class PrefixLayout:
     def visible(self, tile: Tile, window: int | None) -> torch.Tensor:
         """Returns whether each of the tile's queries attends to each of its keys, as [queries, keys]."""
         queries = torch.arange(tile.queries.start, tile.queries.stop, device=self._device)[:, None]
-        visible = (tile.keys <= queries) & (queries < self._ends[tile.keys])
+        last = tile.queries.stop - 1 if isinstance(tile, Block) else queries
+        visible = (tile.keys <= last) & (queries < self._ends[tile.keys])
         if window is not None:
             visible &= self._positions[queries] - self._positions[tile.keys] < window
         return visible
@@ -134,6 +144,15 @@ class PrefixLayout:
                 keys = torch.cat([path[path < start], torch.arange(start, stop)])
                 tiles.append(Tile(slice(start, stop), keys.to(self._device)))
         return tiles
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        blocks = []
+        for places, path in self._branches:
+            edges = places.start + np.flatnonzero(np.diff(self._row[places] < 0, prepend=False, append=False))
+            for start, stop in edges.reshape(-1, 2).tolist():
+                blocks.append(Block(slice(start, stop), path[path < stop].to(self._device)))
+        return blocks
 
     @cached_property
     def stacks(self) -> tuple[list[Stack], torch.Tensor]:

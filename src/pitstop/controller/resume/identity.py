@@ -19,11 +19,11 @@ _KEPT = {
     "seed": True,
     "dtype": True,
     "tokenizer": True,
-    "data": {"shuffle", "system"},
+    "data": {"shuffle", "system", "images"},
     "reward": {"functions"},
     "environment": {"function", "agent", "verifiers", "tools"},
     "algorithm": {"name", "advantage", "loss"},
-    "trainer": {"backend", "freeze_router", "lora_rank", "lora_alpha", "lora_targets", "lora_experts"},
+    "trainer": {"backend", "freeze_router", "freeze_tower", "lora_rank", "lora_alpha", "lora_targets", "lora_experts"},
 }
 # A checkpoint holds none of these, so a resumed run takes them from its config alone.
 _ADJUSTABLE = {

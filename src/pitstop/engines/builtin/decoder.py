@@ -10,7 +10,8 @@ import torch
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
 from pitstop.engines.builtin.graphs import Graphs
-from pitstop.engines.builtin.model import Model, Probe
+from pitstop.engines.builtin.images import ContextImages
+from pitstop.engines.builtin.model import Model, Probe, passes
 from pitstop.engines.builtin.prefix_cache import PrefixCache
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ class Decoder:
     """
 
     def __init__(self, model: Model, probe: Probe) -> None:
-        self._model, self._probe = model, probe
+        self.model, self._probe = model, probe
         self._memory: list[torch.Tensor] = []  # flat, one for each of the cache's parts
         self._slots = self._tokens = self.budget = 0  # that there is room for
         self.prefixes = PrefixCache(0)
@@ -68,29 +69,38 @@ class Decoder:
 
     def index_of(self, places: np.ndarray) -> torch.Tensor:
         """Returns where places of the prefix cache are in `by_token`."""
-        return torch.from_numpy(self.budget - 1 - places).to(self._model.device)
+        return torch.from_numpy(self.budget - 1 - places).to(self.model.device)
 
-    def extend(self, first: int, tokens: np.ndarray, lengths: Sequence[int], end: int) -> torch.Tensor:
+    def extend(
+        self,
+        first: int,
+        tokens: np.ndarray,
+        lengths: Sequence[int],
+        end: int,
+        images: ContextImages | None = None,
+        shifts: torch.Tensor | int = 0,
+    ) -> torch.Tensor:
         """Computes the last tokens of rows in the slots from `first` on, in place. Returns their next tokens' logits.
 
         `tokens` is [rows, new tokens], padded on the left. With them, the rows have `lengths` and end before `end`.
         """
-        device, width, count = self._model.device, max(lengths), tokens.shape[1]
+        device, width, count = self.model.device, max(lengths), tokens.shape[1]
         padding = width - torch.tensor(lengths, device=device)[:, None]
         columns, inputs = torch.arange(width, device=device), torch.from_numpy(tokens).to(device)
         mask, positions = (columns >= padding).long(), (columns[width - count :] - padding).clamp(min=0)
         parts = [part[first : first + len(lengths), :, end - width : end] for part in self._parts(self._shape)]
         cache = DynamicCache()
         cache.layers = self._probe.layers([_FillingLayer(*pair, width - count) for pair in _pairs(parts)])
-        for start in range(0, count, PREFILL_CHUNK_TOKENS):
-            chunk = slice(start, start + PREFILL_CHUNK_TOKENS)
-            seen = mask[:, : width - count + chunk.stop]
-            logits = self._model.logits(inputs[:, chunk], seen, cache, positions=positions[:, chunk])
-            if self._model.routing:
-                parts[-1][:, :, width - count :][:, :, chunk] = self._model.routing.of(inputs[:, chunk])
+        for read in passes(width - count, width, PREFILL_CHUNK_TOKENS, images):
+            chunk, seen = slice(read.start - width + count, read.stop - width + count), mask[:, : read.stop]
+            logits = self.model.logits(inputs[:, chunk], seen, cache, 1, positions[:, chunk], images, shifts)
+            if self.model.routing:
+                parts[-1][:, :, width - count :][:, :, chunk] = self.model.routing.of(inputs[:, chunk])
         return logits[:, 0]
 
-    def advance(self, slots: list[int], tokens: Sequence[int], positions: list[int], column: int) -> torch.Tensor:
+    def advance(
+        self, slots: list[int], tokens: Sequence[int], positions: list[int], shifts: list[int], column: int
+    ) -> torch.Tensor:
         """Writes each token at `column` of its slot, after as many earlier ones as its position. Returns logits.
 
         Without graphs, the slots must be the first ones, in any order.
@@ -98,13 +108,14 @@ class Decoder:
         if not self._graphs:
             order = np.argsort(slots)
             lengths = [positions[row] + 1 for row in order]
-            return self.extend(0, np.array(tokens, np.int64)[order, None], lengths, column + 1)[slots]
+            ordered = torch.from_numpy(np.array(shifts)[order, None]).to(self.model.device)
+            return self.extend(0, np.array(tokens, np.int64)[order, None], lengths, column + 1, shifts=ordered)[slots]
         inputs = torch.zeros(self._inputs.shape, dtype=torch.long)
-        inputs[:2, slots], inputs[2] = torch.tensor([tokens, positions]), column
-        inputs[3, : len(slots)] = torch.tensor(slots)
+        inputs[:3, slots], inputs[3] = torch.tensor([tokens, positions, shifts]), column
+        inputs[4, : len(slots)] = torch.tensor(slots)
         self._inputs.copy_(inputs, non_blocking=True)
         self._graphs(self._shape)
-        return self._logits.index_select(0, self._inputs[3, : len(slots)])
+        return self._logits.index_select(0, self._inputs[4, : len(slots)])
 
     def release(self) -> None:
         with torch.inference_mode():
@@ -113,7 +124,7 @@ class Decoder:
             self._make_slots(0)
 
     def _graphs_that_work(self) -> Graphs[Shape] | None:
-        graphs = Graphs(self._step, self._model.device)
+        graphs = Graphs(self._step, self.model.device)
         shape = Shape(2, 16)
         self.reserve(math.prod(shape), budget=0)
         self.lay_out(shape)
@@ -128,7 +139,7 @@ class Decoder:
         if self._graphs:
             self._graphs.clear()
         self._slots, logits = slots, self._probe.logits
-        self._inputs = logits.new_zeros(4, slots, dtype=torch.long)  # token, position, column; the slots in use
+        self._inputs = logits.new_zeros(5, slots, dtype=torch.long)  # token, position, shift, column; the slots in use
         self._logits = logits.new_empty(slots, logits.shape[1])
 
     def _parts(self, shape: Shape) -> list[torch.Tensor]:
@@ -136,13 +147,13 @@ class Decoder:
         return [flat[: math.prod(size)].view(size) for flat, size in zip(self._memory, sizes, strict=True)]
 
     def _step(self, shape: Shape) -> None:
-        tokens, positions, column = self._inputs[:3, : shape.slots, None]
+        tokens, positions, shifts, column = self._inputs[:4, : shape.slots, None]
         columns, parts = torch.arange(shape.width, device=column.device), self._parts(shape)
         mask = (column - positions <= columns) & (columns <= column)
         cache = Cache(layers=self._probe.layers([_StepLayer(*pair, column[0]) for pair in _pairs(parts)]))
-        self._logits[: shape.slots] = self._model.logits(tokens, mask, cache, positions=positions)[:, 0]
-        if self._model.routing:
-            parts[-1].index_copy_(2, column[0], self._model.routing.of(tokens))
+        self._logits[: shape.slots] = self.model.logits(tokens, mask, cache, positions=positions, shifts=shifts)[:, 0]
+        if self.model.routing:
+            parts[-1].index_copy_(2, column[0], self.model.routing.of(tokens))
 
 
 class _FillingLayer(DynamicLayer):

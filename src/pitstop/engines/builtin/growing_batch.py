@@ -1,6 +1,7 @@
 """Runs contexts through a model with recurrent layers on the model's own cache, one row each, padded on the left."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,18 +24,19 @@ class GrowingBatch:
         self._mask = torch.from_numpy(padded([np.ones_like(context) for context in contexts], width)).to(model.device)
         tokens = torch.from_numpy(padded(contexts, width)).to(model.device)
         self._routing: list[torch.Tensor] = []  # of each pass, if the model records it
-        self._run(tokens)
+        self._shifts = torch.tensor([[model.shift_after(context)] for context in contexts], device=model.device)
+        self._run(tokens, images=model.images_of(contexts, width))
         self.keep(rows)
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._mask = F.pad(self._mask, (0, 1), value=1)
-        self._run(torch.tensor(tokens, device=self._mask.device)[:, None])
+        self._run(torch.tensor(tokens, device=self._mask.device)[:, None], shifts=self._shifts)
 
     def keep(self, rows: Sequence[int], to_cache: Sequence[int] = ()) -> None:
         if rows and list(rows) != list(range(len(self._mask))):
             index = torch.tensor(rows, device=self._mask.device)
             self._cache.reorder_cache(index)
-            self._mask, self.logits = self._mask[index], self.logits[index]
+            self._mask, self._shifts, self.logits = self._mask[index], self._shifts[index], self.logits[index]
             self._routing = [torch.cat(self._routing, 2)[index]] if self._routing else []
 
     def join(self, contexts: Sequence[np.ndarray], sampled: Sequence[int] = ()) -> bool:
@@ -43,7 +45,7 @@ class GrowingBatch:
     def routing(self, row: int) -> torch.Tensor:
         return torch.cat([each[row] for each in self._routing], 1).transpose(0, 1)[self._mask[row].bool()]
 
-    def _run(self, tokens: torch.Tensor) -> None:
-        self.logits = self._model.logits(tokens, self._mask, self._cache)[:, 0]
+    def _run(self, tokens: torch.Tensor, **options: Any) -> None:
+        self.logits = self._model.logits(tokens, self._mask, self._cache, **options)[:, 0]
         if self._model.routing:
             self._routing.append(self._model.routing.of(tokens))

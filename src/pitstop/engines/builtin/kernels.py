@@ -24,21 +24,21 @@ def use_faster_kernels(model: Any) -> None:
 
 
 def _attention(
-    module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **options: Any
+    module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
     """Attends to a cache without copying it for each query head, which transformers does if there is a mask."""
     rows, heads, length, size = query.shape
     scale, uncached = options.get("scaling"), key.shape[2] == length
-    if uncached or mask is None or mask.shape[1] > 1 or options.get("position_bias") is not None:
-        return _sdpa(module, query, key, value, mask, **options)
+    if uncached or attention_mask is None or attention_mask.shape[1] > 1 or options.get("position_bias") is not None:
+        return _sdpa(module, query, key, value, attention_mask, **options)
     if length == 1:  # a group's query heads can pass for tokens of one head
         grouped = query.reshape(rows, key.shape[1], -1, size)
-        output = F.scaled_dot_product_attention(grouped, key, value, mask, scale=scale)
+        output = F.scaled_dot_product_attention(grouped, key, value, attention_mask, scale=scale)
         return output.reshape(rows, 1, heads, -1), None
     if query.device.type == "cpu":
-        output = F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+        output = F.scaled_dot_product_attention(query, key, value, attention_mask, scale=scale, enable_gqa=True)
     else:
-        output = attend_in_turns(query, key, value, mask, scale)
+        output = attend_in_turns(query, key, value, attention_mask, scale)
     return output.transpose(1, 2).contiguous(), None
 
 

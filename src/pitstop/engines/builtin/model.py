@@ -1,22 +1,28 @@
 """Calls a transformers model the way its class expects."""
 
+import functools
 import inspect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from pitstop.engines.builtin.images import ContextImages
 from pitstop.engines.builtin.routing import RoutingRecorder
 from pitstop.errors import InputError
+from pitstop.models.image_processor import Pixels
+from pitstop.models.vision import Vision, position_shifts
 
 
 class Model:
     """Gives every transformers causal model one way to be called, and says what its cache allows."""
 
-    def __init__(self, module: Any, records_routing: bool = False) -> None:
+    def __init__(self, module: Any, records_routing: bool = False, pixels: Mapping[int, Pixels] | None = None) -> None:
+        """With `pixels`, a context may have the keys of those images, as `images.keyed` gives them."""
+        self._pixels = {} if pixels is None else pixels
         self._module, self.device = module, module.device
         self.routing = RoutingRecorder(module) if records_routing else None
         self._arguments = inspect.signature(module.forward).parameters.keys()
@@ -34,6 +40,17 @@ class Model:
     def new_cache(self) -> Any:
         return DynamicCache() if self.can_merge else DynamicCache(config=self._module.config)
 
+    def images_of(self, contexts: Sequence[np.ndarray], new: int) -> ContextImages | None:
+        """Encodes the images among the last `new` tokens of the contexts. Returns None if they have no image at all."""
+        if not any(context.min() < 0 for context in contexts):
+            return None
+        width = max(map(len, contexts))
+        return ContextImages(Vision(self._module), self._pixels, padded(contexts, width), width - new)
+
+    def shift_after(self, context: np.ndarray) -> int:
+        """Returns what the context's images add to the position of each token that follows it."""
+        return int(position_shifts(np.append(context, 0), self._pixels)[-1, 0]) if context.min() < 0 else 0
+
     def logits(
         self,
         tokens: torch.Tensor,  # [rows, new tokens]
@@ -41,13 +58,21 @@ class Model:
         cache: Any,
         count: int = 1,
         positions: torch.Tensor | None = None,  # as `tokens`; by default they are the mask's last
+        images: ContextImages | None = None,
+        shifts: torch.Tensor | int = 0,  # [rows, 1]: each one's `shift_after`, for a pass without `images`
     ) -> torch.Tensor:
         """Returns the logits that follow each of the last `count` tokens, as [rows, count, vocabulary]."""
         if positions is None:
             positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        optional = {"cache": cache, "past_key_values": cache, "position_ids": positions, "logits_to_keep": count}
+        optional = {
+            "cache": cache,
+            "past_key_values": cache,
+            "position_ids": positions + shifts,
+            "logits_to_keep": count,
+        }
         extra = {name: value for name, value in optional.items() if name in self._arguments}
-        return self._module(tokens, attention_mask=mask, use_cache=True, **extra).logits[:, -count:]
+        run = functools.partial(images.run, self._module) if images else self._module
+        return run(tokens, attention_mask=mask, use_cache=True, **extra).logits[:, -count:]
 
 
 class Probe:
@@ -67,6 +92,14 @@ class Probe:
         """Returns a cache's layers: the given ones in turn, with an empty one wherever the model stores nothing."""
         given = iter(attending)
         return [next(given) if attends else DynamicLayer() for attends in self._attends]
+
+
+def passes(start: int, end: int, size: int, images: ContextImages | None) -> Iterator[slice]:
+    """Splits columns into passes of `size`, or of more where an image must be read whole."""
+    while start < end:
+        stop = min(images.end_of_pass(start + size) if images else start + size, end)
+        yield slice(start, stop)
+        start = stop
 
 
 def distinct(contexts: Sequence[np.ndarray]) -> tuple[list[np.ndarray], list[int]]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -10,9 +11,10 @@ import torch
 from pitstop.engines.builtin.decoder import Decoder
 from pitstop.engines.builtin.growing_batch import GrowingBatch
 from pitstop.engines.builtin.kernels import use_faster_kernels
-from pitstop.engines.builtin.model import Model, Probe
+from pitstop.engines.builtin.model import Model, Probe, passes
 from pitstop.engines.builtin.static_batch import StaticBatch
 from pitstop.models.huggingface import context_of
+from pitstop.models.image_processor import Pixels
 
 
 class TransformersRunner:
@@ -20,7 +22,8 @@ class TransformersRunner:
 
     def __init__(self, module: Any, records_routing: bool = False) -> None:
         use_faster_kernels(module)
-        self._model = model = Model(module, records_routing)
+        self.pixels: WeakValueDictionary[int, Pixels] = WeakValueDictionary()  # by key, while a request holds them
+        self._model = model = Model(module, records_routing, self.pixels)
         self.records_routing = records_routing
         self.device = model.device
         self.vocabulary, self.context = module.get_input_embeddings().weight.shape[0], context_of(module.config)
@@ -49,15 +52,17 @@ class TransformersRunner:
     def continuation_logits(self, prompt: list[int], rows: list[list[int]], chunk: int) -> Iterator[torch.Tensor]:
         model, tokens = self._model, torch.tensor([prompt + row[:-1] for row in rows], device=self.device)
         mask, cache, start = torch.ones_like(tokens), model.new_cache(), len(prompt) - 1
-        if start and model.can_merge:
-            model.logits(tokens[:1, :start], mask[:1, :start], cache)
+        images = model.images_of([np.array(prompt + row) for row in rows], tokens.shape[1] + 1)
+        goes_on = model.can_merge and not (images and images.end_of_pass(start) > start)
+        if start and goes_on:
+            model.logits(tokens[:1, :start], mask[:1, :start], cache, images=images)
             cache.reorder_cache(tokens.new_zeros(len(rows)))
-        for first in range(start, tokens.shape[1], chunk):
-            last = min(first + chunk, tokens.shape[1])
-            if model.can_merge:
-                yield model.logits(tokens[:, first:last], mask[:, :last], cache, last - first)
+        for read in passes(start, tokens.shape[1], chunk, images):
+            count, seen = read.stop - read.start, mask[:, : read.stop]
+            if goes_on:
+                yield model.logits(tokens[:, read], seen, cache, count, images=images)
             else:  # some recurrent layers take several tokens only at the start, and would forget their state
-                yield model.logits(tokens[:, :last], mask[:, :last], model.new_cache(), last - first)
+                yield model.logits(tokens[:, : read.stop], seen, model.new_cache(), count, images=images)
 
     def release(self) -> None:
         """Gives up all that is kept between batches. It must precede any move of the weights."""

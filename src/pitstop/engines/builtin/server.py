@@ -25,7 +25,8 @@ def main() -> None:
     adapter = adapt(model, spec.lora) if spec.lora else None
     weights = RankWeights(model, model.parameters(), before_release=runner.release, adapter=adapter)
     info = EngineInfo(ranks=1, dtype=str(model.dtype).removeprefix("torch."), config=served_config(spec.model))
-    asyncio.run(EngineServer(runner, weights, info, sized_args(spec, runner), spec.model).run(spec))
+    pixels = runner.pixels if spec.tower else None
+    asyncio.run(EngineServer(runner, weights, info, sized_args(spec, runner), spec.model, pixels).run(spec))
 
 
 if __name__ == "__main__":

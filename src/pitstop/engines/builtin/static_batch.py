@@ -19,6 +19,7 @@ class _Row:
 
     slot: int
     context: np.ndarray
+    shift: int  # of the positions that follow the context
     sampled: list[int] = field(default_factory=list)
 
     @property
@@ -64,7 +65,8 @@ class StaticBatch:
         for rows in _passes(new):
             # A row with fewer new tokens computes some cached ones again, because padding would break a window.
             tokens, lengths = padded(unique[rows], new[rows.start]), [len(context) for context in unique[rows]]
-            logits.append(self._decoder.extend(first + rows.start, tokens, lengths, self._end))
+            images = self._decoder.model.images_of(unique[rows], new[rows.start])
+            logits.append(self._decoder.extend(first + rows.start, tokens, lengths, self._end, images))
         joined = torch.cat(logits)[computed_as]
         self.logits = torch.cat([self.logits, joined]) if first else joined
         self._add_rows(contexts, [first + index for index in computed_as])
@@ -73,7 +75,7 @@ class StaticBatch:
     def advance(self, tokens: Sequence[int]) -> None:
         self._make_room()
         slots, lengths = [row.slot for row in self._rows], [row.length for row in self._rows]
-        self.logits = self._decoder.advance(slots, tokens, lengths, column=self._end)
+        self.logits = self._decoder.advance(slots, tokens, lengths, [row.shift for row in self._rows], self._end)
         self._end += 1
         for row, token in zip(self._rows, tokens, strict=True):
             row.sampled.append(token)
@@ -104,11 +106,12 @@ class StaticBatch:
         unclaimed, spare = set(slots), max(slots) + 1
         sources: list[int] = []
         for context, slot in zip(contexts, slots, strict=True):
+            shift = self._decoder.model.shift_after(context)
             if slot in unclaimed:
                 unclaimed.remove(slot)
-                self._rows.append(_Row(slot, context))
+                self._rows.append(_Row(slot, context, shift))
             else:
-                self._rows.append(_Row(spare + len(sources), context))
+                self._rows.append(_Row(spare + len(sources), context, shift))
                 sources.append(slot)
         if sources:
             index, start = self._index(sources), self._end - max(map(len, contexts))

@@ -13,7 +13,9 @@ from pitstop.engines.serving.args import Args
 from pitstop.engines.serving.model import Batch, RoutedBatch, Runner, check_tokens
 from pitstop.engines.serving.sampling import sample
 from pitstop.errors import InputError
+from pitstop.images import keyed
 from pitstop.messages import GenerateRequest
+from pitstop.models.image_processor import Pixels
 from pitstop.ragged import Ragged
 from pitstop.stop_strings import StopStrings
 from pitstop.trajectory import NO_VERSION, Sample
@@ -28,6 +30,8 @@ class Sequence:
     """Tracks one sample of a request while it is generated."""
 
     request: GenerateRequest
+    prompt: np.ndarray  # with the keys of its images
+    pixels: tuple[Pixels, ...]  # of those; the runner has them only while something else holds them
     draws: random.Random
     stop: StopStrings | None = None
     tokens: list[int] = field(default_factory=list)
@@ -55,7 +59,7 @@ class Sequence:
 
     @property
     def context(self) -> np.ndarray:
-        return np.concatenate([self.request.prompt, np.array(self.tokens, np.int32)])
+        return np.concatenate([self.prompt, np.array(self.tokens, np.int32)])
 
     @property
     def length(self) -> int:
@@ -103,7 +107,9 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._waiting or self._running)
 
-    def add(self, request: GenerateRequest, stop: StopStrings | None = None) -> list[Sequence]:
+    def add(
+        self, request: GenerateRequest, stop: StopStrings | None = None, pixels: tuple[Pixels, ...] = ()
+    ) -> list[Sequence]:
         length = len(request.prompt) + request.params.max_tokens
         check_tokens(self._runner, int(request.prompt.max()), length, "max_tokens")
         if request.params.routing and not getattr(self._runner, "records_routing", False):
@@ -114,7 +120,8 @@ class Scheduler:
                 f"the prompt and max_tokens come to {length} tokens, more than the engine's KV cache holds; lower "
                 f"max_tokens, or set engine.args.cache_mb to {megabytes} or more"
             )
-        sequences = [Sequence(request, random.Random(seed), stop) for seed in request.seeds]
+        prompt = keyed(request.prompt, request.images)
+        sequences = [Sequence(request, prompt, pixels, random.Random(seed), stop) for seed in request.seeds]
         self._waiting.extend(sequences)
         return sequences
 
@@ -195,7 +202,7 @@ class Scheduler:
                     break
             joining.append(self._waiting.popleft())
         # The last bits of a row depend on its place in the batch, so that must not depend on who arrived first.
-        return sorted(joining, key=lambda sequence: (sequence.request.prompt.tobytes(), sequence.request.seeds))
+        return sorted(joining, key=lambda sequence: (sequence.prompt.tobytes(), sequence.request.seeds))
 
     def _extend(self, sequences: list[Sequence], logits: torch.Tensor) -> None:
         settings = [sequence.request.params for sequence in sequences]

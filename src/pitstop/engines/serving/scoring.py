@@ -7,6 +7,7 @@ import torch
 
 from pitstop.engines.serving.model import Runner, check_tokens
 from pitstop.engines.serving.sampling import not_finite
+from pitstop.images import keyed
 from pitstop.messages import ScoreRequest
 
 CHUNK_LOGITS = 1 << 26  # 256 MiB in float32
@@ -27,16 +28,18 @@ def score(
     check_tokens(runner, max(map(max, [prompt, *continuations])), longest, "a continuation")
     count = max(1, min(max_logits, max_tokens // longest))
     batches = (continuations[start : start + count] for start in range(0, len(continuations), count))
-    return [scores for batch in batches for scores in _score(runner, prompt, batch, max_logits // len(batch), on_pass)]
+    return [scores for batch in batches for scores in _score(runner, request, batch, max_logits // len(batch), on_pass)]
 
 
 def _score(
-    runner: Runner, prompt: list[int], continuations: list[list[int]], chunk: int, on_pass: Callable[[], object]
+    runner: Runner, request: ScoreRequest, continuations: list[list[int]], chunk: int, on_pass: Callable[[], object]
 ) -> list[np.ndarray]:
     width = max(map(len, continuations))
     rows = [tokens + [0] * (width - len(tokens)) for tokens in continuations]  # no token sees the padding after it
     targets, parts = torch.tensor(rows, device=runner.device), []
-    for logits in runner.continuation_logits(prompt, rows, chunk):
+    contexts, first = [keyed(np.append(request.prompt, row), request.images) for row in rows], len(request.prompt)
+    prompt, inputs = contexts[0][:first].tolist(), [context[first:].tolist() for context in contexts]
+    for logits in runner.continuation_logits(prompt, inputs, chunk):
         parts.append(logits.float().log_softmax(-1).gather(-1, targets[:, : logits.shape[1], None])[..., 0])
         targets = targets[:, logits.shape[1] :]
         on_pass()

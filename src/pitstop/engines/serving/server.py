@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from aiohttp import web
 
 from pitstop import rpc
 from pitstop.concurrency import first, together
+from pitstop.engines.common.images import NO_TOWER, checked_pixels
 from pitstop.engines.common.inspector import RecentPrompts
 from pitstop.engines.common.stopping import stop_strings_for
 from pitstop.engines.serving.args import Args
@@ -21,11 +22,14 @@ from pitstop.engines.serving.model import Runner, ServedWeights, check_tokens
 from pitstop.engines.serving.sampling import check_temperature
 from pitstop.engines.serving.scheduler import Scheduler, Sequence
 from pitstop.engines.serving.scoring import score
+from pitstop.errors import InputError
 from pitstop.gateway import server as gateway
 from pitstop.gateway.served_chat import ServedChat
+from pitstop.images import Image
 from pitstop.inspection import PROMPT_TOKENS, Inspect, Inspection
 from pitstop.messages import Attach, Commit, EngineInfo, EngineSpec, EngineStatus, GenerateRequest, ScoreRequest
 from pitstop.models.huggingface import inspect_model
+from pitstop.models.image_processor import Pixels
 from pitstop.rpc import Empty
 from pitstop.trajectory import Sample
 
@@ -39,7 +43,17 @@ class EngineServer:
     While the weights are not whole, generation and scoring wait; the next commit wakes them.
     """
 
-    def __init__(self, runner: Runner, weights: ServedWeights, info: EngineInfo, args: Args, tokenizer: str) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        weights: ServedWeights,
+        info: EngineInfo,
+        args: Args,
+        tokenizer: str,
+        pixels: MutableMapping[int, Pixels] | None = None,
+    ) -> None:
+        """A runner that reads images looks their keys up in `pixels`, which holds them weakly."""
+        self._pixels = pixels
         self._runner, self._weights, self._info, self._args = runner, weights, info, args
         self._tokenizer = tokenizer  # its folder or hub name
         self._scheduler = Scheduler(runner, args)
@@ -68,7 +82,8 @@ class EngineServer:
     async def generate(self, request: GenerateRequest) -> list[Sample]:
         check_temperature(request.params.temperature)
         check_tokens(self._runner, max(request.params.stop_tokens, default=0), 0, "stop_tokens")
-        sequences = self._scheduler.add(request, stop_strings_for(request.params.stop, self._tokenizer))
+        pixels = await self._shown([request.prompt], request.images)
+        sequences = self._scheduler.add(request, stop_strings_for(request.params.stop, self._tokenizer), pixels)
         self._prompts.add(request.prompt[:PROMPT_TOKENS].tolist())
         replies = {sequence: self._loop.create_future() for sequence in sequences}
         self._replies |= replies
@@ -82,6 +97,7 @@ class EngineServer:
                 del self._replies[sequence]
 
     async def score(self, request: ScoreRequest) -> list[np.ndarray]:
+        _held = await self._shown([np.append(request.prompt, each) for each in request.continuations], request.images)
         while True:
             next_commit = self._next_commit
             if (scores := await self._on_thread(self._score, request)) is not None:
@@ -107,6 +123,15 @@ class EngineServer:
     async def restore(self, request: Empty) -> Empty:
         await self._on_thread(self._weights.restore)
         return Empty()
+
+    async def _shown(self, contexts: list[np.ndarray], images: list[Image]) -> tuple[Pixels, ...]:
+        """Lets the runner read the images for as long as the result is held."""
+        if not images:
+            return ()
+        if self._pixels is None:
+            raise InputError(NO_TOWER)
+        found = await checked_pixels(self._tokenizer, contexts, images)
+        return tuple(self._pixels.setdefault(image.key, each) for image, each in zip(images, found, strict=True))
 
     def _chat_routes(self, spec: EngineSpec) -> list[web.RouteDef]:
         chat = ServedChat(inspect_model(spec.model), self.generate, os.environ[rpc.TOKEN_VARIABLE])

@@ -19,6 +19,7 @@ from pitstop.trainers import worker
 from pitstop.trainers.checkpoint import Export
 from pitstop.trainers.compiled import runs_compiled
 from pitstop.trainers.dither import dither
+from pitstop.trainers.fsdp.images import ImageReader, tower_parameters
 from pitstop.trainers.fsdp.loading import Loader
 from pitstop.trainers.fsdp.policy import Critic, Policy
 from pitstop.trainers.fsdp.prefix_sharing import share_prefixes
@@ -42,16 +43,19 @@ class FsdpLearner:
         config = spec.config
         self._dtype = getattr(torch, config.dtype)
         self._settings, self._device = config.trainer, device
-        loader = Loader(spec.model, "float32" if config.dtype == "float32" else "auto")
+        loader = Loader(spec.model, "float32" if config.dtype == "float32" else "auto", tower=config.data.images)
         model = loader.model  # on `meta` until it has been sharded
         model.requires_grad_(role != "reference")
         if config.trainer.freeze_router:
             freeze_routers(model)
+        for name in () if config.trains_tower else tower_parameters(model):
+            model.get_parameter(name).requires_grad_(False)
         if role == "policy":
             self._saver = Saver(model, Path(spec.model), self._dtype)
         self._lora = _lora_in(model, config) if role == "policy" and config.trainer.lora_rank else None
         self.place = Place(dist.get_rank())
-        self._network: Any = Critic(model) if role == "value" else Policy(model)
+        images = ImageReader(model, spec.model) if config.data.images else None
+        self._network: Any = Critic(model, images) if role == "value" else Policy(model, images=images)
         self._host = HostCopies()
 
         # One rank has nothing to gather or reduce, so it casts its weights once for all the micro-batches of a call.

@@ -31,16 +31,16 @@ class Loader:
     then.
     """
 
-    def __init__(self, folder: str, dtype: str) -> None:
+    def __init__(self, folder: str, dtype: str, tower: bool = False) -> None:
         self._folder = Path(folder)
         self._whole: dict[str, torch.Tensor] = {}
         self._rounded: dict[str, torch.dtype] = {}  # of the parameters that transformers would cast on loading
         try:
-            self.model = self._on_meta(dtype)
+            self.model = self._on_meta(dtype, tower)
         except InputError:
             raise
         except Exception as error:  # a model that needs values while it is built fails in a way of its own
-            whole = load_model(folder, dtype)
+            whole = load_model(folder, dtype, tower=tower)
             log.warning("each rank loads all of %s into host memory: %r", type(whole).__name__, error)
             self._whole = dict(whole.named_parameters(remove_duplicate=False))
             self.model = without_parameters(whole)
@@ -70,8 +70,8 @@ class Loader:
             local = local_tensor(shards[key])
             local.copy_(local.to(self._rounded[key]))
 
-    def _on_meta(self, dtype: str) -> Any:
-        model, stored = load_model(str(self._folder), dtype, on_meta=True), stored_tensors(self._folder)
+    def _on_meta(self, dtype: str, tower: bool) -> Any:
+        model, stored = load_model(str(self._folder), dtype, on_meta=True, tower=tower), stored_tensors(self._folder)
         layout = layout_of(model, stored)
         _tie_equal_tensors(model, {key: stored.get(parts[0].name) for key, parts in layout.items() if len(parts) == 1})
         state = model.state_dict(keep_vars=True)

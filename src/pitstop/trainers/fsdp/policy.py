@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pitstop.errors import InputError
 from pitstop.trainers.compiled import CHUNK_LOGITS, FUSED_CHUNK_LOGITS, compiled
+from pitstop.trainers.fsdp.images import ImageReader
 from pitstop.trainers.fsdp.prefix_sharing import arguments_for
 from pitstop.trainers.micro_batch import MicroBatch
 from pitstop.trainers.softmax import entropy_parts, masked_parts, softmax_parts
@@ -24,11 +25,17 @@ class Policy(nn.Module):
     again with its decoder standing aside, and needs no table of architectures.
     """
 
-    def __init__(self, model: Any, chunk_logits: int = CHUNK_LOGITS, fused_logits: int = FUSED_CHUNK_LOGITS) -> None:
+    def __init__(
+        self,
+        model: Any,
+        chunk_logits: int = CHUNK_LOGITS,
+        fused_logits: int = FUSED_CHUNK_LOGITS,
+        images: ImageReader | None = None,
+    ) -> None:
         super().__init__()
         if model.get_decoder() is model:
             raise InputError(f"cannot tell the decoder of {type(model).__name__} from its head")
-        self.model = model
+        self.model, self._images = model, images
         vocabulary = model.config.get_text_config().vocab_size
         self._chunk, self._fused_chunk = (max(1, logits // vocabulary) for logits in (chunk_logits, fused_logits))
 
@@ -88,7 +95,7 @@ class Policy(nn.Module):
             return dataclasses.replace(output, last_hidden_state=output.last_hidden_state[:, :0])
 
         with self.model.get_decoder().register_forward_hook(capture):
-            self.model(**_arguments(batch))
+            _run(self.model, batch, self._images)
         return captured[0]
 
     def _logits(self, decoded: Any, hidden: torch.Tensor) -> torch.Tensor:
@@ -101,16 +108,16 @@ class Policy(nn.Module):
 
 
 class Critic(nn.Module):
-    """Predicts values with the model's decoder and a new head, which starts at zero."""
+    """Predicts values with the model's decoder, its tower if it reads images, and a new head, which starts at zero."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, images: ImageReader | None = None) -> None:
         super().__init__()
-        self.decoder = model.get_decoder()
+        self.decoder, self._images = model.base_model if images else model.get_decoder(), images
         self.head = nn.Parameter(torch.zeros(model.get_output_embeddings().weight.shape[1]))
 
     def forward(self, batch: MicroBatch, fused: bool = False) -> torch.Tensor:
         """Returns the value before each target. Its head has nothing to fuse."""
-        hidden = self.decoder(**_arguments(batch)).last_hidden_state.flatten(0, 1)[batch.predictors]
+        hidden = _run(self.decoder, batch, self._images).last_hidden_state.flatten(0, 1)[batch.predictors]
         return hidden.float() @ self.head.float()
 
 
@@ -137,5 +144,6 @@ class _TargetLogprobs(torch.autograd.Function):
         return grad_logits, None, None, None
 
 
-def _arguments(batch: MicroBatch) -> dict[str, Any]:
-    return (arguments_for(batch.layout) if batch.layout else {"input_ids": batch.inputs}) | {"use_cache": False}
+def _run(model: nn.Module, batch: MicroBatch, images: ImageReader | None) -> Any:
+    arguments = (arguments_for(batch.layout) if batch.layout else {"input_ids": batch.inputs}) | {"use_cache": False}
+    return images.run(model, batch, arguments) if images else model(**arguments)

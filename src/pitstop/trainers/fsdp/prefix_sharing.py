@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import nn
 
-from pitstop.models.huggingface import auto_class
+from pitstop.models.huggingface import auto_class, has_tower
 from pitstop.models.shrink import shrunk_config
 from pitstop.trainers.fsdp.recurrent import keep_sequences_apart
 from pitstop.trainers.prefix_attention import attend
@@ -35,7 +35,7 @@ def share_prefixes(model: Any) -> bool:
     if reason := why_padded(model.config):
         log.warning("%s takes padded batches, because %s", type(model).__name__, reason)
         return False
-    model.set_attn_implementation(_NAME)
+    model.set_attn_implementation({"text_config": _NAME} if has_tower(model.config) else _NAME)
     keep_sequences_apart(model)
     return True
 

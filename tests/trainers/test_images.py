@@ -1,0 +1,62 @@
+import functools
+
+import numpy as np
+import pytest
+import torch
+
+from pitstop.models.vision import FAMILIES
+from pitstop.trainers.fsdp.images import ImageReader
+from pitstop.trainers.fsdp.policy import Critic, Policy
+from pitstop.trainers.fsdp.prefix_sharing import share_prefixes
+from pitstop.trainers.micro_batch import MicroBatch
+from pitstop.trainers.packing import computed_tokens
+from tests.support.models import load
+from tests.support.vision import picture, plain_logprobs, trajectories_in
+
+CPU = torch.device("cpu")
+IN_CI = ("qwen3_vl", "qwen3_5", "gemma3", "idefics3")
+EVERY_FAMILY = [pytest.param(family, marks=() if family in IN_CI else pytest.mark.all) for family in FAMILIES]
+
+
+def with_gradients(model, outputs):
+    weights = torch.linspace(-1, 2, len(outputs), device=outputs.device)
+    found = torch.autograd.grad(outputs, list(model.parameters()), weights, materialize_grads=True)
+    return {"logprobs": outputs} | dict(zip(dict(model.named_parameters()), found, strict=True))
+
+
+@pytest.mark.parametrize("family", EVERY_FAMILY)
+def test_logprobs_and_gradients_are_those_of_plain_transformers_however_they_are_packed(family, model_folder):
+    model, trajectories = load(folder := model_folder(family)), trajectories_in(model_folder(family))
+    plain = [plain_logprobs(model, folder, each.tokens, each.images, 0.6)[each.mask[1:]] for each in trajectories]
+    expected, policy = with_gradients(model, torch.cat(plain)), Policy(model, images=ImageReader(model, folder))
+    for packing in ("padded", "packed", "shared"):
+        assert packing != "packed" or share_prefixes(model)
+        actual = with_gradients(model, policy(MicroBatch.of(trajectories, CPU, packing, 0.6)))
+        torch.testing.assert_close(actual["logprobs"], expected["logprobs"], atol=1e-4, rtol=0)
+        torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_only_the_same_image_shares_a_prefix_and_it_is_encoded_once(model_folder):
+    model, passes = load(folder := model_folder("qwen3_vl")), []
+    first, same, other = trajectories_in(folder)[:3]
+    assert (first.tokens == other.tokens).all()
+    tokens = functools.partial(computed_tokens, packing="shared")
+    assert tokens([first.keys, same.keys]) < len(first.tokens) + same.sampled_count
+    assert tokens([first.keys, other.keys]) == 2 * (len(first.tokens) - 1) - first.images[0].start
+    model.model.visual.register_forward_pre_hook(lambda *_: passes.append(1))
+    Policy(model, images=ImageReader(model, folder))(MicroBatch.of([first, same, other], CPU, "padded"))
+    assert len(passes) == 2
+
+
+def test_a_value_model_sees_the_image(model_folder):
+    model = load(folder := model_folder("gemma3"))
+    critic, (first, _, other, *_) = Critic(model, ImageReader(model, folder)), trajectories_in(folder)
+    torch.nn.init.normal_(critic.head)
+    ones, others = critic(MicroBatch.of([first, other], CPU, "padded")).chunk(2)
+    assert (ones - others).abs().min() > 1e-3
+
+
+def test_the_keys_of_images_are_not_tokens():
+    keys = np.array([picture(seed, (8, 8)).key for seed in range(50)])
+    assert len(set(keys)) == 50
+    assert (keys < 0).all() and (keys.astype(np.int32) < 0).all()
