@@ -1,11 +1,15 @@
 """Defines an image in a context. It travels as its file's bytes, and whoever runs the model makes pixels of them."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from typing import Self
 
 import msgspec
 import numpy as np
+
+NAME_DIGITS = 32
+IMAGE_MARK = re.compile(rf"<image:([0-9a-f]{{{NAME_DIGITS}}})>")  # see `mark_of`
 
 
 class Image(msgspec.Struct, frozen=True):
@@ -63,3 +67,8 @@ def check_places(images: Sequence[Image], length: int) -> None:
         if not first <= image.start < image.stop <= length:
             raise ValueError(f"{image} has no tokens, or does not lie between tokens {first} and {length}")
         first = image.stop
+
+
+def mark_of(name: str) -> str:
+    """Returns what stands for an image in the text of a message. `name` is a digest of its file."""
+    return f"<image:{name}>"

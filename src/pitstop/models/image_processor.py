@@ -38,13 +38,21 @@ def pixels_of(model: str, data: bytes) -> Pixels:
 @functools.lru_cache(maxsize=4096)
 def image_text(model: str, size: tuple[int, int]) -> str:
     """Returns the placeholders and marks that the processor writes for an image of this width and height."""
-    tokens = _process(model, PIL.Image.new("RGB", size))["input_ids"][0]
+    quickly = {"do_rescale": False, "do_normalize": False, "resample": PIL.Image.Resampling.NEAREST}
+    tokens = _process(model, PIL.Image.new("RGB", size), **quickly)["input_ids"][0]
     return load_processor(model).tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
 
-def _process(model: str, pixels: PIL.Image.Image) -> Any:
+def placeholder_count(model: str, size: tuple[int, int]) -> int | None:
+    """Returns how many placeholders an image of this size takes, if the processor can tell without any pixels."""
+    count = getattr(load_processor(model), "_get_num_multimodal_tokens", None)  # transformers has it for vLLM
+    return count(image_sizes=[size[::-1]])["num_image_tokens"][0] if count else None
+
+
+def _process(model: str, pixels: PIL.Image.Image, **settings: Any) -> Any:
     processor = load_processor(model)
-    return processor(images=[[pixels]], text=[processor.image_token], add_special_tokens=False, return_tensors="pt")
+    text = [processor.image_token]
+    return processor(images=[[pixels]], text=text, add_special_tokens=False, return_tensors="pt", **settings)
 
 
 @functools.cache

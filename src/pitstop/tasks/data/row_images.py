@@ -1,0 +1,111 @@
+"""Finds the images of a row as it is read, and puts their marks in its prompt. docs/images.md lists the layouts."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pitstop.errors import InputError
+from pitstop.images import IMAGE_MARK, NAME_DIGITS, mark_of
+from pitstop.tasks.data.cells import from_json, holds_messages, is_image_part, may_hold_media
+from pitstop.tasks.data.table import Row, plain
+from pitstop.tasks.image_file import SOURCE_KEYS, ImageFile, ImageFiles
+from pitstop.tasks.task import Message
+
+IMAGE_COLUMN = re.compile(r"(decoded_)?(image|img|picture|photo)s?(_?(path|url|file|filename|bytes|base64)s?)?")
+_WRITTEN = "<image>"  # verl's and LLaVA's mark for the next image of the column
+_EMPTY_PART = mark_of("0" * NAME_DIGITS)  # stands for TRL's, which is a part without a source
+
+
+@dataclass(slots=True)
+class RowImages:
+    """Holds the images of one row."""
+
+    column: str | None = None
+    listed: list[ImageFile] = field(default_factory=list)  # those of the column
+    files: ImageFiles = field(default_factory=dict)  # these, and those within its messages
+
+    def placed(self, prompt: str | list[Message], where: str, has_column: bool) -> str | list[Message]:
+        """Returns the prompt with the column's images where it asks for them, or else before the user's first text.
+
+        In a file that does not have such a column, `<image>` is only text.
+        """
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        shown = [place for place, turn in enumerate(turns) if turn["role"] != "assistant" and turn.get("content")]
+        slot = _EMPTY_PART if any(_EMPTY_PART in turns[place]["content"] for place in shown) else _WRITTEN
+        slots = sum(turns[place]["content"].count(slot) for place in shown)
+        if not self.listed and not (slots and (has_column or slot == _EMPTY_PART)):
+            return prompt
+        turns, marks = list(map(dict, turns)), [file.mark for file in self.listed]
+        if slots == len(marks):
+            for place in shown:
+                first, *rest = turns[place]["content"].split(slot)
+                turns[place]["content"] = first + "".join(marks.pop(0) + text for text in rest)
+        elif not slots and (asking := next((turn for turn in turns if turn["role"] == "user"), None)):
+            asking["content"] = "".join(marks) + asking["content"]
+        else:
+            what = _WRITTEN if slot == _WRITTEN else "an image part without a source"
+            raise InputError(
+                f"{where}: the number of images is {len(marks)}, but that of the places for them in the prompt ({what}) "
+                f"is {slots}"
+            )
+        return turns[0]["content"] if isinstance(prompt, str) else turns
+
+    def shown_in(self, *texts: Any) -> ImageFiles:
+        """Returns the images whose marks these texts or messages have."""
+        names = IMAGE_MARK.findall(repr(texts)) if self.files else []
+        return {name: self.files[name] for name in names if name in self.files}
+
+
+class ImageFinder:
+    """Replaces the images in the rows of one table, so that no row holds an image's bytes."""
+
+    def __init__(self, folder: Path, column: str | None) -> None:
+        """Paths start from `folder`. `column` is `data.image_column`."""
+        self._folder, self._column = folder, column
+        self._is_column: dict[str, bool] = {}
+        self.has_column = False  # in any row so far
+
+    def take(self, row: Row, where: str) -> RowImages:
+        """Gives the row's column of images `ImageFile`s, and its messages marks for the images within them."""
+        found = RowImages()
+        for name, value in row.items():
+            if self._names_the_column(name) and may_hold_media(value):
+                if found.column:
+                    raise InputError(f"{where} has images in {found.column!r} and {name!r}; set data.image_column")
+                if isinstance(value, str) and value.startswith("["):  # a list, in CSV
+                    value = from_json(value, name, "images", where)
+                given = filter(None, value if isinstance(value, list) else [value])
+                found.column, found.listed = name, [self._file(each, where, found) for each in given]
+                row[name], self.has_column = found.listed if isinstance(value, list) else found.listed[0], True
+            elif isinstance(value, list) and holds_messages(value):
+                row[name] = [self._message(turn, where, found) for turn in value]
+            elif isinstance(value, str) and holds_messages(value) and re.search(r'"(input_)?image(s|_url)?"', value):
+                row[name] = [self._message(turn, where, found) for turn in from_json(value, name, "messages", where)]
+        return found
+
+    def _names_the_column(self, name: str) -> bool:
+        if name not in self._is_column:
+            chosen = plain(name) == plain(self._column) if self._column else IMAGE_COLUMN.fullmatch(plain(name))
+            self._is_column[name] = bool(chosen)
+        return self._is_column[name]
+
+    def _message(self, turn: Any, where: str, found: RowImages) -> Any:
+        if not isinstance(turn, dict):
+            return turn
+        content, own = turn.get("content"), turn.get("images") or turn.get("image") or []  # as Ollama has them
+        if not (own or (isinstance(content, list) and any(map(is_image_part, content)))):
+            return turn
+        if turn.get("role") == "assistant":
+            raise InputError(f"{where} has an image in a message of the assistant's, who writes only text")
+        parts = [{"type": "image", "image": each} for each in (own if isinstance(own, list) else [own])]
+        parts += content if isinstance(content, list) else [content or ""]
+        parts = [self._mark(part, where, found) if is_image_part(part) else part for part in parts]
+        return {key: value for key, value in turn.items() if key not in ("image", "images")} | {"content": parts}
+
+    def _mark(self, part: dict[str, Any], where: str, found: RowImages) -> str:
+        return self._file(part, where, found).mark if any(map(part.get, SOURCE_KEYS)) else _EMPTY_PART
+
+    def _file(self, given: Any, where: str, found: RowImages) -> ImageFile:
+        file = ImageFile.of(given, f"{where}: an image", self._folder)
+        return found.files.setdefault(file.name, file)
