@@ -46,7 +46,7 @@ class Script:
     asked: list = dataclasses.field(default_factory=list)
     samples: list = dataclasses.field(default_factory=list)
 
-    async def __call__(self, context, max_tokens, stop):
+    async def __call__(self, context, max_tokens, stop, images):
         reply = self.replies[turn := len(self.asked)]
         self.asked.append(context.tolist())
         await asyncio.sleep(0)

@@ -13,6 +13,7 @@ import msgspec
 from pitstop.config.load import NO_MODEL, data_config, load_config
 from pitstop.tasks.data.dataset import read_tasks
 from pitstop.tasks.data.json_rows import SpelledFloat
+from pitstop.tasks.image_file import ImageFile
 from pitstop.tasks.rewards.reward import load_rewards, parameters_of
 from pitstop.tasks.task import Task, messages_of
 
@@ -56,9 +57,15 @@ def listing(
             row["tools"] = task.tools
         if task.template_args:
             row["template_args"] = task.template_args
+        if task.images:
+            row["images"] = {file.mark: _facts(file) for file in task.images.values()}
         if described:
             row |= described(task)
         yield msgspec.json.format(encoder.encode(row), indent=0) + b"\n"
+
+
+def _facts(file: ImageFile) -> dict[str, Any]:
+    return {"format": file.format, "width": file.size[0], "height": file.size[1], "bytes": file.length}
 
 
 def _encodable(value: Any) -> float | str:

@@ -14,7 +14,9 @@ import numpy as np
 
 from pitstop.gateway.calls import Call, Choice
 from pitstop.gateway.replies import Replier, for_template, opening_length
+from pitstop.images import images_before, images_key
 from pitstop.tasks.chat import History, Prompt, reply_message
+from pitstop.tasks.image_file import ImageFiles
 from pitstop.tasks.task import Message
 from pitstop.trajectory import Sample, Trajectory
 
@@ -102,6 +104,7 @@ class Branches:
         self.segments: list[Trajectory] = []
         self.completion = ""  # the text of the reply that was added last
         self.tool_calls = self.tool_errors = 0  # that the model wrote, and that could not be read
+        self.files: ImageFiles = {}  # the images that calls have sent, each once however often it came
         self._replier = replier
         self._replies: list[_Reply] = []  # each after its parent
 
@@ -111,13 +114,18 @@ class Branches:
 
     def turn(self, call: Call) -> Turn:
         """Renders what is new in a call. Raises BadRequestError if the chat template refuses that."""
+        if call.images:
+            call = replace(call, images={name: self.files.setdefault(name, file) for name, file in call.images.items()})
         messages = for_template(call.messages)
         prefilled = messages[-1]["role"] == "assistant"
         place, begun = (len(messages) - 1, messages[-1]["content"]) if prefilled else (len(messages), "")
         if found := self._last_repeated(call, messages):
             parent, extension = found
             history, start = parent.history.branch(), parent.origin.place + 1
-            history.segments = [Trajectory(self.segments[parent.segment].tokens[: parent.length], [], np.zeros(0))]
+            whole = self.segments[parent.segment]
+            images = images_before(whole.images, parent.length)
+            history.segments = [Trajectory(whole.tokens[: parent.length], [], np.zeros(0), images=images)]
+            history.offer(call.images)
             if extension or start == len(messages):
                 history.extend(extension)
             prompt = self._replier.go_on(history, messages[start:])
@@ -191,13 +199,14 @@ class Branches:
 
     def _keep(self, turn: Turn, sample: Sample) -> int:
         """Puts a sample in a segment, and returns that segment's number."""
-        tokens, parent = turn.prompt.tokens, turn.origin.parent
+        tokens, images, parent = turn.prompt.tokens, turn.prompt.images, turn.origin.parent
         if parent:
             earlier = self.segments[parent.segment]
-            if np.array_equal(tokens[: len(earlier.tokens)], earlier.tokens):
-                self.segments[parent.segment] = earlier.extended(tokens[len(earlier.tokens) :], sample)
+            length, seen = len(earlier.tokens), images_before(images, len(earlier.tokens))
+            if np.array_equal(tokens[:length], earlier.tokens) and images_key(seen) == images_key(earlier.images):
+                self.segments[parent.segment] = earlier.extended(tokens[length:], sample, images[len(seen) :])
                 return parent.segment
-        self.segments.append(Trajectory.of(tokens, sample))
+        self.segments.append(Trajectory.of(tokens, sample, images))
         return len(self.segments) - 1
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pitstop.errors import PitstopError
+from pitstop.tasks.image_file import ImageFiles
 from pitstop.tasks.task import Message
 
 # The model ended its turn, called tools, wrote a stop string, or was cut off at a limit of tokens.
@@ -30,6 +31,7 @@ class Call:
     # frequency_penalty, logit_bias, response_format, or a tool_choice other than auto.
     sampling: dict[str, Any] = field(default_factory=dict)
     template_args: dict[str, Any] = field(default_factory=dict)  # the request's chat_template_kwargs
+    images: ImageFiles = field(default_factory=dict)  # whose marks the messages of the user and of tools have
 
 
 @dataclass(frozen=True)

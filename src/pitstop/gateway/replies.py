@@ -10,6 +10,7 @@ from pitstop.errors import InputError
 from pitstop.gateway.calls import BadRequestError, Call, Choice, Ending, ToolUse
 from pitstop.tasks.chat import History, ParsedReply, Prompt, Renderer, reply_message, result_message
 from pitstop.tasks.chat.thinking import thought_and_answer
+from pitstop.tasks.image_file import ImageFiles
 from pitstop.tasks.session import ToolCall
 from pitstop.tasks.task import Message, Task
 from pitstop.trajectory import Sample
@@ -18,9 +19,11 @@ from pitstop.trajectory import Sample
 class Replier:
     """Renders calls and parses their samples with a `Renderer` that has `multi_turn` and no tools of its own."""
 
-    def __init__(self, renderer: Renderer, template_args: dict[str, Any] | None = None) -> None:
-        """A call's own arguments for the chat template override `template_args`."""
-        self._renderer, self._template_args = renderer, template_args or {}
+    def __init__(
+        self, renderer: Renderer, template_args: dict[str, Any] | None = None, images: ImageFiles | None = None
+    ) -> None:
+        """A call's own arguments for the chat template override `template_args`. It may show `images` by their marks."""
+        self._renderer, self._template_args, self._images = renderer, template_args or {}, images or {}
 
     def prompt(self, call: Call) -> Prompt:
         """Renders a whole call. Raises BadRequestError if the chat template refuses it, or would leave a part out."""
@@ -36,7 +39,10 @@ class Replier:
         if end == len(messages) - 1 and messages[end]["role"] == "assistant":
             end += 1  # the template knows best where the start of a first reply goes
         args = self._template_args | call.template_args
-        task = Task(0, "the request", messages[:end], None, {}, tools=tuple(call.tools), template_args=args)
+        images = self._images | call.images
+        task = Task(
+            0, "the request", messages[:end], None, {}, tools=tuple(call.tools), template_args=args, images=images
+        )
         with _as_bad_request():
             history = self._renderer.history_of(task)
         return history, self.go_on(history, messages[end:])

@@ -13,6 +13,7 @@ from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.models.huggingface import ModelInfo
 from pitstop.stop_strings import Spelling, StopStrings
 from pitstop.tasks.chat import Prompt, Renderer
+from pitstop.tasks.chat.images import ImageTokens
 from pitstop.trajectory import Sample
 
 DEFAULT_MAX_TOKENS = 4096  # and not the whole context, since the engine sets aside KV cache for all of them
@@ -30,7 +31,7 @@ class ServedChat:
         self._generate, self._token, self._context = generate, token, model.context
         self._spelling, self._refusal = Spelling(model.tokenizer), ""
         try:
-            renderer = Renderer(model, multi_turn=True)
+            renderer = Renderer(model, multi_turn=True, images=ImageTokens(model, enabled=True))
         except InputError as error:  # the server is still of use to those who send token ids
             self._refusal = f"this model cannot hold a conversation: {error}"
         else:
@@ -54,7 +55,8 @@ class ServedChat:
         draws = random.Random(call.sampling.get("seed"))
         seeds = [draws.getrandbits(63) for _ in range(call.n)]
         try:
-            samples = await self._generate(GenerateRequest(prompt.tokens, seeds, self._params(call, prompt)))
+            request = GenerateRequest(prompt.tokens, seeds, self._params(call, prompt), images=list(prompt.images))
+            samples = await self._generate(request)
         except InputError as error:
             raise BadRequestError(str(error)) from None
         return Result([self._choice(call, prompt, sample) for sample in samples], len(prompt.tokens))

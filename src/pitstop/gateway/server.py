@@ -26,7 +26,7 @@ from pitstop.gateway.apis.responses import Response
 from pitstop.gateway.apis.stored_responses import ResponseStores
 from pitstop.gateway.calls import BadRequestError, CallError, Handler, Handlers, Result, UnknownKeyError
 
-MAX_BYTES = 8 << 20  # of a request's body; a million tokens take about half of it
+MAX_BYTES = 32 << 20  # of a request's body, which has all the images of its conversation
 KEEP_ALIVE_S = 15.0
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}

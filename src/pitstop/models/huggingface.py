@@ -28,6 +28,12 @@ class ModelInfo:
     tokenizer: Any
     stop_tokens: list[int]
     wrapper: Any = None  # the config of the whole model, if that has more than a text decoder
+    name: str = ""  # its folder, or its name on the hub
+
+    @property
+    def image_token(self) -> int | None:
+        """Returns the placeholder in whose place the model reads an image, or None if it takes text only."""
+        return getattr(self.wrapper, "image_token_id", None)
 
     @property
     def whole_config(self) -> Any:
@@ -93,6 +99,10 @@ def inspect_model(name: str, tokenizer_name: str | None = None) -> ModelInfo:
     if tokenizer_name:
         own, tokenizer = tokenizer, _tokenizer_of(tokenizer_name)
         _check_same_vocabulary(own, tokenizer, tokenizer_name)
+    elif has_tower(config) and "image" not in str(tokenizer.chat_template):  # older models' processors have their own
+        own = transformers.utils.cached_file(name, "chat_template.json", _raise_exceptions_for_missing_entries=False)
+        with suppress(TypeError, LookupError, ValueError):
+            tokenizer.chat_template = json.loads(Path(own).read_bytes())["chat_template"]
     try:
         generation = transformers.GenerationConfig.from_pretrained(name)
     except (OSError, ValueError, TypeError) as error:
@@ -106,7 +116,7 @@ def inspect_model(name: str, tokenizer_name: str | None = None) -> ModelInfo:
         stop_tokens |= set(ids if isinstance(ids, list) else [ids]) - {None}
     text = config.get_text_config()  # an id past its vocabulary is never sampled, and engines refuse it
     sampled = sorted(token for token in stop_tokens if 0 <= token < text.vocab_size)
-    return ModelInfo(text, tokenizer, sampled, None if text is config else config)
+    return ModelInfo(text, tokenizer, sampled, None if text is config else config, name)
 
 
 def _tokenizer_of(name: str) -> Any:

@@ -61,7 +61,7 @@ class AgentEpisodes:
 
     async def _play(self, task: Task, generate: GenerateToStop, bounds: Bounds, fork: Fork) -> Episode:
         access = Access(f"{await self._gateway()}/v1", f"pitstop-{secrets.token_urlsafe(24)}", self._model)
-        branches = Branches(Replier(self._renderer, task.template_args))
+        branches = Branches(Replier(self._renderer, task.template_args, task.images))
         with self._processes.waits() as waits:
             calls = self._open[access.api_key] = _Calls(branches, generate, bounds, waits, self._report)
             try:
@@ -91,6 +91,7 @@ class AgentEpisodes:
             tool_calls=branches.tool_calls,
             tool_errors=branches.tool_errors,
             longest_turn=max(choice.tokens for choice in choices),
+            images=branches.files,
         )
 
     async def _gateway(self) -> str:
@@ -189,6 +190,6 @@ class _Calls:
 
     async def _sample(self, turn: Turn, max_tokens: int, stop: tuple[str, ...], count: int) -> Result:
         with self._waits.waiting():
-            asked = [self._generate(turn.prompt.tokens, max_tokens, stop) for _ in range(count)]
+            asked = [self._generate(turn.prompt.tokens, max_tokens, stop, turn.prompt.images) for _ in range(count)]
             samples = await together(asked) if count > 1 else [await asked[0]]  # a task for one would only cost time
         return Result([self._branches.add(turn, *each) for each in samples], len(turn.prompt.tokens))

@@ -9,18 +9,21 @@ from typing import Any
 import numpy as np
 
 from pitstop.errors import InputError
+from pitstop.images import Image
 from pitstop.rollout.episode_tools import EpisodeTools
 from pitstop.stop_strings import checked_strings
 from pitstop.tasks.chat import Prompt, Renderer, reply_message, result_message
 from pitstop.tasks.clock import Clock
 from pitstop.tasks.data.cells import joined_parts
+from pitstop.tasks.image_file import ImageFiles
 from pitstop.tasks.session import LimitReached, Reply, ToolCall
 from pitstop.tasks.task import Message
 from pitstop.trajectory import Sample
 
-Generate = Callable[[np.ndarray, int, tuple[str, ...]], Awaitable[Sample]]  # (context, max_tokens, stop) -> one sample
+# Takes a context, max_tokens, stop strings and the context's images, and gives one sample.
+Generate = Callable[[np.ndarray, int, tuple[str, ...], Sequence[Image]], Awaitable[Sample]]
 # Is a `Generate` whose sample is cut at its first stop string, which it also returns.
-GenerateToStop = Callable[[np.ndarray, int, tuple[str, ...]], Awaitable[tuple[Sample, str | None]]]
+GenerateToStop = Callable[[np.ndarray, int, tuple[str, ...], Sequence[Image]], Awaitable[tuple[Sample, str | None]]]
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ class Conversation:
     async def _reply(self, prompt: Prompt, stop: tuple[str, ...]) -> Reply:
         self._replying = True
         try:
-            sample, found = await self._generate(prompt.tokens, self._bounds.room(prompt.tokens), stop)
+            sample, found = await self._generate(prompt.tokens, self._bounds.room(prompt.tokens), stop, prompt.images)
         except Exception as error:
             raise self._abandon(error) from None
         finally:
@@ -138,6 +141,7 @@ class Conversation:
                 raise self._abandon(error) from None
             self.tool_calls += 1
             self.tool_errors += result.failed
+            self.history.offer(result.images)
             self.add("tool", result.text)
             results.append(self.transcript[-1]["content"])
         return results
@@ -147,10 +151,13 @@ class Conversation:
         if role not in ("user", "tool", "system", "assistant"):
             raise ValueError(f"the role of a message is user, tool, system or assistant, not {role!r:.60}")
         if isinstance(content, list):
+            images: ImageFiles = {}
             try:
-                content = joined_parts(content, f"{self._where}: the environment's {role} message")
+                where = f"{self._where}: the environment's {role} message"
+                content = joined_parts(content, where, None if role == "assistant" else images)
             except InputError as error:
                 raise self._abandon(error) from None
+            self.history.offer(images)
         if not isinstance(content, str):
             raise TypeError(f"the content of a message is text, not {type(content).__name__}")
         content = str.__str__(content)  # a subclass, such as a node of a parsed page, may not pickle

@@ -12,6 +12,7 @@ from pitstop.models.huggingface import ModelInfo
 from pitstop.rollout.client import WorkerPlan
 from pitstop.rollout.episode import Group
 from pitstop.tasks.chat.demonstrator import Demonstrator
+from pitstop.tasks.chat.images import ImageTokens
 from pitstop.tasks.clock import Overdue
 from pitstop.tasks.data.demonstrations import is_learned
 from pitstop.tasks.episode import Episode
@@ -30,7 +31,8 @@ class Demonstrations:
         if self._data.max_tokens and model.context and self._data.max_tokens > model.context:
             raise InputError(f"data.max_tokens is {self._data.max_tokens}, but the model takes {model.context}")
         self.limit = self._data.max_tokens or model.context
-        self.renderer = Demonstrator(model, self._data.system, self._data.template_args)
+        images = ImageTokens(model, True, self._data.max_image_pixels)  # only the rows can have any
+        self.renderer = Demonstrator(model, self._data.system, self._data.template_args, images)
 
     def episode(self, task: Task) -> Episode:
         """Renders a row. Raises InputError, which names it, if the model would not see all of it."""
@@ -62,7 +64,7 @@ class Demonstrations:
         """Returns, for `pitstop data`, a row's segments as `given` and `learned` text, and any reason to skip it."""
         if not task.answer:
             return {"skipped": "it has no reply to learn"}
-        episode = self.episode(task)
+        episode = self.episode(self.renderer.images.unread(task))
         pieces = map(self.renderer.marked, episode.segments)
         fields = {
             "tokens": length_of(episode),

@@ -11,6 +11,7 @@ import numpy as np
 
 from pitstop.config.schema import Config
 from pitstop.errors import InputError
+from pitstop.images import Image
 from pitstop.models.huggingface import ModelInfo
 from pitstop.rollout.agent_episodes import AgentEpisodes, Ignored
 from pitstop.rollout.conversation import Abandoned, Bounds, Conversation, Generate, GenerateToStop
@@ -36,7 +37,7 @@ class Environment(Prompter):
         settings = config.environment
         self._function = _load(settings.function) if settings.function else use_tools
         self._label = f"the environment {settings.function}" if settings.function else "the loop of tool calls"
-        self.tools = RunTools(settings, servers)
+        self.tools = RunTools(settings, servers, config.data.images)
         super().__init__(config, model, self.tools.schemas)
         self._agents = AgentEpisodes(config, self.renderer, ignored) if settings.has_agent else None
 
@@ -58,8 +59,9 @@ class Environment(Prompter):
             return await self._converse(task, tools, to_stop, bounds)
 
     async def _converse(self, task: Task, tools: EpisodeTools, generate: GenerateToStop, bounds: Bounds) -> Episode:
-        observation = await tools.reset()
-        prompt = self.renderer.render(with_observation(task, observation)) if observation else self._rendered(task)
+        observation, images = await tools.reset()
+        observed = replace(with_observation(task, observation), images=task.images | images)
+        prompt = self.renderer.render(observed) if observation else self._rendered(task)
         session = Conversation(prompt, self.renderer, tools, bounds, generate)
         try:
             reward = await session.clock.run(self._run(task, session))
@@ -90,24 +92,25 @@ class Environment(Prompter):
             observation=observation,
             instance=instance,
             longest_turn=session.longest_turn,
+            images=session.history.files,
         )
 
     async def _generate_to_stop(
-        self, generate: Generate, context: np.ndarray, max_tokens: int, stop: tuple[str, ...]
+        self, generate: Generate, context: np.ndarray, max_tokens: int, stop: tuple[str, ...], images: Sequence[Image]
     ) -> tuple[Sample, str | None]:
         """Drops whatever the engine has sampled after a stop string."""
-        sample = await generate(context, max_tokens, stop)
+        sample = await generate(context, max_tokens, stop, images)
         if stop and (found := StopStrings(stop, self._spelling).find(sample.tokens.tolist())):
             return sample.stopped_after(found.length), found.string
         return sample, None
 
     async def _reply_once(self, task: Task, generate: GenerateToStop, bounds: Bounds) -> Episode:
         prompt, tokens = self._rendered(task), self.prompt(task)
-        sample, _ = await generate(tokens, bounds.room(tokens), bounds.stop)
+        sample, _ = await generate(tokens, bounds.room(tokens), bounds.stop, prompt.images)
         text = self.renderer.parse(prompt, sample).completion
         return Episode(
             task=task,
-            segments=[Trajectory.of(tokens, sample)],
+            segments=[Trajectory.of(tokens, sample, prompt.images)],
             completion=text,
             stopped=sample.stopped,
             messages=[{"role": "assistant", "content": text}],

@@ -16,6 +16,7 @@ from pitstop.rollout.failures import EpisodeError
 from pitstop.rollout.tool_host import ToolHost
 from pitstop.tasks.clock import Overdue
 from pitstop.tasks.forks import Died, Fork, Nursery
+from pitstop.tasks.image_file import ImageFiles
 from pitstop.tasks.mcp.servers import McpServer, ServerError, read_servers
 from pitstop.tasks.saved_instance import SavedInstance
 from pitstop.tasks.session import ToolCall
@@ -36,9 +37,9 @@ class EpisodeTools:
         self._functions, self._names, self._task, self._host = functions, names, task, host
         self._turn = asyncio.Lock()  # an environment may make calls side by side, and each has its whole limit
 
-    async def reset(self) -> str:
-        """Makes the instances, and returns what they add to the prompt."""
-        return await self.ask("reset", "reset", self._task) if self._host else ""
+    async def reset(self) -> tuple[str, ImageFiles]:
+        """Makes the instances, and returns the text and the images that they add to the prompt."""
+        return await self.ask("reset", "reset", self._task) if self._host else ("", {})
 
     async def run(self, call: ToolCall) -> ToolResult:
         if call.error or call.name in names_in(self._functions.schemas):
@@ -72,8 +73,8 @@ class EpisodeTools:
 class RunTools:
     """Imports a run's tools, and opens them for each episode."""
 
-    def __init__(self, settings: EnvironmentConfig, servers: Sequence[McpServer] = ()) -> None:
-        """`servers` are those that `listed_servers` has returned."""
+    def __init__(self, settings: EnvironmentConfig, servers: Sequence[McpServer] = (), images: bool = False) -> None:
+        """`servers` are those that `listed_servers` has returned. `images` is `data.images`."""
         self.timeout_s, self._servers = settings.tool_timeout_s, servers
         loaded = [(spec, load_function(spec, "tool")) for spec in settings.tools]
         self.classes = [ToolClass(each, spec.rpartition(":")[2]) for spec, each in loaded if class_of(each)]
@@ -89,7 +90,7 @@ class RunTools:
         if servers:
             importlib.import_module("pitstop.tasks.mcp.client")  # once, and not in each fork
         if self.classes or servers:
-            self._nursery = Nursery(lambda _: ToolHost(self.classes, servers, self.timeout_s), daemons=False)
+            self._nursery = Nursery(lambda _: ToolHost(self.classes, servers, self.timeout_s, images), daemons=False)
 
     def close(self) -> None:
         """Ends the processes of all tools."""

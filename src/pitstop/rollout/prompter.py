@@ -13,9 +13,11 @@ from pitstop.models.huggingface import ModelInfo
 from pitstop.rollout.conversation import Bounds
 from pitstop.stop_strings import Spelling, checked_strings
 from pitstop.tasks.chat import Prompt, Renderer
+from pitstop.tasks.chat.images import ImageTokens
 from pitstop.tasks.task import Task
 
 _CACHED_PROMPTS = 256  # the episodes of a group start together
+_CACHED_WITH_IMAGES = 16  # these hold their images' bytes
 _MARGIN = 8  # tokens; a server may refuse a prompt that ends this close to the end of the model's context
 
 
@@ -34,8 +36,9 @@ class Prompter:
         except ValueError as error:
             raise InputError(str(error)) from None
         self._bounds = Bounds(settings.max_turns, config.rollout.max_tokens, context, settings.max_tool_tokens, stop)
+        images = ImageTokens(model, config.data.images, config.data.max_image_pixels)
         self.renderer = Renderer(
-            model, config.data.system, tool_schemas, config.data.template_args, multi_turn=not self.plain
+            model, config.data.system, tool_schemas, config.data.template_args, multi_turn=not self.plain, images=images
         )
         self._spelling = Spelling(model.tokenizer)
         own = [self._stop_token(given, model.config.vocab_size) for given in config.rollout.stop_tokens]
@@ -66,6 +69,6 @@ class Prompter:
     def _rendered(self, task: Task) -> Prompt:
         if id(task) not in self._prompts:
             self._prompts[id(task)] = self.renderer.render(task)  # it holds the task, so the id cannot be reused
-            if len(self._prompts) > _CACHED_PROMPTS:
+            while len(self._prompts) > (_CACHED_WITH_IMAGES if task.images else _CACHED_PROMPTS):
                 self._prompts.popitem(last=False)
         return self._prompts[id(task)]

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from pitstop.rollout.failures import raised_by, returned_reward
 from pitstop.tasks.clock import Cancelled, Clock, Overdue
 from pitstop.tasks.forks import awaited
+from pitstop.tasks.image_file import ImageFiles
 from pitstop.tasks.mcp.servers import McpServer
 from pitstop.tasks.saved_instance import SavedInstance
 from pitstop.tasks.session import ToolCall
@@ -27,8 +28,11 @@ if TYPE_CHECKING:
 class ToolHost:
     """Answers a rollout worker's calls. Its methods are plain, so that the user's code may start an event loop."""
 
-    def __init__(self, classes: Sequence[ToolClass], servers: Sequence[McpServer], timeout_s: float) -> None:
-        self._classes, self._servers, self._timeout_s = classes, servers, timeout_s
+    def __init__(
+        self, classes: Sequence[ToolClass], servers: Sequence[McpServer], timeout_s: float, images: bool = False
+    ) -> None:
+        """`images` says whether the model gets those that servers return."""
+        self._classes, self._servers, self._timeout_s, self._images = classes, servers, timeout_s, images
         self._instances: dict[ToolClass, Any] = {}
         self._connections: list[Connection] = []
         self._stack = ExitStack()
@@ -45,21 +49,22 @@ class ToolHost:
     def schemas(self, number: int) -> list[dict[str, Any]]:
         return awaited(self._connections[number].schemas())
 
-    def reset(self, task: Task) -> str:
-        """Makes the instances, and returns what they add to the prompt."""
+    def reset(self, task: Task) -> tuple[str, ImageFiles]:
+        """Makes the instances, and returns the text and the images that they add to the prompt."""
+        images: ImageFiles = {}
 
         def started(kind: ToolClass) -> str:
             instance = self._instances[kind] = kind.factory()
             entered(instance, self._stack)
-            return observation_of(instance, task)
+            return observation_of(instance, task, images)
 
-        return "".join(_blamed(kind, task, functools.partial(started, kind)) for kind in self._classes)
+        return "".join(_blamed(kind, task, functools.partial(started, kind)) for kind in self._classes), images
 
     def run(self, call: ToolCall) -> ToolResult:
         """Runs a call. One that takes too long is interrupted, and the state stays as it has left it."""
         for connection in self._connections:
             if call.name in names_in(connection.server.schemas):
-                return awaited(connection.run(call))
+                return awaited(connection.run(call, self._images))
         [instance] = (each for kind, each in self._instances.items() if call.name in names_in(kind.schemas))
         tool, clock = Tool(getattr(instance, call.name), call.name), Clock(self._timeout_s)
         try:

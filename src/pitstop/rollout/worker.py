@@ -11,7 +11,7 @@ import functools
 import itertools
 import random
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -23,6 +23,7 @@ from pitstop import rpc
 from pitstop.concurrency import cancel, retried, together
 from pitstop.config.schema import Config
 from pitstop.fleet.replica import Endpoint
+from pitstop.images import Image, images_key
 from pitstop.messages import GenerateRequest, SamplingParams, ScoreRequest
 from pitstop.models.huggingface import ModelInfo
 from pitstop.rollout.environment import Environment
@@ -89,14 +90,15 @@ class RolloutWorker:
 
     async def teach(self, job: int, episodes: Sequence[Sequence[Trajectory]]) -> list[np.ndarray]:
         """Returns the teacher's logprobs of each episode's sampled tokens. Segments with one prompt share a request."""
-        by_prompt: dict[bytes, list[Trajectory]] = defaultdict(list)
+        by_prompt: dict[Hashable, list[Trajectory]] = defaultdict(list)
         for segment in itertools.chain(*episodes):
-            by_prompt[segment.tokens[: segment.spans[0].start].tobytes()].append(segment)
+            by_prompt[segment.tokens[: segment.spans[0].start].tobytes(), images_key(segment.images)].append(segment)
         found: dict[Trajectory, np.ndarray] = {}
 
         async def ask(segments: list[Trajectory]) -> None:
             prompt = segments[0].tokens[: segments[0].spans[0].start]
-            scores = await self._ask(job, ScoreRequest(prompt, [segment.tokens[len(prompt) :] for segment in segments]))
+            continuations = [segment.tokens[len(prompt) :] for segment in segments]
+            scores = await self._ask(job, ScoreRequest(prompt, continuations, images=segments[0].images))
             for segment, logprobs in zip(segments, scores, strict=True):
                 found[segment] = logprobs[segment.mask[len(prompt) :]]
 
@@ -135,12 +137,17 @@ class _Requests:
         self, ask: Callable[[GenerateRequest], Awaitable[list[Sample]]], params: SamplingParams, last_turn: bool
     ) -> None:
         self._ask, self._params, self._last_turn = ask, params, last_turn
-        self._unsent: dict[tuple[bytes, int, tuple[str, ...]], tuple[list[int], asyncio.Task[list[Sample]]]] = {}
+        self._unsent: dict[Hashable, tuple[list[int], asyncio.Task[list[Sample]]]] = {}
         self._replies: set[asyncio.Task[list[Sample]]] = set()
 
-    async def sample(self, draws: random.Random, context: np.ndarray, max_tokens: int, stop: tuple[str, ...]) -> Sample:
-        if (key := (context.tobytes(), max_tokens, stop)) not in self._unsent:
-            reply = asyncio.create_task(self._send(*key))  # it starts once the others have had their turn
+    async def sample(
+        self, draws: random.Random, context: np.ndarray, max_tokens: int, stop: tuple[str, ...], images: Sequence[Image]
+    ) -> Sample:
+        if (key := (context.tobytes(), max_tokens, stop, images_key(images))) not in self._unsent:
+            params = msgspec.structs.replace(self._params.limited_to(max_tokens), stop=stop)
+            reply = asyncio.create_task(
+                self._send(key, context, params, images)
+            )  # it starts once the others have had their turn
             self._replies.add(reply)
             self._unsent[key] = [], reply
         seeds, reply = self._unsent[key]
@@ -156,7 +163,8 @@ class _Requests:
     async def __aexit__(self, *_: object) -> None:
         await cancel(*self._replies)
 
-    async def _send(self, context: bytes, max_tokens: int, stop: tuple[str, ...]) -> list[Sample]:
-        seeds, _ = self._unsent.pop((context, max_tokens, stop))
-        params = msgspec.structs.replace(self._params.limited_to(max_tokens), stop=stop)
-        return await self._ask(GenerateRequest(np.frombuffer(context, np.int32), seeds, params, self._last_turn))
+    async def _send(
+        self, key: Hashable, context: np.ndarray, params: SamplingParams, images: Sequence[Image]
+    ) -> list[Sample]:
+        seeds, _ = self._unsent.pop(key)
+        return await self._ask(GenerateRequest(context, seeds, params, self._last_turn, images=list(images)))

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from pitstop.tasks.image_file import ImageFiles
 from pitstop.tasks.saved_instance import SavedInstance
 from pitstop.tasks.task import Message, Task
 from pitstop.trajectory import Example, Trajectory, joined
@@ -38,6 +39,7 @@ class Episode:
     began: float = 0.0  # when its group was begun, in Unix seconds
     ended: float = 0.0  # and when that was done
     error: str | None = None  # why it failed, after all retries
+    images: ImageFiles = field(default_factory=dict)  # that its tools, environment or agent have shown
 
     @classmethod
     def unplayed(cls, task: Task, error: str) -> Self:

@@ -53,4 +53,4 @@ class Session(Protocol):
         """Runs the reply's calls in order, adds each result or error as a message, and returns them."""
 
     def add(self, role: str, content: str | list[dict[str, Any]]) -> None:
-        """Adds a message, as text or a list of text parts. The model sees it and is not trained on it."""
+        """Adds a message, as text or as parts of text and images. The model sees it and is not trained on it."""

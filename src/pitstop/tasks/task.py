@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pitstop.tasks.image_file import ImageFiles
+
 Message = dict[str, Any]
 
 
@@ -20,6 +22,7 @@ class Task:
     template_args: dict[str, Any] = field(default_factory=dict)  # data.template_args, then the row's own
     system: str | None = None  # from the row's `system`
     set_name: str | None = None  # of a validation task, the name that `data.eval` gives its set
+    images: ImageFiles = field(default_factory=dict)  # those whose marks its messages have
 
 
 def messages_of(task: Task, system: str | None) -> list[Message]:

@@ -9,6 +9,7 @@ from typing import Any
 from pitstop.errors import InputError
 from pitstop.tasks.data.cells import joined_parts
 from pitstop.tasks.forks import awaited
+from pitstop.tasks.image_file import ImageFiles
 from pitstop.tasks.task import Task
 from pitstop.tasks.tools import Tool
 
@@ -48,8 +49,11 @@ def entered(instance: Any, stack: ExitStack) -> None:
         stack.enter_context(instance)
 
 
-def observation_of(instance: Any, task: Task) -> str:
-    """Calls `reset` with those of the row's columns that it takes, and returns the text that it adds to the prompt."""
+def observation_of(instance: Any, task: Task, images: ImageFiles) -> str:
+    """Calls `reset` with those of the row's columns that it takes, and returns the text that it adds to the prompt.
+
+    The images that it shows are added to `images`.
+    """
     if not hasattr(instance, "reset"):
         return ""
     row, parameters = {"prompt": task.prompt} | task.columns, inspect.signature(instance.reset).parameters
@@ -57,7 +61,7 @@ def observation_of(instance: Any, task: Task) -> str:
         row = {name: value for name, value in row.items() if name in parameters}
     observation = awaited(instance.reset(**row))
     if isinstance(observation, list):
-        return joined_parts(observation, "what reset returned")
+        return joined_parts(observation, "what reset returned", images)
     if not isinstance(observation, str | None):
-        raise TypeError(f"reset returned {observation!r:.60}, not text, a list of text parts or None")
+        raise TypeError(f"reset returned {observation!r:.60}, not text, a list of parts or None")
     return str.__str__(observation or "")

@@ -5,21 +5,24 @@ import inspect
 import json
 import typing
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
+import PIL.Image
 import pydantic
 
 from pitstop.errors import InputError
 from pitstop.tasks.clock import Cancelled, Clock, Overdue
-from pitstop.tasks.data.cells import joined_parts
+from pitstop.tasks.data.cells import is_image_part, joined_parts
 from pitstop.tasks.data.json_rows import decoded_if_json
 from pitstop.tasks.forks import Died, ForkPool, Nursery, awaited
+from pitstop.tasks.image_file import ImageFile, ImageFiles
 from pitstop.tasks.session import ToolCall
 from pitstop.user_code import load_function
 
 _PROCESSES = 64  # for plain tools, in each rollout worker
+_IMAGE_FIELDS = ({"type", "image"}, {"type", "image_url"}, {"type", "source"})  # TRL's, OpenAI's and Anthropic's
 _LENIENT = pydantic.ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allowed=True)
 
 
@@ -29,6 +32,7 @@ class ToolResult:
 
     text: str
     failed: bool = False
+    images: ImageFiles = field(default_factory=dict)  # whose marks the text has
 
 
 class Toolbox:
@@ -146,8 +150,11 @@ def _schema_of(function: Callable[..., Any], name: str) -> dict[str, Any]:
 
 
 def success(value: Any) -> ToolResult:
-    if isinstance(value, list) and value and all(map(_is_text_part, value)):
-        value = joined_parts(value, "the tool's result")
+    if isinstance(value, PIL.Image.Image | ImageFile):
+        value = [value]
+    if isinstance(value, list) and value and all(_is_text_part(item) or _is_image(item) for item in value):
+        images: ImageFiles = {}
+        return ToolResult(joined_parts(value, "the tool's result", images), images=images)
     if isinstance(value, str):
         return ToolResult(str.__str__(value))  # a subclass, such as a node of a parsed page, may not pickle
     return ToolResult(json.dumps(value, ensure_ascii=False, default=str))
@@ -156,6 +163,11 @@ def success(value: Any) -> ToolResult:
 def _is_text_part(item: Any) -> bool:
     """Tells a part of a message from a record that has more to say, which is written as JSON."""
     return isinstance(item, dict) and item == {"type": "text", "text": str(item.get("text"))}
+
+
+def _is_image(item: Any) -> bool:
+    """Tells an image from a record of one, such as a result of a search, which has further fields."""
+    return is_image_part(item) and (not isinstance(item, dict) or item.keys() in _IMAGE_FIELDS)
 
 
 def failure(reason: str) -> ToolResult:

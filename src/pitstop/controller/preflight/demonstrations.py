@@ -35,7 +35,8 @@ def fitting_rows(tasks: list[Task], config: Config, demonstrations: Demonstratio
     empty, rows = [task for task in tasks if not task.answer], [task for task in tasks if task.answer]
     if not rows:
         raise InputError(f"no row from {tasks[0].where} on has a reply of the assistant's to learn")
-    sizes = list(map(_size, rows))
+    images = demonstrations.renderer.images
+    sizes = [_size(row) + images.most_tokens(row) for row in rows]
     sample = range(0, len(rows), math.ceil(max(len(rows) / SAMPLE_ROWS, sum(sizes) / SAMPLE_BYTES)))
     shapes = list({_shape(task): place for place, task in enumerate(rows)}.values())[:_SHAPES]
     least_limit = min(filter(None, (demonstrations.limit, config.data.max_prompt_tokens)), default=math.inf)
@@ -43,7 +44,7 @@ def fitting_rows(tasks: list[Task], config: Config, demonstrations: Demonstratio
 
     lengths, too_long, learned = {}, {}, 0
     for place in sorted(measured):
-        episode = demonstrations.episode(rows[place])
+        episode = demonstrations.episode(images.unread(rows[place]))
         lengths[place] = length_of(episode)
         learned += episode.sampled_count if place in sample else 0
         if why := demonstrations.why_too_long(episode):

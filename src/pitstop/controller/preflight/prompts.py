@@ -59,7 +59,7 @@ def _measured(
     vocabulary = model.config.vocab_size
     for start in range(0, len(places), _BATCH):
         batch = places[start : start + _BATCH]
-        prompts = prompter.renderer.render_all([tasks[place] for place in batch])
+        prompts = prompter.renderer.render_all([prompter.renderer.images.unread(tasks[place]) for place in batch])
         for place, tokens in zip(batch, (prompt.tokens for prompt in prompts), strict=True):
             if not tokens.size or tokens.max() >= vocabulary:
                 where = tasks[place].where
@@ -68,9 +68,10 @@ def _measured(
 
 
 def _size(task: Task, prompter: Prompter) -> int:
-    """Returns the bytes of a task's text."""
+    """Returns the bytes of a task's text, and the tokens of its images."""
     try:
-        return sum(len((message.get("content") or "").encode()) for message in prompter.renderer.messages(task))
+        text = sum(len((message.get("content") or "").encode()) for message in prompter.renderer.messages(task))
+        return text + prompter.renderer.images.most_tokens(task)
     except UnicodeEncodeError as error:
         raise InputError(f"{task.where}: cannot tokenise the prompt: {error}") from None
 

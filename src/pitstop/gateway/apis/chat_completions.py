@@ -11,6 +11,7 @@ from pitstop.gateway.apis import reading
 from pitstop.gateway.apis.exchange import event, json_text, openai_error
 from pitstop.gateway.apis.reading import Content, Count, Json, Name
 from pitstop.gateway.calls import BadRequestError, Call, CallError, Choice, Result
+from pitstop.tasks.image_file import ImageFiles
 from pitstop.tasks.task import Message
 
 _FINISH_REASONS = {"end": "stop", "stop_string": "stop", "tool_calls": "tool_calls", "length": "length"}
@@ -71,8 +72,9 @@ class ChatCompletion:
         reading.refuse(body, "logprobs", "top_logprobs", "functions", "audio", "web_search_options")
         request = reading.typed(body, _Request)
         tools = body["tools"] if request.tools and request.tool_choice != "none" else []
+        images: ImageFiles = {}
         self.call = Call(
-            messages=reading.conversation(map(_message, request.messages)),
+            messages=reading.conversation(_message(message, images) for message in request.messages),
             tools=tools,
             stop=reading.stop_strings(request.stop, "stop"),
             max_tokens=request.max_completion_tokens or request.max_tokens,
@@ -85,6 +87,7 @@ class ChatCompletion:
                 **reading.tool_settings(tools, request.tool_choice, request.parallel_tool_calls),
             ),
             template_args=request.chat_template_kwargs or {},
+            images=images,
         )
         self.stream = bool(request.stream)
         self._streams_usage = request.stream_options and request.stream_options.include_usage
@@ -118,8 +121,8 @@ class ChatCompletion:
         return event(openai_error(error))
 
 
-def _message(given: _Message) -> Message:
-    text = reading.text_of(given.content)
+def _message(given: _Message, images: ImageFiles) -> Message:
+    text = reading.text_of(given.content, reading.shown_by(given.role, images))
     if given.role == "assistant":
         calls = [reading.tool_call(c.id, c.function.name, c.function.arguments) for c in given.tool_calls or ()]
         return reading.assistant(text, given.reasoning_content or given.reasoning or "", calls)

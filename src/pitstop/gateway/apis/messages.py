@@ -11,6 +11,7 @@ from pitstop.gateway.apis import reading
 from pitstop.gateway.apis.exchange import anthropic_error, json_text, named_event
 from pitstop.gateway.apis.reading import Content, Count, Json, Name
 from pitstop.gateway.calls import BadRequestError, Call, CallError, Choice, Result
+from pitstop.tasks.image_file import ImageFiles
 from pitstop.tasks.task import Message
 
 _STOP_REASONS = {"end": "end_turn", "stop_string": "stop_sequence", "tool_calls": "tool_use", "length": "max_tokens"}
@@ -80,7 +81,8 @@ class Messages:
         offered = [] if choice.type == "none" else request.tools or []
         tools = [reading.tool_schema(tool.name, tool.description, tool.input_schema) for tool in offered]
         system = reading.text_of(request.system)
-        pieces = reading.conversation(piece for message in request.messages for piece in _pieces(message))
+        images: ImageFiles = {}
+        pieces = reading.conversation(piece for message in request.messages for piece in _pieces(message, images))
         self.call = Call(
             messages=reading.conversation([reading.said("system", system), *pieces]) if system else pieces,
             tools=tools,
@@ -95,6 +97,7 @@ class Messages:
                 **reading.tool_settings(tools, choice.type, not choice.disable_parallel_tool_use),
             ),
             template_args=request.chat_template_kwargs or {},
+            images=images,
         )
         self.stream, self._model = bool(request.stream), model
 
@@ -139,7 +142,7 @@ class TokenCount(Messages):
         return {"input_tokens": result.prompt_tokens}
 
 
-def _pieces(message: _Message) -> Iterator[Message]:
+def _pieces(message: _Message, images: ImageFiles) -> Iterator[Message]:
     """Yields the messages that one of Anthropic's holds. The results of tools come before the text beside them."""
     if isinstance(message.content, str):
         yield reading.said(message.role, message.content)
@@ -154,13 +157,13 @@ def _pieces(message: _Message) -> Iterator[Message]:
                 yield reading.assistant(tool_calls=[reading.tool_call(use.id, use.name, use.input)])
             case "user", "tool_result":
                 result = reading.typed(block, _ToolResult, "a tool_result block")
-                yield reading.tool_result(result.tool_use_id, reading.text_of(result.content))
+                yield reading.tool_result(result.tool_use_id, reading.text_of(result.content, images))
             case role, ("thinking" | "tool_use" | "tool_result") as kind:
                 raise BadRequestError(f"a message with the role {role!r} cannot have a {kind} block")
             case _:
                 parts.append(reading.typed(block, reading.Part, "a content block"))
     if parts or not message.content:
-        yield reading.said(message.role, reading.text_of(parts))
+        yield reading.said(message.role, reading.text_of(parts, reading.shown_by(message.role, images)))
 
 
 def _blocks(choice: Choice) -> Iterator[Json]:

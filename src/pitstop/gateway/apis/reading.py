@@ -6,11 +6,15 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from pitstop import codec
+from pitstop.errors import InputError
 from pitstop.gateway.calls import BadRequestError
 from pitstop.stop_strings import checked_strings
+from pitstop.tasks.data.cells import IMAGE_PARTS, beside_an_image
+from pitstop.tasks.image_file import ImageFile, ImageFiles
 from pitstop.tasks.task import Message
 
 MAX_DEPTH = 64  # of arrays and objects
+MAX_IMAGES = 256  # different ones, in a request
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -48,6 +52,8 @@ class Part(msgspec.Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | Json | None = None  # OpenAI's
+    source: str | Json | None = None  # Anthropic's
 
 
 Content = str | list[Part] | None
@@ -97,18 +103,41 @@ def refuse(body: Json, *fields: str) -> None:
             raise BadRequestError(f"{field} is not supported; leave it out")
 
 
-def text_of(content: str | Sequence[Part] | None) -> str:
-    """Returns a message's text. Its parts are put on lines of their own."""
+def text_of(content: str | Sequence[Part] | None, images: ImageFiles | None = None) -> str:
+    """Returns a message's text. Its parts are put on lines of their own.
+
+    An image becomes its mark, and is added to `images`. Without those it is refused.
+    """
     if content is None or isinstance(content, str):
         return content or ""
-    texts = []
-    for part in content:
-        if part.type not in _TEXT_TYPES:
-            raise BadRequestError(f"content of the type {part.type!r:.60} is not supported; the model takes text only")
-        if (text := part.refusal if part.type == "refusal" else part.text) is None:
-            raise BadRequestError(f"content of the type {part.type!r} has no text")
-        texts.append(text)
-    return _joined(*texts)
+    pieces: list[str] = []
+    for text in filter(None, (_text_of(part, images) for part in content)):
+        pieces += ["\n", text] if pieces and not beside_an_image(pieces[-1], text) else [text]
+    return "".join(pieces)
+
+
+def shown_by(role: str, images: ImageFiles) -> ImageFiles | None:
+    """Returns `images` for `text_of`, if a message with this role may have any."""
+    return images if role in ("user", "tool") else None
+
+
+def _text_of(part: Part, images: ImageFiles | None) -> str:
+    if part.type in IMAGE_PARTS and images is not None:
+        try:
+            file = ImageFile.of(part.image_url or part.source, "an image of the request")  # it opens no path or URL
+        except InputError as error:
+            raise BadRequestError(str(error)) from None
+        images[file.name] = file
+        if len(images) > MAX_IMAGES:
+            raise BadRequestError(f"a request may have at most {MAX_IMAGES} images")
+        return file.mark
+    if part.type not in _TEXT_TYPES:
+        raise BadRequestError(
+            f"content of the type {part.type!r:.60} is not supported here; send text, or images from the user or a tool"
+        )
+    if (text := part.refusal if part.type == "refusal" else part.text) is None:
+        raise BadRequestError(f"content of the type {part.type!r} has no text")
+    return text
 
 
 def assistant(content: str = "", reasoning: str = "", tool_calls: Sequence[Json] = ()) -> Message:

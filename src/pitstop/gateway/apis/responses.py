@@ -12,6 +12,7 @@ from pitstop.gateway.apis.exchange import json_text, named_event, openai_error
 from pitstop.gateway.apis.reading import Content, Count, Json, Name, Part
 from pitstop.gateway.apis.stored_responses import StoredResponses
 from pitstop.gateway.calls import BadRequestError, Call, CallError, Choice, Result
+from pitstop.tasks.image_file import ImageFiles
 from pitstop.tasks.task import Message
 
 
@@ -86,8 +87,9 @@ class Response:
         system = [reading.said("system", request.instructions)] if request.instructions else []
         offered = [] if request.tool_choice == "none" else request.tools or []
         tools = [reading.tool_schema(tool.name, tool.description, tool.parameters) for tool in offered]
+        images: ImageFiles = {}
         self.call = Call(
-            messages=reading.conversation([*system, *map(_piece, self._items)]),
+            messages=reading.conversation([*system, *(_piece(item, images) for item in self._items)]),
             tools=tools,
             stop=reading.stop_strings(request.stop, "stop"),
             max_tokens=request.max_output_tokens,
@@ -99,6 +101,7 @@ class Response:
                 **reading.tool_settings(tools, request.tool_choice, request.parallel_tool_calls),
             ),
             template_args=request.chat_template_kwargs or {},
+            images=images,
         )
         self.stream = bool(request.stream)
 
@@ -152,11 +155,11 @@ def _resolved(item: Json, stored: StoredResponses) -> Json:
     return item
 
 
-def _piece(item: Json) -> Message:
+def _piece(item: Json, images: ImageFiles) -> Message:
     match item.get("type"):
         case "message" | None:
             message = reading.typed(item, _Message, "a message")
-            return reading.said(message.role, reading.text_of(message.content))
+            return reading.said(message.role, reading.text_of(message.content, reading.shown_by(message.role, images)))
         case "reasoning":
             reasoning = reading.typed(item, _Reasoning, "a reasoning item")
             return reading.assistant(reasoning=reading.text_of(reasoning.content or reasoning.summary))
@@ -165,7 +168,7 @@ def _piece(item: Json) -> Message:
             return reading.assistant(tool_calls=[reading.tool_call(call.call_id, call.name, call.arguments)])
         case "function_call_output":
             output = reading.typed(item, _FunctionOutput, "a function_call_output")
-            return reading.tool_result(output.call_id, reading.text_of(output.output))
+            return reading.tool_result(output.call_id, reading.text_of(output.output, images))
         case kind:
             raise BadRequestError(f"input of the type {kind!r:.60} is not supported")
 

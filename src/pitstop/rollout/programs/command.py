@@ -54,6 +54,8 @@ def _encoded(task: Task, system: str | None) -> bytes:
         "tools": task.tools,
         "columns": task.columns,
     }
+    if task.images:
+        fields["images"] = {file.mark: file.data_url() for file in task.images.values()}
     return msgspec.json.encode(fields, enc_hook=_encodable) + b"\n"
 
 

@@ -11,6 +11,7 @@ from pitstop.errors import InputError
 from pitstop.models.huggingface import ModelInfo
 from pitstop.tasks.chat.codec import EscapingCodec
 from pitstop.tasks.chat.history import History, Prompt
+from pitstop.tasks.chat.images import ImageTokens
 from pitstop.tasks.chat.renderer import Renderer
 from pitstop.tasks.chat.reply_format import THOUGHT_KEYS, reply_message, result_message
 from pitstop.tasks.chat.thinking import CLOSE, OPEN
@@ -28,9 +29,15 @@ class Demonstrator(Renderer):
     """Renders the tasks of supervised fine-tuning. The chat template says how the model would write each reply."""
 
     def __init__(
-        self, model: ModelInfo, system: str | None = None, template_args: dict[str, Any] | None = None
+        self,
+        model: ModelInfo,
+        system: str | None = None,
+        template_args: dict[str, Any] | None = None,
+        images: ImageTokens | None = None,
     ) -> None:
-        super().__init__(model, system, (), template_args, multi_turn=bool(model.tokenizer.chat_template))
+        super().__init__(
+            model, system, (), template_args, multi_turn=bool(model.tokenizer.chat_template), images=images
+        )
         if not self._multi_turn:
             self._codec = EscapingCodec(model.tokenizer)
         ends = [*self._template.turns.stop_tokens, model.tokenizer.eos_token_id, *self.stop_tokens]
@@ -45,7 +52,7 @@ class Demonstrator(Renderer):
         """Returns the contexts in which a task's replies are learned. Raises InputError, which names the row."""
         first = self.render(task)
         if len(task.answer) == 1:
-            return [Trajectory.of(first.tokens, self._sample(first, task.answer[0]))]
+            return [Trajectory.of(first.tokens, self._sample(first, task.answer[0]), first.images)]
         if not self._multi_turn:
             raise InputError(f"{task.where} is a conversation, but the model has no chat template")
         while not (history := self._played(first, task.answer)).followed_template():
@@ -56,7 +63,10 @@ class Demonstrator(Renderer):
         """Returns a segment's text in pieces, each with whether it is learned."""
         edges = sorted({0, *(edge for span in segment.spans for edge in (span.start, span.stop))})
         pieces, starts = np.split(segment.tokens, edges[1:-1]), {span.start for span in segment.spans}
-        return [(self._codec.decode(each.tolist()), at in starts) for at, each in zip(edges, pieces, strict=False)]
+        return [
+            (self.images.folded(self._codec.decode(each.tolist())), at in starts)
+            for at, each in zip(edges, pieces, strict=False)
+        ]
 
     def _played(self, first: Prompt, turns: Sequence[Message]) -> History:
         """Takes the turns as a session takes an environment's, with calls and results numbered as they are there."""

@@ -11,20 +11,25 @@ template is not asked until the turn is over.
 
 import bisect
 import copy
+import functools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
+from pitstop.images import Image
 from pitstop.tasks.chat.codec import MARK
 from pitstop.tasks.chat.reply_format import ReplyFormat
 from pitstop.tasks.chat.template import FirstPrompt
 from pitstop.tasks.chat.window import Window
+from pitstop.tasks.image_file import ImageFiles
 from pitstop.tasks.task import Message
 from pitstop.trajectory import Sample, Trajectory, token_array
 
 _MARKS = re.compile(f"{MARK}(\\d+){MARK}")
+_Context = tuple[np.ndarray, list[Image]]  # tokens, and the images among them
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +40,7 @@ class Prompt:
     text: str  # as the template rendered it; if `windowed`, only what follows the last prompt's
     begun: str  # the start of the reply that `text` already holds
     tokens: np.ndarray  # int32
+    images: Sequence[Image] = ()  # with their places among the tokens
     continues: bool = False  # the last segment is the start of `tokens`
     windowed: bool = False
     same_turn: bool = False  # the reply goes on in the last one's turn; then only an open thinking mark is `begun`
@@ -47,7 +53,8 @@ class History:
     def __init__(self, reply_format: ReplyFormat, first: FirstPrompt) -> None:
         self.segments: list[Trajectory] = []
         self._format, self._codec = reply_format, reply_format.codec
-        self._first = first
+        self._first, self._images = first, reply_format.template.images
+        self.files = first.task.images  # that its messages may show; a branch may share the dict
         self._messages = list(first.messages)  # as the template gets them
         self._sampled: list[int] = []  # the places of the replies among them
         self._replies: list[list[int]] = []  # each turn's tokens, without the one that ended it
@@ -71,7 +78,13 @@ class History:
         """Adds a message that the model did not sample."""
         if self._first.prefilled and self._at_start():  # the model is not asked to continue it, so it is a whole turn
             self._messages.append({"role": "assistant", "content": self._first.begun})
-        self._messages.append(self._format.as_given(self._codec.escape(message)))
+        message = self._images.anchored(self._codec.escape(message), self.files, self._first.task.where)
+        self._messages.append(self._format.as_given(message))
+
+    def offer(self, files: ImageFiles) -> None:
+        """Lets the messages that are added from now on show these images."""
+        if files:
+            self.files = self.files | files
 
     def extend(self, text: str) -> None:
         """Adds given text to the model's turn, which must be the last message. That reopens a turn which had ended."""
@@ -90,18 +103,20 @@ class History:
         continues = self._extension is None or not self._stop  # a reopened turn lacks its segment's last token
         if self._extension is not None and self._sampled[-1] == len(self._messages) - 1:
             begun = self._format.template.thinking.unclosed_mark(self._begun + self._said["content"])
-            return Prompt(self._first, "", begun, self._followed_by([]), continues, same_turn=True)
+            return Prompt(
+                self._first, "", begun, self._followed_by([]), self.segments[-1].images, continues, same_turn=True
+            )
         if addition := self._window.addition(self._asked):
             asked = self._asked[-1][len(self._asked[-1].rstrip()) :]
-            if (tokens := self._continued(asked, addition.text)) is not None:
-                return Prompt(self._first, addition.text, addition.begun, tokens, continues, windowed=True)
+            if context := self._continued(asked, addition.text):
+                return Prompt(self._first, addition.text, addition.begun, *context, continues, windowed=True)
         if self._at_start():
             text, begun = self._first.text, self._first.begun
         else:
             text, begun = self._format.template.later_prompt(self._first, self._messages, set(self._sampled))
-        if self.segments and (tokens := self._continued("".join(self._asked), text)) is not None:
-            return Prompt(self._first, text, begun, tokens, continues)
-        return Prompt(self._first, text, begun, token_array(self._new_segment(text)), continues=False)
+        if self.segments and (context := self._continued("".join(self._asked), text)):
+            return Prompt(self._first, text, begun, *context, continues)
+        return Prompt(self._first, text, begun, *self._new_segment(text), continues=False)
 
     def prefilled(self, prompt: Prompt, text: str) -> Prompt:
         """Returns the prompt of a new turn whose reply must go on from this text."""
@@ -112,9 +127,11 @@ class History:
         """Adds a sampled reply. `message` has its tool calls, and its other text from `prompt.begun` on."""
         if prompt.continues:
             last = self.segments.pop()
-            self.segments.append(last.extended(prompt.tokens[len(last.tokens) :], sample))
+            self.segments.append(
+                last.extended(prompt.tokens[len(last.tokens) :], sample, prompt.images[len(last.images) :])
+            )
         else:
-            self.segments.append(Trajectory.of(prompt.tokens, sample))
+            self.segments.append(Trajectory.of(prompt.tokens, sample, prompt.images))
         if not prompt.same_turn:
             self._start_turn(prompt)
         earlier, body = self._replies[-1], sample.without_end(self._format.template.stop_tokens)
@@ -161,14 +178,16 @@ class History:
     def _last_mark(self) -> str:
         return f"{MARK}{len(self._replies) - 1}{MARK}"
 
-    def _continued(self, asked: str, text: str) -> np.ndarray | None:
-        """Returns the last segment's tokens and those of the text after its reply, or None if history was rewritten.
+    def _continued(self, asked: str, text: str) -> _Context | None:
+        """Returns the last segment and the text after its reply, as one context, or None if history was rewritten.
 
         `asked` is the last prompt and `text` the new one, both from the same place on.
         """
         if (appended := self._after_last_reply(asked, text)) is None:
             return None
-        return self._followed_by(self._codec.encode(appended))
+        own, images = self._images.encode(appended, self.files, self._codec.encode)
+        tokens = self._followed_by(own)
+        return tokens, [*self.segments[-1].images, *_shifted(images, len(tokens) - len(own))]
 
     def _followed_by(self, appended: list[int]) -> np.ndarray:
         """Returns the tokens of the conversation as far as the model's last turn has come, and then these."""
@@ -201,14 +220,23 @@ class History:
         at = next((at for at, token in enumerate(appended) if self._codec.decode([token]).strip()), 0)
         return appended[at + 1 :] if appended[at] in (*self._stop, *self._format.end_of_turn) else appended
 
-    def _new_segment(self, text: str) -> list[int]:
+    def _new_segment(self, text: str) -> _Context:
         """Tokenises a rewritten conversation. What the template kept of each reply's end keeps its sampled tokens."""
         *pieces, rest = _MARKS.split(text)
-        tokens: list[int] = []
+        tokens, images = list[int](), list[Image]()
+
+        def add(given: str) -> None:
+            encode = functools.partial(self._codec.encode, first=not tokens)
+            own, shown = self._images.encode(given, self.files, encode)
+            images.extend(_shifted(shown, len(tokens)))
+            tokens.extend(own)
+
         for piece, number in zip(pieces[::2], pieces[1::2], strict=True):
             kept = self._kept_suffix(self._replies[int(number)], piece)
-            tokens += self._codec.encode(piece.removesuffix(self._codec.decode_escaped(kept)), first=not tokens) + kept
-        return tokens + self._codec.encode(rest, first=not tokens)
+            add(piece.removesuffix(self._codec.decode_escaped(kept)))
+            tokens.extend(kept)
+        add(rest)
+        return token_array(tokens), images
 
     def _kept_suffix(self, reply: list[int], piece: str) -> list[int]:
         """Returns the longest suffix of a reply's tokens with whose text `piece` ends."""
@@ -221,6 +249,10 @@ class History:
         while not piece.endswith(self._codec.decode_escaped(reply[start:])):
             start += 1
         return reply[start:]
+
+
+def _shifted(images: list[Image], by: int) -> list[Image]:
+    return [image.at(image.start + by, image.stop + by) for image in images]
 
 
 def _without_spaces(text: str) -> str:

@@ -97,14 +97,21 @@ class ImageTokens:
             tokens, done = tokens + own, places[number] + 1
         return tokens + short[done:], images
 
+    def folded(self, text: str) -> str:
+        """Returns a prompt's text for the user to read, with a count in place of each run of placeholders."""
+        if not self.enabled:
+            return text
+        token = self._placeholder
+        return re.sub(f"({re.escape(token)}){{2,}}", lambda run: f"[{len(run[0]) // len(token):,} x {token}]", text)
+
     def unread(self, task: Task) -> Task:
         """Returns a task whose prompt has as many tokens, and is quick to render because no image is read for it."""
         files: ImageFiles = {name: _Unread(file, self._alike_size(file)) for name, file in task.images.items()}
-        return replace(task, images=files) if files else task
+        return replace(task, images=files) if files and self.enabled else task
 
     def most_tokens(self, task: Task) -> int:
         """Returns a bound on the tokens that a task's images add to its text."""
-        marks = IMAGE_MARK.findall(repr((task.prompt, task.answer))) if task.images else []
+        marks = IMAGE_MARK.findall(repr((task.prompt, task.answer))) if task.images and self.enabled else []
         files = [task.images[name] for name in marks if name in task.images]
         expansions = (self._expansion_of(file, self._alike_size(file)) for file in files)
         return sum(len(before) + len(tokens) + len(after) for before, tokens, after in expansions)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from pitstop.tasks.chat.images import ANCHORS
 from pitstop.tasks.chat.thinking import ThinkingMarks
 from pitstop.tasks.task import Message
 
@@ -55,6 +56,8 @@ class OmissionCheck:
         content = message.get("content") or ""
         if content.strip() in text:
             return True
+        if len(pieces := ANCHORS.split(content)) > 1:  # the template writes its own text around an image
+            return all(self.shows(text, message | {"content": piece}) for piece in pieces)
         if message["role"] == "assistant":  # templates drop the thinking of earlier turns on purpose
             content = self._thinking.split(content)[1]
         content, shown = content.strip(), self._without_spaces(text)
@@ -98,7 +101,7 @@ def _check_labelled(
 
 
 def _described(message: Message) -> str:
-    return f"the {message['role']} message {message['content']!r:.60}"
+    return f"the {message['role']} message {ANCHORS.sub('<image>', message['content'])!r:.60}"
 
 
 def _left_out(what: str) -> ValueError:

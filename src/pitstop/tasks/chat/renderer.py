@@ -18,9 +18,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from pitstop.errors import InputError
+from pitstop.images import IMAGE_MARK, mark_of
 from pitstop.models.huggingface import ModelInfo
 from pitstop.tasks.chat.codec import MARK, CompletionDecoder, EscapingCodec
 from pitstop.tasks.chat.history import History, Prompt
+from pitstop.tasks.chat.images import ImageTokens
 from pitstop.tasks.chat.reply_format import ReplyFormat
 from pitstop.tasks.chat.template import ChatTemplate
 from pitstop.tasks.chat.thinking import thought_and_answer
@@ -62,8 +64,10 @@ class Renderer:
         tools: Sequence[dict[str, Any]] = (),
         template_args: dict[str, Any] | None = None,
         multi_turn: bool = False,
+        images: ImageTokens | None = None,
     ) -> None:
-        self._template = ChatTemplate(model, system, tools, template_args, multi_turn)
+        self._template = ChatTemplate(model, system, tools, template_args, multi_turn, images)
+        self.images = self._template.images
         self._completions = CompletionDecoder(model.tokenizer, self._template.thinking)
         self._has_tools, self._multi_turn = bool(tools), multi_turn
         self._formats: dict[bool, ReplyFormat] = {}  # by whether there are tools, which a task may bring
@@ -91,7 +95,7 @@ class Renderer:
             if self._multi_turn:
                 self._format_of(task)
         encoded = zip(firsts, self._template.encode(firsts), strict=True)
-        return [Prompt(first, first.text, first.begun, token_array(tokens)) for first, tokens in encoded]
+        return [Prompt(first, first.text, first.begun, token_array(ids), images) for first, (ids, images) in encoded]
 
     def parse(self, prompt: Prompt, sample: Sample) -> ParsedReply:
         """Parses the tokens that were sampled after a prompt. A reply that was cut off makes no calls."""
@@ -130,8 +134,11 @@ class Renderer:
         return History(self._format_of(task), first)
 
     def shorten(self, text: str, limit: int) -> str:
-        """Cuts a tool's result to at most `limit` tokens."""
-        return self._codec.shorten(text, limit)
+        """Cuts the text of a tool's result to at most `limit` tokens. Its images stay, and do not count."""
+        pieces = IMAGE_MARK.split(text)
+        if (short := self._codec.shorten(words := "".join(pieces[::2]), limit)) == words:
+            return text
+        return "".join(map(mark_of, pieces[1::2])) + short
 
     def messages(self, task: Task) -> list[Message]:
         """Returns a task's messages, with the system message that applies."""
@@ -144,7 +151,7 @@ class Renderer:
     def text(self, task: Task) -> str:
         """Returns a task's prompt as the model reads it, with its special tokens spelled out."""
         tokens = self.render(task).tokens.tolist()
-        return self._template.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        return self.images.folded(self._template.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def _format_of(self, task: Task) -> ReplyFormat:
         with_tools = self._has_tools or bool(task.tools)

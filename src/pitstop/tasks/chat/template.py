@@ -4,11 +4,13 @@ import difflib
 import inspect
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pitstop.errors import InputError
+from pitstop.images import Image
 from pitstop.models.huggingface import ModelInfo
+from pitstop.tasks.chat.images import ANCHORS, ImageTokens
 from pitstop.tasks.chat.omissions import OmissionCheck, Tools
 from pitstop.tasks.chat.template_code import TemplateCode
 from pitstop.tasks.chat.thinking import ThinkingMarks
@@ -43,8 +45,9 @@ class ChatTemplate:
         tools: Sequence[dict[str, Any]] = (),
         template_args: dict[str, Any] | None = None,
         multi_turn: bool = False,
+        images: ImageTokens | None = None,
     ) -> None:
-        self.tokenizer, self.system = model.tokenizer, system
+        self.tokenizer, self.system, self.images = model.tokenizer, system, images or ImageTokens(model)
         self._tools, self._args = list(tools), template_args or {}
         source = self.tokenizer.chat_template or ""
         self._source = "\n".join(source.values()) if isinstance(source, dict) else source  # some models have several
@@ -65,8 +68,9 @@ class ChatTemplate:
     def first_prompt(self, task: Task) -> FirstPrompt:
         """Renders a task. Raises InputError, which names the row, if the model would not see all of it."""
         self._check_args(self._args | task.template_args, task.where)
+        messages = [self.images.anchored(message, task.images, task.where) for message in self.messages(task)]
         try:
-            return self._templated(task) if self._source else self._untemplated(task)
+            return self._templated(task, messages) if self._source else self._untemplated(task, messages)
         except Exception as error:  # a template can raise anything
             raise InputError(f"{task.where}: cannot render the prompt: {error}") from None
 
@@ -111,15 +115,27 @@ class ChatTemplate:
         found = tuple(cue for cue in self._code.cues if cue in text)
         return (*found, text.strip()) if text.strip() in self._code.literals else found
 
-    def encode(self, prompts: Sequence[FirstPrompt]) -> list[list[int]]:
-        """Tokenises prompts as one batch. Raises InputError, which names the row, if the tokenizer refuses one."""
+    def encode(self, prompts: Sequence[FirstPrompt]) -> list[tuple[list[int], list[Image]]]:
+        """Returns each prompt's tokens and images. Raises InputError, which names the row, if one has no tokens."""
+        if any(prompt.task.images for prompt in prompts):
+            return list(map(self._with_images, prompts))
+        return [(tokens, []) for tokens in self._tokenised(prompts)]
+
+    def _with_images(self, prompt: FirstPrompt) -> tuple[list[int], list[Image]]:
+        def encode(text: str) -> list[int]:
+            return self._tokenised([replace(prompt, text=text)])[0]
+
+        return self.images.encode(prompt.text, prompt.task.images, encode)
+
+    def _tokenised(self, prompts: Sequence[FirstPrompt]) -> list[list[int]]:
+        """Tokenises the prompts' texts as one batch."""
         texts = [prompt.text for prompt in prompts]
         try:
             encoded = self.tokenizer(texts, add_special_tokens=not self._source, return_attention_mask=False)
         except Exception as error:
             if len(prompts) == 1:
                 raise InputError(f"{prompts[0].task.where}: cannot tokenise the prompt: {error}") from None
-            return [self.encode([prompt])[0] for prompt in prompts]  # to find the one at fault
+            return [self._tokenised([prompt])[0] for prompt in prompts]  # to find the one at fault
         if self._source:
             return encoded["input_ids"]
         twice = [self.tokenizer.bos_token_id] * 2  # the text had one, and the tokenizer added another
@@ -129,9 +145,8 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: Tools, ask: bool = True, args: dict[str, Any] | None = None
     ) -> str:
         """Applies the template, and checks nothing. `ask` adds the generation prompt."""
-        return self.tokenizer.apply_chat_template(
-            list(messages), tools=tools or None, add_generation_prompt=ask, tokenize=False, **self._args | (args or {})
-        )
+        settings = {"tools": tools or None, "add_generation_prompt": ask, "tokenize": False} | self._args | (args or {})
+        return self.images.templated(messages, lambda given: self.tokenizer.apply_chat_template(given, **settings))
 
     def _later(self, prompt: FirstPrompt, render: Callable[[], str]) -> str:
         """Renders a later turn. A prompt that already held the template takes the place of its stand-in."""
@@ -144,8 +159,9 @@ class ChatTemplate:
         after = text.partition(_STAND_IN)[2]
         return prompt.head + after[self.turns.header_end(after, last=False) :]
 
-    def _templated(self, task: Task) -> FirstPrompt:
-        messages = self.messages(task)
+    def _templated(self, task: Task, messages: list[Message]) -> FirstPrompt:
+        if task.images and self.images.enabled:
+            self.images.check_unspelled(messages)
         *earlier, last = messages
         if last["role"] == "assistant":
             return self._prefilled(task, earlier, last)
@@ -180,6 +196,7 @@ class ChatTemplate:
 
     def _already_templated(self, task: Task, text: str, system: list[Message]) -> FirstPrompt:
         absent = ["the system message" for message in system if not self.omissions.shows(text, message)]
+        absent += ["an image"] if ANCHORS.search(text) else []
         names = [tool["function"]["name"] for tool in self.tools_of(task)]
         absent += [f"the tool {name}" for name in names if name not in text]
         if absent:
@@ -190,8 +207,9 @@ class ChatTemplate:
         stand_in = [{"role": "user", "content": _STAND_IN}]
         return FirstPrompt(task, text, stand_in, text[at:].lstrip(), prefilled=True, head=text[:at])
 
-    def _untemplated(self, task: Task) -> FirstPrompt:
-        messages = self.messages(task)
+    def _untemplated(self, task: Task, messages: list[Message]) -> FirstPrompt:
+        if task.images:
+            raise ValueError("it has images, but the model has no chat template to place them")
         if [message["role"] for message in messages] not in (["user"], ["system", "user"]):
             raise ValueError("it is a conversation, but the model has no chat template")
         if task.tools:
@@ -219,7 +237,8 @@ class ChatTemplate:
 
     def _after_header(self, text: str, last: Message) -> str:
         """Returns what the template has written of the reply that follows the last message."""
-        content = (last.get("content") or "").strip()
+        pieces = map(str.strip, reversed(ANCHORS.split(last.get("content") or "")))
+        content = next(filter(None, pieces), "")  # the last of its texts and images
         at = self.turns.header_end(text)
         return text[at:] if at is not None and content and content in text[:at] and content not in text[at:] else ""
 

@@ -5,16 +5,23 @@ import re
 import unicodedata
 from typing import Any
 
+import PIL.Image
+
 from pitstop.errors import InputError
 from pitstop.escapes import eaten_command
+from pitstop.images import IMAGE_MARK
 from pitstop.tasks.data.json_rows import decoded
+from pitstop.tasks.image_file import ImageFile, ImageFiles
 from pitstop.tasks.task import Message
 
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "ai": "assistant", "bot": "assistant"}
 _KEYS = {"from": "role", "value": "content"}  # ShareGPT's
 _TEXT_PARTS = ("text", "input_text", "output_text")
+IMAGE_PARTS = ("image", "image_url", "input_image")
 _MESSAGE_MEDIA = ("image", "images", "audio", "video", "videos")
+# A column called `image` may also hold the tag of a container, such as python:3.11.
+_NO_MEDIA = re.compile(r"\s*(\[\]|none|null|n/a|no|false)?\s*|[\w./-]+:\w[\w.-]*", re.IGNORECASE)
 
 
 def is_empty(value: Any) -> bool:
@@ -22,6 +29,14 @@ def is_empty(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def may_hold_media(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(may_hold_media, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str):
+        return not _NO_MEDIA.fullmatch(value)
+    return isinstance(value, bytes) and bool(value)
 
 
 def holds_messages(value: Any) -> bool:
@@ -113,8 +128,8 @@ def check_backslashes(value: Any, column: str, where: str) -> None:
         )
 
 
-def text_only_error(where: str, what: str) -> InputError:
-    return InputError(f"{where} has {what}, which the model would not see: Pitstop trains on text only")
+def unseen_error(where: str, what: str) -> InputError:
+    return InputError(f"{where} has {what}, which the model would not see: it reads only text, and images in messages")
 
 
 def from_json(value: Any, column: str, what: str, where: str) -> Any:
@@ -142,7 +157,7 @@ def _message(given: Any, where: str) -> Message:
         given = {_KEYS.get(key, key): value for key, value in given.items()}
     turn = {key.lower(): value for key, value in given.items() if value is not None or key == "content"}
     if media := [key for key in _MESSAGE_MEDIA if turn.get(key)]:
-        raise text_only_error(where, f"a message with {media[0]!r}")
+        raise unseen_error(where, f"a message with {media[0]!r}")
     if isinstance(turn.get("content"), list):
         turn["content"] = joined_parts(turn["content"], where)
     if isinstance(turn.get("role"), str) and (isinstance(turn.get("content"), str) or turn.get("tool_calls")):
@@ -155,23 +170,45 @@ def _is_blank(turn: Message) -> bool:
     return is_empty(turn.get("content")) and not turn.get("tool_calls")
 
 
-def joined_parts(parts: list[Any], where: str) -> str:
-    """Returns the text of a list of parts, with a newline between two that would otherwise run together."""
+def joined_parts(parts: list[Any], where: str, images: ImageFiles | None = None) -> str:
+    """Returns the text of a list of parts, with a newline between two texts that would otherwise run together.
+
+    An image becomes its mark, and is added to `images`. Without those it is refused.
+    """
     pieces: list[str] = []
-    for text in filter(None, (_text_of(part, where) for part in parts)):
-        if pieces and not (pieces[-1][-1].isspace() or text[0].isspace()):
+    for text in filter(None, (_text_of(part, where, images) for part in parts)):
+        if pieces and not (pieces[-1][-1].isspace() or text[0].isspace() or beside_an_image(pieces[-1], text)):
             pieces.append("\n")
         pieces.append(text)
     return "".join(pieces)
 
 
-def _text_of(part: Any, where: str) -> str:
+def beside_an_image(*pieces: str) -> bool:
+    return any(map(IMAGE_MARK.fullmatch, pieces))
+
+
+def is_image_part(part: Any) -> bool:
+    return isinstance(part, ImageFile | PIL.Image.Image) or str(_kind_of(_fields_of(part))).lower() in IMAGE_PARTS
+
+
+def _fields_of(part: Any) -> dict[str, Any]:
+    return (
+        {str(key).lower(): value for key, value in part.items() if value is not None} if isinstance(part, dict) else {}
+    )
+
+
+def _kind_of(fields: dict[str, Any]) -> Any:
+    return fields.get("type") or next((key for key in fields if key != "text"), "text")
+
+
+def _text_of(part: Any, where: str, images: ImageFiles | None) -> str:
     if isinstance(part, str):
         return part
-    fields = {key.lower(): value for key, value in part.items() if value is not None} if isinstance(part, dict) else {}
-    kind = fields.get("type") or next((key for key in fields if key != "text"), "text")
-    if str(kind).lower() not in _TEXT_PARTS:
-        raise text_only_error(where, f"a part of the type {kind!r:.60}")
+    if images is not None and is_image_part(part):
+        file = ImageFile.of(part, f"{where}: an image")
+        return images.setdefault(file.name, file).mark
+    if str(kind := _kind_of(fields := _fields_of(part))).lower() not in _TEXT_PARTS:
+        raise unseen_error(where, f"a part of the type {kind!r:.60}")
     if not isinstance(fields.get("text"), str):
         raise InputError(f'{where} has the part {part!r:.60}; write it as {{"type": "text", "text": "..."}}')
     return fields["text"]

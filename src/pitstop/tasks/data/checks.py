@@ -8,7 +8,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from pitstop.errors import InputError
-from pitstop.tasks.data.cells import is_empty, text_only_error
+from pitstop.tasks.data.cells import is_empty, may_hold_media, unseen_error
+from pitstop.tasks.data.row_images import IMAGE_COLUMN
 from pitstop.tasks.data.table import Columns, plain
 from pitstop.tasks.task import Message, Task
 
@@ -20,8 +21,6 @@ _MEDIA_FILE = re.compile(
     | [^\n]{1,2000}\.(png|jpe?g|gif|webp|bmp|tiff?|svg|wav|mp3|flac|ogg|m4a|mp4|avi|mov|mkv|webm)(\?\S*|["']\])?""",
     re.IGNORECASE | re.VERBOSE | re.DOTALL,
 )
-# A column called `image` may also hold the tag of a container, such as python:3.11.
-_NO_MEDIA = re.compile(r"\s*(\[\]|none|null|n/a|no|false)?\s*|[\w./-]+:\w[\w.-]*", re.IGNORECASE)
 
 _BREAKS_OFF = re.compile(r"(?:[:,=({\[]|<[a-z_]+>|```[a-z]+|\b(?:is|are|be|equals|the|to|that))\s*$")
 _CONCLUDES = re.compile(r"\\boxed\{[^{}]+[{}]|^#### *\S|</answer>|\banswer(?: is|:) +\S", re.IGNORECASE | re.MULTILINE)
@@ -31,33 +30,28 @@ _ZERO_DECIMALS = re.compile(r"(?<=\d)\.0+(?!\d)")
 _TOTALS = ("total", "totals", "grand total", "subtotal", "sum", "average")  # how a sheet's last row may start
 
 
-def check_no_media(places: Sequence[str], columns: Columns, taken: Collection[str]) -> None:
-    """Refuses a column that is named for media, and one that holds only such files and that nothing reads."""
+def check_no_media(places: Sequence[str], columns: Columns, taken: Collection[str], chosen: bool) -> None:
+    """Refuses a column that is named for media, and one that holds only such files and that nothing reads.
+
+    The column of images is not among them. If the user has `chosen` that, others may be named like it.
+    """
     for name in columns.names:
         named = _MEDIA_COLUMN.fullmatch(plain(name))
-        if name in taken and not named:
+        if (name in taken and not named) or (chosen and IMAGE_COLUMN.fullmatch(plain(name))):
             continue
         rows = zip(places, columns.rows, strict=True)
-        cells = ((where, row[name]) for where, row in rows if _may_hold_media(row.get(name)))
+        cells = ((where, row[name]) for where, row in rows if may_hold_media(row.get(name)))
         first = next(cells, None)
         if first is None:
             continue
         where, value = first
-        refusal = text_only_error(where, f"{value!r:.60} in {name!r}")
-        problem = f"{refusal}; remove the rows that need it, and the column"
+        refusal = unseen_error(where, f"{value!r:.60} in {name!r}")
+        problem = f"{refusal}. Set data.image_column if these are its images, or else remove the rows and the column"
         if named:
             raise InputError(problem)
         only_files = _is_media_file(value) and all(_is_media_file(other) for _, other in cells)
         if only_files and not columns.is_for_a_reward(name):
             raise InputError(f"{problem}. If it is only for a reward, name it among that reward's parameters")
-
-
-def _may_hold_media(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_may_hold_media, value.values() if isinstance(value, dict) else value))
-    if isinstance(value, str):
-        return not _NO_MEDIA.fullmatch(value)
-    return isinstance(value, bytes) and bool(value)
 
 
 def _is_media_file(value: Any) -> bool:

@@ -11,6 +11,7 @@ from pitstop.errors import InputError
 from pitstop.tasks.data.cells import as_answer, as_system, as_template_args, as_tools, check_backslashes
 from pitstop.tasks.data.checks import check_no_media, check_no_totals, check_prefills
 from pitstop.tasks.data.demonstrations import demonstration, naming_the_replies
+from pitstop.tasks.data.row_images import ImageFinder, RowImages
 from pitstop.tasks.data.row_layout import RowLayout, find_layout
 from pitstop.tasks.data.sources import Sources, tables
 from pitstop.tasks.data.table import MAX_COLUMNS, Column, Columns, RewardParameters, Row, Table, plain, value_at
@@ -52,26 +53,33 @@ def in_training_order(tasks: Sequence[Task], seed: int, shuffle: bool = True) ->
 def _tasks(
     table: Table, config: DataConfig, reward_parameters: RewardParameters, supervised: bool, first_id: int
 ) -> list[Task]:
-    places, rows = [], []
+    places, rows, finder = [], [], ImageFinder(table.folder, config.image_column)
+    images: list[RowImages] = []
     for where, row in table.rows:
         if any(value is not None for value in row.values()):  # a blank row of a sheet, after it was converted
             places.append(where)
+            images.append(finder.take(row, where))
             rows.append(row)
     if not rows:
         raise InputError(f"{table.name} has no tasks")
     names = _column_names(table.name, rows)
     columns = Columns(table.name, rows, names, reward_parameters)
     layout = find_layout(columns, naming_the_replies(columns, config) if supervised else config)
-    check_no_media(places, columns, layout.taken)
+    if config.image_column and plain(config.image_column) not in map(plain, names):
+        raise InputError(
+            f"{table.name} has no column {config.image_column!r} (data.image_column); it has {columns.listed}"
+        )
+    check_no_media(places, columns, layout.taken, chosen=bool(config.image_column))
     renamed = [name for name in names if plain(name) in _VERL_COLUMNS and plain(name) not in names]
     texts = (*layout.prompt, layout.system, layout.answer if supervised else None)
     escaped = [column for column in dict.fromkeys(texts) if column and table.is_json]
 
     tasks = []
-    for number, (where, row) in enumerate(zip(places, rows, strict=True), first_id):
+    for number, (where, row, own) in enumerate(zip(places, rows, images, strict=True), first_id):
         for column in escaped:
             _cell(check_backslashes, column, row, where)
         task = _task(number, where, row, layout, config, supervised)
+        task = own.placed_in(task, finder.has_column)
         tasks.append(demonstration(task, layout, table.is_json) if supervised else task)
         for name in renamed:
             if name in row:

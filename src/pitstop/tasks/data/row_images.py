@@ -1,16 +1,16 @@
 """Finds the images of a row as it is read, and puts their marks in its prompt. docs/images.md lists the layouts."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pitstop.errors import InputError
-from pitstop.images import IMAGE_MARK, NAME_DIGITS, mark_of
+from pitstop.images import NAME_DIGITS, mark_of
 from pitstop.tasks.data.cells import from_json, holds_messages, is_image_part, may_hold_media
 from pitstop.tasks.data.table import Row, plain
 from pitstop.tasks.image_file import SOURCE_KEYS, ImageFile, ImageFiles
-from pitstop.tasks.task import Message
+from pitstop.tasks.task import Message, Task
 
 IMAGE_COLUMN = re.compile(r"(decoded_)?(image|img|picture|photo)s?(_?(path|url|file|filename|bytes|base64)s?)?")
 _WRITTEN = "<image>"  # verl's and LLaVA's mark for the next image of the column
@@ -24,12 +24,18 @@ class RowImages:
     column: str | None = None
     listed: list[ImageFile] = field(default_factory=list)  # those of the column
     files: ImageFiles = field(default_factory=dict)  # these, and those within its messages
+    has_parts: bool = False  # a message has a part that is an image, or that asks for one
 
-    def placed(self, prompt: str | list[Message], where: str, has_column: bool) -> str | list[Message]:
-        """Returns the prompt with the column's images where it asks for them, or else before the user's first text.
+    def placed_in(self, task: Task, has_column: bool) -> Task:
+        """Returns the row's task with its images. In a file without a column of them, `<image>` is only text."""
+        if not (has_column or self.has_parts):
+            return task
+        prompt = self._placed(task.prompt, task.where, has_column)
+        taken = (*task.taken_from, self.column) if self.column else task.taken_from
+        return replace(task, prompt=prompt, images=self.files, taken_from=taken)
 
-        In a file that does not have such a column, `<image>` is only text.
-        """
+    def _placed(self, prompt: str | list[Message], where: str, has_column: bool) -> str | list[Message]:
+        """Puts the column's images where the prompt asks for them, or else before the user's first text."""
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         shown = [place for place, turn in enumerate(turns) if turn["role"] != "assistant" and turn.get("content")]
         slot = _EMPTY_PART if any(_EMPTY_PART in turns[place]["content"] for place in shown) else _WRITTEN
@@ -50,11 +56,6 @@ class RowImages:
                 f"is {slots}"
             )
         return turns[0]["content"] if isinstance(prompt, str) else turns
-
-    def shown_in(self, *texts: Any) -> ImageFiles:
-        """Returns the images whose marks these texts or messages have."""
-        names = IMAGE_MARK.findall(repr(texts)) if self.files else []
-        return {name: self.files[name] for name in names if name in self.files}
 
 
 class ImageFinder:
@@ -98,6 +99,7 @@ class ImageFinder:
             return turn
         if turn.get("role") == "assistant":
             raise InputError(f"{where} has an image in a message of the assistant's, who writes only text")
+        found.has_parts = True
         parts = [{"type": "image", "image": each} for each in (own if isinstance(own, list) else [own])]
         parts += content if isinstance(content, list) else [content or ""]
         parts = [self._mark(part, where, found) if is_image_part(part) else part for part in parts]

@@ -1,14 +1,17 @@
 """Opens the files and datasets that `data.train` names, each with the reader for its format."""
 
 import codecs
+import functools
 import glob
 import gzip
 import io
+import itertools
 import re
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +29,7 @@ Sources = str | Path | Sequence[str | Path]
 _ON_THE_HUB = re.compile(r"hf:(?P<path>[^:\[]+)(:(?P<name>[^:\[]+))?:(?P<split>[^:\[]+(\[.*)?)")
 _SLICED = re.compile(r"(?P<files>.+)\[(?P<start>(-?\d+%?)?):(?P<stop>(-?\d+%?)?)\]")
 _SAMPLE_BYTES = 1 << 24
+_ROWS_AT_ONCE = 256  # of a file in Arrow's formats, whose rows may hold images
 # chardet is offered the last five so that Cyrillic, Greek or Chinese is refused, and not read as Western accents.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "cp932", "cp949", "big5", "gb18030")
 _BESIDES_UTF_8 = ("utf-16", "cp1252")  # Excel's Unicode text and its plain CSV
@@ -39,19 +43,20 @@ def tables(sources: Sources, config: DataConfig) -> Iterator[Table]:
         elif source.startswith(GYM_PREFIX):
             yield Table(source, gym.rows(source))
         elif (part := _SLICED.fullmatch(source)) and not Path(source).exists():
-            yield from (_sliced(_table(path, config), part) for path in _paths(part["files"]))
+            yield from (_sliced(functools.partial(_table, path, config), part) for path in _paths(part["files"]))
         else:
             yield from (_table(path, config) for path in _paths(source))
 
 
-def _sliced(table: Table, part: re.Match[str]) -> Table:
+def _sliced(opened: Callable[[], Table], part: re.Match[str]) -> Table:
     """Keeps a range of a file's rows, which is written as for a split on the hub: in rows or in percent."""
-    rows = list(table.rows)
+    table, count = opened(), sum(1 for _ in opened().rows)  # they are read twice, so as not to hold them
     start, stop = (
-        (round(len(rows) * int(edge[:-1]) / 100) if edge.endswith("%") else int(edge)) if edge else None
+        (round(count * int(edge[:-1]) / 100) if edge.endswith("%") else int(edge)) if edge else None
         for edge in (part["start"], part["stop"])
     )
-    return Table(f"{table.name}[{part['start']}:{part['stop']}]", iter(rows[start:stop]), table.is_json)
+    rows = itertools.islice(table.rows, *slice(start, stop).indices(count))
+    return replace(table, name=f"{table.name}[{part['start']}:{part['stop']}]", rows=rows)
 
 
 def _paths(source: str) -> list[Path]:
@@ -66,7 +71,7 @@ def _paths(source: str) -> list[Path]:
 
 def _table(path: Path, config: DataConfig) -> Table:
     if (path / "state.json").is_file():
-        return Table(str(path), _saved_rows(path))
+        return Table(str(path), _saved_rows(path), folder=path)
     if path.is_dir():
         inside = ", ".join(sorted(child.name for child in path.iterdir())[:10]) or "nothing"
         raise InputError(
@@ -77,12 +82,12 @@ def _table(path: Path, config: DataConfig) -> Table:
     if kind in (".xls", ".xlsb", ".ods", ".numbers"):
         raise InputError(f"{path} is a workbook of a kind that Pitstop does not read; save it as .xlsx or as CSV")
     if kind in (".xlsx", ".xlsm"):
-        return Table(str(path), workbook_rows(path, config))
+        return Table(str(path), workbook_rows(path, config), folder=path.parent)
     if kind in (".parquet", ".pq"):
-        return Table(str(path), _parquet_rows(path))
+        return Table(str(path), _parquet_rows(path), folder=path.parent)
     if kind in (".csv", ".tsv") or (kind == ".txt" and not _starts_as_json(path)):
-        return Table(str(path), _csv_rows(path, config))
-    return Table(str(path), _json_rows(path, config), is_json=True)
+        return Table(str(path), _csv_rows(path, config), folder=path.parent)
+    return Table(str(path), _json_rows(path, config), is_json=True, folder=path.parent)
 
 
 def _starts_as_json(path: Path) -> bool:
@@ -146,10 +151,12 @@ def _library_rows(name: str, load: Callable[[Any], Any]) -> Rows:
     had_bars = datasets.is_progress_bar_enabled()
     datasets.disable_progress_bars()
     try:
-        rows = load(datasets).to_list()
+        dataset = load(datasets)
+        for start in range(0, len(dataset), _ROWS_AT_ONCE):
+            some = dataset.select(range(start, min(start + _ROWS_AT_ONCE, len(dataset))), new_fingerprint="some")
+            yield from ((f"{name}, row {number}", row) for number, row in enumerate(some.to_list(), start + 1))
     except Exception as error:  # the library's, Arrow's and the hub's have no class in common
         raise InputError(f"cannot read the tasks in {name}: {error.__cause__ or error}") from None
     finally:
         if had_bars:
             datasets.enable_progress_bars()
-    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))

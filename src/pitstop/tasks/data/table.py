@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pitstop.config.schema import DataConfig
@@ -31,6 +32,7 @@ class Table:
     name: str
     rows: Rows
     is_json: bool = False  # only there can a backslash have been taken for an escape
+    folder: Path = Path()  # from which the paths of its images start
 
 
 def too_long(where: str) -> InputError:

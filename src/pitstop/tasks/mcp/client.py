@@ -13,7 +13,9 @@ from mcp import Client, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
+from pitstop.errors import InputError
 from pitstop.tasks.data.json_rows import decoded_if_json
+from pitstop.tasks.image_file import ImageFile, ImageFiles
 from pitstop.tasks.mcp.servers import McpServer, ServerError
 from pitstop.tasks.session import ToolCall
 from pitstop.tasks.tools import ToolResult, failure, success
@@ -52,7 +54,7 @@ class Connection:
             raise self._error("has no tools")
         return list(map(_schema_of, listing.result()))
 
-    async def run(self, call: ToolCall) -> ToolResult:
+    async def run(self, call: ToolCall, with_images: bool) -> ToolResult:
         """Raises ServerError if the server is gone, and with it the episode's state."""
         [schema] = (each["function"] for each in self.server.schemas if each["function"]["name"] == call.name)
         kinds = schema["parameters"]["properties"]
@@ -61,10 +63,10 @@ class Connection:
         if not await self._in_time(calling, f"was lost in a call of {call.name}"):
             return failure(f"{call.name} did not finish within {self._timeout_s:g} s")
         try:
-            return _result_of(calling.result(), call.name)
+            return _result_of(calling.result(), call.name, with_images)
         except (ConnectionClosedError, SessionNotFoundError) as error:
             raise self._error(f"was lost in a call of {call.name}", error) from None
-        except (MCPError, RuntimeError, pydantic.ValidationError, ValueError) as error:
+        except (MCPError, RuntimeError, pydantic.ValidationError, ValueError, InputError) as error:
             return failure(f"{call.name}: {error}")
 
     async def _in_time(self, work: asyncio.Future[Any], if_lost: str) -> bool:
@@ -133,8 +135,9 @@ def _takes_text(schema: Any) -> bool:
     return "string" in schema.get("type", "" if "$ref" in schema else "string")
 
 
-def _result_of(result: types.CallToolResult, name: str) -> ToolResult:
+def _result_of(result: types.CallToolResult, name: str, with_images: bool) -> ToolResult:
     texts, others = list[str](), list[str]()
+    images: ImageFiles = {}
     for part in result.content:
         if isinstance(part, types.TextContent):
             texts.append(part.text)
@@ -142,6 +145,9 @@ def _result_of(result: types.CallToolResult, name: str) -> ToolResult:
             texts.append(part.resource.text)
         elif isinstance(part, types.ResourceLink):
             texts.append(str(part.uri))
+        elif isinstance(part, types.ImageContent) and with_images and not result.is_error:
+            file = ImageFile.of({"type": "base64", "data": part.data}, "its image")
+            texts.append(images.setdefault(file.name, file).mark)
         else:
             others.append(part.type)
     if not texts and result.structured_content is not None:
@@ -149,4 +155,4 @@ def _result_of(result: types.CallToolResult, name: str) -> ToolResult:
     if others and not texts:
         return failure(f"{name} returned only {others[0]} content, and the model reads only text")
     text = "\n".join([*texts, *(f"[{kind} content is left out]" for kind in others)])
-    return failure(text) if result.is_error else success(text)
+    return failure(text) if result.is_error else ToolResult(text, images=images)
