@@ -143,6 +143,11 @@ def is_best(path: Path) -> bool:
     return (path / BEST_ROW).is_file()
 
 
+def thumbnail_path(run: Path, name: str) -> Path:
+    """Returns where a run keeps a small copy of the image with this name."""
+    return run / "thumbnails" / f"{name}.jpg"
+
+
 def holds_a_run(path: Path) -> bool:
     """Says whether the folder has results that a new run would overwrite."""
     return any((path / name).exists() for name in ("metrics.jsonl", "model", "checkpoints"))

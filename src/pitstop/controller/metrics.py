@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from pitstop.controller.thumbnails import save_thumbnails
 from pitstop.controller.train_step import TrainStep
 from pitstop.messages import Usage
 from pitstop.report.progress import Progress
@@ -100,6 +101,7 @@ class MetricsLogger:
         row |= step.metrics() | metrics
         samples = [self._sample(step.number, *pair) for pair in examples.items()]
         self._unwritten.append(("rollouts", samples))
+        save_thumbnails(self.folder.path, episodes)
         self._log_step(row)
 
     def _log_step(self, row: dict[str, Any]) -> None:

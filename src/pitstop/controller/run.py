@@ -19,6 +19,7 @@ from pitstop.controller.steps import Steps
 from pitstop.controller.supervised import SupervisedSteps
 from pitstop.controller.train_step import Advantages, LossChoice
 from pitstop.controller.watchdog import Watchdog
+from pitstop.controller.thumbnails import save_thumbnails
 from pitstop.errors import InputError, WorkerError
 from pitstop.messages import Role
 from pitstop.rollout.episode import Group
@@ -207,6 +208,7 @@ class Run:
                     f"{episode.replica} sampled with version {min(others)} in the evaluation of version {self.step}; "
                     "does something else send it weights?"
                 )
+        save_thumbnails(Path(self.config.out), evaluation.episodes)
         return evaluation.metrics(), list(evaluation.samples())
 
     async def _play(self, tasks: list[Task]) -> list[Group]:

@@ -22,7 +22,7 @@ class Replier:
     def __init__(
         self, renderer: Renderer, template_args: dict[str, Any] | None = None, images: ImageFiles | None = None
     ) -> None:
-        """A call's own arguments for the chat template override `template_args`. It may show `images` by their marks."""
+        """A call's own template arguments override `template_args`. Its text may have marks of `images`."""
         self._renderer, self._template_args, self._images = renderer, template_args or {}, images or {}
 
     def prompt(self, call: Call) -> Prompt:

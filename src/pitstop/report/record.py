@@ -1,5 +1,6 @@
 """Reads a run's folder into what its page shows."""
 
+import base64
 import json
 import tomllib
 from collections import deque
@@ -10,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from pitstop.errors import InputError
+from pitstop.images import IMAGE_MARK
 from pitstop.report.curves import Curves, read_curves
 from pitstop.report.samples import EVERYTHING, Samples, Selection, embedded, read_samples
 from pitstop.report.settings import flat_settings
 from pitstop.report.timeline import MAX_STEPS, Timeline, timeline_of
-from pitstop.run_folder import BEST, BEST_ROW, FORMAT, OLDEST_FORMAT, Row, RowFile, is_finite, read_marker, rows_by_set
+from pitstop.run_folder import BEST, BEST_ROW, FORMAT, OLDEST_FORMAT, Row, RowFile, is_finite, read_marker, rows_by_set, thumbnail_path
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Record:
     samples: Samples
     validation_samples: Samples
     notes: list[str]  # which settings changed, and what was left out
+    thumbnails: dict[str, str]  # as data URLs, by their images' names
 
 
 def read_record(path: Path, name: str, room: int, selection: Selection = EVERYTHING) -> Record:
@@ -60,8 +63,9 @@ def read_record(path: Path, name: str, room: int, selection: Selection = EVERYTH
     samples = read_samples(rollouts, group_size, room - len(embedded(validation_samples)), selection)
     notes = [*(f"{change}." for change in changes), *_notes(curves, evaluations, files)]
     sets, best = list(rows_by_set(evaluations.figures)), _best(path / BEST / BEST_ROW)
+    thumbnails = _thumbnails(path, [*samples.groups, *validation_samples.groups], room // 3)
     return Record(
-        name, str(path), finished, curves, evaluations, sets, best, timeline, samples, validation_samples, notes
+        name, str(path), finished, curves, evaluations, sets, best, timeline, samples, validation_samples, notes, thumbnails
     )
 
 
@@ -69,6 +73,18 @@ def read_settings(path: Path) -> dict[str, Any]:
     """Returns the run's settings by dotted key, with their secrets."""
     config = path / "config.toml"
     return flat_settings(_loaded(config, tomllib.loads)) if config.exists() else {}
+
+
+def _thumbnails(run: Path, groups: list[Row], room: int) -> dict[str, str]:
+    """Returns those that the run has kept of the groups' images, as far as they fit, from the last step back."""
+    found = {}
+    for name in dict.fromkeys(IMAGE_MARK.findall(str(sorted(groups, key=lambda group: -group["step"])))):
+        with suppress(OSError):
+            url = f"data:image/jpeg;base64,{base64.b64encode(thumbnail_path(run, name).read_bytes()).decode()}"
+            if (room := room - len(url)) < 0:
+                break
+            found[name] = url
+    return found
 
 
 def _best(path: Path) -> Best | None:

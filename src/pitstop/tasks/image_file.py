@@ -1,7 +1,7 @@
 """Checks an image that a task, an environment or an agent gives, and loads it when the model is to see it.
 
 A message's content is always text. It has an image's `mark` where the model sees that image, and the `ImageFile` goes
-beside it, under its `name`. The name is a digest, so whatever compares or hashes messages also tells their images apart.
+beside it, under its `name`. The name is a digest, so whatever compares or hashes messages tells their images apart.
 """
 
 import base64

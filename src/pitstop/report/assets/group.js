@@ -6,6 +6,7 @@ const mentions = (group, sample, search) =>
   !search || [group.prompt, sample].some(({ messages }) => messages.some(([, text]) => search.test(text)));
 
 const MOST_MARKS = 200; // in one message
+const IMAGE_MARKS = /<image:([0-9a-f]{32})>/g;
 
 /** A long text has a box that scrolls. Once that has a size, it joins the order of tabs and shows its first match. */
 const boxes = new ResizeObserver((entries) => {
@@ -17,12 +18,20 @@ const boxes = new ResizeObserver((entries) => {
   }
 });
 
+/** Returns the thumbnails that the page has of the images whose marks are in a text. */
+function imagesOf(text) {
+  const names = [...text.matchAll(IMAGE_MARKS)].map(([, name]) => name);
+  const sources = names.map((name) => runs.map((run) => run.thumbnails[name]).find(Boolean));
+  return sources.map((src, index) => src && Object.assign(make("img"), { src, alt: `image ${names[index].slice(0, 6)}` }));
+}
+
 function messagesOf({ messages }, search) {
   const box = make("div.messages", messages.map(([role, text]) => {
-    const parts = search ? text.split(search) : [text];
+    const short = text.replace(IMAGE_MARKS, (_, name) => `<image:${name.slice(0, 6)}>`);
+    const parts = search ? short.split(search) : [short];
     const marked = parts.slice(0, 2 * MOST_MARKS).map((part, index) => (index % 2 ? make("mark", part) : part));
     const kind = role === "tool" ? ".result" : /^branch \d+$/.test(role) ? ".branch" : "";
-    return make(`div.message${kind}`, role !== "" && make("small", role), make("pre", marked, parts.slice(2 * MOST_MARKS).join("")));
+    return make(`div.message${kind}`, role !== "" && make("small", role), make("pre", imagesOf(text), marked, parts.slice(2 * MOST_MARKS).join("")));
   }));
   boxes.observe(box);
   return box;

@@ -44,7 +44,7 @@ def holds_messages(value: Any) -> bool:
     if isinstance(value, str):
         return bool(_WRITTEN_MESSAGES.match(value)) and value.rstrip().endswith("]")
     first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and ("role" in map(str.lower, first) or _KEYS.keys() <= first.keys())
+    return isinstance(first, dict) and ("role" in map(str.lower, map(str, first)) or _KEYS.keys() <= first.keys())
 
 
 def as_prompt(value: Any, column: str, where: str) -> str | list[Message]:

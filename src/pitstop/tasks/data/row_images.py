@@ -52,8 +52,8 @@ class RowImages:
         else:
             what = _WRITTEN if slot == _WRITTEN else "an image part without a source"
             raise InputError(
-                f"{where}: the number of images is {len(marks)}, but that of the places for them in the prompt ({what}) "
-                f"is {slots}"
+                f"{where}: the number of images is {len(marks)}, but the number of places for them in the prompt "
+                f"({what}) is {slots}"
             )
         return turns[0]["content"] if isinstance(prompt, str) else turns
 

@@ -7,6 +7,7 @@ import gzip
 import io
 import itertools
 import re
+import sys
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -50,7 +51,9 @@ def tables(sources: Sources, config: DataConfig) -> Iterator[Table]:
 
 def _sliced(opened: Callable[[], Table], part: re.Match[str]) -> Table:
     """Keeps a range of a file's rows, which is written as for a split on the hub: in rows or in percent."""
-    table, count = opened(), sum(1 for _ in opened().rows)  # they are read twice, so as not to hold them
+    table, count = opened(), sys.maxsize
+    if re.search("[-%]", part["start"] + part["stop"]):  # it is read twice, since its rows may be too large to hold
+        count = sum(1 for _ in opened().rows)
     start, stop = (
         (round(count * int(edge[:-1]) / 100) if edge.endswith("%") else int(edge)) if edge else None
         for edge in (part["start"], part["stop"])
