@@ -27,7 +27,7 @@ from pitstop.tasks.task import Task
 from pitstop.trajectory import Sample, Trajectory
 from tests.support.episodes import Script, template, turn_of, turns_of
 from tests.support.pictures import assert_shows, data_url, picture, processed
-from tests.support.rollouts import config_for
+from tests.support.cluster import config_for
 
 A, B, C = picture(0), picture(1), picture(2, (70, 200))
 FAMILIES = ["qwen3_vl", "qwen3_5", "gemma3", "idefics3", "mistral3"]
@@ -42,7 +42,7 @@ def task_of(*parts, answer=None, number=0):
 
 def environment_of(model, data=None, **settings):
     config = config_for("unused", environment=settings, rollout={"max_tokens": 200})
-    config.data = config.data.model_copy(update={"images": True} | (data or {}))
+    config = config.model_copy(update={"data": config.data.model_copy(update={"images": True} | (data or {}))})
     return Environment(config, model)
 
 
@@ -114,7 +114,12 @@ def test_a_sampled_placeholder_is_no_image_even_where_the_template_rewrites_hist
     last = episode.segments[-1]
     assert len(episode.segments) == (3 if forgets else 1)
     assert_shows(model, last.tokens, last.images, [A, C, B, A])
-    assert [model.tokenizer.decode(last.tokens[image.start - 2]) for image in last.images] == [":", "d", "<|vision_end|>", ":"]
+    assert [model.tokenizer.decode(last.tokens[image.start - 2]) for image in last.images] == [
+        ":",
+        "d",
+        "<|vision_end|>",
+        ":",
+    ]
 
 
 def zoom() -> list:
@@ -138,7 +143,9 @@ async def use_both(task, session):
 def test_tools_and_their_reset_may_show_images(model_folder):
     model = inspect_model(model_folder("qwen3_vl"))
     parts = "{% for p in m.content %}{{ p.text or '<|vision_start|><|image_pad|><|vision_end|>' }}{% endfor %}"
-    model.tokenizer.chat_template = template("{% if m.content is string %}{{ m.content }}{% else %}" + parts + "{% endif %}")
+    model.tokenizer.chat_template = template(
+        "{% if m.content is string %}{{ m.content }}{% else %}" + parts + "{% endif %}"
+    )
     settings = {"function": f"{__name__}:use_both", "tools": [f"{__name__}:zoom", f"{__name__}:Screen"]}
     episode, _ = played(model, task_of("x"), ["a", "b"], **settings, max_tool_tokens=20)
     [segment] = episode.segments
@@ -176,7 +183,7 @@ def test_prompts_are_measured_with_their_images_and_without_reading_them(model, 
     environment = environment_of(model, {"max_image_pixels": max_pixels})
     lengths = [len(environment.prompt(task)) for task in tasks]
     config = config_for("unused", rollout={"max_tokens": 8})
-    config.data = config.data.model_copy(update={"max_prompt_tokens": (cap := sorted(lengths)[5])})
+    config = config.model_copy(update={"data": config.data.model_copy(update={"max_prompt_tokens": (cap := sorted(lengths)[5])})})
     monkeypatch.setattr(ImageFile, "for_model", None)
     kept, _, longest = fitting_tasks(tasks, config, environment, model, model.context)
     assert kept == [task for task, length in zip(tasks, lengths, strict=True) if length <= cap] != tasks

@@ -27,7 +27,10 @@ def data_url(data):
 def processed(model, messages, ask=True):
     """Takes pairs of a role and its parts, which are texts and files, and returns the processor's tokens."""
     chat = [
-        {"role": role, "content": [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts]}
+        {
+            "role": role,
+            "content": [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts],
+        }
         for role, parts in messages
     ]
     images = [PIL.Image.open(io.BytesIO(part)) for _, parts in messages for part in parts if isinstance(part, bytes)]

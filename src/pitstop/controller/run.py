@@ -17,9 +17,9 @@ from pitstop.controller.preflight.length import how_to_go_on
 from pitstop.controller.preflight.plan import Plan, Pool
 from pitstop.controller.steps import Steps
 from pitstop.controller.supervised import SupervisedSteps
+from pitstop.controller.thumbnails import save_thumbnails
 from pitstop.controller.train_step import Advantages, LossChoice
 from pitstop.controller.watchdog import Watchdog
-from pitstop.controller.thumbnails import save_thumbnails
 from pitstop.errors import InputError, WorkerError
 from pitstop.messages import Role
 from pitstop.rollout.episode import Group

@@ -16,7 +16,18 @@ from pitstop.report.curves import Curves, read_curves
 from pitstop.report.samples import EVERYTHING, Samples, Selection, embedded, read_samples
 from pitstop.report.settings import flat_settings
 from pitstop.report.timeline import MAX_STEPS, Timeline, timeline_of
-from pitstop.run_folder import BEST, BEST_ROW, FORMAT, OLDEST_FORMAT, Row, RowFile, is_finite, read_marker, rows_by_set, thumbnail_path
+from pitstop.run_folder import (
+    BEST,
+    BEST_ROW,
+    FORMAT,
+    OLDEST_FORMAT,
+    Row,
+    RowFile,
+    is_finite,
+    read_marker,
+    rows_by_set,
+    thumbnail_path,
+)
 
 
 @dataclass(frozen=True)
@@ -65,7 +76,18 @@ def read_record(path: Path, name: str, room: int, selection: Selection = EVERYTH
     sets, best = list(rows_by_set(evaluations.figures)), _best(path / BEST / BEST_ROW)
     thumbnails = _thumbnails(path, [*samples.groups, *validation_samples.groups], room // 3)
     return Record(
-        name, str(path), finished, curves, evaluations, sets, best, timeline, samples, validation_samples, notes, thumbnails
+        name,
+        str(path),
+        finished,
+        curves,
+        evaluations,
+        sets,
+        best,
+        timeline,
+        samples,
+        validation_samples,
+        notes,
+        thumbnails,
     )
 
 

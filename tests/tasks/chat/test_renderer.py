@@ -201,12 +201,12 @@ def test_an_environment_cannot_send_a_message_that_the_template_leaves_out(play,
 PARTS = [{"type": "text", "text": "One."}, {"type": "text", "text": "Two."}]
 
 
-def test_text_parts_from_an_environment_or_a_tool_are_joined_and_an_image_is_refused(play):
+def test_text_parts_from_an_environment_or_a_tool_are_joined_and_a_video_is_refused(play):
     assert "user:One.\nTwo.<end>" in play(["a", "b"], AGAIN.replace('"Again."', repr(PARTS)))[1][0]
     call = '<tool_call>{"name": "read"}</tool_call>'
     assert "tool:One.\nTwo.<end>" in play([call, "b"], f"async def read(): return {PARTS}", tools=["read"])[1][0]
-    with pytest.raises(InputError, match=r"line 1.* a part of the type 'image'"):
-        play(["a", "b"], AGAIN.replace('"Again."', '[{"type": "image", "image": "a.png"}]'))
+    with pytest.raises(InputError, match=r"line 1.* a part of the type 'video'"):
+        play(["a", "b"], AGAIN.replace('"Again."', '[{"type": "video", "video": "a.mp4"}]'))
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ REFUSED = {
     "cut.json": (json.dumps(ROWS)[:-1], "cut short"),
     "deep.json": ('{"prompt": "a", "more": ' + "[" * 65 + "]" * 65 + "}", "nested too deeply"),
     "key.jsonl": ('{"prompt": "a", "answer": 1, "answer": 2}', "'answer' is there twice"),
-    "images.jsonl": ('{"prompt": "a", "images": ["a.png"]}', "text only"),
+    "images.jsonl": ('{"prompt": "a", "images": ["a.png"]}', "cannot be read"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-12], "cannot read"),
     "bomb.jsonl.gz": (gzip.compress(b'{"prompt": "' + b"a" * 4 * MAX_ROW_CHARS, 1), "longer than the limit"),
     "book.xlsx": (b"PK", "save its sheet as CSV"),

@@ -72,7 +72,7 @@ RIGHT = {
         "template_args": {"enable_thinking": False},
     },
     "eaten-backslash.jsonl": r"line 1: 'prompt' has a control character where \frac was meant",
-    "image-part.jsonl": "line 1 has a part of the type 'image'",
+    "image-part.jsonl": "line 1: an image .*a.png. cannot be read",
     "unquoted-comma.csv": "line 2 has 4 cells, but the header names 3 columns",
 }
 
@@ -96,12 +96,10 @@ def test_text_parts_are_joined_without_running_words_together(read, kind):
 @pytest.mark.parametrize(
     "row",
     [
-        {"prompt": [user([text("a"), {"type": "image_url", "image_url": {"url": "a.png"}}])]},
         {"prompt": [user([{"type": "input_audio", "input_audio": {"data": "AAAA"}}, text("a")])]},
         {"prompt": [user([{"video": "a.mp4"}, {"text": "a"}])]},
-        {"prompt": [user("a") | {"images": ["a.png"]}]},
-        {"prompt": "a", "image": "coco/000012"},
-        {"prompt": "a", "Image Path": "figures/a.png"},
+        {"prompt": [user("a") | {"videos": ["a.mp4"]}]},
+        {"prompt": "a", "image_1": "coco/000012"},
         {"prompt": "a", "audio": {"path": "a.wav", "bytes": None}},
         {"prompt": "a", "figure": "scans/A 1.JPG"},
         {"prompt": "a", "attachments": ["a.png", "b.png"]},
@@ -109,7 +107,7 @@ def test_text_parts_are_joined_without_running_words_together(read, kind):
     ids=str,
 )
 def test_media_is_refused(read, row):
-    with pytest.raises(InputError, match=r"line 2 .* text only"):
+    with pytest.raises(InputError, match=r"line 2 .* would not see"):
         read({"prompt": "a"}, row)
 
 
