@@ -183,7 +183,9 @@ def test_prompts_are_measured_with_their_images_and_without_reading_them(model, 
     environment = environment_of(model, {"max_image_pixels": max_pixels})
     lengths = [len(environment.prompt(task)) for task in tasks]
     config = config_for("unused", rollout={"max_tokens": 8})
-    config = config.model_copy(update={"data": config.data.model_copy(update={"max_prompt_tokens": (cap := sorted(lengths)[5])})})
+    config = config.model_copy(
+        update={"data": config.data.model_copy(update={"max_prompt_tokens": (cap := sorted(lengths)[5])})}
+    )
     monkeypatch.setattr(ImageFile, "for_model", None)
     kept, _, longest = fitting_tasks(tasks, config, environment, model, model.context)
     assert kept == [task for task, length in zip(tasks, lengths, strict=True) if length <= cap] != tasks

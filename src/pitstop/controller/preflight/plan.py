@@ -15,6 +15,7 @@ from pitstop.backends import find_backend
 from pitstop.config.schema import Config, EvalConfig
 from pitstop.controller.preflight.demonstrations import fitting_rows, marked_text
 from pitstop.controller.preflight.evaluation import check_evaluation, eval_settings, evaluation_lines
+from pitstop.controller.preflight.images import images_line, with_images
 from pitstop.controller.preflight.length import epochs_line, with_steps
 from pitstop.controller.preflight.lora import LoraChoice, choose_lora, with_lora_experts
 from pitstop.controller.preflight.memory import MemoryPlan, Workload, measured_memory, plan_memory
@@ -201,6 +202,7 @@ def _plan(
         check_nixl_plugin(config)
 
     model, on_weights = as_trained(config, inspect_model(config.model, config.tokenizer))
+    config = with_images(config, model, [*tasks, *eval_tasks])
     trainer.check(config.trainer, model.config)
     engine.check(config.engine, model.config)
     check_in_flight(engine, config)
@@ -243,7 +245,8 @@ def _plan(
     on_rewards = [f"{each} ({reward_models[each]})" if each in reward_models else str(each) for each in loaded]
     prompt = "the agent writes its own" if config.environment.has_agent else shown(prompter.renderer.text(tasks[0]))
     on_data = {"weights": on_weights, "tasks": on_tasks, "epochs": epochs_line(config, len(tasks)), "eval": on_eval}
-    on_data |= evaluation_lines(config, evaluation, eval_tasks) | {"prompt": prompt, "unused": unused}
+    on_data |= evaluation_lines(config, evaluation, eval_tasks) | {"images": images_line(config, [*tasks, *eval_tasks])}
+    on_data |= {"prompt": prompt, "unused": unused}
     on_workers = str(workers)
     if classes or config.environment.mcp:
         on_workers += f"; each has up to {config.environment.max_instances} episodes with tools of their own open"
@@ -289,6 +292,7 @@ def _plan_without_engines(asked: Config, gpus: int, on_error: ExitStack) -> Plan
 
     tasks = read_tasks(config.data.train, config.data, supervised=True)
     eval_tasks = read_tasks(config.data.eval, config.data, supervised=True) if config.data.eval else []
+    config = with_images(config, model, [*tasks, *eval_tasks])
     unused = unused_columns([*tasks, *eval_tasks], [], config)
     for task in tasks:  # nothing reads them, and they may be most of the data
         task.columns.clear()
@@ -306,6 +310,7 @@ def _plan_without_engines(asked: Config, gpus: int, on_error: ExitStack) -> Plan
         "eval": validation.line,
     }
     on_data |= evaluation_lines(config, config.eval, validation.tasks)
+    on_data["images"] = images_line(config, [*train.tasks, *validation.tasks])
     on_data |= {"first row": shown(marked_text(train.tasks[0], demonstrations)), "unused": unused}
     return Plan(
         config=config,
