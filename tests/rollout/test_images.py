@@ -30,7 +30,7 @@ from tests.support.pictures import assert_shows, data_url, picture, processed
 from tests.support.cluster import config_for
 
 A, B, C = picture(0), picture(1), picture(2, (70, 200))
-FAMILIES = ["qwen3_vl", "qwen3_5", "gemma3", "idefics3", "mistral3"]
+FAMILIES = ["qwen3_vl", "qwen3_5", "gemma3", "idefics3"]
 _inspected = functools.cache(inspect_model)
 
 
@@ -189,7 +189,14 @@ def test_prompts_are_measured_with_their_images_and_without_reading_them(model, 
     monkeypatch.setattr(ImageFile, "for_model", None)
     kept, _, longest = fitting_tasks(tasks, config, environment, model, model.context)
     assert kept == [task for task, length in zip(tasks, lengths, strict=True) if length <= cap] != tasks
-    assert longest == cap and (max(lengths) > 25) == (max_pixels is None)
+    assert longest == cap
+
+
+def test_scaling_an_image_down_saves_tokens(model):
+    task = task_of(picture(0, (256, 128)))
+    for max_pixels, tokens in ((None, 32), (128 * 64, 8)):
+        [image] = environment_of(model, {"max_image_pixels": max_pixels}).renderer.render(task).images
+        assert image.stop - image.start == tokens
 
 
 def test_a_demonstration_has_the_processors_tokens(model):

@@ -158,17 +158,17 @@ def test_another_image_makes_another_prompt_and_one_that_changes_later_is_refuse
 
 
 def test_reading_a_file_never_holds_all_its_images(tmp_path):
-    rows = [{"prompt": "x", "image": A + bytes(str(number), "ascii")} for number in range(1500)]
+    rows = [{"prompt": "x", "image": A + bytes(str(number), "ascii")} for number in range(1000)]
     datasets.Dataset.from_list(rows).to_parquet(tmp_path / "tasks.parquet")
     gc.collect()
     tracemalloc.start()
     try:
-        tasks = read_tasks(f"{tmp_path}/tasks.parquet[10%:]", DataConfig(train="unused"))
+        tasks = read_tasks(f"{tmp_path}/tasks.parquet[100:]", DataConfig(train="unused"))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert peak < len(rows) * len(A) / 2
-    assert [task.columns["image"].read() for task in tasks] == [row["image"] for row in rows[150:]]
+    assert [task.columns["image"].read() for task in tasks] == [row["image"] for row in rows[100:]]
 
 
 def for_model(data, max_pixels=None):

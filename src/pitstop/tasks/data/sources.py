@@ -30,7 +30,7 @@ Sources = str | Path | Sequence[str | Path]
 _ON_THE_HUB = re.compile(r"hf:(?P<path>[^:\[]+)(:(?P<name>[^:\[]+))?:(?P<split>[^:\[]+(\[.*)?)")
 _SLICED = re.compile(r"(?P<files>.+)\[(?P<start>(-?\d+%?)?):(?P<stop>(-?\d+%?)?)\]")
 _SAMPLE_BYTES = 1 << 24
-_ROWS_AT_ONCE = 256  # of a file in Arrow's formats, whose rows may hold images
+_BYTES_AT_ONCE = 1 << 21  # of a table of Arrow's, whose rows may hold images
 # chardet is offered the last five so that Cyrillic, Greek or Chinese is refused, and not read as Western accents.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "cp932", "cp949", "big5", "gb18030")
 _BESIDES_UTF_8 = ("utf-16", "cp1252")  # Excel's Unicode text and its plain CSV
@@ -155,8 +155,9 @@ def _library_rows(name: str, load: Callable[[Any], Any]) -> Rows:
     datasets.disable_progress_bars()
     try:
         dataset = load(datasets)
-        for start in range(0, len(dataset), _ROWS_AT_ONCE):
-            some = dataset.select(range(start, min(start + _ROWS_AT_ONCE, len(dataset))), new_fingerprint="some")
+        step = 1 + _BYTES_AT_ONCE * len(dataset.data) // (dataset.data.nbytes or 1)
+        for start in range(0, len(dataset), step):
+            some = dataset.select(range(start, min(start + step, len(dataset))), new_fingerprint="some")
             yield from ((f"{name}, row {number}", row) for number, row in enumerate(some.to_list(), start + 1))
     except Exception as error:  # the library's, Arrow's and the hub's have no class in common
         raise InputError(f"cannot read the tasks in {name}: {error.__cause__ or error}") from None
