@@ -82,7 +82,8 @@ class ImageFile:
             raise InputError(f"{where} is {given!r:.60}, but no path or URL is opened; give a data URL in base64")
         if "://" in (path := given.removeprefix("file://")):
             raise InputError(f"{where} is {given!r:.60}, but nothing is fetched; download it, and give its path")
-        path, where = str(folder.absolute() / path), f"{where} ({path:.200})"
+        path = str(folder.absolute() / path)
+        where = f"{where} ({path:.300})"
         return cls(_read(path, 0, None, where), where)._at(path, 0)
 
     @property

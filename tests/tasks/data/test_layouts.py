@@ -72,7 +72,7 @@ RIGHT = {
         "template_args": {"enable_thinking": False},
     },
     "eaten-backslash.jsonl": r"line 1: 'prompt' has a control character where \frac was meant",
-    "image-part.jsonl": "line 1: an image .*a.png. cannot be read",
+    "image-part.jsonl": "a.png) cannot be read: No such file",
     "unquoted-comma.csv": "line 2 has 4 cells, but the header names 3 columns",
 }
 
