@@ -35,6 +35,16 @@ class CommitInfo(WeightTransferUpdateInfo):
     version: int
 
 
+def _copy_expert_maps_to_the_host(model: Any) -> None:
+    """Has the loader look up this rank's experts in a list, and not in a buffer of the model.
+
+    A trace takes such a read for a computation, so every rank would fetch every expert. A release also unmaps it.
+    """
+    for layer in model.modules():
+        if (manager := getattr(layer, "expert_map_manager", None)) and manager.expert_map is not None:
+            manager.map_global_to_local = manager.expert_map.tolist().__getitem__
+
+
 class RefitBackend(WeightTransferEngine):
     """Traces the model's own loader on attach, and writes each version into the weights in place."""
 
@@ -44,6 +54,7 @@ class RefitBackend(WeightTransferEngine):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.refit_worker = RefitWorker(replica_group(self.parallel_config))
+        _copy_expert_maps_to_the_host(self.model)
         self.released = False  # whether the worker has given up its memory
         self._loader = with_shapes_of(self.model_config.model, self.model.load_weights)
         self.adapter: Adapter | None = None
