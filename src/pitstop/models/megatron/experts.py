@@ -69,11 +69,11 @@ class GroupedExperts(nn.Module):
         """Takes each expert's rows in turn, with their `counts` in host memory, and each row's routing weight."""
         ends = counts.cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
         gate, up = self.linear_fc1(rows, ends).chunk(2, -1)
-        return self.linear_fc2((F.silu(gate) * up * weights[:, None]).to(rows.dtype), ends).to(rows.dtype), None
+        return self.linear_fc2(F.silu(gate) * up, ends, weights).to(rows.dtype), None
 
 
 class GroupedLinear(nn.Module):
-    """Holds one matrix of each of a rank's experts, one below the other."""
+    """Holds one matrix of each of a rank's experts, one below the other. LoRA replaces its `multiply`."""
 
     def __init__(self, count: int, inputs: int, outputs: int, config: Any, split: int) -> None:
         super().__init__()
@@ -82,13 +82,17 @@ class GroupedLinear(nn.Module):
         self.weight.allreduce = config.expert_model_parallel_size == 1  # over all data-parallel ranks
         set_tensor_model_parallel_attributes(self.weight, True, split, 1)
 
-    def forward(self, rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        return grouped_linear(rows, self.weight, ends)
+    def forward(self, rows: torch.Tensor, ends: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
+        return self.multiply(rows, self.weight.unflatten(0, (len(ends), -1)), ends, weights)
+
+    def multiply(
+        self, rows: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor, weights: torch.Tensor | None
+    ) -> torch.Tensor:
+        return grouped_linear(rows if weights is None else (rows * weights[:, None]).to(rows.dtype), matrices, ends)
 
 
-def grouped_linear(rows: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """Multiplies each expert's rows, which stop at its entry of `ends`, by its part of a GroupedLinear's weight."""
-    matrices = weight.unflatten(0, (len(ends), -1))
-    if len(rows) and not any(size * weight.itemsize % _ALIGNMENT for size in matrices.shape[1:]):
+def grouped_linear(rows: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """Multiplies each expert's rows, which stop at its entry of `ends`, by its matrix of [outputs, inputs]."""
+    if len(rows) and not any(size * matrices.itemsize % _ALIGNMENT for size in matrices.shape[1:]):
         return F.grouped_mm(rows, matrices.mT, offs=ends)
     return torch.cat(list(map(F.linear, rows.tensor_split(ends[:-1].tolist()), matrices)))

@@ -1,6 +1,5 @@
 """Trains LoRA adapters in a frozen model through peft, and merges them into its weights for those who need that."""
 
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import Any
 import peft
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
@@ -18,10 +16,8 @@ from pitstop.config.schema import Config
 from pitstop.models.experts import add_factors, experts_of
 from pitstop.models.huggingface import without_parameters
 from pitstop.models.lora import adapted_linear, factor_names
-from pitstop.refit.layout.shards import Shard
 from pitstop.refit.model.inventory import local_box, local_tensor
-from pitstop.trainers.dither import dither
-from pitstop.trainers.fsdp.expert_lora import add_adapter, in_peft_form, initialise
+from pitstop.trainers.lora import publishes_merged, ready_to_merge, starting_down, write_adapter
 from pitstop.trainers.lora_targets import spec_for
 
 _ADAPTER = "default"  # peft's name for a model's first
@@ -36,19 +32,9 @@ class Lora:
 
     def __init__(self, model: Any, config: Config) -> None:
         self._model, self.plain = model, without_parameters(model)
-        self._keeps_merged = config.generates and config.refit.lora != "adapter"
-        self._seed, spec = config.seed, spec_for(model, config.trainer)
-        # These have whole names. peft shortens those that it is given, and short ones would mean other layers too.
-        self._settings = peft.LoraConfig(
-            task_type="CAUSAL_LM",
-            r=spec.rank,
-            lora_alpha=config.trainer.lora_alpha,
-            target_modules=list(spec.layers),
-            target_parameters=list(spec.experts) or None,
-            fan_in_fan_out=any(isinstance(model.get_submodule(name), Conv1D) for name in spec.layers),
-            inference_mode=True,
-            base_model_name_or_path=config.model,
-        )
+        self._config, self._keeps_merged = config, publishes_merged(config)
+        self._spec = spec = spec_for(model, config.trainer)
+        self._transposed = any(isinstance(model.get_submodule(name), Conv1D) for name in spec.layers)
         model.requires_grad_(False)
         if spec.layers:
             self._adapt_layers(list(spec.layers))
@@ -56,16 +42,21 @@ class Lora:
         self._experts = {name: experts_of(model, name) for name in spec.experts}
         for experts, weight in self._experts.values():
             add_factors(experts, weight, spec.rank, spec.scale)
-        self._scale = spec.scale
         self._keys = {name: f"{name}.weight" for name in spec.layers} | {name: name for name in spec.experts}
 
     def _adapt_layers(self, names: list[str]) -> None:
-        own = {"target_parameters": None, "inference_mode": False, "base_model_name_or_path": None}
+        settings = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=self._spec.rank,
+            lora_alpha=self._config.trainer.lora_alpha,
+            target_modules=names,
+            fan_in_fan_out=self._transposed,
+        )
         layers = [self._model.get_submodule(name) for name in names]
         # Each rank keeps its own rows of the same adapters.
         with torch.random.fork_rng(devices=[]), _seemingly_on_the_host(layers):
-            torch.default_generator.manual_seed(self._seed)
-            peft.get_peft_model(self._model, dataclasses.replace(self._settings, target_modules=names, **own)).eval()
+            torch.default_generator.manual_seed(self._config.seed)
+            peft.get_peft_model(self._model, settings).eval()
         for name in names:
             self._model.get_submodule(name).__class__ = _Linear
 
@@ -84,7 +75,7 @@ class Lora:
         }
         for name, (experts, weight) in self._experts.items():
             self._factors[name] = experts.lora_A[weight], experts.lora_B[weight]
-            initialise(name, *self._factors[name], self._seed)
+            _initialise(name, *self._factors[name], self._config.seed)
 
     def published(self) -> nn.Module | dict[str, torch.Tensor]:
         return self.plain if self._keeps_merged else self._named_factors()
@@ -107,14 +98,15 @@ class Lora:
     def _merge(self, name: str, into: torch.Tensor) -> torch.Tensor:
         """Adds an adapter to this rank's part of its weight. Only a linear layer's adapter is gathered."""
         box = local_box(name, base := self._bases[name])
-        precise = local_tensor(base).to(torch.float32, copy=True)
-        dither([Shard(name, box, precise)], base.dtype)  # or rounding the sum would undo most of a small change
+        precise = ready_to_merge(name, box, local_tensor(base))
         if name in self._experts:
-            add_adapter(precise, self._experts[name][0], *self._factors[name])
+            down, up = map(local_tensor, self._factors[name])
+            left, right = (down.mT, up.mT) if self._experts[name][0].is_transposed else (up, down)
+            precise.baddbmm_(left, right, alpha=self._spec.scale)
         else:
             down, up = (_whole(factor) for factor in self._factors[name])  # [rank, in], [out, rank]
             left, right = (down.T, up.T) if self._layers[name].fan_in_fan_out else (up, down)
-            precise += left[box.start[0] : box.stop[0]] @ right * self._scale
+            precise += left[box.start[0] : box.stop[0]] @ right * self._spec.scale
         local_tensor(into).copy_(precise)
         return into
 
@@ -135,24 +127,16 @@ class Lora:
         for layer in self._layers.values():
             layer.set_scale(_ADAPTER, factor)
         for experts, _ in self._experts.values():
-            experts.lora_scale = factor * self._scale
+            experts.lora_scale = factor * self._spec.scale
 
     def writer(self) -> Callable[[Path], None]:
         """Returns what writes the adapters as they are now, if the first rank calls it. It is a collective."""
         gathered = {}
-        for name, factors in self._factors.items():
-            down, up = (_whole(factor.detach()) for factor in factors)
-            layer = name
-            if name in self._experts:
-                layer, down, up = in_peft_form(self._model, name, self._experts, down, up)
-            for key, whole in zip(factor_names(layer), (down, up), strict=True) if dist.get_rank() == 0 else ():
-                gathered[f"base_model.model.{key}"] = whole.to("cpu", copy=True).contiguous()
-
-        def write(folder: Path) -> None:
-            self._settings.save_pretrained(str(folder))
-            save_file(gathered, folder / peft.utils.SAFETENSORS_WEIGHTS_NAME, {"format": "pt"})
-
-        return write
+        for name, factor in self._named_factors().items():
+            whole = _whole(factor.detach())
+            if dist.get_rank() == 0:
+                gathered[name] = whole.to("cpu", copy=True)
+        return lambda folder: write_adapter(folder, self._config, self._spec, gathered, self._transposed)
 
 
 class _Linear(peft.tuners.lora.Linear):
@@ -174,6 +158,14 @@ def _seemingly_on_the_host(layers: Sequence[Any]) -> Iterator[None]:
     yield
     for layer, weight in zip(layers, weights, strict=True):
         layer.weight = weight.requires_grad_(False)
+
+
+@torch.no_grad()
+def _initialise(name: str, down: torch.Tensor, up: torch.Tensor, seed: int) -> None:
+    """Starts the factors of this rank's experts. peft lays them out as matrices, which ranks cannot share by expert."""
+    for expert, factor in enumerate(local_tensor(down), local_box(name, down).start[0]):
+        factor.copy_(starting_down(seed, name, expert, *factor.shape))
+    local_tensor(up).zero_()
 
 
 def _whole(factor: torch.Tensor) -> torch.Tensor:

@@ -18,7 +18,9 @@ from megatron.core.tensor_parallel import layers
 
 from pitstop.messages import Role, TrainerSpec
 from pitstop.models.boxes import write_boxes
+from pitstop.models.huggingface import meta_model
 from pitstop.models.megatron.architecture import Architecture
+from pitstop.models.megatron.families import EMBEDDING, HEAD
 from pitstop.models.megatron.model import load_gpt, start_megatron
 from pitstop.models.megatron.sharding import RowRange
 from pitstop.models.megatron.weights import MegatronWeights
@@ -31,7 +33,9 @@ from pitstop.trainers.checkpoint import Export, copied_to_host
 from pitstop.trainers.compiled import runs_compiled
 from pitstop.trainers.dither import dither
 from pitstop.trainers.layers import Layers, freeze_routers
+from pitstop.trainers.lora_targets import spec_for
 from pitstop.trainers.megatron.head import LogprobHead, ValueHead
+from pitstop.trainers.megatron.lora import Lora
 from pitstop.trainers.megatron.prefix_sharing import LayoutAttention, run_batch
 from pitstop.trainers.megatron.state import OptimizerState
 from pitstop.trainers.messages import Place
@@ -46,7 +50,8 @@ class MegatronLearner:
     def __init__(self, spec: TrainerSpec, device: torch.device, role: Role = "policy") -> None:
         config, trainer = spec.config, spec.config.trainer
         self._dtype = getattr(torch, config.dtype)
-        architecture = Architecture.of(transformers.AutoConfig.from_pretrained(spec.model, trust_remote_code=False))
+        model_config = transformers.AutoConfig.from_pretrained(spec.model, trust_remote_code=False)
+        architecture = Architecture.of(model_config)
         self.packing: Packing = packing_for(config, device)
         if role == "policy":
             start_megatron(trainer.tp, trainer.pp, trainer.ep, seed=config.seed, timeout_s=trainer.timeout_s)
@@ -66,6 +71,7 @@ class MegatronLearner:
         self._settings, self._rotary, self._layers = trainer, gpt.rotary_pos_emb, Layers(gpt.decoder.layers)
         self._head: Any = LogprobHead(architecture.vocabulary)
         self._has_gradient = False
+        self._lora: Lora | None = None
         self._copies = HostCopies()
         if role == "reference":
             self._model: Any = gpt.requires_grad_(False)
@@ -75,9 +81,14 @@ class MegatronLearner:
             freeze_routers(gpt)
         row_ranges = MegatronWeights(gpt, architecture).row_ranges
         if role == "policy":
-            self._boxes = MegatronWeights(gpt, architecture, once=True, view=self._copies.view)
-            self.weights: Weights = self._boxes
-            self._read_source(Path(spec.model))
+            if trainer.lora_rank:
+                adapter = spec_for(meta_model(model_config), trainer)
+                self._lora = Lora(gpt, architecture, adapter, config, self._copies.view)
+                self._boxes, row_ranges = self._lora.merged, self._lora.row_ranges
+            else:
+                self._boxes = MegatronWeights(gpt, architecture, once=True, view=self._copies.view)
+            self.weights: Weights = self._lora.published() if self._lora else self._boxes
+            self._read_source(Path(spec.model), architecture.tied)
         elif gpt.post_process:
             gpt.value_head = self._head = ValueHead(architecture.hidden).to(device, self._dtype)
             row_ranges[self._head.weight] = [
@@ -106,6 +117,11 @@ class MegatronLearner:
         with torch.no_grad():
             return self._run(micro_batches, [torch.sum] * len(micro_batches), forward_only=True)
 
+    def forward_base(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
+        assert self._lora
+        with self._lora.switched_off():
+            return self.forward(micro_batches)
+
     def forward_backward(
         self, micro_batches: Sequence[MicroBatch], losses: Sequence[worker.Loss]
     ) -> list[torch.Tensor]:
@@ -124,6 +140,8 @@ class MegatronLearner:
         if math.isfinite(norm):
             self._optimizer.step()
             self._state.steps += 1
+            if self._lora:
+                self._lora.follow_update()
         self.drop_gradient()
         return norm
 
@@ -134,10 +152,10 @@ class MegatronLearner:
         self._has_gradient = False
 
     def save(self, folder: str) -> None:
-        self._write(self._boxes.inventory(), Path(folder), self._hosts)
+        self._writer(self._boxes.inventory())(Path(folder), self._hosts)
 
     def export(self) -> Export:
-        return functools.partial(self._write, copied_to_host(self._boxes.inventory()))
+        return self._writer(copied_to_host(self._boxes.inventory()))
 
     def state(self) -> Inventory:
         return self._state.inventory()
@@ -145,36 +163,46 @@ class MegatronLearner:
     def restored(self) -> None:
         self._state.restored()
         self._model.start_param_sync(force_sync=True)
+        if self._lora:
+            self._lora.follow_update()
 
     def offload(self) -> None:
         parameters = list(self._model.parameters())
         gradients = [parameter.main_grad for parameter in parameters if parameter.requires_grad]
-        kept = [*parameters, *self._optimizer_state()]
+        kept = [*parameters, *self._optimizer_state(), *(self._lora.merged_copies.values() if self._lora else ())]
+        frozen = [parameter for parameter in parameters if not parameter.requires_grad]
         if self._has_gradient:
-            self._copies.offload(kept + gradients)
+            self._copies.offload(kept + gradients, frozen=frozen)
         else:
-            self._copies.offload(kept, zeros=gradients)
+            self._copies.offload(kept, zeros=gradients, frozen=frozen)
 
     def onload(self) -> None:
         self._copies.onload()
 
-    def _read_source(self, folder: Path) -> None:
+    def _read_source(self, folder: Path, tied: bool) -> None:
         """Keeps, on the first rank, the source's files and the tensors that no rank loaded. It is a collective."""
-        inventory = self._boxes.inventory()
-        loaded = [list(inventory.shapes)] * self._hosts.size()
+        loaded = [[name for each in self._boxes.holdings.values() for name in each.sources]] * self._hosts.size()
         dist.all_gather_object(loaded, loaded[0], self._hosts)
         if self._hosts.rank() == 0:
             stored = stored_tensors(folder)
-            self._aliases = {alias: name for alias, name in inventory.aliases.items() if alias in stored}
+            self._aliases = {HEAD: EMBEDDING} if tied and HEAD in stored else {}
             self._source = SourceModel(folder, stored, sorted(set(stored).difference(self._aliases, *loaded)))
 
-    def _write(self, weights: Inventory, folder: Path, group: dist.ProcessGroup) -> None:
-        """Writes the weights that were served, in the run's dtype, with all else that the source had."""
-        if group.rank():
-            write_boxes(folder, weights, group)
-        else:
-            write_boxes(folder, weights, group, aliases=self._aliases, others=self._source.untrained)
-            self._source.write_files(folder, self._dtype)
+    def _writer(self, weights: Inventory) -> Export:
+        """Returns what writes the weights in the run's dtype, with all else that the source had, and any adapters."""
+        gather_factors = self._lora.copied() if self._lora else None
+
+        def write(folder: Path, group: dist.ProcessGroup) -> None:
+            factors = gather_factors(group) if gather_factors else {}  # first, since a write may fail on one rank
+            if group.rank():
+                write_boxes(folder, weights, group)
+            else:
+                write_boxes(folder, weights, group, aliases=self._aliases, others=self._source.untrained)
+                self._source.write_files(folder, self._dtype)
+                if self._lora:
+                    self._lora.write(folder / "adapter", factors)
+
+        return write
 
     def _run(
         self, micro_batches: Sequence[MicroBatch], losses: Sequence[worker.Loss], forward_only: bool
