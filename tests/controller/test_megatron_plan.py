@@ -11,8 +11,10 @@ from pitstop.controller.preflight.plan import make_plan
 from pitstop.engines.megatron.adapter import MegatronEngine
 from pitstop.errors import InputError
 from pitstop.models.megatron.architecture import Architecture
+from pitstop.trainers.fsdp.adapter import Fsdp
 from pitstop.trainers.megatron.adapter import MegatronTrainer
 from tests.support.cluster import ROOT
+from tests.support.models import config_of
 
 
 @pytest.mark.parametrize(
@@ -59,6 +61,21 @@ def test_stages_take_every_layer_once_and_differ_by_one_at_most(layers):
         stages = model.stages(pp)
         assert len(stages) == pp and [layer for stage in stages for layer in stage] == list(range(layers))
         assert {len(stage) for stage in stages} <= {layers // pp, math.ceil(layers / pp)}
+
+
+@pytest.mark.parametrize(
+    ("trainer", "settings", "message"),
+    [
+        (MegatronTrainer, {"transformer_engine": True}, "lacks transformer.engine"),
+        (MegatronTrainer, {"transformer_engine": True, "lora_rank": 2}, "LoRA cannot adapt Transformer Engine's"),
+        (Fsdp, {"transformer_engine": True}, "is for the Megatron trainer"),
+        (MegatronTrainer, {"lora_rank": 2, "lora_targets": ["gate"]}, "lora_targets has gate, but"),
+        (MegatronTrainer, {"lora_rank": 2, "lora_targets": ["experts"], "pp": 2}, "stage with layers 0 to 0 nothing"),
+    ],
+)
+def test_transformer_engine_and_lora_are_refused_where_they_cannot_run(trainer, settings, message):
+    with pytest.raises(InputError, match=message):
+        trainer.check(TrainerConfig(**settings), config_of("glm4_moe"))
 
 
 def test_the_engines_layout_and_args_are_checked():

@@ -7,13 +7,11 @@ from pathlib import Path
 import pytest
 
 from pitstop.config.load import load_config
-from pitstop.config.schema import TrainerConfig
 from pitstop.controller.preflight.plan import make_plan
 from pitstop.engines.builtin.adapter import Builtin
 from pitstop.errors import PitstopError
 from pitstop.models.huggingface import inspect_model
 from pitstop.run_folder import RunFolder
-from pitstop.trainers.megatron.adapter import MegatronTrainer
 from tests.support.cluster import PYTHONS, ROOT
 from tests.support.models import FAMILIES, byte_tokenizer, save_model
 
@@ -157,11 +155,6 @@ def test_a_plugin_that_nixl_lacks_is_refused_only_where_nixl_would_use_it(plan):
 def test_an_interpreter_without_the_engine_is_named(plan):
     with pytest.raises(PitstopError, match=f"{sys.executable} lacks sglang.*set engine.python"):
         plan("engine.backend=sglang")
-
-
-def test_a_trainer_without_lora_refuses_it():
-    with pytest.raises(PitstopError, match="the Megatron trainer has no LoRA"):
-        MegatronTrainer.check(TrainerConfig(lora_rank=8), None)
 
 
 def test_a_teacher_must_read_the_students_tokens_and_have_room_for_them(plan, tmp_path):

@@ -138,6 +138,10 @@ def offload(learner, device):
 def check(out, device, model, dtype="float32", critic=False, padded=False, recompute=0.0, **trainer):
     if device.type == "cpu":  # the code that a GPU compiles runs as it is
         head.compiled = layers.compiled = lambda function: function
+    if "lora_rank" in trainer:
+        from tests.trainers.megatron_lora_checks import check_lora
+
+        return check_lora(out, device, model, dtype, recompute, **trainer)
     settings = {"max_grad_norm": MAX_NORM, "weight_decay": DECAY, "ranks": dist.get_world_size()} | trainer
     config = config_for(model, dtype=dtype, trainer=settings)
     parallel_state.destroy_model_parallel()

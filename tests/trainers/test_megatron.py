@@ -2,11 +2,14 @@
 
 import functools
 import sys
+from pathlib import Path
+from typing import NamedTuple
 
 import pytest
+import torch
 
 from tests.support.cluster import MEGATRON_PYTHON
-from tests.support.models import save_model
+from tests.support.models import load, save_model
 from tests.support.ranks import run_cases
 
 pytestmark = pytest.mark.slow
@@ -42,11 +45,14 @@ MODELS = {family: {"family": family} for family in FAMILIES} | {
 CHECKPOINTING, HALF = {"recompute": 1.0}, {"dtype": "bfloat16"}
 PADDED, CRITIC = {"padded": True}, {"critic": True}
 COMPILED = {"compile": True, "micro_batch_tokens": 8, "recompute": 0.5}
+ADAPTER, MERGED = {"lora_rank": 3, "refit": "adapter"}, {"lora_rank": 8, "refit": "merged"}
 CASES = {  # by the number of ranks; those that a layout leaves over are data-parallel
     1: [
         *((model, extra) for model in (*FAMILIES, "deepseek_v3") for extra in ({}, CHECKPOINTING | HALF)),
         ("qwen3", COMPILED | HALF),
         ("glm4_moe_lite", {}),
+        ("glm4_moe", MERGED | HALF | CHECKPOINTING),
+        ("qwen2", ADAPTER | HALF | COMPILED),
     ],
     2: [
         *((family, layout) for family in FAMILIES for layout in ({"tp": 2}, {"pp": 2})),
@@ -62,6 +68,8 @@ CASES = {  # by the number of ranks; those that a layout leaves over are data-pa
         ("glm4_moe", {"tp": 2}),
         ("deepseek_v2", {"tp": 2}),
         ("yarn", {"pp": 2}),
+        ("deepseek_v3", {"tp": 2} | ADAPTER),
+        ("llama", {"pp": 2} | MERGED | {"lora_targets": ["v_proj", "up_proj"]}),
     ],
     4: [
         ("llama", {"pp": 2} | CHECKPOINTING | CRITIC),
@@ -70,8 +78,27 @@ CASES = {  # by the number of ranks; those that a layout leaves over are data-pa
         ("qwen3_moe", {"tp": 2, "ep": 2} | CHECKPOINTING),
         ("deepseek_v3", {"pp": 2, "ep": 2}),  # the first stage has no experts
         ("glm4_moe", {"tp": 2, "pp": 2} | CRITIC),
+        ("glm4_moe", {"tp": 2, "ep": 2} | MERGED | CHECKPOINTING),
+        ("qwen2", {"tp": 4} | ADAPTER | {"lora_targets": ["k_proj"]}),  # two of the ranks have no row of it
     ],
 }
+
+
+class Result(NamedTuple):
+    problem: str | None
+    model: str
+    out: Path
+
+
+def assert_passed(result):
+    if result.problem:
+        pytest.fail(result.problem, pytrace=False)
+    if (adapter := result.out / "saved/adapter").exists():  # the ranks' interpreter need not have peft
+        import peft
+
+        merged = peft.PeftModel.from_pretrained(load(result.model), adapter).merge_and_unload().state_dict()
+        saved = load(adapter.parent).state_dict()
+        torch.testing.assert_close(merged, saved, atol=1e-6, rtol=0.02 if "bfloat16" in result.out.name else 0)
 
 
 def name_of(model, settings):
@@ -88,7 +115,8 @@ def results(tmp_path_factory):
     def run(python, ranks, device):
         cases = {name_of(model, settings): {"model": folder(model)} | settings for model, settings in CASES[ranks]}
         out = tmp_path_factory.mktemp("ranks")
-        return run_cases(python, "tests.trainers.megatron_checks", ranks, device, cases, out)
+        problems = run_cases(python, "tests.trainers.megatron_checks", ranks, device, cases, out)
+        return {name: Result(problem, cases[name]["model"], out / name) for name, problem in problems.items()}
 
     return run
 
@@ -102,13 +130,11 @@ def results(tmp_path_factory):
     ],
 )
 def test_logprobs_gradients_and_offloaded_steps_match_transformers(results, ranks, case):
-    if problem := results(MEGATRON_PYTHON, ranks, "cpu")[case]:
-        pytest.fail(problem, pytrace=False)
+    assert_passed(results(MEGATRON_PYTHON, ranks, "cpu")[case])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", [name_of(*case) for case in CASES[1]])
 def test_they_match_on_a_gpu(results, case):
     pytest.importorskip("megatron")
-    if problem := results(sys.executable, 1, "cuda")[case]:
-        pytest.fail(problem, pytrace=False)
+    assert_passed(results(sys.executable, 1, "cuda")[case])

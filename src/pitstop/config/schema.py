@@ -430,7 +430,8 @@ class TrainerConfig(Section):
     """Keeps this many copies of the model in the FSDP2 trainer, each sharded over `ranks / dp_replicate` neighbouring
     ranks. That is [HSDP](trainer.md#hsdp): it takes more memory, and only gradients travel between the copies."""
     tp: PositiveInt = 1
-    """Sets the tensor-parallel size of the [Megatron](trainer.md#megatron) trainer: how many ranks share each layer."""
+    """Sets the tensor-parallel size of the [Megatron](trainer.md#megatron) trainer: how many ranks share each layer.
+    Between layers they share its tokens, which is sequence parallelism."""
     pp: PositiveInt = 1
     """Sets the pipeline-parallel size of the Megatron trainer: into how many stages the layers are split."""
     ep: PositiveInt = 1
@@ -473,6 +474,9 @@ class TrainerConfig(Section):
     compile: bool | None = None
     """Compiles each layer and the softmax with `torch.compile`, which makes the first step slower and the others
     [faster](trainer.md#speed). Default: set by the memory plan, and off on a CPU."""
+    transformer_engine: bool = False
+    """Gives the Megatron trainer [Transformer Engine's](trainer.md#transformer-engine) norms and dense linear layers.
+    It needs GPUs, and that package in the trainer's environment."""
     gradient_checkpointing: bool | None = None
     """Saves memory by computing each layer's activations again in the backward pass. Default: as few layers as each
     micro-batch needs, by the memory plan."""

@@ -51,13 +51,14 @@ def activations_of(config: Config, size: ModelSize, padded_to: int, least: int =
     """Counts what autograd keeps of a gated MLP and of attention with normed queries and keys.
 
     Compiled code keeps a tensor before and after each matrix product. Eager code also keeps norms' inputs in float32.
+    Tensor parallelism comes with sequence parallelism, and so divides all but the tokens that go to experts.
     """
     itemsize, tp = getattr(torch, config.dtype).itemsize, config.trainer.tp
     attention, routed = (size.queries + size.keys) // tp, size.routed * size.hidden
     if config.trainer.compile:
-        kept = itemsize * (4 * size.hidden + 3 * attention + 3 * size.mlp // tp + 2 * routed)
+        kept = itemsize * (4 * size.hidden // tp + 3 * attention + 3 * size.mlp // tp + 2 * routed)
     else:
-        kept = itemsize * (8 * size.hidden + 5 * attention + 4 * size.mlp // tp + 3 * routed)
+        kept = itemsize * (8 * size.hidden // tp + 5 * attention + 4 * size.mlp // tp + 3 * routed)
     kept += itemsize * (2 if config.trainer.compile else 4) * sum(size.recurrent) // size.layers
     if (cp := config.trainer.cp) > 1:  # attention's output before and after its exchange, and repeated keys and values
         kv_heads = max(1, size.heads * size.keys // size.queries // tp)
@@ -75,7 +76,7 @@ def activations_of(config: Config, size: ModelSize, padded_to: int, least: int =
         logits += _MASK_BYTES * kept_ids
     if config.algorithm.entropy and (kept_ids or not config.trainer.compile):  # it has a gradient of its own
         chunk_logits += columns * itemsize
-    checkpoint = size.hidden * itemsize
+    checkpoint = size.hidden * itemsize // tp
     head, margin = (logits, max(1, chunk_targets), chunk_logits), 1.0 if config.trainer.ranks == 1 else _MARGIN_OF_RANKS
     return Activations(size.layers, kept, checkpoint, kept // 2 + _recurrent_bytes(config, size), *head, least, margin)
 

@@ -140,6 +140,10 @@ def _truncation(settings: RolloutConfig) -> str:
 def _trainer(settings: TrainerConfig, placement: Placement, adapts_experts: bool) -> str:
     parts = [settings.backend, _processes([[assignment] for assignment in placement.ranks], "rank")]
     parts += [f"{key} {ways}" for key in ("tp", "pp", "ep", "cp") if (ways := getattr(settings, key)) > 1]
+    if settings.backend == "megatron" and settings.tp > 1:
+        parts.append("sequence parallel")
+    if settings.transformer_engine:
+        parts.append("Transformer Engine")
     if settings.dp_replicate > 1:
         parts.append(f"HSDP with {settings.dp_replicate} copies of the model")
     if placement.ranks_per_gpu > 1:

@@ -76,9 +76,9 @@ def token_bytes(spec: EngineSpec) -> int:
     return token_bytes_of(text_config(spec), spec.tp, _itemsize(spec))
 
 
-def token_bytes_of(config: Any, tp: int, itemsize: int) -> int:
+def token_bytes_of(config: Any, tp: int, itemsize: int, latents: bool = True) -> int:
     """Returns what a token takes of a rank's cache. A window or a compressed cache can only make it less."""
-    per_layer = statistics.fmean(_cached_values(layer, tp) for layer in layer_configs(config))
+    per_layer = statistics.fmean(_cached_values(layer, tp, latents) for layer in layer_configs(config))
     return max(1, round(config.num_hidden_layers * per_layer) * itemsize)
 
 
@@ -101,10 +101,12 @@ def text_config(spec: EngineSpec) -> Any:
     return transformers.AutoConfig.from_pretrained(spec.model, trust_remote_code=False).get_text_config()
 
 
-def _cached_values(layer: Any, tp: int) -> int:
+def _cached_values(layer: Any, tp: int, latents: bool) -> int:
     """Returns how many numbers a layer keeps of a token on one rank."""
-    if latent := getattr(layer, "kv_lora_rank", None):  # MLA keeps one latent and one rotary key, on every rank
-        return latent + layer.qk_rope_head_dim
+    if latent := getattr(layer, "kv_lora_rank", None):
+        if latents:  # MLA keeps one latent and one rotary key, on every rank
+            return latent + layer.qk_rope_head_dim
+        return layer.num_attention_heads // tp * (layer.qk_rope_head_dim + layer.qk_nope_head_dim + layer.v_head_dim)
     if not hasattr(layer, "num_attention_heads"):  # it has only a recurrent state
         return 0
     heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads

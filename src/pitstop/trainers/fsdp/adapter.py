@@ -28,6 +28,8 @@ class Fsdp:
                     f"trainer.{key} = {ways}, but the FSDP2 trainer has no tensor or pipeline parallelism; "
                     "use trainer.ranks, or trainer.backend = megatron"
                 )
+        if config.transformer_engine:
+            raise InputError("trainer.transformer_engine is for the Megatron trainer; remove it")
         if config.ranks % config.dp_replicate:
             raise InputError(
                 f"trainer.ranks = {config.ranks} is not a multiple of trainer.dp_replicate = {config.dp_replicate}; "

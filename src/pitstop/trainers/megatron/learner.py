@@ -16,6 +16,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import layers
 
+from pitstop.errors import InputError
 from pitstop.messages import Role, TrainerSpec
 from pitstop.models.boxes import write_boxes
 from pitstop.models.huggingface import meta_model
@@ -52,6 +53,8 @@ class MegatronLearner:
         self._dtype = getattr(torch, config.dtype)
         model_config = transformers.AutoConfig.from_pretrained(spec.model, trust_remote_code=False)
         architecture = Architecture.of(model_config)
+        if trainer.transformer_engine and device.type != "cuda":
+            raise InputError("Transformer Engine runs only on GPUs; set trainer.transformer_engine = false")
         self.packing: Packing = packing_for(config, device)
         if role == "policy":
             start_megatron(trainer.tp, trainer.pp, trainer.ep, seed=config.seed, timeout_s=trainer.timeout_s)
@@ -67,6 +70,7 @@ class MegatronLearner:
             device,
             attention=LayoutAttention,
             trains=True,
+            transformer_engine=trainer.transformer_engine,
         )
         self._settings, self._rotary, self._layers = trainer, gpt.rotary_pos_emb, Layers(gpt.decoder.layers)
         self._head: Any = LogprobHead(architecture.vocabulary)

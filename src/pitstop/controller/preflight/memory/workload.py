@@ -84,7 +84,7 @@ class Server:
         settings, text = getattr(config, section), size.config.get_text_config()
         itemsize = getattr(torch, config.dtype).itemsize
         weights = (size.parameters * itemsize - size.saved_by(settings.quantization)) // settings.tp
-        token = token_bytes_of(text, settings.tp, itemsize)
+        token = token_bytes_of(text, settings.tp, itemsize, getattr(engine, "caches_latents", True))
         staged = weights if section == "engine" and stages_on_the_gpu(config) else 0
         adapter = adapter_bytes(lora, itemsize) if section == "engine" and config.refit.lora == "adapter" else 0
         weights += adapter
