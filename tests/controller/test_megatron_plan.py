@@ -13,7 +13,7 @@ from pitstop.errors import InputError
 from pitstop.models.megatron.architecture import Architecture
 from pitstop.trainers.fsdp.adapter import Fsdp
 from pitstop.trainers.megatron.adapter import MegatronTrainer
-from tests.support.cluster import ROOT
+from tests.support.cluster import MEGATRON_PYTHON, ROOT
 from tests.support.models import config_of
 
 
@@ -66,7 +66,6 @@ def test_stages_take_every_layer_once_and_differ_by_one_at_most(layers):
 @pytest.mark.parametrize(
     ("trainer", "settings", "message"),
     [
-        (MegatronTrainer, {"transformer_engine": True}, "lacks transformer.engine"),
         (MegatronTrainer, {"transformer_engine": True, "lora_rank": 2}, "LoRA cannot adapt Transformer Engine's"),
         (Fsdp, {"transformer_engine": True}, "is for the Megatron trainer"),
         (MegatronTrainer, {"lora_rank": 2, "lora_targets": ["gate"]}, "lora_targets has gate, but"),
@@ -96,4 +95,11 @@ def test_ranks_default_to_the_least_that_the_layout_needs():
 def test_the_plan_asks_the_trainer(model_folder):
     config = load_config(ROOT / "examples/quickstart.toml", [f"model={model_folder()}", "device=cpu", "trainer.pp=2"])
     with pytest.raises(InputError, match=r"trainer.pp = 2, but the FSDP2 trainer .* trainer.backend = megatron"):
+        make_plan(config)
+
+
+def test_the_plan_asks_the_interpreter_for_transformer_engine(model_folder):
+    trainer = ["trainer.backend=megatron", f"trainer.python={MEGATRON_PYTHON}", "trainer.transformer_engine=true"]
+    config = load_config(ROOT / "examples/quickstart.toml", [f"model={model_folder()}", "device=cpu", *trainer])
+    with pytest.raises(InputError, match=r"lacks transformer-engine\[pytorch\]"):
         make_plan(config)

@@ -141,7 +141,8 @@ def check(out, device, model, dtype="float32", critic=False, padded=False, recom
     if "lora_rank" in trainer:
         from tests.trainers.megatron_lora_checks import check_lora
 
-        return check_lora(out, device, model, dtype, recompute, **trainer)
+        check_lora(out, device, model, dtype, recompute, **trainer)
+        return
     settings = {"max_grad_norm": MAX_NORM, "weight_decay": DECAY, "ranks": dist.get_world_size()} | trainer
     config = config_for(model, dtype=dtype, trainer=settings)
     parallel_state.destroy_model_parallel()

@@ -12,7 +12,7 @@ import torch
 from pitstop.algorithms.custom import try_custom_functions
 from pitstop.algorithms.registry import check_algorithm
 from pitstop.backends import find_backend
-from pitstop.config.schema import Config, EvalConfig
+from pitstop.config.schema import Config, EvalConfig, TrainerConfig
 from pitstop.controller.preflight.demonstrations import fitting_rows, marked_text
 from pitstop.controller.preflight.evaluation import check_evaluation, eval_settings, evaluation_lines
 from pitstop.controller.preflight.images import images_line, with_images
@@ -190,9 +190,7 @@ def _plan(
             f"transport {config.refit.transport} cannot join two processes on one GPU, and here an engine shares one "
             "with the trainer; use cuda_ipc, or try it slowly with cluster.oversubscribe=true"
         )
-    check_variables(config.trainer.env, "trainer")
-    needs = trainer.requires | transport.requires
-    check_interpreter(config.trainer.python, "trainer.python", needs, config.trainer.env)
+    _check_trainer_environment(config.trainer, trainer.requires | transport.requires)
     if config.engine.urls and config.cluster.colocate:
         raise InputError("cluster.colocate is for engines that Pitstop starts; remove it, or engine.urls")
     check_servers(config.engine, "engine", engine.requires | transport.requires)
@@ -279,8 +277,7 @@ def _plan_without_engines(asked: Config, gpus: int, on_error: ExitStack) -> Plan
     """Plans supervised fine-tuning. The sections of the config that are about engines keep their defaults."""
     trainer, launcher = find_backend("trainer", asked.trainer.backend), find_backend("launcher", asked.cluster.launcher)
     config, placement = _placed(asked, nodes := _nodes(launcher, gpus))
-    check_variables(config.trainer.env, "trainer")
-    check_interpreter(config.trainer.python, "trainer.python", trainer.requires, config.trainer.env)
+    _check_trainer_environment(config.trainer, trainer.requires)
     model, on_weights = as_trained(config, inspect_model(config.model, config.tokenizer))
     trainer.check(config.trainer, model.config)
     if Path(config.model).is_dir():
@@ -333,6 +330,13 @@ def _plan_without_engines(asked: Config, gpus: int, on_error: ExitStack) -> Plan
         reward_parameters=set(),
         summary=summary(asked, config, model, placement, memory, LoraChoice(), [], str(workers), on_data),
     )
+
+
+def _check_trainer_environment(settings: TrainerConfig, requires: dict[str, str]) -> None:
+    check_variables(settings.env, "trainer")
+    if settings.transformer_engine and settings.backend == "megatron":
+        requires = requires | {"transformer_engine": "transformer-engine[pytorch]"}
+    check_interpreter(settings.python, "trainer.python", requires, settings.env)
 
 
 def _nodes(launcher: type[Launcher], gpus: int) -> list[Node]:

@@ -2,7 +2,6 @@
 
 from typing import Any, ClassVar
 
-from pitstop.backends import check_interpreter
 from pitstop.config.schema import Config, TrainerConfig
 from pitstop.errors import InputError
 from pitstop.models.megatron.architecture import Architecture
@@ -17,6 +16,7 @@ class MegatronTrainer:
     module = "pitstop.trainers.megatron.learner"
     requires: ClassVar[dict[str, str]] = {"megatron": "megatron-core", "triton": "triton"}
     uses_sampling_masks = True
+    splits_sequences = True
     adapter_of = staticmethod(adapter_of)
     footprint = staticmethod(footprint)
 
@@ -30,12 +30,8 @@ class MegatronTrainer:
         (model := Architecture.of(model_config)).check_layout("trainer", config.tp, config.pp, config.ep)
         if config.ranks % (least := config.tp * config.pp * config.ep):
             raise InputError(f"trainer.ranks = {config.ranks} is not a multiple of tp x pp x ep = {least}")
-        if config.transformer_engine:
-            if config.lora_rank:
-                raise InputError(
-                    "LoRA cannot adapt Transformer Engine's layers; set trainer.transformer_engine = false"
-                )
-            check_interpreter(config.python, "trainer.python", {"transformer_engine": "transformer-engine"}, config.env)
+        if config.lora_rank and config.transformer_engine:
+            raise InputError("LoRA cannot adapt Transformer Engine's layers; set trainer.transformer_engine = false")
         if config.lora_rank and (adapter := adapter_of(config, model_config)):
             adapted = {int(name.split(".")[2]) for name in [*adapter.layers, *adapter.experts]}
             if idle := next(filter(adapted.isdisjoint, model.stages(config.pp)), None):
