@@ -47,7 +47,7 @@ def as_sampled(models, prompt, sample, mode):
 @pytest.mark.parametrize(("device", "backend", "family"), CASES)
 def test_every_token_has_the_experts_that_it_was_read_with(device, backend, family, tmp_path, monkeypatch):
     """Prompts take several passes, most come from the prefix cache, and many samples span a refit."""
-    monkeypatch.setenv("SGLANG_RIG_OVERLAP", "1")
+    monkeypatch.setenv(f"{backend.upper()}_RIG_OVERLAP", "1")
     if device == "cuda":  # rounding flips a few choices, and other weights would flip most
         models = [random_model(family, seed, **WIDER).bfloat16().float() for seed in range(3)]
         python, spec, tolerance = sys.executable, {"dtype": "bfloat16", "gpus": [0], "args": ON_GPU[backend]}, 0.1

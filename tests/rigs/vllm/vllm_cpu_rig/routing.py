@@ -29,10 +29,20 @@ class Runner(cpu_model_runner.CPUModelRunner):
             num_computed_tokens_np=self.input_batch.num_computed_tokens_cpu[: len(ids)].copy(),
         )
         output = super().sample_tokens(*arguments, **options)
-        if pending := self.record.prepare_output(batch):  # on the first rank
-            pending.enqueue_cpu_copy(np.array(list(map(len, output.sampled_token_ids))), np.zeros(len(ids), int))
-            output.aux_output_connector_output = pending.process_output()
+        if not (pending := self.record.prepare_output(batch)):  # only the first rank has any
+            return output
+        if not self.use_async_scheduling:
+            return with_experts(output, pending)
+        get_output = output.get_output
+        output.get_output = lambda: with_experts(get_output(), pending)
         return output
+
+
+def with_experts(output, pending):
+    sampled = np.array(list(map(len, output.sampled_token_ids)))
+    pending.enqueue_cpu_copy(sampled, np.zeros_like(sampled))
+    output.aux_output_connector_output = pending.process_output()
+    return output
 
 
 class Worker(CPUWorker):
