@@ -25,9 +25,9 @@ from pitstop.tasks.image_file import ImageFile
 from pitstop.tasks.session import Reply, ToolCall
 from pitstop.tasks.task import Task
 from pitstop.trajectory import Sample, Trajectory
+from tests.support.cluster import config_for
 from tests.support.episodes import Script, template, turn_of, turns_of
 from tests.support.pictures import assert_shows, data_url, picture, processed
-from tests.support.cluster import config_for
 
 A, B, C = picture(0), picture(1), picture(2, (70, 200))
 FAMILIES = ["qwen3_vl", "qwen3_5", "gemma3", "idefics3"]

@@ -16,6 +16,7 @@ class MegatronTrainer:
     module = "pitstop.trainers.megatron.learner"
     requires: ClassVar[dict[str, str]] = {"megatron": "megatron-core", "triton": "triton"}
     uses_sampling_masks = True
+    replays_routing = True
     splits_sequences = True
     adapter_of = staticmethod(adapter_of)
     footprint = staticmethod(footprint)

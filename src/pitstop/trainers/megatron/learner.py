@@ -38,6 +38,7 @@ from pitstop.trainers.lora_targets import spec_for
 from pitstop.trainers.megatron.head import LogprobHead, ValueHead
 from pitstop.trainers.megatron.lora import Lora
 from pitstop.trainers.megatron.prefix_sharing import LayoutAttention, run_batch
+from pitstop.trainers.megatron.replay import own_routing, replay_in
 from pitstop.trainers.megatron.state import OptimizerState
 from pitstop.trainers.messages import Place
 from pitstop.trainers.micro_batch import MicroBatch, packing_for
@@ -72,7 +73,8 @@ class MegatronLearner:
             trains=True,
             transformer_engine=trainer.transformer_engine,
         )
-        self._settings, self._rotary, self._layers = trainer, gpt.rotary_pos_emb, Layers(gpt.decoder.layers)
+        self._settings, self._rotary, self._blocks = trainer, gpt.rotary_pos_emb, gpt.decoder.layers
+        self._layers = Layers(self._blocks, replay_in(gpt) if trainer.routing_replay else None)
         self._head: Any = LogprobHead(architecture.vocabulary)
         self._has_gradient = False
         self._lora: Lora | None = None
@@ -223,7 +225,7 @@ class MegatronLearner:
                 return loss(output) * scale, {}
 
             fused = runs_compiled(self._settings, batch)
-            self._layers.prepare(fused, batch.recompute)
+            self._layers.prepare(fused, batch.recompute, own_routing(batch, self._blocks))
             head = {"output_processor": functools.partial(self._head, fused=fused), "output_processor_context": batch}
             return run_batch(model, self._rotary, batch, **head), on_the_last_stage
 
