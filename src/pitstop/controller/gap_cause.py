@@ -9,6 +9,7 @@ from pitstop.diagnosis.cache import check_cache, uncached_logprobs
 from pitstop.diagnosis.config import check_config
 from pitstop.diagnosis.findings import Finding, Outcome, table
 from pitstop.fleet.replica import Replica
+from pitstop.images import images_before
 from pitstop.inspection import PROMPT_TOKENS
 from pitstop.models.same_model import config_of
 from pitstop.protocols import Trainer
@@ -76,7 +77,9 @@ class GapExaminer:
             found.insert(0, await self._weights(replica))
             some = list(prompts)[:_TRIED]
             found.append(await check_cache(replica.engine, some, "of the failing samples", vocabulary, replica.info))
-            theirs = [(await uncached_logprobs(replica.engine, each.tokens))[each.mask[1:]] for each in tried]
+            theirs = [
+                (await uncached_logprobs(replica.engine, each.tokens, each.images))[each.mask[1:]] for each in tried
+            ]
         gap = np.abs(ours - np.concatenate(theirs)).mean()
         text = f"without the cache, {len(ours):,} of the failing tokens are {gap:.2g} on average from the trainer's"
         found.append(Finding("logprobs", Outcome.SAME if gap <= tolerance else Outcome.DIFFERS, text))
@@ -91,5 +94,9 @@ class GapExaminer:
 
 def _beginning(trajectory: Trajectory) -> Trajectory:
     """Returns its first tokens. If the prompt takes them all, some of that counts as sampled, to be scored."""
-    spans = [span._replace(stop=min(span.stop, _SCORED)) for span in trajectory.spans if span.start < _SCORED]
-    return Trajectory(trajectory.tokens[:_SCORED], spans or [TokenSpan(_SCORED // 2, _SCORED, NO_VERSION)], np.zeros(0))
+    length = _SCORED
+    for image in trajectory.images:  # these do not count, and so none is cut
+        length += image.stop - image.start if image.start < length else 0
+    spans = [span._replace(stop=min(span.stop, length)) for span in trajectory.spans if span.start < length]
+    spans = spans or [TokenSpan(length - _SCORED // 2, length, NO_VERSION)]
+    return Trajectory(trajectory.tokens[:length], spans, np.zeros(0), images=images_before(trajectory.images, length))

@@ -16,6 +16,7 @@ from pitstop.controller.gap_cause import GapExaminer
 from pitstop.errors import LogprobGapError, WorkerError
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.replica import Replica
+from pitstop.images import Image
 from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.protocols import Trainer
 from pitstop.tasks.episode import Episode
@@ -95,12 +96,19 @@ class LogprobCheck:
     each replica is then also sent a short probe after each refit, before new prompts can fill its queue.
     """
 
-    def __init__(self, config: Config, trainer: Trainer, fleet: Fleet, prompt: list[int], baseline: Baseline) -> None:
+    def __init__(
+        self,
+        config: Config,
+        trainer: Trainer,
+        fleet: Fleet,
+        prompt: list[int],
+        baseline: Baseline,
+        images: Sequence[Image] = (),
+    ) -> None:
         self._config, self._trainer, self._fleet, self._baseline = config, trainer, fleet, baseline
         params = SamplingParams.of(config.rollout, routing=config.trainer.routing_replay).limited_to(_PROBE_TOKENS)
-        self._request = GenerateRequest(
-            np.array(prompt[:_PROBE_PROMPT]), [*range(_PROBE_SAMPLES)], params, last_turn=True
-        )
+        tokens = np.array(prompt if images else prompt[:_PROBE_PROMPT])
+        self._request = GenerateRequest(tokens, [*range(_PROBE_SAMPLES)], params, last_turn=True, images=list(images))
         self._probes: dict[str, asyncio.Task[list[Trajectory]]] = {}
 
     async def probe(self) -> None:
@@ -190,7 +198,7 @@ class LogprobCheck:
         except WorkerError as error:
             self._fleet.drop(replica, error)
             return []
-        return [Trajectory.of(self._request.prompt, sample) for sample in samples]
+        return [Trajectory.of(self._request.prompt, sample, self._request.images) for sample in samples]
 
 
 def check_versions(step: int, replica: str, versions: set[int], staleness: int) -> None:

@@ -71,8 +71,8 @@ class Steps:
         self.at = at  # after the last step whose updates have all been applied
         self.served = -1
         baseline = Baseline(row.get("logprob_gap/mean", 0.0) for row in logger.folder.rows("metrics"))
-        probe = pool.probe(plan.tasks[0])
-        self._logprob_check = LogprobCheck(plan.config, trainer, fleet, probe, baseline) if probe else None
+        probe, images = pool.probe(plan.tasks[0])
+        self._logprob_check = LogprobCheck(plan.config, trainer, fleet, probe, baseline, images) if probe else None
         self._skipped = SkippedSteps(plan.config)
         self._buffer: Buffer[Group] | None = None  # a user's own loop may do without
         self._refitting: asyncio.Task[None] | None = None

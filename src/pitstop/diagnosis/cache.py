@@ -14,6 +14,7 @@ import numpy as np
 
 from pitstop.diagnosis.findings import Finding, Outcome, counted
 from pitstop.errors import UnreachableError, WorkerError
+from pitstop.images import Image
 from pitstop.inspection import probe_start
 from pitstop.messages import EngineInfo, GenerateRequest, SamplingParams, ScoreRequest
 from pitstop.trajectory import Sample
@@ -37,9 +38,11 @@ class _RefittedError(Exception):
     """The server's weights changed during a comparison, which therefore shows nothing."""
 
 
-async def uncached_logprobs(model: Model, tokens: Sequence[int] | np.ndarray) -> np.ndarray:
+async def uncached_logprobs(
+    model: Model, tokens: Sequence[int] | np.ndarray, images: Sequence[Image] = ()
+) -> np.ndarray:
     """Returns the logprob of each token but the first, at temperature 1."""
-    return (await model.score(ScoreRequest(np.array(tokens[:1]), [np.array(tokens[1:])])))[0]
+    return (await model.score(ScoreRequest(np.array(tokens[:1]), [np.array(tokens[1:])], list(images))))[0]
 
 
 async def check_cache(

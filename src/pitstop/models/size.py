@@ -9,6 +9,7 @@ from torch import nn
 
 from pitstop.models.huggingface import ACTIVE_EXPERTS, first_count, head_size, layer_configs, meta_model
 from pitstop.models.quantization import bytes_saved, checkpoint_shapes
+from pitstop.models.vision import tower_parameters
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class ModelSize:
     parameters: int
     experts: int  # of those, the ones in an MoE's routed experts
     embeddings: int  # and the ones in the input embedding and the head
+    tower: int  # and the ones in any vision tower and its projector
     layers: int
     vocabulary: int
     hidden: int
@@ -28,11 +30,12 @@ class ModelSize:
     keys: int  # and of its keys, or its values
     mlp: int  # the inner width of the MLP, or of all the experts that a token goes to
     routed: int  # how many experts that is
+    image: int  # the tokens of the largest image, or 0 if the model takes only text
     recurrent: tuple[int, ...]  # the channels that each layer of linear attention or Mamba convolves
 
     @classmethod
-    def of(cls, config: Any) -> Self:
-        model, text = meta_model(config), config.get_text_config()
+    def of(cls, config: Any, image: int = 0) -> Self:
+        model, text = meta_model(config, tower=bool(image)), config.get_text_config()
         ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
         experts = sum(weight.numel() for name, weight in model.named_parameters() if "experts" in name.split("."))
         layers = layer_configs(text)
@@ -48,6 +51,7 @@ class ModelSize:
             parameters=model.num_parameters(),
             experts=experts,
             embeddings=sum(weight.numel() for weight in ends),
+            tower=sum(model.get_parameter(name).numel() for name in tower_parameters(model)),
             layers=text.num_hidden_layers,
             vocabulary=text.vocab_size,
             hidden=text.hidden_size,
@@ -56,6 +60,7 @@ class ModelSize:
             keys=keys,
             mlp=mlp,
             routed=routed,
+            image=image,
             recurrent=tuple(each.out_channels for each in model.get_decoder().modules() if isinstance(each, nn.Conv1d)),
         )
 
@@ -66,6 +71,14 @@ class ModelSize:
     @functools.cached_property
     def _saved_by_fp8(self) -> int:
         return bytes_saved(checkpoint_shapes(self.model))
+
+
+def tower_bytes(config: Any, itemsize: int, tokens: int, backward: bool = False) -> int:
+    """Returns what a wrapper's tower works in for so many tokens of images. A backward pass keeps all layers."""
+    tower = config.vision_config
+    patches = tokens * getattr(tower, "spatial_merge_size", 4) ** 2  # Gemma 3 and SmolVLM make a token of 4 x 4
+    layers = first_count(tower, ("depth", "num_hidden_layers")) + 1 if backward else 1
+    return patches * layers * itemsize * (10 * tower.hidden_size + 2 * mlp_width(tower))
 
 
 def mlp_width(layer: Any) -> int:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from pitstop.models.image_processor import Pixels
+from pitstop.refit.model.huggingface import beside_text
 
 
 class Family(NamedTuple):
@@ -28,6 +29,12 @@ FAMILIES = {
     "idefics3": Family(),
     "mistral3": Family(),
 }
+
+
+def tower_parameters(model: Any) -> list[str]:
+    """Names the parameters of any tower and projector that a model has."""
+    keys = beside_text(model)
+    return [name for name, _ in model.named_parameters() if name in keys]
 
 
 def position_shifts(tokens: np.ndarray, pixels: Mapping[int, Pixels]) -> np.ndarray:

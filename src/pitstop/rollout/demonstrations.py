@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from pitstop.config.schema import Config
 from pitstop.errors import InputError, WorkerError
+from pitstop.images import Image
 from pitstop.models.huggingface import ModelInfo
 from pitstop.rollout.client import WorkerPlan
 from pitstop.rollout.episode import Group
@@ -119,9 +120,9 @@ class DemonstrationPool:
         finally:
             rendering.cancel()
 
-    def probe(self, task: Task) -> list[int]:
+    def probe(self, task: Task) -> tuple[list[int], list[Image]]:
         """Returns no prompt, since there is no replica to probe."""
-        return []
+        return [], []
 
     def stepped(self) -> None:
         """Does nothing, since there is no replica to count the step for."""

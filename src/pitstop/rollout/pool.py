@@ -13,6 +13,7 @@ from pitstop.config.schema import Config, EvalConfig
 from pitstop.fleet.left_out import LeftOut, RequestError
 from pitstop.fleet.pool import Fleet
 from pitstop.fleet.router import Route
+from pitstop.images import Image
 from pitstop.messages import SamplingParams
 from pitstop.rollout.client import RolloutClient, WorkerLostError, WorkerPlan
 from pitstop.rollout.episode import Group
@@ -81,9 +82,11 @@ class RolloutPool:
         params = msgspec.structs.replace(self.params, **sampling, sampling_mask=False, routing=False)
         return await self._group(task, task.id, seeds, params, None)
 
-    def probe(self, task: Task) -> list[int]:
-        """Returns a prompt in the task's format. It lacks the task's text, which might be what crashes an engine."""
-        return self._prompter.prompt(replace(task, prompt="Hi")).tolist()
+    def probe(self, task: Task) -> tuple[list[int], list[Image]]:
+        """Returns a prompt in the task's format, with an image of it but not its text, which may crash an engine."""
+        mark = next((file.mark for file in task.images.values()), "")
+        prompt = self._prompter.renderer.render(replace(task, prompt=f"{mark}Hi"))
+        return prompt.tokens.tolist(), list(prompt.images)
 
     def stepped(self) -> None:
         """Counts a training step for each replica in service."""

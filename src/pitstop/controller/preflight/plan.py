@@ -34,6 +34,7 @@ from pitstop.controller.preflight.servers import (
 )
 from pitstop.controller.preflight.summary import shown, summary
 from pitstop.controller.preflight.unused_columns import unused_columns
+from pitstop.controller.preflight.vision import check_vision, largest_image
 from pitstop.errors import InputError
 from pitstop.fleet.left_out import LeftOut
 from pitstop.fleet.pool import Fleet
@@ -201,6 +202,7 @@ def _plan(
 
     model, on_weights = as_trained(config, inspect_model(config.model, config.tokenizer))
     config = with_images(config, model, [*tasks, *eval_tasks])
+    check_vision(config, model)
     trainer.check(config.trainer, model.config)
     engine.check(config.engine, model.config)
     check_in_flight(engine, config)
@@ -233,7 +235,7 @@ def _plan(
     if config.device == "cuda" and (placement.ranks or placement.servers):
         backends = {"trainer": trainer, "engine": engine, "teacher": teacher}
         measured = [] if gpus else measured_memory(launcher, placement)
-        work = Workload.of(config, longest, context)
+        work = Workload.of(config, longest, context, largest_image(config, model, [*tasks, *eval_tasks]))
         memory = plan_memory(config, nodes, measured, backends, work, lora.adapter, [*reward_models.values()])
         config, placement = memory.config, memory.placement
     config = lora.resolved(config)
@@ -290,6 +292,7 @@ def _plan_without_engines(asked: Config, gpus: int, on_error: ExitStack) -> Plan
     tasks = read_tasks(config.data.train, config.data, supervised=True)
     eval_tasks = read_tasks(config.data.eval, config.data, supervised=True) if config.data.eval else []
     config = with_images(config, model, [*tasks, *eval_tasks])
+    check_vision(config, model)
     unused = unused_columns([*tasks, *eval_tasks], [], config)
     for task in tasks:  # nothing reads them, and they may be most of the data
         task.columns.clear()
@@ -298,7 +301,8 @@ def _plan_without_engines(asked: Config, gpus: int, on_error: ExitStack) -> Plan
     config, longest, memory = with_steps(config, len(train.tasks)), max(train.longest, validation.longest), None
     if config.device == "cuda":
         measured = [] if gpus else measured_memory(launcher, placement)
-        memory = plan_memory(config, nodes, measured, {"trainer": trainer}, Workload(0, longest, longest))
+        work = Workload(0, longest, longest, largest_image(config, model, [*tasks, *eval_tasks]))
+        memory = plan_memory(config, nodes, measured, {"trainer": trainer}, work)
         config = memory.config
     on_data = {
         "weights": on_weights,

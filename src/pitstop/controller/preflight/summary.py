@@ -14,6 +14,7 @@ from pitstop.controller.preflight.lora import LoraChoice
 from pitstop.controller.preflight.memory import MemoryPlan
 from pitstop.controller.preflight.memory.lines import memory_lines, passes_line
 from pitstop.controller.preflight.routing import routing_line
+from pitstop.controller.preflight.vision import tower_line
 from pitstop.launch.placement import Assignment, Placement
 from pitstop.models.huggingface import ModelInfo
 from pitstop.refit import transports
@@ -55,6 +56,7 @@ def summary(
         "routing": routing_line(config, model.config),
         "rollout": workers,
         "trainer": _trainer(config.trainer, placement, bool(adapter and adapter.experts)),
+        "tower": tower_line(config),
         "passes": passes_line(memory) if memory else "",
         "engine": _servers(config.engine, placement.replicas),
         "teacher": "",

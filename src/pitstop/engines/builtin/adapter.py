@@ -6,6 +6,7 @@ from pitstop.config.schema import Config, EngineConfig
 from pitstop.engines.serving.args import check_args
 from pitstop.engines.serving.client import ServingClient
 from pitstop.errors import InputError
+from pitstop.models.vision import FAMILIES
 
 
 class Builtin(ServingClient):
@@ -14,6 +15,7 @@ class Builtin(ServingClient):
     module = "pitstop.engines.builtin.server"
     requires: ClassVar[dict[str, str]] = {}
     spans_nodes = False
+    image_families = tuple(FAMILIES)
     adapts_experts = True
 
     @staticmethod

@@ -16,7 +16,8 @@ from pitstop.errors import InputError
 from pitstop.messages import EngineSpec, LoraSpec
 from pitstop.models.huggingface import context_of, layer_configs
 from pitstop.models.quantization import bytes_saved
-from pitstop.models.size import mlp_width
+from pitstop.models.same_model import config_of
+from pitstop.models.size import mlp_width, tower_bytes
 from pitstop.models.storage import stored_tensors
 
 log = logging.getLogger("pitstop")
@@ -48,6 +49,7 @@ def cache_bytes(spec: EngineSpec, budget: float, rows: int, batch_tokens: int, k
     """
     weights = _weight_bytes(spec)
     working = working_bytes(text_config(spec), spec.tp, _itemsize(spec), rows, batch_tokens)
+    working += tower_bytes(config_of(spec.model), _itemsize(spec), batch_tokens) if spec.tower else 0
     if (room := int(budget) - weights - working) < LEAST_CACHE:
         raise InputError(
             f"the engine's share of its GPU, {budget / GIB:.1f} GiB, leaves no room for a KV cache beside "

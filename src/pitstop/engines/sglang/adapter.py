@@ -14,6 +14,7 @@ from pitstop.errors import InputError, NoRouteError, WorkerError
 from pitstop.inspection import Inspect, Inspection
 from pitstop.messages import Attach, Commit, EngineInfo, GenerateRequest, ScoreRequest
 from pitstop.models.huggingface import check_heads
+from pitstop.models.vision import FAMILIES
 from pitstop.ragged import Ragged
 from pitstop.refit.ops.allocator import has_expandable_segments
 from pitstop.rpc import Client, Empty
@@ -100,6 +101,8 @@ class SGLang:
     spans_nodes = True
     stops_at_strings = True
     returns_sampling_masks = True
+    # Only one of its attention kernels lets Gemma 3's tokens see their whole image, and not in every batch.
+    image_families = tuple(name for name, family in FAMILIES.items() if family.mrope)
     parallelisms = ("dp", "ep")
     quantizations = ("fp8",)
     memory_flags: ClassVar[dict[str, str]] = {
@@ -170,7 +173,10 @@ class SGLang:
         }
         prompts = [request.prompt.tolist()] * len(request.seeds)
         body = {"input_ids": prompts, "sampling_params": sampling, "return_logprob": True}
-        body["return_routed_experts"] = params.routing
+        body |= {
+            "return_routed_experts": params.routing,
+            "image_data": [request.images] * len(prompts) if request.images else None,
+        }
         if params.returns_mask:
             body |= dict.fromkeys(_MASK_SWITCHES, True)
         metas = [output.meta_info for output in await self._client.call_json("/generate", body, list[_Output], None)]
@@ -184,6 +190,7 @@ class SGLang:
         """Scores continuations. SGLang uses its prefix cache only up to `logprob_start_len`, which gets no logprob."""
         body = {
             "input_ids": [np.concatenate([request.prompt, tokens]) for tokens in request.continuations],
+            "image_data": [request.images] * len(request.continuations) if request.images else None,
             "sampling_params": {"max_new_tokens": 0},
             "return_logprob": True,
             "logprob_start_len": len(request.prompt) - 1,

@@ -19,7 +19,7 @@ from pitstop.announcement import announce_logged_failures
 from pitstop.engines.common.limits import check_sampling, check_tokens
 from pitstop.engines.common.quantization import MODEL_VARIABLE
 from pitstop.engines.common.served_model import served_config, with_shapes_of
-from pitstop.engines.sglang import data_parallel, fp8, in_flight, inspection, lora, routing
+from pitstop.engines.sglang import data_parallel, fp8, images, in_flight, inspection, lora, routing
 from pitstop.engines.sglang.adapter import HANDLER
 from pitstop.engines.sglang.derived import derived_weights, load_only
 from pitstop.engines.sglang.refusals import refused_layers, refused_settings
@@ -70,6 +70,7 @@ def register() -> None:
 def _hooks() -> dict[str, Callable[..., Any]]:
     in_managers: dict[str, Callable[..., Any]] = {
         "tokenizer_control_mixin.TokenizerControlMixin._weight_update_session_replies": _without_draining,
+        "tokenizer_manager.TokenizerManager._tokenize_one_request": images.with_our_images,
         "tokenizer_manager.TokenizerManager._validate_one_request": _within_limits,
         "scheduler_components.weight_updater.SchedulerWeightUpdaterManager.plugin_weight_update": _in_one_step,
         "scheduler.Scheduler.continue_generation": _unless_torn,

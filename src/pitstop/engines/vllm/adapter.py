@@ -16,17 +16,20 @@ from pitstop.errors import InputError, NoRouteError, WorkerError
 from pitstop.inspection import Inspect, Inspection
 from pitstop.messages import EngineInfo, EngineStatus, GenerateRequest, ScoreRequest
 from pitstop.models.huggingface import check_heads
+from pitstop.models.vision import FAMILIES
 from pitstop.ragged import Ragged
 from pitstop.rpc import Client, Empty
 from pitstop.trajectory import Sample
 
 LOGPROBS_AT_END = "pitstop_logprobs_at_end"  # asks for them as `scheduler.py` sends them
 MASK_ROOM = "pitstop_mask_room"  # asks for sampling masks with them, of up to so many tokens
+IMAGES_KEY = "pitstop_images"  # of a request; see `images.py`
 _MIN_TEMPERATURE = (
     0.01  # vLLM raises a lower temperature to this, and then reports the logprobs of another distribution
 )
 _RESERVED_FLAGS = {
     "--model": "use model",
+    "--mm-device-do-normalize": "images come normalised",
     "--dtype": "use dtype",
     **dict.fromkeys(["--tensor-parallel-size", "-tp"], "use engine.tp"),
     **dict.fromkeys(["--data-parallel-size", "-dp", "--data-parallel-size-local", "-dpl"], "use engine.dp"),
@@ -88,6 +91,7 @@ class VLLM:
     spans_nodes = True
     stops_at_strings = True
     returns_sampling_masks = True
+    image_families = tuple(FAMILIES)
     parallelisms = ("dp", "ep")
     quantizations = ("fp8",)
     memory_flags: ClassVar[dict[str, str]] = {
@@ -152,6 +156,7 @@ class VLLM:
         room = 2 * params.top_k + 64 if params.top_k and params.returns_mask else 0  # it keeps ties with the last too
         body = {
             "prompt": request.prompt,
+            IMAGES_KEY: request.images,
             "n": 1 if greedy else count,  # it refuses to repeat a greedy sample
             "seed": request.seeds[0] % 2**62,
             "max_tokens": params.max_tokens,
@@ -178,6 +183,7 @@ class VLLM:
         """Scores by prompt logprobs, which bypass the prefix cache and are raw in `processed_logprobs` mode too."""
         body = {
             "prompt": [np.concatenate([request.prompt, tokens]) for tokens in request.continuations],
+            IMAGES_KEY: request.images,
             "prompt_logprobs": 0,
             "max_tokens": 1,  # it cannot be asked for none
             "temperature": 0,

@@ -17,6 +17,7 @@ from pitstop.engines.common.ports import first_nodes_ports
 from pitstop.engines.common.quantization import can_be_refitted, quantise_on_load
 from pitstop.engines.common.served_model import served_config
 from pitstop.engines.common.translate import flags_of
+from pitstop.engines.vllm import images
 from pitstop.engines.vllm.kernels import choose_kernels
 from pitstop.engines.vllm.plugin import BACKEND, CORES_VARIABLE, LORA_KEY, OWN_SCHEDULER_VARIABLE, QUANTISING_FORMAT
 from pitstop.errors import InputError
@@ -51,13 +52,13 @@ def _flags(spec: EngineSpec, port: int) -> list[str]:
         store = urlsplit(spec.rendezvous)
         ours |= {"nnodes": spec.nodes, "node_rank": spec.node, "master_addr": store.hostname, "master_port": store.port}
     if not spec.text:
-        ours |= {"skip_tokenizer_init": True, "generation_config": "vllm"}
+        ours |= {"skip_tokenizer_init": not spec.tower, "generation_config": "vllm"}  # its processor needs one
     if spec.gpus:
         ours |= {"device_ids": ",".join(map(str, spec.gpus)), "enable_sleep_mode": spec.colocated}
         if spec.gpu_share < 1:
             ours["gpu_memory_utilization"] = round(spec.gpu_share, 3)
     middleware = [f"--middleware=pitstop.engines.vllm.{name}" for name in _MIDDLEWARE]
-    return [*flags_of(ours), *flags_of(spec.args, negate=True), *middleware]
+    return [*flags_of(ours), *(images.FLAGS if spec.tower else ()), *flags_of(spec.args, negate=True), *middleware]
 
 
 def _fit_memory(arguments: Namespace, spec: EngineSpec) -> None:
@@ -131,6 +132,7 @@ def main() -> None:
     # Otherwise the engine core would start it, and on shutdown vLLM kills the core's descendants with it.
     resource_tracker.ensure_running()
     cli_env_setup()
+    images.take_images()
     overrides = quantise_on_load(spec)  # before the parser loads the plugin
     arguments = make_arg_parser(FlexibleArgumentParser(prog="vllm")).parse_args(_flags(spec, port))
     _fit_memory(arguments, spec)

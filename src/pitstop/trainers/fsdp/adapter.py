@@ -8,6 +8,7 @@ from pitstop.messages import LoraSpec
 from pitstop.models.experts import stacked_experts
 from pitstop.models.huggingface import meta_model
 from pitstop.models.size import ModelSize
+from pitstop.models.vision import FAMILIES
 from pitstop.trainers.footprint import Footprint
 
 
@@ -17,6 +18,7 @@ class Fsdp:
     module = "pitstop.trainers.fsdp.learner"
     requires: ClassVar[dict[str, str]] = {}
     uses_sampling_masks = True
+    image_families = tuple(FAMILIES)
     splits_sequences = True
     replays_routing = True
 

@@ -13,15 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from pitstop.images import keyed
 from pitstop.models.image_processor import pixels_of
-from pitstop.models.vision import Vision
-from pitstop.refit.model.huggingface import beside_text
+from pitstop.models.vision import Vision, tower_parameters
 from pitstop.trainers.micro_batch import MicroBatch
-
-
-def tower_parameters(model: Any) -> list[str]:
-    """Names the parameters of a wrapper's tower and projector."""
-    keys = beside_text(model)
-    return [name for name, _ in model.named_parameters() if name in keys]
 
 
 class ImageReader:

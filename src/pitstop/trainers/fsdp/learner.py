@@ -13,13 +13,14 @@ from torch.distributed.fsdp import FSDPModule
 
 from pitstop.config.schema import Config
 from pitstop.messages import Role, TrainerSpec
+from pitstop.models.vision import tower_parameters
 from pitstop.refit.layout.shards import Shard
 from pitstop.refit.model.inventory import Inventory, StateDictView, Weights, local_box, local_tensor
 from pitstop.trainers import worker
 from pitstop.trainers.checkpoint import Export
 from pitstop.trainers.compiled import runs_compiled
 from pitstop.trainers.dither import dither
-from pitstop.trainers.fsdp.images import ImageReader, tower_parameters
+from pitstop.trainers.fsdp.images import ImageReader
 from pitstop.trainers.fsdp.loading import Loader
 from pitstop.trainers.fsdp.policy import Critic, Policy
 from pitstop.trainers.fsdp.prefix_sharing import share_prefixes

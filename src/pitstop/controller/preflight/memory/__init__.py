@@ -58,7 +58,7 @@ def plan_memory(
     configs = {section: config_of(str(names[section])) for section in {"engine", *engines}}
     if config.trainer.ranks:
         configs["engine"] = without_quantization(configs["engine"])
-    sizes = {section: ModelSize.of(each) for section, each in configs.items()}
+    sizes = {section: ModelSize.of(each, work.image) for section, each in configs.items()}
     trainer: Any = backends["trainer"]
     if not isinstance(trainer, KnowsItsMemory):
         trainer = find_backend("trainer", "fsdp")

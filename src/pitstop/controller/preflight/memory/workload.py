@@ -20,7 +20,7 @@ from pitstop.engines.common.memory import (
 )
 from pitstop.engines.common.translate import flags_of
 from pitstop.messages import LoraSpec
-from pitstop.models.size import ModelSize
+from pitstop.models.size import ModelSize, tower_bytes
 from pitstop.refit import transports
 
 _SPARE_CACHE = GIB // 2  # so that an engine's own estimate of its needs may differ from the plan's
@@ -33,15 +33,16 @@ class Workload:
     prompt: int
     longest: int  # with its prompt
     context: int  # that the engines must allow, which an episode of several turns is unlikely to fill
+    image: int = 0  # the tokens of the largest, if the run has images
 
     @classmethod
-    def of(cls, config: Config, prompt: int, context: int) -> Self:
+    def of(cls, config: Config, prompt: int, context: int, image: int = 0) -> Self:
         environment, reply = config.environment, config.rollout.max_tokens
         if environment.has_agent:  # it writes its own prompts, of any length
             reply = context
         elif environment.multi_turn:
             reply = environment.max_tokens or environment.max_turns * (reply + environment.max_tool_tokens)
-        return cls(prompt, min(prompt + reply, context), context)
+        return cls(prompt, min(prompt + reply, context), context, image)
 
     @property
     def reply(self) -> int:
@@ -89,6 +90,7 @@ class Server:
         adapter = adapter_bytes(lora, itemsize) if section == "engine" and config.refit.lora == "adapter" else 0
         weights += adapter
         working = working_bytes(text, settings.tp, itemsize, ROWS, BATCH_TOKENS)
+        working += tower_bytes(size.config, itemsize, max(work.image, BATCH_TOKENS)) if work.image else 0
 
         episodes = config.rollout.prompts * config.rollout.samples * (1 + config.algorithm.max_staleness)
         at_once = min(math.ceil(episodes / settings.replicas), settings.max_sequences, ROWS)
