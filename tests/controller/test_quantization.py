@@ -57,7 +57,8 @@ def check(config, engine=TakesFp8, dtype="bfloat16", gpus=(), **settings):
     ("model", "settings"),
     [
         ("Qwen3-8B", {"tp": 16}),  # two ranks share each key-value head
-        ("Qwen3-30B", {"tp": 4, "args": {"enable_expert_parallel": True}}),
+        ("Qwen3-30B", {"tp": 4, "ep": 4}),
+        ("Qwen3-30B", {"tp": 2, "dp": 2, "ep": 2}),
         ("Qwen2.5-0.5B", {}),
         ("DeepSeek-V3", {"tp": 16}),  # the 576 rows of its latent are on every rank
         ("Phi-3", {"tp": 8}),
@@ -74,7 +75,8 @@ def test_a_layout_of_whole_blocks_passes_and_so_does_its_rehearsal(model, settin
 @pytest.mark.parametrize(
     ("model", "settings", "message"),
     [
-        ("Qwen3-30B", {"tp": 4}, r"gate_proj.weight has 768 rows, which 4 ranks divide; a tp of 2 would fit"),
+        ("Qwen3-30B", {"tp": 4}, r"gate_proj.weight has 768 rows, which 4 ranks divide; a tp of 2 or an ep of 4 would"),
+        ("Qwen3-30B", {"dp": 4}, "which 4 ranks divide; an ep of 4 would fit"),
         ("Qwen2.5-0.5B", {"tp": 2}, r"q_proj.weight has 896 rows, which 2 ranks divide; a tp of 1 would fit"),
         ("Phi-3", {"tp": 16}, "which 16 ranks divide; a tp of 8"),
         ("SmolLM2", {}, r"q_proj.weight has 576 rows\. Change that, or leave out the quantization"),

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -209,6 +209,8 @@ def serve(
     engine: Annotated[str, typer.Option(help="Such as builtin, sglang or vllm.")] = "builtin",
     python: Annotated[str | None, typer.Option(help="The interpreter that has the engine.")] = None,
     tp: Annotated[int, typer.Option(min=1, help="Tensor-parallel ranks.")] = 1,
+    dp: Annotated[int | None, typer.Option(min=1, help="Data-parallel groups of them; by default ep / tp.")] = None,
+    ep: Annotated[int, typer.Option(min=1, help="Sets into which the ranks divide an MoE's experts.")] = 1,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 lets the OS choose.")] = 0,
     device: Literal["auto", "cpu", "cuda"] = "auto",
@@ -222,8 +224,13 @@ def serve(
         from pitstop.config.schema import EngineConfig
 
         python = absolute_if_path("engine.python", python) if python else None
+        layout: dict[str, Any] = {"tp": tp, "ep": ep} | ({"dp": dp} if dp else {})
         settings = EngineConfig(
-            backend=engine or "builtin", python=python, tp=tp, quantization=quantization, args=engine_args(args or [])
+            backend=engine or "builtin",
+            python=python,
+            quantization=quantization,
+            args=engine_args(args or []),
+            **layout,
         )
         from pitstop.cli.serve import serve
 

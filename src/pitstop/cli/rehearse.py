@@ -99,7 +99,7 @@ def _write_models(real: Config, config: Config) -> Iterator[str]:
         yield "the teacher has " + write_random_model(
             real.teacher.model,
             Path(config.teacher.model),
-            real.teacher.tp,
+            real.teacher.layout.ranks,
             real.dtype,
             real.seed + 1,
             real.teacher.quantization,

@@ -5,14 +5,17 @@ import os
 import signal
 import socket
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
 from pitstop import rpc
 from pitstop.backends import find_backend
+from pitstop.config.layout import ReplicaLayout
 from pitstop.config.schema import EngineConfig
 from pitstop.controller.preflight.quantization import check_quantization
+from pitstop.controller.preflight.servers import check_engine
 from pitstop.errors import InputError
 from pitstop.launch.auth import token_file, user_token
 from pitstop.launch.commands import command
@@ -34,8 +37,8 @@ def serve(
     _check_address(host, port)
     token = user_token(create=True)
     model_config = inspect_model(model).config
-    engine.check(settings, model_config)
-    gpus = _gpus(device, settings.tp)
+    check_engine(engine, settings, model_config)
+    gpus = _gpus(device, settings.layout)
     quantised = settings.quantization or getattr(model_config, "quantization_config", None)
     dtype = dtype if dtype != "auto" else "bfloat16" if gpus or quantised else "float32"
     check_quantization(engine, settings, model_config, dtype, gpus)
@@ -45,7 +48,7 @@ def serve(
         model=folder,
         dtype=dtype,
         quantization=settings.quantization,
-        tp=settings.tp,
+        **asdict(settings.layout),
         gpus=gpus,
         args=settings.args,
         host=host,
@@ -53,7 +56,7 @@ def serve(
         text=True,
         name=name,
     )
-    assignment = Assignment(this_machine(), gpus, settings.tp)
+    assignment = Assignment(this_machine(), gpus, settings.layout.ranks)
     name = f"{settings.backend}-{os.getpid()}"
     to_run = command(name, settings.python, engine.module, spec, token, threads_for(assignment, [assignment]))
     if logs:
@@ -69,13 +72,13 @@ def _check_address(host: str, port: int) -> None:
         raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from None
 
 
-def _gpus(device: str, tp: int) -> list[int]:
+def _gpus(device: str, layout: ReplicaLayout) -> list[int]:
     seen = torch.cuda.device_count()
     if device == "cpu" or (device == "auto" and not seen):
         return []
-    if tp > seen:
-        raise InputError(f"--tp {tp} needs as many GPUs, and {seen} can be seen; lower it or use --device cpu")
-    return list(range(tp))
+    if layout.ranks > seen:
+        raise InputError(f"{layout} needs {layout.ranks} GPUs, and {seen} can be seen; lower it or use --device cpu")
+    return list(range(layout.ranks))
 
 
 async def _until_stopped(to_run: Command, logs: Path | None, timeout_s: float) -> None:

@@ -7,7 +7,7 @@ import os
 import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import aiohttp
@@ -183,7 +183,7 @@ class Deployment:
                 tower=config.data.images,
                 lora=None if teaches else self.plan.adapter,
                 routing=config.trainer.routing_replay and not teaches,
-                tp=settings.tp,
+                **asdict(settings.layout),
                 gpus=assignments[node].gpus,
                 gpu_share=self.plan.memory.share(section, assignments[node]) if self.plan.memory else 1.0,
                 staged_copy=not teaches and stages_on_the_gpu(config),

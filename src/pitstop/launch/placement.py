@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from pitstop.config.layout import ReplicaLayout
 from pitstop.config.schema import Config
 from pitstop.errors import InputError
 from pitstop.protocols import Claim, Node
@@ -102,12 +103,16 @@ class _Slots:
             return node.gpus
         return sys.maxsize if node.shared else node.cpus
 
-    def take_groups(self, count: int, tp: int, nodes: Sequence[Node]) -> list[list[Assignment]]:
-        """Places groups of `tp` ranks. One spans nodes only if none could hold it, in the fewest equal parts."""
-        largest = max(1, *map(self.capacity, nodes))
-        size = max(ranks for ranks in range(1, tp + 1) if tp % ranks == 0 and ranks <= largest)
-        parts = iter(self._take(count * tp // size, size, nodes))
-        return [[next(parts) for _ in range(tp // size)] for _ in range(count)]
+    def take_groups(self, count: int, layout: ReplicaLayout, nodes: Sequence[Node]) -> list[list[Assignment]]:
+        """Places groups of that layout. One spans nodes only if none could hold it, in the fewest equal parts.
+
+        A part holds whole tensor-parallel groups, or an equal share of one.
+        """
+        width, largest = layout.ranks, max(1, *map(self.capacity, nodes))
+        sizes = (ranks for ranks in range(1, min(width, largest) + 1) if width % ranks == 0)
+        size = max(ranks for ranks in sizes if ranks % layout.tp == 0 or layout.tp % ranks == 0)
+        parts = iter(self._take(count * width // size, size, nodes))
+        return [[next(parts) for _ in range(width // size)] for _ in range(count)]
 
     def _take(self, count: int, size: int, nodes: Sequence[Node]) -> list[Assignment]:
         """Takes `count` runs of `size` consecutive slots, and fills each node before the next."""
@@ -135,7 +140,7 @@ def _place_in_order(config: Config, nodes: Sequence[Node], home: Node) -> Placem
     # Tensor-parallel ranks talk the most, so they stay together as a replica's do. Whether tp divides the ranks is for
     # the trainer to check.
     tp = math.gcd(config.trainer.ranks, config.trainer.tp)
-    parts = itertools.chain(*slots.take_groups(config.trainer.ranks // tp, tp, nodes))
+    parts = itertools.chain(*slots.take_groups(config.trainer.ranks // tp, ReplicaLayout(tp), nodes))
     ranks = [Assignment(part.node, part.gpus[index : index + 1]) for part in parts for index in range(part.ranks)]
     trainers = slots.taken.copy()
     if colocate:
@@ -143,9 +148,9 @@ def _place_in_order(config: Config, nodes: Sequence[Node], home: Node) -> Placem
     # GPUs are packed, so that weights cross fewer links. Processes on CPUs are kept apart, as each can fill a node.
     beside_trainer = on_gpus or colocate
     nodes = sorted(nodes, key=lambda node: (node in trainers) != beside_trainer)
-    replicas = slots.take_groups(replica_count, config.engine.tp, nodes)
+    replicas = slots.take_groups(replica_count, config.engine.layout, nodes)
     slots.taken |= trainers
-    teachers = slots.take_groups(teacher_count, config.teacher.tp, nodes)
+    teachers = slots.take_groups(teacher_count, config.teacher.layout, nodes)
     claims = tuple(
         Claim(node.address, min(count, node.cpus), count if on_gpus else 0)
         for node, count in slots.taken.items()
@@ -170,11 +175,10 @@ def _check_gpus(config: Config, gpus: int) -> None:
     The same goes for the trainer's ranks, unless the config allows it.
     """
     replicas, teachers = _servers_to_start(config)
-    needs = {
-        "trainer.ranks": 0 if config.cluster.oversubscribe and gpus else config.trainer.ranks,
-        "engine.tp": config.engine.tp if replicas else 0,
-        "teacher.tp": config.teacher.tp if teachers else 0,
-    }
+    needs = {"trainer.ranks": 0 if config.cluster.oversubscribe and gpus else config.trainer.ranks}
+    for section, count in (("engine", replicas), ("teacher", teachers)):
+        layout = getattr(config, section).layout
+        needs[f"{section}.tp x {section}.dp" if layout.dp > 1 else f"{section}.tp"] = layout.ranks if count else 0
     for key, needed in needs.items():
         if needed > gpus:
             advice = "lower it or set device=cpu"
@@ -189,8 +193,8 @@ def _shortage(config: Config, nodes: Sequence[Node]) -> str:
     """Says what the run needs, what each node has, and what to try."""
     slots, colocate = _Slots(config.device == "cuda"), config.cluster.colocate
     replica_count, teacher_count = _servers_to_start(config)
-    trainer, engines = config.trainer.ranks, replica_count * config.engine.tp
-    teacher = teacher_count * config.teacher.tp
+    trainer, engines = config.trainer.ranks, replica_count * config.engine.layout.ranks
+    teacher = teacher_count * config.teacher.layout.ranks
     if_colocated, free = max(trainer, engines) + teacher, sum(map(slots.capacity, nodes))
     needed = if_colocated if colocate else trainer + engines + teacher
 

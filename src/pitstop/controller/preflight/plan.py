@@ -24,6 +24,7 @@ from pitstop.controller.preflight.quantization import as_trained, check_quantiza
 from pitstop.controller.preflight.routing import check_routing_replay
 from pitstop.controller.preflight.servers import (
     check_colocation,
+    check_engine,
     check_in_flight,
     check_nixl_plugin,
     check_same_nccl,
@@ -204,7 +205,7 @@ def _plan(
     config = with_images(config, model, [*tasks, *eval_tasks])
     check_vision(config, model)
     trainer.check(config.trainer, model.config)
-    engine.check(config.engine, model.config)
+    check_engine(engine, config.engine, model.config)
     check_in_flight(engine, config)
     check_sampling_masks(engine, trainer, config)
     check_routing_replay(engine, trainer, config, model.whole_config)

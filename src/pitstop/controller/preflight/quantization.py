@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from pitstop.config.layout import ReplicaLayout
 from pitstop.config.schema import Config, EngineConfig
-from pitstop.engines.common.translate import flags_of
 from pitstop.errors import InputError
 from pitstop.launch.gpus import compute_capabilities
 from pitstop.models.dequantise import cache_folder, stored_format, stored_quantization, without_quantization
@@ -14,7 +14,6 @@ from pitstop.models.quantization import Shapes, checkpoint_shapes, projections_o
 from pitstop.refit.layout.blocks import BLOCK, SPLIT_BY_COLUMNS, SPLIT_BY_ROWS
 
 _FIRST_WITH_FP8 = (8, 9)  # CUDA's compute capability of Ada
-_WHOLE_EXPERTS = ("expert-parallel", "ep-size")  # flags with which a rank has some experts, and not a slice of each
 
 
 def check_quantization(
@@ -57,14 +56,16 @@ def as_trained(config: Config, model: ModelInfo) -> tuple[ModelInfo, str]:
 def _check_blocks(model_config: Any, settings: EngineConfig) -> None:
     """Raises InputError unless each rank of a replica would hold whole blocks of all the model's projections."""
     shapes = projections_of(checkpoint_shapes(meta_model(model_config)))
-    whole_experts = any(word in flag.replace("_", "-") for flag in flags_of(settings.args) for word in _WHOLE_EXPERTS)
+    layout = settings.layout
 
-    def misfit(tp: int) -> str | None:
-        return next(_misfits(shapes, model_config, tp, whole_experts), None)
+    def misfit(**changes: int) -> str | None:
+        return next(_misfits(shapes, model_config, replace(layout, **changes)), None)
 
-    if problem := misfit(settings.tp):
-        fitting = next((tp for tp in range(settings.tp - 1, 0, -1) if settings.tp % tp == 0 and not misfit(tp)), None)
-        advice = f"; a tp of {fitting} would fit" if fitting else ""
+    if problem := misfit():
+        fewer = (tp for tp in range(layout.tp - 1, 0, -1) if layout.tp % tp == 0 and tp * layout.dp % layout.ep == 0)
+        fitting = [f"a tp of {tp}" for tp in fewer if not misfit(tp=tp)][:1]
+        fitting += [] if misfit(ep=layout.ranks) else [f"an ep of {layout.ranks}"]
+        advice = f"; {' or '.join(fitting)} would fit" if fitting else ""
         raise InputError(f"an engine needs FP8 weights in whole blocks of {BLOCK} x {BLOCK}, but {problem}{advice}")
 
 
@@ -77,7 +78,7 @@ def _check_gpus(gpus: Sequence[int]) -> None:
             )
 
 
-def _misfits(shapes: Shapes, model_config: Any, tp: int, whole_experts: bool) -> Iterator[str]:
+def _misfits(shapes: Shapes, model_config: Any, layout: ReplicaLayout) -> Iterator[str]:
     """Describes each stretch of rows or columns that a rank would hold, and that ends inside a block.
 
     Engines stack a layer's projections and their scales, and quantise activations in runs of a block's width. So even
@@ -87,7 +88,7 @@ def _misfits(shapes: Shapes, model_config: Any, tp: int, whole_experts: bool) ->
     kv_heads = first_count(layer, ("num_key_value_heads", "num_attention_heads")) or 1
     for name, (rows, columns) in shapes.items():
         *path, kind, _ = name.split(".")
-        ways = 1 if whole_experts and "experts" in path else tp
+        ways = layout.ranks // layout.ep if "experts" in path else layout.tp
         keys = kv_heads * head_size(layer)
         parts = {
             "k_proj": [(rows, min(ways, kv_heads))],  # ranks that outnumber the heads share them

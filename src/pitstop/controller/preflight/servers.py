@@ -1,5 +1,7 @@
 """Checks the servers that a run will start or attach to: its engines, and its teacher's."""
 
+from typing import Any
+
 from pitstop.backends import find_backend
 from pitstop.config.schema import Config, EngineConfig, RefitConfig
 from pitstop.controller.preflight.quantization import check_quantization
@@ -9,7 +11,7 @@ from pitstop.launch.auth import user_token
 from pitstop.launch.environment import check_variables
 from pitstop.launch.interpreters import check_interpreter, nccl_of, nixl_refusal
 from pitstop.launch.placement import Assignment
-from pitstop.models.huggingface import ModelInfo, inspect_model
+from pitstop.models.huggingface import ALL_EXPERTS, ModelInfo, first_count, inspect_model
 from pitstop.protocols import ChecksColocation, Engine, KeepsCache, TrainerBackend
 
 
@@ -24,6 +26,24 @@ def check_servers(settings: EngineConfig, section: str, requires: dict[str, str]
         raise InputError(f"{section}.urls names a server twice")
     if settings.replicas not in (1, len(urls)):
         raise InputError(f"{section}.replicas is {settings.replicas}, but {section}.urls names {len(urls)}")
+
+
+def check_engine(engine: type[Engine], settings: EngineConfig, model_config: Any) -> None:
+    """Refuses a layout that this engine lacks or that no engine could run, and then lets the engine check the rest."""
+    layout, experts = settings.layout, first_count(model_config, ALL_EXPERTS)
+    for key, kind, instead in (("ep", "expert", "remove it"), ("dp", "data", "use engine.replicas")):
+        if getattr(layout, key) > 1 and key not in getattr(engine, "parallelisms", ()):
+            raise InputError(
+                f"the {settings.backend} engine has no {kind} parallelism for engine.{key}; {instead}, or use vllm or "
+                "sglang"
+            )
+    if layout.ep > 1 and not experts:
+        raise InputError(f"engine.ep = {layout.ep}, but the model has no experts; use engine.tp or engine.replicas")
+    if experts % layout.ep:
+        raise InputError(f"engine.ep = {layout.ep} does not divide the model's {experts} experts")
+    if layout.ranks % layout.ep:
+        raise InputError(f"engine.ep = {layout.ep} does not divide a replica's tp x dp = {layout.ranks} ranks")
+    engine.check(settings, model_config)
 
 
 def check_colocation(engine: type[Engine], config: Config) -> None:
@@ -90,7 +110,7 @@ def check_nixl_plugin(config: Config) -> None:
 def check_spans(engine: type[Engine] | None, replicas: list[list[Assignment]], section: str) -> None:
     if engine and (spanned := max(map(len, replicas), default=0)) > 1 and not engine.spans_nodes:
         raise InputError(
-            f"no node has room for {section}.tp ranks, so a replica would span {spanned} nodes, which this engine "
+            f"no node has room for a replica's ranks, so a replica would span {spanned} nodes, which this engine "
             f"cannot; lower {section}.tp, or choose another {section}.backend"
         )
 
@@ -106,7 +126,7 @@ def checked_teacher(config: Config, student: ModelInfo) -> tuple[type[Engine] | 
     check_servers(config.teacher, "teacher", engine.requires)
     teacher = inspect_model(name)
     try:
-        engine.check(config.teacher, teacher.config)
+        check_engine(engine, config.teacher, teacher.config)
         check_quantization(engine, config.teacher, teacher.config, config.dtype, gpus=())
     except InputError as error:
         raise InputError(f"the teacher: {error}".replace("engine.", "teacher.")) from None

@@ -163,7 +163,7 @@ def _servers(settings: EngineConfig, replicas: list[list[Assignment]]) -> str:
     backend = f"{settings.backend} in FP8" if settings.quantization else settings.backend
     if settings.urls:
         return ", ".join([backend, *settings.urls])
-    return f"{backend}, {_processes(replicas, 'replica')}, tp {settings.tp}"
+    return f"{backend}, {_processes(replicas, 'replica')}, {settings.layout}"
 
 
 def _processes(groups: list[list[Assignment]], noun: str) -> str:

@@ -28,7 +28,7 @@ async def tie_breaker(completion: str) -> float:
 
 def ways_of(config: Config) -> int:
     """Returns a number that every kind of parallelism of the policy divides."""
-    return math.lcm(config.trainer.tp, config.trainer.pp, config.trainer.ep, config.engine.tp)
+    return math.lcm(config.trainer.tp, config.trainer.pp, config.trainer.ep, config.engine.layout.ranks)
 
 
 def rehearsal_config(real: Config, folder: Path, published: Path | None) -> Config:

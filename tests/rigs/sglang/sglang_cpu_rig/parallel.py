@@ -1,7 +1,10 @@
 """What expert and data parallelism need on a CPU, where SGLang's plain-torch paths have neither."""
 
+from unittest import mock
+
 
 def install():
+    from sglang.srt.distributed import parallel_state
     from sglang.srt.layers import dp_attention
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
     from sglang.srt.layers.moe import fused_moe_native
@@ -23,5 +26,8 @@ def install():
         return sleeper.poller.poll(20) if get_parallel().attn_dp_enabled else sleep(sleeper)
 
     fused_moe_native.moe_forward_native, IdleSleeper.maybe_sleep = mix_own_experts, sleep_briefly
+    groups = parallel_state.GroupCoordinator
+    for name in ("all_gather_into_tensor", "all_gatherv", "reduce_scatter_tensor", "reduce_scatterv"):
+        setattr(groups, name, mock.patch.object(parallel_state, "_is_cpu", True)(getattr(groups, name)))
     dp_attention.memcpy_func = dp_attention.memcpy_cpu
     TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda _: 1  # the length of a row that is only padding
