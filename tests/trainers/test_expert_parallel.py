@@ -16,6 +16,7 @@ from pitstop.config.schema import TrainerConfig
 from pitstop.engines.builtin.lora import adapt
 from pitstop.errors import InputError
 from pitstop.models.experts import stacked_experts
+from pitstop.models.huggingface import load_model
 from pitstop.models.quantization import write_quantised
 from pitstop.models.storage import stored_tensors
 from pitstop.refit import Publisher, Receiver
@@ -129,7 +130,7 @@ def has_a_reference_and_a_value_model(out, device, folder, **layout):
 def adapts_experts_as_peft_does(out, device, folder, lora, **layout):
     """The second update is the first in which both factors have a gradient."""
     layout |= {"lora_rank": 3, "lora_alpha": 6.0}
-    learner, engine = learner_for(folder, device, lora=lora, **layout), load(folder).requires_grad_(False)
+    learner, engine = learner_for(folder, device, lora=lora, **layout), load_model(folder, "float32")
     for name, each in [("other", learner_for(folder, device, **layout | {"ep": 1})), ("0", learner)]:
         saved(each, out / name)
     assert_same_bits(*(load_file(out / name / "adapter/adapter_model.safetensors") for name in ("other", "0")))
@@ -161,7 +162,9 @@ def adapts_experts_as_peft_does(out, device, folder, lora, **layout):
 def in_peft(folder, saved):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*missing adapter keys")
-        return peft.PeftModel.from_pretrained(load(folder), saved / "adapter", is_trainable=True).eval()
+        return peft.PeftModel.from_pretrained(
+            load_model(folder, "float32"), saved / "adapter", is_trainable=True
+        ).eval()
 
 
 def publishes_fp8(out, device, folder, **layout):
