@@ -28,6 +28,7 @@ from tests.support.models import FAMILIES, byte_tokenizer, random_model
 TOOLS = {"tools": ["tools.py:search"], "max_turns": 2}
 REAL = {
     "windows": {"model_type": "gemma3_text", "num_hidden_layers": 30, "sliding_window": 1024},
+    "30B experts": {"model_type": "qwen3_moe", "num_hidden_layers": 48},
     "recurrent": {"model_type": "qwen3_5_text"},
     "14 heads": {"model_type": "qwen2", "hidden_size": 3584, "num_attention_heads": 14, "num_key_value_heads": 2},
     "quantised": {"model_type": "llama", "num_hidden_layers": 80, "quantization_config": {"quant_method": "fp8"}},
@@ -291,6 +292,20 @@ def test_a_models_size_is_read_from_its_config(family):
     model = random_model(family)
     size = ModelSize.of(model.config)
     assert size.parameters == model.num_parameters() and bool(size.experts) == (family in ("qwen3_moe", "mixtral"))
+
+
+def test_a_rank_that_shares_the_experts_gathers_only_its_own_and_may_get_more_tokens():
+    size = ModelSize.of(transformers.AutoConfig.for_model("qwen3_moe", num_hidden_layers=2))
+    configs = (config_for("m", dtype="bfloat16", trainer={"ranks": 8, "ep": ep}) for ep in (1, 8))
+    whole, shared = (find_backend("trainer", "fsdp").footprint(config, size, 0) for config in configs)
+    assert (shared.weights, shared.optimizer) == (whole.weights, whole.optimizer)
+    assert whole.gradients - shared.gradients == 10 * size.experts // 2 * 7 // 8  # 2 layers gathered, 1 unreduced
+    assert shared.activations.kept > whole.activations.kept
+
+
+def test_a_run_that_fits_only_without_adapters_on_its_experts_is_told_so(planned):
+    with pytest.raises(InputError, match=r"trainer\.lora_experts = false"):
+        planned(model="30B experts", gpus=2, trainer={"lora_rank": 16, "lora_experts": True})
 
 
 def test_an_moe_counts_the_experts_that_a_token_goes_to():

@@ -133,8 +133,9 @@ def _from_mxfp4(blocks: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) 
     if plain.is_meta:
         return plain
     magnitudes = torch.tensor(_E2M1)
-    table = torch.cat([magnitudes, -magnitudes])
+    halves = torch.cat([magnitudes, -magnitudes])
+    table = torch.cartesian_prod(halves, halves).flip(1)  # the two values of each byte
     for into, packed, exponents in zip(plain, blocks, scales, strict=True):
-        values = table[torch.stack([packed & 15, packed >> 4], -1).flatten(-2).int()]
+        values = table[packed.int()].flatten(-2)
         into.copy_(values.ldexp(exponents[..., None].int() - _E8M0_BIAS).flatten(1).T)
     return plain

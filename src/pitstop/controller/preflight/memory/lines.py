@@ -88,6 +88,8 @@ def _changes_that_fit(config: Config, setting: Setting) -> Iterator[str]:
     has_lora = config.trainer.backend == "fsdp" and config.trainer.ranks
     if has_lora and not config.trainer.lora_rank and fits(changed(config, trainer={"lora_rank": _LORA_RANK})):
         yield f"trainer.lora_rank = {_LORA_RANK}"
+    if config.trainer.lora_experts and fits(changed(config, trainer={"lora_experts": False})):
+        yield "trainer.lora_experts = false"
 
     context = 2 ** (setting.work.context - 1).bit_length()
     while (context := context // 2) >= _SHORTEST:
