@@ -46,9 +46,10 @@ LAYOUTS = {
     Setup("sglang", 2, "qwen3_moe"): EXPERTS,
     Setup("vllm", 2, "qwen3_moe"): EXPERTS,
     Setup("megatron", 2, "qwen3_moe"): EXPERTS,
+    Setup("megatron", 2, "deepseek_v3"): [Source("megatron", "shm", "ep=2 lora_rank=4")],
     Setup("builtin", 1, "qwen3_moe"): EXPERTS,
 }
-ONLY_IN_ALL = [Setup("sglang", 2, "qwen2"), Setup("megatron", 2, "qwen3_moe")]
+ONLY_IN_ALL = [Setup("sglang", 2, "qwen2"), Setup("megatron", 2, "qwen3_moe"), Setup("megatron", 2, "deepseek_v3")]
 SETUPS = [pytest.param(each, marks=[pytest.mark.all] if each in ONLY_IN_ALL else []) for each in [*ENGINES, *LAYOUTS]]
 SCORED = [
     ScoreRequest(PROMPT, [[5], [EOS, 0, 7], list(range(100, 180))]),

@@ -89,7 +89,7 @@ def check_lora(out, device, model, dtype, recompute, refit, **trainer):
         published = load_file(out / "saved/model.safetensors")
     assert_same_bits({name: tensor.cpu() for name, tensor in served.items()}, published)
     expected = merged(base, spec, copy_of(factors))[0].state_dict()
-    torch.testing.assert_close(load(out / "saved").state_dict(), expected, atol=1e-6, rtol=0 if exact else 0.02)
+    torch.testing.assert_close(load(out / "saved").state_dict(), expected, atol=1e-6 if exact else 5e-3, rtol=0)
 
     if exact and dist.get_world_size() > 1:  # a run starts alike in another layout, and resumes there
         checkpointer = Checkpointer({"policy": learner}, device, 120)

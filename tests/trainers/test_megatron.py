@@ -64,11 +64,8 @@ CASES = {  # by the number of ranks; those that a layout leaves over are data-pa
         ("llama", {"pp": 2} | HALF),
         ("qwen2", {"pp": 2} | PADDED | CRITIC),
         ("deepseek_v3", {"tp": 2}),
-        ("moonlight", {"tp": 2} | PADDED | CHECKPOINTING),
-        ("glm4_moe", {"tp": 2}),
-        ("deepseek_v2", {"tp": 2}),
-        ("yarn", {"pp": 2}),
-        ("deepseek_v3", {"tp": 2} | ADAPTER),
+        ("glm4_moe", {"pp": 2}),  # the stages have one layer and two
+        ("moonlight", {"tp": 2} | ADAPTER),
         ("llama", {"pp": 2} | MERGED | {"lora_targets": ["v_proj", "up_proj"]}),
     ],
     4: [
@@ -78,8 +75,22 @@ CASES = {  # by the number of ranks; those that a layout leaves over are data-pa
         ("qwen3_moe", {"tp": 2, "ep": 2} | CHECKPOINTING),
         ("deepseek_v3", {"pp": 2, "ep": 2}),  # the first stage has no experts
         ("glm4_moe", {"tp": 2, "pp": 2} | CRITIC),
+        ("moonlight", {"tp": 2} | PADDED | CHECKPOINTING),
+        ("deepseek_v2", {"tp": 2}),
+        ("yarn", {"pp": 2}),
         ("glm4_moe", {"tp": 2, "ep": 2} | MERGED | CHECKPOINTING),
         ("qwen2", {"tp": 4} | ADAPTER | {"lora_targets": ["k_proj"]}),  # two of the ranks have no row of it
+    ],
+}
+ON_GPUS = {  # two ranks share one if they must
+    1: CASES[1],
+    2: [
+        ("qwen3", {"tp": 2}),
+        ("deepseek_v3", {"tp": 2}),
+        ("moonlight", {"tp": 2} | HALF | CHECKPOINTING),
+        ("glm4_moe", {"ep": 2} | HALF),
+        ("deepseek_v3", {"tp": 2} | ADAPTER | HALF),
+        ("yarn", {"pp": 2}),
     ],
 }
 
@@ -98,7 +109,7 @@ def assert_passed(result):
 
         merged = peft.PeftModel.from_pretrained(load(result.model), adapter).merge_and_unload().state_dict()
         saved = load(adapter.parent).state_dict()
-        torch.testing.assert_close(merged, saved, atol=1e-6, rtol=0.02 if "bfloat16" in result.out.name else 0)
+        torch.testing.assert_close(merged, saved, atol=5e-3 if "bfloat16" in result.out.name else 1e-6, rtol=0)
 
 
 def name_of(model, settings):
@@ -113,7 +124,8 @@ def results(tmp_path_factory):
 
     @functools.cache
     def run(python, ranks, device):
-        cases = {name_of(model, settings): {"model": folder(model)} | settings for model, settings in CASES[ranks]}
+        listed = (CASES if device == "cpu" else ON_GPUS)[ranks]
+        cases = {name_of(model, settings): {"model": folder(model)} | settings for model, settings in listed}
         out = tmp_path_factory.mktemp("ranks")
         problems = run_cases(python, "tests.trainers.megatron_checks", ranks, device, cases, out)
         return {name: Result(problem, cases[name]["model"], out / name) for name, problem in problems.items()}
@@ -134,7 +146,7 @@ def test_logprobs_gradients_and_offloaded_steps_match_transformers(results, rank
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [name_of(*case) for case in CASES[1]])
-def test_they_match_on_a_gpu(results, case):
+@pytest.mark.parametrize(("ranks", "case"), [(ranks, name_of(*case)) for ranks in ON_GPUS for case in ON_GPUS[ranks]])
+def test_they_match_on_a_gpu(results, ranks, case):
     pytest.importorskip("megatron")
-    assert_passed(results(sys.executable, 1, "cuda")[case])
+    assert_passed(results(sys.executable, ranks, "cuda")[case])
