@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 from pitstop.cli import app
 from pitstop.report.page import write_page
+from pitstop.run_folder import thumbnail_path
 from tests.report.folders import (
     RARE_TASK,
     WORST_STEP,
@@ -23,6 +24,7 @@ from tests.report.folders import (
     write_run,
     write_sft_run,
 )
+from tests.support.pictures import picture
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 PATIENCE_MS = 90_000  # a page of 17 MB on a busy machine
@@ -418,3 +420,13 @@ def test_an_episode_shows_its_turns_tool_calls_and_branches(opened, tmp_path):
     ]
     expect(sample.locator("> small")).to_contain_text("4 turns · 2 tool calls · 3 branches")
     expect(sample.locator(".branch")).to_have_count(2)
+
+
+def test_an_image_is_shown_where_the_run_has_kept_its_thumbnail(opened, tmp_path):
+    run, kept, lost = write_run(tmp_path / "run"), "a" * 32, "b" * 32
+    append(run, "rollouts", sample_rows(4, prompt=f"<image:{kept}><image:{lost}>Which?"))
+    thumbnail_path(run, kept).parent.mkdir()
+    thumbnail_path(run, kept).write_bytes(picture(format="JPEG"))
+    prompt = opened(run).locator(".prompt").first
+    expect(prompt).to_have_text("<image:aaaaaa><image:bbbbbb>Which?")
+    expect(prompt.locator("img")).to_have_js_property("naturalWidth", 96)

@@ -216,6 +216,7 @@ def serve(
     device: Literal["auto", "cpu", "cuda"] = "auto",
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
     quantization: Annotated[Literal["fp8"] | None, typer.Option(help="Generate in FP8, on vllm or sglang.")] = None,
+    images: Annotated[bool, typer.Option("--images", help="Load the vision tower, and take images.")] = False,
     logs: Annotated[Path | None, typer.Option(help="A folder in which to keep the engine's log.")] = None,
 ) -> None:
     """Serve a model whose weights `pitstop push` can replace, until Ctrl-C."""
@@ -242,6 +243,7 @@ def serve(
             dtype=dtype,
             host=host,
             port=port,
+            images=images,
             logs=logs,
         )
 

@@ -16,6 +16,7 @@ from pitstop.config.layout import ReplicaLayout
 from pitstop.config.schema import EngineConfig
 from pitstop.controller.preflight.quantization import check_quantization
 from pitstop.controller.preflight.servers import check_engine
+from pitstop.controller.preflight.vision import check_family
 from pitstop.errors import InputError
 from pitstop.launch.auth import token_file, user_token
 from pitstop.launch.commands import command
@@ -29,14 +30,25 @@ from pitstop.protocols import Command
 
 
 def serve(
-    model: str, settings: EngineConfig, *, name: str, device: str, dtype: str, host: str, port: int, logs: Path | None
+    model: str,
+    settings: EngineConfig,
+    *,
+    name: str,
+    device: str,
+    dtype: str,
+    host: str,
+    port: int,
+    images: bool,
+    logs: Path | None,
 ) -> None:
     """Serves until SIGINT or SIGTERM. `model` is an absolute path or a hub name, and clients call it `name`."""
     engine = find_backend("engine", settings.backend)
     check_interpreter(settings.python, "--python", engine.requires)
     _check_address(host, port)
     token = user_token(create=True)
-    model_config = inspect_model(model).config
+    model_config = (info := inspect_model(model)).config
+    if images:
+        check_family(info, "engine", settings.backend, "--images asks for images", "--engine")
     check_engine(engine, settings, model_config)
     gpus = _gpus(device, settings.layout)
     quantised = settings.quantization or getattr(model_config, "quantization_config", None)
@@ -54,6 +66,7 @@ def serve(
         host=host,
         port=port,
         text=True,
+        tower=images,
         name=name,
     )
     assignment = Assignment(this_machine(), gpus, settings.layout.ranks)

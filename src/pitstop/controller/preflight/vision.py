@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 from pitstop.backends import find_backend
 from pitstop.config.schema import Config
@@ -25,18 +26,21 @@ def check_vision(config: Config, model: ModelInfo) -> None:
     if config.teacher.model:
         models["teacher"] = inspect_model(config.teacher.model)
     for section, each in models.items():
-        family, backend = each.whole_config.model_type, getattr(config, section).backend
-        if family not in FAMILIES:
-            raise InputError(
-                f"the run has images, but {each.name} ({family}) can take only text here; the families that take "
-                f"images are {', '.join(FAMILIES)}"
-            )
-        kind, instead = ("trainer", "fsdp") if section == "trainer" else ("engine", "vllm or builtin")
-        if family not in (known := getattr(find_backend(kind, backend), "image_families", ())):
-            reads = f"reads them only with {', '.join(known)}, and not with {family}" if known else "reads none"
-            raise InputError(
-                f"the run has images, but the {kind} {backend} {reads}; set {section}.backend to {instead}"
-            )
+        kind: Literal["trainer", "engine"] = "trainer" if section == "trainer" else "engine"
+        check_family(each, kind, getattr(config, section).backend, "the run has images", f"{section}.backend")
+
+
+def check_family(model: ModelInfo, kind: Literal["trainer", "engine"], backend: str, cause: str, key: str) -> None:
+    """Raises InputError, which starts with `cause`, unless the backend that `key` names reads this model's images."""
+    if (family := model.whole_config.model_type) not in FAMILIES:
+        raise InputError(
+            f"{cause}, but {model.name} ({family}) can take only text here; the families that take images are "
+            f"{', '.join(FAMILIES)}"
+        )
+    if family not in (known := getattr(find_backend(kind, backend), "image_families", ())):
+        reads = f"reads them only with {', '.join(known)}, and not with {family}" if known else "reads none"
+        instead = "fsdp" if kind == "trainer" else "vllm or builtin"
+        raise InputError(f"{cause}, but the {kind} {backend} {reads}; set {key} to {instead}")
 
 
 def largest_image(config: Config, model: ModelInfo, tasks: Sequence[Task]) -> int:
