@@ -17,7 +17,7 @@ from pitstop.models.huggingface import inspect_model
 from pitstop.refit import Publisher
 from pitstop.trajectory import Example, Sample, TokenSpan, Trajectory
 from tests.support.cluster import PYTHONS, Cluster, config_for
-from tests.support.models import NEWER_FAMILIES, load, random_model
+from tests.support.models import NEWER_FAMILIES, load
 from tests.support.rig import PROMPT, SMALL_ON_GPU, Rig, Setup, Trainer, gap
 
 pytestmark = pytest.mark.slow
@@ -88,9 +88,8 @@ async def refit_under_load(rig, version):
     return await generating
 
 
-def scramble(rig, seed):
-    model = random_model(rig.setup.family, seed).to(DEVICE)
-    with Publisher(model, dtype=getattr(torch, DTYPE)) as publisher:
+def scramble(rig, folder, seed):
+    with Publisher(load(folder).to(DEVICE), dtype=getattr(torch, DTYPE)) as publisher:
         rig.follow(publisher.address)
         rig.run(rig.replica.refit(publisher.publish(SCRAMBLED + seed)))
 
@@ -109,6 +108,8 @@ def test_a_saved_model_is_served_and_refitted(
         return record_property("refused", str(refusal))
 
     trainer, tolerance = trainers(config.model, trainer), 0.08 if GPU else 1e-3
+    if (family, engine) == ("gpt_oss", "sglang"):  # which holds the sinks in bfloat16 whatever the dtype
+        tolerance = max(tolerance, 1e-2)
     trainer.learn([Sample(np.arange(8), np.full(8, -6.0), [TokenSpan(0, 8, 0)])], 0)
     version, saved = trainer.publish()
     spec = {"gpus": [0], "args": SMALL_ON_GPU.get(engine, {})} if GPU else {}
@@ -118,7 +119,7 @@ def test_a_saved_model_is_served_and_refitted(
         gaps, _ = gaps_of(rig, trainer, load(saved))
         native, earlier = rig.checksums(), load(config.model)
         for seed in (1, 2, 3):
-            scramble(rig, seed)
+            scramble(rig, model_folder(family, seed), seed)
             assert native is None or rig.checksums() != native
             rig.follow(trainer.run(trainer.ranks.address()))
             in_flight, trained = rig.run(refit_under_load(rig, version)), load(saved)
