@@ -112,7 +112,7 @@ def test_a_saved_model_is_served_and_refitted(
         tolerance = max(tolerance, 1e-2)
     trainer.learn([Sample(np.arange(8), np.full(8, -6.0), [TokenSpan(0, 8, 0)])], 0)
     version, saved = trainer.publish()
-    spec = {"gpus": [0], "args": SMALL_ON_GPU.get(engine, {})} if GPU else {}
+    spec = {"gpus": [0], "colocated": True, "args": SMALL_ON_GPU.get(engine, {})} if GPU else {}
     with Cluster(tmp_path) as cluster:
         replica = cluster.run(cluster.replica(engine, str(saved), python_of(engine), DTYPE, **spec))
         rig = Rig(Setup(engine, 1, family), cluster, replica)
@@ -122,6 +122,8 @@ def test_a_saved_model_is_served_and_refitted(
             scramble(rig, model_folder(family, seed), seed)
             assert native is None or rig.checksums() != native
             rig.follow(trainer.run(trainer.ranks.address()))
+            if seed == 2:  # on a GPU, the engine loses all that it had loaded or derived
+                rig.run(replica.release())
             in_flight, trained = rig.run(refit_under_load(rig, version)), load(saved)
             assert seed > 1 or rig.checksums() == native
             more, samples = gaps_of(rig, trainer, trained)

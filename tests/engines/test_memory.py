@@ -5,16 +5,27 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
+from torch.utils._pytree import tree_leaves
 
 from pitstop.engines.builtin.runner import TransformersRunner
-from pitstop.engines.common.memory import GIB, cache_bytes, context_for, token_bytes
+from pitstop.engines.common.memory import (
+    BATCH_TOKENS,
+    GIB,
+    OUTSIDE_TORCH,
+    ROWS,
+    cache_bytes,
+    context_for,
+    state_bytes,
+    token_bytes,
+)
 from pitstop.engines.serving.device import sized_args
 from pitstop.engines.sglang.server import memory_flags
 from pitstop.errors import InputError
 from pitstop.messages import EngineSpec
-from pitstop.models.huggingface import check_heads
+from pitstop.models.huggingface import check_heads, load_model
 from pitstop.models.storage import write_weights
-from tests.support.models import load
+from tests.support import sources
+from tests.support.models import NEWER_FAMILIES, load
 
 
 @pytest.fixture
@@ -42,6 +53,40 @@ def test_a_share_with_no_room_for_a_cache_is_refused_with_what_to_change(spec):
 
 def test_a_tokens_size_is_that_of_the_models_real_cache(spec, model_folder):
     assert token_bytes(spec()) == TransformersRunner(load(model_folder())).token_bytes == 2 * token_bytes(spec(tp=2))
+
+
+@pytest.mark.parametrize("family", NEWER_FAMILIES)
+def test_tokens_and_recurrent_states_take_what_they_take_of_transformers_cache(family, spec, model_folder):
+    def cached(length):
+        layers = model(torch.arange(length)[None], use_cache=True).past_key_values.layers
+        return sum(
+            leaf.nbytes for layer in layers for leaf in tree_leaves(vars(layer)) if torch.is_tensor(leaf) and leaf.ndim
+        )
+
+    model = load(model_folder(family))
+    assert [cached(length) for length in (5, 9)] == [
+        n * token_bytes(spec(family)) + state_bytes(spec(family)) for n in (5, 9)
+    ]
+
+
+def test_tensors_that_no_engine_loads_leave_their_room_to_the_cache(tmp_path):
+    folder = sources.save_source(tmp_path, sources.qwen3_5)
+    text, whole = (
+        cache_bytes(EngineSpec(model=folder, dtype="float32", tower=tower), 8 * GIB, 0, 0, "size")
+        for tower in (False, True)
+    )
+    assert 8 * GIB - OUTSIDE_TORCH - text == 4 * load_model(folder, "float32").num_parameters() and whole < text
+
+
+@pytest.mark.parametrize("context", [500, 30_000])
+def test_sglangs_recurrent_states_and_tokens_share_its_room(context, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * GIB))
+    transformers.AutoConfig.for_model("qwen3_5").save_pretrained(tmp_path)
+    write_weights(tmp_path, {"weight": torch.ones(1)}, lambda _: torch.ones(1))
+    spec = EngineSpec(model=str(tmp_path), dtype="bfloat16", gpus=[0], gpu_share=0.25, context=context)
+    flags, room = memory_flags(spec), cache_bytes(spec, 20 * GIB, ROWS, BATCH_TOKENS, "")
+    states, tokens = flags["max_mamba_cache_size"] * state_bytes(spec), flags["max_total_tokens"] * token_bytes(spec)
+    assert 0.99 * room < states + tokens <= room and states > room / 3 and flags["max_total_tokens"] > context
 
 
 def test_a_gpus_default_cache_holds_the_longest_sequence_and_the_users_size_stands(spec, model_folder, monkeypatch):

@@ -14,11 +14,13 @@ import torch
 
 from pitstop.errors import InputError
 from pitstop.messages import EngineSpec, LoraSpec
-from pitstop.models.huggingface import context_of, layer_configs
+from pitstop.models.huggingface import context_of, layer_configs, meta_model
 from pitstop.models.quantization import bytes_saved
 from pitstop.models.same_model import config_of
 from pitstop.models.size import mlp_width, tower_bytes
+from pitstop.models.source import is_quantised
 from pitstop.models.storage import stored_tensors
+from pitstop.refit.model.huggingface import destinations
 
 log = logging.getLogger("pitstop")
 GIB = 2**30
@@ -81,15 +83,34 @@ def token_bytes(spec: EngineSpec) -> int:
 def token_bytes_of(config: Any, tp: int, itemsize: int, latents: bool = True) -> int:
     """Returns what a token takes of a rank's cache. A window or a compressed cache can only make it less."""
     per_layer = statistics.fmean(_cached_values(layer, tp, latents) for layer in layer_configs(config))
-    return max(1, round(config.num_hidden_layers * per_layer) * itemsize)
+    return max(1, round(len(_attending(config)) * per_layer) * itemsize)
+
+
+def state_bytes(spec: EngineSpec) -> int:
+    return state_bytes_of(text_config(spec), spec.tp, _itemsize(spec))
+
+
+def state_bytes_of(config: Any, tp: int, itemsize: int) -> int:
+    """Returns what a rank keeps of a sequence for gated delta nets or Mamba-2, or 0 for a model with neither.
+
+    Each such layer has the last inputs of its convolution, and a matrix in float32 for each head.
+    """
+    if heads := getattr(config, "linear_num_value_heads", None):
+        groups, keys, values = config.linear_num_key_heads, config.linear_key_head_dim, config.linear_value_head_dim
+        taps = config.linear_conv_kernel_dim
+    elif heads := getattr(config, "mamba_num_heads", None):
+        groups, keys, values, taps = config.n_groups, config.ssm_state_size, config.mamba_head_dim, config.conv_kernel
+    else:
+        return 0
+    layer = taps * (2 * groups * keys + heads * values) * itemsize + 4 * heads * keys * values
+    return config.layer_types.count("linear_attention") * layer // tp
 
 
 def held_share(config: Any, context: int) -> float:
     """Returns how much of one sequence's tokens a cache holds, if it keeps for each layer only what that attends to."""
     window = getattr(config, "sliding_window", None) or context
-    held = {"sliding_attention": min(context, window + 2 * BATCH_TOKENS), "linear_attention": 0}  # two batches at once
-    kinds = getattr(config, "layer_types", None) or ["full_attention"]
-    return statistics.fmean(held.get(kind, context) for kind in kinds) / context
+    held = {"sliding_attention": min(context, window + 2 * BATCH_TOKENS)}  # two batches at once
+    return statistics.fmean([held.get(kind, context) for kind in _attending(config)] or [0]) / context
 
 
 def has_recurrent_layers(spec: EngineSpec) -> bool:
@@ -101,6 +122,12 @@ def text_config(spec: EngineSpec) -> Any:
     import transformers
 
     return transformers.AutoConfig.from_pretrained(spec.model, trust_remote_code=False).get_text_config()
+
+
+def _attending(config: Any) -> list[str]:
+    """Returns the kind of each layer that keeps keys and values."""
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    return [kind for kind in kinds if kind not in ("linear_attention", "conv", "moe", "mlp")]
 
 
 def _cached_values(layer: Any, tp: int, latents: bool) -> int:
@@ -122,5 +149,7 @@ def _itemsize(spec: EngineSpec) -> int:
 
 def _weight_bytes(spec: EngineSpec) -> int:
     shapes = {name: tensor.shape for name, tensor in stored_tensors(Path(spec.model)).items()}
+    if not is_quantised(Path(spec.model)):  # an engine loads no MTP layer, and Qwen3.5's tower only for images
+        shapes = {name: shapes[name] for name in destinations(meta_model(config_of(spec.model), spec.tower), shapes)}
     whole = sum(map(math.prod, shapes.values())) * _itemsize(spec) - (bytes_saved(shapes) if spec.quantization else 0)
     return whole // spec.tp + adapter_bytes(spec.lora, _itemsize(spec))

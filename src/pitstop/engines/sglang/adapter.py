@@ -105,6 +105,7 @@ class SGLang:
     image_families = tuple(name for name, family in FAMILIES.items() if family.mrope)
     parallelisms = ("dp", "ep")
     quantizations = ("fp8",)
+    state_slots = 5  # copies of its recurrent states that a running sequence takes, with the overlap scheduler
     memory_flags: ClassVar[dict[str, str]] = {
         "--context-length": "context",
         "--mem-fraction-static": "share",

@@ -1,6 +1,7 @@
 """Starts SGLang with the run's token. Unless told otherwise it is on loopback, on a port that the OS chose."""
 
 import json
+import math
 import os
 import socket
 import sys
@@ -18,6 +19,7 @@ from pitstop.engines.common.memory import (
     context_for,
     has_recurrent_layers,
     shares_a_gpu,
+    state_bytes,
     text_config,
     token_bytes,
 )
@@ -25,6 +27,7 @@ from pitstop.engines.common.ports import first_nodes_ports
 from pitstop.engines.common.quantization import can_be_refitted, quantise_on_load
 from pitstop.engines.common.served_model import served_config
 from pitstop.engines.common.translate import flags_of, value_of
+from pitstop.engines.sglang.adapter import SGLang
 from pitstop.engines.sglang.kernels import kernel_flags
 from pitstop.engines.sglang.lora import LORA_VARIABLE
 from pitstop.messages import EngineSpec
@@ -47,13 +50,17 @@ def memory_flags(spec: EngineSpec) -> dict[str, Any]:
     if shares_a_gpu(spec) and not any(flag.startswith(_SIZES) for flag in flags_of(spec.args)):
         budget = spec.gpu_share * torch.cuda.get_device_properties(spec.gpus[0]).total_memory
         room = cache_bytes(spec, budget, ROWS, BATCH_TOKENS, "max_total_tokens")
-        tokens = room // token_bytes(spec)
-        # SGLang's input buffers have a place for each token of the cache, which a very small model makes gigabytes.
-        if longest := context or context_of(text_config(spec)):
-            tokens = min(tokens, _MOST_CACHED * longest)
-        flags |= {"max_total_tokens": tokens, "max_running_requests": ROWS}
-        if has_recurrent_layers(spec):  # only the fraction bounds their states
+        longest, token = context or context_of(text_config(spec)) or 0, token_bytes(spec)
+        if states := SGLang.state_slots * state_bytes(spec):  # they get half of the room, or more for short sequences
+            sequence = min(longest * token, room // 2)
+            rows = max(1, min(math.ceil(ROWS / spec.dp), (room - sequence) // (states + min(states, sequence))))
+            flags["max_mamba_cache_size"] = spec.dp * rows * SGLang.state_slots
+            room -= rows * states
+        elif has_recurrent_layers(spec):  # only the fraction bounds other kinds of state
             flags["mem_fraction_static"] = round(spec.gpu_share, 3)
+        # SGLang's input buffers have a place for each token of the cache, which a very small model makes gigabytes.
+        tokens = min(room // token, _MOST_CACHED * longest or room)
+        flags |= {"max_total_tokens": tokens, "max_running_requests": ROWS}
     return flags
 
 

@@ -99,7 +99,8 @@ class VLLM:
         "--gpu-memory-utilization": "share",
         "--kv-cache-memory-bytes": "bytes",
     }
-    caches_by_layer = True  # a layer with a window, or with a recurrent state, takes less of the cache
+    caches_by_layer = True  # a layer with a window takes less of the cache
+    state_slots = 2  # copies of its recurrent states that a running sequence takes, with prefix caching
 
     @staticmethod
     def check(config: EngineConfig, model_config: Any) -> None:

@@ -12,12 +12,21 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pitstop import announcement
-from pitstop.engines.common.memory import BATCH_TOKENS, ROWS, cache_bytes, context_for, shares_a_gpu, text_config
+from pitstop.engines.common.memory import (
+    BATCH_TOKENS,
+    ROWS,
+    cache_bytes,
+    context_for,
+    shares_a_gpu,
+    state_bytes,
+    text_config,
+)
 from pitstop.engines.common.ports import first_nodes_ports
 from pitstop.engines.common.quantization import can_be_refitted, quantise_on_load
 from pitstop.engines.common.served_model import served_config
 from pitstop.engines.common.translate import flags_of
 from pitstop.engines.vllm import images
+from pitstop.engines.vllm.adapter import VLLM
 from pitstop.engines.vllm.kernels import choose_kernels
 from pitstop.engines.vllm.plugin import BACKEND, CORES_VARIABLE, LORA_KEY, OWN_SCHEDULER_VARIABLE, QUANTISING_FORMAT
 from pitstop.errors import InputError
@@ -65,17 +74,25 @@ def _fit_memory(arguments: Namespace, spec: EngineSpec) -> None:
     """Fills in the sizes that the user has left open.
 
     Left to itself, vLLM sizes its cache by how free memory falls while it starts, and so counts a trainer's as its own.
+    It also fails to start if its cache cannot hold the recurrent states of `max_num_seqs` sequences.
     """
-    arguments.max_model_len = arguments.max_model_len or context_for(spec)
-    if shares_a_gpu(spec) and not (arguments.kv_cache_memory_bytes or arguments.num_gpu_blocks_override):
-        from vllm.platforms import current_platform
+    from vllm.platforms import current_platform
 
-        # Each core has these limits, and the experts take the tokens of all cores at once.
-        arguments.max_num_seqs = rows = arguments.max_num_seqs or math.ceil(ROWS / spec.dp)
-        arguments.max_num_batched_tokens = arguments.max_num_batched_tokens or max(rows, BATCH_TOKENS // spec.dp)
-        tokens = arguments.max_num_batched_tokens * spec.dp
+    arguments.max_model_len = arguments.max_model_len or context_for(spec)
+    if not spec.gpus or arguments.num_gpu_blocks_override:
+        return
+    room, states = arguments.kv_cache_memory_bytes, VLLM.state_slots * state_bytes(spec)
+    # Each core has these limits, and the experts take the tokens of all cores at once.
+    rows = arguments.max_num_seqs or math.ceil(ROWS / spec.dp)
+    if not room and (shares_a_gpu(spec) or states):
+        tokens = arguments.max_num_batched_tokens or max(rows, BATCH_TOKENS // spec.dp)
         budget = arguments.gpu_memory_utilization * current_platform.get_device_total_memory(spec.gpus[0])
-        arguments.kv_cache_memory_bytes = cache_bytes(spec, budget, rows, tokens, "kv_cache_memory_bytes")
+        room = cache_bytes(spec, budget, rows, tokens * spec.dp, "kv_cache_memory_bytes")
+        if shares_a_gpu(spec):
+            arguments.kv_cache_memory_bytes, arguments.max_num_batched_tokens = room, tokens
+    elif not states:
+        return
+    arguments.max_num_seqs = arguments.max_num_seqs or (max(1, min(rows, room // states)) if states else rows)
 
 
 def _fit_weights(arguments: Namespace, spec: EngineSpec, overrides: dict[str, Any]) -> None:

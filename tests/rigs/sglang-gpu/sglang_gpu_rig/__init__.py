@@ -5,6 +5,7 @@ A .pth file imports this as Python starts, because SGLang reads these variables 
 
 import contextlib
 import os
+import sys
 
 for name, value in {
     "SGLANG_FORCE_FUSED_OP_BACKEND": "torch",
@@ -41,6 +42,12 @@ def quantise_by_triton(x, codes, scales, group_size, eps, **_):
     _per_token_group_quant_8bit_raw(x, group_size, eps, output_q=codes, output_s=scales)
 
 
+def convolve_by_triton(*_, **__):
+    """Has Mamba's layers take the convolution that SGLang has for other GPUs. It runs once their module is imported."""
+    if module := sys.modules.get("sglang.srt.layers.attention.mamba.causal_conv1d"):
+        module._HAS_CONV1D_KERNEL = False
+
+
 def register():
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
@@ -58,5 +65,7 @@ def register():
         os.environ.update(NCCL_HOSTID=f"sglang-{os.getpid()}", NCCL_IB_DISABLE="1")
         choose = "sglang.srt.utils.device.maybe_reindex_device_id"
         HookRegistry.register(choose, lambda _: contextlib.nullcontext(0), HookType.REPLACE)
+    loads = "sglang.srt.model_executor.model_runner.ModelRunner.load_model"
+    HookRegistry.register(loads, convolve_by_triton, HookType.AFTER)
     # The fused mode needs CUTLASS.
     HookRegistry.register("sglang.srt.layers.dual_gemm.DualGemm._select_mode", lambda *_, **__: None, HookType.REPLACE)

@@ -15,6 +15,7 @@ from pitstop.engines.common.memory import (
     ROWS,
     adapter_bytes,
     held_share,
+    state_bytes_of,
     token_bytes_of,
     working_bytes,
 )
@@ -97,10 +98,11 @@ class Server:
         sizes = _given_sizes(settings, getattr(engine, "memory_flags", {}))
         context = int(sizes.pop("context", 0)) or work.context
         held = held_share(text, context) if getattr(engine, "caches_by_layer", False) else 1
-        sequence = int(held * context * token)
+        states = getattr(engine, "state_slots", 1) * state_bytes_of(text, settings.tp, itemsize)
+        sequence = int(held * context * token) + 2 * states
         least = sequence * 5 // 4 + _SPARE_CACHE
-        wanted = max(least, at_once * min(work.longest, context) * token, 2 * sequence)
-        most = max(wanted, settings.max_sequences * context * token)
+        wanted = max(least, at_once * (min(work.longest, context) * token + states), 2 * sequence)
+        most = max(wanted, settings.max_sequences * (context * token + states))
         if adapter and config.cluster.colocate:  # taking the cache back is then much of each refit
             most = min(most, max(wanted * 5 // 4, total // 5))
         cache = Demand(least, wanted, most)
