@@ -10,6 +10,7 @@ from pitstop.config.schema import TrainerConfig
 from pitstop.controller.preflight.lora import choose_lora, with_lora_experts
 from pitstop.controller.preflight.plan import make_plan
 from pitstop.errors import InputError
+from pitstop.models.huggingface import load_model
 from pitstop.trainers.fsdp.adapter import Fsdp
 from tests.support.cluster import ROOT, config_for
 from tests.support.models import config_of, random_model
@@ -20,6 +21,15 @@ def chosen(family, engine, lora="auto"):
     backend = object if config.engine.backend == "other" else find_backend("engine", config.engine.backend)
     choice = choose_lora(config, Fsdp, backend, random_model(family).config)
     return (config := choice.resolved(config)).refit.lora, choice.described(config)
+
+
+@pytest.mark.parametrize(("family", "images"), [("qwen3_5", False), ("qwen3_5", True), ("mistral3", False)])
+def test_a_wrappers_adapter_names_the_layers_of_the_model_that_the_workers_load(family, images, model_folder):
+    config = config_for("m", trainer={"lora_rank": 4}, data={"train": "unused", "images": images})
+    adapter = choose_lora(config, Fsdp, find_backend("engine", "builtin"), config_of(family)).adapter
+    model = load_model(model_folder(family), "float32", tower=images)
+    assert adapter.layers and {model.get_submodule(name) for name in adapter.layers} < {*model.get_decoder().modules()}
+    assert chosen(family, {"backend": "vllm"})[0] == "merged"
 
 
 @pytest.mark.parametrize("backend", ["builtin", "vllm", "sglang", "megatron"])

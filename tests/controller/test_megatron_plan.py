@@ -103,3 +103,14 @@ def test_the_plan_asks_the_interpreter_for_transformer_engine(model_folder):
     config = load_config(ROOT / "examples/quickstart.toml", [f"model={model_folder()}", "device=cpu", *trainer])
     with pytest.raises(InputError, match=r"lacks transformer-engine\[pytorch\]"):
         make_plan(config)
+
+
+@pytest.mark.parametrize("section", ["trainer", "engine"])
+def test_a_wrapper_is_refused_though_its_decoder_is_a_llama(section, model_folder):
+    settings = [
+        f"model={model_folder('idefics3')}",
+        f"{section}.backend=megatron",
+        f"{section}.python={MEGATRON_PYTHON}",
+    ]
+    with pytest.raises(InputError, match="text model within idefics3, which is multimodal; use the fsdp trainer"):
+        make_plan(load_config(ROOT / "examples/quickstart.toml", settings))

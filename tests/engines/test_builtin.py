@@ -15,7 +15,7 @@ from pitstop.engines.serving.sampling import sample
 from pitstop.engines.serving.scheduler import Scheduler
 from pitstop.errors import InputError
 from pitstop.messages import GenerateRequest, SamplingParams, ScoreRequest
-from tests.support.models import FAMILIES, VOCABULARY, logprobs_of, random_model
+from tests.support.models import FAMILIES, NEWER_FAMILIES, VOCABULARY, logprobs_of, random_model
 
 
 def request(length=5, seeds=(1, 2, 3), max_tokens=8, temperature=0.6, **more):
@@ -45,7 +45,7 @@ def assert_sampled_from(model, sequences, mean_gap=None):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | NEWER_FAMILIES)
 def test_sequences_that_join_and_leave_a_running_batch_get_the_models_logprobs(family, device):
     model = random_model(family).to(device)
     scheduler, sequences = Scheduler(TransformersRunner(model), Args()), []

@@ -12,12 +12,13 @@ import pytest
 import torch
 
 from pitstop.backends import find_backend
+from pitstop.controller.preflight.servers import check_wrapper
 from pitstop.errors import InputError
 from pitstop.models.huggingface import inspect_model
 from pitstop.refit import Publisher
 from pitstop.trajectory import Example, Sample, TokenSpan, Trajectory
 from tests.support.cluster import PYTHONS, Cluster, config_for
-from tests.support.models import NEWER_FAMILIES, load
+from tests.support.models import NEWER_FAMILIES, RELATIVES, load
 from tests.support.rig import PROMPT, SMALL_ON_GPU, Rig, Setup, Trainer, gap
 
 pytestmark = pytest.mark.slow
@@ -41,7 +42,7 @@ CELLS = [
     for family in ("qwen3", "qwen3_moe", *NEWER_FAMILIES)
     for trainer in TRAINERS
     for engine in ENGINES
-]
+] + [cell(family, "fsdp", "builtin") for family in RELATIVES]
 
 
 def python_of(backend):
@@ -101,8 +102,9 @@ def test_a_saved_model_is_served_and_refitted(
     record_property("cell", ("families", family, trainer, engine))
     config, model = config_of(model_folder(family), trainer, engine), inspect_model(model_folder(family))
     try:
-        find_backend("trainer", trainer).check(config.trainer, model.config)
-        find_backend("engine", engine).check(config.engine, model.config)
+        for kind, settings in (("trainer", config.trainer), ("engine", config.engine)):
+            check_wrapper(backend := find_backend(kind, settings.backend), model)
+            backend.check(settings, model.config)
     except InputError as refusal:
         assert "megatron" in (trainer, engine) and "fsdp" in str(refusal)
         return record_property("refused", str(refusal))

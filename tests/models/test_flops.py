@@ -41,6 +41,25 @@ def test_the_count_is_what_torch_counts_in_the_models_own_passes(family):
     assert flops.training([LENGTH]) + with_full_attention(flops, 3) == counted_by_torch(model)
 
 
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe_lite", "glm4_moe", "gpt_oss", "gemma3", "mistral3"])
+def test_latent_attention_shared_experts_and_wrappers_count_what_text_passes_through(family):
+    model = plain_model(family)
+    model.set_attn_implementation("eager")
+    flops = ModelFlops.of(model.config)
+    assert flops.forward([LENGTH]) + with_full_attention(flops, 1) == counted_by_torch(model, backward=False)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_next", "nemotron_h"])
+def test_of_a_hybrid_only_the_recurrence_itself_is_left_out(family):
+    model = plain_model(family)
+    with FlopCounterMode(display=False) as counter:
+        model(torch.arange(LENGTH)[None])
+    flops = ModelFlops.of(model.config)
+    convolutions = sum(each.weight.numel() for each in model.get_decoder().modules() if type(each) is torch.nn.Conv1d)
+    weights = 2 * LENGTH * (flops.decoder + flops.head - convolutions)
+    assert weights == counter.get_flop_counts()["Global"][torch.ops.aten.mm] and flops.attention == {None: 2 * 4 * 128}
+
+
 @pytest.mark.parametrize("targets", [[], ["q_proj", "mlp.down_proj"]])
 def test_with_lora_a_frozen_weight_has_no_gradient_of_its_own(targets):
     model = plain_model("qwen3")

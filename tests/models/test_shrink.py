@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from pitstop.models.huggingface import check_heads, layer_configs
+from pitstop.models.huggingface import auto_class, check_heads, layer_configs
 from pitstop.models.megatron.architecture import Architecture
 from pitstop.models.shrink import shrunk_config
 from tests.support.models import random_model
@@ -47,6 +47,11 @@ REAL = {
     "granitemoehybrid": {"layer_types": HYBRID, "mamba_d_state": 16, "mamba_chunk_size": 16},
     "nemotron_h": {"ssm_state_size": 16, "chunk_size": 16},
     "jamba": {},
+    "mistral3": {},
+    "qwen3_vl": {},
+    "idefics3": {},
+    "kimi_k25": {},
+    "kimi_linear": {"linear_head_dim": 32},
 }
 
 
@@ -56,13 +61,13 @@ def real_config(family):
 
 def on_meta(config):
     with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config)
+        return auto_class(config).from_config(config)
 
 
 def kinds_of_layer(config):
     """Tells layers apart by what transformers builds for them."""
     text = config.get_text_config()
-    lists = (module for module in on_meta(text).modules() if isinstance(module, torch.nn.ModuleList))
+    lists = (module for module in on_meta(config).get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
     layers = next(found for found in lists if len(found) == text.num_hidden_layers)
     types = getattr(text, "layer_types", None) or [None] * len(layers)
     return {(kind, *dict(layer.named_parameters())) for kind, layer in zip(types, layers, strict=True)}
@@ -84,8 +89,8 @@ def test_a_shrunk_model_is_tiny_has_every_kind_of_layer_and_trains(family, tmp_p
     assert type(config) is type(real) and not hasattr(config, "quantization_config")
     assert kinds_of_layer(config) == kinds_of_layer(real)
     assert head_sizes(config) == head_sizes(real)
-    assert on_meta(config).num_parameters() < 25e6
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    assert on_meta(config).get_decoder().num_parameters() < 25e6 and on_meta(config).num_parameters() < 100e6
+    model = auto_class(config).from_config(config)
     logits = model(torch.arange(3, 11)[None], use_cache=False).logits
     logits.logsumexp(-1).sum().backward()
     assert logits.shape == (1, 8, 300)

@@ -90,11 +90,25 @@ _NEWER = {
     "idefics3": {"model_type": "llama"},
 }
 NEWER_FAMILIES = {family: _WIDER | settings for family, settings in _NEWER.items()}
+_SPARSE = _LATENT | {"index_topk": 16, "index_n_heads": 8}
+_RELATIVES = {
+    "kimi_k25": _LATENT | {"model_type": "deepseek_v3"},
+    "kimi_linear": _LATENT
+    | {"layer_types": _DELTA_NET["layer_types"], "linear_head_dim": 32, "linear_num_heads": 4, "q_lora_rank": None},
+    "deepseek_v32": _SPARSE,
+    "glm_moe_dsa": _SPARSE,
+    "minimax_m2": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen2_5_vl": {"head_dim": 32, "rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6]}},
+    "gemma4": _WINDOW
+    | {"global_head_dim": 128, "hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCABULARY}
+    | {"tie_word_embeddings": True, "pad_token_id": 256},
+}
+RELATIVES = {family: _WIDER | settings for family, settings in _RELATIVES.items()}  # tested on the built-in engine only
 
 
 def config_of(family, **settings):
     """Of a family with a tower, `settings` are those of the text model."""
-    text = copy.deepcopy(_SIZES | (FAMILIES | NEWER_FAMILIES).get(family, {}) | settings)
+    text = copy.deepcopy(_SIZES | (FAMILIES | NEWER_FAMILIES | RELATIVES).get(family, {}) | settings)
     if family not in TOWERS:
         return transformers.AutoConfig.for_model(family, **text)
     tower = TOWERS[family]

@@ -15,7 +15,7 @@ from pitstop.backends import find_backend
 from pitstop.config.layout import ReplicaLayout
 from pitstop.config.schema import EngineConfig
 from pitstop.controller.preflight.quantization import check_quantization
-from pitstop.controller.preflight.servers import check_engine
+from pitstop.controller.preflight.servers import check_engine, check_wrapper
 from pitstop.controller.preflight.vision import check_family
 from pitstop.errors import InputError
 from pitstop.launch.auth import token_file, user_token
@@ -49,6 +49,7 @@ def serve(
     model_config = (info := inspect_model(model)).config
     if images:
         check_family(info, "engine", settings.backend, "--images asks for images", "--engine")
+    check_wrapper(engine, info)
     check_engine(engine, settings, model_config)
     gpus = _gpus(device, settings.layout)
     quantised = settings.quantization or getattr(model_config, "quantization_config", None)

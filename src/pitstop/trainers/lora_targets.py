@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -12,7 +11,7 @@ from pitstop.config.schema import TrainerConfig
 from pitstop.errors import InputError
 from pitstop.messages import LoraSpec
 from pitstop.models.experts import experts_of, projections, stacked_experts
-from pitstop.models.huggingface import meta_model
+from pitstop.models.huggingface import auto_class, meta_model
 
 
 def find_targets(model: Any, targets: Sequence[str]) -> list[str]:
@@ -63,10 +62,13 @@ def find_experts(model: Any, config: TrainerConfig) -> dict[str, tuple[int, int,
 
 
 def adapter_of(config: TrainerConfig, model_config: Any) -> LoraSpec | None:
-    """Checks the targets with no weights loaded. A decoder that cannot be built alone is left for the trainer."""
-    if type(model_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    """Checks the targets with no weights loaded. Layers are named as in the model of this very config.
+
+    It returns None for the config of a decoder that transformers builds only within its wrapper.
+    """
+    if type(model_config) not in auto_class(model_config)._model_mapping:
         return None
-    return spec_for(meta_model(model_config), config)
+    return spec_for(meta_model(model_config, tower=True), config)
 
 
 def spec_for(model: Any, config: TrainerConfig) -> LoraSpec:

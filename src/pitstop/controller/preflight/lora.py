@@ -7,6 +7,7 @@ from typing import Any
 from pitstop.config.schema import Config
 from pitstop.errors import InputError
 from pitstop.messages import LoraSpec
+from pitstop.models.huggingface import has_tower, meta_model
 from pitstop.protocols import Engine, PublishesAdapters, ServesAdapters, TrainerBackend
 from pitstop.run_folder import START_ANEW, holds_a_run, read_marker
 
@@ -56,6 +57,8 @@ def choose_lora(config: Config, trainer: type[TrainerBackend], engine: type[Engi
     """Raises InputError if `refit.lora` asks for an adapter that the engines cannot serve."""
     if not (config.trainer.lora_rank and config.trainer.ranks):
         return LoraChoice()
+    if has_tower(model_config):  # the layers' names depend on whether the workers load the whole wrapper
+        model_config = meta_model(model_config, bool(config.data.images)).config
     adapter = trainer.adapter_of(config.trainer, model_config) if issubclass(trainer, PublishesAdapters) else None
     why = _why_merged(config, engine, model_config) if adapter else "the trainer cannot describe its adapter beforehand"
     if adapter and adapter.experts and not (why or getattr(engine, "adapts_experts", False)):

@@ -31,6 +31,7 @@ from pitstop.controller.preflight.servers import (
     check_sampling_masks,
     check_servers,
     check_spans,
+    check_wrapper,
     checked_teacher,
 )
 from pitstop.controller.preflight.summary import shown, summary
@@ -204,12 +205,14 @@ def _plan(
     model, on_weights = as_trained(config, inspect_model(config.model, config.tokenizer))
     config = with_images(config, model, [*tasks, *eval_tasks])
     check_vision(config, model)
+    check_wrapper(trainer, model)
     trainer.check(config.trainer, model.config)
+    check_wrapper(engine, model)
     check_engine(engine, config.engine, model.config)
     check_in_flight(engine, config)
     check_sampling_masks(engine, trainer, config)
     check_routing_replay(engine, trainer, config, model.whole_config)
-    lora = choose_lora(config, trainer, engine, model.config)
+    lora = choose_lora(config, trainer, engine, model.whole_config)
     servers = [] if gpus or placement.claims else [each for replica in placement.replicas for each in replica]
     check_quantization(engine, config.engine, model.config, config.dtype, [n for each in servers for n in each.gpus])
     teacher, teachers_context = checked_teacher(config, model)
@@ -282,6 +285,7 @@ def _plan_without_engines(asked: Config, gpus: int, on_error: ExitStack) -> Plan
     config, placement = _placed(asked, nodes := _nodes(launcher, gpus))
     _check_trainer_environment(config.trainer, trainer.requires)
     model, on_weights = as_trained(config, inspect_model(config.model, config.tokenizer))
+    check_wrapper(trainer, model)
     trainer.check(config.trainer, model.config)
     if Path(config.model).is_dir():
         check_fits(Path(config.model), config.dtype)

@@ -28,6 +28,15 @@ def check_servers(settings: EngineConfig, section: str, requires: dict[str, str]
         raise InputError(f"{section}.replicas is {settings.replicas}, but {section}.urls names {len(urls)}")
 
 
+def check_wrapper(backend: type, model: ModelInfo) -> None:
+    """Refuses a multimodal model for a backend that cannot load one, even where it has the family of its decoder."""
+    if model.wrapper and not getattr(backend, "loads_wrappers", True):
+        raise InputError(
+            f"{backend.__name__} cannot load the text model within {model.wrapper.model_type}, which is multimodal; "
+            "use the fsdp trainer, and the engine vllm, sglang or builtin"
+        )
+
+
 def check_engine(engine: type[Engine], settings: EngineConfig, model_config: Any) -> None:
     """Refuses a layout that this engine lacks or that no engine could run, and then lets the engine check the rest."""
     layout, experts = settings.layout, first_count(model_config, ALL_EXPERTS)
@@ -126,6 +135,7 @@ def checked_teacher(config: Config, student: ModelInfo) -> tuple[type[Engine] | 
     check_servers(config.teacher, "teacher", engine.requires)
     teacher = inspect_model(name)
     try:
+        check_wrapper(engine, teacher)
         check_engine(engine, config.teacher, teacher.config)
         check_quantization(engine, config.teacher, teacher.config, config.dtype, gpus=())
     except InputError as error:

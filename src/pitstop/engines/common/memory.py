@@ -98,6 +98,13 @@ def state_bytes_of(config: Any, tp: int, itemsize: int) -> int:
     if heads := getattr(config, "linear_num_value_heads", None):
         groups, keys, values = config.linear_num_key_heads, config.linear_key_head_dim, config.linear_value_head_dim
         taps = config.linear_conv_kernel_dim
+    elif heads := getattr(config, "linear_num_heads", None):  # Kimi's
+        groups, keys, values, taps = (
+            heads,
+            config.linear_head_dim,
+            config.linear_head_dim,
+            config.linear_conv_kernel_dim,
+        )
     elif heads := getattr(config, "mamba_num_heads", None):
         groups, keys, values, taps = config.n_groups, config.ssm_state_size, config.mamba_head_dim, config.conv_kernel
     else:

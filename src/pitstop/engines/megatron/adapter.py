@@ -14,6 +14,7 @@ class MegatronEngine(ServingClient):
     module = "pitstop.engines.megatron.server"
     requires: ClassVar[dict[str, str]] = {"megatron": "megatron-core", "triton": "triton"}
     spans_nodes = False
+    loads_wrappers = False
     caches_latents = False  # with MLA too, it keeps every head's keys and values
 
     @staticmethod

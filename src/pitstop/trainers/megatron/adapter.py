@@ -18,6 +18,7 @@ class MegatronTrainer:
     uses_sampling_masks = True
     replays_routing = True
     splits_sequences = True
+    loads_wrappers = False
     adapter_of = staticmethod(adapter_of)
     footprint = staticmethod(footprint)
 
