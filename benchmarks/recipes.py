@@ -25,7 +25,7 @@ from pitstop.importers.nemo_rl import import_nemo_rl
 from pitstop.importers.nemo_rl.recipe import read_recipe
 from pitstop.importers.verl import import_verl
 
-OUTCOMES = ("converts", "converts without a layout", "waits", "refused")
+OUTCOMES = ("converts", "converts without a speed-up", "refused")
 LAUNCHER = (
     '#!/bin/sh\ncase " $* " in *" -m verl."*) printf "%s\\0" "$@" > "$HOME/arguments";; *" -c "*) exit 1;; esac\n'
 )
@@ -76,8 +76,7 @@ def outcome(framework, recipe):
     try:
         imported = import_verl(arguments_of(recipe)) if framework == "verl" else import_nemo_rl(recipe)
     except RecipeError as error:
-        lasting = [problem for problem in error.problems if not problem.planned]
-        return "refused" if lasting else "waits", [described(problem) for problem in lasting or error.problems]
+        return "refused", [described(problem) for problem in error.problems]
     except InputError as error:
         return "refused", [str(error)]
     return OUTCOMES[bool(imported.left_out)], [described(problem) for problem in imported.left_out]

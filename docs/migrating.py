@@ -28,8 +28,7 @@ def tables(framework: Framework) -> str:
     refused = [rule for rule in framework.rules if isinstance(rule, Refuse)]
     groups = {
         "Left out": [rule.feature for rule in refused if not rule.changes_result],
-        "Not yet supported": [rule.feature for rule in refused if rule.changes_result and rule.planned],
-        "Unsupported": [rule.feature for rule in refused if rule.changes_result and not rule.planned],
+        "Unsupported": [rule.feature for rule in refused if rule.changes_result],
     }
     lines += ["", *(f"- **{name}:** {'; '.join(features)}." for name, features in groups.items())]
     lines += ["", "<details><summary>Irrelevant here</summary>", "", "| Such as | Because |", "|---|---|"]

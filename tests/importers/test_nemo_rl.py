@@ -97,6 +97,17 @@ def test_a_recipes_settings_keep_their_meaning(recipe, tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
+        (["+policy.router_replay.enabled=true"], {"trainer.routing_replay": True}),
+        ([f"+{GENERATION}.vllm_cfg.expert_parallel_size=8"], {"engine.dp": 4, "engine.ep": 8, "engine.replicas": 1}),
+        (
+            [f"+{GENERATION}.backend=sglang", f"+{GENERATION}.sglang_cfg={{tp_size:4,dp_size:2,ep_size:4}}"],
+            {"engine.tp": 2, "engine.dp": 2, "engine.ep": 4, "engine.replicas": 2},
+        ),
+        (["+policy.dtensor_cfg={context_parallel_size:4,expert_parallel_size:8}"], {"trainer.cp": 4, "trainer.ep": 8}),
+        (
+            [f"{MEGATRON}.enabled=true", f"+{MEGATRON}.peft={{enabled:true,dim:4,target_modules:[linear_fc1]}}"],
+            {"trainer.cp": 2, "trainer.lora_rank": 4, "trainer.lora_targets": ["gate_proj", "up_proj"]},
+        ),
         (["grpo.use_leave_one_out_baseline=false"], {"algorithm.advantage": "standardised"}),
         (["~loss_fn.reference_policy_kl_penalty"], {"algorithm.kl": 0.01}),
         (
@@ -167,7 +178,6 @@ def test_every_reason_is_given_at_once(recipe):
         "+grpo.advantage_clip_low=0": "clipping or replacing advantages",
         "+grpo.max_rollout_turns=2": "several turns",
         "+env.should_use_nemo_gym=true": "NeMo Gym",
-        "+policy.router_replay.enabled=true": "not yet supported: routing replay",
         "policy.scheduler=[{name:CosineAnnealingLR}]": "a schedule other than",
         "policy.train_global_batch_size=6": "split a prompt's group",
         "data.default.prompt_file=lost.txt": "cannot be read",

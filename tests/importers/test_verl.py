@@ -38,6 +38,7 @@ SCRIPT = [
     f"{ACTOR}.kl_loss_coef=0.5",
     f"{ACTOR}.fsdp_config.param_offload=True",
     f"{ACTOR}.ulysses_sequence_parallel_size=2",
+    f"{ROLLOUT}.pipeline_model_parallel_size=2",
     f"{OPTIM}.lr=2e-6",
     f"{OPTIM}.lr_warmup_steps=7",
     f"{ROLLOUT}.name=sglang",
@@ -80,6 +81,7 @@ def test_a_scripts_settings_keep_their_meaning(tmp_path):
         "algorithm.overlong_tokens": 200,
         "algorithm.overlong_penalty": 0.5,
         "trainer.ranks": 16,
+        "trainer.cp": 2,
         "trainer.warmup_steps": 7,
         "trainer.warmup_from": 0,
         "engine.replicas": 4,
@@ -94,7 +96,7 @@ def test_a_scripts_settings_keep_their_meaning(tmp_path):
     }
     assert_has(imported, expected)
     assert f"{ACTOR}.kl_loss_coef" in imported.irrelevant
-    assert [feature.reason for feature in imported.left_out] == ["context parallelism"]
+    assert [feature.reason for feature in imported.left_out] == ["pipeline parallelism inside an engine"]
     assert_accounts_for(imported, keys_of(SCRIPT), tmp_path)
 
 
@@ -174,12 +176,35 @@ def test_relative_paths_still_lead_to_their_files_from_the_configs_folder(tmp_pa
     assert written["data"]["train"] == [str(tmp_path / "a.parquet")]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (
+            [f"{ROLLOUT}.data_parallel_size=2", f"{ROLLOUT}.expert_parallel_size=4"],
+            {"engine.ep": 4, "engine.replicas": 2},
+        ),
+        (["model_engine=veomni", f"{ACTOR}.veomni.expert_parallel_size=4"], {"trainer.ep": 4}),
+        (["model_engine=megatron", f"{ACTOR}.megatron.context_parallel_size=4"], {"trainer.cp": 4}),
+        (["model_engine=megatron", f"{ACTOR}.megatron.router_replay.mode=R3"], {"trainer.routing_replay": True}),
+        ([f"{ROLLOUT}.enable_rollout_routing_replay=True"], {"trainer.routing_replay": False}),
+        (["model_engine=megatron", f"{MODEL}.lora.rank=8"], {"trainer.lora_rank": 8, "trainer.lora_alpha": 32}),
+        (["model_engine=megatron", "data.image_key=images"], {"trainer.backend": "fsdp", "data.image_column": None}),
+        (
+            ["data.image_key=photos", f"{ACTOR}.freeze_vision_tower=True"],
+            {"data.image_column": "photos", "trainer.freeze_tower": True},
+        ),
+    ],
+)
+def test_layouts_replay_adapters_and_images_carry_over(arguments, expected):
+    assert_has(import_verl([*GRPO, *arguments]), expected)
+
+
 def test_every_reason_is_given_at_once():
     wrong = {
         f"{ACTOR}.policy_loss.loss_mode=kl_cov": "unsupported: a value other than vanilla",
         f"{ACTOR}.clip_ratio_hihg=0.3": f"did you mean {ACTOR}.clip_ratio_high?",
         "algorithm.rollout_correction.bypass_mode=true": "bypass mode",
-        "data.image_key=images": "not yet supported: images",
+        "data.video_key=clips": "video or audio",
         f"{ACTOR}.ppo_mini_batch_size=100": "does not divide",
         "data.max_prompt_length=long": "should be a number",
         f"{ROLLOUT}.temperature=0": "rollout.temperature",
@@ -190,7 +215,6 @@ def test_every_reason_is_given_at_once():
     error = refusal(import_verl, [*GRPO, *wrong])
     for argument, reason in wrong.items():
         assert reason in str(error) and keys_of([argument])[0] in str(error)
-    assert [problem.keys for problem in error.problems if problem.planned] == [("data.image_key",)]
     assert f"{ROLLOUT}.n" in error.account
 
 
@@ -203,7 +227,7 @@ def test_every_reason_is_given_at_once():
         ([*GRPO, f"{ACTOR}.use_kl_loss=True", "algorithm.use_kl_in_reward=True"], "both the loss and the reward"),
         ([*GRPO, f"{OPTIM}.lr_warmup_steps_ratio=0.1"], "whose steps are not known"),
         ([*GRPO, f"{ROLLOUT}.n=1"], "compares the samples of a prompt"),
-        ([*GRPO, "model_engine=megatron", f"{MODEL}.lora.rank=8"], "not yet supported: LoRA on Megatron"),
+        ([*GRPO, "model_engine=megatron", f"{MODEL}.lora.rank=8", f"{MODEL}.lora.type=dora"], "DoRA"),
         (["algorithm.adv_estimator=grpo"], f"use 2 or more\n    {ROLLOUT}.n"),
         ([*GRPO, f"{MODEL}.path=null"], "names no model"),
         ([*GRPO, "data.shuffle=null"], "should not be null"),

@@ -132,7 +132,7 @@ def _judged(framework: Framework, settings: Settings, keys: Sequence[str]) -> tu
     for place, rule in enumerate(rules):
         if isinstance(rule, Refuse) and turned_on[place]:
             reason = f"{rule.feature}; {rule.remedy}" if rule.remedy else rule.feature
-            problem = Problem((*turned_on[place], *options[place]), reason, rule.planned)
+            problem = Problem((*turned_on[place], *options[place]), reason)
             (settings.problems if rule.changes_result else left_out).append(problem)
         else:
             irrelevant |= dict.fromkeys(options[place], _OFF)
@@ -157,7 +157,7 @@ def _checked(values: Values, settings: Settings, targets: dict[str, list[str]]) 
     try:
         config = config_from_dict(values)
         tomli_w.dumps(values)  # TOML has no null, which a table of arguments may hold
-        if all(problem.planned for problem in settings.problems):  # or else a stand-in may be what is wrong
+        if not had_problems:  # or else a stand-in may be what is wrong
             check_algorithm(config)
     except (InputError, TypeError) as error:
         for line in str(error).splitlines():
@@ -173,8 +173,8 @@ def _checked(values: Values, settings: Settings, targets: dict[str, list[str]]) 
 def _listed(given: Values, problems: Sequence[Problem], heading: str) -> Iterator[str]:
     if problems:
         yield heading
-    for problem in sorted(dict.fromkeys(problems), key=lambda problem: problem.planned):
-        yield f"  {'not yet supported' if problem.planned else 'unsupported'}: {problem.reason}"
+    for problem in dict.fromkeys(problems):
+        yield f"  unsupported: {problem.reason}"
         named = [_shown(key, given[key]) if key in given else _printable(key) for key in problem.keys]
         yield from [f"    {each}" for each in named] if len(named) < 5 else _wrapped(problem.keys)
 

@@ -15,7 +15,6 @@ class Problem:
 
     keys: tuple[str, ...]
     reason: str
-    planned: bool = False  # Pitstop does not have the feature yet
 
 
 @dataclass
@@ -58,8 +57,8 @@ class Settings:
             return next(iter(ours.values()))
         return ours[self[key]]
 
-    def refuse(self, keys: str | Sequence[str], reason: str, planned: bool = False) -> None:
-        self.problems.append(Problem((keys,) if isinstance(keys, str) else tuple(keys), reason, planned))
+    def refuse(self, keys: str | Sequence[str], reason: str) -> None:
+        self.problems.append(Problem((keys,) if isinstance(keys, str) else tuple(keys), reason))
 
     def differs(self, how: str) -> None:
         """Tells the user of a way in which the imported run will not be the original."""
@@ -96,7 +95,6 @@ class Refuse:
     feature: str
     off: Sequence[Any] = OFF
     options: Sequence[str] = ()  # settings that matter only while the feature is on
-    planned: bool = False
     remedy: str = ""
     changes_result: bool = True  # if it changes only speed and memory, the recipe is imported without it
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from pitstop.config.layout import ReplicaLayout
 from pitstop.config.load import absolute_if_path
 from pitstop.importers.rules import Settings, Values
 
@@ -11,6 +12,14 @@ NO_CAP = 1e9  # as algorithm.importance_cap
 # `auto` is bfloat16 on a GPU, and lets a rehearsal on a CPU run in float32, which is several times faster there.
 DTYPES = {"bfloat16": "auto", "bf16": "auto", "float16": "float16", "fp16": "float16", "float32": "float32"}
 DECAY_ON_MEGATRON = "Weight decay also applies to norms and biases, which Megatron's own optimizer spares."
+LORA_ON_MEGATRON = "LoRA has a pair of factors for each projection, where Megatron fuses several under one pair."
+XAVIER = "LoRA's A matrices start as PEFT draws them, and not from Xavier's distribution."
+_MEGATRON_LAYERS = {
+    "linear_qkv": ["q_proj", "k_proj", "v_proj"],
+    "linear_proj": ["o_proj"],
+    "linear_fc1": ["gate_proj", "up_proj"],
+    "linear_fc2": ["down_proj"],
+}
 
 # Why settings of these kinds are irrelevant
 MEMORY = "the memory plan chooses micro-batches, recomputation, offload and the size of the KV cache"
@@ -44,20 +53,41 @@ def mini_batches(settings: Settings, keys: Sequence[str], batch: int, mini_batch
     return batch // mini_batch
 
 
-def megatron_layout(settings: Settings, keys: Sequence[str], ranks: int, tp: int, pp: int, ep: int) -> Values:
+def megatron_layout(settings: Settings, section: str, ranks: int) -> Values:
     """Returns the trainer's layout. Pitstop splits each expert over the tensor-parallel ranks, so it needs less EP."""
-    if ranks % (tp * pp):
-        settings.refuse(keys, f"the trainer's {ranks} GPUs are not a multiple of TP x PP = {tp * pp}")
+    keys = megatron_sizes(section)
+    tp, pp, cp, ep = (settings[key] for key in keys)
+    if ranks % (tp * pp * cp):
+        settings.refuse(keys[:3], f"the trainer's {ranks} GPUs are not a multiple of TP x PP x CP = {tp * pp * cp}")
     fitting = math.gcd(ep, max(1, ranks // (tp * pp)))
     if fitting != ep:
         settings.differs(f"Expert parallelism is {fitting} and not {ep}, since each expert is also split by TP = {tp}.")
-    return {"trainer.tp": tp, "trainer.pp": pp, "trainer.ep": fitting}
+    return {"trainer.tp": tp, "trainer.pp": pp, "trainer.ep": fitting, "trainer.cp": cp}
 
 
-def replicas(settings: Settings, keys: Sequence[str], gpus: int, tp: int) -> int:
-    if gpus < tp or gpus % tp:
-        settings.refuse(keys, f"{gpus} GPUs do not divide into servers of {tp} each")
-    return max(1, gpus // tp)
+def megatron_sizes(section: str) -> list[str]:
+    ways = ("tensor_model", "pipeline_model", "context", "expert_model")
+    return [f"{section}.{way}_parallel_size" for way in ways]
+
+
+def servers(settings: Settings, keys: Sequence[str], ours: str, gpus: int, layout: ReplicaLayout) -> Values:
+    """Returns the layout of the servers of one of Pitstop's sections, and how many of them fill the GPUs."""
+    if gpus < layout.ranks or gpus % layout.ranks:
+        settings.refuse(keys, f"{gpus} GPUs do not divide into servers of {layout.ranks} each")
+    sizes = {"tp": layout.tp, "dp": above_one(layout.dp), "ep": above_one(layout.ep)}
+    return {f"{ours}.{key}": size for key, size in (sizes | {"replicas": max(1, gpus // layout.ranks)}).items()}
+
+
+def above_one(size: int | None) -> int | None:
+    return size if size != 1 else None
+
+
+def lora_targets(names: Sequence[str]) -> list[str] | None:
+    """Returns transformers' names for the layers of a list, which may have Megatron's. None stands for all."""
+    names = [name.lstrip("*.") for name in names]
+    if set(names) == _MEGATRON_LAYERS.keys():
+        return None
+    return [ours for name in names for ours in _MEGATRON_LAYERS.get(name, [name])] or None
 
 
 def overlong_penalty(max_tokens: int, length: int, buffer: int, factor: float) -> Values:

@@ -12,7 +12,6 @@ from pitstop.importers.rules import Settings, Values
 _FIELDS = {"dataset_name", "data_path", "input_key", "output_key", "subset", "split", "split_validation_size", "seed"}
 _FIELDS |= {"repeat", "extract_answer", "prompt_file", "system_prompt_file", "processor", "env_name"}
 _TEXT_PROCESSOR = "math_hf_data_processor"
-_IMAGES = ("clevr-cogent", "geometry3k", "refcoco", "mmpr-tiny")
 _OPEN_MATH_ROWS = 1_000_000  # in its smallest split
 _DAPO = {"DAPOMath17K": "DAPO-Math-17k", "DAPOMathAIME2024": "AIME-2024"}
 
@@ -88,9 +87,8 @@ def _agreed(settings: Settings, values: list[Any], what: str, *names: str) -> An
 def _checked(settings: Settings, entry: Values) -> _Dataset | None:
     dataset = _dataset(entry)
     if dataset is None:
-        are_images = entry.get("dataset_name") in _IMAGES
-        reason = "images in prompts" if are_images else "a dataset that only NeMo RL can read; save it as a file"
-        settings.refuse(_keys(settings, "dataset_name", "data_path"), reason, planned=are_images)
+        reason = "a dataset that only NeMo RL can read; save it as a file"
+        settings.refuse(_keys(settings, "dataset_name", "data_path"), reason)
     elif entry.get("processor") not in (None, _TEXT_PROCESSOR):
         settings.refuse(_keys(settings, "processor"), f"a processor other than {_TEXT_PROCESSOR}")
     elif odd := sorted(set(entry) - _FIELDS):

@@ -195,16 +195,20 @@ def _torch_schedule(settings: Settings) -> Values:
 
 
 def lora(settings: Settings) -> Values:
-    section = f"{DTENSOR}.lora_cfg"
-    if on_megatron(settings) or not settings[f"{section}.enabled"]:
+    section = f"{MEGATRON}.peft" if on_megatron(settings) else f"{DTENSOR}.lora_cfg"
+    if not settings[f"{section}.enabled"]:
         return {}
     if odd := [key for key in (f"{section}.dropout", f"{section}.exclude_modules") if settings[key]]:
         settings.refuse(odd, "dropout in LoRA, or excluding layers from it; list the others in target_modules")
-    targets = [] if settings[f"{section}.match_all_linear"] else settings[f"{section}.target_modules"]
-    if settings[f"{section}.lora_A_init"] != "uniform":
-        settings.differs("LoRA's A matrices start as PEFT draws them, and not from Xavier's distribution.")
+    if on_megatron(settings):
+        settings.differs(shared.LORA_ON_MEGATRON)
+        adapts_all, start = False, settings[f"{section}.lora_A_init_method"]
+    else:
+        adapts_all, start = settings[f"{section}.match_all_linear"], settings[f"{section}.lora_A_init"]
+    if start not in ("uniform", "kaiming"):
+        settings.differs(shared.XAVIER)
     return {
         "trainer.lora_rank": settings[f"{section}.dim"],
         "trainer.lora_alpha": float(settings[f"{section}.alpha"]),
-        "trainer.lora_targets": [name.lstrip("*.") for name in targets] or None,
+        "trainer.lora_targets": None if adapts_all else shared.lora_targets(settings[f"{section}.target_modules"]),
     }

@@ -36,29 +36,11 @@ UNUSED: list[Rule] = [
 
 REFUSED = [
     Refuse(
-        within(_TRAINERS, "context_parallel_size"),
-        "context parallelism",
-        off=(None, 1),
-        planned=True,
-        changes_result=False,
-    ),
-    Refuse(
-        within(VLLM, "expert_parallel_size enable_expert_parallel")
-        + within(SGLANG, "ep_size dp_size")
-        + within(MCORE, "expert_model_parallel_size"),
-        "expert or data parallelism inside an engine",
-        off=(None, False, 1),
-        planned=True,
-        changes_result=False,
-    ),
-    Refuse(
         [f"{VLLM}.pipeline_parallel_size", f"{SGLANG}.pp_size"],
         "pipeline parallelism inside an engine",
         off=(None, 1),
         changes_result=False,
     ),
-    Refuse(["policy.router_replay.enabled"], "routing replay", options=["policy.router_replay.*"], planned=True),
-    Refuse([f"{MEGATRON}.peft.enabled"], "LoRA on Megatron", options=[f"{MEGATRON}.peft.*"], planned=True),
     Refuse(
         within("ppo distillation sft dpo rm on_policy_distillation", "*"),
         "NeMo RL's PPO, distillation and supervised trainers",
@@ -73,6 +55,7 @@ REFUSED = [
         options=["env.nemo_gym.*", "env.should_log_nemo_gym_responses"],
         remedy="see docs/environments.md",
     ),
+    Refuse([f"{MEGATRON}.peft.lora_B_init_method"], "LoRA that does not start at zero", off=("zero",)),
     Refuse(["env.math.*"], "another verifier in the math environment", off=(None, {}, "math")),
     Refuse(["env.reward_model.checkpoint_path"], "a reward model's weights from a checkpoint"),
     Refuse(["async_rl.sampler.sample_freshest_first"], "training on the newest samples first"),
@@ -149,7 +132,8 @@ IRRELEVANT = [
         shared.KERNELS,
     ),
     Ignore(
-        within(DTENSOR, "tensor_parallel_size expert_parallel_size custom_parallel_plan")
+        within(DTENSOR, "tensor_parallel_size custom_parallel_plan")
+        + within(f"{MCORE} {MEGATRON}.peft", "expert_model_parallel_size a2a_experimental")
         + within(f"{_TRAINERS} {MCORE}", "sequence_parallel")
         + within(MEGATRON, "expert_tensor_parallel_size num_layers_in_* distributed_data_parallel_config.*")
         + within(_ADAM, "use_distributed_optimizer"),
@@ -158,7 +142,7 @@ IRRELEVANT = [
     Ignore(
         within(_ADAM, "bf16 fp16 params_dtype use_precision_aware_optimizer")
         + within("policy.optimizer.kwargs", "exp_avg*_dtype master_weights store_param_remainders")
-        + within(f"{MEGATRON} {MCORE}", "moe_router_dtype pipeline_dtype"),
+        + within(f"{MEGATRON} {MCORE}", "moe_router_dtype pipeline_dtype peft.lora_dtype"),
         shared.ROUNDING,
     ),
     Ignore(
@@ -185,6 +169,7 @@ IRRELEVANT = [
     Ignore(
         [
             "data_plane.*",
+            "policy.router_replay.*",
             "*.num_workers",
             "*port_range_*",
             "cluster.segment_size",

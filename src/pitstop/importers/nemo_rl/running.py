@@ -1,5 +1,6 @@
 """Converts what NeMo RL runs on and keeps: its model, lengths, sampling, GPUs and folder."""
 
+from pitstop.config.layout import ReplicaLayout
 from pitstop.importers import shared
 from pitstop.importers.rules import Settings, Values, same
 
@@ -116,10 +117,9 @@ def trainer(settings: Settings) -> Values:
     if not settings[f"{MEGATRON}.enabled"]:
         if not settings[f"{DTENSOR}.enabled"]:
             settings.refuse([f"{DTENSOR}.enabled", f"{MEGATRON}.enabled"], "a recipe that enables no trainer")
-        return {"trainer.backend": "fsdp", **values}
-    keys = [f"{MEGATRON}.{way}_model_parallel_size" for way in ("tensor", "pipeline", "expert")]
-    layout = shared.megatron_layout(settings, keys[:2], ranks, *(settings[key] for key in keys))
-    return {"trainer.backend": "megatron", **values, **layout}
+        cp, ep = (shared.above_one(settings[f"{DTENSOR}.{way}_parallel_size"]) for way in ("context", "expert"))
+        return {"trainer.backend": "fsdp", **values, "trainer.cp": cp, "trainer.ep": ep}
+    return {"trainer.backend": "megatron", **values, **shared.megatron_layout(settings, MEGATRON, ranks)}
 
 
 def router(settings: Settings) -> Values:
@@ -133,10 +133,20 @@ def engine(settings: Settings) -> Values:
     key = sizes.get(name, f"{megatron}.tensor_model_parallel_size")
     return {
         "engine.backend": name,
-        "engine.tp": settings[key],
-        "engine.replicas": shared.replicas(settings, [key], _gpus(settings)[1], settings[key]),
+        **shared.servers(settings, [key], "engine", _gpus(settings)[1], _layout(settings, name, settings[key])),
         "cluster.colocate": bool(settings[f"{GENERATION}.colocated.enabled"]),
     }
+
+
+def _layout(settings: Settings, engine: str, tp: int) -> ReplicaLayout:
+    """Returns a server's layout. vLLM's EP spans several groups of `tp` ranks, and SGLang's `tp` spans its groups."""
+    if engine == "vllm":
+        ep = max(settings[f"{VLLM}.expert_parallel_size"], tp if settings[f"{VLLM}.enable_expert_parallel"] else 1)
+        return ReplicaLayout(tp, max(1, ep // tp), ep)
+    if engine == "sglang":
+        dp = settings[f"{SGLANG}.dp_size"]
+        return ReplicaLayout(tp // dp, dp, settings[f"{SGLANG}.ep_size"])
+    return ReplicaLayout(tp)
 
 
 def engine_args(settings: Settings) -> Values:

@@ -8,8 +8,10 @@ from pitstop.importers.nemo_rl import data, learning, running
 from pitstop.importers.nemo_rl.not_carried import IRRELEVANT, REFUSED, UNUSED
 from pitstop.importers.nemo_rl.running import DTENSOR, GENERATION, MCORE, MEGATRON, SGLANG, VLLM
 from pitstop.importers.rules import Carry, Framework, of, within
+from pitstop.importers.shared import megatron_sizes
 
 _ADAM = f"{MEGATRON}.optimizer"
+_LORA = {"dim": 8, "alpha": 32, "target_modules": [], "enabled": False, "exclude_modules": [], "dropout": 0.0}
 
 _CARRIED = [
     Carry(
@@ -124,24 +126,27 @@ _CARRIED = [
         learning.schedule,
     ),
     Carry({f"{MEGATRON}.freeze_moe_router": False}, "trainer.freeze_router", running.router),
+    Carry({"policy.router_replay.enabled": False}, "trainer.routing_replay"),
     Carry(
-        of(f"{DTENSOR}.lora_cfg", dim=8, alpha=32, target_modules=[], enabled=False, match_all_linear=False)
-        | of(f"{DTENSOR}.lora_cfg", exclude_modules=[], dropout=0.0, lora_A_init="xavier"),
+        of(f"{DTENSOR}.lora_cfg", **_LORA, match_all_linear=False, lora_A_init="xavier")
+        | of(f"{MEGATRON}.peft", **_LORA, lora_A_init_method="xavier"),
         "trainer.lora_rank lora_alpha lora_targets",
         learning.lora,
     ),
     Carry(
         of("cluster", num_nodes=1, gpus_per_node=1)
         | {f"{MEGATRON}.enabled": False, f"{DTENSOR}.enabled": True}
-        | {f"{MEGATRON}.{way}_model_parallel_size": 1 for way in ("tensor", "pipeline", "expert")},
-        "trainer.backend ranks tp pp ep cluster.launcher",
+        | dict.fromkeys([*megatron_sizes(MEGATRON), *within(DTENSOR, "context_parallel_size expert_parallel_size")], 1),
+        "trainer.backend ranks tp pp ep cp cluster.launcher",
         running.trainer,
     ),
     Carry(
         {f"{GENERATION}.backend": "vllm", f"{VLLM}.tensor_parallel_size": 1, f"{GENERATION}.colocated.enabled": True}
         | of(f"{GENERATION}.colocated.resources", num_nodes=None, gpus_per_node=None)
-        | {f"{SGLANG}.tp_size": 1, f"{MCORE}.tensor_model_parallel_size": None},
-        "engine.backend tp replicas cluster.colocate",
+        | of(VLLM, expert_parallel_size=1, enable_expert_parallel=False)
+        | of(SGLANG, tp_size=1, dp_size=1, ep_size=1)
+        | {f"{MCORE}.tensor_model_parallel_size": None},
+        "engine.backend tp dp ep replicas cluster.colocate",
         running.engine,
     ),
     Carry(

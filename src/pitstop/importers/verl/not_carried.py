@@ -31,44 +31,12 @@ UNUSED = [
 
 REFUSED = [
     Refuse(
-        ["data.image_key"],
-        "images in prompts",
-        options=within("data", "image_patch_size mm_processor_kwargs.* return_multi_modal_inputs")
-        + within(ACTOR, "freeze_vision_tower"),
-        planned=True,
-        remedy="if the data has none, remove this",
-    ),
-    Refuse(
-        within(f"{_TRAINED} {_FSDP}", "ulysses_sequence_parallel_size")
-        + within(_BACKENDS, "context_parallel_size ulysses_parallel_size *.ulysses_parallel_size"),
-        "context parallelism",
-        off=(None, 1),
-        options=within(_MEGATRON, "dynamic_context_parallel max_seqlen_per_dp_cp_rank"),
-        planned=True,
-        changes_result=False,
-    ),
-    Refuse(
-        within(f"{ROLLOUT} {_TEACHER}.inference", "expert_parallel_size data_parallel_size"),
-        "expert or data parallelism inside an engine",
-        off=(None, 1),
-        options=[f"{ROLLOUT}.moe_tensor_parallel_size"],
-        planned=True,
-        changes_result=False,
-    ),
-    Refuse(
-        [f"{ACTOR}*.router_replay.mode", f"{ROLLOUT}.enable_rollout_routing_replay"],
-        "routing replay",
-        off=(*OFF, "disabled"),
-        options=["*.router_replay.*"],
-        planned=True,
-    ),
-    Refuse([f"{MODEL}.lora.rank"], "LoRA on Megatron", planned=True, remedy="the fsdp trainer takes model.lora_rank"),
-    Refuse(
         [f"{ROLLOUT}.pipeline_model_parallel_size"],
         "pipeline parallelism inside an engine",
         off=(None, 1),
         changes_result=False,
     ),
+    Refuse(["data.mm_processor_kwargs.*"], "settings for the image processor", remedy="see data.max_image_pixels"),
     Refuse(within("data", "video_key audio_key"), "video or audio in prompts", off=(None, "videos", "audios")),
     Refuse(
         [*within("data", "custom_cls.path sampler.class_path datagen.path"), "trainer.v1.sampler.custom_sampler.path"],
@@ -131,8 +99,9 @@ REFUSED = [
     Refuse(
         within(_MODELS, "lora_adapter_path lora.adapter_path") + within("critic.model", "lora_rank lora.rank"),
         "starting from an adapter, or LoRA on the critic",
-        options=within(_MODELS, "lora.*") + within("critic.model", "lora_alpha target_modules exclude_modules"),
+        options=within("critic.model", "lora.* lora_alpha target_modules exclude_modules"),
     ),
+    Refuse([f"{MODEL}.lora.type"], "DoRA, or LoRA on a vision tower", off=("lora",), options=[f"{MODEL}.lora.*"]),
     Refuse(
         within(_OPTIMS, "optimizer_impl num_cycles zero_indexed_step weight_decay_incr_style"),
         "another optimizer or schedule",
@@ -182,11 +151,12 @@ IRRELEVANT = [
         shared.KERNELS,
     ),
     Ignore(
-        within(_BACKENDS, "wrap_policy.* use_orig_params fsdp_size expert_parallel_size turbo_config.* strategy")
-        + within(_MEGATRON, "expert_tensor_parallel_size virtual_pipeline_model_parallel_size sequence_parallel")
+        within(_BACKENDS, "wrap_policy.* use_orig_params fsdp_size *_parallel_size turbo_config.* strategy")
+        + within(_MEGATRON, "sequence_parallel dynamic_context_parallel max_seqlen_per_dp_cp_rank")
         + within(_MEGATRON, "use_distributed_optimizer use_megatron_fsdp override_ddp_config.*")
         + within(_LAYERS, "num_layers_in_*_pipeline_stage pipeline_*_layout account_for_*_in_pipeline_split")
-        + ["critic.strategy", "critic.megatron.*_model_parallel_size", f"{ACTOR}.model_engine"]
+        + ["critic.strategy", f"{ACTOR}.model_engine", f"{ROLLOUT}.moe_tensor_parallel_size"]
+        + within(_TRAINED, "ulysses_sequence_parallel_size")
         + within(REF, "strategy ulysses_sequence_parallel_size fsdp_config.* megatron.* veomni.* torchtitan.*"),
         shared.LAYOUT,
     ),
@@ -234,6 +204,8 @@ IRRELEVANT = [
             *within(
                 "data", "dataloader_num_workers filter_overlong_prompts_workers use_shm return_raw_* return_full_prompt"
             ),
+            *within("data", "image_patch_size return_multi_modal_inputs"),
+            f"{ACTOR}*.router_replay.*",
             *within(ROLLOUT, "mode skip_tokenizer_init"),
             *within("reward.reward_model reward_model", "rollout.* enable_resource_pool n_gpus_per_node nnodes"),
             *within(_TEACHER, "inference.* num_replicas key"),

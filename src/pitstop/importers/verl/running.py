@@ -3,8 +3,9 @@
 import math
 from typing import Any
 
+from pitstop.config.layout import ReplicaLayout
 from pitstop.importers import shared
-from pitstop.importers.rules import Settings, Values, same
+from pitstop.importers.rules import Settings, Values, same, within
 from pitstop.importers.verl.learning import response_length
 from pitstop.importers.verl.names import ACTOR, MODEL, ROLLOUT, distils, newest, on_megatron
 
@@ -13,6 +14,14 @@ _EAGER = {"vllm": "enforce_eager", "sglang": "disable_cuda_graph"}
 _SEQUENCES = {"vllm": "max_num_seqs", "sglang": "max_running_requests"}
 _CONTEXTS = [f"{ROLLOUT}.max_model_len", f"{ROLLOUT}.engine_kwargs.vllm.max_model_len"]
 _TEACHERS, _TP = "distillation.teacher_models", "tensor_model_parallel_size"
+_DP, _EP = "data_parallel_size", "expert_parallel_size"
+_OTHER_FSDPS = f"{ACTOR}.veomni {ACTOR}.fsdp_config.turbo_config.distributed"
+
+# Each of verl's trainers has names of its own for these.
+FSDP_CP = within(f"{ACTOR} {ACTOR}.fsdp_config", "ulysses_sequence_parallel_size")
+FSDP_CP += within(_OTHER_FSDPS, "ulysses_parallel_size")
+FSDP_EP = within(_OTHER_FSDPS, _EP)
+REPLAY_MODES = within(f"{ACTOR} {ACTOR}.megatron {ACTOR}.veomni", "router_replay.mode")
 
 
 def model(settings: Settings) -> Values:
@@ -43,6 +52,16 @@ def _files(settings: Settings, theirs: str) -> list[str]:
 
 def tasks(settings: Settings) -> Values:
     return {"data.train": _files(settings, "data.train_files"), "data.prompt_column": settings["data.prompt_key"]}
+
+
+def images(settings: Settings) -> Values:
+    if "data.image_key" not in settings.given and not settings[f"{ACTOR}.freeze_vision_tower"]:
+        return {}
+    column = settings["data.image_key"]  # verl takes data that lacks this column, and so does Pitstop's own default
+    return {
+        "data.image_column": None if column == "images" else column,
+        "trainer.freeze_tower": settings[f"{ACTOR}.freeze_vision_tower"],
+    }
 
 
 def template_args(settings: Settings) -> Values:
@@ -135,21 +154,32 @@ def trainer(settings: Settings) -> Values:
     ranks = _gpus(settings)
     values = {"trainer.ranks": ranks, "cluster.launcher": "ray" if settings["trainer.nnodes"] > 1 else None}
     if on_megatron(settings):
-        keys = [f"{ACTOR}.megatron.{way}_model_parallel_size" for way in ("tensor", "pipeline", "expert")]
-        layout = shared.megatron_layout(settings, keys[:2], ranks, *(settings[key] for key in keys))
-        return {"trainer.backend": "megatron", **values, **layout}
+        layout = shared.megatron_layout(settings, f"{ACTOR}.megatron", ranks)
+        if not settings.given.get("data.image_key"):
+            return {"trainer.backend": "megatron", **values, **layout}
+        settings.differs("The trainer is FSDP2, with no tensor or pipeline parallelism, as Megatron takes no images.")
+        return {"trainer.backend": "fsdp", **values, **{key: layout[key] for key in ("trainer.ep", "trainer.cp")}}
+    for ours, keys in {"trainer.cp": FSDP_CP, "trainer.ep": FSDP_EP}.items():
+        values[ours] = shared.above_one(max(settings[key] or 1 for key in keys))
     shards = settings[f"{ACTOR}.fsdp_config.fsdp_size"]
     copies = ranks // shards if 0 < shards < ranks and ranks % shards == 0 else None
     return {"trainer.backend": "fsdp", **values, "trainer.dp_replicate": copies}
 
 
+def routing_replay(settings: Settings) -> Values:
+    modes = {settings.choice(key, same("disabled", "R2", "R3")) for key in REPLAY_MODES if settings[key]}
+    if "R2" in modes:
+        settings.differs("The trainer replays the engine's experts, as with R3, and not those of its own first pass.")
+    return {"trainer.routing_replay": True} if modes - {"disabled"} else {}
+
+
 def engine(settings: Settings) -> Values:
-    key, gpus = f"{ROLLOUT}.tensor_model_parallel_size", _gpus(settings)
-    tp = settings[key] if key in settings.given else math.gcd(settings[key], gpus)
+    keys, gpus = within(ROLLOUT, f"{_TP} {_DP} {_EP}"), _gpus(settings)
+    tp, dp, ep = (settings[key] or 1 for key in keys)
+    layout = ReplicaLayout(tp if keys[0] in settings.given else math.gcd(tp, gpus), dp, ep)
     return {
         "engine.backend": settings.choice(f"{ROLLOUT}.name", _ENGINES),
-        "engine.tp": tp,
-        "engine.replicas": shared.replicas(settings, [key, "trainer.n_gpus_per_node"], gpus, tp),
+        **shared.servers(settings, [*keys[:2], "trainer.n_gpus_per_node"], "engine", gpus, layout),
         "cluster.colocate": True,
     }
 
@@ -178,19 +208,24 @@ def precision(settings: Settings) -> Values:
 
 
 def lora(settings: Settings) -> Values:
-    if not settings[f"{MODEL}.lora_rank"]:
+    is_megatrons = on_megatron(settings) and settings.peek(f"{MODEL}.lora.rank")
+    keys = within(f"{MODEL}.lora", "rank alpha") if is_megatrons else within(MODEL, "lora_rank lora_alpha")
+    keys += within(f"{MODEL}.lora" if is_megatrons else MODEL, "target_modules exclude_modules")
+    if not settings[keys[0]]:
         return {}
-    if on_megatron(settings):
-        settings.refuse(f"{MODEL}.lora_rank", "LoRA on Megatron", planned=True)
-    targets, excluded = settings[f"{MODEL}.target_modules"], settings[f"{MODEL}.exclude_modules"]
+    rank, alpha, targets, excluded = (settings[key] for key in keys)
     if isinstance(targets, str) and targets != "all-linear":
-        settings.refuse(f"{MODEL}.target_modules", "a pattern of LoRA's layers; list their names")
+        settings.refuse(keys[2], "a pattern of LoRA's layers; list their names")
     if excluded and "visual" not in str(excluded):  # Pitstop adapts only the decoder
-        settings.refuse(f"{MODEL}.exclude_modules", "excluding layers from LoRA; list the others in target_modules")
+        settings.refuse(keys[3], "excluding layers from LoRA; list the others in target_modules")
+    if is_megatrons:
+        settings.differs(shared.LORA_ON_MEGATRON)
+        if settings[f"{MODEL}.lora.lora_A_init_method"] != "kaiming":
+            settings.differs(shared.XAVIER)
     return {
-        "trainer.lora_rank": settings[f"{MODEL}.lora_rank"],
-        "trainer.lora_alpha": float(settings[f"{MODEL}.lora_alpha"]),
-        "trainer.lora_targets": targets if isinstance(targets, list) else None,
+        "trainer.lora_rank": rank,
+        "trainer.lora_alpha": float(alpha),
+        "trainer.lora_targets": shared.lora_targets(targets) if isinstance(targets, list) else None,
         "refit.lora": "merged" if settings[f"{MODEL}.lora.merge"] else None,
     }
 
@@ -205,12 +240,14 @@ def teacher(settings: Settings) -> Values:
     servers = named[0].replace("model_path", "inference")
     backend = newest(settings, f"{ROLLOUT}.name", f"{servers}.name")
     size = newest(settings, f"{_TEACHERS}.teacher_model.inference.{_TP}", f"{servers}.{_TP}")
+    dp, ep = (settings[key] if key in settings.given else 1 for key in within(servers, f"{_DP} {_EP}"))
     gpus = settings["distillation.nnodes"] * settings["distillation.n_gpus_per_node"]
     return {
         "teacher.model": shared.path("model", settings[named[0]]),
         "teacher.backend": settings.choice(backend, _ENGINES),
-        "teacher.tp": settings[size],
-        "teacher.replicas": shared.replicas(settings, [size, "distillation.nnodes"], gpus, settings[size]),
+        **shared.servers(
+            settings, [size, "distillation.nnodes"], "teacher", gpus, ReplicaLayout(settings[size], dp, ep)
+        ),
     }
 
 

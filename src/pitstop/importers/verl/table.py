@@ -4,6 +4,7 @@
 """
 
 from pitstop.importers.rules import Carry, Framework, of, within
+from pitstop.importers.shared import megatron_sizes
 from pitstop.importers.verl import learning, running
 from pitstop.importers.verl.names import (
     ACTOR,
@@ -32,6 +33,11 @@ _CARRIED = [
         of("data", train_files="~/data/rlhf/gsm8k/train.parquet", prompt_key="prompt"),
         "data.train prompt_column",
         running.tasks,
+    ),
+    Carry(
+        {"data.image_key": "images", f"{ACTOR}.freeze_vision_tower": False},
+        "data.image_column trainer.freeze_tower",
+        running.images,
     ),
     Carry({"data.shuffle": True}, "data.shuffle"),
     Carry({"data.seed": None}, "seed"),
@@ -107,9 +113,7 @@ _CARRIED = [
         learning.distillation,
     ),
     Carry(
-        dict.fromkeys(
-            within("distillation.teacher_models.*", "model_path inference.name inference.tensor_model_parallel_size")
-        )
+        dict.fromkeys(within("distillation.teacher_models.*", "model_path inference.name inference.*_parallel_size"))
         | {"distillation.teacher_models.teacher_model.inference.tensor_model_parallel_size": 2}
         | of("distillation", nnodes=0, n_gpus_per_node=8),
         "teacher.*",
@@ -146,7 +150,8 @@ _CARRIED = [
     Carry(of(OPTIM, **_SCHEDULE), "trainer.schedule warmup_steps warmup_from min_lr_ratio", learning.schedule),
     Carry(
         of(MODEL, lora_rank=0, lora_alpha=16, target_modules="all-linear", exclude_modules=None)
-        | of(f"{MODEL}.lora", merge=False),
+        | of(f"{MODEL}.lora", rank=0, alpha=32, target_modules=[], exclude_modules=[], merge=False)
+        | {f"{MODEL}.lora.lora_A_init_method": "xavier"},
         "trainer.lora_rank lora_alpha lora_targets refit.lora",
         running.lora,
     ),
@@ -154,13 +159,18 @@ _CARRIED = [
         {"model_engine": "dp"}
         | of("trainer", nnodes=1, n_gpus_per_node=8)
         | {f"{ACTOR}.strategy": "fsdp", f"{ACTOR}.fsdp_config.fsdp_size": -1}
-        | {f"{ACTOR}.megatron.{way}_model_parallel_size": 1 for way in ("tensor", "pipeline", "expert")},
-        "trainer.backend ranks tp pp ep dp_replicate cluster.launcher",
+        | dict.fromkeys([*megatron_sizes(f"{ACTOR}.megatron"), *running.FSDP_CP, *running.FSDP_EP], 1),
+        "trainer.backend ranks tp pp ep cp dp_replicate cluster.launcher",
         running.trainer,
     ),
     Carry(
-        of(ROLLOUT, name="vllm", tensor_model_parallel_size=2),
-        "engine.backend tp replicas cluster.colocate",
+        dict.fromkeys(running.REPLAY_MODES, "disabled") | {f"{ROLLOUT}.enable_rollout_routing_replay": False},
+        "trainer.routing_replay",
+        running.routing_replay,
+    ),
+    Carry(
+        of(ROLLOUT, name="vllm", tensor_model_parallel_size=2, data_parallel_size=1, expert_parallel_size=1),
+        "engine.backend tp dp ep replicas cluster.colocate",
         running.engine,
     ),
     Carry(
