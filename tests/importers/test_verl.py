@@ -287,7 +287,7 @@ def test_the_table_has_every_setting_of_the_installed_verl_and_its_default(name)
     theirs = dict(flattened(OmegaConf.to_container(generated, resolve=True)))
     # Giving these says more than their defaults do: that there are images, or that the user wants them.
     for key in ("data.image_key", "trainer.logger", f"{ROLLOUT}.max_num_seqs"):
-        assert theirs.pop(key) == VERL.defaults.get(key, "images")
+        assert theirs.pop(key) == VERL.defaults[key]
     differing = {
         key for key, ours in VERL.defaults.items() if ours is not None and str(ours) != str(theirs.get(key, ours))
     }

@@ -14,7 +14,7 @@ DTYPES = {"bfloat16": "auto", "bf16": "auto", "float16": "float16", "fp16": "flo
 DECAY_ON_MEGATRON = "Weight decay also applies to norms and biases, which Megatron's own optimizer spares."
 LORA_ON_MEGATRON = "LoRA has a pair of factors for each projection, where Megatron fuses several under one pair."
 XAVIER = "LoRA's A matrices start as PEFT draws them, and not from Xavier's distribution."
-_MEGATRON_LAYERS = {
+MEGATRON_LAYERS = {
     "linear_qkv": ["q_proj", "k_proj", "v_proj"],
     "linear_proj": ["o_proj"],
     "linear_fc1": ["gate_proj", "up_proj"],
@@ -85,9 +85,9 @@ def above_one(size: int | None) -> int | None:
 def lora_targets(names: Sequence[str]) -> list[str] | None:
     """Returns transformers' names for the layers of a list, which may have Megatron's. None stands for all."""
     names = [name.lstrip("*.") for name in names]
-    if set(names) == _MEGATRON_LAYERS.keys():
+    if set(names) == MEGATRON_LAYERS.keys():
         return None
-    return [ours for name in names for ours in _MEGATRON_LAYERS.get(name, [name])] or None
+    return [ours for name in names for ours in MEGATRON_LAYERS.get(name, [name])] or None
 
 
 def overlong_penalty(max_tokens: int, length: int, buffer: int, factor: float) -> Values:

@@ -205,7 +205,7 @@ IRRELEVANT = [
                 "data", "dataloader_num_workers filter_overlong_prompts_workers use_shm return_raw_* return_full_prompt"
             ),
             *within("data", "image_patch_size return_multi_modal_inputs"),
-            f"{ACTOR}*.router_replay.*",
+            "*.router_replay.*",
             *within(ROLLOUT, "mode skip_tokenizer_init"),
             *within("reward.reward_model reward_model", "rollout.* enable_resource_pool n_gpus_per_node nnodes"),
             *within(_TEACHER, "inference.* num_replicas key"),

@@ -4,7 +4,7 @@
 """
 
 from pitstop.importers.rules import Carry, Framework, of, within
-from pitstop.importers.shared import megatron_sizes
+from pitstop.importers.shared import MEGATRON_LAYERS, megatron_sizes
 from pitstop.importers.verl import learning, running
 from pitstop.importers.verl.names import (
     ACTOR,
@@ -150,7 +150,7 @@ _CARRIED = [
     Carry(of(OPTIM, **_SCHEDULE), "trainer.schedule warmup_steps warmup_from min_lr_ratio", learning.schedule),
     Carry(
         of(MODEL, lora_rank=0, lora_alpha=16, target_modules="all-linear", exclude_modules=None)
-        | of(f"{MODEL}.lora", rank=0, alpha=32, target_modules=[], exclude_modules=[], merge=False)
+        | of(f"{MODEL}.lora", rank=0, alpha=32, target_modules=[*MEGATRON_LAYERS], exclude_modules=[], merge=False)
         | {f"{MODEL}.lora.lora_A_init_method": "xavier"},
         "trainer.lora_rank lora_alpha lora_targets refit.lora",
         running.lora,
