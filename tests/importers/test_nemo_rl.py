@@ -191,9 +191,10 @@ def test_every_reason_is_given_at_once(recipe):
 
 
 def test_the_command_prints_the_config(recipe):
-    done = CliRunner().invoke(app, ["import", "nemo-rl", str(recipe), f"{MEGATRON}.enabled=true"])
+    overrides = [f"{MEGATRON}.enabled=true", f"+{GENERATION}.vllm_cfg.pipeline_parallel_size=2"]
+    done = CliRunner().invoke(app, ["import", "nemo-rl", str(recipe), *overrides])
     assert tomllib.loads(done.stdout)["trainer"]["backend"] == "megatron"
-    assert "left out: context parallelism" in done.stderr
+    assert "left out: pipeline parallelism" in done.stderr
 
 
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
