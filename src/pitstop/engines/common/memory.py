@@ -15,7 +15,7 @@ import torch
 from pitstop.errors import InputError
 from pitstop.messages import EngineSpec, LoraSpec
 from pitstop.models.huggingface import context_of, layer_configs, meta_model
-from pitstop.models.quantization import bytes_saved
+from pitstop.models.quantization import Shapes, bytes_saved
 from pitstop.models.same_model import config_of
 from pitstop.models.size import mlp_width, tower_bytes
 from pitstop.models.source import is_quantised
@@ -25,7 +25,7 @@ from pitstop.refit.model.huggingface import destinations
 log = logging.getLogger("pitstop")
 GIB = 2**30
 OUTSIDE_TORCH = 5 * GIB // 4  # a process's CUDA context, its kernels and its recorded graphs
-ROWS, BATCH_TOKENS = 512, 8192  # of one forward pass, where an engine shares its GPU
+ROWS, BATCH_TOKENS = 512, 8192  # of one forward pass of a whole replica, where an engine shares its GPU
 _BYTES_PER_LOGIT = 24  # sampling holds several copies of a batch's logits, most of them in float32
 LEAST_CACHE = GIB // 4
 _CONTEXT_SLACK = 16  # tokens; SGLang and vLLM score only what is a few tokens short of their context
@@ -158,5 +158,9 @@ def _weight_bytes(spec: EngineSpec) -> int:
     shapes = {name: tensor.shape for name, tensor in stored_tensors(Path(spec.model)).items()}
     if not is_quantised(Path(spec.model)):  # an engine loads no MTP layer, and Qwen3.5's tower only for images
         shapes = {name: shapes[name] for name in destinations(meta_model(config_of(spec.model), spec.tower), shapes)}
-    whole = sum(map(math.prod, shapes.values())) * _itemsize(spec) - (bytes_saved(shapes) if spec.quantization else 0)
-    return whole // spec.tp + adapter_bytes(spec.lora, _itemsize(spec))
+    experts = {name: shape for name, shape in shapes.items() if "experts" in name.split(".")}
+
+    def size(some: Shapes) -> int:
+        return sum(map(math.prod, some.values())) * _itemsize(spec) - (bytes_saved(some) if spec.quantization else 0)
+
+    return spec.layout.weight_bytes(size(shapes), size(experts)) + adapter_bytes(spec.lora, _itemsize(spec))

@@ -104,15 +104,16 @@ def _changes_that_fit(config: Config, setting: Setting) -> Iterator[str]:
 
 def _more_gpus(config: Config, setting: Setting) -> Iterator[str]:
     """Yields the fewest GPUs of this size that hold the run, with a trainer rank on each and the engines among them."""
-    sections = [getattr(config, section) for section in setting.engines]
     ranks, text = config.trainer.ranks, setting.sizes["engine"].config.get_text_config()
-    more = [tp for tp in _TPS if tp > config.engine.tp and "engine" in setting.engines and _divides_heads(text, tp)]
+    widens = "engine" in setting.engines and config.engine.ep == 1  # an ep may not suit another number of ranks
+    more = [tp for tp in _TPS if tp > config.engine.tp and widens and _divides_heads(text, tp)]
     tps = [tp for tp in (config.engine.tp, *more) if _serves(config, setting, tp)][:2]
     while ranks <= _MOST_GPUS:
         for cp, tp in itertools.product(_context_sizes(config, setting, ranks), tps):
             asked = changed(config, trainer={"ranks": ranks, "cp": cp}, engine={"tp": tp})
-            apart = ranks + sum(each.replicas * each.tp for each in sections) + tp - config.engine.tp
-            for gpus in (max(2, ranks, tp, config.teacher.tp), max(2, apart)):
+            servers = [getattr(asked, section) for section in setting.engines]
+            apart = ranks + sum(each.replicas * each.layout.ranks for each in servers)
+            for gpus in (max(2, ranks, asked.engine.layout.ranks, config.teacher.layout.ranks), max(2, apart)):
                 if not best_plan(asked, replace(setting, nodes=[this_machine(gpus)])).missing:
                     keys = [f"trainer.ranks = {ranks}"] if ranks != config.trainer.ranks else []
                     keys += [f"trainer.cp = {cp}"] if cp != config.trainer.cp else []
@@ -131,12 +132,12 @@ def _context_sizes(config: Config, setting: Setting, ranks: int) -> Iterator[int
 
 
 def _serves(config: Config, setting: Setting, tp: int) -> bool:
-    """Says whether a replica of `tp` ranks fits on GPUs of its own."""
+    """Says whether a replica with that `tp` fits on GPUs of its own."""
     if "engine" not in setting.engines:
         return True
     alone = changed(config, trainer={"ranks": 0}, engine={"tp": tp, "replicas": 1}, teacher={"model": None})
-    engines = {"engine": setting.engines["engine"]}
-    return not best_plan(alone, replace(setting, nodes=[this_machine(tp)], engines=engines)).missing
+    engines, nodes = {"engine": setting.engines["engine"]}, [this_machine(alone.engine.layout.ranks)]
+    return not best_plan(alone, replace(setting, nodes=nodes, engines=engines)).missing
 
 
 def _divides_heads(config: Any, tp: int) -> bool:
@@ -151,7 +152,7 @@ def _short_caches(plan: MemoryPlan, division: Division) -> Iterator[str]:
     for section, cache in division.caches.items():
         server = plan.servers[section]
         if cache < server.cache.wanted and not plan.missing:
-            holds = cache // server.token // plan.setting.work.longest
+            holds = cache // server.token // plan.setting.work.longest * getattr(plan.config, section).dp
             yield f"  the {section}'s cache holds {holds:,} of the longest sequences, and any more wait their turn"
 
 

@@ -85,7 +85,8 @@ class Server:
         """Sizes the servers of a section of the config, on GPUs of `total` bytes."""
         settings, text = getattr(config, section), size.config.get_text_config()
         itemsize = getattr(torch, config.dtype).itemsize
-        weights = (size.parameters * itemsize - size.saved_by(settings.quantization)) // settings.tp
+        whole = size.parameters * itemsize - size.saved_by(settings.quantization)
+        weights = settings.layout.weight_bytes(whole, size.experts * (1 if settings.quantization else itemsize))
         token = token_bytes_of(text, settings.tp, itemsize, getattr(engine, "caches_latents", True))
         staged = weights if section == "engine" and stages_on_the_gpu(config) else 0
         adapter = adapter_bytes(lora, itemsize) if section == "engine" and config.refit.lora == "adapter" else 0
@@ -94,7 +95,7 @@ class Server:
         working += tower_bytes(size.config, itemsize, max(work.image, BATCH_TOKENS)) if work.image else 0
 
         episodes = config.rollout.prompts * config.rollout.samples * (1 + config.algorithm.max_staleness)
-        at_once = min(math.ceil(episodes / settings.replicas), settings.max_sequences, ROWS)
+        at_once = math.ceil(min(episodes / settings.replicas, settings.max_sequences, ROWS) / settings.dp)
         sizes = _given_sizes(settings, getattr(engine, "memory_flags", {}))
         context = int(sizes.pop("context", 0)) or work.context
         held = held_share(text, context) if getattr(engine, "caches_by_layer", False) else 1
@@ -102,7 +103,7 @@ class Server:
         sequence = int(held * context * token) + 2 * states
         least = sequence * 5 // 4 + _SPARE_CACHE
         wanted = max(least, at_once * (min(work.longest, context) * token + states), 2 * sequence)
-        most = max(wanted, settings.max_sequences * (context * token + states))
+        most = max(wanted, math.ceil(settings.max_sequences / settings.dp) * (context * token + states))
         if adapter and config.cluster.colocate:  # taking the cache back is then much of each refit
             most = min(most, max(wanted * 5 // 4, total // 5))
         cache = Demand(least, wanted, most)
