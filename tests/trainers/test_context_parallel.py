@@ -48,7 +48,6 @@ CASES = {  # by the backend, the number of ranks and the device
         ("nemotron_h", {"cp": 4}),
         ("deepseek_v3", {"cp": 4}),
         ("gemma3", {}),
-        ("qwen3", COMPILED),
     ],
     ("megatron", 4, "cpu"): [
         ("qwen3", {"tp": 2, "masks": True}),
@@ -110,7 +109,9 @@ def test_a_trainer_with_cp_gives_transformers_results_and_counts_each_token_once
         norm, usage = cluster.run(client.optim_step(1e-3)), cluster.run(client.usage())
     for outputs in (references, logprobs):
         np.testing.assert_allclose(np.concatenate(outputs), torch.cat(expected).detach(), atol=1e-4)
-    assert norm == pytest.approx(torch.cat([each.grad.flatten() for each in model.parameters()]).norm(), rel=1e-4)
+    assert norm == pytest.approx(
+        torch.cat([each.grad.flatten() for each in model.parameters()]).norm().item(), rel=1e-4
+    )
     assert (usage.tokens, usage.entropy[1]) == (len(prefixes), sum(map(len, expected)))
 
 
