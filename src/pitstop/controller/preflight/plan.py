@@ -13,6 +13,7 @@ from pitstop.algorithms.custom import try_custom_functions
 from pitstop.algorithms.registry import check_algorithm
 from pitstop.backends import find_backend
 from pitstop.config.schema import Config, EvalConfig, TrainerConfig
+from pitstop.controller.preflight.context_parallel import check_context_parallel
 from pitstop.controller.preflight.demonstrations import fitting_rows, marked_text
 from pitstop.controller.preflight.evaluation import check_evaluation, eval_settings, evaluation_lines
 from pitstop.controller.preflight.images import images_line, with_images
@@ -207,6 +208,7 @@ def _plan(
     check_vision(config, model)
     check_wrapper(trainer, model)
     trainer.check(config.trainer, model.config)
+    check_context_parallel(trainer, config, model.whole_config)
     check_wrapper(engine, model)
     check_engine(engine, config.engine, model.config)
     check_in_flight(engine, config)
@@ -287,6 +289,7 @@ def _plan_without_engines(asked: Config, gpus: int, on_error: ExitStack) -> Plan
     model, on_weights = as_trained(config, inspect_model(config.model, config.tokenizer))
     check_wrapper(trainer, model)
     trainer.check(config.trainer, model.config)
+    check_context_parallel(trainer, config, model.whole_config)
     if Path(config.model).is_dir():
         check_fits(Path(config.model), config.dtype)
     demonstrations = Demonstrations(config, model)

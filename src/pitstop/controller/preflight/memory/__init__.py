@@ -66,7 +66,7 @@ def plan_memory(
     free, total = map(min, zip(*measured or [(allowed, allowed)], strict=True))
     free = min(allowed, total) if config.cluster.gpu_memory_gib else free
     why_padded = trainer.why_padded(config, sizes["engine"]) if config.trainer.ranks else ""
-    if config.dtype == "float32" and not config.trainer.share_prefix:
+    if config.dtype == "float32" and not config.trainer.share_prefix and config.trainer.cp == 1:
         why_padded = why_padded or "float32 has no fused attention"
     plan = best_plan(
         config,
