@@ -55,6 +55,15 @@ def _qwen(deepstack):
     )
 
 
+def _older_qwen():
+    """Qwen2.5-VL's attends within windows, and has an older processor."""
+    tower = _qwen([])
+    vision = _WIDTHS | {"depth": 2, "num_heads": 2, "out_hidden_size": 128, "patch_size": 16, "window_size": 64}
+    vision |= {"fullatt_block_indexes": [1], "initializer_range": 0.05}
+    files = json.dumps(tower.files).replace("Qwen3VLProcessor", "Qwen2_5_VLProcessor").replace("Qwen3VL", "Qwen2VL")
+    return tower._replace(settings={"vision_config": vision}, files=json.loads(files))
+
+
 def _files(processor, settings, image_processor, image_settings):
     named = {"processor_class": processor}
     of_images = named | _NORMALISED | image_settings | {"image_processor_type": image_processor}
@@ -73,6 +82,8 @@ TOWERS = {
     "qwen3_5": _qwen([]),
     "qwen3_5_moe": _qwen([]),
     "qwen3_vl": _qwen([0]),
+    "qwen3_vl_moe": _qwen([0]),
+    "qwen2_5_vl": _older_qwen(),
     "gemma3": Tower(
         {"vision_config": _SIGLIP | {"vision_use_head": False}, "mm_tokens_per_image": 4},
         {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"},

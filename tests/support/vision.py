@@ -10,13 +10,13 @@ import torch
 from pitstop.images import Image
 from pitstop.models.image_processor import load_processor, pixels_of
 from pitstop.trajectory import TokenSpan, Trajectory
+from tests.support.pictures import encoded
 
 
 def picture(seed, size=(96, 64)):
     """Has patches of random colours. Those of one size have the same tokens."""
     patches = PIL.Image.fromarray(np.random.default_rng(seed).integers(0, 256, (4, 4, 3), np.uint8))
-    patches.resize(size, PIL.Image.Resampling.BILINEAR).save(file := io.BytesIO(), "PNG")
-    return Image.of(file.getvalue())
+    return Image.of(encoded(patches.resize(size, PIL.Image.Resampling.BILINEAR)))
 
 
 def context_of(folder, *pieces):

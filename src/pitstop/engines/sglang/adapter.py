@@ -11,6 +11,7 @@ from pitstop.engines.common.quantization import check_load_format, quantization_
 from pitstop.engines.common.stopping import STOP_KEY
 from pitstop.engines.common.translate import VersionSpan, check_flags, spans_of, with_routing
 from pitstop.errors import InputError, NoRouteError, WorkerError
+from pitstop.images import Image
 from pitstop.inspection import Inspect, Inspection
 from pitstop.messages import Attach, Commit, EngineInfo, GenerateRequest, ScoreRequest
 from pitstop.models.huggingface import check_heads
@@ -21,6 +22,7 @@ from pitstop.rpc import Client, Empty
 from pitstop.trajectory import Sample
 
 HANDLER = "pitstop"
+IMAGE_SCHEME = "pitstop:"  # before an image's JSON, where SGLang expects its URL; see `images.py`
 ROUTING_KEY = "pitstop_routing"  # in `custom_params`; it asks for routed experts as `routing.py` sends them
 _MASK_SWITCHES = ("return_sampling_mask", "return_flat_raw_sampling_mask", "return_flat_raw_sampling_mask_b64")
 # How the types of these models begin. Others, such as Llama, split attention over all ranks whatever the flags say.
@@ -91,6 +93,10 @@ class _Output(msgspec.Struct):
     """Holds one output of `/generate`."""
 
     meta_info: _Meta
+
+
+def _image_data(images: list[Image], prompts: int) -> list[list[str]] | None:
+    return [[IMAGE_SCHEME + msgspec.json.encode(image).decode() for image in images]] * prompts if images else None
 
 
 class SGLang:
@@ -176,7 +182,7 @@ class SGLang:
         body = {"input_ids": prompts, "sampling_params": sampling, "return_logprob": True}
         body |= {
             "return_routed_experts": params.routing,
-            "image_data": [request.images] * len(prompts) if request.images else None,
+            "image_data": _image_data(request.images, len(prompts)),
         }
         if params.returns_mask:
             body |= dict.fromkeys(_MASK_SWITCHES, True)
@@ -191,7 +197,7 @@ class SGLang:
         """Scores continuations. SGLang uses its prefix cache only up to `logprob_start_len`, which gets no logprob."""
         body = {
             "input_ids": [np.concatenate([request.prompt, tokens]) for tokens in request.continuations],
-            "image_data": [request.images] * len(request.continuations) if request.images else None,
+            "image_data": _image_data(request.images, len(request.continuations)),
             "sampling_params": {"max_new_tokens": 0},
             "return_logprob": True,
             "logprob_start_len": len(request.prompt) - 1,

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from pitstop.engines.common.images import NO_TOWER, checked_pixels
+from pitstop.engines.sglang.adapter import IMAGE_SCHEME
 from pitstop.errors import InputError
 from pitstop.images import Image, keyed
 from pitstop.models.image_processor import Pixels
@@ -20,15 +21,15 @@ from pitstop.models.vision import position_shifts
 async def with_our_images(tokenise: Callable[..., Any], manager: Any, request: Any) -> Any:
     """Prepares a request whose `image_data` are Pitstop's, in the HTTP server's process. A ValueError becomes a 400."""
     given = request.image_data
-    if not (given and isinstance(given, list) and isinstance(given[0], dict) and "digest" in given[0]):
+    if not (given and isinstance(given, list) and isinstance(given[0], str) and given[0].startswith(IMAGE_SCHEME)):
         return await tokenise(manager, request)
     if manager.mm_processor is None or manager.model_config.is_lm_only:
         raise ValueError(NO_TOWER)
     tokens = np.array(request.input_ids or [], np.int64)
     try:
-        images = msgspec.convert(given, list[Image])
+        images = [msgspec.json.decode(str(each).removeprefix(IMAGE_SCHEME), type=Image) for each in given]
         pixels = await checked_pixels(manager.model_config.model_path, [tokens], images)
-    except (InputError, msgspec.ValidationError) as error:
+    except (InputError, msgspec.DecodeError) as error:
         raise ValueError(str(error)) from None
     inputs = _inputs(tokens, images, pixels)
     manager.mm_processor.finalize_cache_identities(inputs)

@@ -30,6 +30,16 @@ def take_images() -> None:
     OnlineRenderer.render_completion = functools.partialmethod(_render, OnlineRenderer.render_completion)
 
 
+def keep_pixels() -> None:
+    """Has the scheduler in this process send its workers even the images that the prefix cache covers.
+
+    Model Runner V1 is sent a request only once, and would crash when a refit makes it compute that prefix after all.
+    """
+    from vllm.v1.core.sched import output
+
+    output.strip_covered_mm_data = lambda features, *_, **__: features
+
+
 async def _render(renderer: Any, render: Callable[..., Any], request: Any, **options: Any) -> Any:
     prompts = await render(renderer, request, **options)
     if not (isinstance(prompts, list) and (given := request.model_extra.get(IMAGES_KEY))):

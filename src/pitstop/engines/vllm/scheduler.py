@@ -19,6 +19,7 @@ import numpy as np
 
 from pitstop.engines.vllm.adapter import LOGPROBS_AT_END, MASK_ROOM, encoded_logprobs
 from pitstop.engines.vllm.core import add_refit_methods
+from pitstop.engines.vllm.images import keep_pixels
 from pitstop.engines.vllm.kept_cache import KeepsRunningCache
 from pitstop.engines.vllm.plugin import OWN_SCHEDULER_VARIABLE
 from pitstop.engines.vllm.stopping import StopsAtStrings
@@ -27,6 +28,8 @@ from pitstop.engines.vllm.stopping import StopsAtStrings
 def make_scheduler(vllm_config: Any, **options: Any) -> Any:
     """Is given to vLLM as its scheduler's class. It extends the class that vLLM, or the user, would have chosen."""
     add_refit_methods()  # here, because this is the only code of Pitstop's that the engine core alone runs
+    if not vllm_config.use_v2_model_runner:
+        keep_pixels()
     settings = vllm_config.scheduler_config
     ours, settings.scheduler_cls = settings.scheduler_cls, os.environ.get(OWN_SCHEDULER_VARIABLE)
     base, settings.scheduler_cls = settings.get_scheduler_cls(), ours
