@@ -74,9 +74,9 @@ def planned(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:  # each model is built once
         sizes, reasons, size_of, why_padded = {}, {}, ModelSize.of, prefix_sharing.why_padded
 
-        def once(known, function, config):
-            if (key := repr(config)) not in known:
-                known[key] = function(config)
+        def once(known, function, *arguments):
+            if (key := repr(arguments)) not in known:
+                known[key] = function(*arguments)
             return known[key]
 
         patch.setattr(ModelSize, "of", functools.partial(once, sizes, size_of))

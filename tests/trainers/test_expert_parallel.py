@@ -1,6 +1,5 @@
 """FSDP2 ranks that share an MoE's experts, against plain transformers on one rank."""
 
-import re
 import sys
 import warnings
 from pathlib import Path
@@ -141,8 +140,9 @@ def adapts_experts_as_peft_does(out, device, folder, lora, **layout):
         assert learner.optim_step(LR) == pytest.approx(norm.item(), rel=1e-3)
         weights = saved(learner, out / str(step + 1))
     base = stored_tensors(Path(folder))
-    changed = [not base[name].equal(weights[name]) for name in base if re.search(r"\.experts\..*(j|weight)$", name)]
-    assert 2 * sum(changed) > len(changed)  # some experts may have had no tokens
+    assert any(not base[name].equal(weights[name]) for name in base if ".experts." in name)
+    merged = in_peft(folder, out / "2").merge_and_unload().state_dict()
+    torch.testing.assert_close(load_model(str(out / "2"), "float32").state_dict(), merged, atol=1e-6, rtol=0)
 
     learner.offload()
     served = adapt(engine, Fsdp.adapter_of(learner._settings, engine.config)) if lora == "adapter" else engine
