@@ -78,7 +78,6 @@ def _for_text(vision):
 TOWERS = {
     "kimi_k25": _for_text({"num_hidden_layers": 1, "num_attention_heads": 2, "pos_emb_height": 4, "pos_emb_width": 4}),
     "gemma4": _for_text({"num_hidden_layers": 1, "position_embedding_size": 16}),
-    "qwen2_5_vl": _for_text({"depth": 1, "num_heads": 2, "out_hidden_size": 128, "fullatt_block_indexes": [0]}),
     "qwen3_5": _qwen([]),
     "qwen3_5_moe": _qwen([]),
     "qwen3_vl": _qwen([0]),
