@@ -26,7 +26,7 @@ from pitstop.trainers.context_parallel import context_group
 from pitstop.trainers.micro_batch import MicroBatches
 from pitstop.trajectory import Sample, Trajectory
 from tests.support.cluster import MEGATRON_PYTHON, config_for
-from tests.support.models import FAMILIES, NEWER_FAMILIES, VOCABULARY, save_model
+from tests.support.models import FAMILIES, NEWER_FAMILIES, VOCABULARY, config_of, save_model
 from tests.support.ranks import run_cases, serve_cases
 
 MIB = 2**20
@@ -85,12 +85,13 @@ def main():
     parser.add_argument("--compile", action="store_true")
     given = parser.parse_args()
     common = {"backend": given.backend, "tokens": given.tokens, "recompute": float(given.recompute)}
-    sizes = {"max_position_embeddings": given.tokens} | (ON_A_GPU if on_gpu else {})
     python = MEGATRON_PYTHON if given.backend == "megatron" and not on_gpu else sys.executable
     with tempfile.TemporaryDirectory() as folder:
         cases = {}
         for family in given.families:
-            model = save_model(Path(folder, f"{family}-model"), family, **sizes, **layers_of(family, given.layers))
+            sizes = {key: size for key, size in ON_A_GPU.items() if on_gpu and hasattr(config_of(family), key)}
+            sizes |= {"max_position_embeddings": given.tokens} | layers_of(family, given.layers)
+            model = save_model(Path(folder, f"{family}-model"), family, **sizes)
             cases[family] = common | {"model": model, "compiles": given.compile}
         failures = run_cases(python, __spec__.name, given.cp, "cuda" if on_gpu else "cpu", cases, Path(folder))
         for family, failure in failures.items():

@@ -16,6 +16,7 @@ from tests.support.examples import TEMPERATURE, episodes
 from tests.support.masks import outputs_of, with_random_mask
 from tests.support.models import load
 from tests.support.ranks import serve_cases
+from tests.support.vision import trajectories_in
 
 
 def micro_batches(masks):
@@ -51,13 +52,14 @@ def take_gradient(learner):
 
 
 def check(out, device, model, backend, dtype="float32", role="policy", masks=False, recompute=0.0, cp=2, **trainer):
+    images = trainer.pop("images", False)
     settings = {"backend": backend, "cp": cp, "ranks": dist.get_world_size()} | trainer
-    config = config_for(model, dtype=dtype, trainer=settings)
+    config = config_for(model, dtype=dtype, trainer=settings, data={"train": "unused", "images": images})
     spec = TrainerSpec(config=config, model=model, rank=dist.get_rank(), gpu=device.index, rendezvous="", host="")
     kind = getattr(importlib.import_module(f"pitstop.trainers.{backend}.learner"), f"{backend.title()}Learner")
     learner = kind(spec, device)
     learner = learner if role == "policy" else kind(spec, device, role)
-    data_rank, rows = learner.place.data_rank, micro_batches(masks)
+    data_rank, rows = learner.place.data_rank, [trajectories_in(model), []] if images else micro_batches(masks)
     context = context_group(data_rank, cp, 120)
 
     def batches(has_them, context):
@@ -69,7 +71,7 @@ def check(out, device, model, backend, dtype="float32", role="policy", masks=Fal
     assert together[0].inputs.numel() == -(-batches(True, None)[0].inputs.numel() // cp) or data_rank >= cp
     half = dtype != "float32"
     outputs = learner.forward(together)
-    if role == "policy" and outputs and data_rank < cp:
+    if role == "policy" and outputs and data_rank < cp and not images:
         plain = load(model)
         expected = torch.cat([outputs_of(plain, each, TEMPERATURE) for row in rows for each in row])
         assert (torch.cat(outputs).cpu() - expected).abs().mean() < (0.1 if half else 1e-4)

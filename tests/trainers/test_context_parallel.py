@@ -36,6 +36,7 @@ CASES = {  # by the backend, the number of ranks and the device
         ("qwen3_next", RECOMPUTED),
         ("nemotron_h", {"share_prefix": False}),
         ("three_heads", {"role": "value"}),
+        ("qwen3_vl", {"images": True}),
     ],
     ("megatron", 2, "cpu"): [
         ("one_kv_head", {"masks": True} | RECOMPUTED),
@@ -47,7 +48,8 @@ CASES = {  # by the backend, the number of ranks and the device
         ("qwen3_5_moe", {"cp": 4, "ep": 2}),
         ("nemotron_h", {"cp": 4}),
         ("deepseek_v3", {"cp": 4}),
-        ("gemma3", {}),
+        ("gemma3", {"images": True}),
+        ("qwen3_5", {"images": True} | RECOMPUTED),
     ],
     ("megatron", 4, "cpu"): [
         ("qwen3", {"tp": 2, "masks": True}),

@@ -23,6 +23,7 @@ LR = 1e-3
 LAYOUTS = {
     "one rank": [],
     "fsdp": ["trainer.ranks=2"],
+    "cp": ["trainer.cp=2"],
     "megatron": ["trainer.backend=megatron", "trainer.tp=2"],
 }
 
@@ -61,7 +62,7 @@ def trained(request, tmp_path_factory, model_folder):
     return dict(zip(LAYOUTS, results, strict=True))
 
 
-@pytest.mark.parametrize("layout", ["fsdp", "megatron"])
+@pytest.mark.parametrize("layout", ["fsdp", "cp", "megatron"])
 def test_two_ranks_get_the_logprobs_gradient_norms_and_weights_of_one(trained, layout, model_folder):
     logprobs, norms, weights = trained[layout]
     expected_logprobs, expected_norms, expected_weights = trained["one rank"]
