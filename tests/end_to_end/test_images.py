@@ -1,7 +1,5 @@
 """Runs whose tasks only an image can answer, on a tiny vision-language model."""
 
-import json
-
 import datasets
 import numpy as np
 import PIL.Image
@@ -29,11 +27,11 @@ def agent(task, base_url, api_key, model):
 CONFIG = """
 model = "{model}"
 out = "out"
-steps = 8
+steps = 24
 data = {{ train = "train.parquet", eval = {{ new = "new.parquet", swapped = "swapped.parquet" }} }}
 trainer = {{ lr = 2e-3 }}
 """
-RL = ["reward.functions=['seeing.py:seen']", "rollout.prompts=4", "rollout.samples=16", "rollout.max_tokens=2"]
+RL = ["reward.functions=['seeing.py:seen']", "rollout.prompts=4", "rollout.samples=48", "rollout.max_tokens=2"]
 
 
 def write_tasks(path, seed, count=8, swapped=False):
@@ -85,7 +83,7 @@ def test_an_agent_shows_images_and_its_run_does_not_resume_with_others(project):
 
 @pytest.mark.all
 def test_sft_learns_what_only_the_image_tells(project):
-    result = train(project, "algorithm.name=sft", "data.answer_column=reward_model.ground_truth", "steps=20")
+    result = train(project, "algorithm.name=sft", "data.answer_column=reward_model.ground_truth")
     assert result.returncode == 0, result.stderr
     after = rows(project, "eval")[-1]
-    assert 3 * after["sets/new/loss"] < after["sets/swapped/loss"], json.dumps(after)
+    assert 3 * after["sets/new/loss"] < after["sets/swapped/loss"]
