@@ -22,6 +22,7 @@ from pitstop.trajectory import NO_VERSION, Sample
 
 _CACHE_MB = 2048  # a server on a GPU has its own default; see device.py
 _MOST_STEPS_WAITED = 8  # before a sequence that has room joins the batch
+_MOST_IMAGES = 8  # that one step encodes; each costs far more than its tokens, and a long step would pass for a hang
 _LEAST_SEQUENCES = 1024  # a cache is no larger than this many of the longest take, or `max_running` if that is more
 
 
@@ -185,7 +186,7 @@ class Scheduler:
         running = [sequence for sequences, _ in self._running for sequence in sequences]
         longest = max((sequence.full_length for sequence in running), default=0)
         joining: list[Sequence] = []
-        contexts = widest = 0
+        contexts = widest = images = 0
         while self._waiting:
             sequence = self._waiting[0]
             if sequence.cancelled:
@@ -197,8 +198,10 @@ class Scheduler:
                 break
             shares_prompt = joining and joining[-1].request is sequence.request and not sequence.tokens
             if not shares_prompt:
-                contexts, widest = contexts + 1, max(widest, sequence.length - self._runner.cached(sequence.context))
-                if contexts > 1 and contexts * widest > self._args.max_prefill_tokens:
+                cached = self._runner.cached(sequence.context)
+                contexts, widest = contexts + 1, max(widest, sequence.length - cached)
+                images += sum(image.stop > cached for image in sequence.request.images)
+                if contexts > 1 and (contexts * widest > self._args.max_prefill_tokens or images > _MOST_IMAGES):
                     break
             joining.append(self._waiting.popleft())
         # The last bits of a row depend on its place in the batch, so that must not depend on who arrived first.
