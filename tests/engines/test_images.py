@@ -18,7 +18,7 @@ from pitstop.models.vision import FAMILIES, tower_parameters
 from pitstop.refit import Publisher
 from pitstop.trajectory import Example, Trajectory
 from tests.support.cluster import PYTHONS, Cluster, config_for
-from tests.support.models import load
+from tests.support.models import byte_tokenizer, load, save_model
 from tests.support.rig import PROMPT, SMALL_ON_GPU, Trainer, learn
 from tests.support.vision import context_of, picture, plain_logprobs
 
@@ -36,6 +36,14 @@ def cell(family, engine):
 
 
 CELLS = [cell(f, name) for name in ("builtin", "vllm", "sglang") for f in find_backend("engine", name).image_families]
+
+
+def with_newlines(folder):
+    """Saves a Gemma 3 that has the real one's tokens for line breaks, which vLLM looks up."""
+    save_model(folder, "gemma3", vocab_size=272)
+    (tokenizer := byte_tokenizer("gemma3")).add_tokens(["\n" * count for count in (1, 2, 3, 4)])
+    tokenizer.save_pretrained(folder)
+    return str(folder)
 
 
 def contexts_in(folder):
@@ -66,7 +74,7 @@ def gap(ours, trajectories, with_images=True, version=None):
 
 @pytest.mark.parametrize(("family", "backend"), CELLS)
 def test_images_are_sampled_scored_trained_and_refitted(family, backend, model_folder, tmp_path):
-    folder = model_folder(family)
+    folder = with_newlines(tmp_path / "model") if family == "gemma3" else model_folder(family)
     model, contexts = load(folder), contexts_in(folder)
     data, refit = {"train": "unused", "images": True}, {"transport": "cuda_ipc" if GPU else "shm"}
     config = config_for(folder, device=DEVICE, dtype=DTYPE, data=data, refit=refit)

@@ -1,4 +1,5 @@
 import functools
+import sys
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from pitstop.trainers.fsdp.prefix_sharing import share_prefixes
 from pitstop.trainers.micro_batch import MicroBatch
 from pitstop.trainers.packing import computed_tokens
 from tests.support.models import load
+from tests.support.ranks import run_cases
 from tests.support.vision import picture, plain_logprobs, trajectories_in
 
 CPU = torch.device("cpu")
@@ -60,3 +62,34 @@ def test_the_keys_of_images_are_not_tokens():
     keys = np.array([picture(seed, (8, 8)).key for seed in range(50)])
     assert len(set(keys)) == 50
     assert (keys < 0).all() and (keys.astype(np.int32) < 0).all()
+
+
+HALF = {"dtype": "bfloat16"}
+ON_TWO_RANKS = {
+    "cpu": [
+        ("qwen3_vl", {"recompute": 1.0}),
+        ("gemma3", {"cp": 2}),
+        ("qwen3_5_moe", {"cp": 2, "ep": 2}),
+        ("idefics3", {"freeze_tower": True}),
+        ("qwen3_vl", {"lora_rank": 2}),
+        ("qwen3_5", {"role": "value"}),
+    ],
+    "cuda": [
+        ("qwen3_vl", HALF | {"cp": 2}),
+        ("gemma3", HALF),
+        ("qwen3_5", {"role": "value"}),
+        ("gemma3", HALF | {"compile": True, "micro_batch_tokens": 40, "recompute": 0.5}),
+    ],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_ranks_with_and_without_images_give_one_gradient(device, tmp_path, model_folder):
+    cases = {
+        f"{number}-{family}": {"model": model_folder(family)} | settings
+        for number, (family, settings) in enumerate(ON_TWO_RANKS[device])
+    }
+    failures = run_cases(sys.executable, "tests.trainers.image_checks", 2, device, cases, tmp_path)
+    if problem := next(filter(None, failures.values()), None):
+        pytest.fail(problem, pytrace=False)
