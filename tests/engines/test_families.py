@@ -119,7 +119,7 @@ def test_a_saved_model_is_served_and_refitted(
         replica = cluster.run(cluster.replica(engine, str(saved), python_of(engine), DTYPE, **spec))
         rig = Rig(Setup(engine, 1, family), cluster, replica)
         gaps, _ = gaps_of(rig, trainer, load(saved))
-        native, earlier = rig.checksums(), load(config.model)
+        native, earlier, checksums = rig.checksums(), load(config.model), []
         for seed in (1, 2, 3):
             scramble(rig, model_folder(family, seed), seed)
             assert native is None or rig.checksums() != native
@@ -127,7 +127,7 @@ def test_a_saved_model_is_served_and_refitted(
             if seed == 2:  # on a GPU, the engine loses all that it had loaded or derived
                 rig.run(replica.release())
             in_flight, trained = rig.run(refit_under_load(rig, version)), load(saved)
-            assert seed > 1 or rig.checksums() == native
+            checksums.append(rig.checksums())
             more, samples = gaps_of(rig, trainer, trained)
             late = [gap(trained, sample)[torch.tensor(sample.versions) == version] for sample in in_flight]
             gaps += [*more, size_of([*late, *(gap(trained, sample, 1.0) for sample in samples)])]
@@ -136,4 +136,5 @@ def test_a_saved_model_is_served_and_refitted(
             assert size_of([gap(earlier, sample, 1.0) for sample in samples]) > 2 * more[0]
             trainer.learn(samples, version)
             earlier, (version, saved) = trained, trainer.publish()
+    assert checksums[0] == native  # the first refit is of the model that the engine started from
     return record_property("gap", max(gaps))

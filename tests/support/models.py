@@ -90,7 +90,7 @@ _NEWER = {
     "idefics3": {"model_type": "llama"},
 }
 NEWER_FAMILIES = {family: _WIDER | settings for family, settings in _NEWER.items()}
-_SPARSE = _LATENT | {"index_topk": 16, "index_n_heads": 8}
+_SPARSE = _LATENT | {"index_topk": 16, "index_n_heads": 32}  # with few heads, keys tie at a score of 0
 _RELATIVES = {
     "kimi_k25": _LATENT | {"model_type": "deepseek_v3"},
     "kimi_linear": _LATENT

@@ -115,4 +115,7 @@ class _KeepViews(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.ops.aten.clone.default, torch.ops.aten.contiguous.default):
             return torch.ops.aten.alias(args[0])
-        return func(*args, **(kwargs or {}))
+        try:
+            return func(*args, **(kwargs or {}))
+        except RuntimeError:  # it is a view of what was to be a copy, so its result is more than a slice
+            return func(args[0].contiguous(), *args[1:], **(kwargs or {}))
