@@ -5,12 +5,17 @@ import numpy as np
 import pytest
 import torch
 
+from pitstop import codec
 from pitstop.models.vision import FAMILIES
+from pitstop.trainers.client import _messages
 from pitstop.trainers.fsdp.images import ImageReader
 from pitstop.trainers.fsdp.policy import Critic, Policy
 from pitstop.trainers.fsdp.prefix_sharing import share_prefixes
+from pitstop.trainers.messages import Enqueue
 from pitstop.trainers.micro_batch import MicroBatch
 from pitstop.trainers.packing import computed_tokens
+from pitstop.trainers.worker import _Call
+from pitstop.trajectory import Example
 from tests.support.models import load
 from tests.support.ranks import run_cases
 from tests.support.vision import picture, plain_logprobs, trajectories_in
@@ -56,6 +61,15 @@ def test_a_value_model_sees_the_image(model_folder):
     torch.nn.init.normal_(critic.head)
     ones, others = critic(MicroBatch.of([first, other], CPU, "padded")).chunk(2)
     assert (ones - others).abs().min() > 1e-3
+
+
+def test_an_image_travels_to_a_rank_once_in_a_call(model_folder):
+    trajectories, call = trajectories_in(model_folder("idefics3")), _Call(0)
+    [message] = _messages(0, [Example([each]) for each in trajectories], [[0, 1], [2, 3, 4, 5]])
+    assert message.count(trajectories[0].images[0].data) == 1
+    call.add(codec.decode(message, Enqueue).micro_batches)
+    arrived = [example.segments[0].images for examples in call.micro_batches for example in examples]
+    assert arrived == [each.images for each in trajectories]
 
 
 def test_the_keys_of_images_are_not_tokens():

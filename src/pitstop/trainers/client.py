@@ -268,15 +268,24 @@ def _largest(
 def _messages(call: int, parts: Sequence[Example], micro_batches: Iterable[Sequence[int]]) -> Iterator[bytes]:
     """Yields one share's `Enqueue` messages. Each is encoded only when it is asked for."""
     waiting: list[Any] = []
-    size = 0
+    size, sent = 0, set[str]()
     for indices in micro_batches:
-        encoded = codec.encode([_in_float32(parts[index]) for index in indices])
+        encoded = codec.encode([_in_float32(_with_new_images(parts[index], sent)) for index in indices])
         if waiting and size + len(encoded) > MESSAGE_BYTES:
             yield codec.encode(Enqueue(call, waiting))
             waiting, size = [], 0
         waiting.append(msgspec.Raw(encoded))
         size += len(encoded)
     yield codec.encode(Enqueue(call, waiting))
+
+
+def _with_new_images(part: Example, sent: set[str]) -> Example:
+    """Leaves out the data of the images whose digests are among those `sent`, and adds the others' to them."""
+    [segment], images = part.segments, []
+    for image in segment.images:
+        images.append(msgspec.structs.replace(image, data=b"") if image.digest in sent else image)
+        sent.add(image.digest)
+    return msgspec.structs.replace(part, segments=[msgspec.structs.replace(segment, images=images)]) if images else part
 
 
 @np.errstate(over="ignore")  # an infinity makes the ranks skip the update

@@ -38,7 +38,7 @@ class Enqueue(msgspec.Struct):
     """Adds micro-batches to a call. A call's first message drops whatever an earlier call left."""
 
     call: int
-    micro_batches: list[list[Example]]  # each example is one segment
+    micro_batches: list[list[Example]]  # each example is one segment; an image has its data only once in a call
 
 
 class Forward(msgspec.Struct):

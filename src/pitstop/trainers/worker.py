@@ -22,6 +22,7 @@ from pitstop import rpc
 from pitstop.algorithms.objective import Objective
 from pitstop.algorithms.registry import roles_of
 from pitstop.errors import InputError, WorkerError
+from pitstop.images import Image
 from pitstop.messages import Role, TrainerSpec, Usage
 from pitstop.refit import Publisher
 from pitstop.refit.model.inventory import Weights
@@ -106,7 +107,14 @@ class _Call:
 
     number: int
     micro_batches: list[list[Example]] = field(default_factory=list)
+    images: dict[str, Image] = field(default_factory=dict)  # by digest
     outputs: np.ndarray | None = None
+
+    def add(self, micro_batches: list[list[Example]]) -> None:
+        """Takes more micro-batches, and gives each image the data that it had when it first came."""
+        for images in (each.images for examples in micro_batches for example in examples for each in example.segments):
+            images[:] = [self.images.setdefault(image.digest, image).at(image.start, image.stop) for image in images]
+        self.micro_batches += micro_batches
 
 
 class TrainerWorker:
@@ -142,7 +150,7 @@ class TrainerWorker:
     async def enqueue(self, request: Enqueue) -> Empty:
         if request.call > self._call.number:
             self._call = _Call(request.call)
-        self._current(request.call).micro_batches += request.micro_batches
+        self._current(request.call).add(request.micro_batches)
         return Empty()
 
     async def forward(self, request: Forward) -> Passed:
@@ -289,7 +297,7 @@ class TrainerWorker:
         bonus: bool = False,
     ) -> Passed:
         """Runs a call's micro-batches, and keeps their outputs in their place. Only a backward pass has `recompute`."""
-        micro_batches, call.micro_batches = call.micro_batches, []
+        micro_batches, call.micro_batches, call.images = call.micro_batches, [], {}
         shares = [0.0] * len(micro_batches) if recompute is None else recompute
         segments = [[segment for example in examples for segment in example.segments] for examples in micro_batches]
         entropy: Entropy = "off"

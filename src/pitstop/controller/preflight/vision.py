@@ -28,6 +28,8 @@ def check_vision(config: Config, model: ModelInfo) -> None:
     for section, each in models.items():
         kind: Literal["trainer", "engine"] = "trainer" if section == "trainer" else "engine"
         check_family(each, kind, getattr(config, section).backend, "the run has images", f"{section}.backend")
+        if kind == "engine" and getattr(config, section).quantization:
+            raise InputError(f"the run has images, and no engine serves a tower in FP8; remove {section}.quantization")
 
 
 def check_family(model: ModelInfo, kind: Literal["trainer", "engine"], backend: str, cause: str, key: str) -> None:

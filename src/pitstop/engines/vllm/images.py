@@ -40,6 +40,12 @@ def keep_pixels() -> None:
     output.strip_covered_mm_data = lambda features, *_, **__: features
 
 
+def clear_deepstack(model: Any) -> None:
+    """Zeroes what Qwen3-VL adds to its first layers' outputs for text. It lies in the memory that a release gives up."""
+    for rows in getattr(model, "deepstack_input_embeds", ()):
+        rows.zero_()
+
+
 async def _render(renderer: Any, render: Callable[..., Any], request: Any, **options: Any) -> Any:
     prompts = await render(renderer, request, **options)
     if not (isinstance(prompts, list) and (given := request.model_extra.get(IMAGES_KEY))):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from vllm.config import set_current_vllm_config
 
+from pitstop.engines.vllm.images import clear_deepstack
 from pitstop.engines.vllm.inspection import read_worker
 from pitstop.errors import WorkerError
 from pitstop.refit import RefitError
@@ -74,6 +75,7 @@ def _release(worker: Any, body: dict[str, Any]) -> None:
 def _restore(worker: Any, body: dict[str, Any]) -> None:
     if worker.weight_transfer_engine.released:
         worker.wake_up()
+        clear_deepstack(worker.get_model())
         worker.weight_transfer_engine.released = False
 
 
