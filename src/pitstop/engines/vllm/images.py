@@ -41,7 +41,7 @@ def keep_pixels() -> None:
 
 
 def clear_deepstack(model: Any) -> None:
-    """Zeroes what Qwen3-VL adds to its first layers' outputs for text. It lies in the memory that a release gives up."""
+    """Zeroes what Qwen3-VL adds to its first layers' outputs for text. It lies in memory that a release gives up."""
     for rows in getattr(model, "deepstack_input_embeds", ()):
         rows.zero_()
 
