@@ -155,6 +155,7 @@ def test_any_number_of_ranks_trains_like_plain_peft(ranks, device, names, model_
     [
         ("llama", "proj", "q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj"),
         ("llama", "lm_head", "q_proj, .*down_proj"),
+        ("nemotron_h", "out_proj", "in_proj, .*"),
         ("gpt2", "q_proj", "c_attn, c_proj, c_fc"),
         ("qwen3_moe", "gate", "q_proj, .*o_proj, gate_up_proj, experts, gate_proj, up_proj, down_proj"),
     ],
@@ -162,7 +163,7 @@ def test_any_number_of_ranks_trains_like_plain_peft(ranks, device, names, model_
 def test_a_target_that_cannot_be_adapted_is_refused_with_those_that_can(family, target, known):
     config = random_model(family).config
     Fsdp.check(TrainerConfig(lora_rank=4), config)
-    with pytest.raises(InputError, match=f"has {target}, but .* are {known}; embeddings and the head cannot"):
+    with pytest.raises(InputError, match=f"has {target}, but .* are {known}; no other can"):
         Fsdp.check(TrainerConfig(lora_rank=4, lora_targets=[target]), config)
 
 

@@ -13,6 +13,9 @@ from pitstop.messages import LoraSpec
 from pitstop.models.experts import experts_of, projections, stacked_experts
 from pitstop.models.huggingface import auto_class, meta_model
 
+# Mamba's fused kernels would pass over an adapter on `out_proj`, so peft refuses one in these families.
+_MAMBA_FAMILIES = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+
 
 def find_targets(model: Any, targets: Sequence[str]) -> list[str]:
     """Returns the full names of the decoder's linear layers that end in one of `targets` or, without any, of all.
@@ -26,6 +29,8 @@ def find_targets(model: Any, targets: Sequence[str]) -> list[str]:
         for name, module in model.named_modules()
         if module in in_decoder and type(module) in (nn.Linear, Conv1D) and uses[id(module.weight)] == 1
     ]
+    if model.config.model_type in _MAMBA_FAMILIES:
+        layers = [name for name in layers if not _matches(name, "out_proj")]
     if not layers:
         raise InputError(f"{type(model).__name__} has no linear layers for LoRA to adapt; set trainer.lora_rank = 0")
     names = [*layers, *(alias for aliases in _expert_aliases(model).values() for alias in aliases)]
@@ -33,7 +38,7 @@ def find_targets(model: Any, targets: Sequence[str]) -> list[str]:
         known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
         raise InputError(
             f"trainer.lora_targets has {', '.join(unknown)}, but the decoder's layers are {known}; "
-            "embeddings and the head cannot be adapted"
+            "no other can be adapted"
         )
     return [name for name in layers if not targets or any(_matches(name, target) for target in targets)]
 
