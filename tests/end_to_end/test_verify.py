@@ -67,7 +67,7 @@ class Served:
     scope="module", params=[*IN_CI, *(pytest.param(each, marks=pytest.mark.all) for each in OTHERS)], ids=label
 )
 def served(request, model_folder, tmp_path_factory):
-    backend, tp, family = request.param
+    backend, tp, family, _ = request.param
     stored = model_folder(family)
     sound = planted(stored, tmp_path_factory.mktemp("sound") / "model", *CAUSES)
     template, overrides = {"chat_template": f"{sound}/chat_template.jinja"}, {"rms_norm_eps": EPSILON}

@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import shutil
+from dataclasses import asdict
 
 import psutil
 import pytest
@@ -45,12 +46,14 @@ LAYOUTS = {
     Setup("sglang", 2, "qwen2"): [Source("fsdp", "nixl", "ranks=2")],
     Setup("sglang", 2, "qwen3_moe"): EXPERTS,
     Setup("vllm", 2, "qwen3_moe"): EXPERTS,
+    Setup("vllm", 1, "qwen3_moe", ep=2): EXPERTS,
+    Setup("sglang", 1, "qwen3_moe", ep=2): EXPERTS,
     Setup("megatron", 2, "qwen3_moe"): EXPERTS,
     Setup("megatron", 2, "deepseek_v3"): [Source("megatron", "shm", "ep=2 lora_rank=4")],
     Setup("builtin", 1, "qwen3_moe"): EXPERTS,
 }
-ONLY_IN_ALL = [Setup("sglang", 2, "qwen2"), Setup("megatron", 2, "qwen3_moe"), Setup("megatron", 2, "deepseek_v3")]
-SETUPS = [pytest.param(each, marks=[pytest.mark.all] if each in ONLY_IN_ALL else []) for each in [*ENGINES, *LAYOUTS]]
+IN_CI = [*ENGINES, Setup("sglang", 2, "qwen3_moe"), Setup("builtin", 1, "qwen3_moe")]  # and one of test_layouts.py
+SETUPS = [pytest.param(each, marks=[] if each in IN_CI else [pytest.mark.all]) for each in [*ENGINES, *LAYOUTS]]
 SCORED = [
     ScoreRequest(PROMPT, [[5], [EOS, 0, 7], list(range(100, 180))]),
     ScoreRequest(PROMPT, [list(range(100, 190))]),  # most of which a prefix cache now has
@@ -65,13 +68,13 @@ def label(value):
 
 @pytest.fixture(scope="module", params=SETUPS, ids=label)
 def rig(request, model_folder, tmp_path_factory):
-    backend, tp, family = request.param
+    backend, family, layout = request.param.backend, request.param.family, asdict(request.param.layout)
     python = PYTHONS.get(backend)
     assert python is None or shutil.which(python), "run `make engines` first"
     folder = shutil.copytree(model_folder(family, 1), tmp_path_factory.mktemp("served") / family)
     transformers.GenerationConfig(eos_token_id=EOS, **TRUNCATING).save_pretrained(folder)
     with Cluster(tmp_path_factory.mktemp("logs")) as cluster:
-        rig = Rig(request.param, cluster, cluster.run(cluster.replica(backend, str(folder), python, tp=tp)))
+        rig = Rig(request.param, cluster, cluster.run(cluster.replica(backend, str(folder), python, **layout)))
         rig.fresh_scores = [rig.run(rig.engine.score(asked)) for asked in SCORED]  # before any test attaches it
         yield rig
 
@@ -102,7 +105,7 @@ def assert_sglang_loads_the_same_bits(rig, folder):
     rig.post("/weights_checker", action="reset_tensors")
     assert rig.checksums() != refitted
     rig.post("/update_weights_from_disk", model_path=str(folder))
-    assert rig.checksums() == refitted and len(refitted) == rig.setup.tp
+    assert rig.checksums() == refitted and len(refitted) == rig.setup.layout.ranks
     rig.post("/weights_checker", action="reset_tensors")  # padding too, so that the next refit must write everything
 
 
@@ -141,10 +144,10 @@ def refit_three_times(rig, trainer, source, earlier):
         for sample in in_flight:
             assert torch.minimum(gap(earlier, sample), gap(trained, sample)).max() < 1e-3
 
-        # Unless the loader must have whole tensors, the ranks of a replica take the model once between them.
+        # Unless the loader must have whole tensors, the ranks of a group take the model once between them.
         model_bytes = sum(parameter.nbytes for parameter in trained.parameters())
         native = "go whole through" in (rig.cluster.logs / f"{rig.replica.name}.log").read_text()
-        assert native == (rig.setup.family == "qwen2") == (refit.bytes > 1.03 * model_bytes)
+        assert native == (rig.setup.family == "qwen2") == (refit.bytes > 1.03 * model_bytes * rig.setup.layout.dp)
         assert refit.transport == source.transport and refit.bytes >= model_bytes
 
         measured = trainer.learn(samples, version)
@@ -382,6 +385,9 @@ def test_a_commit_of_a_version_that_is_not_staged_leaves_the_old_one_serving(rig
 
 
 def test_after_a_failed_transfer_and_malformed_calls_the_replica_answers_bit_for_bit_as_before(rig, served):
+    if rig.setup.layout.dp > 1:
+        pytest.skip("each group has a prefix cache of its own")
+
     def answer():
         [sample] = rig.run(rig.generate(samples=1, temperature=0, stop_tokens=()))
         return sample.tokens.tolist(), sample.logprobs.tolist(), sample.spans

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import sys
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ CASES = [  # `make test` runs the first three
     (Setup("megatron", 2, "qwen2"), SOME),
     (Setup("builtin", 1, "qwen2"), SOME),
     *((Setup(backend, 2, "qwen3_moe"), []) for backend in ("vllm", "sglang", "megatron")),
+    *((Setup(backend, 1, "qwen3_moe", ep=2), []) for backend in ("vllm", "sglang")),
     *((Setup(backend, 1, family), []) for backend in ("vllm", "sglang") for family in ("llama", "qwen3", "mixtral")),
 ]
 
@@ -49,11 +51,13 @@ def merged(base, spec, factors):
 
 
 def start(cluster, setup, folder, spec, python, **settings):
-    replica = cluster.replica(setup.backend, folder, python, tp=setup.tp, lora=spec, **settings)
+    replica = cluster.replica(setup.backend, folder, python, lora=spec, **asdict(setup.layout), **settings)
     return Rig(setup, cluster, cluster.run(replica))
 
 
-@pytest.mark.parametrize(("setup", "targets"), CASES, ids=["-".join(map(str, setup)) for setup, _ in CASES])
+@pytest.mark.parametrize(
+    ("setup", "targets"), CASES, ids=["-".join(map(str, filter(None, setup))) for setup, _ in CASES]
+)
 def test_only_the_adapter_travels_and_every_request_uses_it(setup, targets, model_folder, tmp_path, pytestconfig):
     if (setup, targets) not in CASES[:3] and not pytestconfig.getoption("--all"):
         pytest.skip("runs with `make test-all`")
@@ -77,7 +81,7 @@ def test_only_the_adapter_travels_and_every_request_uses_it(setup, targets, mode
             if releases:
                 rig.run(rig.replica.release())
             refit, in_flight = rig.run(refit_under_load())
-            assert 4 * spec.parameters <= refit.bytes < 4.1 * spec.parameters * setup.tp
+            assert 4 * spec.parameters <= refit.bytes < 4.1 * spec.parameters * setup.layout.ranks
             model = merged(base, spec, factors)
             for sample in rig.run(rig.generate(stop_tokens=())) + (in_flight if releases else []):
                 assert set(sample.versions) == {publisher.version}

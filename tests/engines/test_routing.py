@@ -19,11 +19,10 @@ from tests.support.routing import experts_used
 pytestmark = pytest.mark.slow
 ALL, GPU = pytest.mark.all, pytest.mark.gpu
 CASES = [
-    pytest.param("cpu", "builtin", "glm4_moe"),
-    pytest.param("cpu", "builtin", "qwen3_next", marks=ALL),  # on a cache that grows
-    pytest.param("cpu", "vllm", "glm4_moe", marks=ALL),
-    pytest.param("cpu", "sglang", "glm4_moe", marks=ALL),
-    *(pytest.param("cuda", backend, "qwen3_moe", marks=GPU) for backend in ON_GPU),
+    pytest.param("cpu", "builtin", "glm4_moe", 1),
+    pytest.param("cpu", "builtin", "qwen3_next", 1, marks=ALL),  # on a cache that grows
+    *(pytest.param("cpu", backend, "glm4_moe", ep, marks=ALL) for backend in ("vllm", "sglang") for ep in (1, 2)),
+    *(pytest.param("cuda", backend, "qwen3_moe", 1, marks=GPU) for backend in ON_GPU),
 ]
 WIDER = {"hidden_size": 256, "head_dim": 64, "initializer_range": 0.05, "moe_intermediate_size": 128, "num_experts": 8}
 
@@ -44,8 +43,8 @@ def as_sampled(models, prompt, sample, mode):
     return np.concatenate(parts)
 
 
-@pytest.mark.parametrize(("device", "backend", "family"), CASES)
-def test_every_token_has_the_experts_that_it_was_read_with(device, backend, family, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("device", "backend", "family", "ep"), CASES)
+def test_every_token_has_the_experts_that_it_was_read_with(device, backend, family, ep, tmp_path, monkeypatch):
     """Prompts take several passes, most come from the prefix cache, and many samples span a refit."""
     monkeypatch.setenv(f"{backend.upper()}_RIG_OVERLAP", "1")
     if device == "cuda":  # rounding flips a few choices, and other weights would flip most
@@ -57,7 +56,7 @@ def test_every_token_has_the_experts_that_it_was_read_with(device, backend, fami
     models[0].save_pretrained(tmp_path)
     served = copy.deepcopy(models[0]).to(device)
     with Cluster(tmp_path) as cluster, Publisher(served) as publisher:
-        replica = cluster.run(cluster.replica(backend, str(tmp_path), python, routing=True, **spec))
+        replica = cluster.run(cluster.replica(backend, str(tmp_path), python, routing=True, dp=ep, ep=ep, **spec))
         cluster.run(replica.attach(publisher.address))
         for mode in ["recompute"] if backend == "vllm" or family == "qwen3_next" else ["recompute", "keep"]:
             refitting = keep_refitting(replica, publisher, served, models, [mode] * 6, max_tokens=24, routing=True)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pitstop.config.schema import EngineConfig
 from pitstop.controller.logprob_check import Gap
 from pitstop.messages import GenerateRequest, LossSpec, SamplingParams
 from pitstop.trajectory import Example, Trajectory
@@ -25,11 +26,16 @@ SMALL_ON_GPU = {
 
 
 class Setup(NamedTuple):
-    """Names an engine, its tensor-parallel size and its model's family."""
+    """Names an engine, its tensor-parallel size, its model's family and any expert-parallel size."""
 
     backend: str
     tp: int
     family: str
+    ep: int | None = None
+
+    @property
+    def layout(self):
+        return EngineConfig(tp=self.tp, ep=self.ep or 1).layout
 
 
 class Source(NamedTuple):
