@@ -85,7 +85,7 @@ def _changes_that_fit(config: Config, setting: Setting) -> Iterator[str]:
             yield f"no {section}.{key}"
     if setting.rewards.nbytes and fits(config, replace(setting, rewards=RewardMemory())):
         yield 'reward_model.device = "cpu", or a GPU that the run leaves free'
-    has_lora = config.trainer.backend == "fsdp" and config.trainer.ranks
+    has_lora = config.trainer.backend in ("fsdp", "megatron") and config.trainer.ranks
     if has_lora and not config.trainer.lora_rank and fits(changed(config, trainer={"lora_rank": _LORA_RANK})):
         yield f"trainer.lora_rank = {_LORA_RANK}"
     if config.trainer.lora_experts and fits(changed(config, trainer={"lora_experts": False})):
