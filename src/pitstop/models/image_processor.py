@@ -26,7 +26,7 @@ class Pixels:
 @functools.lru_cache(maxsize=8)  # a group's samples come one after another
 def pixels_of(model: str, data: bytes) -> Pixels:
     """Runs the processor of the model in a folder on the `data` of an image."""
-    processor, processed = load_processor(model), _process(model, PIL.Image.open(io.BytesIO(data)))
+    processor, processed = load_processor(model), _process(model, PIL.Image.open(io.BytesIO(data)), return_tensors="pt")
     inputs, grid = {name: tensor for name, tensor in processed.items() if name not in _OF_TEXT}, None
     if "image_grid_thw" in inputs:
         (frames, *sides), merged = inputs["image_grid_thw"][0].tolist(), processor.image_processor.merge_size
@@ -52,7 +52,7 @@ def placeholder_count(model: str, size: tuple[int, int]) -> int | None:
 def _process(model: str, pixels: PIL.Image.Image, **settings: Any) -> Any:
     processor = load_processor(model)
     text = [processor.image_token]
-    return processor(images=[[pixels]], text=text, add_special_tokens=False, return_tensors="pt", **settings)
+    return processor(images=[[pixels]], text=text, add_special_tokens=False, **settings)
 
 
 @functools.cache

@@ -29,6 +29,7 @@ from pitstop.images import NAME_DIGITS, Image, mark_of
 
 MAX_BYTES = 20 << 20
 MAX_PIXELS = 64_000_000
+MAX_IMAGES = 256  # in one conversation
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow hands some others to outside programs
 _LOSSLESS_PIXELS = 1 << 22  # a larger photograph that has to be changed stays a JPEG, which is many times smaller
 _KEPT_LOADED = 16  # the episodes of a group then share an image's bytes, which pickle sends only once

@@ -10,11 +10,10 @@ from pitstop.errors import InputError
 from pitstop.gateway.calls import BadRequestError
 from pitstop.stop_strings import checked_strings
 from pitstop.tasks.data.cells import IMAGE_PARTS, beside_an_image
-from pitstop.tasks.image_file import ImageFile, ImageFiles
+from pitstop.tasks.image_file import MAX_IMAGES, ImageFile, ImageFiles
 from pitstop.tasks.task import Message
 
 MAX_DEPTH = 64  # of arrays and objects
-MAX_IMAGES = 256  # different ones, in a request
 
 T = TypeVar("T")
 Json = dict[str, Any]

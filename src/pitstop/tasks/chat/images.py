@@ -15,7 +15,7 @@ from pitstop.errors import InputError
 from pitstop.images import IMAGE_MARK, NAME_DIGITS, Image
 from pitstop.models.huggingface import ModelInfo, gist
 from pitstop.models.image_processor import image_text, load_processor, placeholder_count
-from pitstop.tasks.image_file import ImageFile, ImageFiles, Size, scaled_size
+from pitstop.tasks.image_file import MAX_IMAGES, ImageFile, ImageFiles, Size, scaled_size
 from pitstop.tasks.task import Message, Task
 
 # Unicode sets these two aside for a program's own use.
@@ -66,6 +66,8 @@ class ImageTokens:
             return apply(list(messages))
         token, names = load_processor(self._model.name).image_token, list[str]()
         first, *rest = apply([_with_parts(message, token, names) for message in messages]).split(token)
+        if len(names) > MAX_IMAGES:
+            raise ValueError(f"it has {len(names):,} images, and the limit is {MAX_IMAGES}")
         if len(rest) != len(names):
             raise ValueError(
                 f"the model's chat template writes {token} {len(rest)} times for {len(names)} images, so the model "
@@ -94,7 +96,8 @@ class ImageTokens:
         for number, (image, own) in loaded.items():
             tokens += short[done : places[number]]
             images.append(image.at(len(tokens), len(tokens) + len(own)))
-            tokens, done = tokens + own, places[number] + 1
+            tokens += own
+            done = places[number] + 1
         return tokens + short[done:], images
 
     def folded(self, text: str) -> str:

@@ -21,7 +21,8 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 IMAGE_PARTS = ("image", "image_url", "input_image")
 _MESSAGE_MEDIA = ("image", "images", "audio", "video", "videos")
 # A column called `image` may also hold the tag of a container, such as python:3.11.
-_NO_MEDIA = re.compile(r"\s*(\[\]|none|null|n/a|no|false)?\s*|[\w./-]+:\w[\w.-]*", re.IGNORECASE)
+_TAG = r"(?!.*\.(png|jpe?g|gif|webp|bmp|tiff?)$)[\w./-]+:\w[\w.-]*"
+_NO_MEDIA = re.compile(rf"\s*(\[\]|none|null|n/a|no|false)?\s*|{_TAG}", re.IGNORECASE)
 
 
 def is_empty(value: Any) -> bool:

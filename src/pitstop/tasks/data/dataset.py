@@ -79,7 +79,7 @@ def _tasks(
         for column in escaped:
             _cell(check_backslashes, column, row, where)
         task = _task(number, where, row, layout, config, supervised)
-        task = own.placed_in(task, finder.has_column)
+        task = own.placed_in(task, finder.column)
         tasks.append(demonstration(task, layout, table.is_json) if supervised else task)
         for name in renamed:
             if name in row:

@@ -26,12 +26,12 @@ class RowImages:
     files: ImageFiles = field(default_factory=dict)  # these, and those within its messages
     has_parts: bool = False  # a message has a part that is an image, or that asks for one
 
-    def placed_in(self, task: Task, has_column: bool) -> Task:
-        """Returns the row's task with its images. In a file without a column of them, `<image>` is only text."""
-        if not (has_column or self.has_parts):
+    def placed_in(self, task: Task, column: str | None) -> Task:
+        """Returns the row's task with its images. In a file without a `column` of them, `<image>` is only text."""
+        if not (column or self.has_parts):
             return task
-        prompt = self._placed(task.prompt, task.where, has_column)
-        taken = (*task.taken_from, self.column) if self.column else task.taken_from
+        prompt = self._placed(task.prompt, task.where, bool(column))
+        taken = (*task.taken_from, self.column or column) if column else task.taken_from
         return replace(task, prompt=prompt, images=self.files, taken_from=taken)
 
     def _placed(self, prompt: str | list[Message], where: str, has_column: bool) -> str | list[Message]:
@@ -48,7 +48,8 @@ class RowImages:
                 first, *rest = turns[place]["content"].split(slot)
                 turns[place]["content"] = first + "".join(marks.pop(0) + text for text in rest)
         elif not slots and (asking := next((turn for turn in turns if turn["role"] == "user"), None)):
-            asking["content"] = "".join(marks) + asking["content"]
+            lacking = (mark for mark in marks if mark not in asking["content"])  # data.prompt_template may name them
+            asking["content"] = "".join(lacking) + asking["content"]
         else:
             what = _WRITTEN if slot == _WRITTEN else "an image part without a source"
             raise InputError(
@@ -61,11 +62,11 @@ class RowImages:
 class ImageFinder:
     """Replaces the images in the rows of one table, so that no row holds an image's bytes."""
 
-    def __init__(self, folder: Path, column: str | None) -> None:
-        """Paths start from `folder`. `column` is `data.image_column`."""
-        self._folder, self._column = folder, column
+    def __init__(self, folder: Path, chosen: str | None) -> None:
+        """Paths start from `folder`. `chosen` is `data.image_column`."""
+        self._folder, self._chosen = folder, chosen
         self._is_column: dict[str, bool] = {}
-        self.has_column = False  # in any row so far
+        self.column: str | None = None  # in which the last row with any had its images
 
     def take(self, row: Row, where: str) -> RowImages:
         """Gives the row's column of images `ImageFile`s, and its messages marks for the images within them."""
@@ -78,7 +79,7 @@ class ImageFinder:
                     value = from_json(value, name, "images", where)
                 given = filter(None, value if isinstance(value, list) else [value])
                 found.column, found.listed = name, [self._file(each, where, found) for each in given]
-                row[name], self.has_column = found.listed if isinstance(value, list) else found.listed[0], True
+                row[name], self.column = found.listed if isinstance(value, list) else found.listed[0], name
             elif isinstance(value, list) and holds_messages(value):
                 row[name] = [self._message(turn, where, found) for turn in value]
             elif isinstance(value, str) and holds_messages(value) and re.search(r'"(input_)?image(s|_url)?"', value):
@@ -87,8 +88,8 @@ class ImageFinder:
 
     def _names_the_column(self, name: str) -> bool:
         if name not in self._is_column:
-            chosen = plain(name) == plain(self._column) if self._column else IMAGE_COLUMN.fullmatch(plain(name))
-            self._is_column[name] = bool(chosen)
+            fits = plain(name) == plain(self._chosen) if self._chosen else IMAGE_COLUMN.fullmatch(plain(name))
+            self._is_column[name] = bool(fits)
         return self._is_column[name]
 
     def _message(self, turn: Any, where: str, found: RowImages) -> Any:
