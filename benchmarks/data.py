@@ -1,9 +1,11 @@
 """Seconds and memory to read tasks, by format and number of rows, beside `datasets` turning the same file into rows.
 
 python -m benchmarks.data
+python -m benchmarks.data images
 """
 
 import csv
+import io
 import json
 import resource
 import subprocess
@@ -13,6 +15,8 @@ import time
 from pathlib import Path
 
 import datasets
+import numpy as np
+import PIL.Image
 
 from pitstop.config.schema import DataConfig
 from pitstop.tasks.data.dataset import read_tasks
@@ -31,6 +35,21 @@ def write(path, count):
         path.write_text(json.dumps(rows) if path.suffix == ".json" else "\n".join(map(json.dumps, rows)))
 
 
+def write_images(path, count=10_000):
+    """Each row has a JPEG of its own, as bytes. A comment in it makes it differ."""
+    coarse = PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (60, 80, 3), np.uint8))
+    coarse.resize((640, 480)).save(file := io.BytesIO(), "JPEG", comment="00000000")
+
+    def rows():
+        for n in range(count):
+            yield {
+                "prompt": "<image>What?",
+                "images": [{"bytes": file.getvalue().replace(b"00000000", b"%08d" % n, 1)}],
+            }
+
+    datasets.Dataset.from_generator(rows, cache_dir=f"{path}.made").to_parquet(path, batch_size=100, compression="none")
+
+
 def measure(reader, path):
     """In a process of its own, whose peak is then the reader's."""
     load = {".csv": datasets.Dataset.from_csv, ".parquet": datasets.Dataset.from_parquet}
@@ -44,17 +63,26 @@ def measure(reader, path):
     print(f"{path.suffix} {len(rows):,} rows, {size:.0f} MB: {reader} {seconds:.1f} s, {peak * 1024 / 1e6:.0f} MB")
 
 
+def run_jobs(path, writing):
+    for job in (writing, "Pitstop", "datasets"):
+        subprocess.run([sys.executable, "-m", "benchmarks.data", job, path], check=True)
+
+
 def main():
     for name in ("tasks.jsonl", "tasks.json", "tasks.csv", "tasks.parquet"):
         for count in (100_000, 1_000_000):
             with tempfile.TemporaryDirectory() as folder:
-                for job in (str(count), "Pitstop", "datasets"):
-                    subprocess.run([sys.executable, "-m", "benchmarks.data", job, Path(folder, name)], check=True)
+                run_jobs(Path(folder, name), str(count))
 
 
 if __name__ == "__main__":
     datasets.disable_progress_bars()
     match sys.argv[1:]:
+        case ["images"]:
+            with tempfile.TemporaryDirectory() as folder:
+                run_jobs(Path(folder, "images.parquet"), "images")
+        case ["images", path]:
+            write_images(Path(path))
         case [count, path] if count.isdecimal():
             write(Path(path), int(count))
         case [reader, path]:

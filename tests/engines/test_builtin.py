@@ -15,7 +15,9 @@ from pitstop.engines.serving.sampling import sample
 from pitstop.engines.serving.scheduler import Scheduler
 from pitstop.errors import InputError
 from pitstop.messages import GenerateRequest, SamplingParams, ScoreRequest
-from tests.support.models import FAMILIES, NEWER_FAMILIES, VOCABULARY, logprobs_of, random_model
+from pitstop.models.image_processor import pixels_of
+from tests.support.models import FAMILIES, NEWER_FAMILIES, VOCABULARY, load, logprobs_of, random_model
+from tests.support.vision import context_of, picture
 
 
 def request(length=5, seeds=(1, 2, 3), max_tokens=8, temperature=0.6, **more):
@@ -184,3 +186,13 @@ def test_tokens_follow_the_tempered_distribution():
     counts = collections.Counter(tokens)
     assert set(counts) == {1, 2, 3}
     assert [counts[token] / rows for token in range(5)] == pytest.approx((logits / 2).softmax(0).tolist(), abs=0.01)
+
+
+def test_a_step_encodes_only_a_few_images(model_folder):
+    runner = TransformersRunner(load(folder := model_folder("qwen3_vl")))
+    scheduler = Scheduler(runner, Args())
+    for seed in range(10):
+        tokens, [image] = context_of(folder, picture(seed), [7])
+        pixels = runner.pixels[image.key] = pixels_of(folder, image.data)
+        scheduler.add(GenerateRequest(tokens, [0, 1], SamplingParams(1), images=[image]), pixels=(pixels,))
+    assert [len(scheduler.step()) for _ in range(2)] == [16, 4]

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from mcp import types
 
 from pitstop.controller.preflight.images import with_images
 from pitstop.controller.preflight.prompts import fitting_tasks
@@ -22,11 +23,13 @@ from pitstop.rollout.demonstrations import Demonstrations
 from pitstop.rollout.environment import Environment
 from pitstop.rollout.worker import RolloutWorker, _Requests
 from pitstop.tasks.image_file import ImageFile
+from pitstop.tasks.mcp.client import _result_of
 from pitstop.tasks.session import Reply, ToolCall
 from pitstop.tasks.task import Task
 from pitstop.trajectory import Sample, Trajectory
 from tests.support.cluster import config_for
 from tests.support.episodes import Script, template, turn_of, turns_of
+from tests.support.families import FOLDER
 from tests.support.pictures import assert_shows, data_url, picture, processed
 
 A, B, C = picture(0), picture(1), picture(2, (70, 200))
@@ -89,6 +92,25 @@ def test_every_turn_has_the_processors_tokens(model_folder, family):
     [segment] = episode.segments
     assert_shows(model, segment.tokens, segment.images, [A, C, B, A])
     assert {file.read() for file in episode.images.values()} == {A, B, C}
+
+
+@pytest.mark.parametrize(
+    ("family", "published"),
+    [("qwen3_vl", "qwen3_vl"), ("qwen3_5", "qwen3_5_nothink"), ("gemma3", "gemma3"), ("idefics3", "smolvlm")],
+)
+def test_the_published_templates_place_images_as_they_do_for_the_processor(model_folder, family, published):
+    model = inspect_model(model_folder(family))
+    model.tokenizer.chat_template = (FOLDER / f"{published}.jinja").read_text()
+    ends = ["<|im_end|>", "<end_of_turn>", "<end_of_utterance>"]
+    model.tokenizer.add_tokens([*ends, "<|im_start|>", "<start_of_turn>", "<think>", "</think>"], special_tokens=True)
+    environment = environment_of(model, {"system": "Look."}, function=f"{__name__}:show_more")
+    reply = model.tokenizer.encode(next(f"a{end}" for end in ends if end in model.tokenizer.chat_template))
+    episode = asyncio.run(environment.play(task_of(A, "Is it red?"), script := Seeing(model, [reply] * 3)))
+    turns = [("system", ["Look."]), ("user", [A, "Is it red?"]), ("assistant", ["a"]), ("user", ["And", C, B])]
+    for asked, end in zip(script.asked, (2, 4), strict=False):
+        ours, theirs = map(model.tokenizer.decode, (asked, processed(model, turns[:end])))
+        assert ours == theirs.replace("Assistant: a", "Assistant:a")  # the model wrote no space
+    assert_shows(model, episode.segments[-1].tokens, episode.segments[-1].images, [A, C, B, A])
 
 
 def test_an_image_in_tiles_is_one_image(model_folder, tmp_path):
@@ -154,6 +176,12 @@ def test_tools_and_their_reset_may_show_images(model_folder):
     assert episode.messages[1]["content"].endswith("[cut]")
 
 
+def test_an_mcp_servers_image_is_passed_on_in_a_run_with_images():
+    image = types.ImageContent(type="image", data=data_url(A).partition(",")[2], mime_type="image/png")
+    result = _result_of(types.CallToolResult(content=[image]), "look", with_images=True)
+    assert [(file.mark, file.read()) for file in result.images.values()] == [(result.text, A)]
+
+
 def test_an_image_that_the_model_would_not_see_is_refused(model, model_folder):
     with pytest.raises(InputError, match=r"row 0 has an image, .* set data\.images = true"):
         played(model, task_of("x"), ["a"], data={"images": False}, function=f"{__name__}:show_more")
@@ -163,6 +191,8 @@ def test_an_image_that_the_model_would_not_see_is_refused(model, model_folder):
         environment_of(model).prompt(task_of(A, "<|image_pad|>"))
     with pytest.raises(InputError, match="row 0: an image has 900 x 2 pixels, which the model's processor refuses"):
         environment_of(model).prompt(task_of(picture(0, (900, 2))))
+    with pytest.raises(InputError, match=r"row 0: .* 257 images, and the limit is 256"):
+        environment_of(model).prompt(task_of(*[A] * 257))
     blind = inspect_model(model.name)
     blind.tokenizer.chat_template = blind.tokenizer.chat_template.replace("<|image_pad|>", "")
     with pytest.raises(InputError, match=r"row 0: .* 0 times for 1 images"):

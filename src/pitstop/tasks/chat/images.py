@@ -157,6 +157,12 @@ class _Unread(ImageFile):
         return Image(b"", self.name), self.size
 
 
+def in_parts(message: Message) -> Message:
+    """Returns a message whose content is a list of parts."""
+    content = message.get("content") or ""
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
 def _with_parts(message: Message, token: str, names: list[str]) -> Message:
     """Returns a message whose content is a list of parts if it has images, and adds their names to `names`."""
     message = message | {key: message[key].replace(token, _SPELLED) for key in _TEXTS if message.get(key)}

@@ -4,13 +4,14 @@ import difflib
 import inspect
 import re
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pitstop.errors import InputError
 from pitstop.images import Image
 from pitstop.models.huggingface import ModelInfo
-from pitstop.tasks.chat.images import ANCHORS, ImageTokens
+from pitstop.tasks.chat.images import ANCHORS, ImageTokens, in_parts
 from pitstop.tasks.chat.omissions import OmissionCheck, Tools
 from pitstop.tasks.chat.template_code import TemplateCode
 from pitstop.tasks.chat.thinking import ThinkingMarks
@@ -56,6 +57,10 @@ class ChatTemplate:
         self._reserved = {"messages", *inspect.signature(self.tokenizer.apply_chat_template).parameters} - {"documents"}
         self._checked_args: set[frozenset[str]] = set()
         self._check_args(self._args, "data.template_args")
+        self._takes_only_parts = False  # as SmolVLM's does, which shows nothing of a content that is plain text
+        if model.image_token is not None:
+            with suppress(Exception):  # a template can raise anything
+                self._takes_only_parts = _STAND_IN not in self.apply([{"role": "user", "content": _STAND_IN}], [])
         self.thinking = ThinkingMarks(self.tokenizer.get_added_vocab(), self._source)
         self.turns = TurnMarks(self.tokenizer, self.thinking, lambda messages, ask: self.apply(messages, [], ask))
         call_stops = self.turns.call_stops if multi_turn else []
@@ -146,7 +151,12 @@ class ChatTemplate:
     ) -> str:
         """Applies the template, and checks nothing. `ask` adds the generation prompt."""
         settings = {"tools": tools or None, "add_generation_prompt": ask, "tokenize": False} | self._args | (args or {})
-        return self.images.templated(messages, lambda given: self.tokenizer.apply_chat_template(given, **settings))
+
+        def render(given: list[Message]) -> str:
+            given = list(map(in_parts, given)) if self._takes_only_parts else given
+            return self.tokenizer.apply_chat_template(given, **settings)
+
+        return self.images.templated(messages, render)
 
     def _later(self, prompt: FirstPrompt, render: Callable[[], str]) -> str:
         """Renders a later turn. A prompt that already held the template takes the place of its stand-in."""
