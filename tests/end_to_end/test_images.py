@@ -7,6 +7,7 @@ import pytest
 
 from pitstop.report.record import read_record
 from tests.support.pictures import encoded
+from tests.support.rig import SMALL_ON_GPU
 from tests.support.runs import rows, train
 
 pytestmark = pytest.mark.slow
@@ -87,3 +88,39 @@ def test_sft_learns_what_only_the_image_tells(project):
     assert result.returncode == 0, result.stderr
     after = rows(project, "eval")[-1]
     assert 3 * after["sets/new/loss"] < after["sets/swapped/loss"]
+
+
+@pytest.mark.all
+def test_a_student_learns_from_a_teacher_that_sees_the_images_while_it_samples_ahead(project, model_folder):
+    ahead = ["algorithm.max_staleness=1", "refit.in_flight=keep", "checkpoint_every=2", "data.eval=''", *RL[1:]]
+    settings = ["algorithm.name=distill", f"teacher.model={model_folder('qwen3_vl')}", "reward.functions=[]", *ahead]
+    for steps in (2, 3):  # the second run resumes, with a tower that has trained
+        result = train(project, *settings, f"steps={steps}")
+        assert result.returncode == 0, result.stderr
+    first, *_ = metrics = rows(project, "metrics")
+    assert abs(first["kl/teacher"]) < 1e-4  # it is the same model, so any image that it missed would show
+    assert len(metrics) == 3 and max(row.get("logprob_gap/max", 0) for row in metrics) < 1e-3
+
+
+@pytest.mark.gpu
+def test_images_train_on_vllm_with_a_gap_like_that_of_text(project):
+    """The run on text has the same model, settings and answers, and cannot learn them."""
+    (of_text := project / "text").mkdir()
+    (of_text / "tasks.jsonl").write_text(
+        "".join(json.dumps({"prompt": f"Task {n:02}?", "answer": ("red", "blue")[n % 2]}) + "\n" for n in range(32))
+    )
+    for name in ("run.toml", "seeing.py"):
+        shutil.copy(project / name, of_text)
+    settings = [*RL, "rollout.max_tokens=16", "eval.samples=16", "eval.temperature=1", "trainer.compile=false"]
+    settings += ["engine.backend=vllm", "cluster.colocate=true", "steps=12"]
+    args = SMALL_ON_GPU["vllm"] | {"max_num_seqs": 64}
+    settings += [f"engine.args.{key}={value}" for key, value in args.items() if key != "compilation_config"]
+    settings += [f"engine.args.compilation_config.{key}={value}" for key, value in args["compilation_config"].items()]
+    with ThreadPoolExecutor() as threads:
+        text_run = threads.submit(train, of_text, *settings, "data.train=tasks.jsonl", "data.eval=''")
+        for result in (train(project, *settings), text_run.result()):
+            assert result.returncode == 0, result.stderr
+    gaps = [np.mean([row["logprob_gap/mean"] for row in rows(each, "metrics")]) for each in (project, of_text)]
+    before, after = (row["sets/new/reward/mean"] for row in rows(project, "eval"))
+    print(f"mean logprob gap: {gaps[0]:.2g} with images, {gaps[1]:.2g} with text; reward {before:.2f} to {after:.2f}")
+    assert gaps[0] < 2 * gaps[1] and before < 0.65 < 0.8 < after

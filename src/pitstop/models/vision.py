@@ -27,7 +27,6 @@ FAMILIES = {
     **dict.fromkeys(["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], Family(mrope=True)),
     "gemma3": Family(bidirectional=True),
     "idefics3": Family(),
-    "mistral3": Family(),
 }
 
 
