@@ -39,10 +39,11 @@ def footprint(config: Config, size: ModelSize, padded_to: int) -> Footprint:
     encoding = tower_bytes(size.config, itemsize, size.image, config.trains_tower) if size.image else 0
     activations = activations_of(config, size, padded_to, least=max(last_reduction, encoding))
     # Of a token's numbers in its experts, adapters keep a float32 copy, and a rank may get more rows than it sends.
-    in_experts = size.routed * size.hidden + 3 * size.mlp
+    in_experts = size.routed * size.hidden + 4 * size.mlp
     more = in_experts * (MASTER_BYTES if lora and lora.experts else 0)
     if settings.ep > 1:
         more += int((_FULLEST_SHARE - 1) * (more + itemsize * in_experts))
+        more += itemsize * size.mlp if settings.compile else 0  # the experts are then not compiled
     return Footprint(
         weights=(MASTER_BYTES * trained + itemsize * frozen) // shards,
         optimizer=ADAM_BYTES * trained // shards,
