@@ -34,8 +34,7 @@ CASES = {  # by the backend, the number of ranks and the device
         ("one_kv_head", {"masks": True, "lora_rank": 2}),
         ("qwen3_moe", {"ep": 2} | RECOMPUTED),
         ("qwen3_next", RECOMPUTED),
-        ("nemotron_h", {"share_prefix": False}),
-        ("three_heads", {"role": "value"}),
+        ("three_heads", {"role": "value", "share_prefix": False}),
         ("qwen3_vl", {"images": True}),
     ],
     ("megatron", 2, "cpu"): [
