@@ -129,14 +129,16 @@ def check(out, device, model, dtype):
         graphs.append(counters["stats"]["unique_graphs"])
         print(f"errors {errors[0]:.2g} and {errors[1]:.2g}, {graphs[-1]} graphs, {dict(counters['graph_break'])}")
         assert errors[0] < 1e-4 + 1.5 * errors[1]
-    assert 0 < graphs[0] >= graphs[-1] - 1, "no number of tokens is compiled anew"
+    assert 0 < graphs[-1] < plain.config.num_hidden_layers, "layers and numbers of tokens share their compiled code"
     assert device.type == "cpu" or not counters["graph_break"]
 
 
 @pytest.mark.slow
 @pytest.mark.gpu
 def test_compiled_layers_replay_with_no_break_in_their_graph(tmp_path):
-    cases = {"compiled": {"model": save_model(tmp_path / "model", "qwen3_moe"), "dtype": "bfloat16"}}
+    cases = {
+        "compiled": {"model": save_model(tmp_path / "model", "qwen3_moe", num_hidden_layers=6), "dtype": "bfloat16"}
+    }
     failures = run_cases(sys.executable, __name__, 1, "cuda", cases, tmp_path)
     print((tmp_path / "log").read_text()[-2000:])
     assert not failures["compiled"], failures["compiled"]

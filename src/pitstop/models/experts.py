@@ -3,7 +3,6 @@
 transformers describes such a module by a few attributes, so no family has code here.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -61,7 +60,8 @@ def run_experts(experts: Any, rows: torch.Tensor, ids: torch.Tensor) -> torch.Te
 
 def take_over(experts: Any, run: Run = run_experts) -> None:
     """Makes the module compute with `run`. It is still called as transformers calls it."""
-    experts.forward = functools.partial(_forward, experts, run)
+    # All layers' functions have the same code. With a `partial` for each, torch would compile each layer anew.
+    experts.forward = lambda *arguments, **options: _forward(experts, run, *arguments, **options)
 
 
 def _forward(

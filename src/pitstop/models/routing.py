@@ -4,8 +4,8 @@ Each family scores its experts in its own way, but nearly all of transformers' r
 one call is replaced, and no family is known by name.
 """
 
-import functools
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -52,7 +52,13 @@ def routers_of(model: nn.Module) -> dict[str, nn.Module]:
 
 def replace_top_k(router: nn.Module, choose: Choose) -> None:
     """Makes `choose` pick the router's experts. The router still computes their weights, with a gradient."""
-    router.forward = functools.partial(_route, router.forward, choose)
+    own = router.forward
+
+    def forward(*arguments: Any, **options: Any) -> Any:  # not a `partial`, with which each layer is compiled anew
+        with _OtherTopK(choose):
+            return own(*arguments, **options)
+
+    router.forward = forward
 
 
 def chooses_by_top_k(config: Any) -> bool:
@@ -63,15 +69,16 @@ def chooses_by_top_k(config: Any) -> bool:
         asked.append((scores.shape[1], count))
         return scores.topk(count).indices
 
-    if not (routers := list(routers_of(meta_model(config).get_decoder()).values())):
+    decoder = meta_model(config).get_decoder()
+    if not (routers := routers_of(decoder)):
         return False
-    replace_top_k(routers[-1], choose)  # the first may go by the token's id alone, and so choose alike everywhere
-    for rows in ((2,), (1, 2)):
-        try:
-            like = next(routers[-1].parameters())
-            routers[-1](like.new_empty(*rows, config.get_text_config().hidden_size))
-        except Exception:  # a router that takes other arguments fails in a way of its own
-            continue
+    path, router = routers.popitem()  # the first may go by the token's id alone, and so choose alike everywhere
+    replace_top_k(router, choose)
+    hidden = next(router.parameters()).new_empty(1, 2, config.get_text_config().hidden_size)
+    with suppress(Exception):  # the block hands some routers a bias, and its experts cannot run without weights
+        decoder.get_submodule(path.rpartition(".")[0])(hidden)
+    with suppress(Exception):  # where the block is a whole layer, it needs more
+        router(hidden[0])
     return asked[-1:] == [(shape.experts, shape.per_token)]
 
 
@@ -94,8 +101,3 @@ class _OtherTopK(TorchFunctionMode):
             chosen = self._choose(args[0].detach(), args[1] if len(args) > 1 else kwargs["k"])
             return _Top(args[0].gather(1, chosen), chosen)
         return function(*args, **(kwargs or {}))
-
-
-def _route(forward: Callable[..., Any], choose: Choose, *arguments: Any, **options: Any) -> Any:
-    with _OtherTopK(choose):
-        return forward(*arguments, **options)
