@@ -20,6 +20,7 @@ SMALL_ON_GPU = {
     "vllm": {
         **{"kv_cache_memory_bytes": 1 << 28, "gpu_memory_utilization": 0.03, "max_model_len": 256, "max_num_seqs": 4},
         "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+        "gdn_prefill_backend": "triton",  # FlashInfer may be missing
     },
     "sglang": {"max_total_tokens": 4096, "max_running_requests": 4, "context_length": 256, "max_mamba_cache_size": 32},
 }
