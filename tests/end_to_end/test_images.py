@@ -1,5 +1,9 @@
 """Runs whose tasks only an image can answer, on a tiny vision-language model."""
 
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
 import datasets
 import numpy as np
 import PIL.Image
@@ -115,7 +119,7 @@ def test_images_train_on_vllm_with_a_gap_like_that_of_text(project):
     settings += ["engine.backend=vllm", "cluster.colocate=true", "steps=12"]
     args = SMALL_ON_GPU["vllm"] | {"max_num_seqs": 64}
     settings += [f"engine.args.{key}={value}" for key, value in args.items() if key != "compilation_config"]
-    settings += [f"engine.args.compilation_config.{key}={value}" for key, value in args["compilation_config"].items()]
+    settings.append("engine.args.compilation_config={mode = 0, cudagraph_mode = 'FULL_DECODE_ONLY'}")
     with ThreadPoolExecutor() as threads:
         text_run = threads.submit(train, of_text, *settings, "data.train=tasks.jsonl", "data.eval=''")
         for result in (train(project, *settings), text_run.result()):

@@ -77,8 +77,9 @@ def tower_bytes(config: Any, itemsize: int, tokens: int, backward: bool = False)
     """Returns what a wrapper's tower works in for so many tokens of images. A backward pass keeps all layers."""
     tower = config.vision_config
     patches = tokens * getattr(tower, "spatial_merge_size", 4) ** 2  # Gemma 3 and SmolVLM make a token of 4 x 4
-    layers = first_count(tower, ("depth", "num_hidden_layers")) + 1 if backward else 1
-    return patches * layers * itemsize * (10 * tower.hidden_size + 2 * mlp_width(tower))
+    working = 6 * tower.hidden_size + 2 * mlp_width(tower)
+    kept = first_count(tower, ("depth", "num_hidden_layers")) * (12 * tower.hidden_size + 3 * mlp_width(tower))
+    return patches * itemsize * (working + kept if backward else working)
 
 
 def mlp_width(layer: Any) -> int:
