@@ -12,6 +12,7 @@ from pitstop.refit import Publisher
 from tests.support.cluster import PYTHONS, Cluster
 from tests.support.fp8 import quantised
 from tests.support.models import VOCABULARY, logprobs_of
+from tests.support.rig import SMALL_ON_GPU
 
 pytestmark = pytest.mark.slow
 PROMPT = list(range(40, 70))
@@ -47,13 +48,6 @@ FAMILIES = {
         "qwen3_moe",
         {"head_dim": 64, "num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 256},
     ),
-}
-ON_GPU = {
-    "vllm": {
-        **{"kv_cache_memory_bytes": 1 << 28, "gpu_memory_utilization": 0.03, "max_model_len": 256, "max_num_seqs": 4},
-        "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
-    },
-    "sglang": {"max_total_tokens": 4096, "max_running_requests": 4, "context_length": 256},
 }
 
 
@@ -144,6 +138,6 @@ def test_logprobs_follow_each_refit(backend, family, quantization, tp, always, t
 def test_logprobs_follow_each_refit_under_cuda_graphs(backend, family, quantization, tmp_path, monkeypatch):
     """A GPU quantises activations too, which the reference does not."""
     monkeypatch.setenv("SGLANG_RIG_OVERLAP", "1")
-    args = ON_GPU[backend] | ({"attention_backend": "TRITON_MLA"} if (backend, family) == ("vllm", "deepseek") else {})
-    spec = {"dtype": "bfloat16", "gpus": [0], "args": args}
+    latent = {"attention_backend": "TRITON_MLA"} if (backend, family) == ("vllm", "deepseek") else {}
+    spec = {"dtype": "bfloat16", "gpus": [0], "args": SMALL_ON_GPU[backend] | latent}
     assert_follows(tmp_path, backend, family, quantization, 0.15 if quantization else 0.04, sys.executable, **spec)

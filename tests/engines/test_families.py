@@ -12,12 +12,14 @@ import pytest
 import torch
 
 from pitstop.backends import find_backend
+from pitstop.config.load import load_config
+from pitstop.controller.preflight.plan import make_plan
 from pitstop.controller.preflight.servers import check_wrapper
 from pitstop.errors import InputError
 from pitstop.models.huggingface import inspect_model
 from pitstop.refit import Publisher
 from pitstop.trajectory import Example, Sample, TokenSpan, Trajectory
-from tests.support.cluster import PYTHONS, Cluster, config_for
+from tests.support.cluster import PYTHONS, ROOT, Cluster, config_for
 from tests.support.models import NEWER_FAMILIES, RELATIVES, load
 from tests.support.rig import PROMPT, SMALL_ON_GPU, Rig, Setup, Trainer, gap
 
@@ -32,17 +34,20 @@ SCRAMBLED = 100  # the first version of the weights that no trainer has
 
 def cell(family, trainer, engine):
     marks = [] if (family, trainer, engine) in IN_CI else [pytest.mark.all]
-    if family in RECURRENT and engine in ("vllm", "sglang"):  # the CPU rigs have no kernels for their layers
+    if (
+        family in RECURRENT and trainer == "fsdp" and engine in ("vllm", "sglang")
+    ):  # the CPU rigs have no kernels for their layers
         marks = [pytest.mark.gpu]
     return pytest.param(family, trainer, engine, marks=marks)
 
 
 CELLS = [
     cell(family, trainer, engine)
-    for family in ("qwen3", "qwen3_moe", *NEWER_FAMILIES)
+    for family in ("qwen3", "qwen3_moe", *NEWER_FAMILIES, *RELATIVES)
     for trainer in TRAINERS
     for engine in ENGINES
-] + [cell(family, "fsdp", "builtin") for family in RELATIVES]
+    if not (family in RELATIVES and trainer == "fsdp" and engine in ("vllm", "sglang"))
+]
 
 
 def python_of(backend):
@@ -138,3 +143,16 @@ def test_a_saved_model_is_served_and_refitted(
             earlier, (version, saved) = trained, trainer.publish()
     assert checksums[0] == native  # the first refit is of the model that the engine started from
     return record_property("gap", max(gaps))
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("dtype=float32", 'linear attention of qwen3_next in float32; set dtype = "bfloat16"'),
+        ("engine.tp=4", "does not divide the 2 heads of the model's recurrent layers"),
+    ],
+)
+def test_check_refuses_a_hybrid_that_vllm_could_not_start(setting, message, model_folder):
+    settings = [f"model={model_folder('qwen3_next')}", "device=cpu", "engine.backend=vllm", setting]
+    with pytest.raises(InputError, match=message):
+        make_plan(load_config(ROOT / "examples/quickstart.toml", [*settings, f"engine.python={python_of('vllm')}"]))

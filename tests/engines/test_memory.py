@@ -69,6 +69,11 @@ def test_tokens_and_recurrent_states_take_what_they_take_of_transformers_cache(f
     ]
 
 
+def test_the_built_in_engine_counts_each_rows_recurrent_states(spec, model_folder):
+    runner = TransformersRunner(load(model_folder("qwen3_next")))
+    assert runner.cache_tokens(3, 10) == 3 * (10 + state_bytes(spec("qwen3_next")) // runner.token_bytes) > 30
+
+
 def test_tensors_that_no_engine_loads_leave_their_room_to_the_cache(tmp_path):
     folder = sources.save_source(tmp_path, sources.qwen3_5)
     text, whole = (

@@ -72,6 +72,8 @@ def check_heads(config: Any, tp: int) -> None:
         kv_heads = getattr(layer, "num_key_value_heads", None) or heads
         if heads % tp or (kv_heads % tp and tp % kv_heads):
             raise InputError(f"engine.tp = {tp} does not divide {heads} heads and {kv_heads} key-value heads")
+        if (recurrent := first_count(layer, ("linear_num_key_heads", "linear_num_heads", "mamba_num_heads"))) % tp:
+            raise InputError(f"engine.tp = {tp} does not divide the {recurrent} heads of the model's recurrent layers")
 
 
 def inspect_model(name: str, tokenizer_name: str | None = None) -> ModelInfo:

@@ -25,6 +25,7 @@ from pitstop.controller.preflight.quantization import as_trained, check_quantiza
 from pitstop.controller.preflight.routing import check_routing_replay
 from pitstop.controller.preflight.servers import (
     check_colocation,
+    check_dtype,
     check_engine,
     check_in_flight,
     check_nixl_plugin,
@@ -211,6 +212,7 @@ def _plan(
     check_context_parallel(trainer, config, model.whole_config)
     check_wrapper(engine, model)
     check_engine(engine, config.engine, model.config)
+    check_dtype(engine, config, model.config)
     check_in_flight(engine, config)
     check_sampling_masks(engine, trainer, config)
     check_routing_replay(engine, trainer, config, model.whole_config)

@@ -55,6 +55,16 @@ def check_engine(engine: type[Engine], settings: EngineConfig, model_config: Any
     engine.check(settings, model_config)
 
 
+def check_dtype(engine: type[Engine], config: Config, model_config: Any) -> None:
+    """Refuses float32 for a model with gated delta nets, if the engine's kernels for those lack it."""
+    has_delta_nets = hasattr(model_config, "linear_conv_kernel_dim") and not config.engine.urls
+    if config.dtype == "float32" and has_delta_nets and getattr(engine, "delta_nets_need_half", False):
+        raise InputError(
+            f"{config.engine.backend} cannot run the linear attention of {model_config.model_type} in float32; "
+            'set dtype = "bfloat16", or engine.backend = "builtin"'
+        )
+
+
 def check_colocation(engine: type[Engine], config: Config) -> None:
     """Lets the engine refuse settings with which it could not release its GPU memory."""
     if config.device == "cuda" and config.cluster.colocate and issubclass(engine, ChecksColocation):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from pitstop.engines.builtin.images import ContextImages
@@ -85,6 +86,8 @@ class Probe:
         layers = itertools.compress(cache.layers, self._attends)
         # The keys and the values of each layer in turn, as [1, heads, 1, head size].
         self.parts: list[torch.Tensor] = [part for layer in layers for part in (layer.keys, layer.values)]
+        held = (leaf for layer in cache.layers for leaf in tree_leaves(vars(layer)) if torch.is_tensor(leaf))
+        self.state_bytes = sum(each.nbytes for each in held) - sum(part.nbytes for part in self.parts)  # of a row
         if model.routing:  # as a last part, a token's experts go wherever its keys go
             self.parts.append(model.routing.of(token))
 

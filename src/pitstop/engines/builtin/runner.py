@@ -30,10 +30,11 @@ class TransformersRunner:
         with torch.inference_mode():
             probe = Probe(model)
             self.token_bytes = max(1, sum(part.nbytes for part in probe.parts))
+            self._state_tokens = probe.state_bytes // self.token_bytes  # what a row's recurrent states come to
             self.decoder = Decoder(model, probe) if model.can_merge else None
 
     def cache_tokens(self, rows: int, width: int) -> int:
-        return math.prod(self.decoder.shape_for(rows, width)) if self.decoder else rows * width
+        return math.prod(self.decoder.shape_for(rows, width)) if self.decoder else rows * (width + self._state_tokens)
 
     def reserve(self, tokens: int, budget: int) -> None:
         if self.decoder:

@@ -111,6 +111,7 @@ class SGLang:
     image_families = tuple(name for name, family in FAMILIES.items() if family.mrope)
     parallelisms = ("dp", "ep")
     quantizations = ("fp8",)
+    delta_nets_need_half = True
     state_slots = 5  # copies of its recurrent states that a running sequence takes, with the overlap scheduler
     memory_flags: ClassVar[dict[str, str]] = {
         "--context-length": "context",

@@ -100,6 +100,7 @@ class VLLM:
         "--kv-cache-memory-bytes": "bytes",
     }
     caches_by_layer = True  # a layer with a window takes less of the cache
+    delta_nets_need_half = True
     state_slots = 2  # copies of its recurrent states that a running sequence takes, with prefix caching
 
     @staticmethod
