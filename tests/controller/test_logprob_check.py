@@ -1,6 +1,7 @@
 import math
 
-from pitstop.controller.logprob_check import Baseline, Gap, gap_tolerance
+from pitstop.controller.logprob_check import Baseline, Gap, LogprobCheck, gap_tolerance
+from pitstop.trajectory import Sample, Trajectory
 from tests.support.cluster import config_for
 
 
@@ -51,3 +52,10 @@ def test_the_limit_is_fixed_in_float32_grows_as_temperature_sharpens_and_can_be_
 
 def test_tokens_that_the_trainer_could_not_score_are_left_out():
     assert Gap.of([-1.0, math.nan, -2.0], [-1.5, -1.0, -3.0], [2, 2, 1], version=2) == Gap(1, 0.5, 0.5)
+
+
+def test_with_routing_replay_a_segment_is_as_old_as_its_first_experts():
+    segment = Trajectory.of([1], Sample.of([2, 3], [0, 0], [0, 1])).extended([4], Sample.of([5], [0], [1]))
+    for replays, expected in ((False, [0, 1, 1]), (True, [0, 0, 0])):
+        check = LogprobCheck(config_for("m", trainer={"routing_replay": replays}), None, None, [1], Baseline())
+        assert check._versions([segment]).tolist() == expected

@@ -54,9 +54,8 @@ class Sequence:
     def take_routing(self, batch: Batch, row: int) -> None:
         """Copies any experts that it asked for and lacks, before it leaves the batch."""
         if self.request.params.routing:
-            self.routing.append(
-                cast(RoutedBatch, batch).routing(row)[sum(map(len, self.routing)) :].cpu().numpy().copy()
-            )
+            new = cast(RoutedBatch, batch).routing(row)[sum(map(len, self.routing)) :]
+            self.routing.append(new.to("cpu", copy=True).numpy())
 
     @property
     def context(self) -> np.ndarray:
