@@ -40,11 +40,10 @@ class HeldBoxes:
         }
 
     def inventory(self) -> Inventory:
-        found = Inventory()
+        found = Inventory(shapes={rows.name: rows.shape for each in self.holdings.values() for rows in each.ranges})
         for tensor, ranges in self.row_ranges.items():
             data = self._view(tensor)
-            for row, name, shape, box in ranges:
-                found.shapes[name] = shape
+            for row, name, _, box in ranges:
                 found.shards.append(Shard(name, box, data.narrow(0, row, box.shape[0])))
                 if not isinstance(tensor, nn.Parameter):
                     found.buffers.add(name)
