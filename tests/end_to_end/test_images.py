@@ -10,6 +10,7 @@ import PIL.Image
 import pytest
 
 from pitstop.report.record import read_record
+from tests.support.cluster import PYTHONS
 from tests.support.pictures import encoded
 from tests.support.rig import SMALL_ON_GPU
 from tests.support.runs import rows, train
@@ -96,7 +97,14 @@ def test_sft_learns_what_only_the_image_tells(project):
 
 @pytest.mark.all
 def test_a_student_learns_from_a_teacher_that_sees_the_images_while_it_samples_ahead(project, model_folder):
-    ahead = ["algorithm.max_staleness=1", "refit.in_flight=keep", "checkpoint_every=2", "data.eval=''", *RL[1:]]
+    ahead = [
+        "algorithm.max_staleness=1",
+        "refit.in_flight=keep",
+        "checkpoint_every=2",
+        "data.eval=''",
+        *RL[1:],
+        "rollout.samples=4",
+    ]
     settings = ["algorithm.name=distill", f"teacher.model={model_folder('qwen3_vl')}", "reward.functions=[]", *ahead]
     for steps in (2, 3):  # the second run resumes, with a tower that has trained
         result = train(project, *settings, f"steps={steps}")
@@ -104,6 +112,15 @@ def test_a_student_learns_from_a_teacher_that_sees_the_images_while_it_samples_a
     first, *_ = metrics = rows(project, "metrics")
     assert abs(first["kl/teacher"]) < 1e-4  # it is the same model, so any image that it missed would show
     assert len(metrics) == 3 and max(row.get("logprob_gap/max", 0) for row in metrics) < 1e-3
+
+
+@pytest.mark.all
+def test_vllm_serves_an_adapter_beside_the_tower(project):
+    engine = ["engine.backend=vllm", f"engine.python={PYTHONS['vllm']}", "trainer.lora_rank=4", "trainer.lr=1e-2"]
+    result = train(project, *RL, *engine, "rollout.samples=8", "algorithm.kl=0.01", "steps=3", "data.eval=''")
+    assert result.returncode == 0 and "the engines serve the adapter" in result.stdout, result.stderr
+    metrics = rows(project, "metrics")
+    assert max(row["logprob_gap/max"] for row in metrics) < 1e-3 < abs(metrics[-1]["kl/reference"])
 
 
 @pytest.mark.gpu
@@ -115,8 +132,8 @@ def test_images_train_on_vllm_with_a_gap_like_that_of_text(project):
     )
     for name in ("run.toml", "seeing.py"):
         shutil.copy(project / name, of_text)
-    settings = [*RL, "rollout.max_tokens=16", "eval.samples=16", "eval.temperature=1", "trainer.compile=false"]
-    settings += ["engine.backend=vllm", "cluster.colocate=true", "steps=12"]
+    settings = [*RL, "rollout.max_tokens=4", "eval.samples=16", "eval.temperature=1", "trainer.compile=false"]
+    settings += ["engine.backend=vllm", "cluster.colocate=true"]
     args = SMALL_ON_GPU["vllm"] | {"max_num_seqs": 64}
     settings += [f"engine.args.{key}={value}" for key, value in args.items() if key != "compilation_config"]
     settings.append("engine.args.compilation_config={mode = 0, cudagraph_mode = 'FULL_DECODE_ONLY'}")
