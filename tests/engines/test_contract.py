@@ -147,7 +147,9 @@ def refit_three_times(rig, trainer, source, earlier):
         # Unless the loader must have whole tensors, the ranks of a group take the model once between them.
         model_bytes = sum(parameter.nbytes for parameter in trained.parameters())
         native = "go whole through" in (rig.cluster.logs / f"{rig.replica.name}.log").read_text()
-        assert native == (rig.setup.family == "qwen2") == (refit.bytes > 1.03 * model_bytes * rig.setup.layout.dp)
+        latents = sum(parameter.nbytes for name, parameter in trained.named_parameters() if "_a_proj" in name)
+        once = model_bytes + (rig.setup.tp - 1) * latents  # every rank has all of MLA's down projections
+        assert native == (rig.setup.family == "qwen2") == (refit.bytes > 1.03 * once * rig.setup.layout.dp)
         assert refit.transport == source.transport and refit.bytes >= model_bytes
 
         measured = trainer.learn(samples, version)
@@ -435,10 +437,10 @@ def test_missing_and_surplus_tensors_are_refused_by_name(rig, served, model_fold
         rig.follow(publisher.address)  # a loader that is strict refuses here already
         rig.run(rig.replica.refit(publisher.publish()))
 
-    del tensors["model.layers.1.self_attn.k_proj.weight"]
+    del tensors[f"model.layers.1.self_attn.{'kv_b' if rig.setup.family == 'deepseek_v3' else 'k'}_proj.weight"]
     with (
         Publisher(tensors) as publisher,
-        pytest.raises(WorkerError, match=r"layers\.1\.self_attn\.q?kv?_proj"),
+        pytest.raises(WorkerError, match=r"layers\.1\.self_attn\.q?kv?_(b_)?proj"),
     ):
         rig.follow(publisher.address)
     assert max(gap(served, sample).max() for sample in rig.run(rig.generate())) < 1e-3
