@@ -206,7 +206,7 @@ def test_two_ranks_that_share_the_experts_train_as_one_rank_does(device, model_f
     cases += [(adapts_experts_as_peft_does, "gpt_oss", {"lora": "merged", "lora_targets": ["experts"]})]
     if device == "cuda":
         compiles = trains_in_half_precision_when_only_some_ranks_compile
-        cases += [(compiles, "qwen3_moe", {}), (compiles, "qwen3_moe", {"lora_rank": 4})]
+        cases += [(compiles, "qwen3_moe", more) for more in ({}, {"lora_rank": 4}, {"lora_rank": 4, "ep": 1})]
     run(2, device, [(each, model_folder(family), {"ep": 2} | more) for each, family, more in cases], tmp_path)
 
 
