@@ -86,16 +86,13 @@ def main():
     given = parser.parse_args()
     common = {"backend": given.backend, "tokens": given.tokens, "recompute": float(given.recompute)}
     python = MEGATRON_PYTHON if given.backend == "megatron" and not on_gpu else sys.executable
-    with tempfile.TemporaryDirectory() as folder:
-        cases = {}
-        for family in given.families:
+    for family in given.families:
+        with tempfile.TemporaryDirectory() as folder:
             sizes = {key: size for key, size in ON_A_GPU.items() if on_gpu and hasattr(config_of(family), key)}
             sizes |= {"max_position_embeddings": given.tokens} | layers_of(family, given.layers)
-            model = save_model(Path(folder, f"{family}-model"), family, **sizes)
-            cases[family] = common | {"model": model, "compiles": given.compile}
-        failures = run_cases(python, __spec__.name, given.cp, "cuda" if on_gpu else "cpu", cases, Path(folder))
-        for family, failure in failures.items():
-            if failure:
+            model = save_model(Path(folder, "model"), family, **sizes)
+            cases, device = {family: common | {"model": model, "compiles": given.compile}}, "cuda" if on_gpu else "cpu"
+            if failure := run_cases(python, __spec__.name, given.cp, device, cases, Path(folder))[family]:
                 sys.exit(failure)
             alone, shared = json.loads(Path(folder, family, "peaks.json").read_text())
             peaks = f"{alone / MIB:,.1f} MiB at cp 1, {shared / MIB:,.1f} at cp {given.cp}"
