@@ -16,12 +16,13 @@ from pitstop.config.load import load_config
 from pitstop.controller.preflight.plan import make_plan
 from pitstop.controller.preflight.servers import check_wrapper
 from pitstop.errors import InputError
-from pitstop.models.huggingface import inspect_model
+from pitstop.models.huggingface import ALL_EXPERTS, first_count, inspect_model
 from pitstop.refit import Publisher
 from pitstop.trajectory import Example, Sample, TokenSpan, Trajectory
 from tests.support.cluster import PYTHONS, ROOT, Cluster, config_for
 from tests.support.models import NEWER_FAMILIES, RELATIVES, load
 from tests.support.rig import PROMPT, SMALL_ON_GPU, Rig, Setup, Trainer, gap
+from tests.support.runs import assert_learned, train, write_project
 
 pytestmark = pytest.mark.slow
 GPU = torch.cuda.is_available()
@@ -102,7 +103,7 @@ def scramble(rig, folder, seed):
 
 @pytest.mark.parametrize(("family", "trainer", "engine"), CELLS)
 def test_a_saved_model_is_served_and_refitted(
-    family, trainer, engine, trainers, model_folder, tmp_path, record_property
+    family, trainer, engine, trainers, model_folder, tmp_path, record_property, monkeypatch
 ):
     record_property("cell", ("families", family, trainer, engine))
     config, model = config_of(model_folder(family), trainer, engine), inspect_model(model_folder(family))
@@ -117,6 +118,8 @@ def test_a_saved_model_is_served_and_refitted(
     trainer, tolerance = trainers(config.model, trainer), 0.08 if GPU else 1e-3
     if (family, engine) == ("gpt_oss", "sglang"):  # which holds the sinks in bfloat16 whatever the dtype
         tolerance = max(tolerance, 1e-2)
+    if GPU and not first_count(model.config, ALL_EXPERTS):  # the experts of SGLang's rig cannot be in a CUDA graph
+        monkeypatch.setenv("SGLANG_RIG_OVERLAP", "1")
     trainer.learn([Sample(np.arange(8), np.full(8, -6.0), [TokenSpan(0, 8, 0)])], 0)
     version, saved = trainer.publish()
     spec = {"gpus": [0], "colocated": True, "args": SMALL_ON_GPU.get(engine, {})} if GPU else {}
@@ -156,3 +159,13 @@ def test_check_refuses_a_hybrid_that_vllm_could_not_start(setting, message, mode
     settings = [f"model={model_folder('qwen3_next')}", "device=cpu", "engine.backend=vllm", setting]
     with pytest.raises(InputError, match=message):
         make_plan(load_config(ROOT / "examples/quickstart.toml", [*settings, f"engine.python={python_of('vllm')}"]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_hybrid_learns_with_the_cache_that_the_plan_gives_it(engine, model_folder, tmp_path):
+    """Only compiling is turned off, to save minutes."""
+    settings = [f"engine.backend={engine}", "cluster.gpu_memory_gib=8", "trainer.compile=false"]
+    settings += ["engine.args.enforce_eager=true", "engine.args.gdn_prefill_backend=triton"] if engine == "vllm" else []
+    project = write_project(tmp_path, model_folder("qwen3_5"))
+    assert_learned(project, train(project, *settings), "cuda_ipc", gap=1)

@@ -68,7 +68,8 @@ _MROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_interleaved": True}
 _QWEN3_5 = _DELTA_NET | {"rope_parameters": _MROPE | {"partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]}}
 _WINDOW = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
 _GEMMA3 = _WINDOW | {"query_pre_attn_scalar": 64, "tie_word_embeddings": True}
-_MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 64, "ssm_state_size": 32, "n_groups": 2, "chunk_size": 32}
+_MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 32, "ssm_state_size": 16, "chunk_size": 32}
+_MAMBA |= {"n_groups": 8}  # as in every released model; SGLang does not read it
 _NEWER = {
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5 | _WIDER_EXPERTS,
