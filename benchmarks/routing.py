@@ -94,7 +94,8 @@ def main():
         print_table(model, sampled_groups(work, model, given.python, given.logs or folder), folder)
     torch.cuda.empty_cache()
     for replays in () if given.no_speed else ("false", "true"):
-        command = [sys.executable, "-m", "benchmarks.trainer", "moe", setting := f"trainer.routing_replay={replays}"]
+        setting = f"trainer.routing_replay={replays}"
+        command = [sys.executable, "-m", "benchmarks.trainer", "moe", setting, "--steps=3"]
         print(f"\n{setting}", flush=True)
         subprocess.run([*command, f"--models={given.models}", *["--tiny"] * given.tiny], check=True, cwd=ROOT)
 

@@ -49,7 +49,9 @@ def test_every_token_has_the_experts_that_it_was_read_with(device, backend, fami
     monkeypatch.setenv(f"{backend.upper()}_RIG_OVERLAP", "1")
     if device == "cuda":  # rounding flips a few choices, and other weights would flip most
         models = [random_model(family, seed, **WIDER).bfloat16().float() for seed in range(3)]
-        python, spec, tolerance = sys.executable, {"dtype": "bfloat16", "gpus": [0], "args": ON_GPU[backend]}, 0.1
+        # The experts of SGLang's rig wait for the GPU, which a graph cannot.
+        args = ON_GPU[backend] | {"disable_decode_cuda_graph": True} if backend == "sglang" else ON_GPU[backend]
+        python, spec, tolerance = sys.executable, {"dtype": "bfloat16", "gpus": [0], "args": args}, 0.1
     else:
         models = [random_model(family, seed, num_hidden_layers=2) for seed in range(3)]
         python, spec, tolerance = PYTHONS.get(backend), {"args": CHUNKED.get(backend, {})}, 0.001
