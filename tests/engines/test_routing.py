@@ -14,6 +14,7 @@ from tests.engines.test_in_flight import CHUNKED, ON_GPU
 from tests.support.cluster import PYTHONS, Cluster
 from tests.support.in_flight import keep_refitting, kept_logprobs, switches
 from tests.support.models import random_model
+from tests.support.rig import SMALL_ON_GPU
 from tests.support.routing import experts_used
 
 pytestmark = pytest.mark.slow
@@ -23,6 +24,7 @@ CASES = [
     pytest.param("cpu", "builtin", "qwen3_next", 1, marks=ALL),  # on a cache that grows
     *(pytest.param("cpu", backend, "glm4_moe", ep, marks=ALL) for backend in ("vllm", "sglang") for ep in (1, 2)),
     *(pytest.param("cuda", backend, "qwen3_moe", 1, marks=GPU) for backend in ON_GPU),
+    pytest.param("cuda", "vllm", "qwen3_next", 1, marks=GPU),
 ]
 WIDER = {"hidden_size": 256, "head_dim": 64, "initializer_range": 0.05, "moe_intermediate_size": 128, "num_experts": 8}
 
@@ -49,8 +51,9 @@ def test_every_token_has_the_experts_that_it_was_read_with(device, backend, fami
     monkeypatch.setenv(f"{backend.upper()}_RIG_OVERLAP", "1")
     if device == "cuda":  # rounding flips a few choices, and other weights would flip most
         models = [random_model(family, seed, **WIDER).bfloat16().float() for seed in range(3)]
-        # The experts of SGLang's rig wait for the GPU, which a graph cannot.
-        args = ON_GPU[backend] | {"disable_decode_cuda_graph": True} if backend == "sglang" else ON_GPU[backend]
+        args = SMALL_ON_GPU[backend] if family == "qwen3_next" else ON_GPU[backend]
+        if backend == "sglang":  # its rig's experts wait for the GPU, which a graph cannot
+            args = args | {"disable_decode_cuda_graph": True}
         python, spec, tolerance = sys.executable, {"dtype": "bfloat16", "gpus": [0], "args": args}, 0.1
     else:
         models = [random_model(family, seed, num_hidden_layers=2) for seed in range(3)]
