@@ -59,6 +59,7 @@ def test_the_plan_gives_a_replica_all_its_ranks_and_prints_its_layout(plan, back
         ("qwen3_moe", "sglang", "ep=2 dp=3", "does not divide a replica's tp x dp = 3 ranks"),
         ("qwen3_moe", "vllm", "tp=4 ep=2", "set it to 4, or use sglang"),
         ("mixtral", "sglang", "ep=2", "no data-parallel attention for mixtral; use engine.replicas"),
+        ("gpt_oss", "sglang", "ep=2", "remove it, or use vllm"),
         ("qwen3_moe", "vllm", "args.enable_expert_parallel=true", "use engine.ep"),
         ("qwen3_moe", "sglang", "args.attn_dp_size=2", "use engine.dp"),
     ],

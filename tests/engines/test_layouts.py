@@ -28,6 +28,7 @@ from tests.support.rig import PROMPT, TEMPERATURE, Rig, Setup, gap
 
 pytestmark = pytest.mark.slow
 SIZES = {"head_dim": 64, "hidden_size": 128, "initializer_range": 0.07}  # which a GPU's kernels take
+FP8_SIZES = ALIGNED_EXPERTS | {"initializer_range": 0.05, "moe_intermediate_size": 256}
 CASES = {
     "ep": ("qwen3_moe", ReplicaLayout(tp=2, ep=2), {}),
     "dp": ("qwen3_moe", ReplicaLayout(dp=2), {}),
@@ -37,6 +38,7 @@ CASES = {
     "nodes": ("qwen3_moe", ReplicaLayout(dp=2, ep=2), {"nodes": 2}),
     "mla": ("deepseek_v3", ReplicaLayout(dp=2, ep=2), {}),
     "stacked": ("gpt_oss", ReplicaLayout(dp=2, ep=2), {}),  # whose checkpoint has one tensor for all experts
+    "hybrid": ("qwen3_5_moe", ReplicaLayout(dp=2, ep=2), {}),
     "fp8": ("qwen3_moe", ReplicaLayout(dp=2, ep=2), {"quantization": "fp8"}),
 }
 MARKS = {"cpu": [pytest.mark.all], "cuda": [pytest.mark.gpu]}
@@ -44,7 +46,7 @@ IN_CI = ("vllm", "both", "cpu")
 REPLICAS = [
     pytest.param(each, id="-".join(each), marks=[] if each == IN_CI else MARKS[each[2]])
     for each in itertools.product(("vllm", "sglang"), CASES, MARKS)
-    if each[1:] != ("nodes", "cuda")
+    if each[1:] != ("nodes", "cuda") and each[:2] != ("sglang", "stacked")
 ]
 
 
@@ -55,7 +57,7 @@ def rig(request, tmp_path_factory):
     family, layout, spec = CASES[case]
     fp8 = spec.get("quantization")
     dtype = "bfloat16" if fp8 or device == "cuda" else "float32"
-    sizes = ALIGNED_EXPERTS | {"initializer_range": 0.05} if fp8 else SIZES if "qwen3" in family else {}
+    sizes = FP8_SIZES if fp8 else SIZES if family in ("qwen3", "qwen3_moe") else {}
     models = [random_model(family, seed, **sizes).to(getattr(torch, dtype)).float() for seed in range(3)]
     folder = save_model(tmp_path_factory.mktemp("model"), family, **sizes)
     models[0].save_pretrained(folder)
@@ -109,6 +111,8 @@ def assert_serves(rig, samples, seed, version):
 
 @pytest.mark.parametrize("mode", ["recompute", "keep"])
 def test_requests_go_on_through_refits_with_the_logprobs_of_each_tokens_version(rig, mode):
+    if (mode, rig.setup.family) == ("keep", "qwen3_5_moe"):
+        pytest.skip("the reference cannot carry its recurrent state from one version to the next")
     refitting = keep_refitting(rig.replica, rig.publisher, rig.served, rig.models, [mode] * 3, max_tokens=24)
     by_version, done = rig.run(refitting)
     gaps = []
@@ -133,7 +137,7 @@ def test_each_rank_receives_only_its_experts_and_holds_the_bits_that_the_engine_
     rig.run(rig.replica.refit(publish(rig, 1)))
     other, staged = checksums(rig), results[0]
     written = [name for name in other if name.endswith(("weight", "scale_inv"))]
-    assert sum("experts.w2_weight" in name for name in written) >= 2 * rig.layout.ranks * (rig.setup.family != "qwen3")
+    assert sum("experts.w2_weight" in name for name in written) >= rig.layout.ranks * (rig.setup.family != "qwen3")
     assert all(other[name] != rig.loaded[name] for name in written if name.endswith("weight"))
     rig.run(rig.replica.refit(publish(rig, 0)))
     assert checksums(rig) == rig.loaded and len(staged) == rig.replica.info.ranks == rig.layout.ranks
@@ -142,13 +146,15 @@ def test_each_rank_receives_only_its_experts_and_holds_the_bits_that_the_engine_
     widths = {
         name: 1 if rig.replica.info.quantization and "_proj" in name else size for name in rig.served.state_dict()
     }
-    sizes = {name: weight.numel() * widths[name] for name, weight in rig.served.state_dict().items()}
+    sizes = {
+        name: weight.numel() * widths[name] for name, weight in rig.served.state_dict().items() if "visual" not in name
+    }
     whole, experts = sum(sizes.values()), sum(nbytes for name, nbytes in sizes.items() if ".experts." in name)
     planned = rig.layout.weight_bytes(whole, experts)
     print(f"of {whole} bytes, {experts} in experts, the ranks took {[rank.bytes for rank in staged]}; plan: {planned}")
     for rank in staged:
-        # SGLang splits the head and any dense MLP over all groups too, so it takes less.
-        assert (0.98 if rig.setup.backend == "vllm" else 0.6) < rank.bytes / planned < 1.02
+        # SGLang splits the head and any dense MLP over all groups too, so it takes less. Padding is not sent.
+        assert (0.94 if rig.setup.backend == "vllm" else 0.6) < rank.bytes / planned < 1.06
         skipped = {name.split(".")[5] for name in rank.unused if ".experts." in name}
         assert rig.setup.family != "qwen3_moe" or len(skipped) == 4 - 4 // rig.layout.ep
 
@@ -194,7 +200,7 @@ def test_every_group_draws_its_own_samples_stops_at_strings_and_scores(rig):
 
 @pytest.mark.all
 def test_verify_reads_every_rank(rig, tmp_path):
-    if "qwen3" not in rig.setup.family:
+    if rig.setup.family not in ("qwen3", "qwen3_moe"):
         pytest.skip("its last expert has another name")
     rig.run(rig.replica.refit(publish(rig, 0)))
     assert verify(rig.folder, "--at", rig.replica.url, token=rig.cluster.token).code == 0

@@ -87,10 +87,18 @@ def test_padding_and_the_other_ranks_slices_do_not_travel():
     assert assert_refits_like_the_loader(Engine(1)).bytes == 4 * floats
 
 
-def test_a_transposed_copy_replays():
-    engine = Engine(o=lambda self, tensor: self.o.data.T.copy_(tensor.T[4:]))
+@pytest.mark.parametrize("prepare", [lambda view: view, torch.Tensor.contiguous])
+def test_a_transposed_copy_replays(prepare):
+    engine = Engine(o=lambda self, tensor: self.o.data.T.copy_(prepare(tensor.T[4:])))
     assert_refits_like_the_loader(engine)
     assert engine.loaded == []
+
+
+@pytest.mark.parametrize("change", [lambda clone: clone.mul_(2), lambda clone: clone.view(4, 6).T])
+def test_a_clone_that_is_changed_or_rearranged_goes_through_the_loader(change):
+    engine = Engine(o=lambda self, tensor: self.o.data.copy_(change(tensor[:, :4].contiguous())))
+    assert_refits_like_the_loader(engine)
+    assert engine.loaded == ["o"]
 
 
 def test_tracing_works_on_an_engine_thread_in_inference_mode():

@@ -129,6 +129,10 @@ class SGLang:
                 f"engine.dp is {config.dp}, and SGLang has no data-parallel attention for {model_config.model_type}; "
                 "use engine.replicas, an engine.tp of at least engine.ep, or vllm"
             )
+        if config.ep > 1 and model_config.model_type == "gpt_oss":
+            raise InputError(
+                "SGLang cannot load gpt-oss's experts unquantised with an engine.ep; remove it, or use vllm"
+            )
 
     @staticmethod
     def check_colocated(config: EngineConfig) -> None:

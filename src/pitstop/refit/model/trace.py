@@ -111,6 +111,9 @@ class _Recorder(TorchDispatchMode):
         self.writes: dict[int, list[_Write]] = {storage_of(t): [] for t in (*module.parameters(), *module.buffers())}
         self._placeholders: dict[int, str] = {}
         self._derived: dict[int, frozenset[str]] = {}  # storages computed from placeholders
+        self._clones: dict[
+            int, tuple[torch.Tensor, torch.Tensor]
+        ] = {}  # each with the view of a placeholder that it is
         self._alive: dict[int, torch.UntypedStorage] = {}  # a freed storage's id could be given to another
         self._computed_on: set[str] = set()
         self._used_late: set[str] = set()
@@ -168,6 +171,10 @@ class _Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         handling = names or frozenset([self.current] if self.current else [])
 
+        if func is aten.clone.default and storage_of(args[0]) in self._placeholders:  # as `contiguous` makes
+            clone = self._pretend(func, args, kwargs, handling)
+            self._clones[storage_of(clone)] = clone.detach(), args[0]
+            return clone
         if (
             own
             and own == {storage_of(tensors[0])}
@@ -190,6 +197,11 @@ class _Recorder(TorchDispatchMode):
             return frozenset([self._placeholders[storage]])
         return self._derived.get(storage, frozenset())
 
+    def _original(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns the view of a placeholder of which `tensor` is the whole clone, or else `tensor`."""
+        clone, view = self._clones.get(storage_of(tensor), (tensor, tensor))
+        return view if identity(clone) == identity(tensor) else tensor
+
     def _record(self, func: Any, args: Any, handling: frozenset[str]) -> None:
         view = args[0].detach()
         if not view.numel():
@@ -200,9 +212,10 @@ class _Recorder(TorchDispatchMode):
             if handling & self._computed_on:  # the constant may have been read from a placeholder
                 self._entangled.add(storage_of(view))
         else:
-            name = self._placeholders.get(storage_of(args[1]))
+            source = self._original(args[1])
+            name = self._placeholders.get(storage_of(source))
             # copy_ broadcasts; a replay can follow that only as far as leading dimensions of length 1.
-            source = args[1].expand(view.shape)
+            source = source.expand(view.shape)
             if name and (location := locate(source, self._catalog.shapes[name])):
                 write.copy = Shard(name, location.box, location.as_base(view))
             else:
