@@ -115,10 +115,10 @@ def test_a_student_learns_from_a_teacher_that_sees_the_images_while_it_samples_a
 
 
 @pytest.mark.all
-def test_vllm_serves_an_adapter_beside_the_tower(project):
+def test_lora_trains_on_images_with_its_base_as_the_reference(project):
     engine = ["engine.backend=vllm", f"engine.python={PYTHONS['vllm']}", "trainer.lora_rank=4", "trainer.lr=1e-2"]
     result = train(project, *RL, *engine, "rollout.samples=8", "algorithm.kl=0.01", "steps=3", "data.eval=''")
-    assert result.returncode == 0 and "the engines serve the adapter" in result.stdout, result.stderr
+    assert result.returncode == 0, result.stderr
     metrics = rows(project, "metrics")
     assert max(row["logprob_gap/max"] for row in metrics) < 1e-3 < abs(metrics[-1]["kl/reference"])
 

@@ -32,7 +32,7 @@ LEFT_OUT = [
     *(f"vllm/third_party/{library}/*" for library in ("deep_gemm", "fmha_sm100")),
     *("vllm/*_flashmla*.so", "vllm/vllm-rs", "vllm/*.jpg"),
     *("sglang/srt/*rust*/*.so", "sglang/test/*", "sglang/multimodal_gen/*"),
-    *("zstandard/_cffi*.so", "mistral_common/data/tekken_2407*"),
+    *("zstandard/_cffi*.so", "mistral_common/data/tekken_2407*", "pycountry/locales/*"),
 ]
 
 

@@ -18,6 +18,7 @@ for name, value in {
 
 FLAGS = [
     "--attention-backend=triton",
+    "--mm-attention-backend=sdpa",
     "--sampling-backend=pytorch",
     "--grammar-backend=none",
     "--disable-prefill-cuda-graph",
