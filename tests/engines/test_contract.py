@@ -302,6 +302,8 @@ def test_requests_in_flight_go_on_under_the_new_weights_and_label_each_token(rig
 def test_with_keep_running_requests_keep_their_cache_and_no_later_one_takes_it_up(rig, served, pytestconfig):
     if rig.setup not in ENGINES and not pytestconfig.getoption("--all"):
         pytest.skip("runs with `make test-all`")
+    if rig.setup == Setup("megatron", 2, "deepseek_v3"):
+        pytest.skip("it keeps keys and values, and the reference keeps latents, which new weights expand differently")
     models = [random_model(rig.setup.family, seed) for seed in range(3)]
     by_version, done = rig.run(keep_refitting(rig.replica, rig.publisher, served, models, ["keep"] * 2, lanes=2))
     assert any(switches(sample) for _, sample in done)

@@ -41,13 +41,13 @@ def run_cases(python, module, ranks, device, cases, out):
     return {name: None if passed else ending for name, passed in finished.items()}
 
 
-def serve_cases(check):
+def serve_cases(check, start_method="fork"):
     """The module's `main`. Ranks are forked, so that the slow imports happen once."""
     job = json.loads(sys.argv[1])
     if job["ranks"] == 1:
         _on_rank(0, check, job)
     else:
-        torch.multiprocessing.start_processes(_on_rank, (check, job), job["ranks"], start_method="fork")
+        torch.multiprocessing.start_processes(_on_rank, (check, job), job["ranks"], start_method=start_method)
 
 
 def _on_rank(rank, check, job):

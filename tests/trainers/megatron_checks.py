@@ -239,4 +239,4 @@ def check(out, device, model, dtype="float32", critic=False, padded=False, recom
 
 
 if __name__ == "__main__":
-    serve_cases(check)
+    serve_cases(check, "spawn" if torch.cuda.device_count() else "fork")  # importing Megatron starts CUDA

@@ -105,8 +105,7 @@ def assert_passed(result):
     if result.problem:
         pytest.fail(result.problem, pytrace=False)
     if (adapter := result.out / "saved/adapter").exists():  # the ranks' interpreter need not have peft
-        import peft
-
+        peft = pytest.importorskip("peft", "0.22")
         merged = peft.PeftModel.from_pretrained(load(result.model), adapter).merge_and_unload().state_dict()
         saved = load(adapter.parent).state_dict()
         torch.testing.assert_close(merged, saved, atol=5e-3 if "bfloat16" in result.out.name else 1e-6, rtol=0)
