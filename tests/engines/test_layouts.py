@@ -27,7 +27,12 @@ from tests.support.planted import verify, with_tensors
 from tests.support.rig import PROMPT, TEMPERATURE, Rig, Setup, gap
 
 pytestmark = pytest.mark.slow
-SIZES = {"head_dim": 64, "hidden_size": 128, "initializer_range": 0.07}  # which a GPU's kernels take
+SIZES = {
+    "head_dim": 64,
+    "hidden_size": 128,
+    "num_key_value_heads": 4,
+    "initializer_range": 0.07,
+}  # which a GPU's kernels take
 FP8_SIZES = ALIGNED_EXPERTS | {"initializer_range": 0.05, "moe_intermediate_size": 256}
 CASES = {
     "ep": ("qwen3_moe", ReplicaLayout(tp=2, ep=2), {}),
@@ -46,7 +51,7 @@ IN_CI = ("vllm", "both", "cpu")
 REPLICAS = [
     pytest.param(each, id="-".join(each), marks=[] if each == IN_CI else MARKS[each[2]])
     for each in itertools.product(("vllm", "sglang"), CASES, MARKS)
-    if each[1:] != ("nodes", "cuda") and each[:2] != ("sglang", "stacked")
+    if each[1:] not in (("nodes", "cuda"), ("hybrid", "cpu")) and each[:2] != ("sglang", "stacked")
 ]
 
 

@@ -49,6 +49,12 @@ def convolve_by_triton(*_, **__):
         module._HAS_CONV1D_KERNEL = False
 
 
+def without_pynccl(_, group, *__, **___):
+    """Leaves a group to torch's collectives if this machine's NCCL is too old for SGLang's own binding."""
+    if group.pynccl_comm and not group.pynccl_comm.available:
+        group.pynccl_comm = None
+
+
 def register():
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
@@ -63,6 +69,13 @@ def register():
     fuses = "sglang.srt.layers.rotary_embedding.base.RotaryEmbedding.can_fuse_kv_store"
     HookRegistry.register(fuses, lambda *_: False, HookType.REPLACE)
     if "SGLANG_RIG_ONE_GPU" in os.environ:  # all ranks share the first GPU, and NCCL takes each for another machine's
+        from tests.rigs.sglang.sglang_cpu_rig.parallel import mix_own_experts
+
+        mixes = "sglang.srt.layers.moe.fused_moe_native.moe_forward_native"
+        HookRegistry.register(mixes, mix_own_experts, HookType.AROUND)
+        HookRegistry.register(
+            "sglang.srt.distributed.parallel_state.GroupCoordinator.__init__", without_pynccl, HookType.AFTER
+        )
         os.environ.update(NCCL_HOSTID=f"sglang-{os.getpid()}", NCCL_IB_DISABLE="1")
         choose = "sglang.srt.utils.device.maybe_reindex_device_id"
         HookRegistry.register(choose, lambda _: contextlib.nullcontext(0), HookType.REPLACE)

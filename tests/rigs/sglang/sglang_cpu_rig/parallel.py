@@ -1,6 +1,16 @@
 """What expert and data parallelism need on a CPU, where SGLang's plain-torch paths have neither."""
 
+import functools
 from unittest import mock
+
+
+def mix_own_experts(mix, layer, x, chosen, config):
+    """Leaves out the experts of other ranks, which have the number -1."""
+    if (own := chosen.topk_ids >= 0).all() and len(x):
+        return mix(layer, x, chosen, config)
+    tokens, total = own.nonzero()[:, 0], x.new_zeros(x.shape)
+    each = chosen._replace(topk_weights=chosen.topk_weights[own, None], topk_ids=chosen.topk_ids[own, None])
+    return total.index_add_(0, tokens, mix(layer, x[tokens], each, config)) if len(tokens) else total
 
 
 def install():
@@ -13,19 +23,14 @@ def install():
 
     mix, sleep = fused_moe_native.moe_forward_native, IdleSleeper.maybe_sleep
 
-    def mix_own_experts(layer, x, chosen, config):
-        """Leaves out the experts of other ranks, which have the number -1."""
-        if (own := chosen.topk_ids >= 0).all() and len(x):
-            return mix(layer, x, chosen, config)
-        tokens, total = own.nonzero()[:, 0], x.new_zeros(x.shape)
-        each = chosen._replace(topk_weights=chosen.topk_weights[own, None], topk_ids=chosen.topk_ids[own, None])
-        return total.index_add_(0, tokens, mix(layer, x[tokens], each, config)) if len(tokens) else total
-
     def sleep_briefly(sleeper):
         """A group that sleeps holds up the others, and wakes only for requests of its own."""
         return sleeper.poller.poll(20) if get_parallel().attn_dp_enabled else sleep(sleeper)
 
-    fused_moe_native.moe_forward_native, IdleSleeper.maybe_sleep = mix_own_experts, sleep_briefly
+    fused_moe_native.moe_forward_native, IdleSleeper.maybe_sleep = (
+        functools.partial(mix_own_experts, mix),
+        sleep_briefly,
+    )
     groups = parallel_state.GroupCoordinator
     for name in ("all_gather_into_tensor", "all_gatherv", "reduce_scatter_tensor", "reduce_scatterv"):
         setattr(groups, name, mock.patch.object(parallel_state, "_is_cpu", True)(getattr(groups, name)))
