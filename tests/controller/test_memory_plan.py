@@ -27,6 +27,7 @@ from tests.support.models import FAMILIES, byte_tokenizer, random_model
 
 TOOLS = {"tools": ["tools.py:search"], "max_turns": 2}
 REAL = {
+    "hybrid": {"model_type": "qwen3_5"},
     "windows": {"model_type": "gemma3_text", "num_hidden_layers": 30, "sliding_window": 1024},
     "30B experts": {"model_type": "qwen3_moe", "num_hidden_layers": 48},
     "recurrent": {"model_type": "qwen3_5_text"},
@@ -306,6 +307,15 @@ def test_a_rank_that_shares_the_experts_gathers_only_its_own_and_may_get_more_to
 def test_a_run_that_fits_only_without_adapters_on_its_experts_is_told_so(planned):
     with pytest.raises(InputError, match=r"trainer\.lora_experts = false"):
         planned(model="30B experts", gpus=2, trainer={"lora_rank": 16, "lora_experts": True})
+
+
+def test_a_hybrid_takes_cache_for_its_attention_layers_and_for_each_copy_of_its_states(planned):
+    vllm, sglang = (
+        planned(model="hybrid", gpus=8, trainer={"ranks": 4}, engine={"backend": name}).servers["engine"].episode
+        for name in ("vllm", "sglang")
+    )
+    states = 24 * (32 * 128 * 128 * 4 + 4 * 8192 * 2)
+    assert sglang - 5 * states == vllm - 2 * states == WORKLOADS["W"].length * 8 * 2 * 4 * 256 * 2
 
 
 def test_an_moe_counts_the_experts_that_a_token_goes_to():

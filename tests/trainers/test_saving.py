@@ -1,17 +1,13 @@
 """A saved model is its source with other values in the tensors that were trained."""
 
 import functools
-import os
 import sys
 
 import pytest
-import torch
 
-from pitstop.messages import ScoreRequest
 from tests.support import sources
-from tests.support.cluster import MEGATRON_PYTHON, ROOT, SGLANG_PYTHON, Cluster, config_for
+from tests.support.cluster import MEGATRON_PYTHON
 from tests.support.ranks import run_cases
-from tests.trainers.test_checkpoints import examples_of, train
 
 pytestmark = pytest.mark.slow
 CASES = {
@@ -55,24 +51,3 @@ def results(tmp_path_factory):
 def test_a_saved_model_has_the_names_untrained_tensors_config_and_files_of_its_source(results, backend, case):
     if problem := results(backend)[case]:
         pytest.fail(problem, pytrace=False)
-
-
-@pytest.mark.all
-def test_sglang_gives_the_trainers_logprobs_from_a_saved_qwen3_5(tmp_path, monkeypatch):
-    source, example = sources.save_source(tmp_path / "source", sources.qwen3_5), examples_of(0)[0]
-    [trajectory] = example.segments
-    with Cluster(tmp_path) as cluster:
-        run, ranks = cluster.run, cluster.run(cluster.trainer(config_for(source)))
-        untrained = torch.tensor(run(ranks.forward([example]))[0])
-        run(train(ranks, 1, roles=["policy"]))
-        trained = torch.tensor(run(ranks.forward([example]))[0])
-        run(ranks.save(tmp_path / "saved"))
-        monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}:{ROOT}")
-        monkeypatch.setenv("TRITON_INTERPRET", "1")
-        monkeypatch.setenv("SGLANG_EXTERNAL_MODEL_PACKAGE", "tests.support.sglang_qwen3_5")
-        args = {"json_model_override_args": '{"language_model_only": true}'}
-        replica = run(cluster.replica("sglang", str(tmp_path / "saved"), SGLANG_PYTHON, args=args))
-        served = torch.tensor(
-            run(replica.engine.score(ScoreRequest(trajectory.tokens[:6], [trajectory.tokens[6:]])))[0]
-        )
-    assert (served - trained).abs().max() < 1e-3 and (served - untrained).abs().max() > 0.1

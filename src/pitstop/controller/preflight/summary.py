@@ -46,7 +46,7 @@ def summary(
         own.append("the tools of environment.mcp")
     adapter = adapter_of(config.trainer, model.whole_config) if config.trainer.lora_rank else None
     lines = {
-        "model": f"{config.model} ({model.config.model_type}), {config.dtype} on {config.device}",
+        "model": f"{config.model} ({model.whole_config.model_type}), {config.dtype} on {config.device}",
         **data,
         "episodes": f"{', '.join(own)}; up to {environment.max_turns} turns" if own else "",
         "rewards": " + ".join(rewards),

@@ -152,7 +152,7 @@ def _short_caches(plan: MemoryPlan, division: Division) -> Iterator[str]:
     for section, cache in division.caches.items():
         server = plan.servers[section]
         if cache < server.cache.wanted and not plan.missing:
-            holds = cache // server.token // plan.setting.work.longest * getattr(plan.config, section).dp
+            holds = cache // server.episode * getattr(plan.config, section).dp
             yield f"  the {section}'s cache holds {holds:,} of the longest sequences, and any more wait their turn"
 
 

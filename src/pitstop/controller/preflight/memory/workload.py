@@ -66,7 +66,7 @@ class Server:
     weights: int
     staged: int  # the copy into which a refit brings the next version
     working: int
-    token: int  # of the KV cache
+    episode: int  # of the cache, for the longest episode with any recurrent states
     cache: Demand
     may_be_smaller: bool  # than all this says, because its model is quantised or it has arguments of its own
     kept: int  # of its weights while it sleeps, which is all of them if refits bring only an adapter
@@ -102,7 +102,8 @@ class Server:
         states = getattr(engine, "state_slots", 1) * state_bytes_of(text, settings.tp, itemsize)
         sequence = int(held * context * token) + 2 * states
         least = sequence * 5 // 4 + _SPARE_CACHE
-        wanted = max(least, at_once * (min(work.longest, context) * token + states), 2 * sequence)
+        episode = min(work.longest, context) * token + states
+        wanted = max(least, at_once * episode, 2 * sequence)
         most = max(wanted, math.ceil(settings.max_sequences / settings.dp) * (context * token + states))
         if adapter and config.cluster.colocate:  # taking the cache back is then much of each refit
             most = min(most, max(wanted * 5 // 4, total // 5))
@@ -112,7 +113,9 @@ class Server:
             given = max(0, int(value * units[unit]) - (weights + staged + working if unit == "share" else 0))
             cache = Demand(given, given, given)
         quantised = any(getattr(each, "quantization_config", None) for each in (size.config, text))
-        return cls(weights, staged, working, token, cache, bool(quantised or settings.args), weights if adapter else 0)
+        return cls(
+            weights, staged, working, episode, cache, bool(quantised or settings.args), weights if adapter else 0
+        )
 
     @property
     def fixed(self) -> int:

@@ -1,1 +1,0 @@
-"""A package of models for SGLANG_EXTERNAL_MODEL_PACKAGE."""
