@@ -47,7 +47,7 @@ def write_images(path, count=10_000):
                 "images": [{"bytes": file.getvalue().replace(b"00000000", b"%08d" % n, 1)}],
             }
 
-    datasets.Dataset.from_generator(rows, cache_dir=f"{path}.made").to_parquet(path, batch_size=100, compression="none")
+    datasets.Dataset.from_generator(rows, cache_dir=f"{path}.made").to_parquet(path, batch_size=100)
 
 
 def measure(reader, path):

@@ -129,9 +129,9 @@ def test_an_image_in_tiles_is_one_image(model_folder, tmp_path):
 def test_a_sampled_placeholder_is_no_image_even_where_the_template_rewrites_history(model_folder, forgets):
     model = inspect_model(model_folder("qwen3_vl"))
     if forgets:
-        kept = "{{ m.content.split('?')[-1] if m.role == 'assistant' else m.content }}"
+        kept = "{{ m.content.split('?')[0] if m.role == 'assistant' else m.content }}"
         model.tokenizer.chat_template = model.tokenizer.chat_template.replace("{{ m.content }}", kept)
-    stray = "?<|vision_start|>" + "<|image_pad|>" * 6 + "<|vision_end|>"
+    stray = "<|vision_start|>" + "<|image_pad|>" * 6 + "<|vision_end|>?<|image_pad|>"
     episode, _ = played(model, task_of(A, "x"), [stray, stray, "c"], function=f"{__name__}:show_more")
     last = episode.segments[-1]
     assert len(episode.segments) == (3 if forgets else 1)
