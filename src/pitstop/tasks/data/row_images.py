@@ -59,6 +59,9 @@ class RowImages:
         return turns[0]["content"] if isinstance(prompt, str) else turns
 
 
+_NO_IMAGES = RowImages()  # rows of text share it
+
+
 class ImageFinder:
     """Replaces the images in the rows of one table, so that no row holds an image's bytes."""
 
@@ -84,7 +87,7 @@ class ImageFinder:
                 row[name] = [self._message(turn, where, found) for turn in value]
             elif isinstance(value, str) and holds_messages(value) and re.search(r'"(input_)?image(s|_url)?"', value):
                 row[name] = [self._message(turn, where, found) for turn in from_json(value, name, "messages", where)]
-        return found
+        return found if found.column or found.has_parts else _NO_IMAGES
 
     def _names_the_column(self, name: str) -> bool:
         if name not in self._is_column:

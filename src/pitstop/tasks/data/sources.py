@@ -8,7 +8,6 @@ import io
 import itertools
 import re
 import sys
-import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -31,6 +30,7 @@ _ON_THE_HUB = re.compile(r"hf:(?P<path>[^:\[]+)(:(?P<name>[^:\[]+))?:(?P<split>[
 _SLICED = re.compile(r"(?P<files>.+)\[(?P<start>(-?\d+%?)?):(?P<stop>(-?\d+%?)?)\]")
 _SAMPLE_BYTES = 1 << 24
 _BYTES_AT_ONCE = 1 << 21  # of a table of Arrow's, whose rows may hold images
+_MOST_ROWS_AT_ONCE = 2048  # Parquet's size counts a repeated value only once
 # chardet is offered the last five so that Cyrillic, Greek or Chinese is refused, and not read as Western accents.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "cp932", "cp949", "big5", "gb18030")
 _BESIDES_UTF_8 = ("utf-16", "cp1252")  # Excel's Unicode text and its plain CSV
@@ -130,35 +130,47 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _parquet_rows(path: Path) -> Rows:
-    # Not load_dataset(): it reports each use to a download counter, and leaves a copy of the file in its cache.
-    with tempfile.TemporaryDirectory(prefix="pitstop-") as cache:
-        yield from _library_rows(
-            str(path), lambda library: library.Dataset.from_parquet(glob.escape(str(path)), cache_dir=cache)
-        )
+    # Not the library's own reader, which makes a copy of the whole file.
+    def pieces(library: Any) -> Iterator[Any]:
+        import pyarrow.parquet
+
+        with pyarrow.parquet.ParquetFile(path, buffer_size=_BYTES_AT_ONCE, pre_buffer=False) as file:
+            size = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
+            for batch in file.iter_batches(_rows_at_once(file.metadata.num_rows, size), use_threads=False):
+                yield library.Dataset(pyarrow.Table.from_batches([batch], file.schema_arrow), fingerprint="piece")
+
+    return _library_rows(str(path), pieces)
 
 
 def _saved_rows(folder: Path) -> Rows:
-    return _library_rows(str(folder), lambda library: library.Dataset.load_from_disk(str(folder)))
+    return _library_rows(str(folder), lambda library: _pieces(library.Dataset.load_from_disk(str(folder))))
 
 
 def _hub_rows(source: str) -> Rows:
     if not (parts := _ON_THE_HUB.fullmatch(source)):
         raise InputError(f"write {source} as hf:NAME:SPLIT or hf:NAME:SUBSET:SPLIT, as in hf:openai/gsm8k:main:train")
-    return _library_rows(source, lambda library: library.load_dataset(**parts.groupdict()))
+    return _library_rows(source, lambda library: _pieces(library.load_dataset(**parts.groupdict())))
 
 
-def _library_rows(name: str, load: Callable[[Any], Any]) -> Rows:
-    """Reads rows through the `datasets` library, which is passed to `load`."""
+def _pieces(dataset: Any) -> Iterator[Any]:
+    step = _rows_at_once(len(dataset.data), dataset.data.nbytes)
+    for start in range(0, len(dataset), step):
+        yield dataset.select(range(start, min(start + step, len(dataset))), new_fingerprint="piece")
+
+
+def _rows_at_once(rows: int, size: int) -> int:
+    return min(_MOST_ROWS_AT_ONCE, 1 + _BYTES_AT_ONCE * rows // (size or 1))
+
+
+def _library_rows(name: str, pieces: Callable[[Any], Iterator[Any]]) -> Rows:
+    """Reads rows through the `datasets` library, which is passed to `pieces`. That gives a few rows at a time."""
     import datasets
 
     had_bars = datasets.is_progress_bar_enabled()
     datasets.disable_progress_bars()
     try:
-        dataset = load(datasets)
-        step = 1 + _BYTES_AT_ONCE * len(dataset.data) // (dataset.data.nbytes or 1)
-        for start in range(0, len(dataset), step):
-            some = dataset.select(range(start, min(start + step, len(dataset))), new_fingerprint="some")
-            yield from ((f"{name}, row {number}", row) for number, row in enumerate(some.to_list(), start + 1))
+        rows = (row for piece in pieces(datasets) for row in piece.to_list())
+        yield from ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
     except Exception as error:  # the library's, Arrow's and the hub's have no class in common
         raise InputError(f"cannot read the tasks in {name}: {error.__cause__ or error}") from None
     finally:
