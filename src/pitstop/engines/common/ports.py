@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
 import torch.distributed as dist
@@ -36,19 +36,21 @@ def first_nodes_ports(spec: EngineSpec, count: int) -> Iterator[tuple[str, int]]
 @contextmanager
 def _reserved(host: str, count: int) -> Iterator[int]:
     """Binds the ports and never listens. The engine can bind them too, and the OS will give them to nobody else."""
-
-    def bind(port: int) -> int:
-        held = stack.enter_context(socket.socket())
-        held.bind((host, port))
-        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # only now, so that another's port was refused
-        return held.getsockname()[1]
-
     for _ in range(_ATTEMPTS):
         with ExitStack() as stack:
-            first, ports = bind(0), None
-            with suppress(OSError, OverflowError):
-                ports = [bind(first + offset) for offset in range(1, count)]
-            if ports is not None:
-                yield first
-                return
+            first = _bind(stack, host, 0)
+            try:
+                for port in range(first + 1, first + count):
+                    _bind(stack, host, port)
+            except (OSError, OverflowError):
+                continue
+            yield first
+            return
     raise InputError(f"found no {count} free ports in a row on {host}, which engine.dp needs")
+
+
+def _bind(stack: ExitStack, host: str, port: int) -> int:
+    held = stack.enter_context(socket.socket())
+    held.bind((host, port))
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # set before, it would allow a port that another holds
+    return held.getsockname()[1]

@@ -13,7 +13,7 @@ from typing import Any
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine.core import EngineCoreProc
 
-from pitstop.engines.vllm.plugin import core_count
+from pitstop.engines.vllm.data_parallel import core_count
 
 
 def add_refit_methods() -> None:

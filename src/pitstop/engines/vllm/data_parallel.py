@@ -1,16 +1,22 @@
 """Makes one replica of vLLM's data-parallel engine cores, each of which has its own scheduler and workers."""
 
+import os
 import socket
 from typing import Any
 
 import torch.distributed as dist
-from vllm.distributed import get_tp_group, get_world_group, utils
 
-from pitstop.engines.vllm.plugin import core_count
+CORES_VARIABLE = "PITSTOP_VLLM_CORES"  # the replica's dp, which a dense model's cores are not told
+
+
+def core_count() -> int:
+    return int(os.environ.get(CORES_VARIABLE, "1"))
 
 
 def replica_group(parallel: Any) -> dist.ProcessGroup:
     """Returns a group of the workers of all cores, which takes CPU tensors. It is a collective of those workers."""
+    from vllm.distributed import get_tp_group, get_world_group, utils
+
     own = get_tp_group().cpu_group
     if core_count() == 1:
         return own
@@ -24,6 +30,7 @@ def replica_group(parallel: Any) -> dist.ProcessGroup:
 
 def bind_stores_to_their_host() -> None:
     """Keeps the stores in which cores and workers meet from listening on every interface."""
+    from vllm.distributed import utils
 
     def store(host_name: str, port: int, **options: Any) -> dist.TCPStore:
         if options.get("is_master") and options.get("master_listen_fd") is None:

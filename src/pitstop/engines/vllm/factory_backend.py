@@ -21,7 +21,7 @@ from vllm.distributed.weight_transfer.base import WeightTransferInitInfo
 from pitstop.engines.common.quantization import quantization_of
 from pitstop.engines.common.served_model import served_config
 from pitstop.engines.vllm.backend import AttachInfo, RefitBackend
-from pitstop.engines.vllm.plugin import core_count
+from pitstop.engines.vllm.data_parallel import core_count
 from pitstop.messages import EngineInfo
 from pitstop.models.same_model import check_same_config
 from pitstop.models.tensors import check_range

@@ -7,10 +7,10 @@ import functools
 import os
 
 from pitstop.announcement import announce_logged_failures
+from pitstop.engines.vllm.data_parallel import bind_stores_to_their_host, core_count
 
 BACKEND = "pitstop"
 OWN_SCHEDULER_VARIABLE = "PITSTOP_VLLM_SCHEDULER"  # the class that the user has given, which Pitstop's extends
-CORES_VARIABLE = "PITSTOP_VLLM_CORES"  # the replica's dp, which a dense model's cores are not told
 QUANTISING_FORMAT = "pitstop_fp8"  # a `load_format`
 LORA_KEY = "pitstop_lora"  # in `additional_config`, which is part of the key to vLLM's compile cache
 # vLLM catches an exception, logs it in these words, and exits with 0. If a later rank raised, the first waits for it
@@ -22,10 +22,6 @@ _FATAL_LOGS = {
     "vllm.v1.engine.core": "EngineCore (failed to start|encountered a fatal error)",
     "vllm.v1.engine.async_llm": "AsyncLLM output_handler failed",
 }
-
-
-def core_count() -> int:
-    return int(os.environ.get(CORES_VARIABLE, "1"))
 
 
 def register() -> None:
@@ -42,8 +38,6 @@ def register() -> None:
 
         register_model_loader(QUANTISING_FORMAT)(QuantisingLoader)
     if core_count() > 1:
-        from pitstop.engines.vllm.data_parallel import bind_stores_to_their_host
-
         bind_stores_to_their_host()
     for logger, pattern in _FATAL_LOGS.items():
         announce_logged_failures(logger, pattern)

@@ -11,8 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pitstop.engines.common.quantization import quantization_of
 from pitstop.engines.common.served_model import served_config
-from pitstop.engines.vllm.data_parallel import on_cores, on_workers
-from pitstop.engines.vllm.plugin import core_count
+from pitstop.engines.vllm.data_parallel import core_count, on_cores, on_workers
 from pitstop.errors import WorkerError
 from pitstop.messages import EngineStatus
 

@@ -27,8 +27,9 @@ from pitstop.engines.common.served_model import served_config
 from pitstop.engines.common.translate import flags_of
 from pitstop.engines.vllm import images
 from pitstop.engines.vllm.adapter import VLLM
+from pitstop.engines.vllm.data_parallel import CORES_VARIABLE
 from pitstop.engines.vllm.kernels import choose_kernels
-from pitstop.engines.vllm.plugin import BACKEND, CORES_VARIABLE, LORA_KEY, OWN_SCHEDULER_VARIABLE, QUANTISING_FORMAT
+from pitstop.engines.vllm.plugin import BACKEND, LORA_KEY, OWN_SCHEDULER_VARIABLE, QUANTISING_FORMAT
 from pitstop.errors import InputError
 from pitstop.messages import EngineSpec
 from pitstop.models.huggingface import ALL_EXPERTS, first_count
