@@ -133,12 +133,12 @@ def test_images_train_on_vllm_with_a_gap_like_that_of_text(project):
     for name in ("run.toml", "seeing.py"):
         shutil.copy(project / name, of_text)
     settings = [*RL, "rollout.max_tokens=4", "eval.samples=16", "eval.temperature=1", "trainer.compile=false"]
-    settings += ["engine.backend=vllm", "cluster.colocate=true"]
+    settings += ["engine.backend=vllm", "cluster.colocate=false"]
     args = SMALL_ON_GPU["vllm"] | {"max_num_seqs": 64}
     settings += [f"engine.args.{key}={value}" for key, value in args.items() if key != "compilation_config"]
     settings.append("engine.args.compilation_config={mode = 0, cudagraph_mode = 'FULL_DECODE_ONLY'}")
     with ThreadPoolExecutor() as threads:
-        text_run = threads.submit(train, of_text, *settings, "data.train=tasks.jsonl", "data.eval=''")
+        text_run = threads.submit(train, of_text, *settings, "data.train=tasks.jsonl", "data.eval=tasks.jsonl")
         for result in (train(project, *settings), text_run.result()):
             assert result.returncode == 0, result.stderr
     gaps = [np.mean([row["logprob_gap/mean"] for row in rows(each, "metrics")]) for each in (project, of_text)]

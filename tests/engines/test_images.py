@@ -89,7 +89,9 @@ def test_images_are_sampled_scored_trained_and_refitted(family, backend, model_f
             """Takes the contexts one by one, so that each finds the cache that those before have left."""
             trajectories = [each for context in contexts for each in run(sampled(engine, [context]))]
             expected = plain(model, folder, trajectories)
-            assert max(gap(expected, trajectories), gap(expected, trajectories, with_images=False)) < TOLERANCE
+            gaps = gap(expected, trajectories), gap(expected, trajectories, with_images=False)
+            print(f"from plain transformers: gap {gaps[0]:.2g} with images, {gaps[1]:.2g} without")
+            assert max(gaps) < TOLERANCE
             return trajectories
 
         trajectories = check(model)
