@@ -50,6 +50,16 @@ def test_validation_reward_rises(settings, tmp_path, model_folder):
     assert after["reward/mean"] > before["reward/mean"] + 0.2
 
 
+@pytest.mark.parametrize(("family", "settings"), [("deepseek_v3", "trainer.lora_rank=8"), ("glm4_moe", COLOCATED)])
+def test_megatron_trains_and_serves_an_moe(family, settings, tmp_path, model_folder):
+    both = ["trainer.backend=megatron", "engine.backend=megatron", "engine.args.cache_mb=256", "trainer.compile=false"]
+    result = train(project := write_project(tmp_path, model_folder(family)), *both, *settings.split())
+    assert result.returncode == 0, result.stderr
+    before, after = rows(project, "eval")
+    assert after["reward/mean"] > before["reward/mean"] + 0.2
+    assert max(row["logprob_gap/mean"] for row in rows(project, "metrics")) < 0.1
+
+
 def test_a_run_outlives_its_controller_its_trainer_and_its_engine(tmp_path, model_folder):
     project = write_project(tmp_path, model_folder(), tasks=7)
     with Live(project, "checkpoint_every=2", gate=3) as run:
