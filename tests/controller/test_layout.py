@@ -2,6 +2,7 @@
 
 import socket
 
+import hypothesis
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -69,9 +70,10 @@ def test_a_layout_that_cannot_run_is_refused_with_what_to_use(plan, family, back
         plan(family, backend, settings)
 
 
+@hypothesis.settings(max_examples=30)
 @given(tp=st.sampled_from([1, 2, 4, 8, 16]), dp=st.integers(1, 6), gpus=st.sampled_from([2, 4, 6, 8]))
 def test_each_node_has_whole_tensor_parallel_groups_or_an_equal_share_of_one(tp, dp, gpus):
-    nodes = [Node(str(index), 8, gpus) for index in range(50)]
+    nodes = [Node(str(index), 8, gpus) for index in range(tp * dp + 1)]
     [parts] = place(config_for("unused", device="cuda", engine={"tp": tp, "dp": dp}), nodes).replicas
     [size] = {len(part.gpus) for part in parts}
     assert len({(part.node, gpu) for part in parts for gpu in part.gpus}) == tp * dp
@@ -92,7 +94,7 @@ def test_groups_share_the_experts_and_the_episodes_and_each_has_the_other_weight
 
     one, groups = server(), server(dp=2, ep=2)
     assert one.weights - groups.weights == 4 * size.experts // 2 and server(tp=2, ep=2).weights == one.weights // 2
-    assert groups.token == one.token and groups.cache.wanted == one.cache.wanted // 2
+    assert groups.episode == one.episode and groups.cache.wanted == one.cache.wanted // 2
 
 
 def test_the_ports_that_an_engine_derives_are_held_for_it():

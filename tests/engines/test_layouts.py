@@ -40,6 +40,7 @@ CASES = {
     "both": ("qwen3_moe", ReplicaLayout(dp=2, ep=2), {}),
     "dense": ("qwen3", ReplicaLayout(dp=2), {}),
     "four": ("qwen3_moe", ReplicaLayout(tp=2, dp=2, ep=4), {}),
+    "overlap": ("qwen3_moe", ReplicaLayout(dp=2, ep=2), {}),  # with a pass in flight, as on a GPU
     "nodes": ("qwen3_moe", ReplicaLayout(dp=2, ep=2), {"nodes": 2}),
     "mla": ("deepseek_v3", ReplicaLayout(dp=2, ep=2), {}),
     "stacked": ("gpt_oss", ReplicaLayout(dp=2, ep=2), {}),  # whose checkpoint has one tensor for all experts
@@ -51,7 +52,7 @@ IN_CI = ("vllm", "both", "cpu")
 REPLICAS = [
     pytest.param(each, id="-".join(each), marks=[] if each == IN_CI else MARKS[each[2]])
     for each in itertools.product(("vllm", "sglang"), CASES, MARKS)
-    if each[1:] not in (("nodes", "cuda"), ("hybrid", "cpu")) and each[:2] != ("sglang", "stacked")
+    if each[1:] not in (("nodes", "cuda"), ("overlap", "cuda"), ("hybrid", "cpu")) and each[:2] != ("sglang", "stacked")
 ]
 
 
@@ -72,6 +73,8 @@ def rig(request, tmp_path_factory):
         Cluster(tmp_path_factory.mktemp("logs")) as cluster,
         Publisher(served, dtype=getattr(torch, dtype), quantization=fp8, delta="off") as publisher,
     ):
+        if case == "overlap":
+            patch.setenv(f"{backend.upper()}_RIG_OVERLAP", "1")
         spec = spec | (one_gpu.spec_for(backend, patch) if device == "cuda" else {"python": PYTHONS[backend]})
         replica = cluster.run(start(cluster, backend, model=folder, dtype=dtype, **asdict(layout), **spec))
         rig = Rig(Setup(backend, layout.tp, family), cluster, replica)
