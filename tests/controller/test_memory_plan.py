@@ -27,7 +27,6 @@ from tests.support.models import FAMILIES, byte_tokenizer, random_model
 
 TOOLS = {"tools": ["tools.py:search"], "max_turns": 2}
 REAL = {
-    "hybrid": {"model_type": "qwen3_5"},
     "windows": {"model_type": "gemma3_text", "num_hidden_layers": 30, "sliding_window": 1024},
     "30B experts": {"model_type": "qwen3_moe", "num_hidden_layers": 48},
     "recurrent": {"model_type": "qwen3_5_text"},
@@ -90,7 +89,7 @@ def share(plan, section="engine"):
 
 
 def cached_tokens(plan):
-    return next(iter(plan.gpus.values())).caches["engine"] // plan.servers["engine"].token
+    return next(iter(plan.gpus.values())).caches["engine"] * plan.setting.work.longest // plan.servers["engine"].episode
 
 
 def test_w_on_one_card_takes_turns_with_whole_groups_in_a_compiled_row_and_all_its_samples_in_the_cache(planned):
@@ -311,7 +310,7 @@ def test_a_run_that_fits_only_without_adapters_on_its_experts_is_told_so(planned
 
 def test_a_hybrid_takes_cache_for_its_attention_layers_and_for_each_copy_of_its_states(planned):
     vllm, sglang = (
-        planned(model="hybrid", gpus=8, trainer={"ranks": 4}, engine={"backend": name}).servers["engine"].episode
+        planned(model="recurrent", gpus=8, trainer={"ranks": 4}, engine={"backend": name}).servers["engine"].episode
         for name in ("vllm", "sglang")
     )
     states = 24 * (32 * 128 * 128 * 4 + 4 * 8192 * 2)
