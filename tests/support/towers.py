@@ -58,10 +58,11 @@ def _qwen(deepstack):
 def _older_qwen():
     """Qwen2.5-VL's attends within windows, and has an older processor."""
     tower = _qwen([])
-    vision = _WIDTHS | {"depth": 2, "num_heads": 2, "out_hidden_size": 128, "patch_size": 16, "window_size": 64}
+    vision = _WIDTHS | {"depth": 2, "num_heads": 2, "out_hidden_size": 128, "patch_size": 14, "window_size": 56}
     vision |= {"fullatt_block_indexes": [1], "initializer_range": 0.05}
-    files = json.dumps(tower.files).replace("Qwen3VLProcessor", "Qwen2_5_VLProcessor").replace("Qwen3VL", "Qwen2VL")
-    return tower._replace(settings={"vision_config": vision}, files=json.loads(files))
+    renamed = json.dumps(tower.files).replace("Qwen3VLProcessor", "Qwen2_5_VLProcessor").replace("Qwen3VL", "Qwen2VL")
+    files = {name: settings | {"patch_size": 14} for name, settings in json.loads(renamed).items()}  # as SGLang assumes
+    return tower._replace(settings={"vision_config": vision}, files=files)
 
 
 def _files(processor, settings, image_processor, image_settings):

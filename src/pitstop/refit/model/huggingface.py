@@ -3,6 +3,7 @@
 The two differ where transformers converts on load: it stacks an MoE's experts into one parameter, for example.
 """
 
+import copy
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
@@ -32,6 +33,7 @@ def checkpoint_tensors(model: nn.Module) -> dict[str, list[Stored]]:
         return {}
     from transformers.core_model_loading import revert_weight_conversion
 
+    transpose_as_published(model)
     placeholders = {
         key: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         for key, tensor in model.state_dict().items()
@@ -53,6 +55,23 @@ def checkpoint_tensors(model: nn.Module) -> dict[str, list[Stored]]:
         for key, parts in stored.items()
         if sum(part.location.box.numel for part in parts) == placeholders[key].numel()
     }
+
+
+def transpose_as_published(model: Any) -> None:
+    """Has Qwen3-VL's experts saved transposed, as the hub and the engines have them.
+
+    Transformers transposes them only if they do not fit the model, and so on loading but never on saving.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    if getattr(transformers_config(model), "model_type", None) == "qwen3_vl_moe":
+        conversions = getattr(model, "_weight_conversions", None) or get_model_conversion_mapping(
+            model, add_legacy=False
+        )
+        model._weight_conversions = copy.deepcopy(conversions)
+        for conversion in model._weight_conversions:
+            for operation in getattr(conversion, "operations", ()):
+                operation.check_dims = False
 
 
 class Loaded(NamedTuple):
