@@ -9,6 +9,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from pitstop.trajectory import Sample
+
 MOST_STRINGS, MOST_CHARACTERS = 32, 256
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # as SentencePiece names them
@@ -87,6 +89,13 @@ class StopStrings:
             place -= 1
             text = self._spelling[tokens[place]] + text
         return text
+
+
+def cut_at_stop(sample: Sample, strings: Sequence[str], spelling: Spelling) -> tuple[Sample, str | None]:
+    """Returns a sample without what was sampled after its first stop string, and that string if it has one."""
+    if strings and (found := StopStrings(strings, spelling).find(sample.tokens.tolist())):
+        return sample.stopped_after(found.length), found.string
+    return sample, None
 
 
 def checked_strings(given: object, name: str) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from pitstop.gateway.calls import BadRequestError, Call, Choice, ContextTooLongE
 from pitstop.gateway.replies import Replier
 from pitstop.messages import GenerateRequest, SamplingParams
 from pitstop.models.huggingface import ModelInfo
-from pitstop.stop_strings import Spelling, StopStrings
+from pitstop.stop_strings import Spelling, cut_at_stop
 from pitstop.tasks.chat import Prompt, Renderer
 from pitstop.tasks.chat.images import ImageTokens
 from pitstop.trajectory import Sample
@@ -75,10 +75,7 @@ class ServedChat:
         return SamplingParams(max_tokens, stop_tokens=self._stop_tokens, stop=call.stop, **given)
 
     def _choice(self, call: Call, prompt: Prompt, sample: Sample) -> Choice:
-        match = StopStrings(call.stop, self._spelling).find(sample.tokens.tolist()) if call.stop else None
-        if match:
-            sample = sample.stopped_after(match.length)
-        choice = self._replier.choice(prompt, sample, match.string if match else None)
+        choice = self._replier.choice(prompt, *cut_at_stop(sample, call.stop, self._spelling))
         if call.sampling.get("parallel_tool_calls") is False:
             return dataclasses.replace(choice, tool_calls=choice.tool_calls[:1])
         return choice

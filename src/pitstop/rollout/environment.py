@@ -18,7 +18,7 @@ from pitstop.rollout.conversation import Abandoned, Bounds, Conversation, Genera
 from pitstop.rollout.episode_tools import EpisodeTools, RunTools
 from pitstop.rollout.failures import EpisodeError, PlayAgain, raised_by, returned_reward
 from pitstop.rollout.prompter import Prompter
-from pitstop.stop_strings import StopStrings
+from pitstop.stop_strings import cut_at_stop
 from pitstop.tasks.clock import Cancelled, Overdue
 from pitstop.tasks.episode import ENVIRONMENT, Episode
 from pitstop.tasks.mcp.servers import McpServer
@@ -98,11 +98,7 @@ class Environment(Prompter):
     async def _generate_to_stop(
         self, generate: Generate, context: np.ndarray, max_tokens: int, stop: tuple[str, ...], images: Sequence[Image]
     ) -> tuple[Sample, str | None]:
-        """Drops whatever the engine has sampled after a stop string."""
-        sample = await generate(context, max_tokens, stop, images)
-        if stop and (found := StopStrings(stop, self._spelling).find(sample.tokens.tolist())):
-            return sample.stopped_after(found.length), found.string
-        return sample, None
+        return cut_at_stop(await generate(context, max_tokens, stop, images), stop, self._spelling)
 
     async def _reply_once(self, task: Task, generate: GenerateToStop, bounds: Bounds) -> Episode:
         prompt, tokens = self._rendered(task), self.prompt(task)
