@@ -4,6 +4,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from operator import countOf
 from typing import Any
 
 from pitstop.config.schema import DataConfig
@@ -54,9 +55,9 @@ def _tasks(
     table: Table, config: DataConfig, reward_parameters: RewardParameters, supervised: bool, first_id: int
 ) -> list[Task]:
     places, rows, finder = [], [], ImageFinder(table.folder, config.image_column)
-    images: list[RowImages] = []
+    images: list[RowImages | None] = []
     for where, row in table.rows:
-        if any(value is not None for value in row.values()):  # a blank row of a sheet, after it was converted
+        if countOf(row.values(), None) < len(row):  # or it is a blank row of a sheet, after that was converted
             places.append(where)
             images.append(finder.take(row, where))
             rows.append(row)
@@ -79,7 +80,8 @@ def _tasks(
         for column in escaped:
             _cell(check_backslashes, column, row, where)
         task = _task(number, where, row, layout, config, supervised)
-        task = own.placed_in(task, finder.column)
+        if own or finder.column:
+            task = (own or RowImages()).placed_in(task, finder.column)
         tasks.append(demonstration(task, layout, table.is_json) if supervised else task)
         for name in renamed:
             if name in row:

@@ -28,8 +28,6 @@ class RowImages:
 
     def placed_in(self, task: Task, column: str | None) -> Task:
         """Returns the row's task with its images. In a file without a `column` of them, `<image>` is only text."""
-        if not (column or self.has_parts):
-            return task
         prompt = self._placed(task.prompt, task.where, bool(column))
         taken = (*task.taken_from, self.column or column) if column else task.taken_from
         return replace(task, prompt=prompt, images=self.files, taken_from=taken)
@@ -59,23 +57,29 @@ class RowImages:
         return turns[0]["content"] if isinstance(prompt, str) else turns
 
 
-_NO_IMAGES = RowImages()  # rows of text share it
-
-
 class ImageFinder:
     """Replaces the images in the rows of one table, so that no row holds an image's bytes."""
 
     def __init__(self, folder: Path, chosen: str | None) -> None:
         """Paths start from `folder`. `chosen` is `data.image_column`."""
         self._folder, self._chosen = folder, chosen
-        self._is_column: dict[str, bool] = {}
+        self._names: set[str] = set()  # of all columns so far
+        self._for_images: set[str] = set()  # those of them that are named for images
         self.column: str | None = None  # in which the last row with any had its images
 
-    def take(self, row: Row, where: str) -> RowImages:
-        """Gives the row's column of images `ImageFile`s, and its messages marks for the images within them."""
+    def take(self, row: Row, where: str) -> RowImages | None:
+        """Replaces the images in a row's column with `ImageFile`s, and those in its messages with marks.
+
+        Returns them, or None for a row of text.
+        """
+        if not self._names.issuperset(row):
+            self._for_images.update(filter(self._is_for_images, row.keys() - self._names))
+            self._names.update(row)
+        if not self._for_images and _is_plainly_text(row):
+            return None
         found = RowImages()
         for name, value in row.items():
-            if self._names_the_column(name) and may_hold_media(value):
+            if name in self._for_images and may_hold_media(value):
                 if found.column:
                     raise InputError(f"{where} has images in {found.column!r} and {name!r}; set data.image_column")
                 if isinstance(value, str) and value.startswith("["):  # a list, in CSV
@@ -87,13 +91,10 @@ class ImageFinder:
                 row[name] = [self._message(turn, where, found) for turn in value]
             elif isinstance(value, str) and holds_messages(value) and re.search(r'"(input_)?image(s|_url)?"', value):
                 row[name] = [self._message(turn, where, found) for turn in from_json(value, name, "messages", where)]
-        return found if found.column or found.has_parts else _NO_IMAGES
+        return found if found.column or found.has_parts else None
 
-    def _names_the_column(self, name: str) -> bool:
-        if name not in self._is_column:
-            fits = plain(name) == plain(self._chosen) if self._chosen else IMAGE_COLUMN.fullmatch(plain(name))
-            self._is_column[name] = bool(fits)
-        return self._is_column[name]
+    def _is_for_images(self, name: str) -> bool:
+        return plain(name) == plain(self._chosen) if self._chosen else bool(IMAGE_COLUMN.fullmatch(plain(name)))
 
     def _message(self, turn: Any, where: str, found: RowImages) -> Any:
         if not isinstance(turn, dict):
@@ -115,3 +116,16 @@ class ImageFinder:
     def _file(self, given: Any, where: str, found: RowImages) -> ImageFile:
         file = ImageFile.of(given, f"{where}: an image", self._folder)
         return found.files.setdefault(file.name, file)
+
+
+def _is_plainly_text(row: Row) -> bool:
+    """Tells at a glance that no message of a row has an image. It runs for every row, and so it calls nothing."""
+    for value in row.values():
+        if isinstance(value, str):
+            if "image" in value:  # the messages may be written as JSON
+                return False
+        elif isinstance(value, list):
+            for turn in value:
+                if isinstance(turn, dict) and (len(turn) != 2 or not isinstance(turn.get("content"), str)):
+                    return False
+    return True
