@@ -96,6 +96,12 @@ def test_images_without_a_place_come_before_the_question_and_rows_without_any_ar
     assert shown(read({"prompt": "What is SVG's <image>?"})[0]) == "What is SVG's <image>?"
 
 
+def test_a_message_with_images_may_have_sharegpts_keys_and_roles(read):
+    assert shown(read({"prompt": [{"from": "human", "value": "x", "images": ["b.jpg"]}]})[0]) == "[B]x"
+    with pytest.raises(InputError, match="message of the assistant's"):
+        read({"prompt": [{"role": "gpt", "content": "r", "images": ["b.jpg"]}, *said("x")]})
+
+
 def test_a_template_may_place_an_image_and_a_files_name_is_not_taken_for_a_containers(read, tmp_path):
     (tmp_path / "12:30.png").write_bytes(A)
     [task] = read({"question": "x", "image": "12:30.png"}, prompt_template="{question} {image}")

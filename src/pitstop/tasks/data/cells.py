@@ -146,24 +146,32 @@ def _or_rename(column: str) -> str:
     return f"rename the column {column!r} if it is not for the model"
 
 
-def _message(given: Any, where: str) -> Message:
-    """Returns a message in its usual form, or an empty dict if `given` is not a message.
+def respelled(given: dict[str, Any]) -> Message:
+    """Returns a message with the usual names for its keys and its role.
 
     Keys that are null are dropped: Parquet gives each message every key that any has, and a template may test for a
     key.
     """
-    if not isinstance(given, dict):
-        return {}
     if _KEYS.keys() <= given.keys() and "role" not in given:
         given = {_KEYS.get(key, key): value for key, value in given.items()}
-    turn = {key.lower(): value for key, value in given.items() if value is not None or key == "content"}
+    turn = {str(key).lower(): value for key, value in given.items() if value is not None or key == "content"}
+    if isinstance(turn.get("role"), str):
+        role = unicodedata.normalize("NFKC", turn["role"]).strip(" .:").lower()
+        turn["role"] = _ROLES.get(role, role)
+    return turn
+
+
+def _message(given: Any, where: str) -> Message:
+    """Returns a message in its usual form, or an empty dict if `given` is not a message."""
+    if not isinstance(given, dict):
+        return {}
+    turn = respelled(given)
     if media := [key for key in _MESSAGE_MEDIA if turn.get(key)]:
         raise unseen_error(where, f"a message with {media[0]!r}")
     if isinstance(turn.get("content"), list):
         turn["content"] = joined_parts(turn["content"], where)
     if isinstance(turn.get("role"), str) and (isinstance(turn.get("content"), str) or turn.get("tool_calls")):
-        role = unicodedata.normalize("NFKC", turn["role"]).strip(" .:").lower()
-        return turn | {"role": _ROLES.get(role, role)}
+        return turn
     return {}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pitstop.errors import InputError
 from pitstop.images import NAME_DIGITS, mark_of
-from pitstop.tasks.data.cells import from_json, holds_messages, is_image_part, may_hold_media
+from pitstop.tasks.data.cells import from_json, holds_messages, is_image_part, may_hold_media, respelled
 from pitstop.tasks.data.table import Row, plain
 from pitstop.tasks.image_file import SOURCE_KEYS, ImageFile, ImageFiles
 from pitstop.tasks.task import Message, Task
@@ -96,12 +96,13 @@ class ImageFinder:
     def _is_for_images(self, name: str) -> bool:
         return plain(name) == plain(self._chosen) if self._chosen else bool(IMAGE_COLUMN.fullmatch(plain(name)))
 
-    def _message(self, turn: Any, where: str, found: RowImages) -> Any:
-        if not isinstance(turn, dict):
-            return turn
+    def _message(self, given: Any, where: str, found: RowImages) -> Any:
+        if not isinstance(given, dict):
+            return given
+        turn = respelled(given)
         content, own = turn.get("content"), turn.get("images") or turn.get("image") or []  # as Ollama has them
         if not (own or (isinstance(content, list) and any(map(is_image_part, content)))):
-            return turn
+            return given
         if turn.get("role") == "assistant":
             raise InputError(f"{where} has an image in a message of the assistant's, who writes only text")
         found.has_parts = True
