@@ -43,6 +43,8 @@ ImageFiles = dict[str, "ImageFile"]  # by their names
 class ImageFile:
     """Stands for an image. One from a data file holds only the place of its bytes, and reads them when asked."""
 
+    ignored_keys: tuple[str, ...] = ()  # with which its data file asks for another size; the plan names them
+
     def __init__(self, data: bytes, where: str) -> None:
         """Raises InputError, which starts with `where`, unless the bytes are a whole image within the limits."""
         self.where, self.length, self.name = where, len(data), _name_of(data)

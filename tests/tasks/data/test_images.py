@@ -17,10 +17,12 @@ import pytest
 
 from pitstop.cli.data import listing
 from pitstop.config.schema import DataConfig
+from pitstop.controller.preflight.images import images_line
 from pitstop.errors import InputError
 from pitstop.tasks.data.dataset import read_tasks
 from pitstop.tasks.image_file import MAX_BYTES, ImageFile
 from pitstop.tasks.task import messages_of
+from tests.support.cluster import config_for
 from tests.support.pictures import data_url, encoded, picture
 
 A, B = picture(0), picture(1, (40, 50), "JPEG")
@@ -123,6 +125,14 @@ def test_a_demonstration_may_show_an_image_after_its_first_reply(read):
     row = {"messages": said("x<image>") + reply + said("<image>y") + reply, "images": ["in/a.png", "b.jpg"]}
     [task] = read(row, supervised=True)
     assert shown(task) == "x[A]" and task.answer[1]["content"] == ImageFile(B, "").mark + "y"
+
+
+def test_the_plan_says_that_an_images_own_limits_of_size_are_ignored(read):
+    config = config_for("unused").model_copy(update={"data": DataConfig(train="unused", images=True)})
+    rows = [{"prompt": "x", "images": [{"bytes": A, "max_pixels": most}]} for most in (4096, None)]
+    tasks = read(*rows, kind="parquet")
+    assert "their max_pixels in the data will be ignored" in images_line(config, tasks)
+    assert "ignored" not in images_line(config, tasks[1:])
 
 
 def claiming(width, height):

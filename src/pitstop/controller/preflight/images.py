@@ -45,4 +45,6 @@ def images_line(config: Config, tasks: Sequence[Task]) -> str:
     if most := config.data.max_image_pixels:
         scaled = sum(scaled_size(file.size, most) != file.size for file in files)
         line += f"; {f'{scaled:,}' if files else 'larger ones'} are scaled down to {most:,} pixels"
+    if ignored := sorted({key for task in tasks for file in task.images.values() for key in file.ignored_keys}):
+        line += f"; their {' and '.join(ignored)} in the data will be ignored, but data.max_image_pixels limits all"
     return line

@@ -15,6 +15,7 @@ from pitstop.tasks.task import Message, Task
 IMAGE_COLUMN = re.compile(r"(decoded_)?(image|img|picture|photo)s?(_?(path|url|file|filename|bytes|base64)s?)?")
 _WRITTEN = "<image>"  # verl's and LLaVA's mark for the next image of the column
 _EMPTY_PART = mark_of("0" * NAME_DIGITS)  # stands for TRL's, which is a part without a source
+_SIZE_KEYS = ("max_pixels", "min_pixels", "resized_height", "resized_width")  # of verl's and Qwen's images
 
 
 @dataclass(slots=True)
@@ -116,6 +117,8 @@ class ImageFinder:
 
     def _file(self, given: Any, where: str, found: RowImages) -> ImageFile:
         file = ImageFile.of(given, f"{where}: an image", self._folder)
+        if isinstance(given, dict):
+            file.ignored_keys = tuple(key for key in _SIZE_KEYS if given.get(key))
         return found.files.setdefault(file.name, file)
 
 
