@@ -26,6 +26,7 @@ from pitstop.tasks.image_file import ImageFile
 from pitstop.tasks.mcp.client import _result_of
 from pitstop.tasks.session import Reply, ToolCall
 from pitstop.tasks.task import Task
+from pitstop.tasks.tools import success
 from pitstop.trajectory import Sample, Trajectory
 from tests.support.cluster import config_for
 from tests.support.episodes import Script, template, turn_of, turns_of
@@ -174,6 +175,15 @@ def test_tools_and_their_reset_may_show_images(model_folder):
     observed, zoomed, looked = segment.images
     assert (observed.data, looked.data) == (C, B) and ImageFile(zoomed.data, "").open() == ImageFile(B, "").open()
     assert episode.messages[1]["content"].endswith("[cut]")
+
+
+def test_a_tools_image_is_never_written_as_json():
+    for kind in (list, tuple):
+        result = success(kind([ImageFile(A, "").open(), "Zoomed."]))
+        assert [f"{file.mark}Zoomed." for file in result.images.values()] == [result.text]
+    assert success(["a", "b"]).text == '["a", "b"]'
+    with pytest.raises(TypeError, match="an image that the model would not see"):
+        success({"screen": ImageFile(A, "").open()})
 
 
 def test_an_mcp_servers_image_is_passed_on_in_a_run_with_images():

@@ -146,7 +146,7 @@ class Conversation:
             results.append(self.transcript[-1]["content"])
         return results
 
-    def add(self, role: str, content: str | list[dict[str, Any]]) -> None:
+    def add(self, role: str, content: str | list[Any]) -> None:
         self._check_idle()
         if role not in ("user", "tool", "system", "assistant"):
             raise ValueError(f"the role of a message is user, tool, system or assistant, not {role!r:.60}")

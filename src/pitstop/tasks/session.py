@@ -52,5 +52,5 @@ class Session(Protocol):
     async def call_tools(self, reply: Reply) -> list[str]:
         """Runs the reply's calls in order, adds each result or error as a message, and returns them."""
 
-    def add(self, role: str, content: str | list[dict[str, Any]]) -> None:
+    def add(self, role: str, content: str | list[Any]) -> None:
         """Adds a message, as text or as parts of text and images. The model sees it and is not trained on it."""

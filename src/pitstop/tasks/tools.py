@@ -150,14 +150,28 @@ def _schema_of(function: Callable[..., Any], name: str) -> dict[str, Any]:
 
 
 def success(value: Any) -> ToolResult:
+    """Returns what a tool has returned as text: joined if it is parts of a message, and otherwise as JSON."""
     if isinstance(value, PIL.Image.Image | ImageFile):
         value = [value]
-    if isinstance(value, list) and value and all(_is_text_part(item) or _is_image(item) for item in value):
+    if isinstance(value, list | tuple) and _are_parts(value):
         images: ImageFiles = {}
-        return ToolResult(joined_parts(value, "the tool's result", images), images=images)
+        return ToolResult(joined_parts(list(value), "the tool's result", images), images=images)
     if isinstance(value, str):
         return ToolResult(str.__str__(value))  # a subclass, such as a node of a parsed page, may not pickle
-    return ToolResult(json.dumps(value, ensure_ascii=False, default=str))
+    return ToolResult(json.dumps(value, ensure_ascii=False, default=_as_text))
+
+
+def _are_parts(items: Sequence[Any]) -> bool:
+    """Tells whether a list is the parts of a message. Plain strings are parts only beside an image."""
+    if any(map(_is_image, items)):
+        return all(isinstance(item, str) or _is_text_part(item) or _is_image(item) for item in items)
+    return bool(items) and all(map(_is_text_part, items))
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, PIL.Image.Image):
+        raise TypeError("the result has an image that the model would not see; return a list of texts and images")
+    return str(value)
 
 
 def _is_text_part(item: Any) -> bool:
