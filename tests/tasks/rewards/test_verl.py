@@ -84,6 +84,12 @@ def test_an_argument_that_nothing_takes_is_refused(written, args, cause):  # noq
         totals([*written("def f(solution_str, bonus=0): return 0"), "exact"], args=args)
 
 
+def test_geometry_pays_for_the_box_and_a_tenth_for_thinking_before_it():
+    replies = ["<think>a</think> \\boxed{7}.", "\\boxed{7}", "<think>a</think>\\boxed{8}", "<think>\\boxed{8}</think>7"]
+    tasks = [replace(TASK, columns={"data_source": "hiyouga/geometry3k"})]
+    assert totals(["verl"], replies, tasks) == pytest.approx([1, 0.9, 0.1, 0])
+
+
 def test_an_override_adds_an_argument_to_those_of_the_file():
     settings = {"model": "m", "data.train": "t", "reward": {"args": {"f": {"a": 1}}}}
     config = config_from_dict(settings, ["reward.args.f.b=False", "reward.args.g.method=flexible"])

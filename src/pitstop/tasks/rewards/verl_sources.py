@@ -8,7 +8,8 @@ from pitstop.tasks.rewards.math.stated_values import closing_braces
 
 _TAIL = 300  # the characters at the end of a reply in which an answer of GSM8K's or DAPO's counts
 _BOXED = ("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500")
-_NOT_MATH = re.compile(r"codecontests|apps|codeforces|taco|searchR1_.*|hiyouga/geometry3k")
+_NOT_MATH = re.compile(r"codecontests|apps|codeforces|taco|searchR1_.*")
+_THOUGHT_AND_BOX = re.compile(r"<think>(?>.*?</think>)(?>.*?\\boxed\{).*\}", re.DOTALL)
 
 
 def by_data_source(data_source: Any, solution_str: str, ground_truth: Any) -> float:
@@ -19,6 +20,8 @@ def by_data_source(data_source: Any, solution_str: str, ground_truth: Any) -> fl
         return float(bool(numbers) and numbers[-1].replace(",", "") == str(ground_truth))
     if source in _BOXED:
         return _agrees(_last_box(solution_str), ground_truth)
+    if source == "hiyouga/geometry3k":
+        return 0.9 * _agrees(_last_box(solution_str), ground_truth) + 0.1 * bool(_THOUGHT_AND_BOX.match(solution_str))
     if source in ("math", "math_dapo", "math_dapo_reasoning") or source.startswith("aime"):
         labelled = re.findall(r"answer\s*:\s*(.+)", tail, re.IGNORECASE)
         return 2 * _agrees(labelled[-1] if labelled else _last_box(tail[-100:]), ground_truth) - 1
