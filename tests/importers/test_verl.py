@@ -190,6 +190,15 @@ def test_relative_paths_still_lead_to_their_files_from_the_configs_folder(tmp_pa
         (["model_engine=megatron", f"{MODEL}.lora.rank=8"], {"trainer.lora_rank": 8, "trainer.lora_alpha": 32}),
         (["model_engine=megatron", "data.image_key=images"], {"trainer.backend": "fsdp", "data.image_column": None}),
         (
+            [
+                "model_engine=megatron",
+                "data.image_key=images",
+                f"+{ACTOR}.megatron={{tensor_model_parallel_size:4,expert_model_parallel_size:8}}",
+            ],
+            {"trainer.tp": 1, "trainer.ep": 8},
+        ),
+        ([f"{MODEL}.lora_rank=8", f"{MODEL}.exclude_modules='.*visual.*'"], {"trainer.lora_rank": 8}),
+        (
             ["data.image_key=photos", f"{ACTOR}.freeze_vision_tower=True"],
             {"data.image_column": "photos", "trainer.freeze_tower": True},
         ),
@@ -228,6 +237,8 @@ def test_every_reason_is_given_at_once():
         ([*GRPO, f"{OPTIM}.lr_warmup_steps_ratio=0.1"], "whose steps are not known"),
         ([*GRPO, f"{ROLLOUT}.n=1"], "compares the samples of a prompt"),
         ([*GRPO, "model_engine=megatron", f"{MODEL}.lora.rank=8", f"{MODEL}.lora.type=dora"], "DoRA"),
+        ([*GRPO, f"{MODEL}.lora.lora_B_init_method=normal"], "does not start at zero"),
+        ([*GRPO, f"{MODEL}.lora_rank=8", f"{MODEL}.exclude_modules='.*visual.*|.*mlp.*'"], "excluding layers"),
         (["algorithm.adv_estimator=grpo"], f"use 2 or more\n    {ROLLOUT}.n"),
         ([*GRPO, f"{MODEL}.path=null"], "names no model"),
         ([*GRPO, "data.shuffle=null"], "should not be null"),

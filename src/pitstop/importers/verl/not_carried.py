@@ -101,6 +101,7 @@ REFUSED = [
         "starting from an adapter, or LoRA on the critic",
         options=within("critic.model", "lora.* lora_alpha target_modules exclude_modules"),
     ),
+    Refuse([f"{MODEL}.lora.lora_B_init_method"], "LoRA that does not start at zero", off=("zero",)),
     Refuse([f"{MODEL}.lora.type"], "DoRA, or LoRA on a vision tower", off=("lora",), options=[f"{MODEL}.lora.*"]),
     Refuse(
         within(_OPTIMS, "optimizer_impl num_cycles zero_indexed_step weight_decay_incr_style"),

@@ -153,12 +153,12 @@ def trainer(settings: Settings) -> Values:
         settings.choice(f"{ACTOR}.strategy", dict.fromkeys(strategies))
     ranks = _gpus(settings)
     values = {"trainer.ranks": ranks, "cluster.launcher": "ray" if settings["trainer.nnodes"] > 1 else None}
+    if on_megatron(settings) and not settings.given.get("data.image_key"):
+        return {"trainer.backend": "megatron", **values, **shared.megatron_layout(settings, f"{ACTOR}.megatron", ranks)}
     if on_megatron(settings):
-        layout = shared.megatron_layout(settings, f"{ACTOR}.megatron", ranks)
-        if not settings.given.get("data.image_key"):
-            return {"trainer.backend": "megatron", **values, **layout}
         settings.differs("The trainer is FSDP2, with no tensor or pipeline parallelism, as Megatron takes no images.")
-        return {"trainer.backend": "fsdp", **values, **{key: layout[key] for key in ("trainer.ep", "trainer.cp")}}
+        cp, ep = (settings[f"{ACTOR}.megatron.{way}_parallel_size"] for way in ("context", "expert_model"))
+        return {"trainer.backend": "fsdp", **values, "trainer.cp": cp, "trainer.ep": ep}
     for ours, keys in {"trainer.cp": FSDP_CP, "trainer.ep": FSDP_EP}.items():
         values[ours] = shared.above_one(max(settings[key] or 1 for key in keys))
     shards = settings[f"{ACTOR}.fsdp_config.fsdp_size"]
@@ -216,8 +216,11 @@ def lora(settings: Settings) -> Values:
     rank, alpha, targets, excluded = (settings[key] for key in keys)
     if isinstance(targets, str) and targets != "all-linear":
         settings.refuse(keys[2], "a pattern of LoRA's layers; list their names")
-    if excluded and "visual" not in str(excluded):  # Pitstop adapts only the decoder
+    patterns = excluded.split("|") if excluded and isinstance(excluded, str) else excluded or []
+    if any("visual" not in pattern for pattern in patterns):  # Pitstop leaves the vision tower out anyway
         settings.refuse(keys[3], "excluding layers from LoRA; list the others in target_modules")
+    if settings.given.get("data.image_key") and not patterns:
+        settings.differs("LoRA adapts only the decoder, and the vision tower is frozen.")
     if is_megatrons:
         settings.differs(shared.LORA_ON_MEGATRON)
         if settings[f"{MODEL}.lora.lora_A_init_method"] != "kaiming":
