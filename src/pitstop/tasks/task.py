@@ -25,13 +25,17 @@ class Task:
     images: ImageFiles = field(default_factory=dict)  # those whose marks its messages have
 
 
+def turns_of(prompt: str | list[Message]) -> list[Message]:
+    """Returns a prompt as messages. Text is one message of the user's."""
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
 def messages_of(task: Task, system: str | None) -> list[Message]:
     """Returns the prompt's turns. The system turn is the first given: the prompt's own, the row's, or `system`.
 
     An empty `system` is still a turn: it displaces the template's default.
     """
-    system = task.system or system
-    turns = [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else task.prompt
+    system, turns = task.system or system, turns_of(task.prompt)
     if system is None or turns[0]["role"] == "system":
         return turns
     return [{"role": "system", "content": system}, *turns]

@@ -51,7 +51,7 @@ class _StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
 
 
-class _Request(reading.Settings):
+class _Request(reading.CommonFields):
     messages: list[_Message]
     tools: list[_Tool] | None = None
     tool_choice: Literal["auto", "none", "required"] | Json | None = None

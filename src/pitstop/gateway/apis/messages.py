@@ -59,7 +59,7 @@ class _OutputConfig(msgspec.Struct):
     effort: str | None = None
 
 
-class _Request(reading.Settings):
+class _Request(reading.CommonFields):
     messages: list[_Message]
     system: Content = None
     tools: list[_Tool] | None = None
@@ -161,7 +161,7 @@ def _pieces(message: _Message, images: ImageFiles) -> Iterator[Message]:
             case role, ("thinking" | "tool_use" | "tool_result") as kind:
                 raise BadRequestError(f"a message with the role {role!r} cannot have a {kind} block")
             case _:
-                parts.append(reading.typed(block, reading.Part, "a content block"))
+                parts.append(reading.typed(block, reading.ContentPart, "a content block"))
     if parts or not message.content:
         yield reading.said(message.role, reading.text_of(parts, reading.shown_by(message.role, images)))
 

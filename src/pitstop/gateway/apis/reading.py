@@ -45,8 +45,8 @@ _OTHER_SETTINGS: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Part(msgspec.Struct):
-    """Is one piece of a message's content."""
+class ContentPart(msgspec.Struct):
+    """Holds one piece of a message's content."""
 
     type: str
     text: str | None = None
@@ -55,10 +55,10 @@ class Part(msgspec.Struct):
     source: str | Json | None = None  # Anthropic's
 
 
-Content = str | list[Part] | None
+Content = str | list[ContentPart] | None
 
 
-class Settings(msgspec.Struct, kw_only=True):
+class CommonFields(msgspec.Struct, kw_only=True):
     """Holds the fields that mean the same in every API. A request's fields that no struct names are ignored."""
 
     stream: bool | None = None
@@ -102,7 +102,7 @@ def refuse(body: Json, *fields: str) -> None:
             raise BadRequestError(f"{field} is not supported; leave it out")
 
 
-def text_of(content: str | Sequence[Part] | None, images: ImageFiles | None = None) -> str:
+def text_of(content: str | Sequence[ContentPart] | None, images: ImageFiles | None = None) -> str:
     """Returns a message's text. Its parts are put on lines of their own.
 
     An image becomes its mark, and is added to `images`. Without those it is refused.
@@ -120,7 +120,7 @@ def shown_by(role: str, images: ImageFiles) -> ImageFiles | None:
     return images if role in ("user", "tool") else None
 
 
-def _text_of(part: Part, images: ImageFiles | None) -> str:
+def _text_of(part: ContentPart, images: ImageFiles | None) -> str:
     if part.type in IMAGE_PARTS and images is not None:
         try:
             file = ImageFile.of(part.image_url or part.source, "an image of the request")  # it opens no path or URL
@@ -193,7 +193,7 @@ def stop_strings(given: object, name: str) -> tuple[str, ...]:
         raise BadRequestError(str(error)) from None
 
 
-def sampling(request: Settings, body: Json, **own: Any) -> Json:
+def sampling(request: CommonFields, body: Json, **own: Any) -> Json:
     """Returns what a request sets that bears on which tokens are drawn. `own` are its API's settings, or None."""
     top_k = request.top_k if (request.top_k or 0) > 0 else None  # 0 and -1 both stand for no limit
     settings = {"temperature": request.temperature, "top_p": request.top_p, "top_k": top_k, "seed": request.seed}

@@ -9,7 +9,7 @@ import msgspec
 
 from pitstop.gateway.apis import reading
 from pitstop.gateway.apis.exchange import json_text, named_event, openai_error
-from pitstop.gateway.apis.reading import Content, Count, Json, Name, Part
+from pitstop.gateway.apis.reading import Content, ContentPart, Count, Json, Name
 from pitstop.gateway.apis.stored_responses import StoredResponses
 from pitstop.gateway.calls import BadRequestError, Call, CallError, Choice, Result
 from pitstop.tasks.image_file import ImageFiles
@@ -22,8 +22,8 @@ class _Message(msgspec.Struct):
 
 
 class _Reasoning(msgspec.Struct):
-    content: list[Part] | None = None
-    summary: list[Part] | None = None
+    content: list[ContentPart] | None = None
+    summary: list[ContentPart] | None = None
 
 
 class _FunctionCall(msgspec.Struct):
@@ -57,7 +57,7 @@ class _ReasoningConfig(msgspec.Struct):
     effort: str | None = None
 
 
-class _Request(reading.Settings):
+class _Request(reading.CommonFields):
     input: str | list[Json] | None = None
     instructions: str | None = None
     previous_response_id: str | None = None

@@ -13,8 +13,8 @@ from pitstop.tasks.chat.codec import EscapingCodec
 from pitstop.tasks.chat.history import History, Prompt
 from pitstop.tasks.chat.images import ImageTokens
 from pitstop.tasks.chat.renderer import Renderer
-from pitstop.tasks.chat.reply_format import THOUGHT_KEYS, reply_message, result_message
-from pitstop.tasks.chat.thinking import CLOSE, OPEN
+from pitstop.tasks.chat.reply_format import reply_message, result_message
+from pitstop.tasks.chat.thinking import CLOSE, OPEN, THOUGHT_KEYS
 from pitstop.tasks.data.demonstrations import is_learned
 from pitstop.tasks.session import ToolCall
 from pitstop.tasks.task import Message, Task

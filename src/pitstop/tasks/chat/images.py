@@ -15,14 +15,15 @@ from pitstop.errors import InputError
 from pitstop.images import IMAGE_MARK, NAME_DIGITS, Image
 from pitstop.models.huggingface import ModelInfo, gist
 from pitstop.models.image_processor import image_text, load_processor, placeholder_count
+from pitstop.tasks.chat.thinking import THOUGHT_KEYS
 from pitstop.tasks.image_file import MAX_IMAGES, ImageFile, ImageFiles, Size, scaled_size
 from pitstop.tasks.task import Message, Task
 
-# Unicode sets these two aside for a program's own use.
-_ANCHOR = "\ufdd2"  # before an image's name
+# Unicode sets these two aside for a program's own use. `codec` and `thinking` use others.
+_ANCHOR = "\ufdd4"  # before an image's name
 _SPELLED = "\ufdd3"  # stands for the template's token for an image where a message only spells it
 ANCHORS = re.compile(f"{_ANCHOR}([0-9a-f]{{{NAME_DIGITS}}})")
-_TEXTS = ("content", "reasoning_content", "thinking")
+_TEXTS = ("content", *THOUGHT_KEYS)
 
 
 class _Expansion(NamedTuple):

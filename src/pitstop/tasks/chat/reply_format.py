@@ -9,6 +9,7 @@ from pitstop.tasks.chat import tool_parsers
 from pitstop.tasks.chat.codec import EscapingCodec
 from pitstop.tasks.chat.omissions import Tools
 from pitstop.tasks.chat.template import ChatTemplate
+from pitstop.tasks.chat.thinking import THOUGHT_KEYS
 from pitstop.tasks.session import ToolCall
 from pitstop.tasks.task import Message
 
@@ -17,7 +18,6 @@ _CALL = ToolCall("trial_tool", {"trial_argument": "trial value"})
 _ARGUMENTS = {"type": "object", "properties": {"trial_argument": {"type": "string", "description": "An argument."}}}
 _TOOL = {"type": "function", "function": {"name": "listed_tool", "description": "A tool.", "parameters": _ARGUMENTS}}
 _RESULT, _THOUGHT, _REMARK = "trial result", "trial thought", "trial remark"
-THOUGHT_KEYS = ("reasoning_content", "thinking")  # where templates look for it
 _HALF_A_TAG = re.compile(r"<[^<>\s]*\Z")  # <think> and <tool_call> begin alike
 
 

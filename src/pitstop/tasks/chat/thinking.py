@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection
 
 OPEN, CLOSE = "<think>", "</think>"
+THOUGHT_KEYS = ("reasoning_content", "thinking")  # of a message, under which templates look for its thinking
 GAP = "\ufdd2"  # stands where a special token was dropped; Unicode sets it aside for a program's own use
 
 # Most families put the thinking between two marks. A pair applies to a model whose vocabulary or template has its end.

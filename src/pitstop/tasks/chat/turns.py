@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pitstop.tasks.chat.codec import TAGS
-from pitstop.tasks.chat.thinking import ThinkingMarks
+from pitstop.tasks.chat.thinking import THOUGHT_KEYS, ThinkingMarks
 from pitstop.tasks.task import Message
 
 Render = Callable[[list[Message], bool], str]  # (messages, whether to ask for a reply) -> text
@@ -86,7 +86,7 @@ class TurnMarks:
 
         `between` is what the template writes between a reply and the next question.
         """
-        thought = self._try_render([question, answer | {"reasoning_content": _THOUGHT, "thinking": _THOUGHT}], False)
+        thought = self._try_render([question, answer | dict.fromkeys(THOUGHT_KEYS, _THOUGHT)], False)
         # A token that also ends the thinking, such as gpt-oss's <|end|>, does not end the turn.
         inside = self._controls_in(thought.partition(_THOUGHT)[2].partition(_ANSWER)[0])
         after = self._try_render([question, answer], False).partition(_ANSWER)[2]

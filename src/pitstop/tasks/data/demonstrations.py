@@ -11,7 +11,7 @@ from pitstop.errors import InputError
 from pitstop.tasks.data.cells import as_messages, as_template_args, from_json, holds_messages, is_empty, without_nulls
 from pitstop.tasks.data.row_layout import RowLayout
 from pitstop.tasks.data.table import CONVERSATIONS, Column, Columns, plain, prompt_candidates, value_at
-from pitstop.tasks.task import Message, Task
+from pitstop.tasks.task import Message, Task, turns_of
 
 # The first that a file has holds its replies. A worked solution comes before an answer, which may be only a number.
 _REPLIES = ("completion", "response", "output", "solution", "answer", "extra_info.answer")
@@ -44,7 +44,7 @@ def demonstration(task: Task, layout: RowLayout, is_json: bool) -> Task:
     assert layout.answer
     given: str | list[Message] = []
     if layout.prompt == [layout.answer] and not layout.template:
-        rest = _as_asked(task.prompt)
+        rest = turns_of(task.prompt)
     else:
         given, rest = task.prompt, _as_replies(value_at(task.columns, layout.answer), layout.answer, task.where)
     rest = [_checked(turn, task.where, is_json) for turn in rest]
@@ -56,7 +56,7 @@ def demonstration(task: Task, layout: RowLayout, is_json: bool) -> Task:
     places = [place for place, turn in enumerate(rest) if place >= asked and is_learned(turn)]
     first, last = (places[0], places[-1] + 1) if any(_says_something(rest[at]) for at in places) else (len(rest), 0)
     if first:
-        given = [*_as_asked(given), *rest[:first]]
+        given = [*turns_of(given), *rest[:first]]
 
     args, taken = task.template_args, task.taken_from
     if not is_empty(thinking := task.columns.get(_THINKING)):
@@ -81,10 +81,6 @@ def _chats(columns: Columns, config: DataConfig) -> Column | None:
 def _any_ends_with_a_reply(columns: Columns, chats: Column) -> bool:
     cells = (as_messages(value_at(row, chats), ".".join(chats), columns.table) for row in columns.rows)
     return any(turns and turns[-1]["role"] == "assistant" for turns in cells)
-
-
-def _as_asked(prompt: str | list[Message]) -> list[Message]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def _as_replies(value: Any, column: Column, where: str) -> list[Message]:

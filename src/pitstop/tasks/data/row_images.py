@@ -10,7 +10,7 @@ from pitstop.images import NAME_DIGITS, mark_of
 from pitstop.tasks.data.cells import from_json, holds_messages, is_image_part, may_hold_media, respelled
 from pitstop.tasks.data.table import Row, plain
 from pitstop.tasks.image_file import SOURCE_KEYS, ImageFile, ImageFiles
-from pitstop.tasks.task import Message, Task
+from pitstop.tasks.task import Message, Task, turns_of
 
 IMAGE_COLUMN = re.compile(r"(decoded_)?(image|img|picture|photo)s?(_?(path|url|file|filename|bytes|base64)s?)?")
 _WRITTEN = "<image>"  # verl's and LLaVA's mark for the next image of the column
@@ -35,7 +35,7 @@ class RowImages:
 
     def _placed(self, prompt: str | list[Message], where: str, has_column: bool) -> str | list[Message]:
         """Puts the column's images where the prompt asks for them, or else before the user's first text."""
-        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        turns = turns_of(prompt)
         shown = [place for place, turn in enumerate(turns) if turn["role"] != "assistant" and turn.get("content")]
         slot = _EMPTY_PART if any(_EMPTY_PART in turns[place]["content"] for place in shown) else _WRITTEN
         slots = sum(turns[place]["content"].count(slot) for place in shown)
