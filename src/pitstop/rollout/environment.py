@@ -132,7 +132,7 @@ class Environment(Prompter):
 
 
 async def use_tools(task: Task, session: Session) -> None:
-    """The environment of a run that names only tools."""
+    """Runs calls until a reply has none. It is the environment of a run that names only tools."""
     while await session.call_tools(await session.reply()):
         pass
 

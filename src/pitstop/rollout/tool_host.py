@@ -1,4 +1,4 @@
-"""Is what runs in the process of one episode's tools: it holds their instances and their MCP servers.
+"""Runs in the process of one episode's tools: it holds their instances and their MCP servers.
 
 No other episode ever has that process, so even the variables of a class or of a module are the episode's own.
 """

@@ -1,4 +1,4 @@
-"""Is what runs in a rollout worker's process: it plays episodes, and sends their requests to the engines.
+"""Runs in a rollout worker's process: it plays episodes, and sends their requests to the engines.
 
 The controller says where each request goes, and never sees its tokens. The worker calls `route` with the request's
 number. The controller then calls `send` with a replica, as often as its router wants to try, and returns from `route`
@@ -145,9 +145,8 @@ class _Requests:
     ) -> Sample:
         if (key := (context.tobytes(), max_tokens, stop, images_key(images))) not in self._unsent:
             params = msgspec.structs.replace(self._params.limited_to(max_tokens), stop=stop)
-            reply = asyncio.create_task(
-                self._send(key, context, params, images)
-            )  # it starts once the others have had their turn
+            # The task starts once the other episodes have had their turn.
+            reply = asyncio.create_task(self._send(key, context, params, images))
             self._replies.add(reply)
             self._unsent[key] = [], reply
         seeds, reply = self._unsent[key]

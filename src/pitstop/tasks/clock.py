@@ -84,7 +84,7 @@ class Clock:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For the time that the coroutine waits for us. Afterwards it has its whole limit again."""
+        """Stops the clock while the coroutine waits for us. Afterwards it has its whole limit again."""
         self._pauses += 1
         outside = _RUNNING.set(None)
         try:
@@ -96,7 +96,7 @@ class Clock:
 
     @contextmanager
     def alarmed(self) -> Iterator[None]:
-        """A signal interrupts a sleep, a regular expression and arithmetic alike, but only on the main thread."""
+        """Interrupts code that blocks beyond the limit. That takes a signal, which only the main thread gets."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -157,7 +157,7 @@ class _Watched(Coroutine[Any, Any, Any]):
 
 
 def _watched_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
-    """A task that the user's coroutine starts is under the same clock."""
+    """Makes a task. One that the user's coroutine starts is under the same clock."""
     clock = _RUNNING.get()
     return asyncio.Task(_Watched(coroutine, clock) if clock else coroutine, loop=loop, **options)
 

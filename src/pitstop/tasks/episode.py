@@ -39,7 +39,7 @@ class Episode:
     began: float = 0.0  # when its group was begun, in Unix seconds
     ended: float = 0.0  # and when that was done
     error: str | None = None  # why it failed, after all retries
-    images: ImageFiles = field(default_factory=dict)  # that its tools, environment or agent have shown
+    images: ImageFiles = field(default_factory=dict)  # any that its tools, environment or agent have shown
 
     @classmethod
     def unplayed(cls, task: Task, error: str) -> Self:

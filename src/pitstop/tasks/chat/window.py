@@ -50,7 +50,7 @@ class Window:
         """`messages`, and the places of the `replies` among them, are the conversation's own lists, which grow."""
         self._template, self._first, self._messages, self._replies = template, first, messages, replies
         self._finished = 0  # how many turns `_kept` and `_left_out` cover
-        self._kept: dict[Kind, int] = {}  # the last finished turn with each kind of message
+        self._kept: dict[Kind, int] = {}  # the last finished turn with each kind of message, or the first of its run
         self._before: dict[frozenset[int], str] = {}  # the text of the turns that were last rendered without the newest
         self._left_out: dict[Kind, int] = {}  # a turn that is no longer kept, for each kind of message
         self._put_back: set[tuple[Kind, frozenset[Kind]]] = set()  # what guard 2 has tried

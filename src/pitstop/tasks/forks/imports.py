@@ -19,9 +19,8 @@ class PinnedImports:
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        fcntl.fcntl(
-            self._file, fcntl.F_SETFL, os.O_APPEND
-        )  # so that forks need no lock, which a stopped one would keep
+        # Forks append, and so need no lock, which a stopped one would keep.
+        fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_APPEND)
         self._installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
         self._code: dict[str, CodeType] = {}  # by path, as far as this process has read the file
         self._read = 0

@@ -154,7 +154,7 @@ class RewardModel:
         return logits
 
     def _choose_pad(self, encodings: Sequence[Encoding]) -> None:
-        """A decoder scores the last token that is not its pad. If it has none, that must still be each text's last."""
+        """Gives a model without a pad token one that ends no text. A decoder scores the last token that is no pad."""
         if self._own_pad is None:
             last = {each["input_ids"][-1] for each in encodings}
             self._text_config.pad_token_id = min(set(range(len(last) + 1)) - last)
@@ -197,7 +197,7 @@ def _length(encoding: Encoding) -> int:
 
 
 def _gpu_of(config: Config, gpus: int) -> int | None:
-    """The last GPU is the default, because a run takes them from the first."""
+    """Returns the model's GPU. The last is the default, because a run takes them from the first."""
     device = config.reward_model.device
     if device == "cpu" or (device == "auto" and (config.device == "cpu" or not gpus)):
         return None

@@ -147,7 +147,7 @@ class Reward:
             raise located from None
 
     async def _try(self, signature: Signature, trial: Episode) -> None:
-        """A TRL function that was written for conversations gets them, even if the prompts are text."""
+        """Makes the trial call. A TRL function that fails on text is tried with messages, and then keeps to those."""
         failures = []
         may_change = signature.is_trl and isinstance(trial.task.prompt, str) and not self._as_messages
         for as_messages in [False, True] if may_change else [self._as_messages]:
