@@ -100,7 +100,7 @@ _RELATIVES = {
     "glm_moe_dsa": _SPARSE,
     "minimax_m2": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen2_5_vl": {"head_dim": 32, "rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6]}},
-    "qwen3_vl_moe": _NEWER["qwen3_vl"] | _EXPERTS | {"moe_intermediate_size": 192},  # no matrix is square
+    "qwen3_vl_moe": _NEWER["qwen3_vl"] | _EXPERTS | {"moe_intermediate_size": 192, "num_hidden_layers": 3},
     "gemma4": _WINDOW
     | {"global_head_dim": 128, "hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCABULARY}
     | {"tie_word_embeddings": True, "pad_token_id": 256},

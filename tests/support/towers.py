@@ -34,7 +34,8 @@ class Tower(NamedTuple):
 
 def _qwen(deepstack):
     """An image takes a token for each 32 x 32 pixels, and is scaled to between 4 and 64 tokens."""
-    vision = _WIDTHS | {"depth": 2, "num_heads": 2, "out_hidden_size": 128, "num_position_embeddings": 16}
+    vision = _WIDTHS | {"num_heads": 2, "out_hidden_size": 128, "num_position_embeddings": 16}
+    vision["depth"] = max(2, len(deepstack))
     patches = _NORMALISED | {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2}
     patches |= {"size": {"shortest_edge": 64 * 64, "longest_edge": 256 * 256}, "processor_class": "Qwen3VLProcessor"}
     tokens = {
@@ -82,7 +83,7 @@ TOWERS = {
     "qwen3_5": _qwen([]),
     "qwen3_5_moe": _qwen([]),
     "qwen3_vl": _qwen([0]),
-    "qwen3_vl_moe": _qwen([0]),
+    "qwen3_vl_moe": _qwen([0, 1, 2]),  # SGLang assumes three
     "qwen2_5_vl": _older_qwen(),
     "gemma3": Tower(
         {"vision_config": _SIGLIP | {"vision_use_head": False}, "mm_tokens_per_image": 4},
