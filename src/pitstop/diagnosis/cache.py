@@ -26,7 +26,7 @@ _LIMITS = {"float32": (1e-4, 1e-3), "fp8": (0.05, 0.9)}
 _OTHERWISE = (0.02, 0.6)
 
 
-class Model(Protocol):
+class SamplesAndScores(Protocol):
     """Samples and scores, as an `Engine` does."""
 
     async def generate(self, request: GenerateRequest) -> list[Sample]: ...
@@ -39,14 +39,14 @@ class _RefittedError(Exception):
 
 
 async def uncached_logprobs(
-    model: Model, tokens: Sequence[int] | np.ndarray, images: Sequence[Image] = ()
+    model: SamplesAndScores, tokens: Sequence[int] | np.ndarray, images: Sequence[Image] = ()
 ) -> np.ndarray:
     """Returns the logprob of each token but the first, at temperature 1."""
     return (await model.score(ScoreRequest(np.array(tokens[:1]), [np.array(tokens[1:])], list(images))))[0]
 
 
 async def check_cache(
-    model: Model, prompts: Sequence[Sequence[int]], origin: str, vocabulary: int, info: EngineInfo | None
+    model: SamplesAndScores, prompts: Sequence[Sequence[int]], origin: str, vocabulary: int, info: EngineInfo | None
 ) -> Finding:
     """Tries each prompt, and begins again if the weights change meanwhile. `origin` says where they came from."""
     limits = _LIMITS.get(info.quantization or info.dtype, _OTHERWISE) if info else _OTHERWISE
@@ -104,7 +104,7 @@ async def _attempt(
 class _Meter:
     """Measures the mean gap between sampling and scoring. It raises _RefittedError if it sees the weights change."""
 
-    def __init__(self, model: Model, vocabulary: int) -> None:
+    def __init__(self, model: SamplesAndScores, vocabulary: int) -> None:
         self._model, self._vocabulary = model, vocabulary
         self._draws = random.Random()  # not seeded: the cache may hold what an earlier check drew
         self._versions: set[int] = set()

@@ -11,7 +11,7 @@ import aiohttp
 import msgspec
 import torch
 
-from pitstop.diagnosis.cache import Model, check_cache, uncached_logprobs
+from pitstop.diagnosis.cache import SamplesAndScores, check_cache, uncached_logprobs
 from pitstop.diagnosis.checkpoint import Checkpoint
 from pitstop.diagnosis.config import check_config
 from pitstop.diagnosis.findings import Finding, Outcome, counted
@@ -31,7 +31,7 @@ from pitstop.rpc import Client
 _POLL_S = 0.2
 
 
-class Report(NamedTuple):
+class ServerReport(NamedTuple):
     """Describes a server, and lists what was found."""
 
     server: str
@@ -49,7 +49,7 @@ class Examination:
     prompts: Sequence[Sequence[int]] = ()  # that the user thinks are in the caches
     logprobs: bool = False  # whether to compare those even where the weights can be
 
-    async def of(self, url: str) -> Report:
+    async def of(self, url: str) -> ServerReport:
         """Raises PitstopError if the server cannot be used, or if the checkpoint does not fit it."""
         client = Client(self.session, "the server", url, self.token)
         try:
@@ -69,12 +69,12 @@ class Examination:
         except NoRouteError:  # an engine of someone else's
             return await self._by_logprobs(replica.engine, replica.name, replica.info)
 
-    async def _by_weights(self, replica: Replica, engine: Inspectable, client: Client) -> Report:
+    async def _by_weights(self, replica: Replica, engine: Inspectable, client: Client) -> ServerReport:
         info, config = replica.info, check_config(replica.info, self.checkpoint.config)
         request, seen, weights = await self._weights(engine, info, config)
         facts = [info.quantization or info.dtype, counted(info.ranks, "rank")]
         facts += [f"version {rank.version}" for rank in seen.ranks[:1] if rank.version is not None]
-        report = Report(f"{replica.name.removesuffix(')')}, {', '.join(facts)})", [weights, config])
+        report = ServerReport(f"{replica.name.removesuffix(')')}, {', '.join(facts)})", [weights, config])
         if not seen.ranks:
             return report
         if seen.takes_text:
@@ -124,7 +124,7 @@ class Examination:
             weights = weights._replace(details=[*weights.details, note])
         return request, seen, weights
 
-    async def _by_logprobs(self, model: Model, server: str, info: EngineInfo | None) -> Report:
+    async def _by_logprobs(self, model: SamplesAndScores, server: str, info: EngineInfo | None) -> ServerReport:
         if info and info.config:
             findings = [_unknown("this engine does not show them"), check_config(info, self.checkpoint.config)]
         else:
@@ -135,7 +135,7 @@ class Examination:
             )
             findings += await self._text(model, None)
         findings.append(await self._attempt("logprobs", self._logprobs(model, info)))
-        return Report(server, [*findings, await self._cache(model, (), info)])
+        return ServerReport(server, [*findings, await self._cache(model, (), info)])
 
     async def _whole(self, engine: Inspectable, request: Inspect) -> Inspection:
         """Waits for a moment at which the replica serves, and reads it then."""
@@ -154,7 +154,7 @@ class Examination:
             await self._attempt("template", check_template(server, tokenizer, template)),
         ]
 
-    async def _logprobs(self, model: Model, info: EngineInfo | None) -> Finding:
+    async def _logprobs(self, model: SamplesAndScores, info: EngineInfo | None) -> Finding:
         checkpoint = self.checkpoint
         if getattr(checkpoint.config, "quantization_config", None) or (info and info.quantization):
             return Finding("logprobs", Outcome.UNKNOWN, "those of a quantised model cannot be computed here")
@@ -168,7 +168,9 @@ class Examination:
             reference, min(scores, key=lambda each: abs(each - reference.logprobs).mean()), info.dtype if info else None
         )
 
-    async def _cache(self, model: Model, recent: Sequence[Sequence[int]], info: EngineInfo | None) -> Finding:
+    async def _cache(
+        self, model: SamplesAndScores, recent: Sequence[Sequence[int]], info: EngineInfo | None
+    ) -> Finding:
         sources = {"yours": self.prompts, "from its latest requests": recent}
         if not (self.prompts or recent):
             sources = {"a guess at what it holds; give some with --prompts": usual_prompts(self.checkpoint) or [[0]]}

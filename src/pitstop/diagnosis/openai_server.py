@@ -31,17 +31,17 @@ class _Logprobs(msgspec.Struct):
     token_logprobs: list[float | None]
 
 
-class _Choice(msgspec.Struct):
+class _CompletionChoice(msgspec.Struct):
     """Holds one sample of a completion."""
 
     logprobs: _Logprobs | None = None
     token_ids: list[int] | None = None
 
 
-class _Completion(msgspec.Struct):
+class _CompletionReply(msgspec.Struct):
     """Holds the reply of `/v1/completions`."""
 
-    choices: list[_Choice]
+    choices: list[_CompletionChoice]
 
 
 class _Tokens(msgspec.Struct):
@@ -77,7 +77,7 @@ class OpenAIServer:
         body = {"prompt": request.prompt, "n": len(request.seeds), "max_tokens": request.params.max_tokens}
         body |= {"temperature": request.params.temperature, "logprobs": 1, "return_token_ids": True} | whole
         samples = []
-        for choice in (await self._call("/v1/completions", body, _Completion)).choices:
+        for choice in (await self._call("/v1/completions", body, _CompletionReply)).choices:
             tokens, logprobs = choice.token_ids, choice.logprobs.token_logprobs if choice.logprobs else []
             if not tokens or len(tokens) != len(logprobs):
                 raise WorkerError("it does not give the id and the logprob of each token that it samples")
@@ -88,7 +88,7 @@ class OpenAIServer:
         scores = []
         for tokens in (np.concatenate([request.prompt, each]) for each in request.continuations):
             body = {"prompt": tokens, "max_tokens": 1, "temperature": 1.0, "echo": True, "logprobs": 1}
-            choices = (await self._call("/v1/completions", body, _Completion)).choices
+            choices = (await self._call("/v1/completions", body, _CompletionReply)).choices
             logprobs = choices[0].logprobs.token_logprobs if choices and choices[0].logprobs else []
             if len(logprobs) not in (len(tokens), len(tokens) + 1) or None in logprobs[1:]:
                 raise WorkerError("it does not echo the logprobs of a prompt's tokens")

@@ -15,7 +15,18 @@ from pitstop.algorithms.registry import check_algorithm
 from pitstop.config.load import KEYS, config_from_dict
 from pitstop.config.schema import Config
 from pitstop.errors import InputError
-from pitstop.importers.rules import Carry, Framework, Ignore, Problem, Recipe, Refuse, Settings, Values, matches, nested
+from pitstop.importers.rules import (
+    Carry,
+    Framework,
+    Ignore,
+    Problem,
+    Recipe,
+    RecipeSettings,
+    Refuse,
+    Values,
+    matches,
+    nested,
+)
 
 _UNUSED = "the recipe's other settings leave these without effect"
 _OFF = "these are for features that the recipe leaves off"
@@ -50,7 +61,7 @@ class RecipeError(InputError):
 def convert(framework: Framework, recipe: Recipe) -> Imported:
     """Returns the recipe as a config, or raises RecipeError with every reason why it cannot be one."""
     given = recipe.given
-    settings = Settings(dict(given), framework.defaults, problems=list(recipe.problems))
+    settings = RecipeSettings(dict(given), framework.defaults, problems=list(recipe.problems))
     _refuse_wrong_types(settings)
     values, targets = _carried(framework, settings)
     irrelevant, left_out = _judged(framework, settings, [key for key in settings.given if key not in targets])
@@ -78,7 +89,7 @@ def convert(framework: Framework, recipe: Recipe) -> Imported:
     return Imported(config, toml, carried, irrelevant, left_out, differences)
 
 
-def _refuse_wrong_types(settings: Settings) -> None:
+def _refuse_wrong_types(settings: RecipeSettings) -> None:
     """Refuses text where the default is a number or a switch, and lets the default stand in for it."""
     for key, default in settings.defaults.items():
         if isinstance(default, int | float) and not isinstance(settings.peek(key), int | float | None):
@@ -86,7 +97,7 @@ def _refuse_wrong_types(settings: Settings) -> None:
             del settings.given[key]
 
 
-def _carried(framework: Framework, settings: Settings) -> tuple[Values, dict[str, list[str]]]:
+def _carried(framework: Framework, settings: RecipeSettings) -> tuple[Values, dict[str, list[str]]]:
     """Returns Pitstop's settings, and for each setting that was read, the keys that came of it."""
     values: Values = {}
     targets: dict[str, list[str]] = {}
@@ -110,7 +121,9 @@ def _carried(framework: Framework, settings: Settings) -> tuple[Values, dict[str
     return values, targets
 
 
-def _judged(framework: Framework, settings: Settings, keys: Sequence[str]) -> tuple[dict[str, str], list[Problem]]:
+def _judged(
+    framework: Framework, settings: RecipeSettings, keys: Sequence[str]
+) -> tuple[dict[str, str], list[Problem]]:
     """Returns why each of the keys is irrelevant, and the features that are left out. It refuses the other keys."""
     rules = [rule for rule in framework.rules if not isinstance(rule, Ignore) or not rule.when or rule.when(settings)]
     refused = {key for problem in settings.problems for key in problem.keys}
@@ -151,7 +164,7 @@ def _unknown(framework: Framework, key: str) -> str:
     return f"a setting that the importer does not know, and that may change the result; {remedy}"
 
 
-def _checked(values: Values, settings: Settings, targets: dict[str, list[str]]) -> Config | None:
+def _checked(values: Values, settings: RecipeSettings, targets: dict[str, list[str]]) -> Config | None:
     """Returns the config if Pitstop takes it. Otherwise it blames the settings from which the wrong keys came."""
     had_problems = bool(settings.problems)
     try:
@@ -181,7 +194,7 @@ def _listed(given: Values, problems: Sequence[Problem], heading: str) -> Iterato
 
 def _account(
     framework: Framework,
-    settings: Settings,
+    settings: RecipeSettings,
     carried: dict[str, list[str]],
     defaults: dict[str, list[str]],
     irrelevant: dict[str, str],

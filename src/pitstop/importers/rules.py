@@ -27,7 +27,7 @@ class Recipe:
 
 
 @dataclass
-class Settings:
+class RecipeSettings:
     """Holds a recipe's settings over its framework's defaults, and records what a conversion does with them."""
 
     given: Values
@@ -71,7 +71,7 @@ class Carry:
 
     defaults: Values  # the framework's own. A key that ends in `.*` stands for all those below it.
     ours: str  # Pitstop's keys, for the manual
-    convert: Callable[[Settings], Values] | None = None
+    convert: Callable[[RecipeSettings], Values] | None = None
 
     @property
     def keys(self) -> Sequence[str]:
@@ -84,7 +84,7 @@ class Ignore:
 
     keys: Sequence[str]
     reason: str
-    when: Callable[[Settings], Any] | None = None
+    when: Callable[[RecipeSettings], Any] | None = None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pitstop.config.layout import ReplicaLayout
 from pitstop.config.load import absolute_if_path
-from pitstop.importers.rules import Settings, Values
+from pitstop.importers.rules import RecipeSettings, Values
 
 KEEP_ALL = 1_000_000  # as keep_checkpoints
 NO_CAP = 1e9  # as algorithm.importance_cap
@@ -31,7 +31,7 @@ LOGGING = "these only profile or log; the run's folder has its metrics and sampl
 SEED = "one seed serves the whole run"
 
 
-def longer_context(settings: Settings, key: str) -> None:
+def longer_context(settings: RecipeSettings, key: str) -> None:
     if context := settings[key]:
         settings.differs(f"The context is the model's own. If that is below {context}, raise it in its config.json.")
 
@@ -46,14 +46,14 @@ def model(name: object, tokenizer: object) -> Values:
     return {"model": path("model", name), "tokenizer": other}
 
 
-def mini_batches(settings: Settings, keys: Sequence[str], batch: int, mini_batch: int) -> int:
+def mini_batches(settings: RecipeSettings, keys: Sequence[str], batch: int, mini_batch: int) -> int:
     if mini_batch < 1 or batch % mini_batch:
         settings.refuse(keys, f"a batch of {batch} does not divide into mini-batches of {mini_batch}")
         return 1
     return batch // mini_batch
 
 
-def megatron_layout(settings: Settings, section: str, ranks: int) -> Values:
+def megatron_layout(settings: RecipeSettings, section: str, ranks: int) -> Values:
     """Returns the trainer's layout. Pitstop splits each expert over the tensor-parallel ranks, so it needs less EP."""
     keys = megatron_sizes(section)
     tp, pp, cp, ep = (settings[key] for key in keys)
@@ -70,7 +70,7 @@ def megatron_sizes(section: str) -> list[str]:
     return [f"{section}.{way}_parallel_size" for way in ways]
 
 
-def servers(settings: Settings, keys: Sequence[str], ours: str, gpus: int, layout: ReplicaLayout) -> Values:
+def servers(settings: RecipeSettings, keys: Sequence[str], ours: str, gpus: int, layout: ReplicaLayout) -> Values:
     """Returns the layout of the servers of one of Pitstop's sections, and how many of them fill the GPUs."""
     if gpus < layout.ranks or gpus % layout.ranks:
         settings.refuse(keys, f"{gpus} GPUs do not divide into servers of {layout.ranks} each")
@@ -98,7 +98,7 @@ def overlong_penalty(max_tokens: int, length: int, buffer: int, factor: float) -
     return {"algorithm.overlong_tokens": tokens, "algorithm.overlong_penalty": factor * tokens / buffer}
 
 
-def truncation(settings: Settings, section: str, top_p: float, top_k: int | None) -> Values:
+def truncation(settings: RecipeSettings, section: str, top_p: float, top_k: int | None) -> Values:
     """Returns top-p and top-k. Either framework turns top-k off with null, -1 or 0."""
     top_k = top_k if top_k and top_k > 0 else None
     if section == "rollout" and top_p < 1 and not top_k:

@@ -16,7 +16,7 @@ from pitstop.models.image_processor import Pixels
 from pitstop.refit.model.huggingface import beside_text
 
 
-class Family(NamedTuple):
+class VisionFamily(NamedTuple):
     """Says how a decoder treats an image's tokens differently from text."""
 
     mrope: bool = False  # each has three positions, for its frame, row and column
@@ -24,9 +24,9 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
-    **dict.fromkeys(["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], Family(mrope=True)),
-    "gemma3": Family(bidirectional=True),
-    "idefics3": Family(),
+    **dict.fromkeys(["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], VisionFamily(mrope=True)),
+    "gemma3": VisionFamily(bidirectional=True),
+    "idefics3": VisionFamily(),
 }
 
 

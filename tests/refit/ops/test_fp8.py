@@ -23,7 +23,7 @@ def in_pieces(weight, sources, targets, dtype, device):
     whole, scales = Box.whole(weight.shape), torch.zeros(scales_shape(weight.shape), device=device)
     held = [Shard("w", box, weight[box.within(whole)].to(device).contiguous()) for box in sources]
     made = [Shard("w", box, torch.ones(box.shape, device=device).to(fp8.E4M3)) for box in targets]
-    fp8.BlockPeaks(fp8.Span(box, data, scales) for _, box, data in held).run()
+    fp8.BlockPeaks(fp8.BlockSpan(box, data, scales) for _, box, data in held).run()
     fp8.peaks_to_scales(scales, dtype)
     of_scales = [Shard("w_scale_inv", Box.whole(scales.shape), scales)]
     fp8.QuantisingCopies(made, {"w": held, "w_scale_inv": of_scales}, dtype).run()

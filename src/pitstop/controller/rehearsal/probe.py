@@ -16,7 +16,7 @@ from pitstop.rpc import Empty
 _TIMEOUT_S = 60
 
 
-class Offer(msgspec.Struct):
+class OpenPublisher(msgspec.Struct):
     """Asks for a publisher of so many bytes."""
 
     transport: str
@@ -26,14 +26,14 @@ class Offer(msgspec.Struct):
     folder: str
 
 
-class Attach(msgspec.Struct):
+class OpenReceiver(msgspec.Struct):
     """Asks for a receiver of so many bytes from that publisher."""
 
     address: str
     nbytes: int
 
 
-class Probe:
+class TransportProbe:
     """Publishes one tensor, or receives it. The receiver checks each bucket's digest, as in any refit."""
 
     def __init__(self, spec: EngineSpec) -> None:
@@ -41,7 +41,7 @@ class Probe:
         if spec.gpus:
             torch.cuda.set_device(self._device)
 
-    async def offer(self, request: Offer) -> str:
+    async def offer(self, request: OpenPublisher) -> str:
         self._allocate(request.nbytes)
         self._publisher = Publisher(
             {"all": self._tensor},
@@ -54,7 +54,7 @@ class Probe:
         )
         return self._publisher.address
 
-    async def attach(self, request: Attach) -> Empty:
+    async def attach(self, request: OpenReceiver) -> Empty:
         self._allocate(request.nbytes)
         self._receiver = Receiver({"all": self._tensor}, request.address, _TIMEOUT_S)
         return Empty()
@@ -86,6 +86,6 @@ class Probe:
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO)
-    probe = Probe(spec := EngineSpec.model_validate_json(sys.argv[1]))
+    probe = TransportProbe(spec := EngineSpec.model_validate_json(sys.argv[1]))
     routes: list[rpc.Handler] = [probe.offer, probe.attach, probe.publish, probe.receive]
     asyncio.run(rpc.serve({f"/{route.__name__}": route for route in routes}, spec.host))

@@ -107,7 +107,7 @@ async def _bytes_a_second(deployment: Deployment, transport: str) -> float:
     refit = config.refit.model_copy(update={"transport": transport})
     deployment = replace(deployment, plan=replace(plan, config=config.model_copy(update={"refit": refit})))
     folder = Path(refit.folder or config.out, "timed")
-    offer = probe.Offer(transport, _megabytes(plan) * 10**6, refit.bucket_mb, refit.nixl_plugin, str(folder))
+    offer = probe.OpenPublisher(transport, _megabytes(plan) * 10**6, refit.bucket_mb, refit.nixl_plugin, str(folder))
 
     async with AsyncExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -124,9 +124,9 @@ async def _bytes_a_second(deployment: Deployment, transport: str) -> float:
     return offer.nbytes / seconds
 
 
-async def _median_seconds(sender: Client, receiver: Client, offer: probe.Offer) -> float:
+async def _median_seconds(sender: Client, receiver: Client, offer: probe.OpenPublisher) -> float:
     address = await sender.call("/offer", offer, str, _TIMEOUT_S)
-    await receiver.call("/attach", probe.Attach(address, offer.nbytes), Empty, _TIMEOUT_S)
+    await receiver.call("/attach", probe.OpenReceiver(address, offer.nbytes), Empty, _TIMEOUT_S)
     seconds = []
     for _ in range(_WARM_UP + _TIMED):
         publishing = await sender.call("/publish", Empty(), float, _TIMEOUT_S)

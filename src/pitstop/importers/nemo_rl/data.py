@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pitstop.importers import shared
-from pitstop.importers.rules import Settings, Values
+from pitstop.importers.rules import RecipeSettings, Values
 
 _FIELDS = {"dataset_name", "data_path", "input_key", "output_key", "subset", "split", "split_validation_size", "seed"}
 _FIELDS |= {"repeat", "extract_answer", "prompt_file", "system_prompt_file", "processor", "env_name"}
@@ -56,35 +56,35 @@ def _dataset(entry: Values) -> _Dataset | None:
     return None
 
 
-def _entries(settings: Settings, key: str) -> list[Values]:
+def _entries(settings: RecipeSettings, key: str) -> list[Values]:
     """Returns the datasets under a key, each with what `data.default` adds to it."""
     given = settings[key] if key in settings.given else settings.under(key)
     entries = given if isinstance(given, list) else [given] if given else []
     return [settings.under("data.default") | entry for entry in entries]
 
 
-def _keys(settings: Settings, *names: str) -> list[str]:
+def _keys(settings: RecipeSettings, *names: str) -> list[str]:
     """Returns the settings that give these fields of a dataset."""
     places = ("data.default", "data.train", "data.validation")
     lists = [place for place in places if isinstance(settings.given.get(place), list)]
     return [*lists, *(f"{place}.{name}" for place in places for name in names if f"{place}.{name}" in settings.given)]
 
 
-def _validates(settings: Settings) -> bool:
+def _validates(settings: RecipeSettings) -> bool:
     return settings.peek("grpo.val_period") > 0 or any(settings.peek(f"grpo.val_at_{at}") for at in ("start", "end"))
 
 
-def _used(settings: Settings) -> tuple[list[Values], list[Values]]:
+def _used(settings: RecipeSettings) -> tuple[list[Values], list[Values]]:
     return _entries(settings, "data.train"), _entries(settings, "data.validation") if _validates(settings) else []
 
 
-def _agreed(settings: Settings, values: list[Any], what: str, *names: str) -> Any:
+def _agreed(settings: RecipeSettings, values: list[Any], what: str, *names: str) -> Any:
     if len(set(values)) > 1:
         settings.refuse(_keys(settings, *names), f"datasets that differ in their {what}")
     return values[0] if values else None
 
 
-def _checked(settings: Settings, entry: Values) -> _Dataset | None:
+def _checked(settings: RecipeSettings, entry: Values) -> _Dataset | None:
     dataset = _dataset(entry)
     if dataset is None:
         reason = "a dataset that only NeMo RL can read; save it as a file"
@@ -96,7 +96,7 @@ def _checked(settings: Settings, entry: Values) -> _Dataset | None:
     return dataset
 
 
-def tasks(settings: Settings) -> Values:
+def tasks(settings: RecipeSettings) -> Values:
     train, validation = _used(settings)
     entries = train + validation
     if not train:
@@ -133,7 +133,7 @@ def _slices(held_out: float) -> tuple[str, str]:
     return f"[:{edge}]", f"[{edge}:]"
 
 
-def _text(settings: Settings, name: str, file: str | None) -> str | None:
+def _text(settings: RecipeSettings, name: str, file: str | None) -> str | None:
     try:
         return (file and Path(file).read_text(encoding="utf-8")) or None
     except (OSError, UnicodeDecodeError):
@@ -151,7 +151,7 @@ def as_template(prompt: str, column: str) -> str:
     return "".join(parts)
 
 
-def validation(settings: Settings) -> Values:
+def validation(settings: RecipeSettings) -> Values:
     if not _validates(settings):
         return {}
     sets, repeat = _validation_sets(settings)
@@ -171,7 +171,7 @@ def validation(settings: Settings) -> Values:
     }
 
 
-def _validation_sets(settings: Settings) -> tuple[dict[str, list[str]], int]:
+def _validation_sets(settings: RecipeSettings) -> tuple[dict[str, list[str]], int]:
     """Returns the sources of each set, and how often NeMo RL repeats a task. It takes whole batches, up to a limit."""
     train, entries = _used(settings)
     batch, most = settings["grpo.val_batch_size"], settings["grpo.max_val_samples"]
@@ -202,12 +202,12 @@ def _name(entry: Values) -> str:
     return Path(entry["data_path"]).stem if name == "ResponseDataset" else name
 
 
-def _for_validation(settings: Settings, name: str) -> Any:
+def _for_validation(settings: RecipeSettings, name: str) -> Any:
     key = f"policy.generation.val_{name}"
     return settings[key if key in settings.given else f"policy.generation.{name}"]
 
 
-def _best(settings: Settings) -> str | None:
+def _best(settings: RecipeSettings) -> str | None:
     if not (settings["checkpointing.enabled"] and settings["checkpointing.metric_name"]):
         return None
     if settings["checkpointing.metric_name"] == "val:accuracy" and settings["checkpointing.higher_is_better"]:
@@ -217,7 +217,7 @@ def _best(settings: Settings) -> str | None:
     return None
 
 
-def reward(settings: Settings) -> Values:
+def reward(settings: RecipeSettings) -> Values:
     train, validation = _used(settings)
     name = _agreed(settings, [each.get("env_name", "math") for each in train + validation], "environments", "env_name")
     if name == "reward_model":

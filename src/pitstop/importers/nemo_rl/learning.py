@@ -4,7 +4,7 @@ import math
 
 from pitstop.importers import shared
 from pitstop.importers.nemo_rl.running import DTENSOR, MEGATRON, on_megatron, reply_tokens
-from pitstop.importers.rules import Settings, Values, same
+from pitstop.importers.rules import RecipeSettings, Values, same
 
 _ADVANTAGES = {  # by whether the baseline leaves one out, and whether it is divided by the deviation
     (False, False): "centred",
@@ -16,7 +16,7 @@ _OPTIMIZERS = ("torch.optim.AdamW", "transformer_engine.pytorch.optimizers.fused
 _IMPORTANCE = "loss_fn.truncated_importance_sampling"
 
 
-def batch(settings: Settings) -> Values:
+def batch(settings: RecipeSettings) -> Values:
     """Converts the sizes of a batch and a mini-batch. NeMo RL counts the latter in samples."""
     prompts, samples = settings["grpo.num_prompts_per_step"], settings["grpo.num_generations_per_prompt"]
     keys = ["grpo.num_prompts_per_step", "policy.train_global_batch_size"]
@@ -28,7 +28,7 @@ def batch(settings: Settings) -> Values:
     return {"rollout.prompts": prompts, "rollout.samples": samples, "algorithm.mini_batches": mini_batches}
 
 
-def advantage(settings: Settings) -> Values:
+def advantage(settings: RecipeSettings) -> Values:
     section = "grpo.adv_estimator"
     if settings.choice(f"{section}.name", {"grpo": "grpo", "reinforce_plus_plus": "reinforce++"}) == "reinforce++":
         settings.differs("Whitening takes the sample variance, and counts the episodes that are left out of the loss.")
@@ -42,13 +42,13 @@ def advantage(settings: Settings) -> Values:
     }
 
 
-def _switch(settings: Settings, name: str) -> bool:
+def _switch(settings: RecipeSettings, name: str) -> bool:
     """Returns a switch of the estimator. Recipes tie it to its namesake in `grpo`, which then counts as carried."""
     value = settings[f"grpo.adv_estimator.{name}"]
     return bool(settings[f"grpo.{name}"] if settings.peek(f"grpo.{name}") == value else value)
 
 
-def loss(settings: Settings) -> Values:
+def loss(settings: RecipeSettings) -> Values:
     by_sequence = settings["loss_fn.sequence_level_importance_ratios"]
     name = "cispo" if settings["loss_fn.use_cispo"] else "gspo" if by_sequence else "clipped"
     masks = settings.peek("grpo.overlong_filtering") or settings.peek("grpo.seq_logprob_error_threshold")
@@ -64,7 +64,7 @@ def loss(settings: Settings) -> Values:
     }
 
 
-def kl(settings: Settings) -> Values:
+def kl(settings: RecipeSettings) -> Values:
     coefficient = float(settings["loss_fn.reference_policy_kl_penalty"])
     if not coefficient:
         return {"algorithm.kl": 0.0}
@@ -81,7 +81,7 @@ def kl(settings: Settings) -> Values:
     }
 
 
-def importance(settings: Settings) -> Values:
+def importance(settings: RecipeSettings) -> Values:
     if not settings["loss_fn.use_importance_sampling_correction"]:
         return {"algorithm.importance": "off"}
     level = "sequence" if settings["loss_fn.sequence_level_importance_ratios"] else "token"
@@ -98,7 +98,7 @@ def importance(settings: Settings) -> Values:
     return {"algorithm.importance": level, **bounds}
 
 
-def dynamic_sampling(settings: Settings) -> Values:
+def dynamic_sampling(settings: RecipeSettings) -> Values:
     if not settings["grpo.use_dynamic_sampling"]:
         return {}
     settings.differs(
@@ -109,7 +109,7 @@ def dynamic_sampling(settings: Settings) -> Values:
     return {"algorithm.resamples": math.ceil(batches) - 1}
 
 
-def scaling(settings: Settings) -> Values:
+def scaling(settings: RecipeSettings) -> Values:
     section = "grpo.reward_scaling"
     if not settings[f"{section}.enabled"]:
         return {}
@@ -118,7 +118,7 @@ def scaling(settings: Settings) -> Values:
     return {"algorithm.reward_range": [float(settings[f"{section}.target_{end}"]) for end in ("min", "max")]}
 
 
-def shaping(settings: Settings) -> Values:
+def shaping(settings: RecipeSettings) -> Values:
     section = "grpo.reward_shaping"
     if not settings[f"{section}.enabled"]:
         return {}
@@ -130,7 +130,7 @@ def shaping(settings: Settings) -> Values:
     return shared.overlong_penalty(reply_tokens(settings), *(settings[f"{section}.{name}"] for name in names))
 
 
-def optimizer(settings: Settings) -> Values:
+def optimizer(settings: RecipeSettings) -> Values:
     if on_megatron(settings):
         section = f"{MEGATRON}.optimizer"
         settings.choice(f"{section}.optimizer", {"adam": None})
@@ -156,12 +156,12 @@ def optimizer(settings: Settings) -> Values:
     }
 
 
-def schedule(settings: Settings) -> Values:
+def schedule(settings: RecipeSettings) -> Values:
     """Converts the schedule of the learning rate, which NeMo RL too advances once in each step."""
     return _megatron_schedule(settings) if on_megatron(settings) else _torch_schedule(settings)
 
 
-def _megatron_schedule(settings: Settings) -> Values:
+def _megatron_schedule(settings: RecipeSettings) -> Values:
     section, lr = f"{MEGATRON}.scheduler", settings.peek(f"{MEGATRON}.optimizer.lr")
     name = settings.choice(f"{section}.lr_decay_style", same("constant", "linear", "cosine"))
     if name != "constant" and settings[f"{section}.lr_decay_iters"] not in (None, settings.peek("grpo.max_num_steps")):
@@ -175,7 +175,7 @@ def _megatron_schedule(settings: Settings) -> Values:
     }
 
 
-def _torch_schedule(settings: Settings) -> Values:
+def _torch_schedule(settings: RecipeSettings) -> Values:
     """Converts a list of PyTorch's schedulers: a linear warm-up, if any, and then a constant rate."""
     given = settings["policy.scheduler"] or settings.under("policy.scheduler") or []
     entries = given if isinstance(given, list) else [given]
@@ -194,7 +194,7 @@ def _torch_schedule(settings: Settings) -> Values:
     return values
 
 
-def lora(settings: Settings) -> Values:
+def lora(settings: RecipeSettings) -> Values:
     section = f"{MEGATRON}.peft" if on_megatron(settings) else f"{DTENSOR}.lora_cfg"
     if not settings[f"{section}.enabled"]:
         return {}

@@ -2,7 +2,7 @@
 
 from pitstop.config.layout import ReplicaLayout
 from pitstop.importers import shared
-from pitstop.importers.rules import Settings, Values, same
+from pitstop.importers.rules import RecipeSettings, Values, same
 
 DTENSOR, MEGATRON, GENERATION = "policy.dtensor_cfg", "policy.megatron_cfg", "policy.generation"
 VLLM, SGLANG, MCORE = f"{GENERATION}.vllm_cfg", f"{GENERATION}.sglang_cfg", f"{GENERATION}.mcore_generation_config"
@@ -11,15 +11,15 @@ _CONTEXTS |= {"megatron": f"{MCORE}.max_model_len"}
 _NOT_PASSED_ON = ("moe_backend", "kernel_config", "kv_cache_memory_bytes", "speculative_config")  # the table says why
 
 
-def on_megatron(settings: Settings) -> bool:
+def on_megatron(settings: RecipeSettings) -> bool:
     return bool(settings.peek(f"{MEGATRON}.enabled"))
 
 
-def engine_of(settings: Settings) -> str:
+def engine_of(settings: RecipeSettings) -> str:
     return str(settings.peek(f"{GENERATION}.backend"))
 
 
-def model(settings: Settings) -> Values:
+def model(settings: RecipeSettings) -> Values:
     name = settings["policy.model_name"]
     if not name:
         settings.refuse("policy.model_name", "a recipe that names no model")
@@ -29,20 +29,20 @@ def model(settings: Settings) -> Values:
     return shared.model(name, settings["policy.tokenizer.name"])
 
 
-def template_args(settings: Settings) -> Values:
+def template_args(settings: RecipeSettings) -> Values:
     return {"data.template_args": settings.under("policy.tokenizer.chat_template_kwargs") or None}
 
 
-def _context(settings: Settings) -> int:
+def _context(settings: RecipeSettings) -> int:
     engines = [_CONTEXTS[engine_of(settings)]] if engine_of(settings) in _CONTEXTS else []
     return min(filter(None, (settings[key] for key in ["policy.max_total_sequence_length", *engines])))
 
 
-def reply_tokens(settings: Settings) -> int:
+def reply_tokens(settings: RecipeSettings) -> int:
     return min(settings[f"{GENERATION}.max_new_tokens"] or _context(settings), _context(settings))
 
 
-def lengths(settings: Settings) -> Values:
+def lengths(settings: RecipeSettings) -> Values:
     """Converts the limits on tokens. In NeMo RL a prompt and its reply share one, and a longer prompt leaves less."""
     context, reply = _context(settings), reply_tokens(settings)
     prompt = min(settings["data.max_input_seq_length"] or context, context) - 1
@@ -54,26 +54,26 @@ def lengths(settings: Settings) -> Values:
     }
 
 
-def sampling(settings: Settings) -> Values:
+def sampling(settings: RecipeSettings) -> Values:
     return {
         "rollout.temperature": float(settings[f"{GENERATION}.temperature"]),
         **shared.truncation(settings, "rollout", settings[f"{GENERATION}.top_p"], settings[f"{GENERATION}.top_k"]),
     }
 
 
-def stops(settings: Settings) -> Values:
+def stops(settings: RecipeSettings) -> Values:
     return {
         "rollout.stop": settings[f"{GENERATION}.stop_strings"] or None,
         "rollout.stop_tokens": settings[f"{GENERATION}.stop_token_ids"] or None,
     }
 
 
-def length_of_run(settings: Settings) -> Values:
+def length_of_run(settings: RecipeSettings) -> Values:
     settings.differs("An epoch uses every task. NeMo RL leaves out those that do not fill its last batch.")
     return {"epochs": min(settings["grpo.max_num_epochs"], 1_000_000), "steps": settings["grpo.max_num_steps"]}
 
 
-def staleness(settings: Settings) -> Values:
+def staleness(settings: RecipeSettings) -> Values:
     if any(key.startswith("async_rl.") for key in settings.given):
         return _single_controller(settings)
     section = "grpo.async_grpo"
@@ -89,7 +89,7 @@ def staleness(settings: Settings) -> Values:
     }
 
 
-def _single_controller(settings: Settings) -> Values:
+def _single_controller(settings: RecipeSettings) -> Values:
     """Converts the sampler of NeMo RL's newer asynchronous trainer, which bounds how far generation runs ahead."""
     bounds = {"in_order": "lookahead"} | dict.fromkeys(("windowed", "ready_first", "weight_fifo"), "staleness")
     versions = settings[f"async_rl.sampler.max_{settings.choice('async_rl.sampler.name', bounds)}_versions"]
@@ -99,7 +99,7 @@ def _single_controller(settings: Settings) -> Values:
     return {"algorithm.max_staleness": versions, "refit.in_flight": "keep" if keeps else "recompute"}
 
 
-def _gpus(settings: Settings) -> tuple[int, int]:
+def _gpus(settings: RecipeSettings) -> tuple[int, int]:
     """Returns the trainer's GPUs and the engines'. Engines that are not colocated take theirs from the cluster's."""
     nodes, each = settings["cluster.num_nodes"], settings["cluster.gpus_per_node"]
     if settings[f"{GENERATION}.colocated.enabled"]:
@@ -111,7 +111,7 @@ def _gpus(settings: Settings) -> tuple[int, int]:
     return max(nodes * each - engines, 1), engines
 
 
-def trainer(settings: Settings) -> Values:
+def trainer(settings: RecipeSettings) -> Values:
     ranks = _gpus(settings)[0]
     values = {"trainer.ranks": ranks, "cluster.launcher": "ray" if settings["cluster.num_nodes"] > 1 else None}
     if not settings[f"{MEGATRON}.enabled"]:
@@ -122,11 +122,11 @@ def trainer(settings: Settings) -> Values:
     return {"trainer.backend": "megatron", **values, **shared.megatron_layout(settings, MEGATRON, ranks)}
 
 
-def router(settings: Settings) -> Values:
+def router(settings: RecipeSettings) -> Values:
     return {"trainer.freeze_router": settings[f"{MEGATRON}.freeze_moe_router"]} if on_megatron(settings) else {}
 
 
-def engine(settings: Settings) -> Values:
+def engine(settings: RecipeSettings) -> Values:
     name = settings.choice(f"{GENERATION}.backend", same("vllm", "sglang", "megatron"))
     megatron = MCORE if settings.peek(f"{MCORE}.tensor_model_parallel_size") else MEGATRON
     sizes = {"vllm": f"{VLLM}.tensor_parallel_size", "sglang": f"{SGLANG}.tp_size"}
@@ -138,7 +138,7 @@ def engine(settings: Settings) -> Values:
     }
 
 
-def _layout(settings: Settings, engine: str, tp: int) -> ReplicaLayout:
+def _layout(settings: RecipeSettings, engine: str, tp: int) -> ReplicaLayout:
     """Returns a server's layout. vLLM's EP spans several groups of `tp` ranks, and SGLang's `tp` spans its groups."""
     if engine == "vllm":
         ep = max(settings[f"{VLLM}.expert_parallel_size"], tp if settings[f"{VLLM}.enable_expert_parallel"] else 1)
@@ -149,7 +149,7 @@ def _layout(settings: Settings, engine: str, tp: int) -> ReplicaLayout:
     return ReplicaLayout(tp)
 
 
-def engine_args(settings: Settings) -> Values:
+def engine_args(settings: RecipeSettings) -> Values:
     args: Values = {}
     if engine_of(settings) == "sglang" and settings[f"{SGLANG}.disable_cuda_graph"]:
         args["disable_cuda_graph"] = True
@@ -160,21 +160,21 @@ def engine_args(settings: Settings) -> Values:
     return {"engine.args": {name: value for name, value in args.items() if value is not None} or None}
 
 
-def precision(settings: Settings) -> Values:
+def precision(settings: RecipeSettings) -> Values:
     dtype = settings.choice("policy.precision", shared.DTYPES)
     key = {"vllm": f"{VLLM}.precision", "sglang": f"{SGLANG}.dtype"}.get(engine_of(settings))
     quantization = key and settings.choice(key, {settings["policy.precision"]: None, None: None, "fp8": "fp8"})
     return {"dtype": dtype, "engine.quantization": quantization}
 
 
-def variables(settings: Settings) -> Values:
+def variables(settings: RecipeSettings) -> Values:
     tables = {"trainer.env": MEGATRON if on_megatron(settings) else DTENSOR}
     tables |= {"engine.env": VLLM} if engine_of(settings) == "vllm" else {}
     found = {ours: settings.under(f"{theirs}.env_vars", but=["NRL_"]) for ours, theirs in tables.items()}
     return {ours: {name: str(value) for name, value in each.items()} or None for ours, each in found.items()}
 
 
-def checkpoints(settings: Settings) -> Values:
+def checkpoints(settings: RecipeSettings) -> Values:
     values = {"out": shared.path("out", settings["checkpointing.checkpoint_dir"])}
     if not settings["checkpointing.enabled"]:
         return values | {"checkpoint_every": 0}
@@ -182,7 +182,7 @@ def checkpoints(settings: Settings) -> Values:
     return values | {"checkpoint_every": settings["checkpointing.save_period"], "keep_checkpoints": keep}
 
 
-def trackers(settings: Settings) -> Values:
+def trackers(settings: RecipeSettings) -> Values:
     if others := [name for name in ("mlflow", "swanlab") if settings[f"logger.{name}_enabled"]]:
         settings.differs(f"Nothing is sent to {' or '.join(others)}.")
     return {"trackers": [name for name in ("tensorboard", "wandb") if settings[f"logger.{name}_enabled"]]}

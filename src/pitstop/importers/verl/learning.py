@@ -3,7 +3,7 @@
 import math
 
 from pitstop.importers import shared
-from pitstop.importers.rules import Settings, Values, matches, same
+from pitstop.importers.rules import RecipeSettings, Values, matches, same
 from pitstop.importers.verl.names import (
     ACTOR,
     CORRECTION,
@@ -40,11 +40,11 @@ _DAPO_BUFFER = "reward_model.overlong_buffer"  # in the scripts of verl's DAPO r
 _UNLIMITED_RESAMPLES = 100
 
 
-def response_length(settings: Settings) -> int:
+def response_length(settings: RecipeSettings) -> int:
     return settings[newest(settings, "data.max_response_length", f"{ROLLOUT}.response_length")]
 
 
-def batch(settings: Settings) -> Values:
+def batch(settings: RecipeSettings) -> Values:
     """Converts the sizes of a batch and a mini-batch, which verl both counts in prompts."""
     keys = ["data.train_batch_size", f"{ACTOR}.ppo_mini_batch_size"]
     prompts, mini_batch = settings[keys[0]], settings[keys[1]]
@@ -55,7 +55,7 @@ def batch(settings: Settings) -> Values:
     }
 
 
-def advantage(settings: Settings) -> Values:
+def advantage(settings: RecipeSettings) -> Values:
     if distils(settings):
         return {}
     name, ours = settings.choice("algorithm.adv_estimator", _ESTIMATORS)
@@ -70,7 +70,7 @@ def advantage(settings: Settings) -> Values:
     }
 
 
-def loss(settings: Settings) -> Values:
+def loss(settings: RecipeSettings) -> Values:
     if distils(settings):
         return {}
     name = settings.choice(f"{ACTOR}.policy_loss.loss_mode", _LOSSES)
@@ -82,13 +82,13 @@ def loss(settings: Settings) -> Values:
     return {"algorithm.loss": name, "algorithm.clip_low": low, "algorithm.clip_high": high, "algorithm.dual_clip": dual}
 
 
-def _clips(settings: Settings, section: str) -> tuple[float, float]:
+def _clips(settings: RecipeSettings, section: str) -> tuple[float, float]:
     low, high = (settings[f"{section}.clip_ratio_{side}"] for side in ("low", "high"))
     low, high = (float(settings[f"{section}.clip_ratio"] if each is None else each) for each in (low, high))
     return min(low, 1.0), high  # no ratio is below 0
 
 
-def average(settings: Settings) -> Values:
+def average(settings: RecipeSettings) -> Values:
     key = f"{ACTOR}.loss_agg_mode"
     if settings.peek(f"{ACTOR}.policy_loss.loss_mode") == "sapo" and not distils(settings):
         has_other_terms = settings.peek(f"{ACTOR}.use_kl_loss") or settings.peek(f"{ACTOR}.entropy_coeff")
@@ -105,7 +105,7 @@ def average(settings: Settings) -> Values:
     return {"algorithm.average": ours}
 
 
-def kl(settings: Settings) -> Values:
+def kl(settings: RecipeSettings) -> Values:
     in_loss = settings[f"{ACTOR}.use_kl_loss"] and settings[f"{ACTOR}.kl_loss_coef"]
     in_reward = settings["algorithm.use_kl_in_reward"] and settings["algorithm.kl_ctrl.kl_coef"]
     if not (in_loss or in_reward):
@@ -123,7 +123,7 @@ def kl(settings: Settings) -> Values:
     }
 
 
-def importance(settings: Settings) -> Values:
+def importance(settings: RecipeSettings) -> Values:
     level = settings.choice(f"{CORRECTION}.rollout_is", {None: "off", "token": "token", "sequence": "sequence"})
     if level == "off" or not settings[f"{ROLLOUT}.calculate_log_probs"]:
         return {"algorithm.importance": "off"}
@@ -135,7 +135,7 @@ def importance(settings: Settings) -> Values:
     }
 
 
-def dynamic_sampling(settings: Settings) -> Values:
+def dynamic_sampling(settings: RecipeSettings) -> Values:
     if not settings["algorithm.filter_groups.enable"]:
         return {}
     metric = settings.choice("algorithm.filter_groups.metric", same("reward", "acc", "score", "seq_reward", None))
@@ -152,7 +152,7 @@ def dynamic_sampling(settings: Settings) -> Values:
     return {"algorithm.resamples": math.ceil(batches * (settings["data.gen_batch_size"] or prompts) / prompts) - 1}
 
 
-def critic(settings: Settings) -> Values:
+def critic(settings: RecipeSettings) -> Values:
     """Converts PPO's critic, which in Pitstop starts from the actor's model and is updated as the actor is."""
     if not has_critic(settings):
         if settings["trainer.critic_warmup"] > 1:
@@ -178,7 +178,7 @@ def critic(settings: Settings) -> Values:
     }
 
 
-def distillation(settings: Settings) -> Values:
+def distillation(settings: RecipeSettings) -> Values:
     if not settings["distillation.enabled"]:
         return {}
     wanted = {"loss_mode": ("k1", "kl"), "use_policy_gradient": (True,), "use_task_rewards": (False,)}
@@ -196,7 +196,7 @@ def distillation(settings: Settings) -> Values:
     }
 
 
-def reward(settings: Settings) -> Values:
+def reward(settings: RecipeSettings) -> Values:
     if any(matches(key, _OLDER_REWARDS) and value is not None for key, value in settings.given.items()):
         settings.differs("Rewards follow the recipe's older names too, which verl 0.9.1's main_ppo no longer reads.")
     section = "reward.custom_reward_function"
@@ -236,7 +236,7 @@ def reward(settings: Settings) -> Values:
     return {"reward.functions": ["verl"]}
 
 
-def overlong(settings: Settings) -> Values:
+def overlong(settings: RecipeSettings) -> Values:
     manager = newest(settings, "reward.reward_manager.name", "reward_model.reward_manager")
     older = any(key.startswith("reward_model.reward_kwargs.") for key in settings.given)
     section = "reward_model.reward_kwargs" if older else "reward.reward_kwargs"
@@ -250,7 +250,7 @@ def overlong(settings: Settings) -> Values:
     return shared.overlong_penalty(response_length(settings), settings[f"{section}.max_resp_len"], buffer, factor)
 
 
-def optimizer(settings: Settings) -> Values:
+def optimizer(settings: RecipeSettings) -> Values:
     settings.choice(f"{OPTIM}.optimizer", dict.fromkeys(("AdamW", "adamw", "adam")))
     if on_megatron(settings) and settings[f"{OPTIM}.weight_decay"]:
         settings.differs(shared.DECAY_ON_MEGATRON)
@@ -268,7 +268,7 @@ def optimizer(settings: Settings) -> Values:
     }
 
 
-def schedule(settings: Settings) -> Values:
+def schedule(settings: RecipeSettings) -> Values:
     """Converts the schedule of the learning rate, which verl too advances once in each step."""
     lr, steps = settings.peek(f"{OPTIM}.lr"), settings.peek("trainer.total_training_steps")
     if on_megatron(settings):

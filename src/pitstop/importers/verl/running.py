@@ -5,7 +5,7 @@ from typing import Any
 
 from pitstop.config.layout import ReplicaLayout
 from pitstop.importers import shared
-from pitstop.importers.rules import Settings, Values, same, within
+from pitstop.importers.rules import RecipeSettings, Values, same, within
 from pitstop.importers.verl.learning import response_length
 from pitstop.importers.verl.names import ACTOR, MODEL, ROLLOUT, distils, newest, on_megatron
 
@@ -24,7 +24,7 @@ FSDP_EP = within(_OTHER_FSDPS, _EP)
 REPLAY_MODES = within(f"{ACTOR} {ACTOR}.megatron {ACTOR}.veomni", "router_replay.mode")
 
 
-def model(settings: Settings) -> Values:
+def model(settings: RecipeSettings) -> Values:
     name = settings[f"{MODEL}.path"]
     if not name:
         settings.refuse(f"{MODEL}.path", "a recipe that names no model")
@@ -37,12 +37,12 @@ def model(settings: Settings) -> Values:
     return shared.model(name, settings[f"{MODEL}.tokenizer_path"])
 
 
-def _check_local(settings: Settings, key: str, value: Any) -> None:
+def _check_local(settings: RecipeSettings, key: str, value: Any) -> None:
     if "://" in str(value):
         settings.refuse(key, "a file on remote storage; copy it to a folder")
 
 
-def _files(settings: Settings, theirs: str) -> list[str]:
+def _files(settings: RecipeSettings, theirs: str) -> list[str]:
     files = settings[theirs] if isinstance(settings[theirs], list) else [settings[theirs]]
     if None in files:
         settings.refuse(theirs, "no file is named")
@@ -50,11 +50,11 @@ def _files(settings: Settings, theirs: str) -> list[str]:
     return [shared.path("data.train", file) for file in files]
 
 
-def tasks(settings: Settings) -> Values:
+def tasks(settings: RecipeSettings) -> Values:
     return {"data.train": _files(settings, "data.train_files"), "data.prompt_column": settings["data.prompt_key"]}
 
 
-def images(settings: Settings) -> Values:
+def images(settings: RecipeSettings) -> Values:
     if "data.image_key" not in settings.given and not settings[f"{ACTOR}.freeze_vision_tower"]:
         return {}
     column = settings["data.image_key"]  # verl takes data that lacks this column, and so does Pitstop's own default
@@ -64,11 +64,11 @@ def images(settings: Settings) -> Values:
     }
 
 
-def template_args(settings: Settings) -> Values:
+def template_args(settings: RecipeSettings) -> Values:
     return {"data.template_args": settings.under("data.apply_chat_template_kwargs") or None}
 
 
-def lengths(settings: Settings) -> Values:
+def lengths(settings: RecipeSettings) -> Values:
     prompt, reply = settings["data.max_prompt_length"], response_length(settings)
     room = settings[f"{ROLLOUT}.prompt_length"] or prompt
     if not settings["data.filter_overlong_prompts"] or room < prompt:
@@ -82,7 +82,7 @@ def lengths(settings: Settings) -> Values:
     }
 
 
-def sampling(settings: Settings) -> Values:
+def sampling(settings: RecipeSettings) -> Values:
     top_p, top_k = settings[f"{ROLLOUT}.top_p"], settings[f"{ROLLOUT}.top_k"]
     truncation = shared.truncation(settings, "rollout", top_p, top_k)
     if top_p < 1 or truncation["rollout.top_k"]:
@@ -90,7 +90,7 @@ def sampling(settings: Settings) -> Values:
     return {"rollout.temperature": float(settings[f"{ROLLOUT}.temperature"]), **truncation}
 
 
-def validation(settings: Settings) -> Values:
+def validation(settings: RecipeSettings) -> Values:
     every, at_start = settings["trainer.test_freq"], settings["trainer.val_before_train"]
     if every <= 0 and not at_start:
         return {}
@@ -108,12 +108,12 @@ def validation(settings: Settings) -> Values:
     return values | {"eval.samples": settings[f"{section}.n"], "eval.temperature": temperature, **truncation}
 
 
-def length_of_run(settings: Settings) -> Values:
+def length_of_run(settings: RecipeSettings) -> Values:
     settings.differs("An epoch uses every task. verl leaves out those that do not fill its last batch.")
     return {"epochs": settings["trainer.total_epochs"], "steps": settings["trainer.total_training_steps"]}
 
 
-def folder(settings: Settings) -> Values:
+def folder(settings: RecipeSettings) -> Values:
     out = settings["trainer.default_local_dir"]
     if not out:
         out = f"checkpoints/{settings['trainer.project_name']}/{settings['trainer.experiment_name']}"
@@ -125,13 +125,13 @@ def folder(settings: Settings) -> Values:
     return {"out": shared.path("out", out)}
 
 
-def checkpoints(settings: Settings) -> Values:
+def checkpoints(settings: RecipeSettings) -> Values:
     every = max(settings["trainer.save_freq"], 0)
     keep = settings["trainer.max_actor_ckpt_to_keep"] or shared.KEEP_ALL if every else None
     return {"checkpoint_every": every, "keep_checkpoints": keep}
 
 
-def trackers(settings: Settings) -> Values:
+def trackers(settings: RecipeSettings) -> Values:
     if "trainer.logger" not in settings.given:
         settings.differs("Nothing is sent to Weights & Biases, since the recipe does not ask for that. See trackers.")
         return {}
@@ -142,11 +142,11 @@ def trackers(settings: Settings) -> Values:
     return {"trackers": [name for name in names if name in ("wandb", "tensorboard")]}
 
 
-def _gpus(settings: Settings) -> int:
+def _gpus(settings: RecipeSettings) -> int:
     return settings["trainer.nnodes"] * settings["trainer.n_gpus_per_node"]
 
 
-def trainer(settings: Settings) -> Values:
+def trainer(settings: RecipeSettings) -> Values:
     settings.choice("model_engine", dict.fromkeys(("dp", "megatron", "veomni", "torchtitan")))
     strategies = ("fsdp", "fsdp2", "fsdp_turbo", "megatron", "veomni", "torchtitan")
     if f"{ACTOR}.strategy" in settings.given:  # by default it follows `model_engine`
@@ -166,14 +166,14 @@ def trainer(settings: Settings) -> Values:
     return {"trainer.backend": "fsdp", **values, "trainer.dp_replicate": copies}
 
 
-def routing_replay(settings: Settings) -> Values:
+def routing_replay(settings: RecipeSettings) -> Values:
     modes = {settings.choice(key, same("disabled", "R2", "R3")) for key in REPLAY_MODES if settings[key]}
     if "R2" in modes:
         settings.differs("The trainer replays the engine's experts, as with R3, and not those of its own first pass.")
     return {"trainer.routing_replay": True} if modes - {"disabled"} else {}
 
 
-def engine(settings: Settings) -> Values:
+def engine(settings: RecipeSettings) -> Values:
     keys, gpus = within(ROLLOUT, f"{_TP} {_DP} {_EP}"), _gpus(settings)
     tp, dp, ep = (settings[key] or 1 for key in keys)
     layout = ReplicaLayout(tp if keys[0] in settings.given else math.gcd(tp, gpus), dp, ep)
@@ -184,7 +184,7 @@ def engine(settings: Settings) -> Values:
     }
 
 
-def engine_args(settings: Settings) -> Values:
+def engine_args(settings: RecipeSettings) -> Values:
     name = settings.peek(f"{ROLLOUT}.name")
     if name not in _ENGINES:
         return {}
@@ -197,7 +197,7 @@ def engine_args(settings: Settings) -> Values:
     return {"engine.args": {name: value for name, value in args.items() if value is not None} or None}
 
 
-def precision(settings: Settings) -> Values:
+def precision(settings: RecipeSettings) -> Values:
     keys = [f"{ROLLOUT}.dtype", f"{ACTOR}.{'megatron' if on_megatron(settings) else 'fsdp_config'}.dtype"]
     generating, training = (settings.choice(key, shared.DTYPES) for key in keys)
     if generating != training:
@@ -207,7 +207,7 @@ def precision(settings: Settings) -> Values:
     return {"device": device, "dtype": training, "engine.quantization": quantization}
 
 
-def lora(settings: Settings) -> Values:
+def lora(settings: RecipeSettings) -> Values:
     is_megatrons = on_megatron(settings) and settings.peek(f"{MODEL}.lora.rank")
     keys = within(f"{MODEL}.lora", "rank alpha") if is_megatrons else within(MODEL, "lora_rank lora_alpha")
     keys += within(f"{MODEL}.lora" if is_megatrons else MODEL, "target_modules exclude_modules")
@@ -233,7 +233,7 @@ def lora(settings: Settings) -> Values:
     }
 
 
-def teacher(settings: Settings) -> Values:
+def teacher(settings: RecipeSettings) -> Values:
     if not distils(settings):
         return {}
     named = [key for key in settings.given if key.startswith(f"{_TEACHERS}.") and key.endswith(".model_path")]
@@ -254,7 +254,7 @@ def teacher(settings: Settings) -> Values:
     }
 
 
-def variables(settings: Settings) -> Values:
+def variables(settings: RecipeSettings) -> Values:
     values = {name: str(value) for name, value in settings.under("ray_kwargs.ray_init.runtime_env.env_vars").items()}
     if not values:
         return {}

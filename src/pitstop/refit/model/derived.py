@@ -48,10 +48,10 @@ class DerivedWeights:
 
     def __init__(self, model: nn.Module, steps: Iterable[Step]) -> None:
         names, parameters = _names_by_storage(model), dict(model.named_parameters(remove_duplicate=False))
-        self._repeated: list[tuple[Step, _Slots, _DryRun]] = []
+        self._repeated: list[tuple[Step, _TensorSlots, _DryRun]] = []
         self.idle: list[str] = []
         for step in steps:
-            slots = _Slots(step.layer)
+            slots = _TensorSlots(step.layer)
             seen = _dry_run(step, slots, names)
             # Constants must be written again too if they are parameters, which an engine loses with its memory.
             if step.opaque or seen.reads or seen.writes & parameters.keys():
@@ -84,7 +84,7 @@ class DerivedWeights:
             torch.cuda.current_stream().synchronize()
 
 
-class _Slots:
+class _TensorSlots:
     """Lists the places in which a layer keeps tensors: parameters, buffers, and attributes of it and of its helpers."""
 
     def __init__(self, layer: nn.Module) -> None:
@@ -157,7 +157,7 @@ class _DryRun(TorchDispatchMode):
         return set().union(*(self._names.get(storage_of(tensor), ()) for tensor in tensors))
 
 
-def _dry_run(step: Step, slots: _Slots, names: Mapping[int, set[str]]) -> _DryRun:
+def _dry_run(step: Step, slots: _TensorSlots, names: Mapping[int, set[str]]) -> _DryRun:
     seen, originals = _DryRun(names), [dict(table) for table in slots.tables]
     try:
         with torch.no_grad(), slots.kept_in_place(seen.note_write), seen:

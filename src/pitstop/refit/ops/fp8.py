@@ -30,7 +30,7 @@ E4M3 = torch.float8_e4m3fn
 _LEAST_EXPONENT = 127 - 60  # as float32 stores it; a GPU may flush far smaller numbers to zero
 
 
-class Span(NamedTuple):
+class BlockSpan(NamedTuple):
     """Pairs a box of unquantised weights with the scales of its blocks and, to quantise it, with where it goes."""
 
     box: Box
@@ -48,7 +48,7 @@ def quantise(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns a whole matrix in FP8, and its scales."""
     scales = torch.zeros(scales_shape(weight.shape), dtype=torch.float32, device=weight.device)
     target = torch.empty(weight.shape, dtype=E4M3, device=weight.device)
-    span, dtype = Span(Box.whole(weight.shape), weight.detach(), scales), half_precision([weight.dtype])
+    span, dtype = BlockSpan(Box.whole(weight.shape), weight.detach(), scales), half_precision([weight.dtype])
     BlockPeaks([span]).run()
     peaks_to_scales(scales, dtype)
     _Codes([span._replace(target=target)], dtype).run()
@@ -70,7 +70,7 @@ class BlockPeaks:
     It compares bits as integers, which puts a NaN above all else. The tensors must stay where they are.
     """
 
-    def __init__(self, spans: Iterable[Span]) -> None:
+    def __init__(self, spans: Iterable[BlockSpan]) -> None:
         self._launches, self._stretches = _divided(spans, torch.float32)
 
     def run(self) -> None:
@@ -98,7 +98,7 @@ class QuantisingCopies:
                 continue
             [scales] = sources[destination.name + SCALE_SUFFIX]
             overlaps = ((source, box) for source in found if (box := source.box & destination.box))
-            spans += [Span(box, source.cut(box), scales.data, destination.cut(box)) for source, box in overlaps]
+            spans += [BlockSpan(box, source.cut(box), scales.data, destination.cut(box)) for source, box in overlaps]
         self._codes, self._copies = _Codes(spans, dtype), Copies(plain, sources)
 
     def run(self) -> None:
@@ -110,7 +110,7 @@ class QuantisingCopies:
 class _Codes:
     """Writes the spans' targets, from their sources and their scales."""
 
-    def __init__(self, spans: Sequence[Span], dtype: torch.dtype) -> None:
+    def __init__(self, spans: Sequence[BlockSpan], dtype: torch.dtype) -> None:
         self._launches, self._stretches = _divided(spans, dtype)
         self._dtype, self._device = dtype, spans[0].scales.device if spans else torch.device("cpu")
 
@@ -122,10 +122,10 @@ class _Codes:
             torch.cuda.current_stream(self._device).synchronize()
 
 
-def _divided(spans: Iterable[Span], dtype: torch.dtype) -> tuple[list[Callable[[], None]], list[Span]]:
+def _divided(spans: Iterable[BlockSpan], dtype: torch.dtype) -> tuple[list[Callable[[], None]], list[BlockSpan]]:
     """Returns kernel launches for the spans that suit one, and the others in stretches for torch."""
-    batches: dict[torch.dtype, list[Span]] = defaultdict(list)
-    stretches: list[Span] = []
+    batches: dict[torch.dtype, list[BlockSpan]] = defaultdict(list)
+    stretches: list[BlockSpan] = []
     for span in spans:
         if _suits_the_kernel(span):
             batches[span.source.dtype].append(span)
@@ -138,7 +138,7 @@ def _divided(spans: Iterable[Span], dtype: torch.dtype) -> tuple[list[Callable[[
     return [BatchedBlocks(dtype, *zip(*batch, strict=True)) for batch in batches.values()], stretches
 
 
-def _suits_the_kernel(span: Span) -> bool:
+def _suits_the_kernel(span: BlockSpan) -> bool:
     device, tensors = span.scales.device, [each for each in (span.source, span.target) if each is not None]
     aligned = not (span.box.start[1] | span.box.stop[1]) % 16 and all(
         each.device == device and each.stride(1) == 1 and not (each.data_ptr() | each.stride(0)) % 16
@@ -147,7 +147,7 @@ def _suits_the_kernel(span: Span) -> bool:
     return aligned and span.source.itemsize <= 4 and kernels_for(device) is not None
 
 
-def _stretches(span: Span) -> Iterator[Span]:
+def _stretches(span: BlockSpan) -> Iterator[BlockSpan]:
     """Cuts a span between rows of blocks, which bounds the temporary tensors."""
     (top, _), (bottom, _) = span.box.start, span.box.stop
     elements = 1 << 18 if span.scales.is_cpu else 1 << 22
@@ -155,14 +155,14 @@ def _stretches(span: Span) -> Iterator[Span]:
     for first in range(top - top % BLOCK, bottom, height):
         box = span.box.along(0, max(first, top), min(first + height, bottom))
         rows = box.within(span.box)
-        yield Span(box, span.source[rows], span.scales, None if span.target is None else span.target[rows])
+        yield BlockSpan(box, span.source[rows], span.scales, None if span.target is None else span.target[rows])
 
 
-def _scales_of(span: Span) -> torch.Tensor:
+def _scales_of(span: BlockSpan) -> torch.Tensor:
     return span.scales[blocks_touching(span.box).within(Box.whole(span.scales.shape))]
 
 
-def _in_blocks(span: Span, values: torch.Tensor) -> torch.Tensor:
+def _in_blocks(span: BlockSpan, values: torch.Tensor) -> torch.Tensor:
     """Pads a span's values with zeros to whole blocks, and gives them the shape [blocks, rows, blocks, columns]."""
     (top, left), (bottom, right) = span.box.start, span.box.stop
     if any(padding := (left % BLOCK, -right % BLOCK, top % BLOCK, -bottom % BLOCK)):
@@ -170,12 +170,12 @@ def _in_blocks(span: Span, values: torch.Tensor) -> torch.Tensor:
     return values.reshape(values.shape[0] // BLOCK, BLOCK, -1, BLOCK)
 
 
-def _peaks(span: Span) -> torch.Tensor:
+def _peaks(span: BlockSpan) -> torch.Tensor:
     magnitudes = span.source.to(span.scales.device).float().view(torch.int32) & 0x7FFFFFFF
     return _in_blocks(span, magnitudes).amax(1).amax(2)
 
 
-def _quantise(span: Span, dtype: torch.dtype) -> None:
+def _quantise(span: BlockSpan, dtype: torch.dtype) -> None:
     assert span.target is not None
     values = span.source.to(span.scales.device).to(dtype).float()
     scaled = (_in_blocks(span, values) / _scales_of(span)[:, None, :, None]).nan_to_num_(0.0)

@@ -12,7 +12,7 @@ from pitstop.refit.errors import RefitError, listing
 from pitstop.refit.layout.blocks import SCALE_SUFFIX, blocks_starting_in, is_projection, scales_shape, splits_a_block
 from pitstop.refit.layout.boxes import Box, Held
 from pitstop.refit.layout.shards import Shard, Shards, dtype_name, dtype_named
-from pitstop.refit.ops.fp8 import E4M3, BlockPeaks, QuantisingCopies, Span, half_precision, peaks_to_scales
+from pitstop.refit.ops.fp8 import E4M3, BlockPeaks, BlockSpan, QuantisingCopies, half_precision, peaks_to_scales
 from pitstop.refit.publisher.source import PublishedModel
 
 
@@ -56,7 +56,9 @@ class QuantisedModel:
         with self._model.shards() as weights:
             if weights is not self._weights:
                 self._peaks = BlockPeaks(
-                    Span(box, data, scales) for name, scales in self._scales.items() for _, box, data in weights[name]
+                    BlockSpan(box, data, scales)
+                    for name, scales in self._scales.items()
+                    for _, box, data in weights[name]
                 )
                 self._weights, self._shards = weights, {**weights, **self._scale_shards}
             self._measure()

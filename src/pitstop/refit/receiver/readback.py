@@ -16,7 +16,7 @@ from pitstop.refit.ops.digest import Method, method_for, tensor_digester
 from pitstop.refit.receiver.target import Target
 
 
-class Slice(NamedTuple):
+class ViewSlice(NamedTuple):
     """Names the part of one of the model's views that one published piece fills."""
 
     name: str
@@ -26,7 +26,7 @@ class Slice(NamedTuple):
     origin: int  # where the piece begins in its bucket
 
 
-Digests = dict[Slice, int]
+Digests = dict[ViewSlice, int]
 
 
 class Readback:
@@ -35,7 +35,7 @@ class Readback:
     def __init__(self, target: Target) -> None:
         self._target = target
         self.expected: Digests = {}
-        self._valid_for: tuple[list[Slice], list[int]] | None = None
+        self._valid_for: tuple[list[ViewSlice], list[int]] | None = None
         self._read: Callable[[], Digests] = dict
         self._uncovered: list[str] = []
 
@@ -50,7 +50,7 @@ class Readback:
             for index, view in enumerate(self._target.views.get(source.name, ())):
                 if box := source.box & view.box:
                     method = method_for((view if source.data.is_pinned() else source).data.device)
-                    found.append((Slice(source.name, index, box, method, piece.offset), source))
+                    found.append((ViewSlice(source.name, index, box, method, piece.offset), source))
         return self._digester(found)
 
     def adds_up_to(self, buckets: Iterable[Bucket], digests: Sequence[int]) -> bool:
@@ -74,7 +74,7 @@ class Readback:
         wrong = [each.name for each, value in self._read().items() if value != self.expected[each]]
         return list(dict.fromkeys([*wrong, *self._uncovered, *target.unloaded]))
 
-    def _digester(self, holders: Sequence[tuple[Slice, Shard]]) -> Callable[[], Digests]:
+    def _digester(self, holders: Sequence[tuple[ViewSlice, Shard]]) -> Callable[[], Digests]:
         slices = [each for each, _ in holders]
         digests = tensor_digester(
             [holder.cut(each.box) for each, holder in holders],
@@ -84,7 +84,7 @@ class Readback:
         )
         return lambda: dict(zip(slices, digests(), strict=True))
 
-    def _not_covered_by(self, slices: Iterable[Slice]) -> list[str]:
+    def _not_covered_by(self, slices: Iterable[ViewSlice]) -> list[str]:
         elements: Counter[tuple[str, int]] = Counter()
         for each in slices:
             elements[each.name, each.view] += each.box.numel

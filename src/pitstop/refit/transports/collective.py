@@ -38,7 +38,7 @@ class _CollectiveHandle(msgspec.Struct, array_like=True):
     nccl: str  # the owner's version
 
 
-class _Request(msgspec.Struct, array_like=True):
+class _SendRequest(msgspec.Struct, array_like=True):
     """Asks a region's owner to send these spans, each an offset and a length, over the group named `pair`."""
 
     pair: str
@@ -50,7 +50,7 @@ class _Request(msgspec.Struct, array_like=True):
 class _Pair:
     """Holds one end of a process group of two. After a failure it is of no more use."""
 
-    def __init__(self, store: Any, request: _Request, rank: int, host: str) -> None:
+    def __init__(self, store: Any, request: _SendRequest, rank: int, host: str) -> None:
         self.name = request.pair
         store, timeout = dist.PrefixStore(request.pair, store), timedelta(seconds=request.timeout_s)
         self._nccl = request.backend == "nccl"
@@ -104,7 +104,7 @@ class _CollectiveRegion(Region):
         self._store, self._host = store, host
 
     def answer(self, payload: bytes, session: dict[str, Any]) -> None:
-        request = msgspec.msgpack.decode(payload, type=_Request)
+        request = msgspec.msgpack.decode(payload, type=_SendRequest)
         tensors = [self.data.narrow(0, *span) for span in request.spans]
         deadline = Deadline(request.timeout_s)
 
@@ -135,7 +135,7 @@ class _CollectiveReader(Reader):
                 )
             tensors = [into.data.narrow(0, span.target, span.nbytes) for span in read.spans]
             name = read.session[backend].name if backend in read.session else secrets.token_hex(8)
-            request = _Request(name, backend, [(s.source, s.nbytes) for s in read.spans], max(deadline.left, 0.01))
+            request = _SendRequest(name, backend, [(s.source, s.nbytes) for s in read.spans], max(deadline.left, 0.01))
             read.ask(msgspec.msgpack.encode(request))
             receiving = _in_background(functools.partial(self._receive, read, handle, request, tensors))
             try:
@@ -144,7 +144,9 @@ class _CollectiveReader(Reader):
                 why = error if deadline.left else f"it did not finish within {deadline.seconds:g} s"
                 raise RefitError(f"the {request.backend} transfer from {read.peer} failed: {why}") from None
 
-    def _receive(self, read: Read, handle: _CollectiveHandle, request: _Request, tensors: list[torch.Tensor]) -> None:
+    def _receive(
+        self, read: Read, handle: _CollectiveHandle, request: _SendRequest, tensors: list[torch.Tensor]
+    ) -> None:
         deadline = Deadline(request.timeout_s)
         if (pair := read.session.pop(request.backend, None)) is None:
             store = dist.TCPStore(handle.host, handle.port, timeout=timedelta(seconds=request.timeout_s))

@@ -34,7 +34,7 @@ from pitstop.trainers.packing import Packing
 from pitstop.trainers.replay import RoutingReplay
 
 if TYPE_CHECKING:
-    from pitstop.trainers.fsdp.lora import Lora
+    from pitstop.trainers.fsdp.lora import FsdpLora
 
 
 class FsdpLearner:
@@ -195,10 +195,10 @@ class FsdpLearner:
         self._network.set_reshard_after_backward(reduces)
 
 
-def _lora_in(model: Any, config: Config) -> "Lora":
-    from pitstop.trainers.fsdp.lora import Lora  # peft takes seconds to import
+def _lora_in(model: Any, config: Config) -> "FsdpLora":
+    from pitstop.trainers.fsdp.lora import FsdpLora  # peft takes seconds to import
 
-    return Lora(model, config)
+    return FsdpLora(model, config)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from pitstop.trainers.lora_targets import spec_for
 _ADAPTER = "default"  # peft's name for a model's first
 
 
-class Lora:
+class FsdpLora:
     """Puts adapters into a model on `meta`. Shard and fill the model next, and then call `follow_shards`.
 
     `plain` has the names and the class that the model had, and shares its frozen tensors. If refits send merged
