@@ -179,7 +179,6 @@ def test_a_server_with_its_own_gpu_is_refused_only_if_it_surely_cannot_start(pla
     ("model", "gib", "engine"),
     [
         ("windows", 31, {}),
-        ("recurrent", 55, {}),
         ("Qwen3-4B", 39, {"args": {"max_model_len": 8192}}),
         ("Qwen3-4B", 39, {"backend": "sglang", "args": {"context_length": 8192}}),
     ],

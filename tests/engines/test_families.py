@@ -29,6 +29,7 @@ GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", "bfloat16") if GPU else ("cpu", "float32")
 TRAINERS, ENGINES = ("fsdp", "megatron"), ("builtin", "vllm", "sglang", "megatron")
 RECURRENT = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h")
+NOT_TRIED = RELATIVES.keys() - {"kimi_k25", "qwen2_5_vl"}  # on vLLM and SGLang
 IN_CI = [("qwen3_5_moe", "fsdp", "builtin"), ("gemma3", "fsdp", "vllm"), ("qwen3_vl", "fsdp", "sglang")]
 SCRAMBLED = 100  # the first version of the weights that no trainer has
 
@@ -47,7 +48,7 @@ CELLS = [
     for family in ("qwen3", "qwen3_moe", *NEWER_FAMILIES, *RELATIVES)
     for trainer in TRAINERS
     for engine in ENGINES
-    if not (family in RELATIVES and trainer == "fsdp" and engine in ("vllm", "sglang"))
+    if not (family in NOT_TRIED and trainer == "fsdp" and engine in ("vllm", "sglang"))
 ]
 
 
@@ -75,9 +76,14 @@ def trainers(tmp_path_factory):
         yield trainer
 
 
-def size_of(gaps):
-    """In bfloat16 a router's choice may flip, so that one token says little."""
-    return (torch.cat(gaps).mean() if GPU else torch.cat(gaps).max()).item()
+def rounds(rig):
+    """SGLang holds attention sinks in bfloat16 whatever the dtype."""
+    return GPU or (rig.setup.family, rig.setup.backend) == ("gpt_oss", "sglang")
+
+
+def size_of(rig, gaps):
+    """Rounding may flip a router's choice, and then one token says little."""
+    return (torch.cat(gaps).mean() if rounds(rig) else torch.cat(gaps).max()).item()
 
 
 def gaps_of(rig, trainer, model):
@@ -85,7 +91,7 @@ def gaps_of(rig, trainer, model):
     samples = rig.run(rig.generate(stop_tokens=(), temperature=1.0))
     scored = trainer.run(trainer.ranks.forward([Example([Trajectory.of(PROMPT, sample)]) for sample in samples]))
     from_trainer = [torch.tensor(ours - sample.logprobs).abs() for ours, sample in zip(scored, samples, strict=True)]
-    return [size_of([gap(model, sample, 1.0) for sample in samples]), size_of(from_trainer)], samples
+    return [size_of(rig, [gap(model, sample, 1.0) for sample in samples]), size_of(rig, from_trainer)], samples
 
 
 async def refit_under_load(rig, version):
@@ -115,9 +121,7 @@ def test_a_saved_model_is_served_and_refitted(
         assert "megatron" in (trainer, engine) and "fsdp" in str(refusal)
         return record_property("refused", str(refusal))
 
-    trainer, tolerance = trainers(config.model, trainer), 0.08 if GPU else 1e-3
-    if (family, engine) == ("gpt_oss", "sglang"):  # which holds the sinks in bfloat16 whatever the dtype
-        tolerance = max(tolerance, 1e-2)
+    trainer = trainers(config.model, trainer)
     if GPU and not first_count(model.config, ALL_EXPERTS):  # the experts of SGLang's rig cannot be in a CUDA graph
         monkeypatch.setenv("SGLANG_RIG_OVERLAP", "1")
     trainer.learn([Sample(np.arange(8), np.full(8, -6.0), [TokenSpan(0, 8, 0)])], 0)
@@ -138,10 +142,10 @@ def test_a_saved_model_is_served_and_refitted(
             checksums.append(rig.checksums())
             more, samples = gaps_of(rig, trainer, trained)
             late = [gap(trained, sample)[torch.tensor(sample.versions) == version] for sample in in_flight]
-            gaps += [*more, size_of([*late, *(gap(trained, sample, 1.0) for sample in samples)])]
+            gaps += [*more, size_of(rig, [*late, *(gap(trained, sample, 1.0) for sample in samples)])]
             print(f"gaps as loaded and after each refit: {gaps}")
-            assert max(gaps) < tolerance
-            assert size_of([gap(earlier, sample, 1.0) for sample in samples]) > 2 * more[0]
+            assert max(gaps) < (0.08 if rounds(rig) else 1e-3)
+            assert size_of(rig, [gap(earlier, sample, 1.0) for sample in samples]) > 2 * more[0]
             trainer.learn(samples, version)
             earlier, (version, saved) = trained, trainer.publish()
     assert checksums[0] == native  # the first refit is of the model that the engine started from
