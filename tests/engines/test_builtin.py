@@ -47,7 +47,7 @@ def assert_sampled_from(model, sequences, mean_gap=None):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("family", FAMILIES | NEWER_FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *(pytest.param(each, marks=pytest.mark.all) for each in NEWER_FAMILIES)])
 def test_sequences_that_join_and_leave_a_running_batch_get_the_models_logprobs(family, device):
     model = random_model(family).to(device)
     scheduler, sequences = Scheduler(TransformersRunner(model), Args()), []

@@ -29,8 +29,8 @@ GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", "bfloat16") if GPU else ("cpu", "float32")
 TRAINERS, ENGINES = ("fsdp", "megatron"), ("builtin", "vllm", "sglang", "megatron")
 RECURRENT = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h")
-NOT_TRIED = RELATIVES.keys() - {"kimi_k25", "qwen2_5_vl"}  # on vLLM and SGLang
-IN_CI = [("qwen3_5_moe", "fsdp", "builtin"), ("gemma3", "fsdp", "vllm"), ("qwen3_vl", "fsdp", "sglang")]
+NOT_TRIED = RELATIVES.keys() - {"qwen2_5_vl"}  # on vLLM and SGLang
+IN_CI = [("qwen3_5_moe", "fsdp", "builtin"), ("gemma3", "fsdp", "vllm"), ("qwen2_5_vl", "fsdp", "sglang")]
 SCRAMBLED = 100  # the first version of the weights that no trainer has
 
 

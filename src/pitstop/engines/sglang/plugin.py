@@ -86,6 +86,7 @@ def _hooks() -> dict[str, Callable[..., Any]]:
     handlers = "sglang.srt.platforms.interface.SRTPlatform.get_weight_update_handlers"
     hooks = {handlers: _with_handler} | {f"{_MANAGERS}.{target}": hook for target, hook in in_managers.items()}
     hooks["sglang.srt.utils.torch_memory_saver_adapter._TorchMemorySaverAdapterReal.pause"] = _once_idle
+    hooks["sglang.srt.model_executor.model_runner.ModelRunner.load_model"] = _with_plain_positions
     hooks[f"{_LOADER}.load_weights_only"] = fp8.with_scales
     if os.environ.get(MODEL_VARIABLE):
         hooks[f"{_LOADER}._get_all_weights"] = fp8.quantising
@@ -94,6 +95,13 @@ def _hooks() -> dict[str, Callable[..., Any]]:
         hooks[f"{updater}.release_memory_occupation"] = lora.keeping_the_base
         hooks["sglang.srt.model_executor.model_runner.ModelRunner.maybe_init_lora_manager"] = lora.with_adapter
     return hooks
+
+
+def _with_plain_positions(load: Callable[..., None], runner: Any) -> None:
+    """Has a model that serves only text take plain positions. Qwen2.5-VL would ask for three a token, and get none."""
+    load(runner)
+    if runner.model_config.is_lm_only and getattr(runner.model, "is_mrope_enabled", False):
+        runner.model.is_mrope_enabled = False
 
 
 def _once_idle(unmap: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
