@@ -19,8 +19,9 @@ from pitstop.images import Image, check_places, keyed
 from pitstop.ragged import Ragged
 
 NO_VERSION = -1  # of tokens that were sampled before the first refit
-SAMPLING_MASK = "sampling_mask"  # the extra that has, for each sampled token, the ids that top-k and top-p had left
-ROUTED_EXPERTS = "routed_experts"  # and the one with each token's experts, as [tokens, layers, experts of each]
+# The names of the extras.
+SAMPLING_MASK = "sampling_mask"  # for each sampled token, the ids that top-k and top-p had left
+ROUTED_EXPERTS = "routed_experts"  # each token's experts, as [tokens, layers, experts per token]
 Extras = dict[str, Any]  # each is an array or a `Ragged`; msgspec cannot decode a union of those
 
 
@@ -168,7 +169,8 @@ class Trajectory(msgspec.Struct, frozen=True, eq=False):
     def keys(self) -> np.ndarray:
         """Returns a number for each token, by which trajectories share a prefix. Its low 32 bits are the token's id.
 
-        The others are a hash of whatever else decides what the model computes there. A placeholder has its image's key.
+        The high bits are a hash of its routed experts, if those are replayed. An image's placeholders have that image's
+        key in place of their id.
         """
         keys = keyed(self.tokens, self.images).astype(np.int64)
         if ROUTED_EXPERTS in self.extras:

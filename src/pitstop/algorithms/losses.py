@@ -99,8 +99,9 @@ LOSSES: dict[str, Loss] = {
     **{loss.__name__: loss for loss in (clipped, gspo, rloo, cispo, dppo_tv, dppo_kl, sapo, cross_entropy, linear)},
     "distill": clipped,  # of inputs that are `taught`
 }
-SURROGATES = ("clipped", "gspo", "rloo", "distill")  # a dual clip makes these `dual_clipped`
-DIVERGENCES = ("dppo_tv", "dppo_kl")  # and these `truncated`
+# `algorithm.dual_clip` applies `dual_clipped` to the surrogates, and `ratio_capped` to the divergences.
+SURROGATES = ("clipped", "gspo", "rloo", "distill")
+DIVERGENCES = ("dppo_tv", "dppo_kl")
 
 
 def dual_clipped(loss: Tensor, advantages: Tensor, bound: float) -> Tensor:
@@ -108,7 +109,7 @@ def dual_clipped(loss: Tensor, advantages: Tensor, bound: float) -> Tensor:
     return torch.where(advantages < 0, torch.minimum(loss, -bound * advantages), loss)
 
 
-def truncated(loss: Tensor, inputs: LossInputs, bound: float) -> Tensor:
+def ratio_capped(loss: Tensor, inputs: LossInputs, bound: float) -> Tensor:
     """Limits the ratio by which DPPO's loss weights a token's gradient, whatever the advantage."""
     return loss * (bound / inputs.log_ratios.detach().exp()).clamp(max=1)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pitstop.algorithms import losses
 from pitstop.algorithms.custom import custom_loss
+from pitstop.algorithms.registry import is_own
 from pitstop.config.schema import Average, TrainerConfig
 from pitstop.errors import InputError
 from pitstop.messages import LossSpec
@@ -43,8 +44,8 @@ def token_weights(lengths: Sequence[int], average: Average, max_tokens: int) -> 
 
 
 def needs_all(spec: LossSpec) -> bool:
-    """Says whether an example whose advantages are all zero can have a gradient."""
-    return bool(spec.entropy) or reads_reference(spec)  # as the user's own loss may, which may ignore the advantages
+    """Says whether an example whose advantages are all zero can have a gradient, as it can in the user's own loss."""
+    return bool(spec.entropy) or reads_reference(spec)
 
 
 def reads_reference(spec: LossSpec) -> bool:
@@ -63,7 +64,7 @@ class Objective:
     def __init__(self, spec: LossSpec, function: Callable[..., Any] | None = None) -> None:
         """Loads the loss that `spec` names, unless the user's own `function` takes its place."""
         self._spec, self._distills = spec, function is None and spec.name == "distill"
-        if function is not None or ":" in spec.name:
+        if function is not None or is_own(spec.name):
             self._loss = custom_loss(spec.name if function is None else function)
         elif spec.name in losses.LOSSES:
             self._loss = losses.LOSSES[spec.name]
@@ -79,7 +80,7 @@ class Objective:
         spec, inputs = self._spec, self._inputs(examples, logprobs)
         loss = self._loss(inputs, spec.clip_low, spec.clip_high)
         if spec.dual_clip and spec.name in losses.DIVERGENCES:
-            loss = losses.truncated(loss, inputs, spec.dual_clip)
+            loss = losses.ratio_capped(loss, inputs, spec.dual_clip)
         elif spec.dual_clip:
             loss = losses.dual_clipped(loss, inputs.advantages, spec.dual_clip)
         if spec.importance_cap:

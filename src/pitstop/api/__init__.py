@@ -1,1 +1,1 @@
-"""The entry points for Python programs. The `pitstop` package exports them."""
+"""Holds the entry points for Python programs. The `pitstop` package exports them."""

@@ -1,4 +1,4 @@
-"""The `pitstop` command. `app` declares the arguments, and each other module carries out one command."""
+"""Implements the `pitstop` command. `app` declares the arguments, and each other module carries out one command."""
 
 from pitstop.cli.app import app
 

@@ -1,4 +1,4 @@
-"""`pitstop import`: prints another framework's recipe as a config."""
+"""`pitstop import` prints another framework's recipe as a config."""
 
 import sys
 from collections.abc import Callable

@@ -46,15 +46,16 @@ def serve(
     check_interpreter(settings.python, "--python", engine.requires)
     _check_address(host, port)
     token = user_token(create=True)
-    model_config = (info := inspect_model(model)).config
+    info = inspect_model(model)
     if images:
         check_family(info, "engine", settings.backend, "--images asks for images", "--engine")
     check_wrapper(engine, info)
-    check_engine(engine, settings, model_config)
+    check_engine(engine, settings, info.config)
     gpus = _gpus(device, settings.layout)
-    quantised = settings.quantization or getattr(model_config, "quantization_config", None)
-    dtype = dtype if dtype != "auto" else "bfloat16" if gpus or quantised else "float32"
-    check_quantization(engine, settings, model_config, dtype, gpus)
+    if dtype == "auto":
+        quantised = settings.quantization or getattr(info.config, "quantization_config", None)
+        dtype = "bfloat16" if gpus or quantised else "float32"
+    check_quantization(engine, settings, info.config, dtype, gpus)
     folder = download_model(model)
     check_fits(Path(folder), dtype)
     spec = EngineSpec(
@@ -71,8 +72,8 @@ def serve(
         name=name,
     )
     assignment = Assignment(this_machine(), gpus, settings.layout.ranks)
-    name = f"{settings.backend}-{os.getpid()}"
-    to_run = command(name, settings.python, engine.module, spec, token, threads_for(assignment, [assignment]))
+    threads = threads_for(assignment, [assignment])
+    to_run = command(f"{settings.backend}-{os.getpid()}", settings.python, engine.module, spec, token, threads)
     if logs:
         logs.mkdir(parents=True, exist_ok=True)
     asyncio.run(_until_stopped(to_run, logs, settings.timeout_s))

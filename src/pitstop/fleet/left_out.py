@@ -83,5 +83,5 @@ class LeftOut:
 
 
 def _key(task: Task) -> tuple[str, int]:
-    """A row that is used for training and for validation is one task, and generated tasks may share a place."""
+    """Identifies a task. A row used for training and for validation is one, and generated tasks may share a place."""
     return task.where, hash(str(task.prompt))

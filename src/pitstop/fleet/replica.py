@@ -121,7 +121,7 @@ class Replica:
         return await self.engine.commit_keeping(version, self.timeout_s)
 
     async def _verify(self, version: int) -> None:
-        """The version arrived whole, so wrong weights are this replica's fault, and not the trainer's."""
+        """Reads the weights back. The version arrived whole, so wrong ones are this replica's fault: a WorkerError."""
         try:
             await self.read_back(version)
         except TornError as error:

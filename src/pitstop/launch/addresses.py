@@ -6,10 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
-import torch.distributed as dist
-
 from pitstop.errors import InputError
-from pitstop.refit.net.hosts import LOOPBACK, is_loopback
+from pitstop.refit.net.hosts import LOOPBACK, is_loopback, store_on
 
 
 def route_to(host: str) -> tuple[str, str]:
@@ -42,7 +40,5 @@ def rendezvous(hosts: Sequence[str]) -> Iterator[str]:
         with tempfile.TemporaryDirectory(prefix="pitstop-") as scratch:
             yield f"file://{scratch}/rendezvous"
         return
-    listener = socket.create_server((route_to(hosts[0])[0], 0))  # left to itself, a store listens on every interface
-    host, port = listener.getsockname()
-    store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    store = store_on(route_to(hosts[0])[0])
     yield f"tcp://{store.host}:{store.port}"

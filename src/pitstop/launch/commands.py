@@ -26,7 +26,10 @@ def command(
     own: Mapping[str, str] | None = None,
     hosts: Sequence[str] = (),
 ) -> Command:
-    """`own` has the role's own variables, which replace those set here. `hosts` are the run's other machines."""
+    """Returns the command that runs `module` with `spec`, and chooses its environment variables.
+
+    `own` has the role's own variables, which replace those set here. `hosts` are the run's other machines.
+    """
     env = {
         TOKEN_VARIABLE: token,
         "OMP_NUM_THREADS": threads,

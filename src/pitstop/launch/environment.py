@@ -4,9 +4,12 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 
+from pitstop.announcement import FILE_VARIABLE
 from pitstop.errors import InputError
+from pitstop.launch.keeper import EXPENDABLE_VARIABLE
 from pitstop.refit.net.hosts import LOOPBACK
 from pitstop.refit.ops.allocator import ALLOCATOR_VARIABLES, allocator_settings
+from pitstop.rpc import TOKEN_VARIABLE
 
 _NO_PROXY = ("NO_PROXY", "no_proxy")  # libraries disagree on which of them counts
 _NETWORK_PREFIXES = ("NCCL_", "TORCH_NCCL_", "UCX_")
@@ -23,7 +26,7 @@ def check_variables(own: Mapping[str, str], section: str) -> None:
             raise InputError(f"{section}.env.{name} holds a NUL character, which no variable can")
         if name == "CUDA_VISIBLE_DEVICES":
             raise InputError(f"{section}.env cannot set {name}, because Pitstop places the ranks; set it for `pitstop`")
-        if name in ("PITSTOP_TOKEN", "PITSTOP_ANNOUNCEMENTS", "PITSTOP_EXPENDABLE"):
+        if name in (TOKEN_VARIABLE, FILE_VARIABLE, EXPENDABLE_VARIABLE):
             raise InputError(f"{section}.env cannot set {name}, which Pitstop sets for its workers")
 
 

@@ -23,7 +23,7 @@ except RefitError as error: print("refused:", error)"""
 def check_interpreter(
     python: str | None, key: str, requires: Mapping[str, str], env: Mapping[str, str] | None = None
 ) -> None:
-    """`env` has the role's own variables, which may say where its libraries are."""
+    """Raises InputError if it lacks Pitstop or a required module. The role's `env` may say where those are."""
     python = python or sys.executable
     if missing := lacks(python, key, requires, env):
         names = " and ".join("Pitstop" if each == own_source() else each for each in missing)

@@ -75,7 +75,7 @@ def _unix_sockets() -> set[int]:
 
 
 def _close_in_forks(descriptors: set[int]) -> None:
-    """Ray ends a job when its sockets close. A reward's pool of processes would hold them after our death."""
+    """Has forked processes close Ray's sockets. A reward's pool would otherwise keep the job alive after our death."""
 
     def close() -> None:
         with open(os.devnull) as nothing:  # noqa: PTH123

@@ -48,6 +48,11 @@ def identity(view: torch.Tensor) -> Hashable:
     return view.data_ptr(), view.device, view.dtype, view.shape, view.stride()
 
 
+def storage_of(tensor: torch.Tensor) -> int:
+    """Returns a number that identifies a tensor's storage for as long as that lives."""
+    return tensor.untyped_storage()._cdata
+
+
 def unpack(buckets: Sequence[Bucket], contents: Sequence[torch.Tensor]) -> list[Shard]:
     """Returns views of the pieces in buckets whose bytes are `contents`."""
     shards = []

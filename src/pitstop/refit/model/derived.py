@@ -16,8 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pitstop.refit.errors import RefitError, TornError, listing
-from pitstop.refit.layout.shards import identity
-from pitstop.refit.model.trace import storage_of, written_by
+from pitstop.refit.layout.shards import identity, storage_of
+from pitstop.refit.model.trace import written_by
 
 aten = torch.ops.aten
 # These take no values from their first argument.

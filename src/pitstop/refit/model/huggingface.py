@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pitstop.refit.layout.shards import Location, locate
+from pitstop.refit.layout.shards import Location, locate, storage_of
 
 
 class Stored(NamedTuple):
@@ -39,13 +39,13 @@ def checkpoint_tensors(model: nn.Module) -> dict[str, list[Stored]]:
         for key, tensor in model.state_dict().items()
         if isinstance(tensor, torch.Tensor)
     }
-    keys = {tensor.untyped_storage()._cdata: key for key, tensor in placeholders.items()}
+    keys = {storage_of(tensor): key for key, tensor in placeholders.items()}
     with _KeepViews():
         saved = revert_weight_conversion(model, dict(placeholders))
 
     stored: dict[str, list[Stored]] = defaultdict(list)
     for name, view in saved.items():
-        key = keys.get(view.untyped_storage()._cdata)
+        key = keys.get(storage_of(view))
         if key is None or (key == name and view is placeholders[key]):
             continue
         if location := locate(view, placeholders[key].shape):

@@ -167,15 +167,15 @@ def local_box(name: str, tensor: torch.Tensor) -> Box:
 
 def _leaves_boxes(placements: Sequence[Any], mesh_shape: Sequence[int]) -> bool:
     """Says whether each rank has one box. A strided shard is one if it divides what the later placements leave."""
-    from torch.distributed.tensor.placement_types import Replicate, _StridedShard
-    from torch.distributed.tensor.placement_types import Shard as Sharded
+    from torch.distributed.tensor import placement_types as kinds
 
     for index, placement in enumerate(placements):
-        if type(placement) is _StridedShard:
+        if type(placement) is kinds._StridedShard:
             later = zip(placements[index + 1 :], mesh_shape[index + 1 :], strict=True)
-            if placement.split_factor != math.prod(size for each, size in later if each == Sharded(placement.dim)):
+            ways = math.prod(size for each, size in later if each == kinds.Shard(placement.dim))
+            if placement.split_factor != ways:
                 return False
-        elif type(placement) not in (Replicate, Sharded):
+        elif type(placement) not in (kinds.Replicate, kinds.Shard):
             return False
     return True
 

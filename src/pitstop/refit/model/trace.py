@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pitstop.refit.errors import RefitError, listing
-from pitstop.refit.layout.shards import Shard, identity, locate, runs
+from pitstop.refit.layout.shards import Shard, identity, locate, runs, storage_of
 from pitstop.refit.model.inventory import Addresses
 from pitstop.refit.model.load_plan import Catalog, LoadPlan
 
@@ -96,11 +96,6 @@ class _Write:
     replayed: bool = True
 
 
-def storage_of(tensor: torch.Tensor) -> int:
-    """Returns a number that identifies a tensor's storage for as long as that lives."""
-    return tensor.untyped_storage()._cdata
-
-
 class _Recorder(TorchDispatchMode):
     """Follows placeholders through the loader, and records writes to the module's tensors instead of making them."""
 
@@ -111,9 +106,7 @@ class _Recorder(TorchDispatchMode):
         self.writes: dict[int, list[_Write]] = {storage_of(t): [] for t in (*module.parameters(), *module.buffers())}
         self._placeholders: dict[int, str] = {}
         self._derived: dict[int, frozenset[str]] = {}  # storages computed from placeholders
-        self._clones: dict[
-            int, tuple[torch.Tensor, torch.Tensor]
-        ] = {}  # each with the view of a placeholder that it is
+        self._clones: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # a clone, and the placeholder's view it copies
         self._alive: dict[int, torch.UntypedStorage] = {}  # a freed storage's id could be given to another
         self._computed_on: set[str] = set()
         self._used_late: set[str] = set()

@@ -1,8 +1,11 @@
-"""Tells whether two processes share a host."""
+"""Tells whether two processes share a host, and opens a store that listens on only one of its addresses."""
 
 import functools
 import ipaddress
+import socket
 from pathlib import Path
+
+import torch.distributed as dist
 
 from pitstop.refit.errors import RefitError
 
@@ -26,3 +29,10 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def store_on(host: str) -> "dist.TCPStore":
+    """Opens a store at which ranks meet, on a free port. Left to itself, a store listens on every interface."""
+    listener = socket.create_server((host, 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())

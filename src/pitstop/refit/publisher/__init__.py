@@ -34,12 +34,13 @@ class Publisher:
     """Offers a model's weights to any number of receivers.
 
     If torch.distributed is initialised, every rank of `group` must create one. Each publishes only what it holds.
+    The attributes `transport` and `mode` say what `auto` has chosen.
 
     Args:
         model: A module, or a mapping from names to tensors. DTensors count as their local shards.
         transport: `shm`, `cuda_ipc`, `nixl`, `collective`, `disk`, `module:Class` or `auto`.
         mode: `staged` takes snapshots. `streamed` takes none, and the model must not change until the receivers
-            have committed. `auto` streams where there is no room. Attributes of these two names say what is in use.
+            have committed. `auto` streams where there is no room.
         dtype: What floating-point tensors are cast to, except a module's buffers. By default nothing is cast.
         quantization: `fp8` publishes the decoder's projections in FP8, with a scale for each block of 128 x 128. All
             ranks must then call `publish` together.
@@ -121,8 +122,10 @@ class Publisher:
             self._resources = stack.pop_all()
 
     def publish(self, version: int | None = None) -> int:
-        """Takes a snapshot and returns its version, by default the last one plus 1. It waits for no receiver,
-        and unless the mode is `streamed` the model may change as soon as it returns."""
+        """Takes a snapshot and returns its version, by default the last one plus 1.
+
+        It waits for no receiver. Unless the mode is `streamed`, the model may change as soon as it returns.
+        """
         with self._publishing:
             if version is None:
                 version = self.version + 1

@@ -6,7 +6,6 @@ has. So a replica can join or die without the others taking part.
 
 import functools
 import secrets
-import socket
 import threading
 import time
 from collections.abc import Callable, Sequence, Set
@@ -20,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from pitstop.refit.errors import RefitError
+from pitstop.refit.net.hosts import store_on
 from pitstop.refit.ops import memory
 from pitstop.refit.ops.nccl import nccl_version
 from pitstop.refit.transports import Deadline, Read, Reader, Region, Transport, environment_defaults
@@ -163,11 +163,7 @@ class Collective(Transport):
 
     @functools.cached_property
     def _store(self) -> Any:
-        listener = socket.create_server((self.settings.host, 0))  # left to itself, a store listens on every interface
-        port = listener.getsockname()[1]
-        return dist.TCPStore(
-            self.settings.host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
+        return store_on(self.settings.host)
 
     def allocate(self, nbytes: int, device: torch.device) -> Region:
         return _CollectiveRegion(nbytes, device, self._store, self.settings.host)
