@@ -105,7 +105,7 @@ _RELATIVES = {
     | {"global_head_dim": 128, "hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCABULARY}
     | {"tie_word_embeddings": True, "pad_token_id": 256},
 }
-RELATIVES = {family: _WIDER | settings for family, settings in _RELATIVES.items()}  # tested on the built-in engine only
+RELATIVES = {family: _WIDER | settings for family, settings in _RELATIVES.items()}
 
 
 def config_of(family, **settings):

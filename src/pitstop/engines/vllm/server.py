@@ -82,18 +82,19 @@ def _fit_memory(arguments: Namespace, spec: EngineSpec) -> None:
     arguments.max_model_len = arguments.max_model_len or context_for(spec)
     if not spec.gpus or arguments.num_gpu_blocks_override:
         return
-    room, states = arguments.kv_cache_memory_bytes, VLLM.state_slots * state_bytes(spec)
     # Each core has these limits, and the experts take the tokens of all cores at once.
     rows = arguments.max_num_seqs or math.ceil(ROWS / spec.dp)
-    if not room and (shares_a_gpu(spec) or states):
-        tokens = arguments.max_num_batched_tokens or max(rows, BATCH_TOKENS // spec.dp)
+    tokens = arguments.max_num_batched_tokens or max(rows, BATCH_TOKENS // spec.dp)
+
+    def room() -> int:
         budget = arguments.gpu_memory_utilization * current_platform.get_device_total_memory(spec.gpus[0])
-        room = cache_bytes(spec, budget, rows, tokens * spec.dp, "kv_cache_memory_bytes")
-        if shares_a_gpu(spec):
-            arguments.kv_cache_memory_bytes, arguments.max_num_batched_tokens = room, tokens
-    elif not states:
-        return
-    arguments.max_num_seqs = arguments.max_num_seqs or (max(1, min(rows, room // states)) if states else rows)
+        return cache_bytes(spec, budget, rows, tokens * spec.dp, "kv_cache_memory_bytes")
+
+    if shares_a_gpu(spec) and not arguments.kv_cache_memory_bytes:
+        arguments.kv_cache_memory_bytes, arguments.max_num_batched_tokens = room(), tokens
+        arguments.max_num_seqs = rows
+    if states := VLLM.state_slots * state_bytes(spec):
+        arguments.max_num_seqs = max(1, min(rows, (arguments.kv_cache_memory_bytes or room()) // states))
 
 
 def _fit_weights(arguments: Namespace, spec: EngineSpec, overrides: dict[str, Any]) -> None:
