@@ -127,11 +127,12 @@ def test_images_are_sampled_scored_trained_and_refitted(family, backend, model_f
                 other = load(model_folder(family, seed=version))
                 for each in (trained, on_device):
                     each.load_state_dict({name: other.get_parameter(name) for name in tower_parameters(other)}, False)
-                assert gap(plain(trained, folder, trajectories), trajectories) > TOLERANCE
+                if_stale = gap(plain(trained, folder, trajectories), trajectories)
                 in_flight = run(refit_under_load(replica, contexts, publisher.publish(version), keep))
                 if not keep and any(version in each.versions for each in in_flight if each.images):
                     assert gap(plain(trained, folder, in_flight), in_flight, version=version) < TOLERANCE
                 trajectories = check(trained)
+                assert 2 * gap(plain(trained, folder, trajectories), trajectories) < if_stale
 
 
 async def refit_under_load(replica, contexts, version, keep):

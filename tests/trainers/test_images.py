@@ -80,9 +80,8 @@ def test_the_keys_of_images_are_not_tokens():
 
 HALF = {"dtype": "bfloat16"}
 ON_TWO_RANKS = {
-    "cpu": [
-        ("qwen3_vl", {"recompute": 1.0}),
-        ("gemma3", {"cp": 2}),
+    "cpu": [("qwen3_vl", {"recompute": 1.0}), ("gemma3", {"cp": 2})],
+    "more": [
         ("qwen3_5_moe", {"cp": 2, "ep": 2}),
         ("idefics3", {"freeze_tower": True}),
         ("qwen3_vl", {"lora_rank": 2}),
@@ -98,12 +97,15 @@ ON_TWO_RANKS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_ranks_with_and_without_images_give_one_gradient(device, tmp_path, model_folder):
+@pytest.mark.parametrize(
+    "which", ["cpu", pytest.param("more", marks=pytest.mark.all), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_ranks_with_and_without_images_give_one_gradient(which, tmp_path, model_folder):
     cases = {
         f"{number}-{family}": {"model": model_folder(family)} | settings
-        for number, (family, settings) in enumerate(ON_TWO_RANKS[device])
+        for number, (family, settings) in enumerate(ON_TWO_RANKS[which])
     }
+    device = "cuda" if which == "cuda" else "cpu"
     failures = run_cases(sys.executable, "tests.trainers.image_checks", 2, device, cases, tmp_path)
     if problem := next(filter(None, failures.values()), None):
         pytest.fail(problem, pytrace=False)
