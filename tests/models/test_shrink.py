@@ -122,3 +122,9 @@ def test_ranks_that_share_a_key_value_head_still_do():
 def test_a_tiny_model_does_not_grow():
     tiny = random_model("qwen3_moe")
     assert on_meta(shrunk_config(tiny.config, ways=2)).num_parameters() == tiny.num_parameters()
+
+
+def test_qwen3_vl_with_experts_keeps_the_three_deepstack_levels_that_sglang_assumes():
+    config = shrunk_config(transformers.AutoConfig.for_model("qwen3_vl_moe"))
+    assert list(config.vision_config.deepstack_visual_indexes) == [0, 1, 2]
+    assert config.vision_config.depth == config.text_config.num_hidden_layers == 3

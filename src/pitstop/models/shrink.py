@@ -60,11 +60,13 @@ def shrunk_config(config: Any, ways: int = 1, vocabulary: int | None = None) -> 
     """Returns the transformers config of a tiny, unquantised model with every kind of layer that `config` has.
 
     Its heads, MLPs, experts and layers divide over `ways` ranks wherever the real model's do. It keeps the real
-    vocabulary unless `vocabulary` is given. An encoder of images or sound keeps its width, and has one layer.
+    vocabulary unless `vocabulary` is given. An encoder of images or sound keeps its width, and has few layers.
     """
     decoder = config.get_text_config()
     text = _Settings(decoder)
-    _shrink_layers(text, decoder.num_hidden_layers, ways)
+    # Each deepstack level joins a layer of the encoder to one of the decoder. SGLang assumes three in this family.
+    levels = 3 if config.model_type == "qwen3_vl_moe" else 1
+    _shrink_layers(text, decoder.num_hidden_layers, ways, fewest=max(2, levels))
     _shrink_attention(text, ways)
     _shrink_recurrent_layers(text, ways)
     _shrink_mlps(text, ways)
@@ -79,14 +81,14 @@ def shrunk_config(config: Any, ways: int = 1, vocabulary: int | None = None) -> 
         if part is decoder:
             whole.replace(name, text.values)
         elif part is not None:
-            whole.replace(name, _shallow_encoder(part, text["hidden_size"]))
+            whole.replace(name, _shallow_encoder(part, text["hidden_size"], levels))
     whole.replace("hidden_size", text["hidden_size"])
     if vocabulary is not None:
         _set_vocabulary(whole, vocabulary)
     return type(config).from_dict(whole.values)
 
 
-def _shrink_layers(settings: _Settings, real: int, ways: int) -> None:
+def _shrink_layers(settings: _Settings, real: int, ways: int, fewest: int) -> None:
     """Keeps the first layers. Engines work some layers' kinds out from their indices, so none may move."""
     if settings["n_recurrent_layers"]:  # a model that loops over its middle layers counts each part of them
         return
@@ -96,7 +98,7 @@ def _shrink_layers(settings: _Settings, real: int, ways: int) -> None:
         if isinstance(value, list) and len(value) == real and _is_about_layers(name)
     ]
     kinds = [repr([settings[name][index] for name in per_layer] + _roles(settings, index)) for index in range(real)]
-    least = max(2, *(kinds.index(kind) + 1 for kind in kinds), *(settings[name] or 1 for name in _PERIODS))
+    least = max(fewest, *(kinds.index(kind) + 1 for kind in kinds), *(settings[name] or 1 for name in _PERIODS))
     # Gemma's last layers may reuse the keys and values of an earlier layer of each kind.
     shared = min(settings["num_kv_shared_layers"] or 0, least)
     counts = (count for count in range(least + shared, real) if count % ways == 0 and kinds[count - 1] == kinds[-1])
@@ -190,11 +192,11 @@ def _set_vocabulary(settings: _Settings, vocabulary: int) -> None:
         settings.limit(name, vocabulary - 1)
 
 
-def _shallow_encoder(config: Any, decoder_hidden: int) -> dict[str, Any]:
+def _shallow_encoder(config: Any, decoder_hidden: int, layers: int) -> dict[str, Any]:
     settings = _Settings(config)
     for name in ("depth", "num_hidden_layers"):
-        settings.limit(name, 1)
+        settings.limit(name, layers)
     for name in ("deepstack_visual_indexes", "fullatt_block_indexes"):
-        settings.replace(name, [0] if settings[name] else [])
+        settings.replace(name, list(range(min(layers, len(settings[name] or ())))))
     settings.replace("out_hidden_size", decoder_hidden)
     return settings.values
