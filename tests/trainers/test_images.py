@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from pitstop import codec
+from pitstop.messages import LossSpec
 from pitstop.models.vision import FAMILIES
 from pitstop.trainers.client import _messages
 from pitstop.trainers.fsdp.images import ImageReader
@@ -16,6 +17,7 @@ from pitstop.trainers.micro_batch import MicroBatch
 from pitstop.trainers.packing import computed_tokens
 from pitstop.trainers.worker import _Call
 from pitstop.trajectory import Example
+from tests.support.cluster import Cluster, config_for
 from tests.support.models import load
 from tests.support.ranks import run_cases
 from tests.support.vision import picture, plain_logprobs, trajectories_in
@@ -76,6 +78,22 @@ def test_the_keys_of_images_are_not_tokens():
     keys = np.array([picture(seed, (8, 8)).key for seed in range(50)])
     assert len(set(keys)) == 50
     assert (keys < 0).all() and (keys.astype(np.int32) < 0).all()
+
+
+@pytest.mark.slow
+@pytest.mark.all
+def test_a_run_on_text_resumes_from_a_checkpoint_that_has_a_state_for_the_tower(model_folder, tmp_path):
+    with Cluster(tmp_path) as cluster:
+        seeing, of_text = (
+            cluster.run(cluster.trainer(config_for(model_folder("gemma3"), data={"train": "unused", "images": images})))
+            for images in (True, False)
+        )
+        examples = [Example(trajectories_in(model_folder("gemma3"))[-1:], advantages=1.0)]
+        cluster.run(seeing.forward_backward(examples, LossSpec()))
+        for call in (seeing.optim_step(1e-2), seeing.checkpoint(tmp_path / "step"), seeing.checkpointed()):
+            cluster.run(call)
+        cluster.run(of_text.restore(tmp_path / "step"))
+        np.testing.assert_allclose(*(cluster.run(each.forward(examples)) for each in (seeing, of_text)), atol=1e-5)
 
 
 HALF = {"dtype": "bfloat16"}

@@ -101,6 +101,8 @@ class Checkpointer:
         random = {name: state for name, state in self._random().items() if stored.get(name) == state.shape}
         state = self._state(random)
         wanted = {name: shape for shapes in self._gathered(state.shapes) for name, shape in shapes.items()}
+        spare = getattr(self._learners["policy"], "spare", ())
+        stored = {name: shape for name, shape in stored.items() if name.rpartition("/")[2] not in spare}
         if differing := sorted({name for name, _ in wanted.items() ^ stored.items() if not name.startswith(_RANDOM)}):
             raise WorkerError(
                 f"it was written for another model, algorithm, LoRA or trainer.backend; {listing(differing)} differ"

@@ -49,8 +49,10 @@ class FsdpLearner:
         model.requires_grad_(role != "reference")
         if config.trainer.freeze_router:
             freeze_routers(model)
-        for name in () if config.trains_tower else tower_parameters(model):
+        idle = [] if config.trains_tower else tower_parameters(model)
+        for name in idle:
             model.get_parameter(name).requires_grad_(False)
+        self.spare = {f"model.{name}" for name in idle}  # a stored run on text may have a state for these
         if role == "policy":
             self._saver = Saver(model, Path(spec.model), self._dtype)
         self._lora = _lora_in(model, config) if role == "policy" and config.trainer.lora_rank else None
