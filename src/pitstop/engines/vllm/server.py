@@ -85,6 +85,7 @@ def _fit_memory(arguments: Namespace, spec: EngineSpec) -> None:
     # Each core has these limits, and the experts take the tokens of all cores at once.
     rows = arguments.max_num_seqs or math.ceil(ROWS / spec.dp)
     tokens = arguments.max_num_batched_tokens or max(rows, BATCH_TOKENS // spec.dp)
+    states = 0 if arguments.max_num_seqs else VLLM.state_slots * state_bytes(spec)
 
     def room() -> int:
         budget = arguments.gpu_memory_utilization * current_platform.get_device_total_memory(spec.gpus[0])
@@ -93,7 +94,7 @@ def _fit_memory(arguments: Namespace, spec: EngineSpec) -> None:
     if shares_a_gpu(spec) and not arguments.kv_cache_memory_bytes:
         arguments.kv_cache_memory_bytes, arguments.max_num_batched_tokens = room(), tokens
         arguments.max_num_seqs = rows
-    if states := VLLM.state_slots * state_bytes(spec):
+    if states:
         arguments.max_num_seqs = max(1, min(rows, (arguments.kv_cache_memory_bytes or room()) // states))
 
 
