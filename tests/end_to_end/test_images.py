@@ -125,7 +125,10 @@ def test_lora_trains_on_images_with_its_base_as_the_reference(project):
 
 @pytest.mark.gpu
 def test_images_train_on_vllm_with_a_gap_like_that_of_text(project):
-    """The run on text has the same model, settings and answers, and cannot learn them."""
+    """The run on text has the same model, settings and answers, and cannot learn them.
+
+    Only the first steps are compared, since a policy that has become sure of its answers has a smaller gap.
+    """
     (of_text := project / "text").mkdir()
     (of_text / "tasks.jsonl").write_text(
         "".join(json.dumps({"prompt": f"Task {n:02}?", "answer": ("red", "blue")[n % 2]}) + "\n" for n in range(32))
@@ -133,7 +136,7 @@ def test_images_train_on_vllm_with_a_gap_like_that_of_text(project):
     for name in ("run.toml", "seeing.py"):
         shutil.copy(project / name, of_text)
     settings = [*RL, "rollout.max_tokens=4", "eval.samples=16", "eval.temperature=1", "trainer.compile=false"]
-    settings += ["engine.backend=vllm", "cluster.colocate=false"]
+    settings += ["engine.backend=vllm", "cluster.colocate=false", "steps=16"]
     args = SMALL_ON_GPU["vllm"] | {"max_num_seqs": 64}
     settings += [f"engine.args.{key}={value}" for key, value in args.items() if key != "compilation_config"]
     settings.append("engine.args.compilation_config={mode = 0, cudagraph_mode = 'FULL_DECODE_ONLY'}")
@@ -141,7 +144,7 @@ def test_images_train_on_vllm_with_a_gap_like_that_of_text(project):
         text_run = threads.submit(train, of_text, *settings, "data.train=tasks.jsonl", "data.eval=tasks.jsonl")
         for result in (train(project, *settings), text_run.result()):
             assert result.returncode == 0, result.stderr
-    gaps = [np.mean([row["logprob_gap/mean"] for row in rows(each, "metrics")]) for each in (project, of_text)]
+    gaps = [np.mean([row["logprob_gap/mean"] for row in rows(each, "metrics")[:8]]) for each in (project, of_text)]
     before, after = (row["sets/new/reward/mean"] for row in rows(project, "eval"))
     print(f"mean logprob gap: {gaps[0]:.2g} with images, {gaps[1]:.2g} with text; reward {before:.2f} to {after:.2f}")
     assert gaps[0] < 2 * gaps[1] and before < 0.65 < 0.8 < after
