@@ -49,6 +49,17 @@ def convolve_by_triton(*_, **__):
         module._HAS_CONV1D_KERNEL = False
 
 
+def mix_ungated_experts(mix, layer, hidden, chosen, settings):
+    """Gives SGLang's torch experts the squared ReLU of Nemotron-H, and the scale that Triton's would apply."""
+    if settings.activation != "relu2":
+        return mix(layer, hidden, chosen, settings)
+    weights, experts, _ = chosen
+    inner = (layer.w13_weight[experts] @ hidden[:, None, :, None]).relu().square()
+    mixed = ((layer.w2_weight[experts] @ inner)[..., 0] * weights[..., None]).sum(1)
+    scale = 1 if layer.should_fuse_routed_scaling_factor_in_topk else settings.routed_scaling_factor
+    return (mixed * scale).to(hidden.dtype)
+
+
 def without_pynccl(_, group, *__, **___):
     """Leaves a group to torch's collectives if this machine's NCCL is too old for SGLang's own binding."""
     if group.pynccl_comm and not group.pynccl_comm.available:
@@ -68,10 +79,11 @@ def register():
     # Torch's rotary embedding cannot also store the keys.
     fuses = "sglang.srt.layers.rotary_embedding.base.RotaryEmbedding.can_fuse_kv_store"
     HookRegistry.register(fuses, lambda *_: False, HookType.REPLACE)
+    mixes = "sglang.srt.layers.moe.fused_moe_native.moe_forward_native"
+    HookRegistry.register(mixes, mix_ungated_experts, HookType.AROUND)
     if "SGLANG_RIG_ONE_GPU" in os.environ:  # all ranks share the first GPU, and NCCL takes each for another machine's
         from tests.rigs.sglang.sglang_cpu_rig.parallel import mix_own_experts
 
-        mixes = "sglang.srt.layers.moe.fused_moe_native.moe_forward_native"
         HookRegistry.register(mixes, mix_own_experts, HookType.AROUND)
         HookRegistry.register(
             "sglang.srt.distributed.parallel_state.GroupCoordinator.__init__", without_pynccl, HookType.AFTER
