@@ -74,6 +74,10 @@ class MegatronLearner:
             transformer_engine=trainer.transformer_engine,
         )
         self._settings, self._rotary, self._blocks = trainer, gpt.rotary_pos_emb, gpt.decoder.layers
+        for block in self._blocks:
+            # Compiled, Megatron's dispatcher reads the experts' sizes before their copy to the host has arrived.
+            if trainer.compile and hasattr(block.mlp, "experts"):
+                block.mlp.forward = torch.compiler.disable(block.mlp.forward)
         self._layers = Layers(self._blocks, replay_in(gpt) if trainer.routing_replay else None)
         self._head: Any = LogprobHead(architecture.vocabulary)
         self._has_gradient = False
