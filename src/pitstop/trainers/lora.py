@@ -37,7 +37,7 @@ def write_adapter(
     folder: Path, config: Config, spec: LoraSpec, factors: Mapping[str, torch.Tensor], transposed: bool = False
 ) -> None:
     """Writes whole factors, which have their published names, as peft would. `transposed` is for GPT-2's layers."""
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name in [*spec.layers, *spec.experts]:
         layer, (down, up) = name, (factors[key] for key in factor_names(name))
         if name in spec.experts:

@@ -16,6 +16,8 @@ class GrowingBatch:
     No row joins it and none is cached: a recurrent state can be neither padded nor cut back to a prefix.
     """
 
+    logits: torch.Tensor
+
     def __init__(self, model: Model, contexts: Sequence[np.ndarray]) -> None:
         """Computes each distinct context once, in one pass: some recurrent layers take several tokens only once."""
         contexts, rows = distinct(contexts)

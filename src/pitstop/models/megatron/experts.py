@@ -78,8 +78,8 @@ class GroupedLinear(nn.Module):
     def __init__(self, count: int, inputs: int, outputs: int, config: Any, split: int) -> None:
         super().__init__()
         empty = torch.empty(count * outputs, inputs, dtype=config.params_dtype, device=torch.cuda.current_device())
-        self.weight: Any = nn.Parameter(empty)
-        self.weight.allreduce = config.expert_model_parallel_size == 1  # over all data-parallel ranks
+        self.weight = nn.Parameter(empty)
+        vars(self.weight)["allreduce"] = config.expert_model_parallel_size == 1  # over all data-parallel ranks
         set_tensor_model_parallel_attributes(self.weight, True, split, 1)
 
     def forward(self, rows: torch.Tensor, ends: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:

@@ -39,7 +39,7 @@ def stage_spec(model: Architecture, layers: range, kernel: type[TorchAttention],
     linears = MLPSubmodules(linear_fc1=column, linear_fc2=row)
     dense = functools.partial(MLP.as_mlp_submodule, submodules=linears, ffn_hidden_size=model.mlp)
     shared = functools.partial(SharedExpertMLP, submodules=linears)
-    moe = MoESubmodules(GroupedExperts, shared, functools.partial(Router, model.experts))
+    moe = MoESubmodules(GroupedExperts, shared, model.experts and functools.partial(Router, model.experts))
 
     def layer(index: int) -> Any:
         parts = TransformerLayerSubmodules(

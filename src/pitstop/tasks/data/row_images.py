@@ -107,7 +107,7 @@ class ImageFinder:
         if turn.get("role") == "assistant":
             raise InputError(f"{where} has an image in a message of the assistant's, who writes only text")
         found.has_parts = True
-        parts = [{"type": "image", "image": each} for each in (own if isinstance(own, list) else [own])]
+        parts: list[Any] = [{"type": "image", "image": each} for each in (own if isinstance(own, list) else [own])]
         parts += content if isinstance(content, list) else [content or ""]
         parts = [self._mark(part, where, found) if is_image_part(part) else part for part in parts]
         return {key: value for key, value in turn.items() if key not in ("image", "images")} | {"content": parts}

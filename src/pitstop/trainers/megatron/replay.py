@@ -16,8 +16,9 @@ from pitstop.trainers.replay import RoutingReplay
 def replay_in(gpt: Any) -> RoutingReplay:
     """Returns a replay that the model's routers obey."""
     replay = RoutingReplay(gpt.config.num_moe_experts)
+    router: Any
     for router in routers_of(gpt).values():
-        router.choose = functools.partial(_choose, replay, router.choose)  # type: ignore[assignment]
+        router.choose = functools.partial(_choose, replay, router.choose)
     return replay
 
 

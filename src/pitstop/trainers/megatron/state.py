@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from pitstop.models.megatron.sharding import RowRange
 from pitstop.refit.layout.boxes import Box
@@ -21,7 +20,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 class OptimizerState:
     """Gives a checkpoint views of this rank's master weights and Adam moments, and counts Adam's steps."""
 
-    def __init__(self, optimizer: Any, row_ranges: Mapping[nn.Parameter, Sequence[RowRange]]) -> None:
+    def __init__(self, optimizer: Any, row_ranges: Mapping[torch.Tensor, Sequence[RowRange]]) -> None:
         self._parts = [part for part in optimizer.chained_optimizers if not part.is_stub_optimizer]
         self._row_ranges = row_ranges
         self.steps = torch.zeros(1, dtype=torch.int64)  # every parameter takes part in each
