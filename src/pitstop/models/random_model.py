@@ -13,7 +13,7 @@ from pitstop.errors import InputError
 from pitstop.models.huggingface import auto_class, head_size, layer_configs
 from pitstop.models.shrink import shrunk_config
 from pitstop.refit.layout.blocks import BLOCK
-from pitstop.refit.model.huggingface import transpose_as_published
+from pitstop.refit.model.huggingface import published_conversions
 
 # These say how text becomes tokens and when a reply ends. Engines want a vision model's processor even for text.
 _SIDE_FILES = ["tokenizer*", "vocab*", "merges.txt", "*_tokens*.json", "*.model", "*.tiktoken", "tekken.json"]
@@ -64,7 +64,8 @@ def save_as_published(model: Any, folder: Path) -> None:
         model._weight_conversions = [
             each for each in conversions if getattr(each, "prefix_to_remove", "vision_model") == "vision_model"
         ]
-    transpose_as_published(model)
+    if published := published_conversions(model):
+        model._weight_conversions = published
     model.save_pretrained(folder)
 
 

@@ -7,6 +7,7 @@ import copy
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +34,9 @@ def checkpoint_tensors(model: nn.Module) -> dict[str, list[Stored]]:
         return {}
     from transformers.core_model_loading import revert_weight_conversion
 
-    transpose_as_published(model)
+    saver: Any = model
+    if conversions := published_conversions(model):  # transformers reads them from the model, which is the user's
+        saver = SimpleNamespace(config=model.config, _weight_conversions=conversions)
     placeholders = {
         key: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         for key, tensor in model.state_dict().items()
@@ -41,7 +44,7 @@ def checkpoint_tensors(model: nn.Module) -> dict[str, list[Stored]]:
     }
     keys = {storage_of(tensor): key for key, tensor in placeholders.items()}
     with _KeepViews():
-        saved = revert_weight_conversion(model, dict(placeholders))
+        saved = revert_weight_conversion(saver, dict(placeholders))
 
     stored: dict[str, list[Stored]] = defaultdict(list)
     for name, view in saved.items():
@@ -57,21 +60,21 @@ def checkpoint_tensors(model: nn.Module) -> dict[str, list[Stored]]:
     }
 
 
-def transpose_as_published(model: Any) -> None:
-    """Has Qwen3-VL's experts saved transposed, as the hub and the engines have them.
+def published_conversions(model: Any) -> list[Any] | None:
+    """Returns the conversions that save a model as the hub and the engines have it, or None if its own do that.
 
-    Transformers transposes them only if they do not fit the model, and so on loading but never on saving.
+    Transformers transposes Qwen3-VL's experts only if they do not fit the model, and so on loading but never on saving.
     """
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    if getattr(transformers_config(model), "model_type", None) == "qwen3_vl_moe":
-        conversions = getattr(model, "_weight_conversions", None) or get_model_conversion_mapping(
-            model, add_legacy=False
-        )
-        model._weight_conversions = copy.deepcopy(conversions)
-        for conversion in model._weight_conversions:
-            for operation in getattr(conversion, "operations", ()):
-                operation.check_dims = False
+    if getattr(transformers_config(model), "model_type", None) != "qwen3_vl_moe":
+        return None
+    own = getattr(model, "_weight_conversions", None) or get_model_conversion_mapping(model, add_legacy=False)
+    conversions = copy.deepcopy(own)
+    for conversion in conversions:
+        for operation in getattr(conversion, "operations", ()):
+            operation.check_dims = False
+    return conversions
 
 
 class Loaded(NamedTuple):
