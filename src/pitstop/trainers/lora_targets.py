@@ -12,12 +12,13 @@ from pitstop.errors import InputError
 from pitstop.messages import LoraSpec
 from pitstop.models.experts import experts_of, projections, stacked_experts
 from pitstop.models.huggingface import auto_class, meta_model
+from pitstop.models.routing import ROUTERS
 
 # Mamba's fused kernels would pass over an adapter on `out_proj`, so peft refuses one in these families.
 _MAMBA_FAMILIES = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 
-def find_targets(model: Any, targets: Sequence[str]) -> list[str]:
+def find_targets(model: Any, targets: Sequence[str], freeze_router: bool = False) -> list[str]:
     """Returns the full names of the decoder's linear layers that end in one of `targets` or, without any, of all.
 
     A layer whose weight is tied is left out: merging into it would change the layer that it is tied to.
@@ -31,6 +32,8 @@ def find_targets(model: Any, targets: Sequence[str]) -> list[str]:
     ]
     if model.config.model_type in _MAMBA_FAMILIES:
         layers = [name for name in layers if not _matches(name, "out_proj")]
+    if freeze_router:
+        layers = [name for name in layers if set(name.split(".")).isdisjoint(ROUTERS)]
     if not layers:
         raise InputError(f"{type(model).__name__} has no linear layers for LoRA to adapt; set trainer.lora_rank = 0")
     names = [*layers, *(alias for aliases in _expert_aliases(model).values() for alias in aliases)]
@@ -47,7 +50,7 @@ def find_experts(model: Any, config: TrainerConfig) -> dict[str, tuple[int, int,
     """Returns the stacked weights of routed experts that get adapters, as `LoraSpec.experts` has them."""
     targets, found = config.lora_targets, {}
     if config.lora_experts is False:
-        layers = find_targets(model, targets)
+        layers = find_targets(model, targets, config.freeze_router)
         if idle := [target for target in targets if not any(_matches(name, target) for name in layers)]:
             raise InputError(
                 f"only experts match {', '.join(idle)} of trainer.lora_targets, and trainer.lora_experts is false"
@@ -79,7 +82,7 @@ def adapter_of(config: TrainerConfig, model_config: Any) -> LoraSpec | None:
 def spec_for(model: Any, config: TrainerConfig) -> LoraSpec:
     """Describes the adapter of a model, which may be on `meta`."""
     layers = {}
-    for name in find_targets(model, config.lora_targets):
+    for name in find_targets(model, config.lora_targets, config.freeze_router):
         layer = model.get_submodule(name)
         layers[name] = (layer.nf, layer.nx) if isinstance(layer, Conv1D) else (layer.out_features, layer.in_features)
     scale = config.lora_alpha / config.lora_rank
