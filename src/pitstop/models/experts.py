@@ -7,10 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
-_ALIGNMENT = 8  # elements, which a grouped matrix product needs of a row
+from pitstop.models.lora import aligned_factors
 
 Run = Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor]  # as `run_experts`
 
@@ -103,10 +102,9 @@ def _project(experts: Any, name: str, rows: torch.Tensor, ids: torch.Tensor, end
         outputs = outputs + _own(getattr(experts, f"{name}_bias"))[ids]
     if not getattr(experts, "lora_scale", 0) or name not in experts.lora_A:
         return outputs
-    down, up = _own(experts.lora_A[name]), _own(experts.lora_B[name])
-    spare = -up.shape[-1] % _ALIGNMENT
-    hidden = _grouped_mm(rows, F.pad(down, (0, 0, 0, spare)).mT, ends)
-    return outputs.float().add(_grouped_mm(hidden, F.pad(up, (0, spare)).mT, ends), alpha=experts.lora_scale)
+    down, up = aligned_factors(_own(experts.lora_A[name]), _own(experts.lora_B[name]))
+    change = _grouped_mm(_grouped_mm(rows, down.mT, ends), up.mT, ends)
+    return outputs.float().add(change, alpha=experts.lora_scale)
 
 
 def _own(weight: Any) -> torch.Tensor:

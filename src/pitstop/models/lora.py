@@ -8,11 +8,20 @@ here the adapter's product is the starting value of the weight's matrix product,
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+
+_ALIGNMENT = 8  # elements, which the fast matrix products need of a row
 
 
 def factor_names(layer: str) -> tuple[str, str]:
     """Returns the names of a layer's two factors, which are [rank, inputs] and [outputs, rank]."""
     return f"{layer}.lora_A.weight", f"{layer}.lora_B.weight"
+
+
+def aligned_factors(down: torch.Tensor, up: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Pads two factors, or stacks of them, with zeros to a rank that the fast matrix products take."""
+    spare = -up.shape[-1] % _ALIGNMENT
+    return F.pad(down, (0, 0, 0, spare)), F.pad(up, (0, spare))
 
 
 def adapted_linear(

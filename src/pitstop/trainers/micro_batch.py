@@ -58,12 +58,12 @@ class MicroBatch:
     ) -> Self:
         """Builds one. Without trajectories it has a token that predicts nothing, so its rank can join collectives."""
         trajectories = trajectories or [_PLACEHOLDER]
-        sequences = [keyed(trajectory.tokens, trajectory.images)[:-1] for trajectory in trajectories]
         keys = [trajectory.keys[:-1] for trajectory in trajectories]
         layout = None if packing == "padded" else PrefixLayout(keys, device, packing == "shared", context)
         if layout:
             inputs, paths = layout.tokens[None], [path.numpy() for path in layout.paths]
         else:
+            sequences = [keyed(trajectory.tokens, trajectory.images)[:-1] for trajectory in trajectories]
             width = max(map(len, sequences))
             paths = [np.arange(len(row)) + number * width for number, row in enumerate(sequences)]
             inputs = torch.from_numpy(_laid_out(sequences, paths, (len(sequences), width))).to(device, torch.long)

@@ -112,9 +112,7 @@ class PrefixLayout:
             positions[path], ends[path] = torch.arange(len(path)), places.stop
         self._positions = positions.to(device)
         self._row = np.concatenate(pieces)
-        self.tokens = self.own(torch.from_numpy(self._row)).to(
-            device, torch.long
-        )  # negative at an image's placeholders
+        self.tokens = self.own(torch.from_numpy(self._row)).to(device, torch.long)  # negative for an image's tokens
         self.bidirectional = False  # whether each of those also attends to the rest of its image
         self.positions = self.own(self._positions)  # of each token in its sequences
         self.longest = max((len(path) for _, path in self._branches), default=0)

@@ -9,6 +9,7 @@ from pitstop.algorithms.registry import roles_of
 from pitstop.config.schema import Config
 from pitstop.models.size import ModelSize, tower_bytes
 from pitstop.trainers.footprint import ADAM_BYTES, MASTER_BYTES, Footprint, activations_of
+from pitstop.trainers.lora import publishes_merged
 from pitstop.trainers.lora_targets import spec_for
 
 _FULLEST_SHARE = 1.5  # the rows that a rank's experts get, over the layers, against the mean of the ranks
@@ -21,7 +22,7 @@ def footprint(config: Config, size: ModelSize, padded_to: int) -> Footprint:
     lora = spec_for(size.model, settings) if settings.lora_rank else None
     if lora:  # the base is also the reference
         trained = lora.parameters
-        if config.refit.lora == "adapter" or not config.generates:
+        if not publishes_merged(config):
             frozen, published = size.parameters, trained
         else:  # each adapted weight has a merged copy
             frozen = size.parameters + sum(map(math.prod, [*lora.layers.values(), *lora.experts.values()]))

@@ -19,7 +19,7 @@ from pitstop.models.huggingface import without_parameters
 from pitstop.models.source import SourceModel
 from pitstop.models.storage import stored_tensors
 from pitstop.refit.layout.shards import Shard
-from pitstop.refit.model.huggingface import destinations
+from pitstop.refit.model.huggingface import beside_text, destinations
 from pitstop.refit.model.inventory import Inventory
 from pitstop.trainers.checkpoint import Export
 from pitstop.trainers.fsdp.stored import boxes_of, layout_of, stored_name
@@ -37,14 +37,10 @@ class Saver:
         loaded = destinations(model, stored)
         self._names = set(stored)
         self._layout = layout_of(self._skeleton, stored)
-        parts = [model.get_decoder(), model.get_output_embeddings()]
-        of_text = {id(tensor) for part in parts for tensor in part.state_dict(keep_vars=True).values()}
-        state = model.state_dict(keep_vars=True)
-        self._beside_text = {
-            name: key for name, (key, converted) in loaded.items() if not converted and id(state[key]) not in of_text
-        }
+        tower = beside_text(model)
+        self._tower = {name: key for name, (key, converted) in loaded.items() if not converted and key in tower}
         if dist.get_rank() == 0:
-            self._source = SourceModel(folder, stored, [*(stored.keys() - loaded.keys()), *self._beside_text])
+            self._source = SourceModel(folder, stored, [*(stored.keys() - loaded.keys()), *self._tower])
 
     def writer(self, model: nn.Module, copies: bool, replaced: Iterable[tuple[str, torch.Tensor]] = ()) -> Export:
         """Returns what writes the model in the run's dtype. Both are collectives.
@@ -60,8 +56,8 @@ class Saver:
                 shards = boxes_of({key: tensor}, self._layout).shards
                 on_host += [_on_host(shard, self._dtype) for shard in shards]
         others = self._others(state)
-        beside_text = set(self._beside_text.values())
-        in_boxes = {key: state[key] for key in self._layout if key not in beside_text}
+        tower = set(self._tower.values())
+        in_boxes = {key: state[key] for key in self._layout if key not in tower}
         inventory = boxes_of(in_boxes, self._layout)
         own = {part.name for key, tensor in in_boxes.items() if _is_first_copy(tensor) for part in self._layout[key]}
         own -= {shard.name for shard in on_host}
@@ -82,7 +78,7 @@ class Saver:
         """Returns, on the first rank, the tensors that it writes whole. It is a collective."""
         first = dist.get_rank() == 0
         others = dict(self._source.untrained) if first else {}
-        for name, key in self._beside_text.items():
+        for name, key in self._tower.items():
             tensor = self._gathered(state[key])
             # A tower that was loaded and has not learned keeps the precision that it had.
             if first and not torch.equal(tensor, others[name].to(tensor.dtype)):

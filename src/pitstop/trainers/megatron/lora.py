@@ -14,13 +14,12 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from torch import nn
 
 from pitstop.config.schema import Config
 from pitstop.messages import LoraSpec
-from pitstop.models.lora import adapted_linear, factor_names
+from pitstop.models.lora import adapted_linear, aligned_factors, factor_names
 from pitstop.models.megatron.architecture import Architecture
 from pitstop.models.megatron.experts import GroupedLinear, grouped_linear
 from pitstop.models.megatron.sharding import RowRange
@@ -30,8 +29,6 @@ from pitstop.refit.layout.shards import Shard
 from pitstop.refit.model.inventory import Inventory, Weights
 from pitstop.trainers.checkpoint import copied_to_host
 from pitstop.trainers.lora import publishes_merged, ready_to_merge, starting_down, write_adapter
-
-_ALIGNMENT = 8  # elements, which the fast matrix products need of a row
 
 
 class Lora:
@@ -157,8 +154,7 @@ class _Adapter(nn.Module):
         """Returns the factors as [experts, width, inputs] and [experts, outputs, width]."""
         down = self.down.to(dtype).unflatten(0, (self._experts, -1))
         up = (self.up[:, None] * self._feeds).to(dtype).flatten(1).unflatten(0, (self._experts, -1))
-        spare = -up.shape[-1] % _ALIGNMENT
-        return F.pad(down, (0, 0, 0, spare)), F.pad(up, (0, spare))
+        return aligned_factors(down, up)
 
     def _multiply(
         self, input: torch.Tensor, weight: torch.Tensor, bias: Any, sequence_parallel: bool = False, **_: Any
