@@ -70,6 +70,13 @@ def test_a_layout_that_cannot_run_is_refused_with_what_to_use(plan, family, back
         plan(family, backend, settings)
 
 
+def test_vllm_spreads_the_groups_of_an_moe_over_nodes_but_not_those_of_a_dense_model(plan, monkeypatch):
+    monkeypatch.setattr(planning, "_nodes", lambda *_: [Node(f"127.0.0.{last}", 1, 0) for last in (1, 2, 3)])
+    assert len(plan("qwen3_moe", "vllm", "dp=2").placement.replicas[0]) == 2
+    with pytest.raises(InputError, match=r"span 2 nodes, which vllm cannot with a dense model's engine\.dp"):
+        plan("llama", "vllm", "dp=2")
+
+
 @hypothesis.settings(max_examples=30)
 @given(tp=st.sampled_from([1, 2, 4, 8, 16]), dp=st.integers(1, 6), gpus=st.sampled_from([2, 4, 6, 8]))
 def test_each_node_has_whole_tensor_parallel_groups_or_an_equal_share_of_one(tp, dp, gpus):

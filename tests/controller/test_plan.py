@@ -55,6 +55,12 @@ def test_the_plan_says_what_running_requests_do_and_refuses_an_engine_that_canno
         plan("refit.in_flight=keep", "engine.backend=tests.support.crashing:Crashing")
 
 
+def test_a_teacher_is_refused_in_a_dtype_that_its_engine_lacks(plan, model_folder):
+    teacher = f"model={model_folder('qwen3_next')}", "backend=vllm", f"python={PYTHONS['vllm']}"
+    with pytest.raises(PitstopError, match=r"the teacher: vllm cannot run .* in float32; .* or teacher\.backend"):
+        plan("algorithm.name=distill", *(f"teacher.{each}" for each in teacher))
+
+
 def test_routing_replay_is_refused_where_the_engines_experts_would_not_reach_the_routers(plan, tmp_path, monkeypatch):
     monkeypatch.setitem(FAMILIES, "phimoe", {"num_local_experts": 4})
     moe, other = (f"model={save_model(tmp_path / family, family)}" for family in ("qwen3_moe", "phimoe"))

@@ -14,8 +14,7 @@ from pitstop import rpc
 from pitstop.backends import find_backend
 from pitstop.config.layout import ReplicaLayout
 from pitstop.config.schema import EngineConfig
-from pitstop.controller.preflight.quantization import check_quantization
-from pitstop.controller.preflight.servers import check_engine, check_wrapper
+from pitstop.controller.preflight.servers import check_serves
 from pitstop.controller.preflight.vision import check_family
 from pitstop.errors import InputError
 from pitstop.launch.auth import token_file, user_token
@@ -49,13 +48,11 @@ def serve(
     info = inspect_model(model)
     if images:
         check_family(info, "engine", settings.backend, "--images asks for images", "--engine")
-    check_wrapper(engine, info)
-    check_engine(engine, settings, info.config)
     gpus = _gpus(device, settings.layout)
     if dtype == "auto":
         quantised = settings.quantization or getattr(info.config, "quantization_config", None)
         dtype = "bfloat16" if gpus or quantised else "float32"
-    check_quantization(engine, settings, info.config, dtype, gpus)
+    check_serves(engine, settings, info, dtype, gpus)
     folder = download_model(model)
     check_fits(Path(folder), dtype)
     spec = EngineSpec(

@@ -21,18 +21,16 @@ from pitstop.controller.preflight.length import epochs_line, with_steps
 from pitstop.controller.preflight.lora import LoraChoice, choose_lora, with_lora_experts
 from pitstop.controller.preflight.memory import MemoryPlan, Workload, measured_memory, plan_memory
 from pitstop.controller.preflight.prompts import fitting_tasks
-from pitstop.controller.preflight.quantization import as_trained, check_quantization
+from pitstop.controller.preflight.quantization import as_trained
 from pitstop.controller.preflight.routing import check_routing_replay
 from pitstop.controller.preflight.servers import (
     check_colocation,
-    check_dtype,
-    check_engine,
     check_in_flight,
     check_nixl_plugin,
     check_same_nccl,
     check_sampling_masks,
     check_servers,
-    check_spans,
+    check_serves,
     check_wrapper,
     checked_teacher,
 )
@@ -45,7 +43,7 @@ from pitstop.fleet.pool import Fleet
 from pitstop.launch.addresses import host_for
 from pitstop.launch.environment import check_variables
 from pitstop.launch.interpreters import check_interpreter
-from pitstop.launch.placement import Placement, place, this_machine
+from pitstop.launch.placement import Assignment, Placement, place, this_machine
 from pitstop.messages import LoraSpec
 from pitstop.models.huggingface import ModelInfo, inspect_model
 from pitstop.models.tensors import check_fits
@@ -207,24 +205,16 @@ def _plan(
     model, on_weights = as_trained(config, inspect_model(config.model, config.tokenizer))
     config = with_images(config, model, [*tasks, *eval_tasks])
     check_vision(config, model)
-    check_wrapper(trainer, model)
-    trainer.check(config.trainer, model.config)
-    check_context_parallel(trainer, config, model.whole_config)
-    check_wrapper(engine, model)
-    check_engine(engine, config.engine, model.config)
-    check_dtype(engine, config, model.config)
+    _check_trains(trainer, config, model)
+    servers = [] if gpus or placement.claims else [each for replica in placement.replicas for each in replica]
+    gpus_here = [gpu for server in servers for gpu in server.gpus]
+    check_serves(engine, config.engine, model, config.dtype, gpus_here, _nodes_spanned(placement.replicas))
     check_in_flight(engine, config)
     check_sampling_masks(engine, trainer, config)
     check_routing_replay(engine, trainer, config, model.whole_config)
     lora = choose_lora(config, trainer, engine, model.whole_config)
-    servers = [] if gpus or placement.claims else [each for replica in placement.replicas for each in replica]
-    check_quantization(engine, config.engine, model.config, config.dtype, [n for each in servers for n in each.gpus])
-    teacher, teachers_context = checked_teacher(config, model)
-    for name in (config.model, config.teacher.model if placement.teachers else None):
-        if name and Path(name).is_dir():
-            check_fits(Path(name), config.dtype)
-    check_spans(engine, placement.replicas, "engine")
-    check_spans(teacher, placement.teachers, "teacher")
+    teacher, teachers_context = checked_teacher(config, model, _nodes_spanned(placement.teachers))
+    _check_local_weights(config, placement)
     workers = run(WorkerPlan.of(config, model))
     on_error.callback(workers.nursery.close)
     prompter = Prompter(config, model, workers.tool_schemas)
@@ -289,11 +279,8 @@ def _plan_without_engines(asked: Config, gpus: int, on_error: ExitStack) -> Plan
     config, placement = _placed(asked, nodes := _nodes(launcher, gpus))
     _check_trainer_environment(config.trainer, trainer.requires)
     model, on_weights = as_trained(config, inspect_model(config.model, config.tokenizer))
-    check_wrapper(trainer, model)
-    trainer.check(config.trainer, model.config)
-    check_context_parallel(trainer, config, model.whole_config)
-    if Path(config.model).is_dir():
-        check_fits(Path(config.model), config.dtype)
+    _check_trains(trainer, config, model)
+    _check_local_weights(config, placement)
     demonstrations = Demonstrations(config, model)
     # Before the data is read, so that no worker has a copy of it.
     workers = WorkerPlan(Nursery(lambda _: demonstrations), config.rollout.workers or workers_by_cores(), [])
@@ -344,6 +331,23 @@ def _plan_without_engines(asked: Config, gpus: int, on_error: ExitStack) -> Plan
         reward_parameters=set(),
         summary=summary(asked, config, model, placement, memory, LoraChoice(), [], str(workers), on_data),
     )
+
+
+def _check_trains(trainer: type[TrainerBackend], config: Config, model: ModelInfo) -> None:
+    check_wrapper(trainer, model)
+    trainer.check(config.trainer, model.config)
+    check_context_parallel(trainer, config, model.whole_config)
+
+
+def _check_local_weights(config: Config, placement: Placement) -> None:
+    """Refuses weights that overflow the run's dtype. A model from the hub is checked once it is downloaded."""
+    for name in (config.model, config.teacher.model if placement.teachers else None):
+        if name and Path(name).is_dir():
+            check_fits(Path(name), config.dtype)
+
+
+def _nodes_spanned(replicas: list[list[Assignment]]) -> int:
+    return max(map(len, replicas), default=0)
 
 
 def _check_trainer_environment(settings: TrainerConfig, requires: dict[str, str]) -> None:

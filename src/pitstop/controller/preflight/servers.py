@@ -1,5 +1,6 @@
 """Checks the servers that a run will start or attach to: its engines, and its teacher's."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from pitstop.backends import find_backend
@@ -10,7 +11,6 @@ from pitstop.launch.addresses import host_for
 from pitstop.launch.auth import user_token
 from pitstop.launch.environment import check_variables
 from pitstop.launch.interpreters import check_interpreter, nccl_of, nixl_refusal
-from pitstop.launch.placement import Assignment
 from pitstop.models.huggingface import ALL_EXPERTS, ModelInfo, first_count, inspect_model
 from pitstop.protocols import ChecksColocation, Engine, KeepsCache, TrainerBackend
 
@@ -28,6 +28,22 @@ def check_servers(settings: EngineConfig, section: str, requires: dict[str, str]
         raise InputError(f"{section}.replicas is {settings.replicas}, but {section}.urls names {len(urls)}")
 
 
+def check_serves(
+    engine: type[Engine], settings: EngineConfig, model: ModelInfo, dtype: str, gpus: Sequence[int] = (), nodes: int = 1
+) -> None:
+    """Raises InputError unless the engine can serve the model with these settings.
+
+    `gpus` are those of its GPUs that are on this machine, and a replica spans so many `nodes`.
+    """
+    check_wrapper(engine, model)
+    _check_layout(engine, settings, model.config)
+    engine.check(settings, model.config)
+    _check_dtype(engine, settings, model.config, dtype)
+    check_quantization(engine, settings, model.config, dtype, gpus)
+    if nodes > 1:
+        _check_spans(engine, settings, model.config, nodes)
+
+
 def check_wrapper(backend: type, model: ModelInfo) -> None:
     """Refuses a multimodal model for a backend that cannot load one, even where it has the family of its decoder."""
     if model.wrapper and not getattr(backend, "loads_wrappers", True):
@@ -37,8 +53,8 @@ def check_wrapper(backend: type, model: ModelInfo) -> None:
         )
 
 
-def check_engine(engine: type[Engine], settings: EngineConfig, model_config: Any) -> None:
-    """Refuses a layout that this engine lacks or that no engine could run, and then lets the engine check the rest."""
+def _check_layout(engine: type[Engine], settings: EngineConfig, model_config: Any) -> None:
+    """Refuses a layout that this engine lacks, or that no engine could run."""
     layout, experts = settings.layout, first_count(model_config, ALL_EXPERTS)
     for key, kind, instead in (("ep", "expert", "remove it"), ("dp", "data", "use engine.replicas")):
         if getattr(layout, key) > 1 and key not in getattr(engine, "parallelisms", ()):
@@ -52,15 +68,25 @@ def check_engine(engine: type[Engine], settings: EngineConfig, model_config: Any
         raise InputError(f"engine.ep = {layout.ep} does not divide the model's {experts} experts")
     if layout.ranks % layout.ep:
         raise InputError(f"engine.ep = {layout.ep} does not divide a replica's tp x dp = {layout.ranks} ranks")
-    engine.check(settings, model_config)
 
 
-def check_dtype(engine: type[Engine], config: Config, model_config: Any) -> None:
-    """Refuses float32 for a model with gated delta nets, if the engine's kernels for those lack it."""
-    has_delta_nets = hasattr(model_config, "linear_conv_kernel_dim") and not config.engine.urls
-    if config.dtype == "float32" and has_delta_nets and getattr(engine, "delta_nets_need_half", False):
+def _check_spans(engine: type[Engine], settings: EngineConfig, model_config: Any, nodes: int) -> None:
+    cause = f"no node has room for a replica's ranks, so a replica would span {nodes} nodes"
+    if not engine.spans_nodes:
+        raise InputError(f"{cause}, which this engine cannot; lower engine.tp, or choose another engine.backend")
+    is_dense = not first_count(model_config, ALL_EXPERTS)
+    if settings.dp > 1 and is_dense and getattr(engine, "dense_dp_needs_one_node", False):
         raise InputError(
-            f"{config.engine.backend} cannot run the linear attention of {model_config.model_type} in float32; "
+            f"{cause}, which {settings.backend} cannot with a dense model's engine.dp; use engine.replicas in its place"
+        )
+
+
+def _check_dtype(engine: type[Engine], settings: EngineConfig, model_config: Any, dtype: str) -> None:
+    """Refuses float32 for a model with gated delta nets, if the engine's kernels for those lack it."""
+    has_delta_nets = hasattr(model_config, "linear_conv_kernel_dim") and not settings.urls
+    if dtype == "float32" and has_delta_nets and getattr(engine, "delta_nets_need_half", False):
+        raise InputError(
+            f"{settings.backend} cannot run the linear attention of {model_config.model_type} in float32; "
             'set dtype = "bfloat16", or engine.backend = "builtin"'
         )
 
@@ -126,15 +152,7 @@ def check_nixl_plugin(config: Config) -> None:
             raise InputError(f"the {role} cannot use refit.nixl_plugin = {plugin}: {cause}")
 
 
-def check_spans(engine: type[Engine] | None, replicas: list[list[Assignment]], section: str) -> None:
-    if engine and (spanned := max(map(len, replicas), default=0)) > 1 and not engine.spans_nodes:
-        raise InputError(
-            f"no node has room for a replica's ranks, so a replica would span {spanned} nodes, which this engine "
-            f"cannot; lower {section}.tp, or choose another {section}.backend"
-        )
-
-
-def checked_teacher(config: Config, student: ModelInfo) -> tuple[type[Engine] | None, int | None]:
+def checked_teacher(config: Config, student: ModelInfo, nodes: int) -> tuple[type[Engine] | None, int | None]:
     """Checks the teacher, if there is one, and returns its engine and the most tokens that it takes."""
     if not (name := config.teacher.model):
         return None, None
@@ -145,9 +163,7 @@ def checked_teacher(config: Config, student: ModelInfo) -> tuple[type[Engine] | 
     check_servers(config.teacher, "teacher", engine.requires)
     teacher = inspect_model(name)
     try:
-        check_wrapper(engine, teacher)
-        check_engine(engine, config.teacher, teacher.config)
-        check_quantization(engine, config.teacher, teacher.config, config.dtype, gpus=())
+        check_serves(engine, config.teacher, teacher, config.dtype, nodes=nodes)
     except InputError as error:
         raise InputError(f"the teacher: {error}".replace("engine.", "teacher.")) from None
     theirs = teacher.tokenizer.get_vocab()

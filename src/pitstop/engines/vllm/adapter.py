@@ -89,6 +89,7 @@ class VLLM:
     module = "pitstop.engines.vllm.server"
     requires: ClassVar[dict[str, str]] = {"vllm": "vllm==0.33.0"}
     spans_nodes = True
+    dense_dp_needs_one_node = True
     stops_at_strings = True
     returns_sampling_masks = True
     image_families = tuple(FAMILIES)

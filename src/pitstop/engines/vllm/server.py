@@ -12,15 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pitstop import announcement
-from pitstop.engines.common.memory import (
-    BATCH_TOKENS,
-    ROWS,
-    cache_bytes,
-    context_for,
-    shares_a_gpu,
-    state_bytes,
-    text_config,
-)
+from pitstop.engines.common.memory import BATCH_TOKENS, ROWS, cache_bytes, context_for, shares_a_gpu, state_bytes
 from pitstop.engines.common.ports import first_nodes_ports
 from pitstop.engines.common.quantization import can_be_refitted, quantise_on_load
 from pitstop.engines.common.served_model import served_config
@@ -30,9 +22,7 @@ from pitstop.engines.vllm.adapter import VLLM
 from pitstop.engines.vllm.data_parallel import CORES_VARIABLE
 from pitstop.engines.vllm.kernels import choose_kernels
 from pitstop.engines.vllm.plugin import BACKEND, LORA_KEY, OWN_SCHEDULER_VARIABLE, QUANTISING_FORMAT
-from pitstop.errors import InputError
 from pitstop.messages import EngineSpec
-from pitstop.models.huggingface import ALL_EXPERTS, first_count
 from pitstop.refit.net.hosts import LOOPBACK
 
 # The last is the outermost, so the token is checked before any other runs, the user's too.
@@ -109,13 +99,6 @@ def _fit_weights(arguments: Namespace, spec: EngineSpec, overrides: dict[str, An
         choose_kernels(arguments, tuple(current_platform.get_device_capability(spec.gpus[0])))
 
 
-def _join_cores(arguments: Namespace, spec: EngineSpec, stack: ExitStack) -> None:
-    """Says where the cores on several nodes meet. vLLM would take a fixed port of the controller's host."""
-    if not first_count(text_config(spec), ALL_EXPERTS):
-        raise InputError("vLLM cannot spread a dense model's engine.dp over nodes; use engine.replicas in its place")
-    arguments.data_parallel_address, arguments.data_parallel_rpc_port = stack.enter_context(first_nodes_ports(spec, 1))
-
-
 def _check_plugin() -> None:
     allowed = os.environ.get("VLLM_PLUGINS", BACKEND).split(",")
     if BACKEND not in entry_points(group="vllm.general_plugins").names or BACKEND not in allowed:
@@ -166,8 +149,9 @@ def main() -> None:
     set_ulimit()
     served_config(arguments.model, arguments.revision)
     with ExitStack() as stack:
-        if spec.dp > 1 and spec.nodes > 1:
-            _join_cores(arguments, spec, stack)
+        if spec.dp > 1 and spec.nodes > 1:  # vLLM would have its cores meet on a fixed port of the controller's host
+            meeting = stack.enter_context(first_nodes_ports(spec, 1))
+            arguments.data_parallel_address, arguments.data_parallel_rpc_port = meeting
         if spec.node:  # it has no API server, and the first node waits for it
             announcement.announce(spec.host, port)
             arguments.api_server_count = 0
