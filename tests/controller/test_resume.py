@@ -176,6 +176,16 @@ def test_the_templates_arguments_may_not_change(project):
     assert_refused("other template arguments", "data.template_args={enable_thinking=true}")
 
 
+def test_a_run_that_was_stored_before_there_were_images_goes_on_only_without_them(project, model_folder):
+    model = f"model={model_folder('qwen3_vl')}"
+    begin(model)
+    marker = json.loads(Path("out/run.json").read_text())
+    del marker["identity"]["settings"]["data.images"]
+    Path("out/run.json").write_text(json.dumps(marker))
+    assert_refused("data.images was False", model, "data.images=true")
+    assert_allowed(model)
+
+
 def test_an_agents_program_may_not_change_but_its_key_may_and_is_not_stored(project):
     for name in ("agent.sh", "other.sh"):
         (project / name).touch()

@@ -45,6 +45,7 @@ _ADJUSTABLE = {
         "max_grad_norm",
     },
 }
+_IF_NOT_STORED = {"data.images": False}  # a run that was stored before this key had no images
 REWARDS = "the list of rewards"
 
 
@@ -85,7 +86,7 @@ def adjustable_settings(config: Config) -> dict[str, Any]:
 
 def differences(was: Identity, now: Identity, is_read: Callable[[str], bool]) -> Iterator[str]:
     """Describes each reason why `now` is another run. `is_read` says whether a column matters."""
-    for key, value in was.settings.items():
+    for key, value in (_IF_NOT_STORED | was.settings).items():
         if now.settings.get(key) != value:
             yield f"{key} was {value!r:.60}"
     for key, model in was.models.items():
