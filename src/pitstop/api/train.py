@@ -13,6 +13,7 @@ from pitstop.config.schema import Config
 from pitstop.controller.checkpoint import Position
 from pitstop.controller.evaluation.best import BestModel
 from pitstop.controller.preflight.plan import Plan, make_plan
+from pitstop.controller.preflight.summary import labelled
 from pitstop.controller.resume.decide import check_folder, has_finished, marker_for, rewind
 from pitstop.controller.resume.identity import Identity, identity
 from pitstop.controller.run import Run
@@ -90,5 +91,5 @@ def _opened(asked: Config, run: RunSync, rewards: Sequence[Source]) -> Iterator[
 
 def _printed(plan: Plan) -> Plan:
     for label, text in plan.summary.items():
-        print(f"{label:<9} {text}", flush=True)
+        print(labelled(label, text), flush=True)
     return plan

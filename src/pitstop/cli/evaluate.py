@@ -29,6 +29,7 @@ from pitstop.controller.evaluation import evaluator
 from pitstop.controller.evaluation.evaluator import Evaluation
 from pitstop.controller.preflight.evaluation import sampling_line, sets_line
 from pitstop.controller.preflight.plan import Plan, make_plan
+from pitstop.controller.preflight.summary import labelled
 from pitstop.errors import InputError
 from pitstop.fleet.monitor import HealthMonitor
 from pitstop.fleet.pool import Fleet
@@ -44,7 +45,7 @@ def evaluate(target: str, overrides: Sequence[str], step: int | None, save: Path
     with asyncio.Runner() as runner, closing(make_plan(evaluation_config(target, overrides, step), runner.run)) as plan:
         lines = plan.summary | {"sets": sets_line(plan.tasks), "sampling": sampling_line(plan.eval)}
         for label in filter(lines.get, ("model", "tasks", "sets", "sampling", "rewards", "engine")):
-            print(f"{label:<9} {lines[label]}", file=sys.stderr, flush=True)
+            print(labelled(label, lines[label]), file=sys.stderr, flush=True)
         evaluation = runner.run(_on_new_engines(plan))
     figures = evaluation.figures()
     if figures["tasks"]:  # the results are shown even if too many have failed

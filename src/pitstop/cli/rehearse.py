@@ -13,6 +13,7 @@ from pathlib import Path
 from pitstop.concurrency import RunSync, event_loop, first
 from pitstop.config.schema import Config
 from pitstop.controller.preflight.plan import Plan, make_plan
+from pitstop.controller.preflight.summary import labelled
 from pitstop.controller.rehearsal.failure_file import Evidence, write_failure_file
 from pitstop.controller.rehearsal.settings import STEPS, differences, few_of_each_set, rehearsal_config, ways_of
 from pitstop.controller.rehearsal.steps import Observer, take_steps
@@ -118,7 +119,7 @@ async def _timed(plan: Plan, logs: Path) -> list[Speed]:
 
 def _show(label: str, lines: Iterable[str]) -> None:
     for line in lines:
-        print(f"{label:<9} {line}", flush=True)
+        print(labelled(label, line), flush=True)
         label = ""
 
 

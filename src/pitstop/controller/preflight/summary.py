@@ -23,7 +23,7 @@ from pitstop.run_folder import holds_a_run
 from pitstop.trainers.lora_targets import adapter_of
 
 _PROMPT_CHARS = 2000
-_INDENT = " " * 10  # as wide as the labels
+_INDENT = " " * 10  # as wide as a label with its space
 
 
 def summary(
@@ -100,6 +100,11 @@ def summary(
     if holds_a_run(Path(config.out)):
         lines["out"] += " (it already holds a run)"
     return {label: text for label, text in lines.items() if text}
+
+
+def labelled(label: str, text: str) -> str:
+    """Returns a line of the printed plan."""
+    return f"{label} ".ljust(len(_INDENT)) + text
 
 
 def shown(prompt: str) -> str:

@@ -16,6 +16,7 @@ from pitstop.concurrency import RunSync, together
 from pitstop.config.schema import Config
 from pitstop.controller.deployment import deploy
 from pitstop.controller.preflight.plan import Plan
+from pitstop.controller.preflight.summary import labelled
 from pitstop.controller.rehearsal import machine
 from pitstop.controller.rehearsal.redaction import Redactor, message_of
 from pitstop.errors import PitstopError
@@ -104,7 +105,7 @@ def _exceptions(error: BaseException | None) -> Iterator[str]:
 
 def _plan_lines(plan: Plan | None) -> str:
     summary = plan.summary if plan else {}
-    return "\n".join(f"{label:<9} {summary[label]}" for label in _PLAN_LINES if label in summary)
+    return "\n".join(labelled(label, summary[label]) for label in _PLAN_LINES if label in summary)
 
 
 def _processes(plan: Plan | None) -> Iterator[tuple[str, str, Assignment]]:
