@@ -136,7 +136,9 @@ def test_requests_go_on_through_refits_with_the_logprobs_of_each_tokens_version(
     crossed, mean = sum(bool(switches(sample)) for _, sample in done), np.concatenate(gaps).mean()
     print(f"{crossed} of {len(done)} samples crossed a refit; the gap is {mean:.2g} on average")
     assert crossed and mean < rig.tolerance
-    assert max(span.mean() for span in gaps if len(span) > 3) < 6 * rig.tolerance
+    worst = max((span for span in gaps if len(span) > 3), key=np.mean)
+    print(f"the gaps of the worst span are {worst.round(2)}")
+    assert worst.mean() < 6 * rig.tolerance
 
 
 def test_each_rank_receives_only_its_experts_and_holds_the_bits_that_the_engine_would_load(rig, monkeypatch):

@@ -14,6 +14,7 @@ _ARGS = {
         "kv_cache_memory_bytes": 2**27,
         "gpu_memory_utilization": 0.02,
         "max_num_seqs": 16,
+        "gdn_prefill_backend": "triton",  # FlashInfer may be missing
         "max_num_batched_tokens": 512,
         "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
     },
