@@ -123,7 +123,8 @@ class Buffer(Generic[T]):
                 break  # no task is trained on again before every task has had its turn
             if prompt.finished:
                 batch.append(prompt)
-                missing -= not prompt.replaced
+                if not prompt.replaced:
+                    missing -= 1
             elif prompt.deadline >= self._step + 2 + len(passed) // size:
                 passed.append(prompt)
             else:

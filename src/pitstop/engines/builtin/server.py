@@ -13,6 +13,7 @@ from pitstop.engines.serving.rank_weights import RankWeights
 from pitstop.engines.serving.server import EngineServer
 from pitstop.messages import EngineInfo, EngineSpec
 from pitstop.models.huggingface import load_model
+from pitstop.refit.layout.shards import dtype_name
 
 
 @announcing_failure()
@@ -24,7 +25,7 @@ def main() -> None:
     runner = TransformersRunner(model, spec.routing)
     adapter = adapt(model, spec.lora) if spec.lora else None
     weights = RankWeights(model, model.parameters(), before_release=runner.release, adapter=adapter)
-    info = EngineInfo(ranks=1, dtype=str(model.dtype).removeprefix("torch."), config=served_config(spec.model))
+    info = EngineInfo(ranks=1, dtype=dtype_name(model.dtype), config=served_config(spec.model))
     pixels = runner.pixels if spec.tower else None
     asyncio.run(EngineServer(runner, weights, info, sized_args(spec, runner), spec.model, pixels).run(spec))
 

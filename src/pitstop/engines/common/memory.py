@@ -126,9 +126,7 @@ def has_recurrent_layers(spec: EngineSpec) -> bool:
 
 
 def text_config(spec: EngineSpec) -> Any:
-    import transformers
-
-    return transformers.AutoConfig.from_pretrained(spec.model, trust_remote_code=False).get_text_config()
+    return config_of(spec.model).get_text_config()
 
 
 def _attending(config: Any) -> list[str]:

@@ -15,7 +15,7 @@ CHUNK_LOGITS = 1 << 26  # 256 MiB in float32
 
 @torch.inference_mode()
 def score(
-    runner: Runner, request: ScoreRequest, max_tokens: int, on_pass: Callable[[], object] = bool
+    runner: Runner, request: ScoreRequest, max_tokens: int, on_pass: Callable[[], object] = lambda: None
 ) -> list[np.ndarray]:
     """Returns each continuation's logprobs. It takes as many at a time as fit `max_tokens`, and at least one.
 

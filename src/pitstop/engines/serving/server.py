@@ -75,7 +75,7 @@ class EngineServer:
     async def info(self, request: Empty) -> EngineStatus:
         """Answers when the model's thread finishes something, so a queue passes for health and a hang does not."""
         self._progress.clear()
-        await first([self._progress.wait(), self._on_thread(int)])
+        await first([self._progress.wait(), self._on_thread(lambda: None)])
         progress = self._done + sum(len(sequence.tokens) for sequence in self._replies)
         return EngineStatus(**msgspec.structs.asdict(self._info), progress=progress)
 

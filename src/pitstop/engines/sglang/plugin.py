@@ -27,6 +27,7 @@ from pitstop.engines.sglang.session import UpdateSession
 from pitstop.engines.sglang.stopping import watch_for_stop_strings
 from pitstop.messages import Attach, Commit
 from pitstop.refit import RefitError
+from pitstop.refit.layout.shards import dtype_name
 from pitstop.refit.model.derived import DerivedWeights
 from pitstop.refit.receiver.worker import RefitWorker
 
@@ -124,7 +125,7 @@ def _with_model(describe: Callable[[Any], dict[str, Any]], scheduler: Any) -> di
     model = scheduler.model_config
     config = served_config(model.model_path, model.revision, model.model_override_args)
     described = describe(scheduler) | {"pitstop_inspects": not _unhooked()}
-    return described | {"pitstop_config": config, "pitstop_dtype": str(model.dtype).removeprefix("torch.")}
+    return described | {"pitstop_config": config, "pitstop_dtype": dtype_name(model.dtype)}
 
 
 def _with_progress(get: Callable[[Any, Any], Any], scheduler: Any, request: Any) -> Any:

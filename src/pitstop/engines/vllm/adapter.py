@@ -24,9 +24,8 @@ from pitstop.trajectory import Sample
 LOGPROBS_AT_END = "pitstop_logprobs_at_end"  # asks for them as `scheduler.py` sends them
 MASK_ROOM = "pitstop_mask_room"  # asks for sampling masks with them, of up to so many tokens
 IMAGES_KEY = "pitstop_images"  # of a request; see `images.py`
-_MIN_TEMPERATURE = (
-    0.01  # vLLM raises a lower temperature to this, and then reports the logprobs of another distribution
-)
+# vLLM raises a lower temperature to this, and then reports the logprobs of another distribution.
+_MIN_TEMPERATURE = 0.01
 _RESERVED_FLAGS = {
     "--model": "use model",
     "--mm-device-do-normalize": "images come normalised",

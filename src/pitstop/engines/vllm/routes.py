@@ -14,6 +14,7 @@ from pitstop.engines.common.served_model import served_config
 from pitstop.engines.vllm.data_parallel import core_count, on_cores, on_workers
 from pitstop.errors import WorkerError
 from pitstop.messages import EngineStatus
+from pitstop.refit.layout.shards import dtype_name
 
 _STEPS = {f"/pitstop/{step}": step for step in ("attach", "commit", "release", "restore")}
 _RESUMING = ("/resume", "/wake_up")
@@ -74,7 +75,7 @@ def _status(config: Any, progress: int) -> EngineStatus:
         raise WorkerError("it uses a kind of parallelism other than engine.tp, engine.dp and engine.ep")
     model = config.model_config
     served = served_config(model.model, model.revision, model.hf_overrides)
-    dtype = str(model.dtype).removeprefix("torch.")
+    dtype = dtype_name(model.dtype)
     return EngineStatus(parallel.world_size_across_dp, dtype, served, quantization_of(served), progress=progress)
 
 

@@ -57,8 +57,10 @@ def _commit(worker: Any, body: dict[str, Any]) -> None:
 
 
 def _release(worker: Any, body: dict[str, Any]) -> None:
-    """Does what `/sleep` does in a worker. The route itself is not used because its `/wake_up` also resumes, which
-    would sample from empty weights."""
+    """Does what `/sleep` does in a worker.
+
+    The route itself is not used because its `/wake_up` also resumes, which would sample from empty weights.
+    """
     if worker.device.type != "cpu" and not worker.model_config.enable_sleep_mode:
         raise WorkerError("it cannot release its memory; start it with enable_sleep_mode")
     backend = worker.weight_transfer_engine
