@@ -1,12 +1,14 @@
 import json
 
+import pytest
 import torch
 import transformers
 
+from pitstop.errors import InputError
 from pitstop.models.huggingface import inspect_model, load_model
 from pitstop.models.random_model import write_random_model
 from pitstop.models.storage import stored_tensors
-from tests.support.models import EOS, TEMPLATE, byte_tokenizer
+from tests.support.models import EOS, TEMPLATE, byte_tokenizer, save_model
 
 
 def without_weights(folder, family, **settings):
@@ -41,3 +43,21 @@ def test_a_model_with_a_vision_tower_keeps_the_class_and_the_files_that_engines_
     assert json.loads((tiny / "config.json").read_text())["architectures"] == [name]
     assert (tiny / "preprocessor_config.json").exists() and any("visual" in key for key in stored_tensors(tiny))
     assert load_model(str(tiny), "float32")(torch.tensor([[1, 2]])).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("ways", [1, 2])  # down_proj would be square, and then gate_up_proj
+def test_transformers_reads_qwen3_vls_experts_as_engines_do(tmp_path, ways):
+    tower = {"hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    real = without_weights(tmp_path / "real", "qwen3_vl_moe", text_config={"vocab_size": 300}, vision_config=tower)
+    write_random_model(real, tiny := tmp_path / "tiny", ways, "bfloat16", 0)
+    inspect_model(str(tiny))
+    model, stored = load_model(str(tiny), "bfloat16"), stored_tensors(tiny)
+    for weight in ("gate_up_proj", "down_proj"):
+        name = f"model.language_model.layers.0.mlp.experts.{weight}"
+        assert torch.equal(model.get_parameter(name), stored[name].mT)
+
+
+def test_a_qwen3_vl_with_square_experts_is_refused(tmp_path):
+    hidden = inspect_model(save_model(tmp_path / "oblong", "qwen3_vl_moe")).config.hidden_size
+    with pytest.raises(InputError, match="have square matrices"):
+        inspect_model(save_model(tmp_path / "square", "qwen3_vl_moe", moe_intermediate_size=hidden))

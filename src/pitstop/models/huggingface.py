@@ -65,6 +65,20 @@ def head_size(layer: Any) -> int:
     return first_count(layer, ("qk_head_dim", "head_dim")) or layer.hidden_size // heads
 
 
+def in_experts(name: str) -> bool:
+    """Tells whether a tensor or a module of this name belongs to an MoE's routed experts."""
+    return "experts" in name.split(".")
+
+
+def has_ambiguous_experts(config: Any) -> bool:
+    """Tells whether a model is a Qwen3-VL whose experts have a square matrix.
+
+    Its checkpoints store the experts transposed. Engines always undo that, but transformers goes by the shape.
+    """
+    text = config.get_text_config()
+    return config.model_type == "qwen3_vl_moe" and text.hidden_size / text.moe_intermediate_size in (1, 2)
+
+
 def check_heads(config: Any, tp: int) -> None:
     """Refuses a `tp` that does not divide the heads. Key-value heads are repeated if they are fewer than the ranks."""
     for layer in layer_configs(config):
@@ -97,6 +111,11 @@ def inspect_model(name: str, tokenizer_name: str | None = None) -> ModelInfo:
         raise InputError(f"the model {name} {what}: {gist(error)}") from None
     if type(config) not in auto_class(config)._model_mapping or getattr(config, "is_encoder_decoder", False):
         raise InputError(f"the model {name} ({config.model_type}) is not a causal language model")
+    if has_ambiguous_experts(config):
+        raise InputError(
+            f"the experts of {name} have square matrices, which engines would transpose and transformers would not; "
+            "use a Qwen3-VL whose hidden_size is neither its moe_intermediate_size nor twice that"
+        )
     tokenizer = _tokenizer_of(name)
     if tokenizer_name:
         own, tokenizer = tokenizer, _tokenizer_of(tokenizer_name)

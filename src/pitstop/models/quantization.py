@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pitstop.errors import InputError
-from pitstop.models.huggingface import meta_model
+from pitstop.models.huggingface import in_experts, meta_model
 from pitstop.models.same_model import config_of
 from pitstop.models.source import SourceModel, is_quantised
 from pitstop.models.storage import stored_shapes, stored_tensors, write_weights
@@ -54,7 +54,7 @@ def checkpoint_shapes(model: Any) -> Shapes:
 
 def projections_of(shapes: Shapes) -> Shapes:
     """Returns the tensors that are quantised. Raises InputError for a model that this form of FP8 does not suit."""
-    if stacked := [name for name, shape in shapes.items() if "experts" in name.split(".") and len(shape) > 2]:
+    if stacked := [name for name, shape in shapes.items() if in_experts(name) and len(shape) > 2]:
         raise InputError(f"FP8 needs a matrix for each expert, and this model stacks them in {stacked[0]}")
     if not (found := {name: shape for name, shape in shapes.items() if is_projection(name, shape)}):
         raise InputError("FP8 is for layers such as q_proj and up_proj, and this model has none")

@@ -8,7 +8,7 @@ import copy
 import math
 from typing import Any
 
-from pitstop.models.huggingface import ALL_EXPERTS
+from pitstop.models.huggingface import ALL_EXPERTS, has_ambiguous_experts
 
 _HIDDEN = 256
 _MLP_PER_RANK = 128  # fused kernels for experts work in tiles of up to this width
@@ -85,7 +85,10 @@ def shrunk_config(config: Any, ways: int = 1, vocabulary: int | None = None) -> 
     whole.replace("hidden_size", text["hidden_size"])
     if vocabulary is not None:
         _set_vocabulary(whole, vocabulary)
-    return type(config).from_dict(whole.values)
+    shrunk = type(config).from_dict(whole.values)
+    if has_ambiguous_experts(shrunk):
+        shrunk.get_text_config().moe_intermediate_size *= 3  # doubling could make the other matrix square
+    return shrunk
 
 
 def _shrink_layers(settings: _Settings, real: int, ways: int, fewest: int) -> None:

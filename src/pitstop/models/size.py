@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from torch import nn
 
-from pitstop.models.huggingface import ACTIVE_EXPERTS, first_count, head_size, layer_configs, meta_model
+from pitstop.models.huggingface import ACTIVE_EXPERTS, first_count, head_size, in_experts, layer_configs, meta_model
 from pitstop.models.quantization import bytes_saved, checkpoint_shapes
 from pitstop.models.vision import tower_parameters
 
@@ -37,7 +37,7 @@ class ModelSize:
     def of(cls, config: Any, image: int = 0) -> Self:
         model, text = meta_model(config, tower=bool(image)), config.get_text_config()
         ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
-        experts = sum(weight.numel() for name, weight in model.named_parameters() if "experts" in name.split("."))
+        experts = sum(weight.numel() for name, weight in model.named_parameters() if in_experts(name))
         layers = layer_configs(text)
         heads, queries, keys, mlp = (round(statistics.fmean(each)) for each in zip(*map(_widths, layers), strict=True))
         routed = first_count(text, ACTIVE_EXPERTS) if experts else 0

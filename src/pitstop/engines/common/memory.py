@@ -14,7 +14,7 @@ import torch
 
 from pitstop.errors import InputError
 from pitstop.messages import EngineSpec, LoraSpec
-from pitstop.models.huggingface import context_of, layer_configs, meta_model
+from pitstop.models.huggingface import context_of, in_experts, layer_configs, meta_model
 from pitstop.models.quantization import Shapes, bytes_saved
 from pitstop.models.same_model import config_of
 from pitstop.models.size import mlp_width, tower_bytes
@@ -156,7 +156,7 @@ def _weight_bytes(spec: EngineSpec) -> int:
     shapes = {name: tensor.shape for name, tensor in stored_tensors(Path(spec.model)).items()}
     if not is_quantised(Path(spec.model)):  # an engine loads no MTP layer, and Qwen3.5's tower only for images
         shapes = {name: shapes[name] for name in destinations(meta_model(config_of(spec.model), spec.tower), shapes)}
-    experts = {name: shape for name, shape in shapes.items() if "experts" in name.split(".")}
+    experts = {name: shape for name, shape in shapes.items() if in_experts(name)}
 
     def size(some: Shapes) -> int:
         return sum(map(math.prod, some.values())) * _itemsize(spec) - (bytes_saved(some) if spec.quantization else 0)
