@@ -3,8 +3,9 @@
 import json
 
 import pytest
+import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from pitstop.algorithms.registry import loss_of
 from pitstop.backends import find_backend
@@ -15,6 +16,7 @@ from pitstop.controller.preflight.quantization import check_quantization
 from pitstop.engines.common.served_model import served_config
 from pitstop.errors import InputError, WorkerError
 from pitstop.messages import EngineInfo
+from pitstop.models.huggingface import ModelInfo
 from pitstop.models.quantization import quantization_config
 from pitstop.models.random_model import write_random_model
 from pitstop.models.same_model import check_same_model, check_same_quantization
@@ -49,8 +51,9 @@ def config_of(model):
     return transformers.AutoConfig.for_model(family, **SMALL, **settings)
 
 
-def check(config, engine=TakesFp8, dtype="bfloat16", gpus=(), **settings):
-    check_quantization(engine, EngineConfig(quantization="fp8", **settings), config, dtype, gpus)
+def check(config, engine=TakesFp8, dtype="bfloat16", gpus=(), name="not/downloaded", **settings):
+    model = ModelInfo(config, tokenizer=None, stop_tokens=[], name=name)
+    check_quantization(engine, EngineConfig(quantization="fp8", **settings), model, dtype, gpus)
 
 
 @pytest.mark.parametrize(
@@ -125,6 +128,17 @@ def test_a_running_server_must_have_the_runs_quantization(model_folder):
 def test_a_folder_that_stores_its_experts_stacked_is_refused_whatever_its_config_says():
     with pytest.raises(InputError, match="stacks them"):
         quantization_config({"layers.0.self_attn.q_proj.weight": (128, 128), "layers.0.experts.down_proj": (2, 8, 8)})
+
+
+@pytest.mark.parametrize("on_hub", [False, True])
+def test_check_finds_stacked_experts_in_the_files_of_a_model_whose_config_passes(tmp_path, monkeypatch, on_hub):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    (config := config_of("Qwen3-30B")).save_pretrained(folder := tmp_path / "models--some--moe/snapshots/main")
+    name = "some/moe" if on_hub else str(folder)
+    check(config, name=name)
+    save_file({"model.layers.0.mlp.experts.down_proj": torch.zeros(2, 8, 8)}, folder / "model.safetensors")
+    with pytest.raises(InputError, match="stacks them"):
+        check(config, name=name)
 
 
 def test_an_export_is_the_quantised_checkpoint_and_transformers_reads_it(tmp_path):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from pitstop.config.layout import ReplicaLayout
@@ -9,16 +10,15 @@ from pitstop.config.schema import Config, EngineConfig
 from pitstop.errors import InputError
 from pitstop.launch.gpus import compute_capabilities
 from pitstop.models.dequantise import cache_folder, stored_format, stored_quantization, without_quantization
-from pitstop.models.huggingface import ModelInfo, first_count, head_size, layer_configs, meta_model
+from pitstop.models.huggingface import ModelInfo, first_count, head_size, in_experts, layer_configs, meta_model
 from pitstop.models.quantization import Shapes, checkpoint_shapes, projections_of
+from pitstop.models.storage import stored_shapes
 from pitstop.refit.layout.blocks import BLOCK, SPLIT_BY_COLUMNS, SPLIT_BY_ROWS
 
 _FIRST_WITH_FP8 = (8, 9)  # CUDA's compute capability of Ada
 
 
-def check_quantization(
-    engine: type, settings: EngineConfig, model_config: Any, dtype: str, gpus: Sequence[int]
-) -> None:
+def check_quantization(engine: type, settings: EngineConfig, model: ModelInfo, dtype: str, gpus: Sequence[int]) -> None:
     """Raises InputError unless the engine can hold the model as a publisher quantises it.
 
     `gpus` are those of its GPUs that are on this machine.
@@ -30,9 +30,10 @@ def check_quantization(
             raise InputError(f"the {settings.backend} engine cannot generate in FP8, as vllm and sglang can")
         if dtype == "float32":
             raise InputError("an engine in FP8 needs the dtype bfloat16 or float16 for its other layers, not float32")
-        if getattr(model_config, "quantization_config", None):
+        if getattr(model.config, "quantization_config", None):
             raise InputError("the model is quantised already")
-        _check_blocks(model_config, settings)
+        _check_blocks(model.config, settings)
+        _check_stored(model.name)
         _check_gpus(gpus)
     except InputError as error:
         raise InputError(f"{error}. Change that, or leave out the quantization") from None
@@ -69,6 +70,15 @@ def _check_blocks(model_config: Any, settings: EngineConfig) -> None:
         raise InputError(f"an engine needs FP8 weights in whole blocks of {BLOCK} x {BLOCK}, but {problem}{advice}")
 
 
+def _check_stored(name: str) -> None:
+    """Checks the model's files, if they are on this machine. They may stack experts though its config does not tell."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config_file = f"{name}/config.json" if Path(name).is_dir() else try_to_load_from_cache(name, "config.json")
+    if isinstance(config_file, str) and (shapes := stored_shapes(str(Path(config_file).parent))):
+        projections_of(shapes)
+
+
 def _check_gpus(gpus: Sequence[int]) -> None:
     for gpu, capability in compute_capabilities(gpus).items():
         if capability < _FIRST_WITH_FP8:
@@ -87,8 +97,8 @@ def _misfits(shapes: Shapes, model_config: Any, layout: ReplicaLayout) -> Iterat
     layer = layer_configs(model_config)[0]
     kv_heads = first_count(layer, ("num_key_value_heads", "num_attention_heads")) or 1
     for name, (rows, columns) in shapes.items():
-        *path, kind, _ = name.split(".")
-        ways = layout.ranks // layout.ep if "experts" in path else layout.tp
+        kind = name.split(".")[-2]
+        ways = layout.ranks // layout.ep if in_experts(name) else layout.tp
         keys = kv_heads * head_size(layer)
         parts = {
             "k_proj": [(rows, min(ways, kv_heads))],  # ranks that outnumber the heads share them

@@ -39,7 +39,7 @@ def check_serves(
     _check_layout(engine, settings, model.config)
     engine.check(settings, model.config)
     _check_dtype(engine, settings, model.config, dtype)
-    check_quantization(engine, settings, model.config, dtype, gpus)
+    check_quantization(engine, settings, model, dtype, gpus)
     if nodes > 1:
         _check_spans(engine, settings, model.config, nodes)
 
