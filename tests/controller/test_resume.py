@@ -95,6 +95,19 @@ def test_settings_of_learning_may_change_and_are_printed_and_recorded(project, c
     assert {change["key"]: change["now"] for change in recorded} == changes
 
 
+@pytest.mark.parametrize("stored", [True, False])
+def test_replay_and_the_size_of_images_are_recorded_as_changes_unless_the_run_is_older(project, model_folder, stored):
+    common = f"model={model_folder('qwen3_vl_moe')}", "data.images=true"
+    begin(*common, "trainer.routing_replay=true", "data.max_image_pixels=65536")
+    keys, path = {"trainer.routing_replay", "data.max_image_pixels"}, project / "out/run.json"
+    if not stored:
+        marker = json.loads(path.read_text())
+        marker["settings"] = {key: value for key, value in marker["settings"].items() if key not in keys}
+        path.write_text(json.dumps(marker))
+    assert_allowed(*common)
+    assert {change["key"] for change in json.loads(path.read_text())["changes"]} == (keys if stored else set())
+
+
 def test_a_change_is_undone_with_the_steps_that_had_it():
     marker = Marker(FORMAT).resumed(0, {"lr": 1}).resumed(10, {"lr": 2}).resumed(20, {"lr": 3})
     assert [(each.step, each.was, each.now) for each in marker.changes] == [(11, 1, 2), (21, 2, 3)]

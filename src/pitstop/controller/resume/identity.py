@@ -27,6 +27,7 @@ _KEPT = {
 }
 # A checkpoint holds none of these, so a resumed run takes them from its config alone.
 _ADJUSTABLE = {
+    "data": {"max_image_pixels"},
     "rollout": True,
     "eval": True,
     "reward": {"weights"},
@@ -43,6 +44,7 @@ _ADJUSTABLE = {
         "betas",
         "weight_decay",
         "max_grad_norm",
+        "routing_replay",
     },
 }
 _IF_NOT_STORED = {"data.images": False}  # a run that was stored before this key had no images
