@@ -28,6 +28,7 @@ from pitstop.models.flops import ModelFlops, peak_flops
 from pitstop.models.routing import RoutingShape
 from pitstop.refit.ops.allocator import ALLOCATOR_VARIABLES, EXPANDABLE_SEGMENTS
 from pitstop.trainers.activations import Budget
+from pitstop.trainers.lora_targets import adapter_of
 from pitstop.trainers.micro_batch import MicroBatches
 from pitstop.trainers.packing import computed_tokens, pack
 from pitstop.trajectory import Example, Sample, Trajectory
@@ -109,7 +110,8 @@ def main():
         routing = RoutingShape.of(plan.model.config) if config.trainer.routing_replay else None
         examples = examples_of(work, plan.model.config.vocab_size, routing)
         shares = learner.packing == "shared"
-        flops = work.prompts * ModelFlops.of(plan.model.config, work.lora_rank).training(
+        adapter = adapter_of(config.trainer, plan.model.whole_config) if config.trainer.lora_rank else None
+        flops = work.prompts * ModelFlops.of(plan.model.config, adapter).training(
             [work.length - 1] * work.samples,
             [0, *[work.prompt_tokens * shares] * (work.samples - 1)],
             work.samples * work.new_tokens,

@@ -4,9 +4,10 @@ import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
+from pitstop.config.schema import TrainerConfig
 from pitstop.models.flops import ModelFlops, peak_flops
 from pitstop.models.size import ModelSize
-from pitstop.trainers.lora_targets import find_targets
+from pitstop.trainers.lora_targets import find_targets, spec_for
 from tests.support.models import random_model
 
 LENGTH = 12
@@ -63,7 +64,7 @@ def test_of_a_hybrid_only_the_recurrence_itself_is_left_out(family):
 @pytest.mark.parametrize("targets", [[], ["q_proj", "mlp.down_proj"]])
 def test_with_lora_a_frozen_weight_has_no_gradient_of_its_own(targets):
     model = plain_model("qwen3")
-    flops = ModelFlops.of(model.config, 4, targets)
+    flops = ModelFlops.of(model.config, spec_for(model, TrainerConfig(lora_rank=4, lora_targets=targets)))
     peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=find_targets(model, targets)))
     model.enable_input_require_grads()
     assert flops.training([LENGTH]) + with_full_attention(flops, 3) == counted_by_torch(model)

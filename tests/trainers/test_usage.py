@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 import torch
 
+from pitstop.config.schema import TrainerConfig
 from pitstop.messages import TrainerSpec
 from pitstop.models.flops import ModelFlops
 from pitstop.trainers import usage
+from pitstop.trainers.lora_targets import adapter_of
 from pitstop.trajectory import Sample, Trajectory
 from tests.support.cluster import config_for
 from tests.support.models import random_model
@@ -40,7 +42,8 @@ def test_each_pass_counts_what_it_computed(tmp_path, model, monkeypatch, shared,
     meter.add([GROUP, [], GROUP], "policy", backward=True)  # micro-batches share nothing with each other
     meter.add([GROUP], "reference", backward=False)
     meter.add([GROUP], "value", backward=True)
-    plain, adapted, used = ModelFlops.of(model), ModelFlops.of(model, 2), meter.take()
+    adapter = adapter_of(TrainerConfig(lora_rank=2), model)
+    plain, adapted, used = ModelFlops.of(model), ModelFlops.of(model, adapter), meter.take()
     assert used.tokens == 2 * (12 - common) and used.peak_flops == {"a GPU": 1e12}
     assert used.flops == 2 * adapted.training(*work, 6) + plain.forward(*work, 6) + plain.training(*work, 0)
     assert meter.take().flops == 0

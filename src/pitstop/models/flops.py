@@ -10,7 +10,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from pitstop.models.huggingface import ACTIVE_EXPERTS, ALL_EXPERTS, first_count, head_size, layer_configs, meta_model
+from pitstop.messages import LoraSpec
+from pitstop.models.huggingface import (
+    ACTIVE_EXPERTS,
+    ALL_EXPERTS,
+    first_count,
+    head_size,
+    in_experts,
+    layer_configs,
+    meta_model,
+)
 
 # Dense bfloat16 TFLOP/s with float32 accumulation, from NVIDIA's data sheets. The first name that matches counts.
 _PEAK_TFLOPS = {
@@ -59,25 +68,20 @@ class ModelFlops:
     attention: dict[int | None, int]  # by window: the forward FLOPs, over its layers, of one query with one key
 
     @classmethod
-    def of(cls, config: Any, lora_rank: int = 0, lora_targets: Sequence[str] = (), expert_adapters: int = 0) -> Self:
-        """Reads the shapes of a transformers config's model, which it builds without weights.
-
-        `expert_adapters` are the parameters of the adapters of all routed experts.
-        """
+    def of(cls, config: Any, adapter: LoraSpec | None = None) -> Self:
+        """Reads the shapes of a transformers config's model, which it builds without weights."""
         import torch
-        from transformers.pytorch_utils import Conv1D
 
-        model = meta_model(config)
-        text, endings = config.get_text_config(), tuple(f".{target}" for target in lora_targets)
-        decoder, adapters = 0.0, round(expert_adapters * _active_share(text)) if expert_adapters else 0
+        model, text = meta_model(config), config.get_text_config()
+        decoder, adapters = 0.0, 0
+        if adapter:
+            adapters = adapter.parameters - round(adapter.of_experts * (1 - _active_share(text)))
         for path, module in model.get_decoder().named_modules():
             if isinstance(module, torch.nn.Embedding):
                 continue
             for name, weight in module.named_parameters(recurse=False):
                 if weight.ndim > 1 and "bias" not in name:
-                    decoder += weight.numel() * (_active_share(text) if "experts" in path.split(".") else 1)
-            if type(module) in (torch.nn.Linear, Conv1D) and (not endings or f".{path}".endswith(endings)):
-                adapters += lora_rank * sum(module.weight.shape)
+                    decoder += weight.numel() * (_active_share(text) if in_experts(path) else 1)
         attention: Counter[int | None] = Counter()
         for window, flops in _attention_layers(text):
             attention[window] += flops

@@ -73,7 +73,6 @@ def _peak_by_gpu(device: torch.device) -> dict[str, float]:
 
 def _flops_by_role(spec: TrainerSpec) -> dict[Role, ModelFlops]:
     config, trainer = transformers.AutoConfig.from_pretrained(spec.model, trust_remote_code=False), spec.config.trainer
-    adapter = adapter_of(trainer, config) if trainer.lora_rank else None
-    policy = ModelFlops.of(config, trainer.lora_rank, trainer.lora_targets, adapter.of_experts if adapter else 0)
+    policy = ModelFlops.of(config, adapter_of(trainer, config) if trainer.lora_rank else None)
     plain = ModelFlops(policy.decoder, policy.head, 0, policy.attention)
     return {"policy": policy, "reference": plain, "value": plain}
