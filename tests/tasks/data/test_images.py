@@ -127,6 +127,15 @@ def test_a_demonstration_may_show_an_image_after_its_first_reply(read):
     assert shown(task) == "x[A]" and task.answer[1]["content"] == ImageFile(B, "").mark + "y"
 
 
+@pytest.mark.parametrize("place", ["<image>", PART])
+def test_a_place_for_an_image_in_a_column_of_replies_is_refused(read, place):
+    reply = [{"role": "assistant", "content": "r"}]
+    row = {"prompt": said("x"), "completion": reply, "images": ["in/a.png"]}
+    assert shown(read(row, supervised=True)[0]) == "[A]x"
+    with pytest.raises(InputError, match="'completion' has a place for an image"):
+        read(row | {"completion": reply + user(place, "y") + reply}, supervised=True)
+
+
 def test_the_plan_says_that_an_images_own_limits_of_size_are_ignored(read):
     config = config_for("unused").model_copy(update={"data": DataConfig(train="unused", images=True)})
     rows = [{"prompt": "x", "images": [{"bytes": A, "max_pixels": most}]} for most in (4096, None)]

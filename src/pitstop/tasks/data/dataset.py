@@ -12,7 +12,7 @@ from pitstop.errors import InputError
 from pitstop.tasks.data.cells import as_answer, as_system, as_template_args, as_tools, check_backslashes
 from pitstop.tasks.data.checks import check_no_media, check_no_totals, check_prefills
 from pitstop.tasks.data.demonstrations import demonstration, naming_the_replies
-from pitstop.tasks.data.row_images import ImageFinder, RowImages
+from pitstop.tasks.data.row_images import ImageFinder, RowImages, check_no_places
 from pitstop.tasks.data.row_layout import RowLayout, find_layout
 from pitstop.tasks.data.sources import Sources, tables
 from pitstop.tasks.data.table import MAX_COLUMNS, Column, Columns, RewardParameters, Row, Table, plain, value_at
@@ -81,6 +81,8 @@ def _tasks(
             _cell(check_backslashes, column, row, where)
         task = _task(number, where, row, layout, config, supervised)
         if own or finder.column:
+            if supervised and layout.answer and layout.prompt != [layout.answer]:
+                check_no_places(value_at(row, layout.answer), ".".join(layout.answer), where, bool(finder.column))
             task = (own or RowImages()).placed_in(task, finder.column)
         tasks.append(demonstration(task, layout, table.is_json) if supervised else task)
         for name in renamed:

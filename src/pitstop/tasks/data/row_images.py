@@ -58,6 +58,16 @@ class RowImages:
         return turns[0]["content"] if isinstance(prompt, str) else turns
 
 
+def check_no_places(replies: Any, column: str, where: str, has_column: bool) -> None:
+    """Refuses a place for an image in SFT's own column of replies, since only a prompt's places are filled."""
+    text = str(replies)
+    if _EMPTY_PART in text or (has_column and _WRITTEN in text):
+        raise InputError(
+            f"{where}: {column!r} has a place for an image ({_WRITTEN}, or an image part without a source), but only "
+            "those in the prompt are filled. Move it there, or put the whole conversation in one column of messages"
+        )
+
+
 class ImageFinder:
     """Replaces the images in the rows of one table, so that no row holds an image's bytes."""
 
