@@ -94,7 +94,7 @@ class Pool(RolloutPool):
         return await self.play(task, -1 - task.id)
 
     def probe(self, task):
-        return [7]
+        return [7], []
 
     def stepped(self):
         pass

@@ -8,10 +8,10 @@ import pytest
 
 from pitstop.concurrency import together
 from pitstop.messages import GenerateRequest, SamplingParams
-from tests.engines.test_derived import ON_GPU
 from tests.support.cluster import Cluster
 from tests.support.fp8 import ALIGNED
 from tests.support.models import save_model
+from tests.support.rig import SMALL_ON_GPU
 from tests.support.scripts import Script
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
@@ -38,7 +38,7 @@ def test_connect_and_vllms_factory_refit_from_the_gpu(tmp_path):
     model = save_model(tmp_path / "model", "qwen3", **ALIGNED, initializer_range=0.04)
     spec = {"python": sys.executable, "dtype": "bfloat16", "gpus": [0]}
     with Cluster(tmp_path) as cluster:
-        starting = (cluster.replica(name, model, args=ON_GPU[name], **spec) for name in ("vllm", "sglang"))
+        starting = (cluster.replica(name, model, args=SMALL_ON_GPU[name], **spec) for name in ("vllm", "sglang"))
         both, env = cluster.run(together(starting)), os.environ | {"PITSTOP_TOKEN": cluster.token}
         # No script has the number of the last one's last version.
         for replicas, steps, options in [

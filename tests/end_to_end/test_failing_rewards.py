@@ -55,6 +55,7 @@ def judge(monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.all
 def test_a_judge_that_fails_2_percent_of_its_calls_and_a_killed_worker_cost_a_run_of_50_steps_nothing(project, judge):
     settings = ["steps=50", "rollout.prompts=2", "rollout.samples=4", "rollout.max_tokens=2", "rollout.workers=2"]
     result = train(

@@ -74,6 +74,7 @@ def test_a_run_on_two_ranks_and_two_replicas_learns_and_leaves_its_folder(projec
     assert rows(project, "rollouts") == rollouts
 
 
+@pytest.mark.all
 def test_one_megatron_rank_trains_with_offload_beside_two_colocated_replicas(project):
     trainer = ["trainer.backend=megatron", f"trainer.python={MEGATRON_PYTHON}", "trainer.offload=true"]
     result = train(

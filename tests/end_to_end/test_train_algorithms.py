@@ -68,6 +68,7 @@ def test_episodes_run_ahead_across_refits_within_the_bound_and_the_model_learns(
     assert [message["role"] for message in rollouts[0]["transcript"]] == ["assistant", "user", "assistant"]
 
 
+@pytest.mark.all
 def test_resampling_and_the_users_own_functions_train_an_adapter_in_several_updates(project):
     own = ["algorithm.advantage=own.py:ranks", "algorithm.loss=own.py:reinforce", "reward.functions=own.py:rare"]
     updates = ["algorithm.mini_batches=2", "algorithm.epochs=2", "algorithm.kl=0.01", "trainer.lr=1e-3"]

@@ -46,6 +46,10 @@ CHECKPOINTING, HALF = {"recompute": 1.0}, {"dtype": "bfloat16"}
 PADDED, CRITIC = {"padded": True}, {"critic": True}
 COMPILED = {"compile": True, "micro_batch_tokens": 8, "recompute": 0.5}
 ADAPTER, MERGED = {"lora_rank": 3, "refit": "adapter"}, {"lora_rank": 8, "refit": "merged"}
+ALIKE = [  # to other cases of two ranks, so that only `--all` runs them
+    *((family, {"tp": 2}) for family in ("llama", "qwen2", "qwen3_moe")),
+    *((family, {"pp": 2}) for family in ("llama", "qwen2", "qwen3")),
+]
 CASES = {  # by the number of ranks; those that a layout leaves over are data-parallel
     1: [
         *((model, extra) for model in (*FAMILIES, "deepseek_v3") for extra in ({}, CHECKPOINTING | HALF)),
@@ -55,7 +59,9 @@ CASES = {  # by the number of ranks; those that a layout leaves over are data-pa
         ("qwen2", ADAPTER | HALF | COMPILED),
     ],
     2: [
-        *((family, layout) for family in FAMILIES for layout in ({"tp": 2}, {"pp": 2})),
+        *ALIKE,
+        ("qwen3", {"tp": 2}),
+        ("qwen3_moe", {"pp": 2}),
         ("qwen3_moe", {"ep": 2} | CRITIC),
         ("qwen3_moe", {"tp": 2, "freeze_router": True}),
         ("raw_router", CHECKPOINTING | PADDED),
@@ -116,7 +122,7 @@ def name_of(model, settings):
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def results(tmp_path_factory, pytestconfig):
     @functools.cache
     def folder(model):
         return save_model(tmp_path_factory.mktemp(model), **MODELS[model])
@@ -124,6 +130,7 @@ def results(tmp_path_factory):
     @functools.cache
     def run(python, ranks, device):
         listed = (CASES if device == "cpu" else ON_GPUS)[ranks]
+        listed = [case for case in listed if device != "cpu" or case not in ALIKE or pytestconfig.getoption("--all")]
         cases = {name_of(model, settings): {"model": folder(model)} | settings for model, settings in listed}
         out = tmp_path_factory.mktemp("ranks")
         problems = run_cases(python, "tests.trainers.megatron_checks", ranks, device, cases, out)
@@ -135,7 +142,7 @@ def results(tmp_path_factory):
 @pytest.mark.parametrize(
     ("ranks", "case"),
     [
-        pytest.param(ranks, name_of(*case), marks=[pytest.mark.all] if ranks == 4 else [])
+        pytest.param(ranks, name_of(*case), marks=[pytest.mark.all] if ranks == 4 or case in ALIKE else [])
         for ranks in CASES
         for case in CASES[ranks]
     ],
