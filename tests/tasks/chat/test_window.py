@@ -206,6 +206,7 @@ def test_the_messages_rendered_for_a_turn_do_not_grow_with_the_conversation(name
     monkeypatch.setattr(ChatTemplate, "apply", counted)
     assert [continues for _, _, continues in talk.prompts(60)] == [False] + [True] * 59
     assert sum(rendered) < 5 * 60  # rendering all of it each time takes 30 replies a turn
+    assert len(rendered) < 2 * 60  # the text without the newest turn is not rendered anew for each
 
 
 def test_a_template_that_slips_through_is_found_and_then_rendered_whole(monkeypatch, caplog):
