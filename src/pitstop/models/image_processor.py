@@ -9,6 +9,7 @@ import PIL.Image
 
 from pitstop.errors import InputError
 from pitstop.models.huggingface import gist
+from pitstop.models.same_model import config_of
 
 _OF_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
@@ -73,8 +74,4 @@ def load_processor(model: str) -> Any:
     return processor
 
 
-@functools.cache
-def _config_of(model: str) -> Any:
-    import transformers
-
-    return transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+_config_of = functools.cache(config_of)

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
-import transformers
 
 from pitstop.messages import Role, TrainerSpec, Usage
 from pitstop.models.flops import ModelFlops, peak_flops
+from pitstop.models.same_model import config_of
 from pitstop.trainers.lora_targets import adapter_of
 from pitstop.trainers.packing import by_prefix
 from pitstop.trajectory import Trajectory
@@ -72,7 +72,7 @@ def _peak_by_gpu(device: torch.device) -> dict[str, float]:
 
 
 def _flops_by_role(spec: TrainerSpec) -> dict[Role, ModelFlops]:
-    config, trainer = transformers.AutoConfig.from_pretrained(spec.model, trust_remote_code=False), spec.config.trainer
+    config, trainer = config_of(spec.model), spec.config.trainer
     policy = ModelFlops.of(config, adapter_of(trainer, config) if trainer.lora_rank else None)
     plain = ModelFlops(policy.decoder, policy.head, 0, policy.attention)
     return {"policy": policy, "reference": plain, "value": plain}
